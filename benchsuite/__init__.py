@@ -1,0 +1,32 @@
+"""A PyTorch benchmark suite with a model zoo and a per-layer profiler.
+
+The names in `__all__` are the public interface, with the classes for model authors that docs/models.md lists.
+Every other module and name is private and may change.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from benchsuite.profiler.api import Profiler, profile
+    from benchsuite.profiler.view import Profile
+    from benchsuite.zoo.options import Options
+    from benchsuite.zoo.registry import load_model_by_name
+
+__version__ = "0.1.0"
+__all__ = ["Options", "Profile", "Profiler", "load_model_by_name", "profile"]
+
+# Imported on first use, so that the command line starts without torch.
+_HOMES = {
+    "Options": "zoo.options",
+    "Profile": "profiler.view",
+    "Profiler": "profiler.api",
+    "load_model_by_name": "zoo.registry",
+    "profile": "profiler.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'benchsuite' has no attribute {name!r}")
+    return getattr(import_module(f"benchsuite.{_HOMES[name]}"), name)

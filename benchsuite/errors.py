@@ -1,0 +1,31 @@
+"""Errors whose message is all that a user needs: the command line prints them without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class BenchsuiteError(Exception):
+    """Something could not be done."""
+
+    exit_status = 1
+
+
+class UsageError(BenchsuiteError, ValueError):
+    """What was asked for makes no sense."""
+
+    exit_status = 2
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence, with a space before it, that offers the choices nearest to `word`; empty if none is near."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    near = get_close_matches(word.lower(), by_lower_case, n=3)
+    return f" Did you mean {' or '.join(by_lower_case[match] for match in near)}?" if near else ""
+
+
+def one_line(error: BaseException) -> str:
+    """The type of an exception and the first line of its message."""
+    message = str(error).strip().partition("\n")[0][:400]
+    if isinstance(error, BenchsuiteError):
+        return message
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__

@@ -1,0 +1,1 @@
+"""Private. The per-layer profiler: capture, attribution and tables."""

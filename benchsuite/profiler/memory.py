@@ -1,0 +1,76 @@
+"""Each layer's allocations and peaks. A pure function of the trace, linear in its events."""
+
+from collections.abc import Container, Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from benchsuite.profiler.events import Trace
+from benchsuite.profiler.places import DURING_BACKWARD, FORWARD, Columns, Place, both_columns, column, shared_length
+
+
+class _Stretch(NamedTuple):
+    """What happened between two marks. `rise` is the highest level, above the level at its start."""
+
+    slot: int
+    allocated: int
+    net: int
+    rise: int
+
+
+def _stretches(trace: Trace) -> Iterator[_Stretch]:
+    allocations = iter(trace.allocations)
+    allocation = next(allocations, None)
+    for mark, following in pairwise(trace.marks):
+        allocated = net = rise = 0
+        while allocation is not None and allocation.start_ns < following.start_ns:
+            allocated += max(allocation.size_bytes, 0)
+            net += allocation.size_bytes
+            rise = max(rise, net)
+            allocation = next(allocations, None)
+        yield _Stretch(mark.slot, allocated, net, rise)
+
+
+def step_peak_bytes(trace: Trace) -> int:
+    """The largest rise within the step. It is taken from the lowest level, since a step starts by freeing gradients."""
+    lowest = peak = 0
+    for level in accumulate(allocation.size_bytes for allocation in trace.allocations):
+        lowest = min(lowest, level)
+        peak = max(peak, level - lowest)
+    return peak
+
+
+def memory_columns(trace: Trace, places: Sequence[Place], layers: int, called: Container[int]) -> Columns:
+    allocated, net = [0] * len(places), [0] * len(places)
+    forward_peaks, backward_peaks, self_peaks = [0] * layers, [0] * layers, [0] * layers
+    # The layers that are running, and the level at which each was entered.
+    running: list[int] = []
+    entered_at: list[int] = []
+    level = 0
+    was_forward = True
+    for stretch in _stretches(trace):
+        layer, phase, chain = places[stretch.slot]
+        forward = phase == "forward"
+        keep = shared_length(running, chain) if forward == was_forward else 0
+        if keep == len(chain) and forward == was_forward:
+            # A holder that is never called, such as a ModuleList, lasts from one of its children to the next.
+            while keep < len(running) and running[keep] not in called:
+                keep += 1
+        running[keep:] = chain[keep:]
+        entered_at[keep:] = [level] * len(chain[keep:])
+        peaks = forward_peaks if forward else backward_peaks
+        for member, base in zip(chain, entered_at, strict=False):
+            peaks[member] = max(peaks[member], level + stretch.rise - base)
+        if forward and layer >= 0:
+            self_peaks[layer] = max(self_peaks[layer], stretch.rise)
+        allocated[stretch.slot] += stretch.allocated
+        net[stretch.slot] += stretch.net
+        level += stretch.net
+        was_forward = forward
+
+    columns: Columns = {"peak_bytes": forward_peaks, "self_peak_bytes": self_peaks}
+    columns |= both_columns("allocated_bytes", places, allocated, layers, FORWARD)
+    columns |= both_columns("net_bytes", places, net, layers, FORWARD)
+    if any(place.phase == "backward" for place in places):
+        columns["backward_peak_bytes"] = backward_peaks
+        columns["backward_allocated_bytes"] = column(places, allocated, layers, DURING_BACKWARD)
+    return columns

@@ -1,0 +1,45 @@
+"""The bytes that each slot keeps for backward."""
+
+from collections import Counter
+from itertools import chain
+from weakref import WeakValueDictionary
+
+import torch
+
+from benchsuite.profiler.torch_private import hidden_from_dynamo
+from benchsuite.profiler.tracker import Tracker
+
+
+class SavedTensors(torch.autograd.graph.saved_tensors_hooks):
+    """One pair of hooks around the whole step; a pair around each module would switch checkpointing off.
+
+    A storage counts once and in full, for the first layer that saves it. Weights and buffers are kept anyway.
+    """
+
+    def __init__(self, tracker: Tracker) -> None:
+        super().__init__(self._pack, self._unpack)
+        self.bytes_by_slot: Counter[int] = Counter()
+        self._tracker = tracker
+        self._seen: WeakValueDictionary[int, torch.UntypedStorage] = WeakValueDictionary()
+        model = tracker.tree.modules[0]
+        for tensor in chain(model.parameters(), model.buffers()):
+            self._new_bytes(tensor)
+
+    def _new_bytes(self, tensor: torch.Tensor) -> int:
+        if tensor.layout != torch.strided or torch.nn.parameter.is_lazy(tensor):
+            return 0
+        storage = tensor.untyped_storage()
+        if id(storage) in self._seen:
+            return 0
+        self._seen[id(storage)] = storage
+        return storage.nbytes()
+
+    @hidden_from_dynamo(callees=True)
+    def _pack(self, tensor: torch.Tensor) -> torch.Tensor:
+        self.bytes_by_slot[self._tracker.slot] += self._new_bytes(tensor)
+        # An output that is saved as it is would hold its own node, and never be freed.
+        return tensor.detach()
+
+    @hidden_from_dynamo(callees=True)
+    def _unpack(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor

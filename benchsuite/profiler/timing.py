@@ -1,0 +1,115 @@
+"""The time pass: each layer's share of real steps, on the host and, with CUDA, on the device."""
+
+from contextlib import ExitStack
+
+import torch
+
+from benchsuite.profiler import torch_private
+from benchsuite.profiler.devices import synchronizer
+from benchsuite.profiler.events import Trace
+from benchsuite.profiler.kernels import device_time
+from benchsuite.profiler.places import FORWARD, Columns, column
+from benchsuite.profiler.tally import Tally
+from benchsuite.profiler.tracker import MarkingTracker, Tracker
+from benchsuite.profiler.tree import Tree
+from benchsuite.results.profile import Layer, ProfileRecord
+
+_STRUCTURE = ("path", "type", "params", "self_params")
+
+
+class TimePass:
+    """Attach `tracker`, then put each step between `begin` and `end`."""
+
+    def __init__(self, tree: Tree, device: torch.device) -> None:
+        self._tree, self._device = tree, device
+        self._synchronize = synchronizer(device)
+        self._traces_kernels = device.type == "cuda" and not torch_private.tracer_is_busy()
+        self.tracker = MarkingTracker(tree) if self._traces_kernels else Tracker(tree)
+        self._on_host = Tally(self.tracker.places, len(tree))
+        self._on_device = Tally(self.tracker.places, len(tree))
+        self._saw_kernels = False
+        self._tracing = ExitStack()
+        self._trace = Trace()
+        self._calls: list[int] = []
+
+    @property
+    def steps(self) -> int:
+        return self._on_host.steps
+
+    def begin(self) -> None:
+        self._synchronize()
+        if self._traces_kernels:
+            self._trace = self._tracing.enter_context(torch_private.traced(self._device))
+        self.tracker.begin_step()
+
+    def end(self) -> int:
+        """Returns the step's nanoseconds."""
+        self._synchronize()
+        spent_ns = self.tracker.end_step()
+        self._on_host.add(spent_ns)
+        self._calls = self.tracker.calls.copy()
+        if self._traces_kernels:
+            self._tracing.close()
+            self._on_device.add(*device_time(self._trace, len(spent_ns)))
+            self._saw_kernels |= bool(self._trace.kernels)
+        return sum(spent_ns)
+
+    def abandon(self) -> None:
+        """Drop the step that was begun, if any."""
+        self._tracing.close()
+
+    def step_has_work(self) -> bool:
+        return self.tracker.calls != self._calls
+
+    def record(self, others: Columns) -> ProfileRecord:
+        """The profile, with the columns of the other passes beside the times."""
+        backward = self.tracker.saw_backward
+        on_host = self._device.type == "cpu"
+        tally = self._on_host if on_host else self._on_device if self._saw_kernels else None
+        calls = column(self.tracker.places, self._calls, len(self._tree), FORWARD, own=True)
+        columns = others | self._tree.columns()
+        columns["calls"] = [n // self.steps if n % self.steps == 0 else n / self.steps for n in calls]
+        if not on_host:
+            columns |= self._on_host.columns(backward=backward, host=True)
+        if tally:
+            columns |= tally.columns(backward=backward)
+        whole = tally or self._on_host
+        record = ProfileRecord(
+            device=str(self._device),
+            steps=self.steps,
+            step_ms=whole.step_ms,
+            step_sd_ms=whole.step_sd_ms,
+            layers=self._layers(columns),
+        )
+        if not on_host:
+            record.host_outside_ms = sum(self._on_host.outside_ms().values())
+        if tally:
+            self._itemise_outside(record, tally.outside_ms())
+        else:
+            record.notes.append(f"No kernel times could be read from {self._device}: layers have host times only.")
+        if not any(calls):
+            record.notes.append(
+                "The model was never seen running. Call it as model(...), in this thread, outside a compiled function."
+            )
+        return record
+
+    def _layers(self, columns: Columns) -> list[Layer]:
+        seen = {layer for place in self.tracker.places for layer in place.chain} if self._tree.hidden else ()
+        layers = []
+        for index, values in enumerate(zip(*columns.values(), strict=True)):
+            row = dict(zip(columns, values, strict=True))
+            if index in self._tree.hidden and index not in seen:
+                row = {name: row[name] for name in _STRUCTURE}
+            layers.append(Layer(**row))
+        return layers
+
+    def _itemise_outside(self, record: ProfileRecord, outside: dict[str, float]) -> None:
+        if self.tracker.saw_backward:
+            record.loss_ms = outside.pop("loss", None)
+        record.optimizer_ms = outside.pop("optimizer", None)
+        record.unattributed_ms = sum(outside.values(), 0.0)
+        record.outside_ms = (record.loss_ms or 0.0) + (record.optimizer_ms or 0.0) + record.unattributed_ms
+        if self._device.type != "cpu":
+            busy_ms = record.outside_ms + sum(layer.self_ms or 0.0 for layer in record.layers)
+            record.device_idle_ms = max(record.step_ms - busy_ms, 0.0)
+            record.outside_ms += record.device_idle_ms

@@ -1,0 +1,223 @@
+"""Every use that the profiler makes of torch's private interfaces. tests/profiler/test_torch_private.py checks each."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch._C._profiler import _RecordFunctionFast
+from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
+
+from benchsuite.profiler.events import MARKER_PREFIX, Allocation, Kernel, Launch, Mark, OperatorCall, Trace
+from benchsuite.results.profile import Opaque
+
+__all__ = ["DispatchMode"]
+
+_C: Any = torch._C
+_F = TypeVar("_F", bound=Callable[..., Any])
+Function = Callable[..., Any]
+
+# The number that this thread's next autograd node will get.
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+AccumulateGrad: type = _C._functions.AccumulateGrad
+
+
+def hidden_from_dynamo(*, callees: bool) -> Callable[[_F], _F]:
+    """Keep torch.compile from tracing a function that runs inside a compiled one, and optionally all that it calls."""
+    frames = _C._dynamo.eval_frame
+    action = frames._FrameAction
+
+    def mark(function: _F) -> _F:
+        strategy = frames._FrameExecStrategy(action.SKIP, action.SKIP if callees else action.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+        return function
+
+    return mark
+
+
+class Seam:
+    """An attribute of torch that profilers wrap while they run. They may come and go in any order."""
+
+    def __init__(self, owner: Any, name: str, default: Function | None = None) -> None:
+        self._owner, self._name, self._default = owner, name, default
+        self._original: Function | None = None
+        self._wrappers: list[Callable[[Function], Function]] = []
+
+    @contextmanager
+    def wrapped(self, wrap: Callable[[Function], Function]) -> Iterator[None]:
+        if not self._wrappers:
+            self._original = getattr(self._owner, self._name)
+        self._wrappers.append(wrap)
+        self._rebuild()
+        try:
+            yield
+        finally:
+            self._wrappers.remove(wrap)
+            self._rebuild()
+
+    def _rebuild(self) -> None:
+        function: Any = (self._original or self._default) if self._wrappers else self._original
+        for wrap in self._wrappers:
+            function = wrap(function)
+        setattr(self._owner, self._name, function)
+
+
+# Module.__call__ defers to `_compiled_call_impl` when that is set. Setting it on the class beats global hooks: it costs
+# a fraction of their slow path, encloses the module's own hooks, sees every way out of forward, and is invisible to
+# dynamo's guards, to fused fast paths, to pickle and to deepcopy.
+MODULE_CALL = Seam(nn.Module, "_compiled_call_impl", default=nn.Module._call_impl)
+# Both torch.autograd.backward and torch.autograd.grad end here.
+RUN_BACKWARD = Seam(torch.autograd, "_engine_run_backward")
+ZERO_GRAD = Seam(torch.optim.Optimizer, "zero_grad")
+
+
+@contextmanager
+def compiled_call_wrapped(module: nn.Module, wrap: Callable[[Function], Function]) -> Iterator[None]:
+    """`module.compile()` sets on the instance what MODULE_CALL sets on the class, so such a module needs its own."""
+    attributes = vars(module)
+    original = attributes["_compiled_call_impl"]
+
+    @hidden_from_dynamo(callees=False)
+    def unbound(_: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs)
+
+    attributes["_compiled_call_impl"] = wrap(unbound).__get__(module)
+    try:
+        yield
+    finally:
+        attributes["_compiled_call_impl"] = original
+
+
+def compiled_in_place(module: nn.Module) -> bool:
+    return vars(module).get("_compiled_call_impl") is not None
+
+
+def compiled_original(module: nn.Module) -> nn.Module | None:
+    """The module that torch.compile wrapped to make this one."""
+    return module._modules.get("_orig_mod")
+
+
+def opacity(module: nn.Module) -> Opaque | None:
+    """Why the inside of a module cannot be seen, if it cannot."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return "script"
+    if (
+        compiled_in_place(module)
+        or compiled_original(module) is not None
+        or hasattr(module.forward, "_torchdynamo_orig_callable")
+    ):
+        return "compiled"
+    return None
+
+
+def children(module: nn.Module) -> dict[str, nn.Module | None]:
+    return module._modules
+
+
+def own_parameters(module: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in module._parameters.values() if parameter is not None]
+
+
+def inside_compiled_function(frame: FrameType | None, stop_at: CodeType) -> bool:
+    """Whether torch.compile's wrapper is among the callers of `frame`, below the nearest frame that runs `stop_at`."""
+    while frame is not None and frame.f_code is not stop_at:
+        if frame.f_code.co_name == "compile_wrapper" and "_dynamo" in frame.f_code.co_filename:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def run_eagerly() -> AbstractContextManager[Any]:
+    """Bypass compiled code. Nothing is compiled unless dynamo was imported, which takes seconds."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+def node_number(node: Any) -> int:
+    number: int = node._sequence_nr()
+    return number
+
+
+def creates_graph(arguments: tuple[Any, ...]) -> bool:
+    """`create_graph`, from the arguments after the first of the function behind RUN_BACKWARD."""
+    return bool(arguments[2])
+
+
+def needed_gradients() -> list[bool]:
+    """For each input of the autograd node that is running, whether it wants a gradient."""
+    return [node is not None for node, _ in _C._current_autograd_node().next_functions]
+
+
+def operator_name(operator: Any) -> str:
+    """Such as `aten::mm`, whatever the overload."""
+    name: str = operator._schema.name if hasattr(operator, "_schema") else f"higher_order::{operator.name()}"
+    return name
+
+
+def named_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
+
+
+def is_composite(operator: Any) -> bool:
+    """Whether the operator is defined by other operators. Dispatch modes meet those under inference mode."""
+    return hasattr(operator, "_schema") and bool(
+        _C._dispatch_has_kernel(operator.name())
+        and _C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd")
+    )
+
+
+def run_composite(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # `operator.decompose` prefers the compiler's Python decompositions, which are not what eager mode runs.
+    return operator._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def leave_mark(slot: int) -> None:
+    """Write into the running trace, on its own clock, which slot the work from here on belongs to."""
+    with _RecordFunctionFast(f"{MARKER_PREFIX}{slot}"):
+        pass
+
+
+def tracer_is_busy() -> bool:
+    return bool(_C._autograd._profiler_enabled())
+
+
+@contextmanager
+def traced(device: torch.device, *, memory: bool = False) -> Iterator[Trace]:
+    """Record kineto's events. The trace is filled when the block ends."""
+    # Kineto reads this once, as it starts; without it every trace logs two lines to standard error.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    trace = Trace()
+    kernels = device.type == "cuda" and not memory
+    session: Any = torch.autograd.profiler.profile(
+        use_kineto=True, use_device="cuda" if kernels else None, profile_memory=memory
+    )
+    with session:
+        yield trace
+    read_events(session.kineto_results.events(), device.type, trace)
+
+
+def read_events(events: list[Any], device_type: str, trace: Trace) -> None:
+    """Sort kineto's raw events by kind. Building torch's own event objects would cost ten times as much."""
+    host = _C._autograd.DeviceType.CPU
+    on_device = device_type != "cpu"
+    for event in events:
+        name = event.name()
+        if name == "[memory]":
+            if event.device_type().name.lower() == device_type:
+                trace.allocations.append(Allocation(event.start_ns(), event.nbytes()))
+        elif on_device and event.device_type() != host:
+            # A user's record_function is mirrored on the device's timeline, where it is no work.
+            if not event.is_user_annotation():
+                ids = event.correlation_id(), event.linked_correlation_id()
+                trace.kernels.append(Kernel(event.start_ns(), event.end_ns(), name, event.device_resource_id(), *ids))
+        elif name.startswith(MARKER_PREFIX):
+            trace.marks.append(Mark(event.start_ns(), int(name.removeprefix(MARKER_PREFIX))))
+        elif "::" in name:
+            if not name.startswith(("autograd::", "torch::autograd::")) and not event.is_user_annotation():
+                trace.calls.append(OperatorCall(event.start_ns(), event.end_ns(), name, event.correlation_id()))
+        elif on_device and name.startswith(("cu", "hip")):
+            trace.launches.append(Launch(event.start_ns(), event.correlation_id()))
+    trace.sort()

@@ -1,0 +1,271 @@
+"""Follows a running step, so that every instant belongs to exactly one slot. Every pass is built on this."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from threading import get_ident
+from time import perf_counter_ns
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
+
+from benchsuite.profiler import torch_private
+from benchsuite.profiler.authorship import Authorship
+from benchsuite.profiler.places import LOSS, OPTIMIZER, OTHER_MODEL, PROFILER, UNATTRIBUTED, Phase, Place
+from benchsuite.profiler.torch_private import AccumulateGrad, Function, hidden_from_dynamo, next_node_number
+from benchsuite.profiler.tree import Tree
+
+TOP = 0  # The slot in which a step starts.
+
+
+class Tracker:
+    """`slot` is where work belongs right now. `spent_ns` and `calls` hold a running total for each slot."""
+
+    def __init__(self, tree: Tree) -> None:
+        self.tree = tree
+        self.places: list[Place] = []
+        self.spent_ns: list[int] = []
+        self.calls: list[int] = []
+        self.saw_backward = False
+        self.creating_graph = False
+        self._slots: dict[Place, int] = {}
+        self._callees: list[dict[int, int]] = []
+        self._node_hooks: dict[int, Callable[[Any], None]] = {}
+        self._owner_hooks: dict[int, Callable[[Any], None]] = {}
+        self._authorship = Authorship()
+        self._before_optimizer: list[int] = []
+        self.slot = self.slot_of(Place(UNATTRIBUTED, "forward", ()))
+        self._loss = self.slot_of(Place(LOSS, "forward", ()))
+        self._optimizer = self.slot_of(Place(OPTIMIZER, "forward", ()))
+        self._other_model = self.slot_of(Place(OTHER_MODEL, "forward", ()))
+        self._profiler = self.slot_of(Place(PROFILER, "forward", ()))
+        self._thread = get_ident()
+        self._since_ns = perf_counter_ns()
+        self._node_number = next_node_number()
+
+    def slot_of(self, place: Place) -> int:
+        slot = self._slots.setdefault(place, len(self.places))
+        if slot == len(self.places):
+            self.places.append(place)
+            self.spent_ns.append(0)
+            self.calls.append(0)
+            self._callees.append({})
+        return slot
+
+    @hidden_from_dynamo(callees=True)
+    def switch(self, slot: int) -> None:
+        """Charge the time and the autograd nodes since the last switch to the current slot, and move to another."""
+        now = perf_counter_ns()
+        old = self.slot
+        self.spent_ns[old] += now - self._since_ns
+        self._since_ns = now
+        self.slot = slot
+        number = next_node_number()
+        if number != self._node_number:
+            self._authorship.starts.append(self._node_number)
+            self._authorship.slots.append(old)
+            self._node_number = number
+
+    def begin_step(self) -> None:
+        self._thread = get_ident()
+        self._before_optimizer.clear()
+        self.slot = TOP
+        self.switch(TOP)
+        self.spent_ns[TOP] = 0
+
+    def end_step(self) -> list[int]:
+        """The nanoseconds of each slot in this step. The profiler's own work on the graph is no part of the step."""
+        self.switch(TOP)
+        spent, self.spent_ns = self.spent_ns, [0] * len(self.places)
+        spent[self._profiler] = 0
+        self._authorship.end_round(self._node_number)
+        return spent
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch_private.MODULE_CALL.wrapped(self.wrap_call))
+            stack.enter_context(torch_private.RUN_BACKWARD.wrapped(self._wrap_backward))
+            stack.enter_context(torch_private.ZERO_GRAD.wrapped(self._wrap_zero_grad))
+            stack.enter_context(register_optimizer_step_pre_hook(self._enter_optimizer))
+            stack.enter_context(register_optimizer_step_post_hook(self._leave_optimizer))
+            for layer in self.tree.opaque:
+                module = self.tree.modules[layer]
+                if torch_private.compiled_in_place(module):
+                    stack.enter_context(torch_private.compiled_call_wrapped(module, self.wrap_call))
+            yield
+
+    def wrap_call(self, run: Function) -> Function:
+        callees, calls, switch = self._callees, self.calls, self.switch
+
+        @hidden_from_dynamo(callees=False)
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if get_ident() != self._thread:
+                return run(module, *args, **kwargs)
+            outer = self.slot
+            slot = callees[outer].get(id(module)) or self._find_callee(outer, module)
+            if not slot:
+                return run(module, *args, **kwargs)
+            calls[slot] += 1
+            switch(slot)
+            try:
+                return run(module, *args, **kwargs)
+            finally:
+                switch(outer or self._after_top_call(slot))
+
+        return call
+
+    @hidden_from_dynamo(callees=True)
+    def _find_callee(self, outer: int, module: nn.Module) -> int | None:
+        """The slot for a module that is called from `outer`, or None if the work stays with the caller."""
+        tree = self.tree
+        caller, phase, chain = self.places[outer]
+        if caller in tree.opaque and tree.opaque[caller] != "partly compiled" and phase != "backward":
+            return None
+        layer = tree.layer_of.get(id(module))
+        if layer is None:
+            layer = tree.layer_of.get(id(torch_private.compiled_original(module)))
+            if layer is None:
+                # A module without parameters is a function, such as a loss. One with them is another model.
+                stranger = caller in (UNATTRIBUTED, LOSS) and next(module.parameters(), None) is not None
+                return self._other_model if stranger and phase == "forward" else None
+            self._mark_compiled(layer)
+        elif self._called_from_compiled_code():
+            if caller >= 0:
+                tree.opaque.setdefault(caller, "partly compiled")
+                tree.hide_inside(layer, behind=caller)
+                return None
+            self._mark_compiled(layer)
+        if phase == "backward":
+            # Whichever node needs a checkpoint's results first sets off the recomputation: it is not the caller.
+            chain = ()
+        callee_phase: Phase = "forward" if phase == "forward" else "recompute"
+        slot = self.slot_of(Place(layer, callee_phase, tree.extend(chain, layer)))
+        if module is tree.modules[layer]:  # Another object's id could be reused.
+            self._callees[outer][id(module)] = slot
+        return slot
+
+    def _called_from_compiled_code(self) -> bool:
+        call = sys._getframe(2)
+        return torch_private.inside_compiled_function(call.f_back, stop_at=call.f_code)
+
+    def _mark_compiled(self, layer: int) -> None:
+        if self.tree.opaque.get(layer) != "compiled":
+            self.tree.opaque[layer] = "compiled"
+            self.tree.hide_inside(layer, behind=layer)
+
+    @hidden_from_dynamo(callees=True)
+    def _after_top_call(self, slot: int) -> int:
+        """What lies between the model's return and backward is the loss."""
+        self._authorship.trim()
+        return self._loss if self.places[slot].layer == 0 and torch.is_grad_enabled() else TOP
+
+    def _wrap_backward(self, run: Function) -> Function:
+        @hidden_from_dynamo(callees=False)
+        def backward(roots: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
+            if get_ident() != self._thread:
+                return run(roots, *args, **kwargs)
+            outer, was_creating = self.slot, self.creating_graph
+            self.creating_graph = torch_private.creates_graph(args)
+            handles = self._hook_graph(roots)
+            try:
+                # An accelerator's backward would otherwise run on a thread of its own, with its own node numbers.
+                with torch.autograd.set_multithreading_enabled(False):
+                    return run(roots, *args, **kwargs)
+            finally:
+                self._unhook_graph(handles, TOP if outer == self._loss and not self.creating_graph else outer)
+                self.creating_graph = was_creating
+
+        return backward
+
+    @hidden_from_dynamo(callees=True)
+    def _hook_graph(self, roots: Sequence[Any]) -> list[RemovableHandle]:
+        """Have each node switch to the backward slot of whoever made it, just before it runs."""
+        outer = self.slot
+        self.switch(self._profiler)
+        self.saw_backward = True
+        seen = {root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots} - {None}
+        pending: list[Any] = list(seen)
+        seen.add(None)
+        handles = []
+        hooks, slot_of = self._node_hooks, self._authorship.slot_of
+        while pending:
+            node = pending.pop()
+            if type(node) is AccumulateGrad:
+                handles.append(node.register_prehook(self._owner_hook(node.variable)))  # type: ignore[attr-defined]
+                continue
+            maker = slot_of(torch_private.node_number(node)) or TOP
+            handles.append(node.register_prehook(hooks.get(maker) or self._node_hook(maker)))
+            for following, _ in node.next_functions:
+                if following not in seen:
+                    seen.add(following)
+                    pending.append(following)
+        del seen
+        self.switch(outer)
+        return handles
+
+    @hidden_from_dynamo(callees=True)
+    def _unhook_graph(self, handles: list[RemovableHandle], then: int) -> None:
+        self.switch(self._profiler)
+        while handles:
+            handles.pop().remove()
+        if self.places[then].phase == "forward":
+            self._authorship.end_round(self._node_number)
+        self.switch(then)
+
+    def _node_hook(self, maker: int) -> Callable[[Any], None]:
+        layer, _, chain = self.places[maker]
+        hook = self._node_hooks[maker] = self._switcher(Place(layer, "backward", chain))
+        return hook
+
+    def _owner_hook(self, leaf: torch.Tensor) -> Callable[[Any], None]:
+        """Adding a gradient to a parameter is work of the layer that owns it."""
+        owner = self.tree.owners.get(id(leaf), UNATTRIBUTED)
+        if owner not in self._owner_hooks:
+            layer = self.tree.hidden.get(owner, owner)
+            chain = self.tree.extend((), layer) if layer >= 0 else ()
+            self._owner_hooks[owner] = self._switcher(Place(layer, "backward", chain))
+        return self._owner_hooks[owner]
+
+    def _switcher(self, place: Place) -> Callable[[Any], None]:
+        slot, switch = self.slot_of(place), self.switch
+
+        def hook(_gradients: Any) -> None:
+            if get_ident() == self._thread:
+                switch(slot)
+
+        return hook
+
+    def _wrap_zero_grad(self, run: Function) -> Function:
+        @hidden_from_dynamo(callees=False)
+        def zero_grad(*args: Any, **kwargs: Any) -> Any:
+            self._enter_optimizer()
+            try:
+                return run(*args, **kwargs)
+            finally:
+                self._leave_optimizer()
+
+        return zero_grad
+
+    @hidden_from_dynamo(callees=True)
+    def _enter_optimizer(self, *_: Any) -> None:
+        if not torch.compiler.is_compiling() and get_ident() == self._thread:
+            self._before_optimizer.append(self.slot)
+            self.switch(self._optimizer)
+
+    @hidden_from_dynamo(callees=True)
+    def _leave_optimizer(self, *_: Any) -> None:
+        if not torch.compiler.is_compiling() and get_ident() == self._thread and self._before_optimizer:
+            self.switch(self._before_optimizer.pop())
+
+
+class MarkingTracker(Tracker):
+    """Also writes each switch into the trace that is being recorded."""
+
+    @hidden_from_dynamo(callees=True)
+    def switch(self, slot: int) -> None:
+        Tracker.switch(self, slot)
+        torch_private.leave_mark(slot)

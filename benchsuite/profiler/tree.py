@@ -1,0 +1,110 @@
+"""A model's modules as numbered layers: who holds whom, who owns each parameter, and what cannot be seen into."""
+
+from collections import deque
+from functools import cached_property
+
+import torch
+from torch import nn
+
+from benchsuite.profiler import torch_private
+from benchsuite.profiler.places import Columns
+from benchsuite.results.profile import Opaque
+
+
+class Tree:
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+        self.modules: list[nn.Module] = []
+        self.paths: list[str] = []
+        self.layer_of: dict[int, int] = {}
+        # A shared module has several parents. The first is the one in its path.
+        self.parents: list[list[int]] = []
+        self.opaque: dict[int, Opaque] = {}
+        # A layer that runs out of sight, to the layer that its work is charged to.
+        self.hidden: dict[int, int] = {}
+        self._parameters: list[list[nn.Parameter]] = []
+        self._add(model, "", [])
+        for layer in list(self.opaque):
+            self.hide_inside(layer, behind=layer)
+
+    def __len__(self) -> int:
+        return len(self.modules)
+
+    def _add(self, module: nn.Module, path: str, parents: list[int]) -> None:
+        layer = self.layer_of[id(module)] = len(self.modules)
+        self.modules.append(module)
+        self.paths.append(path)
+        self.parents.append(parents)
+        self._parameters.append(torch_private.own_parameters(module))
+        if kind := torch_private.opacity(module):
+            self.opaque[layer] = kind
+        for name, child in torch_private.children(module).items():
+            if id(child) in self.layer_of:
+                self.parents[self.layer_of[id(child)]].append(layer)
+            elif child is not None:
+                self._add(child, f"{path}.{name}" if path else name, [layer])
+
+    def hide_inside(self, layer: int, behind: int) -> None:
+        for module in self.modules[layer].modules():
+            inner = self.layer_of.get(id(module), behind)
+            if inner != behind:
+                self.hidden.setdefault(inner, behind)
+
+    def extend(self, chain: tuple[int, ...], layer: int) -> tuple[int, ...]:
+        """The chain after a call to `layer`. It takes in the uncalled holders between, such as a ModuleList."""
+        if layer in chain:
+            return chain
+        parents = self.parents[layer]
+        if layer == 0 or (chain and chain[-1] in parents):
+            return (*chain, layer)
+        return (*chain, *self._route(chain, layer))
+
+    def _route(self, chain: tuple[int, ...], layer: int) -> tuple[int, ...]:
+        """The way down to `layer` from the caller; failing that, the part of its own path that the chain lacks."""
+        routes = deque([(layer,)] if chain else [])
+        seen = {layer}
+        while routes:
+            route: tuple[int, ...] = routes.popleft()
+            for parent in self.parents[route[0]]:
+                if parent == chain[-1]:
+                    return tuple(holder for holder in route if holder not in chain)
+                if parent not in seen:
+                    seen.add(parent)
+                    routes.append((parent, *route))  # type: ignore[arg-type]
+        route = (layer,)
+        while route[0] != 0 and (parent := self.parents[route[0]][0]) not in chain:
+            route = (parent, *route)
+        return route
+
+    @cached_property
+    def owners(self) -> dict[int, int]:
+        """A parameter's id, to the first layer that holds it."""
+        return {id(p): layer for layer in reversed(range(len(self))) for p in self._parameters[layer]}
+
+    def device(self) -> torch.device:
+        """Where the model runs: the first accelerator that holds a parameter, or a buffer if it has no parameters."""
+        tensors = [p for parameters in self._parameters for p in parameters] or list(self.modules[0].buffers())
+        return next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+
+    def columns(self) -> Columns:
+        sizes = [{id(p): 0 if nn.parameter.is_lazy(p) else p.numel() for p in own} for own in self._parameters]
+        self_params = [0] * len(self)
+        for key, layer in self.owners.items():
+            self_params[layer] += sizes[layer][key]
+        # Children come after their first parent, so one sweep from the end does it unless a module is shared.
+        stale = True
+        while stale:
+            stale = False
+            for layer in reversed(range(len(self))):
+                for parent in self.parents[layer]:
+                    before = len(sizes[parent])
+                    sizes[parent].update(sizes[layer])
+                    stale |= parent > layer and len(sizes[parent]) > before
+        return {
+            "path": self.paths,
+            "type": [type(module).__name__ for module in self.modules],
+            "params": [sum(held.values()) for held in sizes],
+            "self_params": self_params,
+            "opaque": [self.opaque.get(layer) for layer in range(len(self))],
+        }

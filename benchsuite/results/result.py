@@ -1,0 +1,116 @@
+"""The record of one run. docs/results.md defines each field.
+
+Stored results must open in every later release: add fields with defaults, and never rename or remove one.
+"""
+
+from dataclasses import dataclass, field
+from typing import Final, Literal
+
+from benchsuite.results.profile import ProfileRecord
+from benchsuite.results.spec import RunSpec
+
+SCHEMA_VERSION: Final = 1
+Status = Literal["ok", "failed", "oom", "timeout", "crashed", "cancelled", "unsupported"]
+WeightsKind = Literal["pretrained", "random", "custom"]
+DataKind = Literal["standard", "synthetic", "custom"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    """Clean times of one step, taken with no profiler attached. The process is the unit of replication."""
+
+    median_ms: float
+    ci95_ms: tuple[float, float] | None
+    samples_ms: list[list[float]]
+    device_median_ms: float | None
+    samples_per_s: float
+    first_step_ms: float
+    build_ms: float
+    warmup_steps: list[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    """`cpu_peak_bytes` is the most that a worker held beyond `cpu_baseline_bytes`, its size after imports."""
+
+    cpu_peak_bytes: int | None
+    cpu_baseline_bytes: int | None
+    device_peak_bytes: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gpu:
+    name: str
+    uuid: str
+    driver: str
+    memory_bytes: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlurmJob:
+    """The job that made the run. `shared_node` says whether other jobs were seen on its node."""
+
+    job_id: str
+    node: str | None
+    partition: str | None
+    cpus: int | None
+    restarts: int
+    shared_node: bool | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    """Where the run took place. The fields from `python` on are the worker's own, and null if none got so far."""
+
+    hostname: str
+    cpu: str | None
+    physical_cores: int | None
+    logical_cores: int | None
+    affinity: list[int] | None
+    cpu_quota_cores: float | None
+    memory_bytes: int
+    available_memory_bytes: int
+    load: float
+    os: str
+    gpus: list[Gpu] | None
+    slurm: SlurmJob | None
+    env: dict[str, str]
+    python: str | None = None
+    packages: dict[str, str] | None = None
+    torch_build: dict[str, str | None] | None = None
+    threads: int | None = None
+    interop_threads: int | None = None
+    device_name: str | None = None
+    device_uuid: str | None = None
+    switches: dict[str, str | bool] | None = None
+    git_commit: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """One run of one model. Null means not measured."""
+
+    schema_version: Literal[1]
+    id: str
+    started_at: str
+    status: Status
+    spec: RunSpec
+    error: str | None = None
+    duration_s: float | None = None
+    benchsuite_version: str | None = None
+    workload_version: int | None = None
+    weights: WeightsKind | None = None
+    weights_source: str | None = None
+    data: DataKind | None = None
+    data_source: str | None = None
+    timing: Timing | None = None
+    memory: Memory | None = None
+    machine: Machine | None = None
+    warnings: list[str] = field(default_factory=list)
+    trace_file: str | None = None
+    profile: ProfileRecord | None = None
+
+    @property
+    def failed(self) -> bool:
+        """A setting that the machine or the model lacks is no failure."""
+        return self.status not in ("ok", "unsupported")

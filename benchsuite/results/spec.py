@@ -1,0 +1,39 @@
+"""Every setting of one run."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Test = Literal["eval", "train"]
+Precision = Literal["fp32", "tf32", "fp16", "bf16", "amp", "amp_fp16", "amp_bf16"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSpec:
+    """What was asked for. Null for `warmup`, `steps` or `threads` leaves the number to the run."""
+
+    model: str
+    test: Test = "eval"
+    device: str = "cpu"
+    batch_size: int = 1
+    precision: Precision = "fp32"
+    compile: bool = False
+    channels_last: bool = False
+    weights: str = "auto"
+    data: str = "auto"
+    seed: int = 0
+    processes: int = 3
+    warmup: int | None = None
+    steps: int | None = None
+    budget_s: float = 2.5
+    threads: int | None = None
+    timeout_s: float = 1800.0
+    env: dict[str, str] = field(default_factory=dict)
+    profile: Literal["none", "layers", "operators"] = "layers"
+
+    @property
+    def device_type(self) -> str:
+        return self.device.partition(":")[0]
+
+    @property
+    def label(self) -> str:
+        return f"{self.model} {self.test} {self.device} bs={self.batch_size} {self.precision}"

@@ -1,0 +1,62 @@
+"""Results as files: one JSON file per run."""
+
+import secrets
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from benchsuite import __version__
+from benchsuite.errors import UsageError
+from benchsuite.results.atomic import write_atomically
+from benchsuite.results.result import SCHEMA_VERSION, Result, Status
+from benchsuite.results.spec import RunSpec
+
+MAX_FILE_BYTES = 2**30
+
+
+def new_id() -> str:
+    """Unique across machines, and sorted by time."""
+    return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(4)}"
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def new_result(spec: RunSpec, status: Status, error: str | None = None) -> Result:
+    """A result that starts now and holds no figure yet."""
+    return Result(
+        schema_version=SCHEMA_VERSION,
+        id=new_id(),
+        started_at=now(),
+        status=status,
+        error=error,
+        spec=spec,
+        benchsuite_version=__version__,
+    )
+
+
+def write(path: Path, value: Result | list[Any], *, replace: bool = True) -> None:
+    write_atomically(path, msgspec.json.encode(value) + b"\n", replace=replace)
+
+
+def read(path: Path) -> list[Result]:
+    """The results in a file, which holds one, or a list as `--json` writes it."""
+    try:
+        if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
+            raise UsageError(f"{path} is not a result file: there is no such file, or it is over 1 GiB.")
+        content = msgspec.json.decode(path.read_text(encoding="utf-8-sig"))
+        items = content if isinstance(content, list) else [content]
+        for item in items:
+            version = item.get("schema_version") if isinstance(item, dict) else None
+            if isinstance(version, int) and version > SCHEMA_VERSION:
+                raise UsageError(f"{path} has format {version}, from a newer benchsuite. Upgrade to read it.")
+        return [msgspec.convert(item, Result) for item in items]
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not a benchsuite result in UTF-8 JSON: {error}") from None
+
+
+def json_schema() -> dict[str, Any]:
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **msgspec.json.schema(Result)}

@@ -1,0 +1,23 @@
+"""Figures and users' text, as they are printed."""
+
+MISSING = "-"
+
+
+def number(value: float | None, decimals: int = 2) -> str:
+    return MISSING if value is None else f"{value:,.{decimals}f}"
+
+
+def scaled(value: float | None, unit: str = "") -> str:
+    """Three significant digits with a decimal prefix, such as 4.09 G or 102 MB."""
+    if value is None:
+        return MISSING
+    for prefix in ("", "k", "M", "G", "T", "P"):
+        if abs(value) < 999.5 or prefix == "P":
+            break
+        value /= 1000
+    return f"{value:.3g} {prefix}{unit}".rstrip()
+
+
+def printable(text: str) -> str:
+    """Text that cannot steer a terminal or break a row: control characters are written as escapes."""
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
