@@ -1,0 +1,46 @@
+"""Reads a state dict as people save one, and says plainly when it is for another model."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from benchsuite.errors import UsageError, one_line
+
+StateDict = dict[str, Tensor]
+
+
+def read_state_dict(path: Path) -> StateDict:
+    """From safetensors or torch.save, bare or inside a training checkpoint. No pickled code is run."""
+    if path.is_dir():
+        path /= "model.safetensors"
+    try:
+        state = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+    except Exception as error:  # Each format has errors of its own.
+        cause = one_line(error).partition(". ")[0]
+        raise UsageError(f"--weights: {path} is not a state dict that can be read safely ({cause}).") from None
+    for key in ("state_dict", "model_state_dict", "model"):
+        if isinstance(state, Mapping) and isinstance(state.get(key), Mapping):
+            state = state[key]
+    if not isinstance(state, Mapping):
+        raise UsageError(f"--weights: {path} holds a {type(state).__name__}, not a state dict.")
+    for wrapper in ("_orig_mod.", "module.", "_orig_mod."):
+        if all(key.startswith(wrapper) for key in state):
+            state = {key.removeprefix(wrapper): value for key, value in state.items()}
+    return dict(state)
+
+
+def check_fit(missing: Collection[str], unexpected: Collection[str] = ()) -> None:
+    """A model that was only partly loaded would be reported as having weights that it lacks."""
+    for keys, problem in ((missing, "missing"), (unexpected, "unknown")):
+        if keys:
+            raise UsageError(f"The weights do not fit this model: {len(keys)} {problem}, such as {min(keys)}.")
+
+
+def load_into(module: nn.Module, state: StateDict) -> None:
+    try:
+        check_fit(*module.load_state_dict(state, strict=False))
+    except RuntimeError as error:
+        raise UsageError(f"The weights do not fit this model: {str(error).splitlines()[-1].strip()}") from None

@@ -1,0 +1,180 @@
+"""The contract between a model and the harness."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from benchsuite.nests import leaves, map_leaves
+from benchsuite.results.spec import Test
+from benchsuite.zoo import precision
+from benchsuite.zoo.checkpoints import StateDict, load_into, read_state_dict
+from benchsuite.zoo.hooks import Needs, read_hook
+from benchsuite.zoo.metadata import Metadata, read_metadata
+from benchsuite.zoo.options import Options
+from benchsuite.zoo.sources import choose_data, choose_weights
+
+Inputs = tuple[Any, ...] | dict[str, Any]
+# The same batch is learnt over and over. At a usual rate the loss would reach zero and the gradients turn denormal,
+# which changes a CPU's speed; a step costs the same at any rate.
+LEARNING_RATE = 1e-6
+
+
+class Model(ABC):
+    """One model, one batch and one kind of step. A setting that it lacks raises NotImplementedError.
+
+    A subclass gives `build`, `make_batch` and `loss`. Its folder's metadata.toml and install.py give the rest.
+    """
+
+    name: ClassVar[str]
+    metadata: ClassVar[Metadata]
+    needs: ClassVar[Needs] = Needs()
+    DEFAULT_TRAIN_BSIZE: ClassVar[int | None]
+    DEFAULT_EVAL_BSIZE: ClassVar[int | None]
+
+    def __init_subclass__(cls) -> None:
+        file = getattr(inspect.getmodule(cls), "__file__", None)
+        if file and (folder := Path(file).parent).joinpath("metadata.toml").is_file():
+            cls.name, cls.metadata, cls.needs = folder.name, read_metadata(folder), read_hook(folder)
+            cls.DEFAULT_TRAIN_BSIZE = cls.metadata.default_batch_size("train", "accelerator")
+            cls.DEFAULT_EVAL_BSIZE = cls.metadata.default_batch_size("eval", "accelerator")
+
+    def __init__(self, test: Test, device: str, batch_size: int | None = None, options: Options | None = None) -> None:
+        self.test, self.device = test, torch.device(device)
+        self.options = options or Options()
+        if not isinstance(self.options, Options):
+            raise TypeError(f"options must be a benchsuite.Options, not {options!r}")
+        default_size = self.metadata.default_batch_size(test, self.device.type)
+        if default_size is None:
+            raise NotImplementedError(f"{self.name} has no {test} test.")
+        self.batch_size = default_size if batch_size is None else batch_size
+        if self.batch_size < 1:
+            raise ValueError(f"batch_size must be at least 1, not {batch_size}")
+        check_device(self.device)
+        precision.check_supported(self.options.precision, self.device)
+        self.weights = choose_weights(self.options.weights, self.name, self.needs)
+        self.data = choose_data(self.options.data, self.name, self.needs)
+        self.warnings: list[str] = []
+        self.last_loss: Tensor | None = None
+
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.options.seed)
+            module = self.build() if self.weights.path is None else self.build_from(read_state_dict(self.weights.path))
+            # Again, so that the batch is the same whichever weights are used.
+            torch.default_generator.manual_seed(self.options.seed + 1)
+            inputs, target = self.make_batch()
+        self.module = self._prepared(module)
+        self.example_inputs: Inputs = map_leaves(self._placed, inputs, Tensor)
+        self.target = map_leaves(lambda tensor: tensor.to(self.device), target, Tensor)
+        self._autocast_dtype = precision.autocast_dtype(self.options.precision, self.device)
+        if test == "train":
+            if not any(parameter.requires_grad for parameter in self.module.parameters()):
+                raise NotImplementedError(f"{self.name} has no parameter to train.")
+            self.optimizer = self.make_optimizer()
+            self._scaler = torch.GradScaler(self.device.type, enabled=self._autocast_dtype == torch.float16)
+
+    @abstractmethod
+    def build(self) -> nn.Module:
+        """The module with random weights, on the CPU."""
+
+    def build_from(self, state: StateDict) -> nn.Module:
+        """The module with these weights."""
+        module = self.build()
+        load_into(module, {self.rename(key): tensor for key, tensor in state.items()})
+        return module
+
+    def rename(self, key: str) -> str:
+        """The module's name for a tensor in a checkpoint."""
+        return key
+
+    @abstractmethod
+    def make_batch(self) -> tuple[Inputs, Any]:
+        """The module's inputs and the loss's target, read from `self.data.path`, or synthetic if that is None."""
+
+    @abstractmethod
+    def loss(self, output: Any, target: Any) -> Tensor:
+        """A scalar to train on."""
+
+    def make_optimizer(self) -> torch.optim.Optimizer:
+        # Adam's usual epsilon is zero in fp16.
+        epsilon = 1e-4 if self.options.precision == "fp16" else 1e-8
+        return torch.optim.Adam(self.module.parameters(), lr=LEARNING_RATE, eps=epsilon)
+
+    def _prepared(self, module: nn.Module) -> nn.Module:
+        module.to(self.device, precision.CAST_DTYPES.get(self.options.precision)).train(self.test == "train")
+        if self.options.channels_last:
+            if not any(parameter.dim() == 4 for parameter in module.parameters()):
+                raise NotImplementedError(f"{self.name} has no 2-D convolution for channels-last to apply to.")
+            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if self.options.compile:
+            return torch.compile(module)  # type: ignore[return-value]
+        return module
+
+    def _placed(self, tensor: Tensor) -> Tensor:
+        dtype = precision.CAST_DTYPES.get(self.options.precision) if tensor.is_floating_point() else None
+        placed = tensor.detach().to(self.device, dtype)
+        if self.options.channels_last and placed.dim() == 4:
+            placed = placed.contiguous(memory_format=torch.channels_last)
+        return placed.requires_grad_(tensor.requires_grad)
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self._autocast_dtype) if self._autocast_dtype else nullcontext()
+
+    def _call(self) -> Any:
+        inputs = self.example_inputs
+        return self.module(**inputs) if isinstance(inputs, Mapping) else self.module(*inputs)
+
+    def get_module(self) -> tuple[nn.Module, Inputs]:
+        """The module, and a tuple or dict of arguments for it."""
+        return self.module, self.example_inputs
+
+    def invoke(self) -> tuple[Tensor, ...] | None:
+        """One step of this model's test."""
+        if self.test == "eval":
+            return self.eval()
+        self.train()
+        return None
+
+    def eval(self) -> tuple[Tensor, ...]:
+        """One forward pass without gradients. Returns the output's tensors."""
+        with torch.no_grad(), self._autocast():
+            return tuple(leaves(self._call(), Tensor))
+
+    def train(self) -> None:
+        """Exactly one zero-grad, forward, loss, backward and optimizer step."""
+        if self.test != "train":
+            raise NotImplementedError('This model was built for eval: build it with test="train".')
+        self.optimizer.zero_grad()
+        self.backward(self.forward())
+        self.optimizer_step()
+
+    def forward(self) -> Tensor:
+        """The forward pass and its loss."""
+        with self._autocast():
+            loss = self.loss(self._call(), self.target)
+        self.last_loss = loss.detach()
+        return loss
+
+    def backward(self, loss: Tensor) -> None:
+        self._scaler.scale(loss).backward()
+
+    def optimizer_step(self) -> None:
+        self._scaler.step(self.optimizer)
+        self._scaler.update()
+
+
+def check_device(device: torch.device) -> None:
+    if device.type == "cpu":
+        return
+    backend = torch.get_device_module(device.type)
+    count = backend.device_count() if backend.is_available() else 0
+    if count == 0:
+        kind = "CUDA GPU" if device.type == "cuda" else f"{device.type} device"
+        raise NotImplementedError(f"No {kind} is available to torch {torch.__version__} here. Use -d cpu.")
+    if (device.index or 0) >= count:
+        raise NotImplementedError(f"There is no {device}: torch sees {count} such device(s), numbered from 0.")

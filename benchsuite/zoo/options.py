@@ -1,0 +1,17 @@
+"""The settings that shape a model's work, beyond its test, device and batch size."""
+
+from dataclasses import dataclass
+
+from benchsuite.results.spec import Precision
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Each has the meaning of the `run` flag of the same name."""
+
+    precision: Precision = "fp32"
+    compile: bool = False
+    channels_last: bool = False
+    weights: str = "auto"
+    data: str = "auto"
+    seed: int = 0

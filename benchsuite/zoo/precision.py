@@ -1,0 +1,40 @@
+"""What each precision means."""
+
+from typing import get_args
+
+import torch
+
+from benchsuite.results.spec import Precision
+
+CAST_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def check_supported(precision: Precision, device: torch.device) -> None:
+    if precision not in get_args(Precision):
+        raise ValueError(f"precision must be one of {', '.join(get_args(Precision))}, not {precision!r}")
+    if precision == "tf32" and device.type != "cuda":
+        raise NotImplementedError(f"tf32 exists only on CUDA, not on {device.type}.")
+
+
+def autocast_dtype(precision: Precision, device: torch.device) -> torch.dtype | None:
+    if precision == "amp":
+        return torch.bfloat16 if device.type == "cpu" else torch.float16
+    return CAST_DTYPES[precision.removeprefix("amp_")] if precision.startswith("amp_") else None
+
+
+def set_switches(precision: Precision) -> None:
+    """Set the process-wide switches that change the arithmetic. By default torch lets cuDNN use TF32 for fp32."""
+    tf32 = precision == "tf32"
+    # These setters keep torch's older and newer flags in step; setting the newer alone makes reading the older raise.
+    torch.backends.cuda.matmul.allow_tf32 = tf32
+    torch.backends.cudnn.allow_tf32 = tf32
+    torch.backends.cudnn.benchmark = True
+
+
+def read_switches() -> dict[str, str | bool]:
+    return {
+        "matmul_tf32": torch.backends.cuda.matmul.fp32_precision == "tf32",
+        "cudnn_tf32": torch.backends.cudnn.conv.fp32_precision == "tf32",  # type: ignore[attr-defined]
+        "cudnn_benchmark": torch.backends.cudnn.benchmark,
+        "deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
+    }

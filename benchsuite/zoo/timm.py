@@ -1,0 +1,25 @@
+"""The family of timm's models."""
+
+from typing import Any
+
+import timm
+import torch
+from torch import nn
+
+from benchsuite.zoo.images import ImageClassifier
+
+LEARNING_RATE = 1e-5
+
+
+class Classifier(ImageClassifier):
+    """Set `architecture` to a timm name. Its tag, if any, selects the image size and normalisation."""
+
+    def build(self) -> nn.Module:
+        module: Any = timm.create_model(self.architecture, pretrained=False)
+        settings = module.pretrained_cfg
+        self.image_side, self.mean, self.std = settings["input_size"][-1], settings["mean"], settings["std"]
+        assert isinstance(module, nn.Module)
+        return module
+
+    def make_optimizer(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD(self.module.parameters(), lr=LEARNING_RATE, momentum=0.9)

@@ -1,0 +1,30 @@
+"""The family of word-level text models, which take their tokeniser and vocabulary from torchtext."""
+
+from collections import Counter
+from typing import ClassVar
+
+from torch import Tensor
+from torchtext.data.utils import get_tokenizer
+from torchtext.vocab import Vocab
+
+from benchsuite.zoo.model import Inputs
+from benchsuite.zoo.text import TextModel
+
+
+class WordLanguageModel(TextModel):
+    """Predicts each next word. The module's size follows `vocabulary_size`, never the text."""
+
+    vocabulary_size: ClassVar[int]
+    length: ClassVar[int]
+
+    def _encode(self, text: str) -> list[int]:
+        words = get_tokenizer("basic_english")(text)
+        vocabulary = Vocab(Counter(words), max_size=self.vocabulary_size - 1, specials=["<unk>"])
+        return [vocabulary[word] for word in words]
+
+    def make_batch(self) -> tuple[Inputs, Tensor]:
+        words = self.token_rows(self.length + 1, self.vocabulary_size, self._encode)
+        return (words[:, :-1].contiguous(),), words[:, 1:].contiguous()
+
+    def loss(self, output: Tensor, target: Tensor) -> Tensor:
+        return self.token_loss(output, target)

@@ -1,0 +1,65 @@
+"""A user's own module, given as FILE.py:FUNCTION."""
+
+import sys
+from collections.abc import Mapping
+from importlib.util import decode_source
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from benchsuite.errors import UsageError, did_you_mean
+from benchsuite.nests import leaves
+from benchsuite.zoo.metadata import OF_USER_MODEL
+from benchsuite.zoo.model import Inputs, Model
+
+
+def _import(file: Path, copy: Path | None) -> ModuleType:
+    """With `copy`, run that snapshot of the file and prefer its siblings. `__file__` still leads to the user's data."""
+    module = ModuleType(f"benchsuite_user_{file.stem.replace('.', '_')}")
+    module.__file__ = str(file)
+    sys.modules[module.__name__] = module
+    sys.path[:0] = [str(source.parent) for source in (copy, file) if source]
+    source = copy or file
+    exec(compile(decode_source(source.read_bytes()), source, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def load_user_model(file: Path, function_name: str, copy: Path | None = None) -> type[Model]:
+    defined = {name: value for name, value in vars(_import(file, copy)).items() if callable(value)}
+    if function_name not in defined:
+        raise UsageError(f"{file.name} has no function {function_name!r}.{did_you_mean(function_name, defined)}")
+
+    class UserModel(Model):
+        name = f"{file.name}:{function_name}"
+        metadata = OF_USER_MODEL
+
+        def build(self) -> nn.Module:
+            made = defined[function_name](self.batch_size)
+            if not (isinstance(made, tuple | list) and len(made) == 2 and isinstance(made[0], nn.Module)):
+                raise UsageError(f"{self.name} must return (module, inputs), but returned a {type(made).__name__}.")
+            module: nn.Module = made[0]
+            self._inputs = made[1]
+            return module
+
+        def make_batch(self) -> tuple[Inputs, None]:
+            inputs = vars(self).pop("_inputs")
+            if isinstance(inputs, Tensor):
+                return (inputs,), None
+            if not isinstance(inputs, tuple | list | Mapping):
+                raise UsageError(f"{self.name}: inputs must be a tensor, tuple or dict, not {type(inputs).__name__}.")
+            return dict(inputs) if isinstance(inputs, Mapping) else tuple(inputs), None
+
+        def loss(self, output: Any, target: None) -> Tensor:
+            """The module's own loss if it returns one; else the mean square of its outputs, which is bounded below."""
+            own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+            if isinstance(own, Tensor) and own.dim() == 0 and own.requires_grad:
+                return own
+            squares = [tensor.float().square().mean() for tensor in leaves(output, Tensor) if tensor.requires_grad]
+            if not squares:
+                raise UsageError(f"{self.name} cannot be trained: no output depends on a parameter. Use -t eval.")
+            return squares[0] if len(squares) == 1 else torch.stack(squares).sum()
+
+    return UserModel
