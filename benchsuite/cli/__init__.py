@@ -1,0 +1,69 @@
+"""The command line: arguments in, text out, a file for each command. The commands are public; this code is private."""
+
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from benchsuite import __version__
+from benchsuite.errors import BenchsuiteError, UsageError, did_you_mean
+from benchsuite.results.units import printable
+
+COMMANDS = {
+    "run": "benchmark and profile models, here or on Slurm",
+    "install": "download the models' weights and datasets",
+    "show": "print a stored result again",
+    "status": "say how a sweep stands",
+    "resume": "run what a sweep has left undone",
+    "cancel": "stop a sweep",
+}
+INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # Under cron: a log that can be followed, in any locale.
+            stream.reconfigure(line_buffering=True, errors="replace")
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:  # nohup's choice stands.
+            signal.signal(number, _interrupt)
+    try:
+        return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+    except BenchsuiteError as error:
+        return _fail(str(error), error.exit_status)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
+    except ModuleNotFoundError as error:
+        return _fail(f"{error.name} is not installed. Run `pip install -r requirements.txt`, or `make run`.", 1)
+    except KeyboardInterrupt:
+        return _fail("interrupted", INTERRUPTED)
+
+
+def _interrupt(*_: object) -> NoReturn:
+    raise KeyboardInterrupt
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"benchsuite: {printable(message)}", file=sys.stderr)
+    return status
+
+
+def _dispatch(arguments: list[str]) -> int:
+    command = arguments[0] if arguments else None
+    if command == "--version":
+        print(f"benchsuite {__version__}")
+        return 0
+    if command in (None, "-h", "--help"):
+        print("usage: benchsuite COMMAND [--help] ...\n")
+        print("\n".join(f"  {name:<9}{purpose}" for name, purpose in COMMANDS.items()))
+        return 0 if command else UsageError.exit_status
+    if command not in COMMANDS:
+        raise UsageError(f"There is no command {command!r}.{did_you_mean(arguments[0], COMMANDS)} See --help.")
+    status: int = import_module(f"benchsuite.cli.{command}").main(arguments[1:])
+    return status

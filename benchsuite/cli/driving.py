@@ -1,0 +1,80 @@
+"""What `run`, `resume`, `status` and `cancel` share: following a sweep, and its closing words."""
+
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from benchsuite.cli.parsing import Parser
+from benchsuite.cli.progress import Display
+from benchsuite.cli.settings import merged, results_dir, site_settings
+from benchsuite.report.sweep import sweep_text
+from benchsuite.results import store
+from benchsuite.results.result import Result
+from benchsuite.results.units import printable
+from benchsuite.sweep import control
+from benchsuite.sweep.folder import Busy, SweepFolder
+from benchsuite.sweep.slurm.requests import Request
+
+
+def sweep_parser(command: str) -> Parser:
+    parser = Parser(command)
+    parser.add_argument("sweep", metavar="SWEEP", help="a sweep's folder or id, or `latest`")
+    parser.add_argument("--results-dir", metavar="DIR", help="where to look for it (default: results)")
+    return parser
+
+
+def find_sweep(name: str, given_dir: str | None) -> SweepFolder:
+    return SweepFolder.find(name, results_dir(merged(site_settings(), {"results_dir": given_dir} if given_dir else {})))
+
+
+def command_for(verb: str, folder: SweepFolder) -> str:
+    return printable(f"`benchsuite {verb} {shlex.quote(str(folder.path))}`")
+
+
+def exit_status(folder: SweepFolder, results: Mapping[int, Result]) -> int:
+    """Success is every entry done, none failed, and something measured."""
+    measured = any(result.status == "ok" for result in results.values())
+    failed = any(result.failed for result in results.values())
+    return 0 if measured and not failed and len(results) == len(folder.plan.entries) else 1
+
+
+def drive_and_report(
+    folder: SweepFolder,
+    *,
+    brief: bool,
+    json_file: Path | None,
+    wait: bool = True,
+    redo_failed: bool = False,
+    checked: Sequence[Request] | None = None,
+) -> int:
+    several = len(folder.plan.entries) > 1
+    if several or folder.plan.slurm:
+        print(printable(f"Sweep: {folder.path}"))
+    try:
+        with Display(folder, brief=brief) as display:
+            control.drive(folder, display, wait=wait, redo_failed=redo_failed, checked=checked)
+    except Busy:
+        raise
+    except BaseException:
+        if folder.plan.slurm:
+            print(f"Jobs that were submitted go on. {command_for('cancel', folder)} ends them.", file=sys.stderr)
+        print(f"Finished runs are stored. {command_for('resume', folder)} does the rest.", file=sys.stderr)
+        raise
+    if folder.plan.slurm and not wait:
+        print(f"{command_for('status', folder)} says how it stands.")
+        return 0
+
+    results = folder.results()
+    if several or brief:
+        print(f"\n{sweep_text(folder.plan, results, {})}")
+        print(printable(f"Results: {folder.path}"))
+    elif results and results[0].status == "ok":
+        print(printable(f"Result: {folder.result_path(0)}"))
+        if results[0].trace_file:
+            print(printable(f"Trace: {folder.trace_path(0)}"))
+    elif results and results[0].status == "cancelled" and not folder.plan.slurm:
+        print("The run was cancelled.", file=sys.stderr)
+    if json_file:
+        store.write(json_file, list(results.values()))
+    return exit_status(folder, results)

@@ -1,0 +1,29 @@
+"""`run --list`."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchsuite.report.tables import table
+from benchsuite.results.atomic import write_atomically
+from benchsuite.results.units import scaled
+from benchsuite.zoo import registry
+from benchsuite.zoo.assets import Asset
+
+
+def _state(asset: Asset | None, otherwise: str) -> str:
+    if asset is None:
+        return otherwise
+    return "installed" if asset.is_installed() else "not installed"
+
+
+def list_models(names: Sequence[str], json_file: Path | None) -> None:
+    rows, records = [], []
+    for name in names:
+        about, needs = registry.metadata_of(name), registry.needs_of(name)
+        records.append({"name": name, "domain": about.domain, "library": about.library, "tests": about.tests})
+        assets = [_state(needs.weights, "random"), _state(needs.dataset, "synthetic")]
+        rows.append([name, about.domain, about.library, scaled(about.parameters), ",".join(about.tests), *assets])
+    print(table(["Model", "Domain", "Library", "Parameters", "Tests", "Weights", "Data"], rows))
+    if json_file:
+        write_atomically(json_file, json.dumps(records, indent=2).encode() + b"\n")

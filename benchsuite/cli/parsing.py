@@ -1,0 +1,102 @@
+"""The parser that all commands use, and the kinds of value that flags take."""
+
+import argparse
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar
+
+from benchsuite.cli import COMMANDS
+from benchsuite.errors import UsageError, did_you_mean
+from benchsuite.sweep.slurm.durations import seconds_in
+
+_T = TypeVar("_T")
+_SECRET_WORDS = {"TOKEN", "SECRET", "PASSWORD", "PASSWD", "KEY", "APIKEY", "CREDENTIAL", "CREDENTIALS", "AUTH", "JWT"}
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, **settings: Any) -> None:
+        # An abbreviation that works today would break when a flag is added.
+        description = f"{COMMANDS[command][0].upper()}{COMMANDS[command][1:]}."
+        super().__init__(prog=f"benchsuite {command}", description=description, allow_abbrev=False, **settings)
+
+    @property
+    def flags(self) -> dict[str, argparse.Action]:
+        return {flag: action for action in self._actions for flag in action.option_strings}
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see `{self.prog} --help`)")
+
+    def read(self, arguments: Sequence[str]) -> argparse.Namespace:
+        given, unknown = self.parse_known_intermixed_args(arguments)
+        if unknown:
+            word = unknown[0].partition("=")[0]
+            raise UsageError(f"`{self.prog}` does not take {word}.{did_you_mean(word, self.flags)}")
+        return given
+
+
+def _refuse(text: str, expected: str) -> NoReturn:
+    raise argparse.ArgumentTypeError(f"expected {expected}, not {text!r}")
+
+
+def whole(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"[0-9]{1,20}", text.strip()) or not least <= int(text) <= most:
+            _refuse(text, f"a whole number from {least} to {most:,}")
+        return int(text)
+
+    return parse
+
+
+def seconds(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    return value if 0 < value <= 10**7 else _refuse(text, "a number of seconds above 0 and up to 10,000,000")
+
+
+def one_of(choices: Sequence[str]) -> Callable[[str], str]:
+    return lambda text: text if text in choices else _refuse(text, " or ".join(choices))
+
+
+def several(parse: Callable[[str], _T]) -> Callable[[str], list[_T]]:
+    """Parted by commas. A value that is given twice counts once."""
+    return lambda text: list(dict.fromkeys(parse(part.strip()) for part in text.split(",")))
+
+
+def matching(pattern: str, expected: str) -> Callable[[str], str]:
+    return lambda text: text if re.fullmatch(pattern, text) and text.isprintable() else _refuse(text, expected)
+
+
+device = matching(r"cpu|mps|(cuda|xpu)(:(0|[1-9][0-9]?))?", "cpu, cuda, cuda:N, xpu, xpu:N or mps")
+line = matching(r".+", "one line of text")
+gpus = matching(r"([\w.-]+:)?[0-9]+", "a number, or TYPE:NUMBER")
+
+
+def memory(text: str) -> str:
+    """A bare number is megabytes to Slurm, but a small one was surely meant as gigabytes."""
+    match = re.fullmatch(r"([0-9]{1,12}) ?(?:([KMGT])I?B?)?", text.upper())
+    if not match or (not match[2] and 0 < int(match[1]) < 1000):
+        _refuse(text, "a size with its unit, such as 16G or 500M")
+    return match[1] + (match[2] or "")
+
+
+def duration(text: str) -> int:
+    return seconds_in(text) or _refuse(text, "minutes, HH:MM:SS, D-HH:MM:SS, or a number with s, m, h or d")
+
+
+def variable(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (equals and re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name)) or "\0" in value:
+        _refuse(text, "NAME=VALUE")
+    if _SECRET_WORDS.intersection(name.upper().split("_")):
+        raise argparse.ArgumentTypeError(f"{name} looks like a secret, and results store --env. Export it instead")
+    return name, value
+
+
+def sbatch_option(text: str) -> tuple[str, str]:
+    key, _, value = text.removeprefix("--").partition("=")
+    if not re.fullmatch(r"[a-z][a-z0-9_-]+", key) or not value.isprintable():
+        _refuse(text, "OPTION or OPTION=VALUE on one line, with sbatch's long name for the option")
+    return key.replace("_", "-"), value

@@ -1,0 +1,106 @@
+"""`benchsuite run`. What only a run needs is imported late, so that --help and --list answer at once."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from benchsuite.cli.run_flags import run_parser
+from benchsuite.cli.selection import without
+from benchsuite.cli.settings import Settings, json_destination, merged, read_settings, results_dir, site_settings
+from benchsuite.errors import UsageError
+from benchsuite.results.spec import RunSpec
+from benchsuite.zoo import registry
+
+if TYPE_CHECKING:
+    from benchsuite.sweep.plan import Plan
+    from benchsuite.sweep.slurm.requests import Request
+
+PLAN_ROWS = 40
+
+
+def main(arguments: Sequence[str]) -> int:
+    flags = vars(run_parser().read(arguments))
+    given = merged(read_settings(Path(flags["sweep"]).expanduser()) if "sweep" in flags else {}, flags)
+    settings = merged(site_settings(), given)
+    json_file = json_destination(settings.get("json"))
+    if settings.get("list"):
+        from benchsuite.cli.listing import list_models
+
+        list_models(_models(given) if _selectors(given) else _models(given | {"all": True}), json_file)
+        return 0
+
+    from benchsuite.cli.driving import drive_and_report
+    from benchsuite.report.sweep import plan_text
+    from benchsuite.sweep.folder import SweepFolder
+
+    plan = _plan(settings, given)
+    where = results_dir(settings)
+    wait = settings.get("wait", True) or not plan.slurm
+    if json_file and not wait:
+        raise UsageError("--json needs the results, so it cannot go with --no-wait. `status --json` writes them later.")
+    if plan.slurm or settings.get("dry_run"):
+        print(plan_text(plan, None if settings.get("dry_run") else PLAN_ROWS))
+    requests = _check_with_slurm(plan, where) if plan.slurm else None
+    if settings.get("dry_run"):
+        return 0
+    # Models that are named get their whole reports. A sweep gets a line for each run.
+    brief = bool(settings.get("all") or settings.get("suite") or settings.get("sweep") or plan.slurm)
+    folder = SweepFolder.create(where, plan)
+    return drive_and_report(
+        folder, brief=brief and len(plan.entries) > 1, json_file=json_file, wait=wait, checked=requests
+    )
+
+
+def _selectors(settings: Settings) -> list[str]:
+    return [key for key in ("models", "all", "suite") if settings.get(key)]
+
+
+def _models(settings: Settings) -> list[str]:
+    if len(_selectors(settings)) != 1:
+        raise UsageError("Name one or more models, or give --all, or --suite NAME. --list shows the zoo.")
+    named = settings.get("models") or (registry.names() if settings.get("all") else registry.suite(settings["suite"]))
+    return without(named, settings.get("skip", []))
+
+
+def _fields_of(record: Any, settings: Settings) -> Settings:
+    return {field.name: settings[field.name] for field in fields(record) if field.name in settings}
+
+
+def _plan(settings: Settings, given: Settings) -> "Plan":
+    """`given` is what was asked for this run, without the site's defaults."""
+    from benchsuite.sweep.plan import Axes, SlurmOptions, make_plan
+
+    if not settings.get("slurm") and given.get("slurm") is not False:
+        for key in (*_fields_of(SlurmOptions, given), *({"wait"} & given.keys())):
+            flag = "no-wait" if key == "wait" else key.removesuffix("_s").replace("_", "-")
+            raise UsageError(f"--{flag} is for Slurm jobs. Add --slurm, or leave it out to run on this machine.")
+    axes = Axes(
+        models=_models(settings),
+        tests=settings.get("test", ["eval"] if settings.get("models") else []),
+        devices=settings.get("device", ["cpu"]),
+        batch_sizes=settings.get("bs", []),
+        precisions=settings.get("precision", ["fp32"]),
+    )
+    shared = {key: value for key, value in settings.items() if key not in ("test", "device", "precision")}
+    shared["profile"] = {None: "layers", True: "operators", False: "none"}[settings.get("profile")]
+    template = RunSpec(model="", **_fields_of(RunSpec, shared))
+    return make_plan(
+        axes, template, SlurmOptions(**_fields_of(SlurmOptions, settings)) if settings.get("slurm") else None
+    )
+
+
+def _check_with_slurm(plan: "Plan", where: Path) -> "list[Request]":
+    from benchsuite.sweep.slurm import client, requests, submit
+
+    assert plan.slurm is not None
+    for key in plan.slurm.sbatch.keys() & requests.RESERVED:
+        raise UsageError(f"--sbatch: benchsuite sets or relies on {key} to follow its jobs, so it cannot be changed.")
+    nodes = requests.partition_nodes(plan.slurm)
+    wanted = requests.requests_for(plan, range(len(plan.entries)), nodes)
+    for request in wanted:
+        print(f"{len(request.entries):,} job(s) with {' '.join(client.as_flags(request.options))}")
+    if hint := requests.idle_gpu_hint(plan, nodes):
+        print(hint)
+    submit.check(wanted, where)
+    return wanted

@@ -1,0 +1,62 @@
+"""The flags of `run`. Each is also a key of benchsuite.toml and of a sweep file."""
+
+from argparse import SUPPRESS, BooleanOptionalAction
+from typing import get_args
+
+from benchsuite.cli import parsing
+from benchsuite.cli.parsing import Parser, one_of, several, whole
+from benchsuite.results.spec import Precision, RunSpec, Test
+
+
+def run_parser() -> Parser:
+    """A flag that is not given is absent from the namespace, so that files can supply it."""
+    parser = Parser("run", argument_default=SUPPRESS, usage="%(prog)s [MODEL ... | --all | --suite NAME] [flags]")
+    switch = BooleanOptionalAction
+    parser.add_argument("models", nargs="*", metavar="MODEL", help="a zoo model, or FILE.py:FUNCTION")
+
+    add = parser.add_argument_group("what to run (lists are parted by commas, and multiply)").add_argument
+    add("--all", action="store_true", help="every model of the zoo")
+    add("--suite", metavar="NAME", help="smoke, or a domain")
+    add("--skip", nargs="+", action="extend", metavar="MODEL", help="leave these out")
+    add("--sweep", metavar="FILE", help="read models and flags from a TOML file")
+    add("--list", action="store_true", help="list the zoo instead")
+    add("-d", "--device", type=several(parsing.device), help="cpu (default), cuda, cuda:N, xpu or mps")
+    add("-t", "--test", type=several(one_of(get_args(Test))), help="eval or train (default: eval; both for a suite)")
+    add("--bs", "--batch-size", type=several(whole(1, 2**31)), metavar="N", help="default: the model's own")
+    add("--precision", type=several(one_of(get_args(Precision))), help=f"{', '.join(get_args(Precision))}")
+    add("--compile", action=switch, help="run under torch.compile")
+    add("--channels-last", action=switch, help="use the channels-last memory format")
+    add("--weights", metavar="W", help="auto (default: the best installed), pretrained, random, or a file")
+    add("--data", metavar="D", help="auto (default), standard, synthetic, or your images, audio or text")
+    add("--seed", type=whole(0, 2**32), metavar="N", help="for random weights and the choice of data (default 0)")
+
+    add = parser.add_argument_group("how to measure").add_argument
+    add("--processes", type=whole(1, 1000), metavar="N", help=f"worker processes (default {RunSpec.processes})")
+    add("--warmup", type=whole(0, 10**6), metavar="N", help="steps to discard (default: until the times settle)")
+    add("--steps", type=whole(1, 10**6), metavar="N", help="steps per process (default: until tight, or the budget)")
+    add("--budget", dest="budget_s", type=parsing.seconds, metavar="S", help="seconds per process (default 2.5)")
+    add("--threads", type=whole(1, 4096), metavar="N", help="CPU threads (default: torch's, or the job's CPUs)")
+    add("--timeout", dest="timeout_s", type=parsing.seconds, metavar="S", help="seconds per run (default 1800)")
+    add("--env", type=parsing.variable, action="append", metavar="NAME=VALUE", help="set a variable for the workers")
+    add("--profile", action=switch, help="add operators and a trace to the layers' profile, or measure timing only")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--results-dir", metavar="DIR", help="where results are stored (default: results)")
+    add("--json", metavar="FILE", help="also write the list of results here")
+    add("--dry-run", action="store_true", help="print the plan, and run nothing")
+
+    add = parser.add_argument_group("Slurm").add_argument
+    add("--slurm", action=switch, help="submit each run as a job")
+    for name in ("partition", "account", "qos", "constraint"):
+        add(f"--{name}", type=parsing.line, help=f"sbatch's --{name}")
+    add("--gpus", type=parsing.gpus, metavar="[TYPE:]N", help="GPUs per job (default: one for -d cuda)")
+    add("--cpus", type=whole(1, 4096), metavar="N", help="CPUs per job (default: the model's need)")
+    add("--mem", type=parsing.memory, metavar="SIZE", help="memory per job, such as 16G (default: the model's need)")
+    add("--time", dest="time_s", type=parsing.duration, metavar="T", help="limit per job (default: the model's need)")
+    add("--exclusive", action=switch, help="share no node")
+    add("--array-parallelism", type=whole(1, 10**6), metavar="N", help="at most this many jobs at once")
+    add("--setup", action="append", metavar="LINE", help="a shell line for each job to run first")
+    add("--sbatch", type=parsing.sbatch_option, action="append", metavar="OPTION[=VALUE]", help="any other option")
+    add("--deadline", dest="deadline_s", type=parsing.duration, metavar="T", help="give up after (default 24h)")
+    add("--wait", action=switch, help="wait for the jobs (default), or return at once")
+    return parser

@@ -1,0 +1,1 @@
+"""Private. What the machine is, and what else it was doing."""

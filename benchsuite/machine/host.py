@@ -1,0 +1,97 @@
+"""Describes the machine, without torch."""
+
+import os
+import platform
+import re
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+from benchsuite.machine import cgroup, nvidia
+from benchsuite.machine.commands import answer_of
+from benchsuite.results.result import Machine, SlurmJob
+
+# An allow-list: the environment also holds credentials, and results get shared.
+SPEED_VARIABLES = re.compile(
+    r"""
+    (OMP|MKL|OPENBLAS|NUMEXPR|VECLIB_MAXIMUM)_(NUM_)?THREADS | OMP_(PROC_BIND|PLACES|SCHEDULE|WAIT_POLICY|DYNAMIC)
+    | GOMP_(CPU_AFFINITY|SPINCOUNT) | KMP_(AFFINITY|BLOCKTIME|HW_SUBSET) | MKL_(DYNAMIC|CBWR|ENABLE_INSTRUCTIONS)
+    | (ONEDNN|DNNL)_(MAX_CPU_ISA|DEFAULT_FPMATH_MODE|PRIMITIVE_CACHE_CAPACITY) | OPENBLAS_CORETYPE
+    | ATEN_CPU_CAPABILITY | THP_MEM_ALLOC_ENABLE | LD_PRELOAD | GLIBC_TUNABLES
+    | MALLOC_(CONF|ARENA_MAX|TRIM_THRESHOLD_|MMAP_THRESHOLD_|TOP_PAD_)
+    | CUDA_(VISIBLE_DEVICES|DEVICE_ORDER|LAUNCH_BLOCKING|MODULE_LOADING|DEVICE_MAX_CONNECTIONS)
+    | (HIP|ROCR)_VISIBLE_DEVICES | CUBLAS_WORKSPACE_CONFIG | NVIDIA_TF32_OVERRIDE
+    | PYTORCH_(CUDA_|HIP_)?ALLOC_CONF | PYTORCH_(NO_CUDA_MEMORY_CACHING|ENABLE_MPS_FALLBACK|TUNABLEOP_ENABLED)
+    | TORCH_(ALLOW_TF32_CUBLAS_OVERRIDE|CUDNN_V8_API_DISABLED|BLAS_PREFER_CUBLASLT|COMPILE_DISABLE)
+    | TORCHDYNAMO_DISABLE | TORCHINDUCTOR_(MAX_AUTOTUNE|FREEZING|CPP_WRAPPER|COMPILE_THREADS)
+    """,
+    re.VERBOSE,
+)
+
+
+@cache
+def cpu_name() -> str | None:
+    """Takes about a second the first time, in a process of py-cpuinfo's own."""
+    import cpuinfo
+
+    name: str | None = cpuinfo.get_cpu_info().get("brand_raw")
+    return name
+
+
+def affinity() -> list[int] | None:
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
+
+
+def usable_cores() -> float:
+    cores = len(affinity() or ()) or os.cpu_count() or 1
+    return min(cores, cgroup.cpu_quota_cores() or cores)
+
+
+def git_commit(folder: Path) -> str | None:
+    """The commit of the checkout that tracks `folder`, with `-dirty` after it if tracked files have changed."""
+    git = ("git", "--no-optional-locks", "-C", str(folder))
+    if not answer_of(*git, "ls-files", "--", "."):
+        return None
+    return answer_of(*git, "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*")
+
+
+def describe(env: Mapping[str, str], git_commit: str | None) -> Machine:
+    """`env` is what the workers get on top of this process's environment."""
+    memory = psutil.virtual_memory()
+    return Machine(
+        hostname=platform.node(),
+        cpu=cpu_name(),
+        physical_cores=psutil.cpu_count(logical=False),
+        logical_cores=psutil.cpu_count(),
+        affinity=affinity(),
+        cpu_quota_cores=cgroup.cpu_quota_cores(),
+        memory_bytes=memory.total,
+        available_memory_bytes=memory.available,
+        load=psutil.getloadavg()[0],
+        os=platform.platform(),
+        gpus=nvidia.gpus(),
+        slurm=slurm_job(),
+        env={name: value for name, value in {**os.environ, **env}.items() if SPEED_VARIABLES.fullmatch(name)},
+        git_commit=git_commit,
+    )
+
+
+def slurm_job() -> SlurmJob | None:
+    """The job that this process runs in, if any."""
+    env = os.environ
+    if "SLURM_JOB_ID" not in env:
+        return None
+    node = env.get("SLURMD_NODENAME")
+    running = answer_of("squeue", "-h", "-a", "-t", "running", "-w", node, "-o", "%A") if node else None
+    in_array = "SLURM_ARRAY_TASK_ID" in env
+    cpus = env.get("SLURM_CPUS_PER_TASK") or env.get("SLURM_CPUS_ON_NODE")
+    return SlurmJob(
+        job_id=f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}" if in_array else env["SLURM_JOB_ID"],
+        node=node,
+        partition=env.get("SLURM_JOB_PARTITION"),
+        cpus=int(cpus) if cpus else None,
+        restarts=int(env.get("SLURM_RESTART_COUNT", "0")),
+        shared_node=bool(set(running.split()) - {env["SLURM_JOB_ID"]}) if running else None,
+    )

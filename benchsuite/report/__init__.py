@@ -1,0 +1,1 @@
+"""Private. Results as text."""

@@ -1,0 +1,15 @@
+"""Plain tables for a terminal or a log."""
+
+from collections.abc import Iterable, Sequence
+
+from tabulate import tabulate
+
+from benchsuite.results.units import printable
+
+_RIGHT = {"Batch", "Median ms", "Samples/s", "Peak", "Parameters", "Size"}
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    alignment = ["right" if header in _RIGHT else "left" for header in headers]
+    return tabulate(cells, headers, disable_numparse=True, colalign=alignment if cells else None)

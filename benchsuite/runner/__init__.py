@@ -1,0 +1,1 @@
+"""Private. Worker processes, the timing loop, and the making of a result."""

@@ -1,0 +1,74 @@
+"""The timing loop: when the warm-up is over, and when there are enough steps. It knows nothing of torch."""
+
+from collections.abc import Callable, Sequence
+from math import floor, sqrt
+from statistics import median
+from typing import NamedTuple
+
+from benchsuite.results.spec import RunSpec
+
+# Warm-up ends when the latest third of its steps is no longer this much faster than the third before.
+SETTLED_WITHIN = 0.02
+LEAST_WARMUP_STEPS = 2
+LEAST_WARMUP_MS = 300.0
+# Measuring ends when the 95% interval of this process's median is within this share of it.
+TIGHT_WITHIN = 0.01
+LEAST_STEPS = 3
+LEAST_STEPS_FOR_TIGHT = 10
+LEAST_MEASURED_MS = 500.0
+MOST_STEPS = 2000
+
+
+class Samples(NamedTuple):
+    warmup_ms: list[float]
+    measured_ms: list[float]
+
+
+def run(timed_step: Callable[[], float], spec: RunSpec, warm: Callable[[], None]) -> Samples:
+    """`timed_step` does one step and returns its milliseconds. `warm` is called between the two phases."""
+    budget_ms = 1000 * spec.budget_s
+    warmup_ms = _repeat(timed_step, spec.warmup, lambda times: _is_warm(times, budget_ms))
+    warm()
+    return Samples(warmup_ms, _repeat(timed_step, spec.steps, lambda times: _is_enough(times, budget_ms)))
+
+
+def _repeat(timed_step: Callable[[], float], count: int | None, done: Callable[[list[float]], bool]) -> list[float]:
+    if count is not None:
+        return [timed_step() for _ in range(count)]
+    times: list[float] = []
+    while not done(times):
+        # Deciding takes time and cache from short steps, so it is done after each further tenth.
+        for _ in range(1 + len(times) // 10):
+            times.append(timed_step())
+    return times
+
+
+def _is_warm(times: list[float], budget_ms: float) -> bool:
+    if len(times) < LEAST_WARMUP_STEPS:
+        return False
+    later = times[1:]  # The first step, which may compile for minutes, does not use up the budget.
+    if sum(later) >= budget_ms:
+        return True
+    third = len(later) // 3
+    if third == 0 or (sum(later) < LEAST_WARMUP_MS and len(times) < MOST_STEPS):
+        return False
+    return median(later[-third:]) >= (1 - SETTLED_WITHIN) * median(later[-2 * third : -third])
+
+
+def _is_enough(times: list[float], budget_ms: float) -> bool:
+    if len(times) < LEAST_STEPS:
+        return False
+    if sum(times) >= budget_ms or len(times) >= MOST_STEPS:
+        return True
+    if len(times) < LEAST_STEPS_FOR_TIGHT or sum(times) < LEAST_MEASURED_MS:
+        return False
+    # The order statistics that hold the median with 95% confidence, whatever the distribution.
+    ordered = sorted(times)
+    rank = max(floor(len(times) / 2 - 0.98 * sqrt(len(times))), 1) - 1
+    return ordered[-1 - rank] - ordered[rank] <= 2 * TIGHT_WITHIN * median(ordered)
+
+
+def drift(times: Sequence[float]) -> float | None:
+    """By what share the last third of the steps was slower than the first. None if there are too few to tell."""
+    third = len(times) // 3
+    return median(times[-third:]) / median(times[:third]) - 1 if third >= 2 else None

@@ -1,0 +1,210 @@
+"""The controller's side of fork servers and their workers. Whatever happens, closing them leaves no process."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import send_handle
+from pathlib import Path
+from threading import Event
+from typing import Any, Self
+
+import psutil
+
+from benchsuite.machine import cgroup
+from benchsuite.results.result import Status
+from benchsuite.runner.channel import Message, receive, send
+from benchsuite.zoo.assets import home
+
+POLL_S = 0.2
+IMPORT_TIMEOUT_S = 900  # A cold import from a cluster's shared disk can take minutes.
+STACK_DUMP_S = 0.2
+SERVER_ENV = {
+    "HF_HUB_OFFLINE": "1",  # A run never touches the network.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Lets a library ask for CUDA as it is imported, and the fork still use it.
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+
+class RunError(Exception):
+    """The run ended with this status, and no figures."""
+
+    def __init__(self, status: Status, cause: str) -> None:
+        super().__init__(cause)
+        self.status: Status = status
+
+
+class Stopped(Exception):
+    """The controller was told to stop. It says nothing about the model."""
+
+
+def _wait(connection: Connection, alive: Callable[[], bool], stop: Event, deadline: float) -> Message:
+    """Raises EOFError if the process died, which a child of its own could hide by holding the connection open."""
+    while not connection.poll(POLL_S):
+        if stop.is_set():
+            raise Stopped
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        if not alive() and not connection.poll():
+            raise EOFError
+    return receive(connection)
+
+
+def _kill_tree(pid: int) -> None:
+    with suppress(psutil.Error):
+        for process in psutil.Process(pid).children(recursive=True):
+            with suppress(psutil.Error):
+                process.kill()
+
+
+def _death(who: str, exit_code: int) -> str:
+    if exit_code >= 0:
+        return f"{who} exited with status {exit_code} before it was done"
+    name = signal.Signals(-exit_code).name if -exit_code in set(signal.Signals) else f"signal {-exit_code}"
+    return f"{who} was killed by {name} ({signal.strsignal(-exit_code)})"
+
+
+class Server:
+    def __init__(self, env: Mapping[str, str], stop: Event) -> None:
+        self.stop = stop
+        self._connection, theirs = Pipe()
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", Path(__file__).with_name("boot.py"), str(theirs.fileno())],
+                env={**os.environ, **SERVER_ENV, **env},
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=self._output,
+                start_new_session=True,  # Ctrl-C reaches the controller alone, which ends the rest in order.
+            )
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def preload(self, model: str | None, log: Path, meanwhile: Callable[[], object]) -> Message:
+        """Import torch and a zoo model while `meanwhile` runs here. Returns the versions of the software."""
+        reply = self._ask(meanwhile, do="preload", model=model)
+        if "status" in reply:
+            with suppress(OSError), log.open("a") as output:
+                output.write(reply["traceback"])
+            raise RunError(reply["status"], reply["error"])
+        return reply
+
+    @contextmanager
+    def worker(self, log: Path, deadline: float) -> Iterator["Worker"]:
+        ours, theirs = Pipe()
+        with ours:
+            with theirs:
+                pid = self._ask(lambda: send_handle(self._connection, theirs.fileno(), 0), do="fork", log=str(log))
+            worker = Worker(self, pid["pid"], ours, deadline)
+            try:
+                yield worker
+            finally:
+                worker.end()
+
+    def reap(self, pid: int) -> int | None:
+        """Kill a worker and its process group, and return how it ended; None if this server has died too."""
+        with suppress(OSError, EOFError):
+            send(self._connection, do="reap", pid=pid)
+            return int(receive(self._connection)["exit_code"])
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(pid, signal.SIGKILL)
+        return None
+
+    def _ask(self, then: Callable[[], object], **request: Any) -> Message:
+        try:
+            send(self._connection, **request)
+            then()
+            return _wait(self._connection, lambda: self.alive, self.stop, time.monotonic() + IMPORT_TIMEOUT_S)
+        except TimeoutError:
+            self.close()
+            raise RunError("timeout", f"importing the libraries took over {IMPORT_TIMEOUT_S} s") from None
+        except (EOFError, ConnectionError):
+            exit_code = self._process.wait()
+            self._output.seek(0)
+            last_words = self._output.read().decode(errors="replace").strip().splitlines()[-1:]
+            raise RunError("crashed", ": ".join([_death("the fork server", exit_code), *last_words])) from None
+
+    def close(self) -> None:
+        if self.alive:
+            _kill_tree(self._process.pid)
+            self._process.kill()
+        self._process.wait()
+        self._connection.close()
+        self._output.close()
+
+
+class Worker:
+    def __init__(self, server: Server, pid: int, connection: Connection, deadline: float) -> None:
+        self._server, self._pid, self._connection, self._deadline = server, pid, connection, deadline
+        self._oom_kills = cgroup.oom_kills()
+        self._ended = False
+
+    def _alive(self) -> bool:
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(self._pid).status() != psutil.STATUS_ZOMBIE
+        return False
+
+    def ask(self, action: str, **arguments: Any) -> Message:
+        """Raises RunError if the worker fails or dies, and TimeoutError at the deadline."""
+        try:
+            send(self._connection, do=action, **arguments)
+            reply = _wait(self._connection, self._alive, self._server.stop, self._deadline)
+        except TimeoutError:
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGUSR1)
+                time.sleep(STACK_DUMP_S)
+            raise
+        except (EOFError, ConnectionError):
+            exit_code = self.end()
+            if exit_code is None:
+                raise RunError("crashed", "the worker and its fork server were killed") from None
+            if exit_code == -signal.SIGKILL and cgroup.oom_kills() > self._oom_kills:
+                raise RunError("oom", "the worker ran out of memory and the kernel killed it") from None
+            raise RunError("crashed", _death("the worker", exit_code)) from None
+        if "status" in reply:
+            raise RunError(reply["status"], reply["error"])
+        return reply
+
+    def end(self) -> int | None:
+        if self._ended:
+            return None
+        self._ended = True
+        _kill_tree(self._pid)
+        return self._server.reap(self._pid)
+
+
+class Pool:
+    """Keeps the server of the last environment that was asked for. Setting `stop` ends every wait with `Stopped`."""
+
+    def __init__(self, stop: Event | None = None, assets: Path | None = None) -> None:
+        self.stop = stop or Event()
+        self._assets = assets or home()
+        self._server: Server | None = None
+        self._env: Mapping[str, str] = {}
+
+    def server(self, env: Mapping[str, str]) -> Server:
+        """Libraries read their environment as they are imported, so another one needs another server."""
+        if self._server is None or env != self._env or not self._server.alive:
+            self.close()
+            self._server, self._env = Server({"BENCHSUITE_HOME": str(self._assets), **env}, self.stop), env
+        return self._server
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close()
+            self._server = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,65 @@
+"""From the processes' raw samples to a run's figures."""
+
+from collections.abc import Sequence
+from math import exp, log, sqrt
+from statistics import fmean, median, stdev
+
+from benchsuite.results.result import Memory, Timing
+from benchsuite.runner.channel import Message
+from benchsuite.runner.loop import drift
+
+# Times that moved by this share, the same way in every process, never settled.
+DRIFT_LIMIT = 0.10
+# Processes whose medians lie this far apart were disturbed.
+SPREAD_LIMIT = 0.15
+
+
+def interval(medians_ms: Sequence[float]) -> tuple[float, float] | None:
+    """Student's 95% interval on the logarithms of the processes' medians. One process says nothing of the next."""
+    if len(medians_ms) < 2:
+        return None
+    from scipy.special import stdtrit
+
+    logs = [log(value) for value in medians_ms]
+    margin = float(stdtrit(len(logs) - 1, 0.975)) * stdev(logs) / sqrt(len(logs))
+    middle = median(medians_ms)
+    return min(exp(fmean(logs) - margin), middle), max(exp(fmean(logs) + margin), middle)
+
+
+def timing(processes: Sequence[Message], batch_size: int) -> Timing:
+    medians_ms = [median(process["measured_ms"]) for process in processes]
+    device_medians_ms = [median(process["device_ms"]) for process in processes if process["device_ms"]]
+    return Timing(
+        median_ms=median(medians_ms),
+        ci95_ms=interval(medians_ms),
+        samples_ms=[process["measured_ms"] for process in processes],
+        device_median_ms=median(device_medians_ms) if device_medians_ms else None,
+        samples_per_s=1000 * batch_size / median(medians_ms),
+        first_step_ms=median((process["warmup_ms"] or process["measured_ms"])[0] for process in processes),
+        build_ms=median(process["build_ms"] for process in processes),
+        warmup_steps=[len(process["warmup_ms"]) for process in processes],
+    )
+
+
+def memory(processes: Sequence[Message]) -> Memory:
+    """The peaks are the highest of any process."""
+    highest = max(processes, key=lambda process: process["cpu_peak_bytes"] or 0)
+    return Memory(
+        cpu_peak_bytes=highest["cpu_peak_bytes"],
+        cpu_baseline_bytes=highest["cpu_baseline_bytes"],
+        device_peak_bytes=max(process["device_peak_bytes"] or 0 for process in processes) or None,
+    )
+
+
+def warnings(processes: Sequence[Message]) -> list[str]:
+    found = []
+    drifts = [drift(process["measured_ms"]) or 0.0 for process in processes]
+    if min(drifts) > DRIFT_LIMIT or max(drifts) < -DRIFT_LIMIT:
+        found.append(f"The times never settled: they moved by {median(drifts):+.0%} while measured. Raise --warmup.")
+    medians_ms = [median(process["measured_ms"]) for process in processes]
+    if max(medians_ms) > (1 + SPREAD_LIMIT) * min(medians_ms):
+        spread = max(medians_ms) / min(medians_ms) - 1
+        found.append(f"The processes' medians lie {spread:.0%} apart. Quieten the machine, or raise --processes.")
+    if not all(process["finite"] for process in processes):
+        found.append("The loss is not finite, so the step may not do its usual work.")
+    return found

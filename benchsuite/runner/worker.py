@@ -1,0 +1,146 @@
+"""A worker: one process that builds one model and does with it what the controller asks."""
+
+import errno
+import faulthandler
+import os
+import signal
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from benchsuite.errors import one_line
+from benchsuite.profiler.api import profile
+from benchsuite.results.result import Status
+from benchsuite.results.spec import RunSpec
+from benchsuite.runner import loop, resident
+from benchsuite.runner.channel import Message, receive, send
+from benchsuite.runner.stopwatch import Stopwatch
+from benchsuite.zoo.model import check_device
+from benchsuite.zoo.options import Options
+from benchsuite.zoo.precision import read_switches, set_switches
+from benchsuite.zoo.registry import load_model_by_name
+from benchsuite.zoo.user import load_user_model
+
+OUT_OF_MEMORY_PHRASES = ("can't allocate memory", "out of memory", "std::bad_alloc", "not enough memory")
+
+
+def work(connection: Connection) -> None:
+    """Each request names a method of `Session`. A failure is answered with a `status`."""
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)  # The controller asks where a worker hangs before it kills it.
+    session = Session()
+    with suppress(EOFError):
+        while True:
+            request = receive(connection)
+            action = request.pop("do")
+            try:
+                reply = getattr(session, action)(**request)
+            except BaseException as error:  # sys.exit() in a model is its failure too.
+                status = _status_of(error, action)
+                if status != "unsupported":
+                    with suppress(OSError):
+                        traceback.print_exc()
+                reply = {"status": status, "error": str(error) if status == "unsupported" else one_line(error)}
+            send(connection, **reply)
+
+
+def _status_of(error: BaseException, action: str) -> Status:
+    if isinstance(error, NotImplementedError) and action == "build":
+        return "unsupported"
+    if (
+        isinstance(error, MemoryError | torch.OutOfMemoryError)
+        or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
+        or (isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in OUT_OF_MEMORY_PHRASES))
+    ):
+        return "oom"
+    return "failed"
+
+
+def _cpu_seconds() -> float:
+    return sum(os.times()[:4])
+
+
+def _identity(device: torch.device) -> Message:
+    if device.type not in ("cuda", "xpu"):
+        return {}
+    properties = torch.get_device_module(device.type).get_device_properties(device)
+    return {"device_name": properties.name, "device_uuid": f"GPU-{properties.uuid}"}
+
+
+class Session:
+    def gpus(self) -> Message:
+        """In torch's order, which need not be nvidia-smi's."""
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        return {"gpus": [_identity(torch.device("cuda", index)) for index in range(count)]}
+
+    def build(self, spec: dict[str, Any], device: str, file: str | None, copy: str | None) -> Message:
+        """`device` is the spec's, made definite. `file` is a user's model, and `copy` its snapshot."""
+        self.spec = run = RunSpec(**spec)
+        where = torch.device(device)
+        check_device(where)
+        if where.index is not None and where.type != "cpu":
+            torch.accelerator.set_device_index(where)
+        identity = _identity(where)
+        if run.threads:
+            torch.set_num_threads(run.threads)
+        set_switches(run.precision)
+        torch.manual_seed(run.seed)
+        if file:
+            model_class = load_user_model(Path(file), run.model.rpartition(":")[2], Path(copy) if copy else None)
+        else:
+            model_class = load_model_by_name(run.model)
+
+        self.baseline_bytes = resident.settle()
+        started = perf_counter()
+        options = Options(**{name: spec[name] for name in Options.__dataclass_fields__})
+        self.model = model = model_class(run.test, device, run.batch_size, options)
+        build_ms = 1000 * (perf_counter() - started)
+        resident.settle()
+
+        used = {}
+        for name, source in (("weights", model.weights), ("data", model.data)):
+            from_function = file and source.path is None
+            used[name] = "custom" if from_function else source.kind
+            used[f"{name}_source"] = run.model if from_function else source.name
+        threads = {"threads": torch.get_num_threads(), "interop_threads": torch.get_num_interop_threads()}
+        return {
+            "build_ms": build_ms,
+            "used": used | {"workload_version": model.metadata.workload_version},
+            "machine": identity | threads | {"switches": read_switches()},
+            "warnings": model.warnings,
+        }
+
+    def time(self) -> Message:
+        model = self.model
+        stopwatch = Stopwatch(model.invoke, model.device)
+        has_peak = model.device.type in ("cuda", "xpu")
+
+        def warm() -> None:
+            stopwatch.device_ms.clear()
+            if has_peak:  # cuDNN's search for algorithms borrows all the memory that it can get.
+                torch.accelerator.reset_peak_memory_stats(model.device)
+
+        cpu_s = _cpu_seconds()
+        samples = loop.run(stopwatch, self.spec, warm)
+        peak, baseline = resident.peak_bytes(), self.baseline_bytes
+        return {
+            **samples._asdict(),
+            "device_ms": stopwatch.device_ms,
+            "cpu_s": _cpu_seconds() - cpu_s,
+            "cpu_peak_bytes": None if peak is None or baseline is None else max(peak - baseline, 0),
+            "cpu_baseline_bytes": baseline,
+            "device_peak_bytes": torch.accelerator.max_memory_allocated(model.device) if has_peak else None,
+            "finite": model.last_loss is None or bool(model.last_loss.isfinite()),
+        }
+
+    def profile(self, steps: int, trace_file: str | None) -> Message:
+        model = self.model
+        made = profile(model.module, model.invoke, steps, operators=trace_file is not None, device=model.device)
+        if trace_file:
+            made.write_trace(trace_file)
+        return {"profile": made.to_dict()}

@@ -1,0 +1,1 @@
+"""Private. Plans of many runs, and their execution here or on Slurm."""

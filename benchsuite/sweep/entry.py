@@ -1,0 +1,60 @@
+"""Runs one entry of a plan. Both executors come here, so a run is the same wherever it takes place."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Protocol
+
+from benchsuite.machine import host
+from benchsuite.results.result import Result, Status
+from benchsuite.results.store import new_result
+from benchsuite.runner.measure import Setting, measure
+from benchsuite.runner.pool import Pool
+from benchsuite.sweep.folder import SweepFolder
+from benchsuite.sweep.plan import installed_torch
+
+
+class Observer(Protocol):
+    """Hears how a sweep is going."""
+
+    def begun(self, indices: list[int]) -> None: ...
+
+    def activity(self, index: int, text: str) -> None: ...
+
+    def finished(self, index: int, result: Result) -> None: ...
+
+    def note(self, text: str) -> None: ...
+
+
+def run_entry(
+    folder: SweepFolder,
+    index: int,
+    pool: Pool,
+    progress: Callable[[str], None],
+    *,
+    device: str | None = None,
+    threads: int | None = None,
+) -> Result:
+    """`device` makes the entry's device definite, and `threads` stands in if the entry names no number."""
+    plan = folder.plan
+    entry = plan.entries[index]
+    spec = replace(entry.spec, threads=entry.spec.threads or threads)
+    if entry.unsupported:
+        return new_result(spec, "unsupported", entry.unsupported)
+    if plan.torch and (found := installed_torch()) != plan.torch:
+        cause = f"the sweep was planned with torch {plan.torch}, but this run found {found or 'none'}"
+        return replace(new_result(spec, "failed", cause), machine=host.describe(spec.env, plan.git_commit))
+    copy = folder.model_copy_path(entry.model_file) if entry.model_file and plan.slurm else None
+    setting = Setting(
+        log=folder.log_path(index),
+        trace=folder.trace_path(index),
+        device=device,
+        model_file=entry.model_file,
+        model_copy=str(copy) if copy else None,
+        git_commit=plan.git_commit,
+    )
+    return measure(spec, setting, pool, progress)
+
+
+def close_unfinished(folder: SweepFolder, status: Status, cause: str) -> None:
+    for index in folder.unfinished():
+        folder.store_inferred(index, new_result(folder.plan.entries[index].spec, status, cause))

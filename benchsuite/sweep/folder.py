@@ -1,0 +1,129 @@
+"""A sweep's folder. This class owns every path in it, and the rule that an entry has at most one result."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import msgspec
+from filelock import FileLock, Timeout
+
+from benchsuite.errors import BenchsuiteError, UsageError
+from benchsuite.results import store
+from benchsuite.results.atomic import write_atomically
+from benchsuite.results.result import Result
+from benchsuite.sweep.plan import Plan
+
+# JSON, under another suffix so that the folder's *.json are results.
+PLAN = "plan.sweep"
+
+
+class Busy(BenchsuiteError):
+    """Another process is running or watching the sweep."""
+
+
+class SweepFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self.code = self.path / "code"
+        self.slurm = self.path / "slurm"
+        self.arrays = self.slurm / "arrays"
+        self.cancel_request = self.path / "cancel"
+
+    @classmethod
+    def create(cls, results_dir: Path, plan: Plan) -> Self:
+        folder = cls(results_dir / plan.id)
+        (folder.path / "logs").mkdir(parents=True)
+        write_atomically(folder.path / PLAN, msgspec.json.encode(plan))
+        folder.plan = plan
+        return folder
+
+    @classmethod
+    def find(cls, name: str, results_dir: Path) -> Self:
+        """By its path, by its id, or as `latest`."""
+        if name == "latest":
+            plans = list(results_dir.glob(f"*/{PLAN}"))
+            if not plans:
+                raise UsageError(f"There is no sweep in {results_dir}. Name another place with --results-dir.")
+            # An id tells the time to the second.
+            return cls(max(plans, key=lambda plan: (plan.parent.name.rpartition("-")[0], plan.stat().st_mtime)).parent)
+        for path in (Path(name).expanduser(), results_dir / name):
+            if (path / PLAN).is_file():
+                return cls(path)
+        raise UsageError(f"{name} is not a sweep's folder: it holds no {PLAN}.")
+
+    @cached_property
+    def plan(self) -> Plan:
+        try:
+            return msgspec.json.decode((self.path / PLAN).read_bytes(), type=Plan)
+        except msgspec.DecodeError as error:
+            raise UsageError(f"{self.path / PLAN} is damaged, or from a newer benchsuite: {error}") from None
+
+    def _stem(self, index: int) -> str:
+        spec = self.plan.entries[index].spec
+        words = f"{Path(spec.model).name[-60:]}-{spec.test}-{spec.device}"
+        return f"{index:04}-{re.sub(r'[^A-Za-z0-9_-]', '_', words)}"
+
+    def result_path(self, index: int) -> Path:
+        return self.path / f"{self._stem(index)}.json"
+
+    def trace_path(self, index: int) -> Path:
+        return self.path / f"{self._stem(index)}.trace.json"
+
+    def log_path(self, index: int) -> Path:
+        return self.path / "logs" / f"{self._stem(index)}.log"
+
+    def start_note_path(self, index: int) -> Path:
+        """Where a job says that it has started, and on which machine, in case it cannot say how it ended."""
+        return self.path / "logs" / f"{self._stem(index)}.started"
+
+    def job_log_path(self, job_id: str) -> Path:
+        return self.slurm / f"{job_id}_0_log.out"
+
+    def model_copy_path(self, model_file: str) -> Path:
+        return self.code / "user" / Path(model_file).relative_to("/")
+
+    def finished(self) -> set[int]:
+        names = os.listdir(self.path)  # noqa: PTH208
+        return {int(match[1]) for name in names if (match := re.fullmatch(r"(\d+)-[\w-]+\.json", name))}
+
+    def unfinished(self) -> list[int]:
+        finished = self.finished()
+        return [index for index in range(len(self.plan.entries)) if index not in finished]
+
+    def result(self, index: int) -> Result:
+        return store.read(self.result_path(index))[0]
+
+    def results(self) -> dict[int, Result]:
+        return {index: self.result(index) for index in sorted(self.finished())}
+
+    def store(self, index: int, result: Result) -> None:
+        """A run's own account of itself, which replaces any that was inferred for it."""
+        store.write(self.result_path(index), result)
+        self.start_note_path(index).unlink(missing_ok=True)
+
+    def store_inferred(self, index: int, result: Result) -> None:
+        """What became of a run that could not say. It never replaces a result."""
+        with suppress(FileExistsError):
+            store.write(self.result_path(index), result, replace=False)
+
+    def set_aside(self, index: int) -> None:
+        """Make room for another attempt. The earlier result is kept beside the logs, which are appended to."""
+        path = self.result_path(index)
+        path.rename(self.path / "logs" / f"{path.stem}.{store.new_id()}.attempt")
+
+    @contextmanager
+    def driven(self, wait_s: float = 0) -> Iterator[None]:
+        """One process at a time starts runs or judges jobs. The system frees the lock if that process dies."""
+        lock = FileLock(self.path / ".lock")
+        try:
+            lock.acquire(timeout=wait_s)
+        except Timeout:
+            raise Busy(f"Another benchsuite process is still running or watching {self.path}.") from None
+        try:
+            yield
+        finally:
+            lock.release()

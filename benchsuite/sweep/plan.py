@@ -1,0 +1,128 @@
+"""A sweep's plan: every run that it will make, fixed before any of them starts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from importlib import metadata
+from itertools import product
+from math import ceil, prod
+from typing import Literal
+
+from benchsuite.errors import UsageError
+from benchsuite.machine.host import git_commit
+from benchsuite.results.spec import Precision, RunSpec, Test
+from benchsuite.results.store import new_id, now
+from benchsuite.zoo import assets, registry
+from benchsuite.zoo.sources import choose_data, choose_weights
+
+MAX_ENTRIES = 100_000
+COMPILE_MINUTES = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlurmOptions:
+    """None leaves a resource to each model's metadata, and the rest to the site."""
+
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    gpus: str | None = None
+    cpus: int | None = None
+    mem: str | None = None
+    time_s: int | None = None
+    exclusive: bool = False
+    array_parallelism: int | None = None
+    setup: list[str] = field(default_factory=list)
+    sbatch: dict[str, str] = field(default_factory=dict)
+    deadline_s: int = 24 * 3600
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    """One run, and what it may need. With `unsupported`, its result is known without running it."""
+
+    spec: RunSpec
+    cpus: int
+    memory_gb: int
+    minutes: int
+    model_file: str | None = None
+    unsupported: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    schema_version: Literal[1]
+    id: str
+    created_at: str
+    entries: list[Entry]
+    torch: str | None
+    git_commit: str | None
+    assets: str
+    slurm: SlurmOptions | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Axes:
+    """The plan is their product. No tests means each model's own; no batch sizes, its default."""
+
+    models: Sequence[str]
+    tests: Sequence[Test] = ()
+    devices: Sequence[str] = ("cpu",)
+    batch_sizes: Sequence[int] = ()
+    precisions: Sequence[Precision] = ("fp32",)
+
+
+def installed_torch() -> str | None:
+    try:
+        return metadata.version("torch")
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def make_plan(axes: Axes, template: RunSpec, slurm: SlurmOptions | None = None) -> Plan:
+    """`template` gives every setting that is no axis."""
+    sizes = [axes.models, axes.tests or ("eval", "train"), axes.devices, axes.batch_sizes or [None], axes.precisions]
+    if prod(map(len, sizes)) > MAX_ENTRIES:
+        raise UsageError(f"That is {prod(map(len, sizes)):,} runs. A sweep holds at most {MAX_ENTRIES:,}.")
+    return Plan(
+        schema_version=1,
+        id=new_id(),
+        created_at=now(),
+        entries=[entry for model in axes.models for entry in _entries(model, axes, template)],
+        torch=installed_torch(),
+        git_commit=git_commit(assets.PACKAGE),
+        assets=str(assets.home()),
+        slurm=slurm,
+    )
+
+
+def _entries(model: str, axes: Axes, template: RunSpec) -> list[Entry]:
+    about, needs, file = registry.metadata_of(model), registry.needs_of(model), registry.user_file(model)
+    if file and not file.is_file():
+        raise UsageError(f"There is no file {file}.")
+    # Resolved here, so that an install during the night cannot change what later entries use.
+    resolved = replace(
+        template,
+        model=model,
+        weights=choose_weights(template.weights, model, needs).choice,
+        data=choose_data(template.data, model, needs).choice,
+    )
+    entries = []
+    for test, device, precision in product(axes.tests or about.tests, axes.devices, axes.precisions):
+        default_size = about.default_batch_size(test, device)
+        for size in axes.batch_sizes or [default_size or 1]:
+            spec = replace(resolved, test=test, device=device, batch_size=size, precision=precision)
+            # A power of two, so that many batch sizes make few kinds of request.
+            growth = 1 << (ceil(size / (default_size or size)) - 1).bit_length() if device == "cpu" else 1
+            loop_minutes = int(2 * spec.processes * spec.budget_s / 60)
+            entries.append(
+                Entry(
+                    spec=spec,
+                    cpus=spec.threads or about.cpus,
+                    memory_gb=about.memory_gb * growth,
+                    minutes=about.minutes * growth + loop_minutes + (COMPILE_MINUTES if spec.compile else 0),
+                    model_file=str(file) if file else None,
+                    unsupported=None if default_size else f"{model} has no {test} test.",
+                )
+            )
+    return entries

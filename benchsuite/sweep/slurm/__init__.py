@@ -1,0 +1,1 @@
+"""Private. Sweeps as Slurm job arrays."""

@@ -1,0 +1,45 @@
+"""What a Slurm job does: one entry."""
+
+import os
+import signal
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from threading import Event
+
+from benchsuite.machine import host
+from benchsuite.results import store
+from benchsuite.runner.pool import Pool, Stopped
+from benchsuite.sweep.entry import run_entry
+from benchsuite.sweep.folder import SweepFolder
+
+# When Slurm ends a job, it may signal the worker a moment before this process.
+SIGNAL_SPREAD_S = 3
+
+
+def run_job(path: str, index: int) -> None:
+    """A job that Slurm stops stores nothing: only Slurm knows why, and whether it will be requeued."""
+    folder = SweepFolder(Path(path))
+    if folder.result_path(index).exists():
+        return  # Requeued after it had finished.
+    stop = Event()
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())  # submitit would ignore it.
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit would take it for a time-out.
+
+    plan = folder.plan
+    spec = plan.entries[index].spec
+    machine = host.describe(spec.env, plan.git_commit)
+    store.write(folder.start_note_path(index), replace(store.new_result(spec, "crashed"), machine=machine))
+    allocated = machine.slurm.cpus if machine.slurm else None
+    threads = max(min(allocated or os.cpu_count() or 1, int(host.usable_cores())), 1)
+    with suppress(Stopped), Pool(stop, Path(plan.assets)) as pool:
+        result = run_entry(
+            folder, index, pool, lambda _: None, threads=None if "OMP_NUM_THREADS" in spec.env else threads
+        )
+        disturbed = result.status == "crashed" or (
+            result.status == "ok" and spec.profile != "none" and not result.profile
+        )
+        if not (disturbed and stop.wait(SIGNAL_SPREAD_S)):
+            folder.store(index, result)
+    if stop.is_set() and not folder.result_path(index).exists():
+        raise SystemExit(128 + signal.SIGTERM)

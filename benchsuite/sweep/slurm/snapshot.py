@@ -1,0 +1,43 @@
+"""Copies the code into the sweep's folder, so that a `git pull` during the night does not change what jobs run."""
+
+import shutil
+from pathlib import Path
+
+from benchsuite.errors import UsageError
+from benchsuite.sweep.folder import SweepFolder
+from benchsuite.zoo.assets import PACKAGE
+from benchsuite.zoo.registry import MODELS
+
+MAX_USER_FILES = 10_000
+
+
+def take_snapshot(folder: SweepFolder) -> None:
+    """Once for a sweep: jobs that are resubmitted later run the same code."""
+    if folder.code.exists():
+        return
+    staging = folder.code.with_name(".code")
+    shutil.rmtree(staging, ignore_errors=True)
+    caches = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(PACKAGE, staging / "benchsuite", ignore=caches, copy_function=shutil.copyfile)
+    if not MODELS.is_relative_to(PACKAGE):
+        shutil.copytree(MODELS, staging / "models", ignore=caches, copy_function=shutil.copyfile)
+    for copied in staging.rglob("*/"):  # The original may be read-only, but its copy must be removable.
+        copied.chmod(copied.stat().st_mode | 0o200)
+    for parent in {Path(entry.model_file).parent for entry in folder.plan.entries if entry.model_file}:
+        for source in _importable_from(parent):
+            target = staging / folder.model_copy_path(str(source)).relative_to(folder.code)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, target)
+    staging.rename(folder.code)
+
+
+def _importable_from(parent: Path) -> list[Path]:
+    """The modules beside a user's model, and the packages there that hold nothing but Python."""
+    files = [file for file in parent.glob("*.py") if file.is_file()]
+    for marker in parent.glob("*/__init__.py"):
+        inside = [path for path in marker.parent.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
+        if all(path.suffix == ".py" for path in inside):
+            files += inside
+    if len(files) > MAX_USER_FILES:
+        raise UsageError(f"{parent} holds over {MAX_USER_FILES:,} Python files to copy. Give the model its own folder.")
+    return files

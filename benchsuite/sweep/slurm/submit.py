@@ -1,0 +1,90 @@
+"""Submits entries as job arrays."""
+
+import shlex
+import sys
+import time
+from collections.abc import Sequence
+from math import ceil
+from pathlib import Path
+
+from submitit import SlurmExecutor
+from submitit.core.utils import FailedJobError
+
+from benchsuite.errors import UsageError
+from benchsuite.sweep.folder import SweepFolder
+from benchsuite.sweep.plan import SlurmOptions
+from benchsuite.sweep.slurm import client, ledger
+from benchsuite.sweep.slurm.durations import seconds_in
+from benchsuite.sweep.slurm.job import run_job
+from benchsuite.sweep.slurm.ledger import Array
+from benchsuite.sweep.slurm.requests import RESERVED, Request
+from benchsuite.sweep.slurm.snapshot import take_snapshot
+
+
+def check(requests: Sequence[Request], results_dir: Path) -> None:
+    """Raises unless all of them could run. Nothing is submitted or written."""
+    where = str(results_dir.absolute())
+    if not where.isprintable() or "%" in where or "\\" in where or ":" in where:
+        raise UsageError(f"Slurm jobs cannot use {where!r}: it holds %, \\, : or a control character.")
+    for request in requests:
+        client.check_request(request.options)
+
+
+def submit(folder: SweepFolder, requests: Sequence[Request]) -> list[Array]:
+    """Returns the new arrays. If one is refused, those before it stand, and the rest can be resumed."""
+    options = folder.plan.slurm
+    assert options is not None
+    take_snapshot(folder)
+    folder.slurm.mkdir(exist_ok=True)
+    arrays = ledger.read(folder)
+    earlier = len(arrays)
+    limit = client.array_limit()
+    deadline = time.time() + options.deadline_s
+    for request in requests:
+        for start in range(0, len(request.entries), limit):
+            parameters = _parameters(request, options, after=arrays[-1] if len(arrays) > earlier else None)
+            name = f"benchsuite-{folder.plan.id}-{len(arrays)}"
+            array = Array(name=name, entries=request.entries[start : start + limit], deadline=deadline)
+            for index in array.entries:
+                folder.start_note_path(index).unlink(missing_ok=True)
+            arrays.append(array)
+            ledger.write(folder, arrays)
+            array.job_id = _submit_array(folder, array, parameters, options)
+            ledger.write(folder, arrays)
+    return arrays[earlier:]
+
+
+def _parameters(request: Request, options: SlurmOptions, after: Array | None) -> dict[str, str]:
+    # With this, Slurm itself drops a job that has not started by the sweep's deadline, though no one is watching.
+    last_minute = ceil((options.deadline_s + (seconds_in(request.options["time"]) or 0)) / 60) + 1
+    parameters = {"deadline": f"now+{last_minute}minutes"} | request.options
+    if "no-requeue" not in parameters:
+        parameters["requeue"] = ""
+    if after and options.array_parallelism:
+        # Slurm limits each array by itself, so they run one after another.
+        parameters["dependency"] = ",".join(filter(None, [parameters.get("dependency"), f"afterany:{after.job_id}"]))
+    return parameters
+
+
+def _submit_array(folder: SweepFolder, array: Array, parameters: dict[str, str], options: SlurmOptions) -> str:
+    setup = [f'{{ {line}\n}} || {{ echo "benchsuite: a set-up line failed" >&2; exit 1; }}' for line in options.setup]
+    setup.append(f'export PYTHONPATH={shlex.quote(str(folder.code))}"${{PYTHONPATH:+:$PYTHONPATH}}"')
+    with client.environment(client.clean_environment([*parameters, *RESERVED])):
+        # -P keeps the working folder, which may be the checkout, from coming before the snapshot.
+        executor = SlurmExecutor(folder.slurm, python=f"{shlex.quote(sys.executable)} -P")
+        executor.update_parameters(
+            job_name=array.name,
+            array_parallelism=options.array_parallelism or len(array.entries),
+            setup=setup,
+            use_srun=False,  # One process needs no job step, and some sites refuse a step's request for the GPU.
+            stderr_to_stdout=True,
+            signal_delay_s=0,
+            wckey=None,
+            additional_parameters={key: value or True for key, value in parameters.items()},
+        )
+        try:
+            jobs = executor.map_array(run_job, [str(folder.path)] * len(array.entries), array.entries)
+        except FailedJobError as error:
+            cause = "; ".join(str(error).strip().splitlines())
+            raise client.SlurmError(f"Slurm refused a job array: {cause}") from None
+    return jobs[0].job_id.partition("_")[0]
