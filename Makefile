@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint
+.PHONY: run test lint schema
 
 run: .venv/ready
 	-$(BIN)/python install.py resnet50
@@ -20,3 +20,6 @@ lint: .venv/ready
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --editable '.[dev]'
 	touch $@
+
+schema: .venv/ready
+	$(BIN)/python -c 'import json; from benchsuite.results.store import json_schema; print(json.dumps(json_schema(), indent=1))' > docs/result.schema.json

@@ -117,7 +117,7 @@ class _Counter(torch_private.DispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, tracker: _ShapeTracker) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._tracker = tracker
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

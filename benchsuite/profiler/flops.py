@@ -165,10 +165,10 @@ _PLAIN_WORDS = frozenset(
     dropout elu embedding empty entropy eq equal exp exponential eye fill flatten flip floor foreach full gather ge
     gelu glu grid gt hardsigmoid hardswish hardtanh histc im2col col2im index interleave is isin kthvalue le lerp lift
     linspace log logcumsumexp logspace loss lt mask masked max mean median min mish mode mul multinomial ne neg nested
-    nonzero norm normal ones or pad pad1d pad2d pad3d pin polar pool pool1d pool2d pool3d pow prelu put rand randint
-    randn random randperm record relu repeat resize roll scalar scatter searchsorted select sequence set shuffle sigmoid
-    silu size slice softmax softplus sort split sqrt stack std sub sum take tanh topk trace tril triu unfold uniform
-    unique unique2 unpool2d unshuffle upsample var view where zero zeros adam adamw adagrad sgd
+    nonzero norm normal ones or pad padded pad1d pad2d pad3d pin polar pool pool1d pool2d pool3d pow prelu put rand
+    randint randn random randperm record relu repeat resize roll scalar scatter searchsorted select sequence set shuffle
+    sigmoid silu size slice softmax softplus sort split sqrt stack std sub sum take tanh topk trace tril triu unfold
+    uniform unique unique2 unpool2d unshuffle upsample var view where zero zeros adam adamw adagrad sgd
     """.split()  # noqa: SIM905
 )
 _PRODUCT_WORDS = re.compile(r"(^|_)\w*mm(_|$)|matmul|conv(?!ert)|attention|linalg_(?!vector)|matrix|fft|dist")

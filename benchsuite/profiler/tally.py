@@ -76,6 +76,12 @@ class Tally:
         return self._step_sum / self.steps / NS_PER_MS
 
     @property
+    def busy_ms(self) -> float:
+        """The step without the device's idle time."""
+        self._fold()
+        return sum(self._slot_sums) / self.steps / NS_PER_MS
+
+    @property
     def step_sd_ms(self) -> float | None:
         return self._sd_ms([self._step_sum], [self._step_squares])[0] if self.steps > 1 else None
 

@@ -69,9 +69,9 @@ class TimePass:
         calls = column(self.tracker.places, self._calls, len(self._tree), FORWARD, own=True)
         columns = others | self._tree.columns()
         columns["calls"] = [n // self.steps if n % self.steps == 0 else n / self.steps for n in calls]
-        if not on_host:
+        if any(calls) and not on_host:
             columns |= self._on_host.columns(backward=backward, host=True)
-        if tally:
+        if any(calls) and tally:
             columns |= tally.columns(backward=backward)
         whole = tally or self._on_host
         record = ProfileRecord(
@@ -84,7 +84,7 @@ class TimePass:
         if not on_host:
             record.host_outside_ms = sum(self._on_host.outside_ms().values())
         if tally:
-            self._itemise_outside(record, tally.outside_ms())
+            self._itemise_outside(record, tally.outside_ms() if any(calls) else {"unattributed": tally.busy_ms})
         else:
             record.notes.append(f"No kernel times could be read from {self._device}: layers have host times only.")
         if not any(calls):
@@ -110,6 +110,5 @@ class TimePass:
         record.unattributed_ms = sum(outside.values(), 0.0)
         record.outside_ms = (record.loss_ms or 0.0) + (record.optimizer_ms or 0.0) + record.unattributed_ms
         if self._device.type != "cpu":
-            busy_ms = record.outside_ms + sum(layer.self_ms or 0.0 for layer in record.layers)
-            record.device_idle_ms = max(record.step_ms - busy_ms, 0.0)
+            record.device_idle_ms = record.step_ms - self._on_device.busy_ms
             record.outside_ms += record.device_idle_ms

@@ -1,9 +1,10 @@
 """Every use that the profiler makes of torch's private interfaces. tests/profiler/test_torch_private.py checks each."""
 
+import ctypes
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
@@ -20,6 +21,7 @@ __all__ = ["DispatchMode"]
 _C: Any = torch._C
 _F = TypeVar("_F", bound=Callable[..., Any])
 Function = Callable[..., Any]
+_LOG_ERRORS_ONLY = 2
 
 # The number that this thread's next autograd node will get.
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
@@ -72,7 +74,10 @@ class Seam:
 MODULE_CALL = Seam(nn.Module, "_compiled_call_impl", default=nn.Module._call_impl)
 # Both torch.autograd.backward and torch.autograd.grad end here.
 RUN_BACKWARD = Seam(torch.autograd, "_engine_run_backward")
-ZERO_GRAD = Seam(torch.optim.Optimizer, "zero_grad")
+# Every optimizer puts its step and its zero_grad inside a named range. Its hooks would make a compiled step recompile.
+ENTER_RANGE = Seam(torch.autograd.profiler.record_function, "__enter__")
+LEAVE_RANGE = Seam(torch.autograd.profiler.record_function, "__exit__")
+OPTIMIZER_RANGES = ("Optimizer.step#", "Optimizer.zero_grad#")
 
 
 @contextmanager
@@ -122,7 +127,7 @@ def own_parameters(module: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in module._parameters.values() if parameter is not None]
 
 
-def inside_compiled_function(frame: FrameType | None, stop_at: CodeType) -> bool:
+def inside_compiled_function(frame: FrameType | None, stop_at: CodeType | None) -> bool:
     """Whether torch.compile's wrapper is among the callers of `frame`, below the nearest frame that runs `stop_at`."""
     while frame is not None and frame.f_code is not stop_at:
         if frame.f_code.co_name == "compile_wrapper" and "_dynamo" in frame.f_code.co_filename:
@@ -185,6 +190,19 @@ def tracer_is_busy() -> bool:
 
 
 @contextmanager
+def _cpp_warnings_hidden() -> Iterator[None]:
+    """The allocator warns of each block that is older than the trace, which the memory pass allows for."""
+    level = ctypes.c_int()
+    with suppress(OSError, ValueError):
+        level = ctypes.c_int.in_dll(ctypes.CDLL(_C.__file__), "FLAGS_caffe2_log_level")
+    before, level.value = level.value, max(level.value, _LOG_ERRORS_ONLY)
+    try:
+        yield
+    finally:
+        level.value = before
+
+
+@contextmanager
 def traced(device: torch.device, *, memory: bool = False) -> Iterator[Trace]:
     """Record kineto's events. The trace is filled when the block ends."""
     # Kineto reads this once, as it starts; without it every trace logs two lines to standard error.
@@ -194,7 +212,7 @@ def traced(device: torch.device, *, memory: bool = False) -> Iterator[Trace]:
     session: Any = torch.autograd.profiler.profile(
         use_kineto=True, use_device="cuda" if kernels else None, profile_memory=memory
     )
-    with session:
+    with _cpp_warnings_hidden() if memory else nullcontext(), session:
         yield trace
     read_events(session.kineto_results.events(), device.type, trace)
 

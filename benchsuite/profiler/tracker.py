@@ -3,13 +3,13 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from threading import get_ident
 from time import perf_counter_ns
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from benchsuite.profiler import torch_private
@@ -89,9 +89,8 @@ class Tracker:
         with ExitStack() as stack:
             stack.enter_context(torch_private.MODULE_CALL.wrapped(self.wrap_call))
             stack.enter_context(torch_private.RUN_BACKWARD.wrapped(self._wrap_backward))
-            stack.enter_context(torch_private.ZERO_GRAD.wrapped(self._wrap_zero_grad))
-            stack.enter_context(register_optimizer_step_pre_hook(self._enter_optimizer))
-            stack.enter_context(register_optimizer_step_post_hook(self._leave_optimizer))
+            stack.enter_context(torch_private.ENTER_RANGE.wrapped(partial(self._wrap_range, self._enter_optimizer)))
+            stack.enter_context(torch_private.LEAVE_RANGE.wrapped(partial(self._wrap_range, self._leave_optimizer)))
             for layer in self.tree.opaque:
                 module = self.tree.modules[layer]
                 if torch_private.compiled_in_place(module):
@@ -133,7 +132,9 @@ class Tracker:
                 stranger = caller in (UNATTRIBUTED, LOSS) and next(module.parameters(), None) is not None
                 return self._other_model if stranger and phase == "forward" else None
             self._mark_compiled(layer)
-        elif self._called_from_compiled_code():
+        elif tree.hidden.get(layer) == caller and self._called_from_compiled_code(stop_at_caller=False):
+            return None
+        elif self._called_from_compiled_code(stop_at_caller=True):
             if caller >= 0:
                 tree.opaque.setdefault(caller, "partly compiled")
                 tree.hide_inside(layer, behind=caller)
@@ -148,9 +149,9 @@ class Tracker:
             self._callees[outer][id(module)] = slot
         return slot
 
-    def _called_from_compiled_code(self) -> bool:
+    def _called_from_compiled_code(self, *, stop_at_caller: bool) -> bool:
         call = sys._getframe(2)
-        return torch_private.inside_compiled_function(call.f_back, stop_at=call.f_code)
+        return torch_private.inside_compiled_function(call.f_back, stop_at=call.f_code if stop_at_caller else None)
 
     def _mark_compiled(self, layer: int) -> None:
         if self.tree.opaque.get(layer) != "compiled":
@@ -233,32 +234,28 @@ class Tracker:
     def _switcher(self, place: Place) -> Callable[[Any], None]:
         slot, switch = self.slot_of(place), self.switch
 
+        @hidden_from_dynamo(callees=True)
         def hook(_gradients: Any) -> None:
             if get_ident() == self._thread:
                 switch(slot)
 
         return hook
 
-    def _wrap_zero_grad(self, run: Function) -> Function:
-        @hidden_from_dynamo(callees=False)
-        def zero_grad(*args: Any, **kwargs: Any) -> Any:
-            self._enter_optimizer()
-            try:
-                return run(*args, **kwargs)
-            finally:
-                self._leave_optimizer()
+    def _wrap_range(self, on_optimizer: Callable[[], None], run: Function) -> Function:
+        @hidden_from_dynamo(callees=True)
+        def edge(named_range: Any, /, *args: Any) -> Any:
+            if get_ident() == self._thread and str(named_range.name).startswith(torch_private.OPTIMIZER_RANGES):
+                on_optimizer()
+            return run(named_range, *args)
 
-        return zero_grad
+        return edge
 
-    @hidden_from_dynamo(callees=True)
-    def _enter_optimizer(self, *_: Any) -> None:
-        if not torch.compiler.is_compiling() and get_ident() == self._thread:
-            self._before_optimizer.append(self.slot)
-            self.switch(self._optimizer)
+    def _enter_optimizer(self) -> None:
+        self._before_optimizer.append(self.slot)
+        self.switch(self._optimizer)
 
-    @hidden_from_dynamo(callees=True)
-    def _leave_optimizer(self, *_: Any) -> None:
-        if not torch.compiler.is_compiling() and get_ident() == self._thread and self._before_optimizer:
+    def _leave_optimizer(self) -> None:
+        if self._before_optimizer:
             self.switch(self._before_optimizer.pop())
 
 

@@ -84,7 +84,7 @@ class Tree:
 
     def device(self) -> torch.device:
         """Where the model runs: the first accelerator that holds a parameter, or a buffer if it has no parameters."""
-        tensors = [p for parameters in self._parameters for p in parameters] or list(self.modules[0].buffers())
+        tensors = [p for parameters in self._parameters for p in parameters] or self.modules[0].buffers()
         return next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
 
     def columns(self) -> Columns:

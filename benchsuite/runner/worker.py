@@ -102,7 +102,7 @@ class Session:
         build_ms = 1000 * (perf_counter() - started)
         resident.settle()
 
-        used = {}
+        used: Message = {}
         for name, source in (("weights", model.weights), ("data", model.data)):
             from_function = file and source.path is None
             used[name] = "custom" if from_function else source.kind

@@ -81,7 +81,7 @@ def installed_torch() -> str | None:
 
 def make_plan(axes: Axes, template: RunSpec, slurm: SlurmOptions | None = None) -> Plan:
     """`template` gives every setting that is no axis."""
-    sizes = [axes.models, axes.tests or ("eval", "train"), axes.devices, axes.batch_sizes or [None], axes.precisions]
+    sizes = [axes.models, axes.tests or ("eval", "train"), axes.devices, axes.batch_sizes or [0], axes.precisions]
     if prod(map(len, sizes)) > MAX_ENTRIES:
         raise UsageError(f"That is {prod(map(len, sizes)):,} runs. A sweep holds at most {MAX_ENTRIES:,}.")
     return Plan(

@@ -110,7 +110,7 @@ class Model(ABC):
         if self.options.channels_last:
             if not any(parameter.dim() == 4 for parameter in module.parameters()):
                 raise NotImplementedError(f"{self.name} has no 2-D convolution for channels-last to apply to.")
-            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            module.to(memory_format=torch.channels_last)
         if self.options.compile:
             return torch.compile(module)  # type: ignore[return-value]
         return module

@@ -53,4 +53,4 @@ class SpeechRecognizer(Model):
     def loss(self, output: Any, target: Tensor) -> Tensor:
         log_probabilities = output[0].float().log_softmax(dim=-1).transpose(0, 1)
         frames, batch, _ = log_probabilities.shape
-        return ctc_loss(log_probabilities, target, (frames,) * batch, (target.shape[1],) * batch)  # type: ignore[arg-type]
+        return ctc_loss(log_probabilities, target, (frames,) * batch, (target.shape[1],) * batch)

@@ -1,0 +1,60 @@
+"""A private Slurm cluster on this host, for tests and benchmarks. `local-slurm` does the work."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+from commands import until
+
+SCRIPT = Path(__file__).with_name("local-slurm")
+PATH = f"{os.environ['PATH']}:/usr/sbin"
+
+
+def why_not():
+    tools = ("slurmctld", "slurmd", "sbatch", "munged", "ss", "slurmdbd", "mariadbd")
+    if missing := [tool for tool in tools if not shutil.which(tool, path=PATH)]:
+        return f"a test cluster needs {', '.join(missing)}: .ci/run lists the packages"
+    return None if os.geteuid() == 0 else "a test cluster needs root"
+
+
+class Cluster:
+    def __init__(self, port, extra="", accounting=False):
+        self.folder = Path(tempfile.mkdtemp(prefix="slurm", dir="/tmp"))  # Short, since it holds Unix sockets.
+        self.conf = str(self.folder / "slurm.conf")
+        self.env = os.environ | {"SLURM_CONF": self.conf, "PATH": PATH}
+        self.env |= {"LOCAL_SLURM_PORT": str(port), "LOCAL_SLURM_EXTRA": extra}
+        self.env["LOCAL_SLURM_ACCOUNTING"] = str(int(accounting))
+        self.restarted = None
+
+    def __call__(self, *command):
+        return subprocess.run(command, env=self.env, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+
+    def __enter__(self):
+        self(SCRIPT, "start", self.folder)
+        return self
+
+    def __exit__(self, *_):
+        self(SCRIPT, "stop", self.folder)
+        if self.restarted:
+            self.restarted.terminate()
+            self.restarted.wait()
+        shutil.rmtree(self.folder)
+
+    def jobs(self):
+        return dict(line.split() for line in self("squeue", "-h", "-r", "-o", "%i %T").splitlines())
+
+    @contextmanager
+    def controller_down(self):
+        controller = psutil.Process(int((self.folder / "run" / "slurmctld.pid").read_text()))
+        controller.terminate()
+        with suppress(psutil.NoSuchProcess):
+            until(lambda: controller.status() == psutil.STATUS_ZOMBIE)
+        try:
+            yield
+        finally:
+            quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+            self.restarted = subprocess.Popen(["slurmctld", "-D"], env=self.env, **quiet)

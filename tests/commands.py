@@ -1,0 +1,90 @@
+"""Runs the real command line, in a folder of the test's own."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[1]
+QUICK = ("--processes", "1", "--warmup", "1", "--steps", "2", "--no-profile")
+MARK = "BENCHSUITE_TEST_FOLDER"
+
+
+class Shell:
+    """`toys.py` is in its folder. Every process that it starts carries a mark, by which `survivors` finds it."""
+
+    def __init__(self, folder, **env):
+        self.folder = folder
+        self.env = {"BENCHSUITE_HOME": str(folder / "assets"), MARK: str(folder), **env}
+        self.root = ROOT
+        self.started = []
+        (folder / "toys.py").write_text((ROOT / "tests" / "toys.py").read_text())
+
+    def start(self, *arguments, **env):
+        process = subprocess.Popen(
+            [sys.executable, "-m", "benchsuite", *map(str, arguments)],
+            cwd=self.folder,
+            env={**os.environ, "PYTHONPATH": str(self.root), **self.env, **env},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+        self.started.append(process)
+        return process
+
+    def __call__(self, *arguments, expect=0, **env):
+        return finish(self.start(*arguments, **env), expect)
+
+    def results(self):
+        files = sorted(path for path in self.folder.glob("results/*/*.json") if ".trace" not in path.suffixes)
+        return [json.loads(path.read_text()) for path in files]
+
+    def statuses(self):
+        return [result["status"] for result in self.results()]
+
+    def reached(self, name):
+        """Wait until a toy model says that it has got so far. Returns its process id."""
+        path = self.folder / name
+        return int(until(lambda: path.exists() and path.read_text()))
+
+    def survivors(self):
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get(MARK) == str(self.folder):
+                    found.append(process)
+        return found
+
+    def assert_nothing_left(self):
+        with suppress(TimeoutError):
+            until(lambda: not self.survivors(), seconds=15)
+        left = self.survivors()
+        commands = [process.cmdline() for process in left]
+        for process in left:
+            process.kill()
+        assert commands == []
+
+
+def finish(process, expect=0):
+    try:
+        out, err = process.communicate(timeout=400)
+    finally:
+        process.kill()
+    assert "Traceback" not in out + err, out + err
+    assert process.returncode == expect, out + err
+    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        time.sleep(0.1)
+    return value

@@ -1,0 +1,107 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from commands import Shell
+from hypothesis import HealthCheck, settings
+
+from benchsuite.cli import main
+from benchsuite.zoo import installer, registry
+from benchsuite.zoo.download import Downloader
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_caches(tmp_path_factory):
+    """No test reads or writes the user's cache, or waits for the user's own benchmarks."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("TMPDIR", str(tmp_path_factory.mktemp("tmp")))
+        patch.delenv("BENCHSUITE_MIRROR", raising=False)
+        yield
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """With BENCHSUITE_NO_SKIPS set, as in CI, only a missing GPU is a reason to skip."""
+    report = yield
+    if report.skipped and os.environ.get("BENCHSUITE_NO_SKIPS") and not item.get_closest_marker("gpu"):
+        report.outcome = "failed"
+        report.longrepr = f"skipped, although BENCHSUITE_NO_SKIPS is set: {report.longrepr}"
+    return report
+
+
+@pytest.fixture
+def shell(tmp_path):
+    """The command line. No test may leave a process behind."""
+    shell = Shell(tmp_path)
+    yield shell
+    for process in shell.started:
+        process.kill()
+        process.wait()
+    shell.assert_nothing_left()
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """The command line inside this process, for commands that start no worker. Returns all that it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("BENCHSUITE_HOME", str(tmp_path / "assets"))
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+    def run(*arguments, expect=0):
+        status = main(list(map(str, arguments)))
+        output = "".join(capsys.readouterr())
+        assert status == expect, output
+        return output
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def photographs():
+    import skimage.data
+
+    return Path(skimage.data.__file__).parent
+
+
+@pytest.fixture
+def installed():
+    """Installs a model's weights where a user's would go, so that later test runs need no network."""
+
+    def install(name):
+        outcome = installer.install(registry.needs_of(name).weights, Downloader(), lambda *_: None)
+        if outcome.state == "unreachable":
+            pytest.skip(outcome.cause)
+        assert outcome.usable, outcome
+
+    return install
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """Mounts a real file system of so many kilobytes, which can fill up or be made read-only even for root."""
+    disk = tmp_path / "disk"
+    disk.mkdir()
+
+    def mount(kilobytes):
+        if subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={kilobytes}k", "none", disk], check=False).returncode:
+            pytest.skip("needs the right to mount a tmpfs")
+        return disk
+
+    yield mount
+    if disk.is_mount():
+        subprocess.run(["umount", "--lazy", disk], check=True)

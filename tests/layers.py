@@ -1,0 +1,107 @@
+"""Small modules and shorthands for the profiler's tests."""
+
+import time
+
+import pytest
+import torch
+from torch import nn
+
+import benchsuite
+from benchsuite.nests import leaves
+
+
+class Fn(nn.Module):
+    """A module from a function of (self, *inputs), and its children."""
+
+    def __init__(self, function, **children):
+        super().__init__()
+        self.function = function
+        for name, child in children.items():
+            setattr(self, name, child)
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
+
+
+class _Nap(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, forward_ms, backward_ms):
+        context.backward_ms = backward_ms
+        time.sleep(forward_ms / 1000)
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        time.sleep(context.backward_ms / 1000)
+        return gradient, None, None
+
+
+def nap(x, forward_ms=0, backward_ms=0):
+    return _Nap.apply(x, forward_ms, backward_ms)
+
+
+class Sleeper(nn.Module):
+    def __init__(self, forward_ms=0, backward_ms=0):
+        super().__init__()
+        self.forward_ms, self.backward_ms = forward_ms, backward_ms
+
+    def forward(self, x):
+        return nap(x, self.forward_ms, self.backward_ms)
+
+
+def slept(measured_ms, ms):
+    """A sleep never ends early. The slack is for a busy machine, and is less than any sleep in these tests."""
+    return ms <= measured_ms < ms + 19
+
+
+def eval_step(model, *args, **kwargs):
+    def step():
+        with torch.no_grad():
+            model(*args, **kwargs)
+
+    return step
+
+
+def train_step(model, *args, **kwargs):
+    def step():
+        model.zero_grad()
+        sum(tensor.sum() for tensor in leaves(model(*args, **kwargs), torch.Tensor)).backward()
+
+    return step
+
+
+def profiled(model, step, steps=1, **options):
+    """The profile as a dict, with its layers by path too. Every profile must add up."""
+    return indexed(benchsuite.profile(model, step, steps, **options))
+
+
+def timed(model, step, steps=1):
+    step()
+    with benchsuite.Profiler(model) as profiler:
+        for _ in range(steps):
+            step()
+            profiler.step()
+    return indexed(profiler.profile)
+
+
+def indexed(profile):
+    data = profile.to_dict()
+    own_ms = sum((layer["self_forward_ms"] or 0) + (layer["self_backward_ms"] or 0) for layer in data["layers"])
+    assert own_ms + data["outside_ms"] == pytest.approx(data["step_ms"], rel=1e-9)
+    items = [data[f"{name}_ms"] or 0 for name in ("loss", "optimizer", "device_idle", "unattributed")]
+    assert sum(items) == pytest.approx(data["outside_ms"], rel=1e-9)
+    return data | {layer["path"]: layer for layer in data["layers"]}
+
+
+def torch_state():
+    """All of torch that the profiler touches while it runs."""
+    return (
+        nn.Module._compiled_call_impl,
+        torch.autograd._engine_run_backward,
+        torch.autograd.profiler.record_function.__enter__,
+        torch.autograd.profiler.record_function.__exit__,
+        torch._C._len_torch_dispatch_stack(),
+        torch._C._autograd._top_saved_tensors_default_hooks(True),
+        torch.autograd._profiler_enabled(),
+        torch.autograd.is_multithreading_enabled(),
+    )

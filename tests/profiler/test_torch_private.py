@@ -1,0 +1,102 @@
+"""One test for each private interface of torch that the profiler leans on, so that a failure names what changed."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from benchsuite.profiler import torch_private
+from benchsuite.profiler.flops import FORMULAS
+
+
+def spy(calls):
+    return lambda run: lambda *args, **kwargs: (calls.append(args), run(*args, **kwargs))[1]
+
+
+def test_module_call_goes_through_the_class_s_compiled_call_impl():
+    calls, module = [], nn.Identity()
+    with torch_private.MODULE_CALL.wrapped(spy(calls)):
+        assert module(3) == 3
+    assert calls == [(module, 3)]
+
+
+def test_module_compile_sets_compiled_call_impl_on_the_instance():
+    module = nn.Identity()
+    module.compile(backend="eager")
+    assert torch_private.opacity(module) == "compiled"
+    assert torch_private.compiled_original(torch.compile(module, backend="eager")) is module
+
+
+def test_backward_and_grad_go_through_engine_run_backward():
+    calls, x = [], torch.ones(1, requires_grad=True)
+    with torch_private.RUN_BACKWARD.wrapped(spy(calls)):
+        (x * x).backward(retain_graph=True)
+        torch.autograd.grad(x * x, x, create_graph=True)
+    assert [torch_private.creates_graph(args[1:]) for args in calls] == [False, True]
+
+
+def test_nodes_are_numbered_in_order():
+    x = torch.ones(1, requires_grad=True)
+    number = torch_private.next_node_number()
+    assert torch_private.node_number((x * 2).grad_fn) == number
+    assert torch_private.next_node_number() == number + 1
+    assert type((x * 2).grad_fn.next_functions[0][0]) is torch_private.AccumulateGrad
+
+
+def test_the_running_node_is_known():
+    needed, product = [], torch.ones(1) * torch.ones(1, requires_grad=True)
+    product.grad_fn.register_prehook(lambda _: needed.extend(torch_private.needed_gradients()))
+    product.backward()
+    assert needed == [False, True]
+
+
+def test_compiled_functions_have_a_compile_wrapper_frame():
+    def where():
+        return torch_private.inside_compiled_function(sys._getframe(), stop_at=spy.__code__)
+
+    compiled = torch.compile(where, backend="eager")
+    with torch_private.run_eagerly():
+        assert (compiled(), where()) == (True, False)
+
+
+def test_kineto_reports_marks_operators_and_allocations_in_order():
+    with torch_private.traced(torch.device("cpu"), memory=True) as trace:
+        torch_private.leave_mark(4)
+        torch.empty(100)
+        torch_private.leave_mark(5)
+    assert [(call.name, trace.slot_at(call.start_ns)) for call in trace.calls] == [("aten::empty", 4)]
+    assert [(event.size_bytes, trace.slot_at(event.start_ns)) for event in trace.allocations] == [(400, 4), (-400, 4)]
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_each_formula_reads_only_arguments_that_its_operator_has(name, monkeypatch):
+    """So that formulas for other devices' operators are checked on any machine."""
+    operator = getattr(torch.ops.aten, name.removeprefix("aten::")).default
+    by_type = {"Tensor": torch.ones(2, 2, 2), "List[Tensor]": [torch.ones(2, 2)] * 4, "List[bool]": [True] * 4}
+    arguments = {argument.name: by_type.get(str(argument.type), 2) for argument in operator._schema.arguments}
+    needed = [True] * (7 if "mkldnn" in name else 3)
+    monkeypatch.setattr(torch_private, "needed_gradients", lambda: needed)
+    assert FORMULAS[name](arguments, torch.ones(2, 2, 2)) > 0
+
+
+def test_optimizers_name_their_ranges():
+    calls, optimizer = [], torch.optim.SGD(nn.Linear(1, 1).parameters())
+    with torch_private.ENTER_RANGE.wrapped(spy(calls)):
+        optimizer.step()
+        optimizer.zero_grad()
+    assert (
+        tuple(args[0].name.removesuffix(args[0].name.partition("#")[2]) for args in calls)
+        == torch_private.OPTIMIZER_RANGES
+    )
+
+
+def test_profiling_prints_nothing():
+    script = (
+        "import torch, benchsuite; m = torch.nn.Linear(4, 4); m(torch.ones(4)).sum().backward();"
+        "benchsuite.profile(m, lambda: (m.zero_grad(), m(torch.ones(4)).sum().backward()), operators=True)"
+    )
+    env = {name: value for name, value in os.environ.items() if name != "KINETO_LOG_LEVEL"}
+    assert subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, check=True).stderr == b""

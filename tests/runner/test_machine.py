@@ -1,0 +1,47 @@
+import os
+import subprocess
+
+from benchsuite.machine import cgroup, host, nvidia
+
+
+def test_the_tightest_quota_of_nested_groups_and_the_nearest_kill_count(tmp_path, monkeypatch):
+    (tmp_path / "job" / "step").mkdir(parents=True)
+    for name, content in {
+        "self": "1:name=systemd:/x\n0::/job/step\n",
+        "job/cpu.max": "150000 100000\n",
+        "job/memory.events": "oom 9\noom_kill 2\n",
+        "job/step/cpu.max": "max 100000\n",
+    }.items():
+        (tmp_path / name).write_text(content)
+    monkeypatch.setattr(cgroup, "ROOT", tmp_path)
+    monkeypatch.setattr(cgroup, "MEMBERSHIP", tmp_path / "self")
+    assert (cgroup.cpu_quota_cores(), cgroup.oom_kills()) == (1.5, 2)
+
+
+def test_nvidia_smi_s_answers(tmp_path, monkeypatch):
+    script = tmp_path / "nvidia-smi"
+    script.write_text(
+        "#!/bin/sh\ncase $1 in\n"
+        "*memory.total*) echo 'GPU-a, 580.1, 81559, NVIDIA H100, PCIe'; echo 'GPU-b, 580.1, [N/A], GB10';;\n"
+        "*compute-apps*) echo 'GPU-a, 1'; echo 'GPU-a, 2'; echo 'GPU-b, 3';;\n"
+        "*) echo 'GPU-a, 0x0000000000000020'; echo 'GPU-b, 0x0000000000000001';;\nesac\n"
+    )
+    script.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    found = [(gpu.name, gpu.driver, gpu.memory_bytes) for gpu in nvidia.gpus.__wrapped__()]
+    assert found == [("NVIDIA H100, PCIe", "580.1", 81559 * 2**20), ("GB10", "580.1", None)]
+    shared, throttled = nvidia.gpu_warnings("GPU-a")
+    assert (shared.startswith("1 other"), "temperature" in throttled, nvidia.gpu_warnings("GPU-b")) == (True, True, [])
+
+
+def test_the_commit_is_only_that_of_a_checkout_that_tracks_the_code(tmp_path):
+    def git(*arguments):
+        command = ["git", "-C", tmp_path, "-c", "user.name=a", "-c", "user.email=a@example.com", *arguments]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
+
+    (tmp_path / "venv").mkdir()
+    (tmp_path / "code").write_text("1")
+    git("init"), git("add", "code"), git("commit", "-m", "first"), git("tag", "-a", "v1", "-m", "v1")
+    assert (host.git_commit(tmp_path), host.git_commit(tmp_path / "venv")) == (git("rev-parse", "HEAD"), None)
+    (tmp_path / "code").write_text("22")
+    assert host.git_commit(tmp_path) == git("rev-parse", "HEAD") + "-dirty"

@@ -1,0 +1,76 @@
+import random
+from itertools import chain, repeat
+from statistics import median
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchsuite.results.spec import RunSpec
+from benchsuite.runner import loop, summary
+
+
+def run(times, **settings):
+    return loop.run(iter(times).__next__, RunSpec(model="m", **settings), lambda: None)
+
+
+def noisy(ms, spread, seed=0):
+    generator = random.Random(seed)
+    return (ms * generator.lognormvariate(0, spread) for _ in repeat(None))
+
+
+def process(times):
+    return {"measured_ms": times, "warmup_ms": [99.0], "device_ms": [], "build_ms": 1.0, "finite": True}
+
+
+def test_warm_up_lasts_until_the_times_settle():
+    samples = run(10 + 50 * 0.9**step for step in range(10_000))
+    assert median(samples.measured_ms) == pytest.approx(10, rel=0.005)
+    assert sum(samples.warmup_ms) < 2500
+
+
+def test_a_slow_first_step_does_not_use_up_the_warm_up():
+    assert set(run(chain([60_000, 80, 40, 20], repeat(10))).measured_ms) == {10}
+
+
+def test_steady_steps_stop_early_and_noisy_ones_spend_the_budget():
+    assert sum(run(noisy(10, 0.005)).measured_ms) < 700
+    assert 2500 <= sum(run(noisy(10, 0.3)).measured_ms) < 3000
+
+
+def test_very_slow_and_very_fast_steps_are_bounded():
+    assert list(map(len, run(repeat(60_000)))) == [2, 3]
+    assert all(len(phase) < 1.2 * loop.MOST_STEPS for phase in run(repeat(0.001)))
+
+
+@given(st.integers(0, 20), st.integers(1, 20))
+def test_given_counts_are_exact(warmup, steps):
+    assert run(range(100), warmup=warmup, steps=steps) == (list(range(warmup)), list(range(warmup, warmup + steps)))
+
+
+@pytest.mark.parametrize("processes", [2, 3, 8])
+def test_the_interval_holds_the_true_median_95_times_in_100(processes):
+    medians = noisy(100, 0.1, seed=processes)
+    intervals = [summary.interval([next(medians) for _ in range(processes)]) for _ in range(4000)]
+    assert sum(low <= 100 <= high for low, high in intervals) / 4000 == pytest.approx(0.95, abs=0.012)
+
+
+@given(st.lists(st.floats(1e-3, 1e6), min_size=2, max_size=30))
+def test_the_interval_holds_the_reported_median(medians):
+    low, high = summary.interval(medians)
+    assert 0 <= low <= median(medians) <= high
+
+
+def test_each_process_has_one_vote_however_many_steps_it_made():
+    timing = summary.timing([process([10.0] * 100), process([20.0] * 3), process([40.0] * 3)], batch_size=8)
+    assert (timing.median_ms, timing.samples_per_s, timing.first_step_ms) == (20, 400, 99)
+    assert timing.device_median_ms is None
+    assert summary.timing([process([1.0, 2.0])], 1).ci95_ms is None
+
+
+def test_warnings_for_drift_and_disagreement_and_none_for_steady_times():
+    falling, steady = process([20.0 - step for step in range(9)]), process([16.0] * 9)
+    assert summary.warnings([steady, steady]) == summary.warnings([falling, steady]) == []
+    assert "never settled" in summary.warnings([falling, falling])[0]
+    assert "25% apart" in summary.warnings([steady, process([20.0] * 9)])[0]
+    assert "not finite" in summary.warnings([steady | {"finite": False}])[0]

@@ -1,0 +1,128 @@
+"""Models for `FILE.py:FUNCTION`, well-behaved and otherwise. Tests copy this file to their own folder."""
+
+import ctypes
+import os
+import resource
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+HERE = Path(__file__).parent
+
+
+class Doing(nn.Linear):
+    def __init__(self, action):
+        super().__init__(4, 4)
+        self.action = action
+
+    def forward(self, x):
+        self.action()
+        return super().forward(x)
+
+
+def toy(action):
+    return lambda batch_size: (Doing(action), torch.ones(batch_size, 4))
+
+
+@toy
+def fine():
+    pass
+
+
+@toy
+def raises():
+    raise ValueError("no such shape\nand a second line")
+
+
+@toy
+def exits():
+    sys.exit(0)
+
+
+@toy
+def vanishes():
+    os._exit(0)
+
+
+@toy
+def segfaults():
+    ctypes.string_at(0)
+
+
+@toy
+def exhausts_memory():
+    resource.setrlimit(resource.RLIMIT_DATA, (4 * 2**30, 4 * 2**30))
+    hoard = []
+    while True:
+        hoard.append(torch.empty(2**27))
+
+
+@toy
+def holds_a_gigabyte():
+    torch.ones(10**9 // 4)
+
+
+@toy
+def hangs():
+    subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"], start_new_session=True)
+    time.sleep(600)
+
+
+@toy
+def waits():
+    """Says that it has started, in a file, and goes on once there is a file called `go`."""
+    if not (HERE / "go").exists():
+        (HERE / "waiting").write_text(str(os.getpid()))
+    while not (HERE / "go").exists():
+        time.sleep(0.05)
+
+
+@toy
+def logs_its_steps():
+    started = time.time()
+    time.sleep(0.3)
+    with (HERE / "steps").open("a") as log:
+        print(started, time.time(), file=log)
+
+
+@toy
+def fails_under_the_profiler():
+    assert not torch.autograd._profiler_enabled(), "allergic"
+
+
+class Nap(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, forward_s, backward_s):
+        context.backward_s = backward_s
+        time.sleep(forward_s)
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        time.sleep(context.backward_s)
+        return gradient, None, None
+
+
+class Sleeper(nn.Module):
+    def __init__(self, *seconds):
+        super().__init__()
+        self.seconds = seconds
+
+    def forward(self, x):
+        return Nap.apply(x, *self.seconds)
+
+
+def sleeps(batch_size):
+    return nn.Sequential(nn.Linear(4, 4), Sleeper(0.03, 0), Sleeper(0, 0.05)), {"input": torch.ones(batch_size, 4)}
+
+
+def returns_no_inputs(batch_size):
+    return nn.Linear(4, 4)
+
+
+def plain(batch_size):
+    return nn.Sequential(nn.Linear(4, 4)), (torch.ones(batch_size, 4),)

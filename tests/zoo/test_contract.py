@@ -1,0 +1,112 @@
+"""What every model of the zoo must do."""
+
+import pytest
+import torch
+from layers import profiled
+
+from benchsuite import Options, load_model_by_name
+from benchsuite.zoo import registry
+
+OFFLINE = {"weights": "random", "data": "synthetic"}
+
+
+def small(name, test, batch_size=2, **options):
+    """The real architecture, on inputs small enough for two cores."""
+    shorter = {"train_length": 16, "eval_length": 24, "seconds": 1}
+    return type("Model", (load_model_by_name(name),), shorter)(test, "cpu", batch_size, Options(**OFFLINE | options))
+
+
+@pytest.mark.parametrize("test", ["eval", "train"])
+@pytest.mark.parametrize("name", registry.names())
+def test_builds_steps_and_is_wholly_attributed(name, test):
+    model = small(name, test)
+    module, _ = model.get_module()
+    assert module.training == (test == "train")
+    before = [parameter.detach().clone() for parameter in module.parameters()]
+    outputs = model.invoke()
+    changed = [not torch.equal(old, new) for old, new in zip(before, module.parameters(), strict=True)]
+    if test == "eval":
+        assert outputs[0].shape[0] == 2
+        assert all(output.isfinite().all() and not output.requires_grad for output in outputs)
+        assert not any(changed)
+    else:
+        assert model.last_loss.isfinite()
+        assert all(parameter.grad is not None for parameter in module.parameters())
+        assert sum(changed) > len(changed) / 2
+
+    profile = profiled(module, model.invoke)
+    assert (profile[""]["calls"], profile[""]["params"]) == (1, registry.metadata_of(name).parameters)
+    assert profile["uncounted"] == []
+    assert profile["unattributed_ms"] < 0.05 * profile["step_ms"]
+
+
+def test_a_train_step_is_one_of_each_in_order():
+    model, events = small("resnet18", "train"), []
+    zero_grad = model.optimizer.zero_grad
+    model.optimizer.zero_grad = lambda: (events.append("zero"), zero_grad())
+    model.module.register_forward_hook(lambda *_: events.append("forward"))
+    model.module.fc.weight.register_hook(lambda _: events.append("backward"))
+    model.optimizer.register_step_post_hook(lambda *_: events.append("step"))
+    model.invoke(), model.invoke()
+    assert events == ["zero", "forward", "backward", "step"] * 2
+
+
+@pytest.mark.parametrize("name", ["resnet18", "timm_efficientnet"])
+def test_the_loss_neither_explodes_nor_vanishes(name):
+    model = small(name, "train")
+    model.example_inputs = (model.example_inputs[0][:, :, :64, :64],)
+    losses = []
+    for _ in range(30):
+        model.invoke()
+        losses.append(model.last_loss.item())
+    assert 0.1 < sum(losses[-10:]) / 10 < 1.05 * sum(losses[:10]) / 10
+
+
+def test_the_seed_fixes_weights_and_batch_and_leaves_the_caller_s_alone():
+    state = torch.get_rng_state()
+    first, again, other = (small("resnet18", "eval", seed=seed).invoke()[0] for seed in (1, 1, 2))
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_torchbench_s_names_and_batch_sizes():
+    resnet18 = load_model_by_name("resnet18")
+    assert (resnet18.DEFAULT_TRAIN_BSIZE, resnet18.DEFAULT_EVAL_BSIZE) == (16, 8)
+    model = resnet18("eval", "cpu", options=Options(**OFFLINE))
+    module, inputs = model.get_module()
+    assert module(*inputs).shape == (model.batch_size, 1000) == (4, 1000)
+
+
+@pytest.mark.parametrize(
+    ("precision", "weights", "outputs"),
+    [
+        ("bf16", torch.bfloat16, torch.bfloat16),
+        ("fp16", torch.float16, torch.float16),
+        ("amp", torch.float32, torch.bfloat16),
+        ("amp_fp16", torch.float32, torch.float16),
+    ],
+)
+def test_precisions(precision, weights, outputs, tmp_path):
+    from benchsuite.zoo.user import load_user_model
+
+    (tmp_path / "net.py").write_text("import torch\nmake = lambda n: (torch.nn.Linear(4, 4), torch.ones(n, 4))")
+    model = load_user_model(tmp_path / "net.py", "make")("train", "cpu", 2, Options(precision=precision))
+    model.invoke(), model.invoke()
+    assert (model.module.weight.dtype, model.eval()[0].dtype) == (weights, outputs)
+    assert model.last_loss.isfinite()
+
+
+def test_channels_last():
+    model = small("resnet18", "eval", channels_last=True)
+    for tensor in (model.example_inputs[0], model.module.conv1.weight):
+        assert tensor.is_contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "why"),
+    [("resnet18", {"precision": "tf32"}, "CUDA"), ("word_lstm", {"channels_last": True}, "2-D")],
+)
+def test_an_unsupported_setting(name, options, why):
+    with pytest.raises(NotImplementedError, match=why):
+        small(name, "eval", **options)
