@@ -15,7 +15,7 @@ PATH = f"{os.environ['PATH']}:/usr/sbin"
 
 
 def why_not():
-    tools = ("slurmctld", "slurmd", "sbatch", "munged", "ss", "slurmdbd", "mariadbd")
+    tools = ("slurmctld", "slurmd", "sbatch", "munged", "ss", "slurmdbd", "mariadbd", "my_print_defaults")
     if missing := [tool for tool in tools if not shutil.which(tool, path=PATH)]:
         return f"a test cluster needs {', '.join(missing)}: .ci/run lists the packages"
     return None if os.geteuid() == 0 else "a test cluster needs root"

@@ -146,6 +146,7 @@ def node_number(node: Any) -> int:
     return number
 
 
+@hidden_from_dynamo(callees=True)
 def creates_graph(arguments: tuple[Any, ...]) -> bool:
     """`create_graph`, from the arguments after the first of the function behind RUN_BACKWARD."""
     return bool(arguments[2])

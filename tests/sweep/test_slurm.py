@@ -90,7 +90,7 @@ def test_a_gpu_request_site_defaults_set_up_lines_and_a_shared_node(shell, slurm
         (["--gpus", "3"], 1, "Slurm refuses"),
         (["--sbatch", "nodes=3"], 1, "Slurm refuses"),
         (["--sbatch", "no-such-option"], 1, "no-such-option"),
-        (["--partition", "short", "--time", "1h"], 1, "time limit"),
+        (["--partition", "short", "--time", "1h"], 2, "time limit"),
         (["--results-dir", "100%j"], 2, "cannot use"),
     ],
 )

@@ -49,20 +49,29 @@ def requests_for(plan: Plan, indices: Iterable[int], nodes: Sequence[Node]) -> l
     return [Request(dict(options), entries) for options, entries in groups.items()]
 
 
+def _minutes(entry: Entry, given: SlurmOptions, nodes: Sequence[Node]) -> int:
+    limits = [seconds_in(node.time_limit) for node in nodes]
+    most = None if None in limits else max((limit // 60 for limit in limits if limit), default=None)
+    if given.time_s is None:
+        return min(entry.minutes, most or entry.minutes)
+    minutes = ceil(given.time_s / 60)
+    # Slurm would accept this, even with --test-only, and never start it. A QoS may lift the partition's limit.
+    if most and minutes > most and not given.qos:
+        raise UsageError(f"--time: {minutes} minutes is over the partition's time limit of {most}.")
+    return minutes
+
+
 def _options(entry: Entry, given: SlurmOptions, nodes: Sequence[Node]) -> dict[str, str]:
     on_gpu = entry.spec.device_type == "cuda"
     fitting = [node for node in nodes if node.has_gpus or not on_gpu]
     cpus = given.cpus or entry.spec.threads or min(entry.cpus, max((node.cpus for node in fitting), default=entry.cpus))
     memory_mb = 1024 * entry.memory_gb
     memory_mb = min(memory_mb, max((node.memory_mb for node in fitting), default=memory_mb))
-    minutes = entry.minutes
-    minutes = min(
-        minutes, max(((seconds_in(node.time_limit) or 60 * minutes) // 60 for node in fitting), default=minutes)
-    )
+    minutes = _minutes(entry, given, fitting)
 
     named = {"partition": given.partition, "account": given.account, "qos": given.qos, "constraint": given.constraint}
     options = {key: value for key, value in named.items() if value}
-    options |= {"cpus-per-task": str(cpus), "time": str(ceil(given.time_s / 60) if given.time_s else minutes)}
+    options |= {"cpus-per-task": str(cpus), "time": str(minutes)}
     # A site that does not schedule memory gives its nodes 1 MB.
     if given.mem or (memory_mb > 1 and not any(key.startswith("mem-per-") for key in given.sbatch)):
         options["mem"] = given.mem or f"{memory_mb}M"

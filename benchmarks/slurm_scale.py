@@ -1,0 +1,68 @@
+"""Targets: a 2,000-entry plan is submitted in under 10 s, and polled with one squeue call a round.
+
+It starts a private cluster, so it needs root. With --whole-zoo it runs `run.py --all --slurm` there instead, with any
+further flags, and checks that under 5% of each step is unattributed.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from pairs import ROOT, conclude, seconds, verdict
+
+sys.path.insert(0, str(ROOT / "tests"))
+from cluster import Cluster
+
+from benchsuite.sweep.folder import SweepFolder
+from benchsuite.sweep.slurm.monitor import Monitor
+
+ENTRIES = 2000
+ROUNDS = 5
+
+
+def run(*flags):
+    return subprocess.run([sys.executable, ROOT / "run.py", "--slurm", *flags], check=False).returncode
+
+
+def scale(cluster, folder):
+    sizes = ",".join(map(str, range(1, ENTRIES // 2 + 1)))
+    flags = ["resnet18", "-t", "eval,train", "--bs", sizes, "--sbatch", "hold", "--no-wait", "--results-dir", folder]
+    took_s = seconds(lambda: run(*flags))
+    queued = len(cluster.jobs())
+    print(f"{queued:,} jobs submitted in {took_s:.1f} s: {verdict('submission', took_s < 10 and queued == ENTRIES)}")
+
+    spy = folder / "squeue"
+    spy.write_text(f'#!/bin/sh\necho >> {folder}/calls\nexec {shutil.which("squeue")} "$@"\n')
+    spy.chmod(0o755)
+    os.environ["PATH"] = f"{folder}:{os.environ['PATH']}"
+    monitor = Monitor(SweepFolder.find("latest", folder))
+    round_s = min(seconds(lambda: (monitor.look(), monitor.judge())) for _ in range(ROUNDS))
+    calls = len((folder / "calls").read_text()) / ROUNDS
+    met = verdict("polling", calls == 1 and len(monitor.active()) == ENTRIES)
+    print(f"a round sees {len(monitor.active()):,} jobs with {calls:g} squeue call(s), in {round_s:.2f} s: {met}")
+
+
+def whole_zoo(folder, flags):
+    status = run("--all", "--results-dir", folder, "--json", folder / "all.json", *flags)
+    profiles = [result["profile"] for result in json.loads((folder / "all.json").read_text())]
+    print(f"every run is ok and has a profile: {verdict('runs', status == 0 and all(profiles))}")
+    most = max(profile["unattributed_ms"] / profile["step_ms"] for profile in profiles if profile)
+    print(f"most unattributed: {most:.2%}: {verdict('unattributed', most < 0.05)}")
+
+
+def main():
+    with Cluster(port=16837) as cluster, tempfile.TemporaryDirectory() as folder:
+        os.environ["SLURM_CONF"] = cluster.conf
+        if sys.argv[1:2] == ["--whole-zoo"]:
+            whole_zoo(Path(folder), sys.argv[2:])
+        else:
+            scale(cluster, Path(folder))
+    conclude()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,150 @@
+"""The CUDA paths against the real thing."""
+
+import json
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from commands import QUICK
+from layers import Fn, eval_step, indexed, profiled, timed, train_step
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import benchsuite
+from benchsuite.profiler.devices import wall_ms
+from benchsuite.runner.stopwatch import Stopwatch
+
+pytestmark = pytest.mark.gpu
+CUDA = torch.device("cuda")
+CYCLES = 40_000_000
+MB = 2**20
+
+
+class Spin(torch.autograd.Function):
+    """Keeps the device busy for so many spins, while the host goes on at once."""
+
+    @staticmethod
+    def forward(context, x, forward_spins, backward_spins):
+        context.spins = backward_spins
+        torch.cuda._sleep(forward_spins * CYCLES)
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        torch.cuda._sleep(context.spins * CYCLES)
+        return gradient, None, None
+
+
+def spinner(forward=0, backward=0):
+    return Fn(lambda _, x: Spin.apply(x, forward, backward))
+
+
+def x(*shape):
+    return torch.randn(*shape or (2, 4), device=CUDA, requires_grad=True)
+
+
+@pytest.fixture
+def spins():
+    """So many spins, in milliseconds."""
+    spin_ms = min(wall_ms(lambda: torch.cuda._sleep(CYCLES), CUDA) for _ in range(20))
+    return lambda count: pytest.approx(count * spin_ms, rel=0.1, abs=0.1 * spin_ms)
+
+
+def test_a_step_is_timed_to_the_device_s_end(spins):
+    stopwatch = Stopwatch(lambda: torch.cuda._sleep(CYCLES), CUDA)
+    torch.cuda._sleep(5 * CYCLES)
+    assert stopwatch() == spins(1)
+    assert stopwatch.device_ms == [spins(1)]
+
+
+@pytest.mark.parametrize("profile_with", [profiled, timed])
+def test_kernels_go_to_their_layers_with_no_waiting_between_them(spins, profile_with):
+    model = nn.Sequential(spinner(forward=1), nn.Linear(4, 4), spinner(backward=2)).to(CUDA)
+    profile = profile_with(model, train_step(model, x()), steps=3)
+    assert [(profile[path]["forward_ms"], profile[path]["backward_ms"]) for path in "012"] == [
+        (spins(1), spins(0)),
+        (spins(0), spins(0)),
+        (spins(0), spins(2)),
+    ]
+    assert profile["1"]["forward_ms"] > 0
+    assert profile[""]["host_forward_ms"] < profile[""]["forward_ms"] / 2
+
+
+def test_idle_time_and_recomputation(spins):
+    block = nn.Sequential(spinner(forward=1), nn.Tanh())
+    model = Fn(lambda m, t: (time.sleep(0.05), checkpoint(m.block, t, use_reentrant=True))[1], block=block)
+    profile = profiled(model, train_step(model, x()), device=CUDA)
+    assert 45 < profile["device_idle_ms"] < 70
+    assert profile["block.0"]["recompute_ms"] == spins(1)
+
+
+def test_the_device_s_time_is_torch_profiler_s():
+    model = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(4))).to(CUDA)
+    step = train_step(model, x(2048, 2048))
+    profile = profiled(model, step, steps=5, operators=True)
+    with torch.profiler.profile() as reference:
+        wall_ms(step, CUDA)
+    kernels_ms = sum(event.device_time for event in reference.events() if event.device_type.name == "CUDA") / 1000
+    assert profile["step_ms"] - profile["device_idle_ms"] == pytest.approx(kernels_ms, rel=0.1)
+    assert (profile["1"]["bound"], bool(profile["1"]["operators"][0]["kernels"])) == ("compute", True)
+
+
+def test_device_memory_by_layer():
+    model = nn.Sequential(nn.ReLU(), Fn(lambda _, t: (torch.empty(25 * MB, device=CUDA), t)[1]))
+    profile = profiled(model, eval_step(model, x(MB)), device=CUDA)
+    assert [(profile[path]["peak_bytes"], profile[path]["net_bytes"]) for path in "01"] == [
+        (4 * MB, 4 * MB),
+        (100 * MB, 0),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("model", "shape"),
+    [
+        (nn.LSTM(16, 32, num_layers=2, bidirectional=True), (7, 3, 16)),
+        (nn.GRU(16, 32), (7, 3, 16)),
+        (nn.Conv2d(8, 8, 3, groups=8), (2, 8, 9, 9)),
+        (Fn(lambda _, q: F.scaled_dot_product_attention(q, q, q)), (1, 4, 64, 64)),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_flops_are_those_of_the_cpu(model, shape, dtype):
+    def flops(device, dtype):
+        step = train_step(model.to(device, dtype), torch.randn(shape, device=device, dtype=dtype, requires_grad=True))
+        profile = profiled(model, step, device=device)
+        return profile[""]["forward_flops"], profile[""]["backward_flops"], profile["uncounted"]
+
+    assert flops(CUDA, dtype) == flops("cpu", torch.float32)
+
+
+def test_a_sweep_on_the_gpu(shell):
+    flags = ["-d", "cuda", "-t", "eval,train", "--precision", "fp32,tf32,amp", "--processes", "2", "--steps", "5"]
+    printed = shell("run", "resnet18", *flags).stdout
+    assert "GPU Time per batch:" in printed
+    assert "GPU 0 Peak Memory:" in printed
+    for result in shell.results():
+        machine, timing = result["machine"], result["timing"]
+        assert 0 < timing["device_median_ms"] <= timing["median_ms"]
+        assert result["memory"]["device_peak_bytes"] > 46e6
+        assert machine["switches"]["cudnn_tf32"] == (result["spec"]["precision"] == "tf32")
+        assert machine["device_uuid"] in [gpu["uuid"] for gpu in machine["gpus"]]
+        assert result["profile"]["unattributed_ms"] < 0.05 * result["profile"]["step_ms"]
+
+
+def test_running_out_of_device_memory(shell):
+    (shell.folder / "big.py").write_text(
+        "from toys import torch, toy\nmake = toy(lambda: torch.empty(2**42, device='cuda'))"
+    )
+    shell("run", "big.py:make", "-d", "cuda", *QUICK, expect=1)
+    assert shell.statuses() == ["oom"]
+
+
+def test_record_a_trace(tmp_path_factory):
+    """`benchmarks/gpu.sh` keeps this file, to be replayed on machines without a GPU."""
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(8 * 36, 4)).to(CUDA)
+    profile = benchsuite.profile(model, train_step(model, x(2, 3, 8, 8)), steps=1, operators=True)
+    assert all(layer["operators"] for layer in indexed(profile)["layers"][1:])
+    Path(tmp_path_factory.getbasetemp(), "cuda-trace.json").write_text(json.dumps(asdict(profile._timeline)))
