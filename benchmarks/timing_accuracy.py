@@ -44,7 +44,8 @@ def pair_of_processes(server, spec, rounds):
         subprocess.Popen([sys.executable, "-c", BARE, spec.device], **pipes) as script,
         server.worker(Path(os.devnull), time.monotonic() + 600) as worker,
     ):
-        built = worker.ask("build", spec=asdict(spec), device=spec.device, file=None, copy=None)
+        worker.ask("open", spec=asdict(spec), device=spec.device)
+        built = worker.ask("build", file=None, copy=None)
 
         def bare():
             print(file=script.stdin, flush=True)

@@ -73,7 +73,7 @@ class Shell:
 
 def finish(process, expect=0):
     try:
-        out, err = process.communicate(timeout=400)
+        out, err = process.communicate(timeout=240)
     finally:
         process.kill()
     assert "Traceback" not in out + err, out + err

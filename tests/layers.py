@@ -100,6 +100,7 @@ def torch_state():
         torch.autograd._engine_run_backward,
         torch.autograd.profiler.record_function.__enter__,
         torch.autograd.profiler.record_function.__exit__,
+        torch.utils.checkpoint._CheckpointFrame.__init__,
         torch._C._len_torch_dispatch_stack(),
         torch._C._autograd._top_saved_tensors_default_hooks(True),
         torch.autograd._profiler_enabled(),

@@ -126,3 +126,23 @@ def returns_no_inputs(batch_size):
 
 def plain(batch_size):
     return nn.Sequential(nn.Linear(4, 4)), (torch.ones(batch_size, 4),)
+
+
+def ignores_what_it_is_told(batch_size):
+    return nn.Linear(4, 4).bfloat16(), torch.ones(32, 4).bfloat16()
+
+
+def is_unfinished(batch_size):
+    raise NotImplementedError
+
+
+@toy
+def leaves_a_daemon():
+    daemon = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"], start_new_session=True)
+    (HERE / "daemon").write_text(str(daemon.pid))
+    ctypes.string_at(0)
+
+
+@toy
+def stalls_under_the_profiler():
+    time.sleep(600 * torch.autograd._profiler_enabled())

@@ -41,6 +41,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
     except ModuleNotFoundError as error:
         return _fail(f"{error.name} is not installed. Run `pip install -r requirements.txt`, or `make run`.", 1)
+    except RuntimeError as error:
+        if "home directory" not in str(error):  # pathlib's answer to ~nobody.
+            raise
+        return _fail("A path starts with ~ and a name that is no user's.", UsageError.exit_status)
     except KeyboardInterrupt:
         return _fail("interrupted", INTERRUPTED)
 

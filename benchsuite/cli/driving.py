@@ -76,5 +76,5 @@ def drive_and_report(
     elif results and results[0].status == "cancelled" and not folder.plan.slurm:
         print("The run was cancelled.", file=sys.stderr)
     if json_file:
-        store.write(json_file, list(results.values()))
+        store.export(json_file, results.values())
     return exit_status(folder, results)

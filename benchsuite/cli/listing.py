@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchsuite.report.tables import table
-from benchsuite.results.atomic import write_atomically
+from benchsuite.results.atomic import write_output
 from benchsuite.results.units import scaled
 from benchsuite.zoo import registry
 from benchsuite.zoo.assets import Asset
@@ -26,4 +26,4 @@ def list_models(names: Sequence[str], json_file: Path | None) -> None:
         rows.append([name, about.domain, about.library, scaled(about.parameters), ",".join(about.tests), *assets])
     print(table(["Model", "Domain", "Library", "Parameters", "Tests", "Weights", "Data"], rows))
     if json_file:
-        write_atomically(json_file, json.dumps(records, indent=2).encode() + b"\n")
+        write_output(json_file, json.dumps(records, indent=2).encode() + b"\n")

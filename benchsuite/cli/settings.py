@@ -22,7 +22,7 @@ _KEYWORDS = ("auto", "pretrained", "random", "standard", "synthetic")
 
 
 def site_settings() -> Settings:
-    return read_settings(SITE_FILE) if SITE_FILE.exists() else {}
+    return read_settings(SITE_FILE, site=True) if SITE_FILE.exists() else {}
 
 
 def merged(*layers: Settings) -> Settings:
@@ -59,7 +59,8 @@ def json_destination(name: str | None) -> Path | None:
     return path
 
 
-def read_settings(path: Path) -> Settings:
+def read_settings(path: Path, *, site: bool = False) -> Settings:
+    """A [slurm] table groups keys. In a sweep file it also means --slurm; a site's only gives defaults."""
     if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
         raise UsageError(f"{path} is not a settings file: there is no such file, or it is over 1 MiB.")
     try:
@@ -67,8 +68,9 @@ def read_settings(path: Path) -> Settings:
     except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not TOML in UTF-8: {error}") from None
     pairs = list(table.items())
-    if isinstance(table.get("slurm"), dict):  # A [slurm] table only groups keys.
-        pairs = [*(pair for pair in pairs if pair[0] != "slurm"), *table["slurm"].items()]
+    if isinstance(table.get("slurm"), dict):
+        grouped = table["slurm"] if site else {"slurm": True} | table["slurm"]
+        pairs = [*(pair for pair in pairs if pair[0] != "slurm"), *grouped.items()]
 
     actions = {
         flag[2:].replace("-", "_"): action

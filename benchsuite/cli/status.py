@@ -25,7 +25,7 @@ def main(arguments: Sequence[str]) -> int:
     elif standing.states:
         print("It is still going." if standing.live else f"It has stopped. {command_for('resume', folder)} goes on.")
     if json_file:
-        store.write(json_file, list(results.values()))
+        store.export(json_file, results.values())
     if standing.live:
         return int(bool(standing.trouble) or any(result.failed for result in results.values()))
     return exit_status(folder, results)

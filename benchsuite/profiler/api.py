@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from statistics import median
+from statistics import fmean, median
 from typing import Self
 
 import torch
@@ -14,11 +14,13 @@ from benchsuite.profiler.devices import wall_ms
 from benchsuite.profiler.limits import limits_of
 from benchsuite.profiler.passes import measure_memory, trace_operators
 from benchsuite.profiler.roofline import add_roofline
-from benchsuite.profiler.tally import NS_PER_MS
 from benchsuite.profiler.timing import TimePass
 from benchsuite.profiler.tree import Tree
 from benchsuite.profiler.view import Profile
 from benchsuite.results.profile import ProfileRecord
+
+# Steps whose standard deviation is over this share of their mean probably do different work.
+UNEVEN_STEPS = 0.5
 
 
 def profile(
@@ -49,14 +51,18 @@ def profile(
     counts = count(tree, step)
     columns, peak_bytes = measure_memory(tree, step, where)
     timing = TimePass(tree, where)
-    clean_ms, profiled_ms = [], []
-    for _ in range(steps):
-        clean_ms.append(wall_ms(step, where))
-        profiled_ms.append(_timed_step_ms(timing, step))
+    # Consecutive steps, so that work which comes every other step is neither always nor never seen. Clean ones lie on
+    # both sides, which cancels a steady drift.
+    clean_ms = [wall_ms(step, where) for _ in range(steps // 2)]
+    with timing.tracker.attached():
+        profiled_ms = [_timed_step_ms(timing, step, where) for _ in range(steps)]
+    clean_ms += [wall_ms(step, where) for _ in range(steps - steps // 2)]
 
     record = timing.record(columns | counts.columns(len(tree)))
     record.clean_step_ms = median(clean_ms)
-    record.slowdown = median(profiled_ms) / record.clean_step_ms
+    record.slowdown = fmean(profiled_ms) / fmean(clean_ms)
+    if record.step_sd_ms and record.step_sd_ms > UNEVEN_STEPS * record.step_ms:
+        record.notes.append("The steps differ widely. FLOPs and memory are of single steps, and may not be typical.")
     record.peak_bytes = peak_bytes
     record.uncounted = sorted(set().union(*counts.uncounted.values()))
     _compare_with_limits(record, counts, where)
@@ -69,14 +75,14 @@ def profile(
     return Profile(record, timeline)
 
 
-def _timed_step_ms(timing: TimePass, step: Callable[[], object]) -> float:
-    with timing.tracker.attached():
-        timing.begin()
-        try:
-            step()
-            return timing.end() / NS_PER_MS
-        finally:
-            timing.abandon()
+def _timed_step_ms(timing: TimePass, step: Callable[[], object], device: torch.device) -> float:
+    timing.begin()
+    try:
+        elapsed_ms = wall_ms(step, device)
+        timing.end()
+    finally:
+        timing.abandon()
+    return elapsed_ms
 
 
 def _compare_with_limits(record: ProfileRecord, counts: Counts, device: torch.device) -> None:
@@ -106,6 +112,7 @@ class Profiler:
             raise RuntimeError("this Profiler is already running")
         tree = Tree(self._model)
         self._timing = TimePass(tree, tree.device() if self._device is None else torch.device(self._device))
+        self._timing.tracker.open_ended = True
         self._profile = None
         with ExitStack() as attachments:
             attachments.enter_context(self._timing.tracker.attached())
@@ -118,6 +125,7 @@ class Profiler:
         """End one step and begin the next. Without it, the whole block is one step."""
         if self._attachments is None or self._timing is None:
             raise RuntimeError("step() belongs inside the Profiler's with block")
+        self._timing.tracker.open_ended = False
         self._timing.end()
         self._timing.begin()
 

@@ -1,7 +1,9 @@
 """The counting pass: FLOPs, bytes moved and shapes, from one step under a dispatch mode."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from threading import get_ident
 from time import perf_counter_ns
@@ -22,6 +24,8 @@ from benchsuite.profiler.tree import Tree
 MAX_SHAPES = 16
 # These read only the elements that they return.
 _GATHERS = {"aten::embedding", "aten::index", "aten::index_select", "aten::gather", "aten::take"}
+# These touch only as much of their first argument as the others describe.
+_SCATTERS = re.compile(r"aten::_?(index_(copy|put|put_impl|add|fill|reduce)|scatter(_add|_reduce)?|put)_")
 # These do not read their first argument.
 _OVERWRITERS = {"aten::copy_", "aten::fill_", "aten::zero_", "aten::bernoulli_", "aten::normal_", "aten::uniform_"}
 
@@ -48,6 +52,11 @@ def _moved_bytes(operator: Any, name: str, inputs: list[Tensor], output: Any) ->
     written = sum(map(_size_bytes, _tensors_in(output)))
     if name in _GATHERS:
         return 2 * written
+    if name.startswith("aten::_embedding_bag") and "backward" not in name:
+        table, indices = inputs[:2]
+        return written + indices.numel() * table.shape[-1] * table.element_size()
+    if _SCATTERS.fullmatch(name):
+        return 2 * sum(map(_size_bytes, inputs[1:]))
     if name in _OVERWRITERS or name.endswith("_like") or name.startswith("aten::new_"):
         inputs = inputs[1:]
     return written + sum(map(_size_bytes, inputs))
@@ -122,18 +131,21 @@ class _Counter(torch_private.DispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch_private.FakeTensor in types:  # A library is working out shapes: nothing is computed.
+            return operator(*args, **kwargs)
         if any(kind not in (Tensor, nn.Parameter) for kind in types):
             return NotImplemented  # The subclass turns this into plain operators, which come back here.
         name = torch_private.operator_name(operator)
         inputs = _tensors_in((args, kwargs))
         formula = FORMULAS.get(name)
         if not formula and torch_private.is_composite(operator) and not any(t.is_nested for t in inputs):
-            with self:
+            with self, torch_private.caller_s_autocast():
                 return torch_private.run_composite(operator, args, kwargs)
 
-        started_ns = perf_counter_ns()
-        output = operator(*args, **kwargs)
-        elapsed_ns = perf_counter_ns() - started_ns
+        with torch_private.caller_s_autocast() if formula else nullcontext():
+            started_ns = perf_counter_ns()
+            output = operator(*args, **kwargs)
+            elapsed_ns = perf_counter_ns() - started_ns
         counts, slot = self._tracker.counts, self._slot()
         work = counts.work[slot]
         work.operators += 1

@@ -6,14 +6,18 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from benchsuite.profiler.torch_private import hidden_from_dynamo
+from benchsuite.profiler.torch_private import hidden_from_dynamo, sparse_values
 from benchsuite.profiler.tracker import Tracker
+
+
+def _values_of(tensor: torch.Tensor) -> torch.Tensor:
+    return sparse_values(tensor) if tensor.is_sparse else tensor.values()
 
 
 class SavedTensors(torch.autograd.graph.saved_tensors_hooks):
     """One pair of hooks around the whole step; a pair around each module would switch checkpointing off.
 
-    A storage counts once and in full, for the first layer that saves it. Weights and buffers are kept anyway.
+    A storage counts once, for the first layer that saves it. Weights and buffers are kept anyway.
     """
 
     def __init__(self, tracker: Tracker) -> None:
@@ -26,13 +30,18 @@ class SavedTensors(torch.autograd.graph.saved_tensors_hooks):
             self._new_bytes(tensor)
 
     def _new_bytes(self, tensor: torch.Tensor) -> int:
-        if tensor.layout != torch.strided or torch.nn.parameter.is_lazy(tensor):
+        if torch.nn.parameter.is_lazy(tensor):
             return 0
+        if tensor.layout != torch.strided:
+            return 0 if tensor.is_mkldnn else self._new_bytes(_values_of(tensor.detach()))
         storage = tensor.untyped_storage()
         if id(storage) in self._seen:
             return 0
         self._seen[id(storage)] = storage
-        return storage.nbytes()
+        if tensor.requires_grad or tensor.is_nested:
+            return storage.nbytes()
+        # A batch that is a slice of the whole dataset does not keep the rest alive.
+        return min(storage.nbytes(), tensor.numel() * tensor.element_size())
 
     @hidden_from_dynamo(callees=True)
     def _pack(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -23,7 +23,9 @@ class TimePass:
     def __init__(self, tree: Tree, device: torch.device) -> None:
         self._tree, self._device = tree, device
         self._synchronize = synchronizer(device)
-        self._traces_kernels = device.type == "cuda" and not torch_private.tracer_is_busy()
+        self._traces_kernels = (
+            device.type == "cuda" and len(tree.accelerators) < 2 and not torch_private.tracer_is_busy()
+        )
         self.tracker = MarkingTracker(tree) if self._traces_kernels else Tracker(tree)
         self._on_host = Tally(self.tracker.places, len(tree))
         self._on_device = Tally(self.tracker.places, len(tree))
@@ -42,8 +44,7 @@ class TimePass:
             self._trace = self._tracing.enter_context(torch_private.traced(self._device))
         self.tracker.begin_step()
 
-    def end(self) -> int:
-        """Returns the step's nanoseconds."""
+    def end(self) -> None:
         self._synchronize()
         spent_ns = self.tracker.end_step()
         self._on_host.add(spent_ns)
@@ -52,7 +53,6 @@ class TimePass:
             self._tracing.close()
             self._on_device.add(*device_time(self._trace, len(spent_ns)))
             self._saw_kernels |= bool(self._trace.kernels)
-        return sum(spent_ns)
 
     def abandon(self) -> None:
         """Drop the step that was begun, if any."""
@@ -67,7 +67,7 @@ class TimePass:
         on_host = self._device.type == "cpu"
         tally = self._on_host if on_host else self._on_device if self._saw_kernels else None
         calls = column(self.tracker.places, self._calls, len(self._tree), FORWARD, own=True)
-        columns = others | self._tree.columns()
+        columns = (others if any(calls) else {}) | self._tree.columns()
         columns["calls"] = [n // self.steps if n % self.steps == 0 else n / self.steps for n in calls]
         if any(calls) and not on_host:
             columns |= self._on_host.columns(backward=backward, host=True)

@@ -4,19 +4,22 @@ import ctypes
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch._C._profiler import _RecordFunctionFast
+from torch._subclasses import FakeTensor
+from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
+from torch.utils.hooks import RemovableHandle
 
 from benchsuite.profiler.events import MARKER_PREFIX, Allocation, Kernel, Launch, Mark, OperatorCall, Trace
 from benchsuite.results.profile import Opaque
 
-__all__ = ["DispatchMode"]
+__all__ = ["DispatchMode", "FakeTensor"]
 
 _C: Any = torch._C
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -26,6 +29,7 @@ _LOG_ERRORS_ONLY = 2
 # The number that this thread's next autograd node will get.
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 AccumulateGrad: type = _C._functions.AccumulateGrad
+ReentrantCheckpoint: type = checkpoint.CheckpointFunction._backward_cls
 
 
 def hidden_from_dynamo(*, callees: bool) -> Callable[[_F], _F]:
@@ -74,6 +78,8 @@ class Seam:
 MODULE_CALL = Seam(nn.Module, "_compiled_call_impl", default=nn.Module._call_impl)
 # Both torch.autograd.backward and torch.autograd.grad end here.
 RUN_BACKWARD = Seam(torch.autograd, "_engine_run_backward")
+# Takes the function with which a non-reentrant checkpoint will run forward again.
+NEW_CHECKPOINT = Seam(checkpoint._CheckpointFrame, "__init__")
 # Every optimizer puts its step and its zero_grad inside a named range. Its hooks would make a compiled step recompile.
 ENTER_RANGE = Seam(torch.autograd.profiler.record_function, "__enter__")
 LEAVE_RANGE = Seam(torch.autograd.profiler.record_function, "__exit__")
@@ -152,9 +158,45 @@ def creates_graph(arguments: tuple[Any, ...]) -> bool:
     return bool(arguments[2])
 
 
+def call_after_graph(root: Any, callback: Function) -> RemovableHandle:
+    """Once the last node has run, and before the callbacks that later nodes queue."""
+
+    @hidden_from_dynamo(callees=True)
+    def queue(_gradients: Any) -> None:
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+    handle: RemovableHandle = root.register_prehook(queue)
+    return handle
+
+
 def needed_gradients() -> list[bool]:
-    """For each input of the autograd node that is running, whether it wants a gradient."""
-    return [node is not None for node, _ in _C._current_autograd_node().next_functions]
+    """For each input of the autograd node that is running, whether this backward pass wants its gradient."""
+
+    def is_needed(node: Any) -> bool:
+        try:
+            return node is not None and bool(_C._will_engine_execute_node(node))
+        except RuntimeError:  # How it answers for a leaf that autograd.grad was asked for.
+            return True
+
+    return [is_needed(node) for node, _ in _C._current_autograd_node().next_functions]
+
+
+@contextmanager
+def caller_s_autocast() -> Iterator[None]:
+    """A dispatch mode runs with autocast off, but the operators inside a fused or composite one rely on it."""
+    with torch.overrides.enable_reentrant_dispatch():
+        excluded = _C._dispatch_tls_local_exclude_set()
+    with ExitStack() as stack:
+        for name in ("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastMPS"):
+            key = getattr(_C.DispatchKey, name)
+            if not excluded.has(key):
+                stack.enter_context(_C._SetExcludeDispatchKeyGuard(key, False))
+        yield
+
+
+def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Without coalescing them, as `values()` would demand."""
+    return tensor._values()
 
 
 def operator_name(operator: Any) -> str:

@@ -15,7 +15,13 @@ from torch.utils.hooks import RemovableHandle
 from benchsuite.profiler import torch_private
 from benchsuite.profiler.authorship import Authorship
 from benchsuite.profiler.places import LOSS, OPTIMIZER, OTHER_MODEL, PROFILER, UNATTRIBUTED, Phase, Place
-from benchsuite.profiler.torch_private import AccumulateGrad, Function, hidden_from_dynamo, next_node_number
+from benchsuite.profiler.torch_private import (
+    AccumulateGrad,
+    Function,
+    ReentrantCheckpoint,
+    hidden_from_dynamo,
+    next_node_number,
+)
 from benchsuite.profiler.tree import Tree
 
 TOP = 0  # The slot in which a step starts.
@@ -31,6 +37,8 @@ class Tracker:
         self.calls: list[int] = []
         self.saw_backward = False
         self.creating_graph = False
+        # In a loop that does not mark its steps, each backward pass has to count as a round.
+        self.open_ended = False
         self._slots: dict[Place, int] = {}
         self._callees: list[dict[int, int]] = []
         self._node_hooks: dict[int, Callable[[Any], None]] = {}
@@ -91,6 +99,7 @@ class Tracker:
             stack.enter_context(torch_private.RUN_BACKWARD.wrapped(self._wrap_backward))
             stack.enter_context(torch_private.ENTER_RANGE.wrapped(partial(self._wrap_range, self._enter_optimizer)))
             stack.enter_context(torch_private.LEAVE_RANGE.wrapped(partial(self._wrap_range, self._leave_optimizer)))
+            stack.enter_context(torch_private.NEW_CHECKPOINT.wrapped(self._wrap_checkpoint))
             for layer in self.tree.opaque:
                 module = self.tree.modules[layer]
                 if torch_private.compiled_in_place(module):
@@ -141,7 +150,7 @@ class Tracker:
                 return None
             self._mark_compiled(layer)
         if phase == "backward":
-            # Whichever node needs a checkpoint's results first sets off the recomputation: it is not the caller.
+            # Another library's checkpoint: the node that set off the recomputation is not the caller.
             chain = ()
         callee_phase: Phase = "forward" if phase == "forward" else "recompute"
         slot = self.slot_of(Place(layer, callee_phase, tree.extend(chain, layer)))
@@ -191,7 +200,11 @@ class Tracker:
         seen = {root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots} - {None}
         pending: list[Any] = list(seen)
         seen.add(None)
-        handles = []
+        # What follows the last node, such as the wait for other ranks' gradients, is not that node's work.
+        afterwards = self._switcher(
+            self.places[outer] if self.places[outer].layer >= 0 else Place(UNATTRIBUTED, "backward", ())
+        )
+        handles = [torch_private.call_after_graph(root, afterwards) for root in pending]
         hooks, slot_of = self._node_hooks, self._authorship.slot_of
         while pending:
             node = pending.pop()
@@ -199,7 +212,11 @@ class Tracker:
                 handles.append(node.register_prehook(self._owner_hook(node.variable)))  # type: ignore[attr-defined]
                 continue
             maker = slot_of(torch_private.node_number(node)) or TOP
-            handles.append(node.register_prehook(hooks.get(maker) or self._node_hook(maker)))
+            if type(node) is ReentrantCheckpoint:  # It runs forward again, and then a backward pass of its own.
+                hook = self._switcher(self.places[maker]._replace(phase="recompute"))
+            else:
+                hook = hooks.get(maker) or self._node_hook(maker)
+            handles.append(node.register_prehook(hook))
             for following, _ in node.next_functions:
                 if following not in seen:
                     seen.add(following)
@@ -213,7 +230,7 @@ class Tracker:
         self.switch(self._profiler)
         while handles:
             handles.pop().remove()
-        if self.places[then].phase == "forward":
+        if self.open_ended and self.places[then].phase == "forward":
             self._authorship.end_round(self._node_number)
         self.switch(then)
 
@@ -235,11 +252,31 @@ class Tracker:
         slot, switch = self.slot_of(place), self.switch
 
         @hidden_from_dynamo(callees=True)
-        def hook(_gradients: Any) -> None:
+        def hook(_gradients: Any = None) -> None:
             if get_ident() == self._thread:
                 switch(slot)
 
         return hook
+
+    def _wrap_checkpoint(self, run: Function) -> Function:
+        """Whichever node first needs a checkpoint's results sets off the recomputation, but it is the caller's work."""
+
+        @hidden_from_dynamo(callees=True)
+        def initialise(checkpoint: Any, recompute: Function, /, *args: Any) -> Any:
+            if get_ident() == self._thread:
+                recompute = partial(self._run_in, self.places[self.slot]._replace(phase="recompute"), recompute)
+            return run(checkpoint, recompute, *args)
+
+        return initialise
+
+    @hidden_from_dynamo(callees=False)
+    def _run_in(self, place: Place, function: Function, /, *args: Any) -> Any:
+        outer = self.slot
+        self.switch(self.slot_of(place))
+        try:
+            return function(*args)
+        finally:
+            self.switch(outer)
 
     def _wrap_range(self, on_optimizer: Callable[[], None], run: Function) -> Function:
         @hidden_from_dynamo(callees=True)

@@ -82,10 +82,14 @@ class Tree:
         """A parameter's id, to the first layer that holds it."""
         return {id(p): layer for layer in reversed(range(len(self))) for p in self._parameters[layer]}
 
-    def device(self) -> torch.device:
-        """Where the model runs: the first accelerator that holds a parameter, or a buffer if it has no parameters."""
+    @cached_property
+    def accelerators(self) -> list[torch.device]:
+        """Those that hold a parameter, or a buffer if there are no parameters."""
         tensors = [p for parameters in self._parameters for p in parameters] or self.modules[0].buffers()
-        return next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+        return list(dict.fromkeys(tensor.device for tensor in tensors if not tensor.is_cpu))
+
+    def device(self) -> torch.device:
+        return next(iter(self.accelerators), torch.device("cpu"))
 
     def columns(self) -> Columns:
         sizes = [{id(p): 0 if nn.parameter.is_lazy(p) else p.numel() for p in own} for own in self._parameters]

@@ -21,3 +21,11 @@ def write_atomically(path: Path, content: bytes, *, replace: bool = True) -> Non
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def write_output(path: Path, content: bytes) -> None:
+    """To a place that a user named, which may be a link, a pipe or /dev/stdout."""
+    if path.exists() and not path.is_file():
+        path.write_bytes(content)
+    else:
+        write_atomically(path.resolve(), content)

@@ -112,5 +112,8 @@ class Result:
 
     @property
     def failed(self) -> bool:
-        """A setting that the machine or the model lacks is no failure."""
-        return self.status not in ("ok", "unsupported")
+        """What a machine or model lacks is no failure, unless it is the GPU that a Slurm job was given."""
+        if self.status != "unsupported":
+            return self.status != "ok"
+        machine = self.machine
+        return bool(machine and machine.slurm and self.spec.device_type == "cuda" and not machine.device_name)

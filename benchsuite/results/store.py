@@ -1,6 +1,7 @@
 """Results as files: one JSON file per run."""
 
 import secrets
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import msgspec
 
 from benchsuite import __version__
 from benchsuite.errors import UsageError
-from benchsuite.results.atomic import write_atomically
+from benchsuite.results.atomic import write_atomically, write_output
 from benchsuite.results.result import SCHEMA_VERSION, Result, Status
 from benchsuite.results.spec import RunSpec
 
@@ -38,8 +39,12 @@ def new_result(spec: RunSpec, status: Status, error: str | None = None) -> Resul
     )
 
 
-def write(path: Path, value: Result | list[Any], *, replace: bool = True) -> None:
-    write_atomically(path, msgspec.json.encode(value) + b"\n", replace=replace)
+def write(path: Path, result: Result, *, replace: bool = True) -> None:
+    write_atomically(path, msgspec.json.encode(result) + b"\n", replace=replace)
+
+
+def export(path: Path, results: Iterable[Result]) -> None:
+    write_output(path, msgspec.json.encode(list(results)) + b"\n")
 
 
 def read(path: Path) -> list[Result]:

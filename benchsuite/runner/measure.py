@@ -1,5 +1,6 @@
 """One run: clean timing in several processes, one after another, and then the profile."""
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -33,6 +34,8 @@ class Setting:
     model_file: str | None = None
     model_copy: str | None = None
     git_commit: str | None = None
+    # When its Slurm job is about to be killed, on the monotonic clock.
+    ends_by: float = math.inf
 
 
 def measure(spec: RunSpec, setting: Setting, pool: Pool, progress: Callable[[str], None] = lambda _: None) -> Result:
@@ -44,7 +47,7 @@ def measure(spec: RunSpec, setting: Setting, pool: Pool, progress: Callable[[str
     except RunError as error:
         run.fail(error)
     except TimeoutError:
-        run.fail(RunError("timeout", f"not done within {spec.timeout_s:g} s, while {run.activity}"))
+        run.fail(RunError("timeout", f"not done within {run.limit}, while {run.activity}"))
     with suppress(OSError):
         if not run.result.failed and setting.log.stat().st_size == 0:
             setting.log.unlink()
@@ -58,6 +61,7 @@ class _Run:
         self.result = new_result(spec, "ok")
         self.warnings: list[str] = []
         self.activity = ""
+        self.limit = f"{spec.timeout_s:g} s"
         self._spec, self._setting, self._progress = spec, setting, progress
         self._watch = Watch()
 
@@ -80,6 +84,8 @@ class _Run:
         server = pool.server(spec.env)
         self._learn(**server.preload(None if setting.model_file else spec.model, setting.log, self._describe_host))
         deadline = time.monotonic() + spec.timeout_s
+        if setting.ends_by < deadline:
+            deadline, self.limit = setting.ends_by, "the Slurm job's time limit (--time)"
         processes = []
         for number in range(1, spec.processes + 1):
             with server.worker(setting.log, deadline) as worker:
@@ -92,13 +98,8 @@ class _Run:
     def _time(self, worker: Worker, process: str) -> Message:
         spec, setting = self._spec, self._setting
         self._now(f"building in {process}")
-        built = worker.ask(
-            "build",
-            spec=asdict(spec),
-            device=setting.device or spec.device,
-            file=setting.model_file,
-            copy=setting.model_copy,
-        )
+        self._learn(**worker.ask("open", spec=asdict(spec), device=setting.device or spec.device))
+        built = worker.ask("build", file=setting.model_file, copy=setting.model_copy)
         machine = self._learn(**built["machine"])
         self.result = replace(self.result, **built["used"])
         self.warnings += built["warnings"]
@@ -135,7 +136,7 @@ class _Run:
                 "profile", steps=min(steps, spec.steps or steps), trace_file=str(trace) if with_trace else None
             )
         except (RunError, TimeoutError) as error:
-            cause = str(error) or f"the run's {spec.timeout_s:g} s were over"
+            cause = str(error) or f"not done within {self.limit}"
             self.warnings.append(f"There is no profile: {cause} (log: {self._setting.log})")
         else:
             profile = msgspec.convert(reply["profile"], ProfileRecord)

@@ -35,7 +35,7 @@ def serve(descriptor: int) -> NoReturn:
     """Answers requests until the controller closes its end or dies, and then leaves no worker behind."""
     connection = Connection(descriptor)
     os.set_inheritable(descriptor, False)
-    _prctl(PR_SET_CHILD_SUBREAPER, 1)  # What a worker starts stays in this tree, where the controller finds it.
+    _prctl(PR_SET_CHILD_SUBREAPER, 1)  # What a worker starts becomes this process's child when the worker dies.
     workers: set[int] = set()
     try:
         with suppress(EOFError, BrokenPipeError):
@@ -49,12 +49,15 @@ def serve(descriptor: int) -> NoReturn:
                     send(connection, pid=pid)
                 else:
                     workers.remove(request["pid"])
-                    send(connection, exit_code=_reap(request["pid"]))
+                    exit_code = _reap(request["pid"])
+                    _reap_orphans(workers)
+                    send(connection, exit_code=exit_code)
     except BaseException:
         traceback.print_exc()
     finally:
         for pid in workers:
             _reap(pid)
+        _reap_orphans(set())
         os._exit(0)
 
 
@@ -118,3 +121,17 @@ def _reap(pid: int) -> int:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, signal.SIGKILL)
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def _reap_orphans(workers: set[int]) -> None:
+    """Those that left their worker's process group. Killing one may hand over its own children."""
+    while orphans := _children() - workers:
+        for pid in orphans:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+
+
+def _children() -> set[int]:
+    with suppress(OSError):
+        return set(map(int, Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()))
+    return set()

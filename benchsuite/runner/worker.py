@@ -2,6 +2,7 @@
 
 import errno
 import faulthandler
+import gc
 import os
 import signal
 import traceback
@@ -45,12 +46,15 @@ def work(connection: Connection) -> None:
                 if status != "unsupported":
                     with suppress(OSError):
                         traceback.print_exc()
-                reply = {"status": status, "error": str(error) if status == "unsupported" else one_line(error)}
+                reply = {
+                    "status": status,
+                    "error": one_line(error).removeprefix("NotImplementedError: " if status == "unsupported" else ""),
+                }
             send(connection, **reply)
 
 
 def _status_of(error: BaseException, action: str) -> Status:
-    if isinstance(error, NotImplementedError) and action == "build":
+    if isinstance(error, NotImplementedError) and action in ("open", "build"):
         return "unsupported"
     if (
         isinstance(error, MemoryError | torch.OutOfMemoryError)
@@ -63,6 +67,13 @@ def _status_of(error: BaseException, action: str) -> Status:
 
 def _cpu_seconds() -> float:
     return sum(os.times()[:4])
+
+
+def _tensor_bytes() -> int:
+    """In this process's own tensors. The server's objects are frozen, and so are not listed."""
+    tensors = (item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter))
+    storages = [tensor.untyped_storage() for tensor in tensors if tensor.is_cpu and tensor.layout == torch.strided]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages if not storage.filename}.values())
 
 
 def _identity(device: torch.device) -> Message:
@@ -78,27 +89,33 @@ class Session:
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
         return {"gpus": [_identity(torch.device("cuda", index)) for index in range(count)]}
 
-    def build(self, spec: dict[str, Any], device: str, file: str | None, copy: str | None) -> Message:
-        """`device` is the spec's, made definite. `file` is a user's model, and `copy` its snapshot."""
+    def open(self, spec: dict[str, Any], device: str) -> Message:
+        """Set the process up. `device` is the spec's, made definite."""
         self.spec = run = RunSpec(**spec)
-        where = torch.device(device)
+        self.device = where = torch.device(device)
         check_device(where)
-        if where.index is not None and where.type != "cpu":
+        if where.index is not None:
             torch.accelerator.set_device_index(where)
-        identity = _identity(where)
         if run.threads:
             torch.set_num_threads(run.threads)
         set_switches(run.precision)
+        return _identity(where)
+
+    def build(self, file: str | None, copy: str | None) -> Message:
+        """`file` is a user's model, and `copy` its snapshot."""
+        run = self.spec
         torch.manual_seed(run.seed)
         if file:
             model_class = load_user_model(Path(file), run.model.rpartition(":")[2], Path(copy) if copy else None)
         else:
             model_class = load_model_by_name(run.model)
 
-        self.baseline_bytes = resident.settle()
+        size_bytes = resident.settle()
+        # A user's file may build its module as it is imported, and that is no import.
+        self.baseline_bytes = size_bytes and size_bytes - _tensor_bytes()
         started = perf_counter()
-        options = Options(**{name: spec[name] for name in Options.__dataclass_fields__})
-        self.model = model = model_class(run.test, device, run.batch_size, options)
+        options = Options(**{name: getattr(run, name) for name in Options.__dataclass_fields__})
+        self.model = model = model_class(run.test, str(self.device), run.batch_size, options)
         build_ms = 1000 * (perf_counter() - started)
         resident.settle()
 
@@ -111,7 +128,7 @@ class Session:
         return {
             "build_ms": build_ms,
             "used": used | {"workload_version": model.metadata.workload_version},
-            "machine": identity | threads | {"switches": read_switches()},
+            "machine": threads | {"switches": read_switches()},
             "warnings": model.warnings,
         }
 

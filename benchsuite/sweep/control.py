@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from benchsuite.errors import UsageError
 from benchsuite.results.store import new_result
 from benchsuite.sweep.entry import Observer, close_unfinished
 from benchsuite.sweep.folder import Busy, SweepFolder
@@ -35,36 +36,49 @@ def drive(
     """Start a sweep or resume it: run each entry that has no result. `checked` are a new sweep's Slurm requests."""
     with folder.driven(LOCK_WAIT_S):
         folder.cancel_request.unlink(missing_ok=True)
-        if redo_failed:
-            for index, result in folder.results().items():
-                if result.failed:
-                    folder.set_aside(index)
-        reported = folder.finished()
-        observer.begun(folder.unfinished())
+        redo = _to_redo(folder, failed=redo_failed)
+        reported = folder.finished() - redo
+        observer.begun(sorted({*folder.unfinished(), *redo}))
         if folder.plan.slurm:
-            _submit_missing(folder, observer, checked)
+            _submit_missing(folder, observer, redo, checked)
             if wait:
                 monitor.watch(folder, observer, reported)
         else:
+            for index in redo:
+                folder.set_aside(index)
             run_locally(folder, observer)
         if folder.cancel_request.exists():
             _cancel_now(folder)
 
 
-def _submit_missing(folder: SweepFolder, observer: Observer, checked: Sequence[Request] | None) -> None:
+def _to_redo(folder: SweepFolder, *, failed: bool) -> set[int]:
+    """A damaged result is none."""
+    redo = set()
+    for index in folder.finished():
+        try:
+            if folder.result(index).failed and failed:
+                redo.add(index)
+        except UsageError:
+            redo.add(index)
+    return redo
+
+
+def _submit_missing(folder: SweepFolder, observer: Observer, redo: set[int], checked: Sequence[Request] | None) -> None:
+    """The results in `redo` stand until their new jobs are submitted, in case Slurm refuses those."""
     from benchsuite.sweep.slurm import submit  # submitit is slow to import, and only this needs it.
 
     plan = folder.plan
     assert plan.slurm is not None
-    for index in folder.unfinished():
+    wanted = sorted({*folder.unfinished(), *redo})
+    for index in wanted:
         if cause := plan.entries[index].unsupported:
             folder.store(index, new_result(plan.entries[index].spec, "unsupported", cause))
-    if checked is None and folder.unfinished():
+    if checked is None and wanted:
         jobs = monitor.Monitor(folder)
         jobs.look()
         jobs.wait_while("COMPLETING")  # A job that is being killed looks active, but will store no result.
-        active = jobs.active()
-        missing = [index for index in folder.unfinished() if index not in active]
+        going_on = jobs.active().keys() | folder.finished()
+        missing = [index for index in wanted if index in redo or index not in going_on]
         checked = requests.requests_for(plan, missing, requests.partition_nodes(plan.slurm))
         submit.check(checked, folder.path)
     if checked:
@@ -92,6 +106,8 @@ def standing(folder: SweepFolder) -> Standing:
     except SlurmError as error:
         return Standing(dict.fromkeys(folder.unfinished(), "unknown"), True, f"Slurm does not answer: {error}")
     states = dict.fromkeys(folder.unfinished(), "to come" if driven else "no result")
+    if driven and not jobs:
+        states |= {index: "running" for index in states if folder.start_note_path(index).exists()}
     active = {index: job for index, job in jobs.active().items() if index in states} if jobs else {}
     for index, job in active.items():
         reason = f" ({job.reason})" if job.state == "PENDING" and job.reason != "None" else ""

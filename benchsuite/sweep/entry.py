@@ -1,5 +1,6 @@
 """Runs one entry of a plan. Both executors come here, so a run is the same wherever it takes place."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
@@ -11,6 +12,7 @@ from benchsuite.runner.measure import Setting, measure
 from benchsuite.runner.pool import Pool
 from benchsuite.sweep.folder import SweepFolder
 from benchsuite.sweep.plan import installed_torch
+from benchsuite.zoo.assets import PACKAGE
 
 
 class Observer(Protocol):
@@ -33,6 +35,7 @@ def run_entry(
     *,
     device: str | None = None,
     threads: int | None = None,
+    ends_by: float = math.inf,
 ) -> Result:
     """`device` makes the entry's device definite, and `threads` stands in if the entry names no number."""
     plan = folder.plan
@@ -40,9 +43,11 @@ def run_entry(
     spec = replace(entry.spec, threads=entry.spec.threads or threads)
     if entry.unsupported:
         return new_result(spec, "unsupported", entry.unsupported)
+    # A job runs the snapshot. A local run has the code as it is now, which on a resume may be newer.
+    commit = plan.git_commit if plan.slurm else host.git_commit(PACKAGE)
     if plan.torch and (found := installed_torch()) != plan.torch:
         cause = f"the sweep was planned with torch {plan.torch}, but this run found {found or 'none'}"
-        return replace(new_result(spec, "failed", cause), machine=host.describe(spec.env, plan.git_commit))
+        return replace(new_result(spec, "failed", cause), machine=host.describe(spec.env, commit))
     copy = folder.model_copy_path(entry.model_file) if entry.model_file and plan.slurm else None
     setting = Setting(
         log=folder.log_path(index),
@@ -50,7 +55,8 @@ def run_entry(
         device=device,
         model_file=entry.model_file,
         model_copy=str(copy) if copy else None,
-        git_commit=plan.git_commit,
+        git_commit=commit,
+        ends_by=ends_by,
     )
     return measure(spec, setting, pool, progress)
 

@@ -77,7 +77,7 @@ class SweepFolder:
         return self.path / "logs" / f"{self._stem(index)}.log"
 
     def start_note_path(self, index: int) -> Path:
-        """Where a job says that it has started, and on which machine, in case it cannot say how it ended."""
+        """Exists while a run is under way. A job puts its machine there, in case it cannot say how it ended."""
         return self.path / "logs" / f"{self._stem(index)}.started"
 
     def job_log_path(self, job_id: str) -> Path:
@@ -86,9 +86,12 @@ class SweepFolder:
     def model_copy_path(self, model_file: str) -> Path:
         return self.code / "user" / Path(model_file).relative_to("/")
 
+    @cached_property
+    def _index_of(self) -> dict[str, int]:
+        return {self.result_path(index).name: index for index in range(len(self.plan.entries))}
+
     def finished(self) -> set[int]:
-        names = os.listdir(self.path)  # noqa: PTH208
-        return {int(match[1]) for name in names if (match := re.fullmatch(r"(\d+)-[\w-]+\.json", name))}
+        return {self._index_of[name] for name in self._index_of.keys() & os.listdir(self.path)}  # noqa: PTH208
 
     def unfinished(self) -> list[int]:
         finished = self.finished()
@@ -111,9 +114,11 @@ class SweepFolder:
             store.write(self.result_path(index), result, replace=False)
 
     def set_aside(self, index: int) -> None:
-        """Make room for another attempt. The earlier result is kept beside the logs, which are appended to."""
+        """Make room for another attempt. An earlier result is kept beside the logs, which are appended to."""
         path = self.result_path(index)
-        path.rename(self.path / "logs" / f"{path.stem}.{store.new_id()}.attempt")
+        self.start_note_path(index).unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            path.rename(self.path / "logs" / f"{path.stem}.{store.new_id()}.attempt")
 
     @contextmanager
     def driven(self, wait_s: float = 0) -> Iterator[None]:

@@ -24,6 +24,8 @@ from benchsuite.sweep.lanes import Lane, stages
 def run_locally(folder: SweepFolder, observer: Observer) -> None:
     """Run what has no result yet. If this is interrupted or cancelled, what was running is left without one."""
     devices = {index: folder.plan.entries[index].spec.device for index in folder.unfinished()}
+    for index in devices:
+        folder.start_note_path(index).unlink(missing_ok=True)
     stop = Event()
     with Pool(stop, Path(folder.plan.assets)) as pool:
         gpus = _gpus(folder, pool) if any(device.startswith("cuda") for device in devices.values()) else []
@@ -70,6 +72,7 @@ def _run_lane(folder: SweepFolder, lane: Lane, pool: Pool, observer: Observer) -
     with suppress(Stopped):
         for index in lane:
             with _turn(lane, pool.stop, observer):
+                folder.start_note_path(index).touch()
                 result = run_entry(folder, index, pool, partial(observer.activity, index), device=lane.device)
             try:
                 folder.store(index, result)

@@ -16,6 +16,7 @@ from benchsuite.zoo.sources import choose_data, choose_weights
 
 MAX_ENTRIES = 100_000
 COMPILE_MINUTES = 20
+IMPORT_MINUTES = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,29 +101,35 @@ def _entries(model: str, axes: Axes, template: RunSpec) -> list[Entry]:
     about, needs, file = registry.metadata_of(model), registry.needs_of(model), registry.user_file(model)
     if file and not file.is_file():
         raise UsageError(f"There is no file {file}.")
+    # Among many models, one that is defined with random weights is no reason to refuse them all.
+    weightless = template.weights == "pretrained" and needs.weights is None and len(axes.models) > 1
     # Resolved here, so that an install during the night cannot change what later entries use.
-    resolved = replace(
-        template,
-        model=model,
-        weights=choose_weights(template.weights, model, needs).choice,
-        data=choose_data(template.data, model, needs).choice,
-    )
+    weights = template.weights if weightless else choose_weights(template.weights, model, needs).choice
+    resolved = replace(template, model=model, weights=weights, data=choose_data(template.data, model, needs).choice)
     entries = []
     for test, device, precision in product(axes.tests or about.tests, axes.devices, axes.precisions):
         default_size = about.default_batch_size(test, device)
+        lacks = "pretrained weights" if weightless else None if default_size else f"{test} test"
         for size in axes.batch_sizes or [default_size or 1]:
             spec = replace(resolved, test=test, device=device, batch_size=size, precision=precision)
             # A power of two, so that many batch sizes make few kinds of request.
             growth = 1 << (ceil(size / (default_size or size)) - 1).bit_length() if device == "cpu" else 1
-            loop_minutes = int(2 * spec.processes * spec.budget_s / 60)
             entries.append(
                 Entry(
                     spec=spec,
                     cpus=spec.threads or about.cpus,
                     memory_gb=about.memory_gb * growth,
-                    minutes=about.minutes * growth + loop_minutes + (COMPILE_MINUTES if spec.compile else 0),
+                    minutes=_minutes(spec, about.minutes * growth),
                     model_file=str(file) if file else None,
-                    unsupported=None if default_size else f"{model} has no {test} test.",
+                    unsupported=lacks and f"{model} has no {lacks}.",
                 )
             )
     return entries
+
+
+def _minutes(spec: RunSpec, usual: int) -> int:
+    """A time-out that the user chose says better than the metadata how long a run may take."""
+    if spec.timeout_s != RunSpec.timeout_s:
+        return max(usual, ceil(spec.timeout_s / 60) + IMPORT_MINUTES)
+    repeated = usual * ceil(spec.processes / RunSpec.processes)
+    return repeated + int(2 * spec.processes * spec.budget_s / 60) + (COMPILE_MINUTES if spec.compile else 0)

@@ -10,7 +10,7 @@ from urllib.request import url2pathname
 
 import requests
 
-from benchsuite.errors import BenchsuiteError
+from benchsuite.errors import BenchsuiteError, UsageError
 from benchsuite.zoo.assets import HUB, Asset, File
 
 CONNECT_TIMEOUT_S = 4
@@ -42,8 +42,12 @@ class UnreachableError(DownloadError):
 def sources_of(asset: Asset, file: File) -> list[str]:
     """Where to look, in order. A mirror may hold a dataset's file at its top, or in a folder of the dataset's name."""
     if asset.is_dataset and (mirror := os.environ.get("BENCHSUITE_MIRROR", "").rstrip("/")):
-        if mirror.startswith("file:"):
-            mirror = url2pathname(urlsplit(mirror).path)
+        try:
+            parts = urlsplit(mirror)
+        except ValueError as error:
+            raise UsageError(f"BENCHSUITE_MIRROR is neither a URL nor a folder: {error}") from None
+        if parts.scheme == "file":
+            mirror = url2pathname(parts.path)
         return [f"{mirror}/{file.name}", f"{mirror}/{asset.name}/{file.name}"]
     if file.url.startswith(HUB) and (endpoint := os.environ.get("HF_ENDPOINT")):
         return [endpoint.rstrip("/") + file.url.removeprefix(HUB)]

@@ -1,7 +1,7 @@
 """A user's own module, given as FILE.py:FUNCTION."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from importlib.util import decode_source
 from pathlib import Path
 from types import ModuleType
@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from benchsuite.errors import UsageError, did_you_mean
+from benchsuite.errors import BenchsuiteError, UsageError, did_you_mean, one_line
 from benchsuite.nests import leaves
 from benchsuite.zoo.metadata import OF_USER_MODEL
 from benchsuite.zoo.model import Inputs, Model
+from benchsuite.zoo.precision import CAST_DTYPES
 
 
 def _import(file: Path, copy: Path | None) -> ModuleType:
@@ -27,6 +28,16 @@ def _import(file: Path, copy: Path | None) -> ModuleType:
     return module
 
 
+def _doubts(module: nn.Module, inputs: Any, batch_size: int, precision: str) -> Iterator[str]:
+    """Where the function did not do as it was asked, so that the result's labels may mislead."""
+    shapes = [tensor.shape for tensor in leaves(inputs, Tensor) if not tensor.is_nested]
+    if shapes and not any(batch_size in shape for shape in shapes):
+        yield f"No input has a dimension of {batch_size}, the batch size, which the figures per sample assume."
+    dtypes = {parameter.dtype for parameter in module.parameters() if parameter.is_floating_point()}
+    if precision not in CAST_DTYPES and (others := dtypes - {torch.float32}):
+        yield f"The precision is {precision}, but the module has weights in {', '.join(sorted(map(str, others)))}."
+
+
 def load_user_model(file: Path, function_name: str, copy: Path | None = None) -> type[Model]:
     defined = {name: value for name, value in vars(_import(file, copy)).items() if callable(value)}
     if function_name not in defined:
@@ -37,11 +48,15 @@ def load_user_model(file: Path, function_name: str, copy: Path | None = None) ->
         metadata = OF_USER_MODEL
 
         def build(self) -> nn.Module:
-            made = defined[function_name](self.batch_size)
+            try:
+                made = defined[function_name](self.batch_size)
+            except NotImplementedError as error:  # From a zoo model this would mean an unsupported setting.
+                raise BenchsuiteError(one_line(error)) from error
             if not (isinstance(made, tuple | list) and len(made) == 2 and isinstance(made[0], nn.Module)):
                 raise UsageError(f"{self.name} must return (module, inputs), but returned a {type(made).__name__}.")
             module: nn.Module = made[0]
             self._inputs = made[1]
+            self.warnings += _doubts(module, made[1], self.batch_size, self.options.precision)
             return module
 
         def make_batch(self) -> tuple[Inputs, None]:

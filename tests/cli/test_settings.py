@@ -35,6 +35,16 @@ def test_defaults_follow_the_device_and_the_selection(cli):
     ]
 
 
+def test_a_slurm_table_submits_a_sweep_but_not_a_whole_site(tmp_path):
+    (tmp_path / "a.toml").write_text("[slurm]\nqos = 'night'")
+    assert read_settings(tmp_path / "a.toml") == {"slurm": True, "qos": "night"}
+    assert read_settings(tmp_path / "a.toml", site=True) == {"qos": "night"}
+
+
+def test_a_model_without_pretrained_weights_does_not_stop_a_sweep_that_wants_them(cli):
+    assert "2 unsupported" in cli("run", "conformer", "word_lstm", "--weights", "pretrained", expect=1)
+
+
 def test_a_file_saved_on_windows_reads_the_same(tmp_path):
     (tmp_path / "a.toml").write_text(SWEEP)
     (tmp_path / "b.toml").write_bytes(b"\xef\xbb\xbf" + SWEEP.replace("\n", "\r\n").encode())

@@ -205,3 +205,16 @@ def test_bytes_moved_are_inputs_read_and_outputs_written():
     model = nn.Sequential(nn.Embedding(10_000, 8), nn.ReLU(), nn.Flatten(0))
     profile = profiled(model, eval_step(model, torch.arange(4)))
     assert [profile[path]["moved_bytes"] for path in "012"] == [2 * 128, 2 * 128, 0]
+
+
+def test_indexed_operators_move_only_the_rows_that_they_touch():
+    cache, rows = torch.zeros(100_000, 8), torch.arange(4)
+    model = nn.Sequential(nn.EmbeddingBag(100_000, 8), Fn(lambda _, x: cache.index_copy_(0, rows, x)))
+    assert 4 * 32 < profiled(model, eval_step(model, rows.view(4, 1)))[""]["moved_bytes"] < 2000
+
+
+def test_a_fused_backward_counts_only_the_gradients_that_were_asked_for():
+    model, x = nn.LSTM(6, 10), torch.randn(7, 3, 6, requires_grad=True)
+    fused = flops(model, lambda: torch.autograd.grad(model(x)[0].sum(), x))
+    with torch.backends.mkldnn.flags(enabled=False):
+        assert fused == flops(model, lambda: torch.autograd.grad(model(x)[0].sum(), x))

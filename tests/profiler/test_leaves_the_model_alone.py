@@ -316,3 +316,12 @@ def test_misuse_is_named():
             profiler.__enter__()
     with pytest.raises(RuntimeError, match="inside"):
         profiler.step()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("layer", [nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), nn.GRU(16, 16)])
+def test_autocast_reaches_inside_fused_and_composite_operators(layer, mode):
+    model, x, seen = nn.Sequential(nn.Linear(16, 16), layer).eval(), torch.randn(2, 5, 16), []
+    profiled(model, mode()(torch.autocast("cpu")(lambda: seen.append(model(x)))))
+    for later in seen[1:]:
+        torch.testing.assert_close(later, seen[0], rtol=0, atol=0)

@@ -68,3 +68,8 @@ def test_the_analysis_reads_each_event_a_fixed_number_of_times():
         return reads[0]
 
     assert reads_for(100_000) <= 10.1 * reads_for(10_000)
+
+
+def test_a_batch_sliced_from_the_dataset_saves_only_itself():
+    model = nn.Linear(10, 10)
+    assert profiled(model, train_step(model, torch.ones(100_000, 10)[:8]))[""]["saved_bytes"] == 320

@@ -3,6 +3,7 @@ import threading
 import time
 import tracemalloc
 from dataclasses import dataclass
+from itertools import count
 
 import pytest
 import torch
@@ -122,6 +123,45 @@ def test_a_checkpointed_function_s_flops_are_recomputation_too(reentrant):
     model = Fn(lambda _, t: checkpoint(lambda t: (t @ t.T).tanh(), t, use_reentrant=reentrant))
     root = profiled(model, train_step(model, x()))[""]
     assert (root["forward_flops"], root["recompute_flops"], root["backward_flops"]) == (32, 32, 64)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_recomputation_between_modules_is_the_caller_s(reentrant):
+    def forward(model, t):
+        return checkpoint(lambda t: model.last(nap(t @ t.T, forward_ms=25)), t, use_reentrant=reentrant)
+
+    model = Fn(forward, last=nn.Tanh())
+    profile = profiled(model, train_step(model, x()))
+    assert slept(profile[""]["self_recompute_ms"], 25)
+    assert slept(profile["last"]["backward_ms"], 0)
+    assert (profile[""]["self_recompute_flops"], profile["last"]["recompute_flops"]) == (32, 0)
+
+
+def test_work_on_every_other_step_counts_half():
+    model = Fn(lambda _, counter: time.sleep(0.06 * (next(counter) % 2)))
+    profile = profiled(model, eval_step(model, count()), steps=4)
+    assert slept(profile["step_ms"], 30)
+    assert profile["slowdown"] == pytest.approx(1, abs=0.3)
+    assert "differ widely" in profile["notes"][0]
+
+
+def test_a_graph_that_is_used_again_and_again_is_not_forgotten():
+    model = nn.Sequential(Sleeper(backward_ms=1))
+    with benchsuite.Profiler(model) as profiler:
+        output = model(x())
+        for _ in range(80):
+            output.sum().backward(retain_graph=True)
+    assert indexed(profiler.profile)["0"]["backward_ms"] >= 80
+
+
+def test_a_wait_after_the_last_node_is_no_layer_s():
+    """As DistributedDataParallel waits for its gradients."""
+    model = nn.Linear(4, 4)
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    model.weight.register_post_accumulate_grad_hook(lambda _: queue(lambda: time.sleep(0.03)))
+    profile = timed(model, train_step(model, x()))
+    assert slept(profile[""]["backward_ms"], 0)
+    assert slept(profile["unattributed_ms"], 30)
 
 
 def test_a_forward_called_directly_goes_to_the_nearest_module_that_was_seen():

@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from benchsuite.profiler import torch_private
 from benchsuite.profiler.flops import FORMULAS
@@ -80,6 +81,14 @@ def test_each_formula_reads_only_arguments_that_its_operator_has(name, monkeypat
     needed = [True] * (7 if "mkldnn" in name else 3)
     monkeypatch.setattr(torch_private, "needed_gradients", lambda: needed)
     assert FORMULAS[name](arguments, torch.ones(2, 2, 2)) > 0
+
+
+def test_a_checkpoint_s_frame_takes_its_recomputation_first():
+    calls, x = [], torch.ones(1, requires_grad=True)
+    with torch_private.NEW_CHECKPOINT.wrapped(spy(calls)):
+        checkpoint(torch.sin, x, use_reentrant=False)
+    assert calls[0][0].recompute_fn is calls[0][1]
+    assert type(checkpoint(torch.sin, x, use_reentrant=True).grad_fn) is torch_private.ReentrantCheckpoint
 
 
 def test_optimizers_name_their_ranges():

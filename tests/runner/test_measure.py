@@ -67,6 +67,7 @@ def test_a_gigabyte_held_briefly_shows_in_the_peak(run):
         ("segfaults", "crashed", "SIGSEGV"),
         ("exhausts_memory", "oom", "can't allocate memory"),
         ("returns_no_inputs", "failed", "must return (module, inputs)"),
+        ("is_unfinished", "failed", "NotImplementedError"),
         ("fnie", "failed", "Did you mean fine"),
     ],
 )
@@ -78,6 +79,22 @@ def test_a_failure_is_a_result_with_a_one_line_cause(run, tmp_path, name, status
     assert result.machine.packages["torch"]
     assert status in (tmp_path / "log").read_text()
     assert run("fine").status == "ok"
+
+
+def test_a_module_built_on_import_counts_as_memory(run, tmp_path):
+    with (tmp_path / "toys.py").open("a") as toys:
+        toys.write("\ntable = nn.Embedding(50_000, 1000)\nready = lambda n: (table, torch.zeros(n, dtype=int))")
+    assert run("ready").memory.cpu_peak_bytes == pytest.approx(2e8, rel=0.15)
+
+
+def test_a_function_that_ignores_the_batch_size_or_precision_is_warned_of(run):
+    size, precision = run("ignores_what_it_is_told", batch_size=3).warnings[:2]
+    assert ("dimension of 3" in size, "torch.bfloat16" in precision) == (True, True)
+
+
+def test_a_crashed_worker_s_daemon_does_not_disturb_the_next_run(run, tmp_path):
+    assert run("leaves_a_daemon").status == "crashed"
+    assert not psutil.pid_exists(int((tmp_path / "daemon").read_text()))
 
 
 def test_a_hang_times_out_says_where_and_leaves_no_child(run, tmp_path):

@@ -43,7 +43,7 @@ def test_every_kind_of_failure_gets_its_result_and_the_sweep_goes_on(shell):
 def test_an_interrupted_sweep_leaves_no_process_and_is_resumed(shell, number, status):
     sweep = shell.start(*THREE)
     shell.reached("waiting")
-    assert "still going" in shell("status", "latest").stdout
+    assert "1 ok, 1 running, 1 to come\nIt is still going" in shell("status", "latest").stdout
     os.killpg(sweep.pid, number)
     stderr = finish(sweep, status).stderr
     assert number == signal.SIGKILL or "benchsuite resume" in stderr
@@ -53,6 +53,17 @@ def test_an_interrupted_sweep_leaves_no_process_and_is_resumed(shell, number, st
     (shell.folder / "go").touch()
     shell("resume", "latest")
     assert (shell.statuses(), shell.results()[0]) == (["ok"] * 3, first)
+
+
+def test_a_damaged_result_is_redone_and_a_stray_file_is_ignored(shell):
+    shell("run", "toys.py:fine", *QUICK)
+    (result,) = shell.folder.glob("results/*/*.json")
+    result.write_text("")
+    assert result.name in shell("status", "latest", expect=2).stderr
+    (result.parent / "2026-12-25.json").touch()
+    (shell.folder / "link.json").symlink_to(shell.folder / "target.json")
+    assert "1 ok" in shell("resume", "latest", "--json", "link.json").stdout
+    assert shell("show", "target.json").stdout == shell("show", result).stdout
 
 
 def test_sigterm_during_the_imports_leaves_no_process(shell):

@@ -80,6 +80,8 @@ def test_a_gpu_request_site_defaults_set_up_lines_and_a_shared_node(shell, slurm
     assert (on_cpu["threads"], on_cpu["slurm"]["partition"], on_cpu["slurm"]["shared_node"]) == (1, "urgent", True)
     assert any("shared the node" in warning for warning in shell.results()[1]["warnings"])
     assert not (shell.folder / "pwned").exists()
+    # The GPUs are pretend ones. A job that cannot use the GPU it was given must not pass the night unnoticed.
+    shell("status", "latest", expect=0 if on_gpu["device_name"] else 1)
 
 
 @pytest.mark.parametrize(
@@ -218,7 +220,30 @@ def test_another_torch_than_was_planned_fails_and_says_so(shell, slurm):
 
 
 def test_a_failing_set_up_line(shell, slurm):
-    assert "a set-up line failed" in shell("run", "toys.py:fine", *SLURM, "--setup", "false", expect=1).stderr
+    assert (
+        "a set-up line failed"
+        in shell("run", "toys.py:fine", *SLURM, "--setup", "# a comment", "--setup", "false", expect=1).stderr
+    )
+
+
+def test_a_failed_result_stands_until_its_new_job_is_accepted(shell, slurm):
+    shell("run", "toys.py:fine", *SLURM, "--partition", "short", "--setup", "test -e go", expect=1)
+    before = shell.results()
+    slurm("scontrol", "update", "partition=short", "state=drain")
+    assert "Slurm refuses" in shell("resume", "latest", "--failed", expect=1).stderr
+    slurm("scontrol", "update", "partition=short", "state=up")
+    assert shell.results() == before
+    (shell.folder / "go").touch()
+    shell("resume", "latest", "--failed")
+    assert shell.statuses() == ["ok"]
+
+
+def test_runs_stop_themselves_just_before_the_time_limit(shell, slurm):
+    names = "toys.py:hangs", "toys.py:stalls_under_the_profiler"
+    shell("run", *names, "--slurm", *QUICK[:-1], "--cpus", "1", "--time", "1", expect=1)
+    hung, stalled = shell.results()
+    assert (hung["status"], "job's time limit" in hung["error"]) == ("timeout", True)
+    assert (stalled["status"], stalled["profile"], len(stalled["timing"]["samples_ms"][0])) == ("ok", None, 2)
 
 
 def test_jobs_that_wait_are_reported_with_the_reason_and_given_up_at_the_deadline(shell, slurm):

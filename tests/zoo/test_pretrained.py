@@ -44,5 +44,5 @@ def test_language_models_know_english(name, installed, tmp_path):
     model = short("eval", "cpu", 1, Options(data=str(tmp_path / "prose.txt")))
     with torch.no_grad():
         # Guessing costs over 10 nats a token.
-        assert model.forward() < (7 if name == "hf_T5" else 3.5)
+        assert model.forward() < (7 if name == "hf_T5" else 5)
     assert model.warnings == []

@@ -1,20 +1,26 @@
 """What a Slurm job does: one entry."""
 
+import math
 import os
 import signal
+import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from threading import Event
 
 from benchsuite.machine import host
+from benchsuite.machine.commands import answer_of
 from benchsuite.results import store
+from benchsuite.results.result import SlurmJob
 from benchsuite.runner.pool import Pool, Stopped
 from benchsuite.sweep.entry import run_entry
 from benchsuite.sweep.folder import SweepFolder
+from benchsuite.sweep.slurm.durations import seconds_in
 
 # When Slurm ends a job, it may signal the worker a moment before this process.
 SIGNAL_SPREAD_S = 3
+LAST_WORDS_S = 6
 
 
 def run_job(path: str, index: int) -> None:
@@ -33,13 +39,16 @@ def run_job(path: str, index: int) -> None:
     allocated = machine.slurm.cpus if machine.slurm else None
     threads = max(min(allocated or os.cpu_count() or 1, int(host.usable_cores())), 1)
     with suppress(Stopped), Pool(stop, Path(plan.assets)) as pool:
-        result = run_entry(
-            folder, index, pool, lambda _: None, threads=None if "OMP_NUM_THREADS" in spec.env else threads
-        )
-        disturbed = result.status == "crashed" or (
-            result.status == "ok" and spec.profile != "none" and not result.profile
-        )
-        if not (disturbed and stop.wait(SIGNAL_SPREAD_S)):
+        chosen = None if "OMP_NUM_THREADS" in spec.env else threads
+        result = run_entry(folder, index, pool, lambda _: None, threads=chosen, ends_by=_ends_by(machine.slurm))
+        lost_profile = result.status == "ok" and spec.profile != "none" and not result.profile
+        if not ((result.status == "crashed" or lost_profile) and stop.wait(SIGNAL_SPREAD_S)):
             folder.store(index, result)
     if stop.is_set() and not folder.result_path(index).exists():
         raise SystemExit(128 + signal.SIGTERM)
+
+
+def _ends_by(job: SlurmJob | None) -> float:
+    """A run that stops itself just before Slurm would can keep its figures, and say where it hung."""
+    left_s = seconds_in(answer_of("squeue", "-h", "-j", job.job_id, "-o", "%L") or "") if job else None
+    return math.inf if left_s is None else time.monotonic() + left_s - LAST_WORDS_S

@@ -76,6 +76,8 @@ def _options(entry: Entry, given: SlurmOptions, nodes: Sequence[Node]) -> dict[s
     if given.mem or (memory_mb > 1 and not any(key.startswith("mem-per-") for key in given.sbatch)):
         options["mem"] = given.mem or f"{memory_mb}M"
     gpus = given.gpus or (str(int(entry.spec.device.partition(":")[2] or 0) + 1) if on_gpu else "0")
+    if gpus == "0" and on_gpu:
+        raise UsageError(f"-d {entry.spec.device} needs a GPU, but --gpus is 0.")
     if gpus != "0" and not any(key in given.sbatch for key in _GPU_OPTIONS):
         options["gres"] = f"gpu:{gpus}"
     if given.exclusive:

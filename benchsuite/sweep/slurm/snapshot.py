@@ -9,6 +9,7 @@ from benchsuite.zoo.assets import PACKAGE
 from benchsuite.zoo.registry import MODELS
 
 MAX_USER_FILES = 10_000
+MAX_PACKAGE_BYTES = 64 * 2**20
 
 
 def take_snapshot(folder: SweepFolder) -> None:
@@ -32,12 +33,12 @@ def take_snapshot(folder: SweepFolder) -> None:
 
 
 def _importable_from(parent: Path) -> list[Path]:
-    """The modules beside a user's model, and the packages there that hold nothing but Python."""
+    """The modules beside a user's model, and the packages there with their data files, unless they are large."""
     files = [file for file in parent.glob("*.py") if file.is_file()]
     for marker in parent.glob("*/__init__.py"):
         inside = [path for path in marker.parent.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
-        if all(path.suffix == ".py" for path in inside):
+        if marker.parent != PACKAGE and sum(path.stat().st_size for path in inside) <= MAX_PACKAGE_BYTES:
             files += inside
     if len(files) > MAX_USER_FILES:
-        raise UsageError(f"{parent} holds over {MAX_USER_FILES:,} Python files to copy. Give the model its own folder.")
+        raise UsageError(f"{parent} holds over {MAX_USER_FILES:,} files to copy. Give the model its own folder.")
     return files

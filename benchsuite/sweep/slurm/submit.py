@@ -45,10 +45,10 @@ def submit(folder: SweepFolder, requests: Sequence[Request]) -> list[Array]:
             parameters = _parameters(request, options, after=arrays[-1] if len(arrays) > earlier else None)
             name = f"benchsuite-{folder.plan.id}-{len(arrays)}"
             array = Array(name=name, entries=request.entries[start : start + limit], deadline=deadline)
-            for index in array.entries:
-                folder.start_note_path(index).unlink(missing_ok=True)
             arrays.append(array)
             ledger.write(folder, arrays)
+            for index in array.entries:
+                folder.set_aside(index)
             array.job_id = _submit_array(folder, array, parameters, options)
             ledger.write(folder, arrays)
     return arrays[earlier:]
@@ -67,7 +67,9 @@ def _parameters(request: Request, options: SlurmOptions, after: Array | None) ->
 
 
 def _submit_array(folder: SweepFolder, array: Array, parameters: dict[str, str], options: SlurmOptions) -> str:
-    setup = [f'{{ {line}\n}} || {{ echo "benchsuite: a set-up line failed" >&2; exit 1; }}' for line in options.setup]
+    setup = [
+        f'{{ :\n{line}\n}} || {{ echo "benchsuite: a set-up line failed" >&2; exit 1; }}' for line in options.setup
+    ]
     setup.append(f'export PYTHONPATH={shlex.quote(str(folder.code))}"${{PYTHONPATH:+:$PYTHONPATH}}"')
     with client.environment(client.clean_environment([*parameters, *RESERVED])):
         # -P keeps the working folder, which may be the checkout, from coming before the snapshot.
