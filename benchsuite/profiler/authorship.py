@@ -16,13 +16,12 @@ class Authorship:
         self._rounds: deque[int] = deque(maxlen=REMEMBERED_ROUNDS)
         self._oldest_in_use = 0
 
-    def slot_of(self, node_number: int) -> int | None:
-        index = bisect_right(self.starts, node_number)
-        if not index:
-            return None
-        if node_number < self._oldest_in_use:
+    def stretch_of(self, node_number: int) -> int:
+        """An index into `slots`, or -1 for a node that was made before the profiler or has been forgotten."""
+        index = bisect_right(self.starts, node_number) - 1
+        if node_number < self._oldest_in_use and index >= 0:
             self._oldest_in_use = node_number
-        return self.slots[index - 1]
+        return index
 
     def end_round(self, next_number: int) -> None:
         """Forget the ranges before the oldest node that a recent round made or ran."""

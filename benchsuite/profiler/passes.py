@@ -63,6 +63,7 @@ def trace_operators(
     tree: Tree, step: Step, device: torch.device, steps: int
 ) -> tuple[dict[int | str, list[Operator]], Timeline]:
     tracker = MarkingTracker(tree)
+    tracker.expect_the_usual_calls()
     synchronize = synchronizer(device)
     traces = []
     with tracker.attached():

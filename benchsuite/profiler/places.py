@@ -1,6 +1,5 @@
 """Where work can be charged. Each pass numbers the places that it meets; a place's number is its slot."""
 
-from collections import defaultdict
 from collections.abc import Container, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -29,16 +28,6 @@ class Place(NamedTuple):
     layer: int
     phase: Phase
     chain: tuple[int, ...]
-
-
-def slots_by_layer(places: Sequence[Place], phases: Container[Phase], *, own: bool) -> dict[int, list[int]]:
-    """The slots that make up each layer's own figure, or its inclusive one."""
-    slots: dict[int, list[int]] = defaultdict(list)
-    for slot, (layer, phase, chain) in enumerate(places):
-        if phase in phases:
-            for member in (layer,) if own else chain:
-                slots[member].append(slot)
-    return slots
 
 
 def column(

@@ -7,25 +7,18 @@ from math import sqrt
 from operator import mul
 
 from benchsuite.profiler.places import (
-    DURING_BACKWARD,
-    FORWARD,
     OUTSIDE_NAMES,
     RECOMPUTE,
     Columns,
     Place,
     both_columns,
-    slots_by_layer,
 )
 
 # Steps are folded into the totals this many at a time, which is far cheaper than one by one.
 BATCH_STEPS = 50
 NS_PER_MS = 1_000_000
-_SERIES = {
-    "forward": (FORWARD, False),
-    "self_forward": (FORWARD, True),
-    "backward": (DURING_BACKWARD, False),
-    "self_backward": (DURING_BACKWARD, True),
-}
+_FORWARD, _BACKWARD = ("forward", "self_forward"), ("backward", "self_backward")
+_SERIES = _FORWARD + _BACKWARD
 
 
 class Tally:
@@ -57,17 +50,22 @@ class Tally:
         sums = list(map(sum, by_slot))
         squares = [sum(map(mul, values, values)) for values in by_slot]
         self._slot_sums = list(map(sum, zip_longest(self._slot_sums, sums, fillvalue=0)))
-        places = self._places[: len(by_slot)]
-        for series, (phases, own) in _SERIES.items():
+        groups: dict[str, dict[int, list[int]]] = {series: defaultdict(list) for series in _SERIES}
+        for slot, (layer, phase, chain) in enumerate(self._places[: len(sums)]):
+            if layer >= 0 and sums[slot]:
+                inclusive, own = _FORWARD if phase == "forward" else _BACKWARD
+                groups[own][layer].append(slot)
+                by_layer = groups[inclusive]
+                for member in chain:
+                    by_layer[member].append(slot)
+        for series, by_layer in groups.items():
             layer_sums, layer_squares = self._sums[series], self._squares[series]
-            for layer, slots in slots_by_layer(places, phases, own=own).items():
-                if layer < 0:
-                    continue
+            for layer, slots in by_layer.items():
                 if len(slots) == 1:
                     layer_sums[layer] += sums[slots[0]]
                     layer_squares[layer] += squares[slots[0]]
                 else:
-                    values = list(map(sum, zip(*[by_slot[slot] for slot in slots], strict=True)))
+                    values = list(map(sum, zip(*map(by_slot.__getitem__, slots), strict=True)))
                     layer_sums[layer] += sum(values)
                     layer_squares[layer] += sum(map(mul, values, values))
 

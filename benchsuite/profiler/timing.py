@@ -1,5 +1,6 @@
 """The time pass: each layer's share of real steps, on the host and, with CUDA, on the device."""
 
+import sys
 from contextlib import ExitStack
 
 import torch
@@ -27,6 +28,7 @@ class TimePass:
             device.type == "cuda" and len(tree.accelerators) < 2 and not torch_private.tracer_is_busy()
         )
         self.tracker = MarkingTracker(tree) if self._traces_kernels else Tracker(tree)
+        self.tracker.expect_the_usual_calls()
         self._on_host = Tally(self.tracker.places, len(tree))
         self._on_device = Tally(self.tracker.places, len(tree))
         self._saw_kernels = False
@@ -94,13 +96,12 @@ class TimePass:
         return record
 
     def _layers(self, columns: Columns) -> list[Layer]:
-        seen = {layer for place in self.tracker.places for layer in place.chain} if self._tree.hidden else ()
-        layers = []
-        for index, values in enumerate(zip(*columns.values(), strict=True)):
-            row = dict(zip(columns, values, strict=True))
-            if index in self._tree.hidden and index not in seen:
-                row = {name: row[name] for name in _STRUCTURE}
-            layers.append(Layer(**row))
+        called = (place.chain for place, calls in zip(self.tracker.places, self._calls, strict=False) if calls)
+        unseen = self._tree.hidden.keys() - set().union(*called) if self._tree.hidden else ()
+        names = list(map(sys.intern, columns))  # Python matches interned keywords by identity, many times faster.
+        layers = [Layer(**dict(zip(names, values, strict=False))) for values in zip(*columns.values(), strict=True)]
+        for index in unseen:
+            layers[index] = Layer(**{name: columns[name][index] for name in _STRUCTURE})
         return layers
 
     def _itemise_outside(self, record: ProfileRecord, outside: dict[str, float]) -> None:

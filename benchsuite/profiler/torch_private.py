@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from operator import methodcaller
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
@@ -28,6 +29,7 @@ _LOG_ERRORS_ONLY = 2
 
 # The number that this thread's next autograd node will get.
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+node_number: Callable[[Any], int] = methodcaller("_sequence_nr")
 AccumulateGrad: type = _C._functions.AccumulateGrad
 ReentrantCheckpoint: type = checkpoint.CheckpointFunction._backward_cls
 
@@ -109,28 +111,21 @@ def compiled_in_place(module: nn.Module) -> bool:
 
 def compiled_original(module: nn.Module) -> nn.Module | None:
     """The module that torch.compile wrapped to make this one."""
-    return module._modules.get("_orig_mod")
+    return module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401
 
 
-def opacity(module: nn.Module) -> Opaque | None:
-    """Why the inside of a module cannot be seen, if it cannot."""
+def inspect(module: nn.Module) -> tuple[dict[str, nn.Module | None], dict[str, nn.Parameter | None], Opaque | None]:
+    """A module's children, its own parameters, and why its inside cannot be seen, if it cannot."""
+    attributes = vars(module)
+    children = attributes["_modules"]
     if isinstance(module, torch.jit.ScriptModule):
-        return "script"
-    if (
-        compiled_in_place(module)
-        or compiled_original(module) is not None
-        or hasattr(module.forward, "_torchdynamo_orig_callable")
-    ):
-        return "compiled"
-    return None
-
-
-def children(module: nn.Module) -> dict[str, nn.Module | None]:
-    return module._modules
-
-
-def own_parameters(module: nn.Module) -> list[nn.Parameter]:
-    return [parameter for parameter in module._parameters.values() if parameter is not None]
+        return dict(children.items()), dict(attributes["_parameters"].items()), "script"
+    compiled = (
+        attributes.get("_compiled_call_impl") is not None
+        or "_orig_mod" in children
+        or hasattr(attributes.get("forward") or type(module).forward, "_torchdynamo_orig_callable")
+    )
+    return children, attributes["_parameters"], "compiled" if compiled else None
 
 
 def inside_compiled_function(frame: FrameType | None, stop_at: CodeType | None) -> bool:
@@ -145,11 +140,6 @@ def inside_compiled_function(frame: FrameType | None, stop_at: CodeType | None) 
 def run_eagerly() -> AbstractContextManager[Any]:
     """Bypass compiled code. Nothing is compiled unless dynamo was imported, which takes seconds."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
-
-
-def node_number(node: Any) -> int:
-    number: int = node._sequence_nr()
-    return number
 
 
 @hidden_from_dynamo(callees=True)

@@ -14,11 +14,10 @@ from torch.utils.hooks import RemovableHandle
 
 from benchsuite.profiler import torch_private
 from benchsuite.profiler.authorship import Authorship
+from benchsuite.profiler.graph import find_switches
 from benchsuite.profiler.places import LOSS, OPTIMIZER, OTHER_MODEL, PROFILER, UNATTRIBUTED, Phase, Place
 from benchsuite.profiler.torch_private import (
-    AccumulateGrad,
     Function,
-    ReentrantCheckpoint,
     hidden_from_dynamo,
     next_node_number,
 )
@@ -42,9 +41,8 @@ class Tracker:
         self._slots: dict[Place, int] = {}
         self._callees: list[dict[int, int]] = []
         self._node_hooks: dict[int, Callable[[Any], None]] = {}
-        self._owner_hooks: dict[int, Callable[[Any], None]] = {}
         self._authorship = Authorship()
-        self._before_optimizer: list[int] = []
+        self._interrupted: list[int] = []
         self.slot = self.slot_of(Place(UNATTRIBUTED, "forward", ()))
         self._loss = self.slot_of(Place(LOSS, "forward", ()))
         self._optimizer = self.slot_of(Place(OPTIMIZER, "forward", ()))
@@ -53,6 +51,23 @@ class Tracker:
         self._thread = get_ident()
         self._since_ns = perf_counter_ns()
         self._node_number = next_node_number()
+
+    def expect_the_usual_calls(self) -> None:
+        """Make each child's slot now. Inside the step, with caches cold from the kernels, it costs far more."""
+        tree = self.tree
+        # For each layer: its chain, and the slots from which its children are called.
+        holders: dict[int, tuple[tuple[int, ...], list[int]]] = {-1: ((), [TOP, self._loss])}
+        for layer, module in enumerate(tree.modules):
+            if layer in tree.hidden:
+                continue
+            chain, callers = holders[tree.parents[layer][0] if layer else -1]
+            chain += (layer,)
+            if type(module) is not nn.ModuleList:
+                slot = self.slot_of(Place(layer, "forward", chain))
+                for caller in callers:
+                    self._callees[caller][id(module)] = slot
+                callers = [slot]
+            holders[layer] = chain, callers
 
     def slot_of(self, place: Place) -> int:
         slot = self._slots.setdefault(place, len(self.places))
@@ -79,7 +94,7 @@ class Tracker:
 
     def begin_step(self) -> None:
         self._thread = get_ident()
-        self._before_optimizer.clear()
+        self._interrupted.clear()
         self.slot = TOP
         self.switch(TOP)
         self.spent_ns[TOP] = 0
@@ -97,8 +112,10 @@ class Tracker:
         with ExitStack() as stack:
             stack.enter_context(torch_private.MODULE_CALL.wrapped(self.wrap_call))
             stack.enter_context(torch_private.RUN_BACKWARD.wrapped(self._wrap_backward))
-            stack.enter_context(torch_private.ENTER_RANGE.wrapped(partial(self._wrap_range, self._enter_optimizer)))
-            stack.enter_context(torch_private.LEAVE_RANGE.wrapped(partial(self._wrap_range, self._leave_optimizer)))
+            stack.enter_context(
+                torch_private.ENTER_RANGE.wrapped(partial(self._wrap_range, partial(self._enter, self._optimizer)))
+            )
+            stack.enter_context(torch_private.LEAVE_RANGE.wrapped(partial(self._wrap_range, self._leave)))
             stack.enter_context(torch_private.NEW_CHECKPOINT.wrapped(self._wrap_checkpoint))
             for layer in self.tree.opaque:
                 module = self.tree.modules[layer]
@@ -166,6 +183,9 @@ class Tracker:
         if self.tree.opaque.get(layer) != "compiled":
             self.tree.opaque[layer] = "compiled"
             self.tree.hide_inside(layer, behind=layer)
+            for place, callees in zip(self.places, self._callees, strict=True):
+                if place.layer == layer:
+                    callees.clear()
 
     @hidden_from_dynamo(callees=True)
     def _after_top_call(self, slot: int) -> int:
@@ -193,35 +213,24 @@ class Tracker:
 
     @hidden_from_dynamo(callees=True)
     def _hook_graph(self, roots: Sequence[Any]) -> list[RemovableHandle]:
-        """Have each node switch to the backward slot of whoever made it, just before it runs."""
-        outer = self.slot
+        """Have the graph switch to the backward slot of whoever made each node, as it runs."""
+        outer, places = self.slot, self.places
         self.switch(self._profiler)
         self.saw_backward = True
-        seen = {root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots} - {None}
-        pending: list[Any] = list(seen)
-        seen.add(None)
+        nodes = list({root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots} - {None})
+        found = find_switches(nodes, self._authorship, places, self.tree.owners)
+        hooks = self._node_hooks
+        handles = [node.register_prehook(hooks.get(maker) or self._node_hook(maker)) for node, maker in found.entries]
+        for node, maker in found.checkpoints:  # Each runs forward again, and then a backward pass of its own.
+            handles.append(node.register_prehook(self._switcher(places[maker]._replace(phase="recompute"))))
+        for node, owner in found.accumulations.items():
+            layer = self.tree.hidden.get(owner, owner)
+            slot = self.slot_of(Place(layer, "backward", self.tree.extend((), layer)))
+            handles += [node.register_prehook(partial(self._enter, slot)), node.register_hook(self._leave)]
         # What follows the last node, such as the wait for other ranks' gradients, is not that node's work.
-        afterwards = self._switcher(
-            self.places[outer] if self.places[outer].layer >= 0 else Place(UNATTRIBUTED, "backward", ())
-        )
-        handles = [torch_private.call_after_graph(root, afterwards) for root in pending]
-        hooks, slot_of = self._node_hooks, self._authorship.slot_of
-        while pending:
-            node = pending.pop()
-            if type(node) is AccumulateGrad:
-                handles.append(node.register_prehook(self._owner_hook(node.variable)))  # type: ignore[attr-defined]
-                continue
-            maker = slot_of(torch_private.node_number(node)) or TOP
-            if type(node) is ReentrantCheckpoint:  # It runs forward again, and then a backward pass of its own.
-                hook = self._switcher(self.places[maker]._replace(phase="recompute"))
-            else:
-                hook = hooks.get(maker) or self._node_hook(maker)
-            handles.append(node.register_prehook(hook))
-            for following, _ in node.next_functions:
-                if following not in seen:
-                    seen.add(following)
-                    pending.append(following)
-        del seen
+        after = places[outer] if places[outer].layer >= 0 else Place(UNATTRIBUTED, "backward", ())
+        handles += [torch_private.call_after_graph(node, self._switcher(after)) for node in nodes]
+        del found
         self.switch(outer)
         return handles
 
@@ -239,24 +248,24 @@ class Tracker:
         hook = self._node_hooks[maker] = self._switcher(Place(layer, "backward", chain))
         return hook
 
-    def _owner_hook(self, leaf: torch.Tensor) -> Callable[[Any], None]:
-        """Adding a gradient to a parameter is work of the layer that owns it."""
-        owner = self.tree.owners.get(id(leaf), UNATTRIBUTED)
-        if owner not in self._owner_hooks:
-            layer = self.tree.hidden.get(owner, owner)
-            chain = self.tree.extend((), layer) if layer >= 0 else ()
-            self._owner_hooks[owner] = self._switcher(Place(layer, "backward", chain))
-        return self._owner_hooks[owner]
-
     def _switcher(self, place: Place) -> Callable[[Any], None]:
-        slot, switch = self.slot_of(place), self.switch
+        return partial(self._switch_in_thread, self.slot_of(place))
 
-        @hidden_from_dynamo(callees=True)
-        def hook(_gradients: Any = None) -> None:
-            if get_ident() == self._thread:
-                switch(slot)
+    @hidden_from_dynamo(callees=True)
+    def _switch_in_thread(self, slot: int, _gradients: Any = None) -> None:
+        if get_ident() == self._thread:
+            self.switch(slot)
 
-        return hook
+    @hidden_from_dynamo(callees=True)
+    def _enter(self, slot: int, *_: Any) -> None:
+        if get_ident() == self._thread:
+            self._interrupted.append(self.slot)
+            self.switch(slot)
+
+    @hidden_from_dynamo(callees=True)
+    def _leave(self, *_: Any) -> None:
+        if get_ident() == self._thread and self._interrupted:
+            self.switch(self._interrupted.pop())
 
     def _wrap_checkpoint(self, run: Function) -> Function:
         """Whichever node first needs a checkpoint's results sets off the recomputation, but it is the caller's work."""
@@ -281,19 +290,11 @@ class Tracker:
     def _wrap_range(self, on_optimizer: Callable[[], None], run: Function) -> Function:
         @hidden_from_dynamo(callees=True)
         def edge(named_range: Any, /, *args: Any) -> Any:
-            if get_ident() == self._thread and str(named_range.name).startswith(torch_private.OPTIMIZER_RANGES):
+            if str(named_range.name).startswith(torch_private.OPTIMIZER_RANGES):
                 on_optimizer()
             return run(named_range, *args)
 
         return edge
-
-    def _enter_optimizer(self) -> None:
-        self._before_optimizer.append(self.slot)
-        self.switch(self._optimizer)
-
-    def _leave_optimizer(self) -> None:
-        if self._before_optimizer:
-            self.switch(self._before_optimizer.pop())
 
 
 class MarkingTracker(Tracker):

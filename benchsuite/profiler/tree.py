@@ -36,10 +36,11 @@ class Tree:
         self.modules.append(module)
         self.paths.append(path)
         self.parents.append(parents)
-        self._parameters.append(torch_private.own_parameters(module))
-        if kind := torch_private.opacity(module):
-            self.opaque[layer] = kind
-        for name, child in torch_private.children(module).items():
+        children, parameters, opacity = torch_private.inspect(module)
+        self._parameters.append([parameter for parameter in parameters.values() if parameter is not None])
+        if opacity:
+            self.opaque[layer] = opacity
+        for name, child in children.items():
             if id(child) in self.layer_of:
                 self.parents[self.layer_of[id(child)]].append(layer)
             elif child is not None:
@@ -92,7 +93,9 @@ class Tree:
         return next(iter(self.accelerators), torch.device("cpu"))
 
     def columns(self) -> Columns:
-        sizes = [{id(p): 0 if nn.parameter.is_lazy(p) else p.numel() for p in own} for own in self._parameters]
+        sizes = [
+            {id(p): 0 if nn.parameter.is_lazy(p) else p.numel() for p in own} for own in self._parameters
+        ]
         self_params = [0] * len(self)
         for key, layer in self.owners.items():
             self_params[layer] += sizes[layer][key]

@@ -1,6 +1,7 @@
 import copy
 import pickle
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import benchsuite
+from benchsuite.profiler.tracker import Tracker
+from benchsuite.profiler.tree import Tree
 
 
 class Residual(nn.Sequential):
@@ -325,3 +328,44 @@ def test_autocast_reaches_inside_fused_and_composite_operators(layer, mode):
     profiled(model, mode()(torch.autocast("cpu")(lambda: seen.append(model(x)))))
     for later in seen[1:]:
         torch.testing.assert_close(later, seen[0], rtol=0, atol=0)
+
+
+class Tangled(nn.Sequential):
+    """Several outputs, a view changed in place, and a child's parameter used by the parent."""
+
+    def forward(self, x):
+        left, right = x * 2, super().forward(x * 1) * 1
+        view = right[:, :2]
+        right.mul_(next(self.parameters(), x).sum())
+        return left + view.sum() + right
+
+
+@given(
+    st.recursive(
+        st.sampled_from(["linear", "shared", "norm", "in place"]),
+        lambda inner: st.tuples(st.sampled_from([Residual, Twice, Tangled]), st.lists(inner, min_size=1, max_size=3)),
+        max_leaves=8,
+    )
+)
+def test_every_node_runs_in_its_maker_s_slot_although_few_have_hooks(recipe):
+    model = build((Tangled, [recipe]), nn.Linear(4, 4))
+    tracker, wrong = Tracker(Tree(model)), []
+
+    def check(expected, *_):
+        if tracker.places[tracker.slot][:2] != (expected, "backward"):
+            wrong.append(expected)
+
+    with tracker.attached():
+        tracker.begin_step()
+        loss = model(torch.randn(3, 4, requires_grad=True)).sum()
+        tracker.switch(tracker.slot)
+        nodes = [loss.grad_fn]
+        for node in nodes:
+            nodes += {following for following, _ in node.next_functions if following and following not in nodes}
+            if not hasattr(node, "variable"):
+                maker = tracker._authorship.slots[tracker._authorship.stretch_of(node._sequence_nr())]
+                node.register_hook(partial(check, tracker.places[maker].layer))
+        for parameter in model.parameters():
+            parameter.register_post_accumulate_grad_hook(partial(check, tracker.tree.owners[id(parameter)]))
+        loss.backward()
+    assert wrong == []

@@ -27,7 +27,7 @@ def test_module_call_goes_through_the_class_s_compiled_call_impl():
 def test_module_compile_sets_compiled_call_impl_on_the_instance():
     module = nn.Identity()
     module.compile(backend="eager")
-    assert torch_private.opacity(module) == "compiled"
+    assert torch_private.inspect(module)[2] == "compiled"
     assert torch_private.compiled_original(torch.compile(module, backend="eager")) is module
 
 
