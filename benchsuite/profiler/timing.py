@@ -1,7 +1,8 @@
 """The time pass: each layer's share of real steps, on the host and, with CUDA, on the device."""
 
-import sys
 from contextlib import ExitStack
+from dataclasses import fields
+from itertools import repeat
 
 import torch
 
@@ -15,6 +16,7 @@ from benchsuite.profiler.tracker import MarkingTracker, Tracker
 from benchsuite.profiler.tree import Tree
 from benchsuite.results.profile import Layer, ProfileRecord
 
+_FIELDS = [field.name for field in fields(Layer)]
 _STRUCTURE = ("path", "type", "params", "self_params")
 
 
@@ -98,8 +100,8 @@ class TimePass:
     def _layers(self, columns: Columns) -> list[Layer]:
         called = (place.chain for place, calls in zip(self.tracker.places, self._calls, strict=False) if calls)
         unseen = self._tree.hidden.keys() - set().union(*called) if self._tree.hidden else ()
-        names = list(map(sys.intern, columns))  # Python matches interned keywords by identity, many times faster.
-        layers = [Layer(**dict(zip(names, values, strict=False))) for values in zip(*columns.values(), strict=True)]
+        # By position: matching some forty keywords for each layer would cost as much as the rest of the analysis.
+        layers = list(map(Layer, *(columns.get(name, repeat(None)) for name in _FIELDS)))
         for index in unseen:
             layers[index] = Layer(**{name: columns[name][index] for name in _STRUCTURE})
         return layers

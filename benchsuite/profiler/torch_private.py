@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from operator import methodcaller
+from operator import attrgetter, methodcaller
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
@@ -29,6 +29,7 @@ _LOG_ERRORS_ONLY = 2
 
 # The number that this thread's next autograd node will get.
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+call_of: Callable[[nn.Module], Function] = attrgetter("_call_impl")
 node_number: Callable[[Any], int] = methodcaller("_sequence_nr")
 AccumulateGrad: type = _C._functions.AccumulateGrad
 ReentrantCheckpoint: type = checkpoint.CheckpointFunction._backward_cls
@@ -74,10 +75,15 @@ class Seam:
         setattr(self._owner, self._name, function)
 
 
+@hidden_from_dynamo(callees=False)
+def plain_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return call_of(module)(*args, **kwargs)
+
+
 # Module.__call__ defers to `_compiled_call_impl` when that is set. Setting it on the class beats global hooks: it costs
 # a fraction of their slow path, encloses the module's own hooks, sees every way out of forward, and is invisible to
 # dynamo's guards, to fused fast paths, to pickle and to deepcopy.
-MODULE_CALL = Seam(nn.Module, "_compiled_call_impl", default=nn.Module._call_impl)
+MODULE_CALL = Seam(nn.Module, "_compiled_call_impl", default=plain_call)
 # Both torch.autograd.backward and torch.autograd.grad end here.
 RUN_BACKWARD = Seam(torch.autograd, "_engine_run_backward")
 # Takes the function with which a non-reentrant checkpoint will run forward again.

@@ -18,6 +18,7 @@ from benchsuite.profiler.graph import find_switches
 from benchsuite.profiler.places import LOSS, OPTIMIZER, OTHER_MODEL, PROFILER, UNATTRIBUTED, Phase, Place
 from benchsuite.profiler.torch_private import (
     Function,
+    call_of,
     hidden_from_dynamo,
     next_node_number,
 )
@@ -125,6 +126,7 @@ class Tracker:
 
     def wrap_call(self, run: Function) -> Function:
         callees, calls, switch = self._callees, self.calls, self.switch
+        innermost = run is torch_private.plain_call
 
         @hidden_from_dynamo(callees=False)
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -134,10 +136,12 @@ class Tracker:
             slot = callees[outer].get(id(module)) or self._find_callee(outer, module)
             if not slot:
                 return run(module, *args, **kwargs)
+            # plain_call, without its frame and without packing the arguments again.
+            function = call_of(module) if innermost else partial(run, module)
             calls[slot] += 1
             switch(slot)
             try:
-                return run(module, *args, **kwargs)
+                return function(*args, **kwargs)
             finally:
                 switch(outer or self._after_top_call(slot))
 

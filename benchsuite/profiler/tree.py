@@ -1,6 +1,7 @@
 """A model's modules as numbered layers: who holds whom, who owns each parameter, and what cannot be seen into."""
 
 from collections import deque
+from collections.abc import Sequence
 from functools import cached_property
 
 import torch
@@ -93,13 +94,35 @@ class Tree:
         return next(iter(self.accelerators), torch.device("cpu"))
 
     def columns(self) -> Columns:
+        own = [[0 if nn.parameter.is_lazy(p) else p.numel() for p in held] if held else () for held in self._parameters]
+        if self._shares_nothing():
+            self_params = list(map(sum, own))
+            params = self_params.copy()
+            for layer in range(len(self) - 1, 0, -1):
+                params[self.parents[layer][0]] += params[layer]
+        else:
+            params, self_params = self._shared_counts(own)
+        return {
+            "path": self.paths,
+            "type": [type(module).__name__ for module in self.modules],
+            "params": params,
+            "self_params": self_params,
+            "opaque": list(map(self.opaque.get, range(len(self)))),
+        }
+
+    def _shares_nothing(self) -> bool:
+        ids = [id(parameter) for held in self._parameters for parameter in held]
+        return len(set(ids)) == len(ids) and sum(map(len, self.parents)) == len(self) - 1
+
+    def _shared_counts(self, own: Sequence[Sequence[int]]) -> tuple[list[int], list[int]]:
+        """Inclusive and own counts, with a shared tensor once in each holder."""
         sizes = [
-            {id(p): 0 if nn.parameter.is_lazy(p) else p.numel() for p in own} for own in self._parameters
+            dict(zip(map(id, held), counts, strict=True)) for held, counts in zip(self._parameters, own, strict=True)
         ]
         self_params = [0] * len(self)
         for key, layer in self.owners.items():
             self_params[layer] += sizes[layer][key]
-        # Children come after their first parent, so one sweep from the end does it unless a module is shared.
+        # Children come after their first parent, so another sweep is needed only for a later one.
         stale = True
         while stale:
             stale = False
@@ -108,10 +131,4 @@ class Tree:
                     before = len(sizes[parent])
                     sizes[parent].update(sizes[layer])
                     stale |= parent > layer and len(sizes[parent]) > before
-        return {
-            "path": self.paths,
-            "type": [type(module).__name__ for module in self.modules],
-            "params": [sum(held.values()) for held in sizes],
-            "self_params": self_params,
-            "opaque": [self.opaque.get(layer) for layer in range(len(self))],
-        }
+        return [sum(held.values()) for held in sizes], self_params

@@ -19,7 +19,7 @@ class Operator:
     kernels: list[str] = field(default_factory=list)
 
 
-@dataclass(kw_only=True, slots=True)
+@dataclass(slots=True)
 class Layer:
     """One module. A `self_` figure is its own, and the plain one includes all that it called. Null is not measured."""
 
