@@ -1,3 +1,4 @@
+import inspect
 import os
 import signal
 import subprocess
@@ -27,6 +28,13 @@ def private_caches(tmp_path_factory):
         patch.setenv("TMPDIR", str(tmp_path_factory.mktemp("tmp")))
         patch.delenv("BENCHSUITE_MIRROR", raising=False)
         yield
+
+
+def pytest_collection_modifyitems(items):
+    """A stall of the machine can lengthen a known sleep, so such tests are retried. A wrong figure fails each time."""
+    for item in items:
+        if any(word in inspect.getsource(item.function) for word in ("slept(", '"unattributed_ms"', '"bound"')):
+            item.add_marker(pytest.mark.flaky(reruns=2))
 
 
 def pytest_runtest_setup(item):

@@ -67,8 +67,12 @@ def _unpack(archive: Path, member: str, target: Path) -> None:
     shutil.rmtree(staging, ignore_errors=True)
     try:
         with tarfile.open(archive) as tar:
-            wanted = (entry for entry in tar if Path(entry.name).is_relative_to(member))
-            tar.extractall(staging, members=wanted, filter="data")
+            for entry in tar:
+                name = Path(entry.name)
+                # Plain files only, with our own permissions: an archive's may not let other users read them.
+                if name.is_relative_to(member) and ".." not in name.parts and entry.isfile():
+                    (staging / name).parent.mkdir(parents=True, exist_ok=True)
+                    tar.makefile(entry, str(staging / name))
         (staging / member).rename(target)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
