@@ -44,7 +44,7 @@ def _heading(profile: ProfileRecord) -> str:
     steps = "1 step" if profile.steps == 1 else f"mean of {profile.steps} steps"
     heading = f"Profiled step on {profile.device}: {profile.step_ms:,.3f}{spread} ms ({steps})"
     if profile.clean_step_ms is not None:
-        heading += f"; clean median {profile.clean_step_ms:,.3f} ms; slowdown {profile.slowdown:.2f}×"
+        heading += f"; clean median around them {profile.clean_step_ms:,.3f} ms; slowdown {profile.slowdown:.2f}×"
     return heading
 
 

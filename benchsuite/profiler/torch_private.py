@@ -248,12 +248,12 @@ def traced(device: torch.device, *, memory: bool = False) -> Iterator[Trace]:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     trace = Trace()
     kernels = device.type == "cuda" and not memory
-    session: Any = torch.autograd.profiler.profile(
+    tracer: Any = torch.autograd.profiler.profile(
         use_kineto=True, use_device="cuda" if kernels else None, profile_memory=memory
     )
-    with _cpp_warnings_hidden() if memory else nullcontext(), session:
+    with _cpp_warnings_hidden() if memory else nullcontext(), tracer:
         yield trace
-    read_events(session.kineto_results.events(), device.type, trace)
+    read_events(tracer.kineto_results.events(), device.type, trace)
 
 
 def read_events(events: list[Any], device_type: str, trace: Trace) -> None:

@@ -31,16 +31,16 @@ OUT_OF_MEMORY_PHRASES = ("can't allocate memory", "out of memory", "std::bad_all
 
 
 def work(connection: Connection) -> None:
-    """Each request names a method of `Session`. A failure is answered with a `status`."""
+    """Each request names a method of `Workbench`. A failure is answered with a `status`."""
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)  # The controller asks where a worker hangs before it kills it.
-    session = Session()
+    bench = Workbench()
     with suppress(EOFError):
         while True:
             request = receive(connection)
             action = request.pop("do")
             try:
-                reply = getattr(session, action)(**request)
+                reply = getattr(bench, action)(**request)
             except BaseException as error:  # sys.exit() in a model is its failure too.
                 status = _status_of(error, action)
                 if status != "unsupported":
@@ -83,7 +83,7 @@ def _identity(device: torch.device) -> Message:
     return {"device_name": properties.name, "device_uuid": f"GPU-{properties.uuid}"}
 
 
-class Session:
+class Workbench:
     def gpus(self) -> Message:
         """In torch's order, which need not be nvidia-smi's."""
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0

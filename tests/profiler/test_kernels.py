@@ -1,4 +1,4 @@
-"""Attribution on a device is a pure function of a trace. These traces are written by hand; tests/gpu has real ones."""
+"""Attribution on a device is a pure function of a trace. These traces are made up; tests/gpu has real ones."""
 
 from types import SimpleNamespace
 
