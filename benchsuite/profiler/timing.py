@@ -71,11 +71,12 @@ class TimePass:
         on_host = self._device.type == "cpu"
         tally = self._on_host if on_host else self._on_device if self._saw_kernels else None
         calls = column(self.tracker.places, self._calls, len(self._tree), FORWARD, own=True)
-        columns = (others if any(calls) else {}) | self._tree.columns()
+        model_ran = any(calls)
+        columns = (others if model_ran else {}) | self._tree.columns()
         columns["calls"] = [n // self.steps if n % self.steps == 0 else n / self.steps for n in calls]
-        if any(calls) and not on_host:
+        if model_ran and not on_host:
             columns |= self._on_host.columns(backward=backward, host=True)
-        if any(calls) and tally:
+        if model_ran and tally:
             columns |= tally.columns(backward=backward)
         whole = tally or self._on_host
         record = ProfileRecord(
@@ -88,10 +89,10 @@ class TimePass:
         if not on_host:
             record.host_outside_ms = sum(self._on_host.outside_ms().values())
         if tally:
-            self._itemise_outside(record, tally.outside_ms() if any(calls) else {"unattributed": tally.busy_ms})
+            self._itemise_outside(record, tally.outside_ms() if model_ran else {"unattributed": tally.busy_ms})
         else:
             record.notes.append(f"No kernel times could be read from {self._device}: layers have host times only.")
-        if not any(calls):
+        if not model_ran:
             record.notes.append(
                 "The model was never seen running. Call it as model(...), in this thread, outside a compiled function."
             )

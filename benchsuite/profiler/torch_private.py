@@ -1,4 +1,4 @@
-"""Every use that the profiler makes of torch's private interfaces. tests/profiler/test_torch_private.py checks each."""
+"""Every use that the profiler makes of torch's private interfaces. tests/profiler/test_torch_private.py checks them."""
 
 import ctypes
 import os

@@ -97,7 +97,7 @@ def standing(folder: SweepFolder) -> Standing:
         try:
             with folder.driven():
                 if jobs:
-                    jobs = monitor.Monitor(folder)
+                    jobs = monitor.Monitor(folder)  # Again: a resume may have submitted more before the lock was ours.
                     jobs.settle()
         except (Busy, PermissionError) as error:
             driven = isinstance(error, Busy)

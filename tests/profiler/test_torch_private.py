@@ -1,4 +1,4 @@
-"""One test for each private interface of torch that the profiler leans on, so that a failure names what changed."""
+"""Tests of the private interfaces of torch that the profiler leans on, so that a failure names what changed."""
 
 import os
 import subprocess
