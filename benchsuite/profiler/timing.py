@@ -48,15 +48,19 @@ class TimePass:
             self._trace = self._tracing.enter_context(torch_private.traced(self._device))
         self.tracker.begin_step()
 
-    def end(self) -> None:
+    def end(self) -> list[int]:
+        """Returns each slot's nanoseconds in this step: with CUDA the device's, and none if they cannot be read."""
         self._synchronize()
         spent_ns = self.tracker.end_step()
         self._on_host.add(spent_ns)
         self._calls = self.tracker.calls.copy()
         if self._traces_kernels:
             self._tracing.close()
-            self._on_device.add(*device_time(self._trace, len(spent_ns)))
+            busy_ns, idle_ns = device_time(self._trace, len(spent_ns))
+            self._on_device.add(busy_ns, idle_ns)
             self._saw_kernels |= bool(self._trace.kernels)
+            return busy_ns
+        return spent_ns if self._device.type == "cpu" else []
 
     def abandon(self) -> None:
         """Drop the step that was begun, if any."""

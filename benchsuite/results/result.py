@@ -27,6 +27,7 @@ class Timing:
     first_step_ms: float
     build_ms: float
     warmup_steps: list[int]
+    system_ms: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +37,20 @@ class Memory:
     cpu_peak_bytes: int | None
     cpu_baseline_bytes: int | None
     device_peak_bytes: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerSamples:
+    """Each layer's typical own time, forward and backward together: a row per process, and a column per path."""
+
+    paths: list[str]
+    kinds: list[str]
+    self_ms: list[list[float]]
+    steps: int
+
+    def __post_init__(self) -> None:
+        if {len(self.kinds), *map(len, self.self_ms)} != {len(self.paths)}:
+            raise ValueError("layer_samples needs a kind and a time for each path")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +124,7 @@ class Result:
     warnings: list[str] = field(default_factory=list)
     trace_file: str | None = None
     profile: ProfileRecord | None = None
+    layer_samples: LayerSamples | None = None
 
     @property
     def failed(self) -> bool:

@@ -26,10 +26,13 @@ class Samples(NamedTuple):
 
 def run(timed_step: Callable[[], float], spec: RunSpec, warm: Callable[[], None]) -> Samples:
     """`timed_step` does one step and returns its milliseconds. `warm` is called between the two phases."""
-    budget_ms = 1000 * spec.budget_s
-    warmup_ms = _repeat(timed_step, spec.warmup, lambda times: _is_warm(times, budget_ms))
+    warmup_ms = warm_up(timed_step, spec)
     warm()
-    return Samples(warmup_ms, _repeat(timed_step, spec.steps, lambda times: _is_enough(times, budget_ms)))
+    return Samples(warmup_ms, _repeat(timed_step, spec.steps, lambda times: _is_enough(times, 1000 * spec.budget_s)))
+
+
+def warm_up(timed_step: Callable[[], float], spec: RunSpec) -> list[float]:
+    return _repeat(timed_step, spec.warmup, lambda times: _is_warm(times, 1000 * spec.budget_s))
 
 
 def _repeat(timed_step: Callable[[], float], count: int | None, done: Callable[[list[float]], bool]) -> list[float]:

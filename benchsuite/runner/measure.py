@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import median
@@ -17,11 +17,13 @@ from benchsuite.results.profile import ProfileRecord
 from benchsuite.results.result import Machine, Result
 from benchsuite.results.spec import RunSpec
 from benchsuite.results.store import new_result
-from benchsuite.runner import summary
+from benchsuite.runner import heap, summary
 from benchsuite.runner.channel import Message
 from benchsuite.runner.pool import Pool, RunError, Worker
 
 LEAST_PROFILE_STEPS, MOST_PROFILE_STEPS = 2, 50
+# Of its budget, what each process spends on its layers' times.
+SAMPLING_SHARE = 0.25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +66,8 @@ class _Run:
         self.limit = f"{spec.timeout_s:g} s"
         self._spec, self._setting, self._progress = spec, setting, progress
         self._watch = Watch()
+        self._profiling = spec.profile != "none"
+        self._layers: list[Message] = []
 
     def _now(self, activity: str) -> None:
         self.activity = activity
@@ -92,8 +96,14 @@ class _Run:
                 processes.append(self._time(worker, f"process {number} of {spec.processes}"))
                 if number == spec.processes:
                     self._summarise(processes)
-                    if spec.profile != "none":
+                else:  # Layers that hang must leave the later processes their time.
+                    worker.deadline -= (deadline - time.monotonic()) * (1 - 0.5 / spec.processes)
+                if self._profiling and number == spec.processes:
+                    with self._optional("There is no profile"):
                         self._profile(worker, median(processes[-1]["measured_ms"]))
+                if self._profiling:
+                    with self._optional(f"Profiling ended in process {number}"):
+                        self._sample_layers(worker, median(processes[0]["measured_ms"]))
 
     def _time(self, worker: Worker, process: str) -> Message:
         spec, setting = self._spec, self._setting
@@ -124,23 +134,38 @@ class _Run:
                 self._learn(slurm=replace(machine.slurm, shared_node=True))
                 self.warnings.append("Other jobs shared the node. Use --exclusive for steadier figures.")
 
-    def _profile(self, worker: Worker, step_ms: float) -> None:
-        """The clean figures stand even if this fails: the profiler's passes need more memory and time than a step."""
-        spec, trace = self._spec, self._setting.trace
-        self._now("profiling")
-        # Each profiled step comes with a clean one, and together they get about one budget.
-        steps = min(max(int(500 * spec.budget_s / step_ms), LEAST_PROFILE_STEPS), MOST_PROFILE_STEPS)
-        with_trace = spec.profile == "operators"
+    @contextmanager
+    def _optional(self, loss: str) -> Iterator[None]:
+        """The clean figures stand even if profiling fails: its passes need more memory and time than a step."""
         try:
-            reply = worker.ask(
-                "profile", steps=min(steps, spec.steps or steps), trace_file=str(trace) if with_trace else None
-            )
+            yield
         except (RunError, TimeoutError) as error:
             cause = str(error) or f"not done within {self.limit}"
-            self.warnings.append(f"There is no profile: {cause} (log: {self._setting.log})")
-        else:
-            profile = msgspec.convert(reply["profile"], ProfileRecord)
-            self.result = replace(self.result, profile=profile, trace_file=trace.name if with_trace else None)
+            self.warnings.append(f"{loss}: {cause} (log: {self._setting.log})")
+            self._profiling = False
+
+    def _profiled_steps(self, step_ms: float, share_of_budget: float) -> int:
+        spec = self._spec
+        affordable = int(1000 * share_of_budget * spec.budget_s / step_ms)
+        return min(max(affordable, LEAST_PROFILE_STEPS), MOST_PROFILE_STEPS, spec.steps or MOST_PROFILE_STEPS)
+
+    def _sample_layers(self, worker: Worker, step_ms: float) -> None:
+        """Last of all, since the heap cannot be let go again."""
+        self._now("sampling layers")
+        if not heap.is_chosen(self._spec.env):
+            worker.ask("hold_heap")
+        steps = self._profiled_steps(step_ms, SAMPLING_SHARE)
+        worker.ask("sample_layers", steps=steps)
+        self._layers.append(worker.ask("layers")["layers"])
+        self.result = replace(self.result, layer_samples=summary.layer_samples(self._layers, steps))
+
+    def _profile(self, worker: Worker, step_ms: float) -> None:
+        self._now("profiling")
+        trace = self._setting.trace if self._spec.profile == "operators" else None
+        # Each profiled step comes with a clean one, and together they get about one budget.
+        reply = worker.ask("profile", steps=self._profiled_steps(step_ms, 0.5), trace_file=trace and str(trace))
+        profile = msgspec.convert(reply["profile"], ProfileRecord)
+        self.result = replace(self.result, profile=profile, trace_file=trace.name if trace else None)
 
     def fail(self, error: RunError) -> None:
         log = "" if error.status == "unsupported" else f" (log: {self._setting.log})"

@@ -70,13 +70,13 @@ def _death(who: str, exit_code: int) -> str:
 
 
 class Server:
-    def __init__(self, env: Mapping[str, str], stop: Event) -> None:
+    def __init__(self, env: Mapping[str, str], stop: Event, python: str) -> None:
         self.stop = stop
         self._connection, theirs = Pipe()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", Path(__file__).with_name("boot.py"), str(theirs.fileno())],
+                [python, "-P", "-u", Path(__file__).with_name("boot.py"), str(theirs.fileno())],
                 env={**os.environ, **SERVER_ENV, **env},
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
@@ -144,7 +144,7 @@ class Server:
 
 class Worker:
     def __init__(self, server: Server, pid: int, connection: Connection, deadline: float) -> None:
-        self._server, self._pid, self._connection, self._deadline = server, pid, connection, deadline
+        self._server, self._pid, self._connection, self.deadline = server, pid, connection, deadline
         self._oom_kills = cgroup.oom_kills()
         self._ended = False
 
@@ -155,9 +155,16 @@ class Worker:
 
     def ask(self, action: str, **arguments: Any) -> Message:
         """Raises RunError if the worker fails or dies, and TimeoutError at the deadline."""
-        try:
+        self.tell(action, **arguments)
+        return self.reply()
+
+    def tell(self, action: str, **arguments: Any) -> None:
+        with suppress(ConnectionError):  # `reply` finds out how it died.
             send(self._connection, do=action, **arguments)
-            reply = _wait(self._connection, self._alive, self._server.stop, self._deadline)
+
+    def reply(self) -> Message:
+        try:
+            reply = _wait(self._connection, self._alive, self._server.stop, self.deadline)
         except TimeoutError:
             with suppress(ProcessLookupError):
                 os.kill(self._pid, signal.SIGUSR1)
@@ -174,6 +181,16 @@ class Worker:
             raise RunError(reply["status"], reply["error"])
         return reply
 
+    def freeze(self) -> None:
+        self._signal(signal.SIGSTOP)
+
+    def thaw(self) -> None:
+        self._signal(signal.SIGCONT)
+
+    def _signal(self, number: int) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self._pid, number)
+
     def end(self) -> int | None:
         if self._ended:
             return None
@@ -189,13 +206,14 @@ class Pool:
         self.stop = stop or Event()
         self._assets = assets or home()
         self._server: Server | None = None
-        self._env: Mapping[str, str] = {}
+        self._started_with: tuple[Mapping[str, str], str | None] = {}, None
 
-    def server(self, env: Mapping[str, str]) -> Server:
+    def server(self, env: Mapping[str, str], python: str | None = None) -> Server:
         """Libraries read their environment as they are imported, so another one needs another server."""
-        if self._server is None or env != self._env or not self._server.alive:
+        if self._server is None or (env, python) != self._started_with or not self._server.alive:
             self.close()
-            self._server, self._env = Server({"BENCHSUITE_HOME": str(self._assets), **env}, self.stop), env
+            self._server = Server({"BENCHSUITE_HOME": str(self._assets), **env}, self.stop, python or sys.executable)
+            self._started_with = env, python
         return self._server
 
     def close(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import exp, log, sqrt
 from statistics import fmean, median, stdev
 
-from benchsuite.results.result import Memory, Timing
+from benchsuite.results.result import LayerSamples, Memory, Timing
 from benchsuite.runner.channel import Message
 from benchsuite.runner.loop import drift
 
@@ -38,6 +38,7 @@ def timing(processes: Sequence[Message], batch_size: int) -> Timing:
         first_step_ms=median((process["warmup_ms"] or process["measured_ms"])[0] for process in processes),
         build_ms=median(process["build_ms"] for process in processes),
         warmup_steps=[len(process["warmup_ms"]) for process in processes],
+        system_ms=fmean(process["system_ms"] for process in processes),
     )
 
 
@@ -49,6 +50,15 @@ def memory(processes: Sequence[Message]) -> Memory:
         cpu_baseline_bytes=highest["cpu_baseline_bytes"],
         device_peak_bytes=max(process["device_peak_bytes"] or 0 for process in processes) or None,
     )
+
+
+def layer_samples(processes: Sequence[Message], steps: int) -> LayerSamples | None:
+    """From each process's map of a path to its kind and time. A layer that did not run in one took no time there."""
+    if not processes or not all(processes):
+        return None
+    kinds = {path: kind for process in processes for path, (kind, _) in process.items()}
+    self_ms = [[process[path][1] if path in process else 0.0 for path in kinds] for process in processes]
+    return LayerSamples(paths=list(kinds), kinds=list(kinds.values()), self_ms=self_ms, steps=steps)
 
 
 def warnings(processes: Sequence[Message]) -> list[str]:

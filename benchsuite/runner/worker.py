@@ -7,8 +7,10 @@ import os
 import signal
 import traceback
 from contextlib import suppress
+from functools import cached_property
 from multiprocessing.connection import Connection
 from pathlib import Path
+from resource import RUSAGE_SELF, getrusage
 from time import perf_counter
 from typing import Any
 
@@ -16,9 +18,10 @@ import torch
 
 from benchsuite.errors import one_line
 from benchsuite.profiler.api import profile
+from benchsuite.profiler.sampling import LayerSampler
 from benchsuite.results.result import Status
 from benchsuite.results.spec import RunSpec
-from benchsuite.runner import loop, resident
+from benchsuite.runner import heap, loop, resident
 from benchsuite.runner.channel import Message, receive, send
 from benchsuite.runner.stopwatch import Stopwatch
 from benchsuite.zoo.model import check_device
@@ -133,11 +136,14 @@ class Workbench:
         }
 
     def time(self) -> Message:
-        model = self.model
-        stopwatch = Stopwatch(model.invoke, model.device)
+        model, stopwatch = self.model, self._stopwatch
         has_peak = model.device.type in ("cuda", "xpu")
 
+        system_s = 0.0
+
         def warm() -> None:
+            nonlocal system_s
+            system_s = getrusage(RUSAGE_SELF).ru_stime
             stopwatch.device_ms.clear()
             if has_peak:  # cuDNN's search for algorithms borrows all the memory that it can get.
                 torch.accelerator.reset_peak_memory_stats(model.device)
@@ -149,11 +155,45 @@ class Workbench:
             **samples._asdict(),
             "device_ms": stopwatch.device_ms,
             "cpu_s": _cpu_seconds() - cpu_s,
+            "system_ms": 1000 * (getrusage(RUSAGE_SELF).ru_stime - system_s) / len(samples.measured_ms),
             "cpu_peak_bytes": None if peak is None or baseline is None else max(peak - baseline, 0),
             "cpu_baseline_bytes": baseline,
             "device_peak_bytes": torch.accelerator.max_memory_allocated(model.device) if has_peak else None,
             "finite": model.last_loss is None or bool(model.last_loss.isfinite()),
         }
+
+    @cached_property
+    def _stopwatch(self) -> Stopwatch:
+        return Stopwatch(self.model.invoke, self.model.device)
+
+    @cached_property
+    def _sampler(self) -> LayerSampler:
+        return LayerSampler(self.model.module, self.model.invoke, self.model.device)
+
+    def hold_heap(self) -> Message:
+        heap.hold()
+        return {}
+
+    def move_to(self, core: int) -> Message:
+        """Go on from this core, if it is allowed. The thread is not held there."""
+        allowed = os.sched_getaffinity(0)
+        if core in allowed:
+            os.sched_setaffinity(0, {core})
+            os.sched_setaffinity(0, allowed)
+        return {}
+
+    def warm_up(self) -> Message:
+        return {"warmup_ms": loop.warm_up(self._stopwatch, self.spec)}
+
+    def step(self, steps: int) -> Message:
+        return {"measured_ms": [self._stopwatch() for _ in range(steps)]}
+
+    def sample_layers(self, steps: int) -> Message:
+        self._sampler.sample(steps)
+        return {}
+
+    def layers(self) -> Message:
+        return {"layers": self._sampler.typical()}
 
     def profile(self, steps: int, trace_file: str | None) -> Message:
         model = self.model

@@ -1,20 +1,16 @@
 """Runs a plan on this machine."""
 
-import hashlib
 import os
-import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from threading import Event
 
-from filelock import FileLock, Timeout
-
-from benchsuite.machine.host import affinity
 from benchsuite.runner.channel import Message
+from benchsuite.runner.locks import cpu_key, device_lock
 from benchsuite.runner.pool import IMPORT_TIMEOUT_S, POLL_S, Pool, RunError, Stopped
 from benchsuite.sweep.entry import Observer, run_entry
 from benchsuite.sweep.folder import SweepFolder
@@ -29,7 +25,7 @@ def run_locally(folder: SweepFolder, observer: Observer) -> None:
     stop = Event()
     with Pool(stop, Path(folder.plan.assets)) as pool:
         gpus = _gpus(folder, pool) if any(device.startswith("cuda") for device in devices.values()) else []
-        for lanes in stages(devices, gpus, cpu_key=f"cpu{affinity()}"):
+        for lanes in stages(devices, gpus, cpu_key=cpu_key()):
             _run_stage(folder, lanes, pool, observer)
 
 
@@ -71,31 +67,10 @@ def _run_stage(folder: SweepFolder, lanes: Sequence[Lane], first_pool: Pool, obs
 def _run_lane(folder: SweepFolder, lane: Lane, pool: Pool, observer: Observer) -> None:
     with suppress(Stopped):
         for index in lane:
-            with _turn(lane, pool.stop, observer):
+            with device_lock(lane.key, lane.device, pool.stop, observer.note):
                 folder.start_note_path(index).touch()
                 result = run_entry(folder, index, pool, partial(observer.activity, index), device=lane.device)
             try:
                 folder.store(index, result)
             finally:  # Even on a full disk, the figures are shown.
                 observer.finished(index, result)
-
-
-@contextmanager
-def _turn(lane: Lane, stop: Event, observer: Observer) -> Iterator[None]:
-    """Wait until none of this user's other sweeps is using the device."""
-    name = f"benchsuite-{os.getuid()}-{hashlib.sha256(lane.key.encode()).hexdigest()[:16]}.lock"
-    lock = FileLock(Path(tempfile.gettempdir(), name))
-    told = False
-    while not lock.is_locked:
-        if stop.is_set():
-            raise Stopped
-        try:
-            lock.acquire(timeout=POLL_S)
-        except Timeout:
-            if not told:
-                observer.note(f"Waiting for another benchsuite run to finish with {lane.device}.")
-                told = True
-    try:
-        yield
-    finally:
-        lock.release()

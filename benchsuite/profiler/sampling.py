@@ -1,0 +1,63 @@
+"""Each layer's typical time in one process. Comparisons are made from these, one from each process."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from statistics import median
+
+import torch
+from torch import nn
+
+from benchsuite.profiler.places import OUTSIDE_NAMES
+from benchsuite.profiler.tally import NS_PER_MS
+from benchsuite.profiler.timing import TimePass
+from benchsuite.profiler.tree import Tree
+
+
+def kind_of(module: nn.Module) -> str:
+    """Its type, told apart further where one type runs on quite different kernels."""
+    name = type(module).__name__
+    if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) and module.groups > 1:
+        return f"{'depthwise' if module.groups == module.in_channels else 'grouped'} {name}"
+    return name
+
+
+class LayerSampler:
+    """Attached only during `sample`, so that clean steps may come between."""
+
+    def __init__(self, model: nn.Module, step: Callable[[], object], device: torch.device) -> None:
+        self._tree, self._step = Tree(model), step
+        self._timing = TimePass(self._tree, device)
+        self._steps: list[list[int]] = []
+
+    def sample(self, steps: int) -> None:
+        timing = self._timing
+        with timing.tracker.attached():
+            for _ in range(steps):
+                timing.begin()
+                try:
+                    self._step()
+                    spent_ns = timing.end()
+                finally:
+                    timing.abandon()
+                if any(spent_ns):
+                    self._steps.append(spent_ns)
+
+    def typical(self) -> dict[str, tuple[str, float]]:
+        """A path, to its kind and its own milliseconds in forward and backward together.
+
+        That is its median share of a step, times the median step. A stall hits one layer of one step, and a busy spell
+        all layers of several; neither moves the median share.
+        """
+        tree, count = self._tree, len(self._steps)
+        totals_ns = list(map(sum, self._steps))
+        shares: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0] * count)
+        for slot, (layer, _, _) in enumerate(self._timing.tracker.places):
+            outside = f"({OUTSIDE_NAMES.get(layer, 'unattributed')})"
+            name = (tree.paths[layer], kind_of(tree.modules[layer])) if layer >= 0 else (outside, outside)
+            for number, spent_ns in enumerate(self._steps):
+                if slot < len(spent_ns) and spent_ns[slot]:
+                    shares[name][number] += spent_ns[slot] / totals_ns[number]
+        return {
+            path: (kind, round(median(values) * median(totals_ns) / NS_PER_MS, 6))
+            for (path, kind), values in shares.items()
+        }
