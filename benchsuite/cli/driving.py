@@ -39,6 +39,16 @@ def exit_status(folder: SweepFolder, results: Mapping[int, Result]) -> int:
     return 0 if measured and not failed and len(results) == len(folder.plan.entries) else 1
 
 
+def closing_status(folder: SweepFolder, results: Mapping[int, Result]) -> int:
+    """Of a sweep that has ended. If it is whole and has a baseline, the comparison is printed first."""
+    status = exit_status(folder, results)
+    if folder.plan.baseline is None or len(results) < len(folder.plan.entries):
+        return status
+    from benchsuite.cli.baseline import compare_with_baseline
+
+    return max(status, compare_with_baseline(folder, list(results.values())))
+
+
 def drive_and_report(
     folder: SweepFolder,
     *,
@@ -77,4 +87,4 @@ def drive_and_report(
         print("The run was cancelled.", file=sys.stderr)
     if json_file:
         store.export(json_file, results.values())
-    return exit_status(folder, results)
+    return closing_status(folder, results)

@@ -4,6 +4,7 @@ import argparse
 import math
 import re
 from collections.abc import Callable, Sequence
+from datetime import date
 from typing import Any, NoReturn, TypeVar
 
 from benchsuite.cli import COMMANDS
@@ -54,6 +55,24 @@ def seconds(text: str) -> float:
     except ValueError:
         value = math.nan
     return value if 0 < value <= 10**7 else _refuse(text, "a number of seconds above 0 and up to 10,000,000")
+
+
+def percentage(text: str) -> float:
+    """As a share. People write 5%, 5 and 0.05 for the same thing, but 0.5 could be either."""
+    match = re.fullmatch(r"([0-9]{1,4}(?:\.[0-9]*)?|\.[0-9]+) ?(%?)", text.strip())
+    if not match:
+        _refuse(text, "a percentage, such as 5%")
+    value = float(match[1])
+    if not match[2] and 0.25 < value < 1:
+        raise argparse.ArgumentTypeError(f"{text} is ambiguous: write {value:g}% or {100 * value:g}%")
+    return value / 100 if match[2] or value >= 1 else value
+
+
+def day(text: str) -> str:
+    try:
+        return date.fromisoformat(text).isoformat()
+    except ValueError:
+        _refuse(text, "a date, such as 2026-01-31")
 
 
 def one_of(choices: Sequence[str]) -> Callable[[str], str]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from benchsuite.cli.driving import drive_and_report, find_sweep, sweep_parser
-from benchsuite.cli.settings import json_destination
+from benchsuite.cli.settings import destination
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -16,7 +16,7 @@ def main(arguments: Sequence[str]) -> int:
     return drive_and_report(
         find_sweep(given.sweep, given.results_dir),
         brief=True,
-        json_file=json_destination(given.json),
+        json_file=destination(given.json),
         wait=not given.no_wait,
         redo_failed=given.failed,
     )

@@ -1,15 +1,15 @@
 """`benchsuite run`. What only a run needs is imported late, so that --help and --list answer at once."""
 
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from benchsuite.cli.run_flags import run_parser
+from benchsuite.cli.comparing import stored_path, threshold_of
+from benchsuite.cli.run_flags import axes_of, fields_of, run_parser, template_of
 from benchsuite.cli.selection import without
-from benchsuite.cli.settings import Settings, json_destination, merged, read_settings, results_dir, site_settings
+from benchsuite.cli.settings import Settings, destination, merged, read_settings, results_dir, site_settings
 from benchsuite.errors import UsageError
-from benchsuite.results.spec import RunSpec
 from benchsuite.zoo import registry
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ def main(arguments: Sequence[str]) -> int:
     flags = vars(run_parser().read(arguments))
     given = merged(read_settings(Path(flags["sweep"]).expanduser()) if "sweep" in flags else {}, flags)
     settings = merged(site_settings(), given)
-    json_file = json_destination(settings.get("json"))
+    json_file = destination(settings.get("json"))
     if settings.get("list"):
         from benchsuite.cli.listing import list_models
 
@@ -63,31 +63,35 @@ def _models(settings: Settings) -> list[str]:
     return without(named, settings.get("skip", []))
 
 
-def _fields_of(record: Any, settings: Settings) -> Settings:
-    return {field.name: settings[field.name] for field in fields(record) if field.name in settings}
-
-
 def _plan(settings: Settings, given: Settings) -> "Plan":
     """`given` is what was asked for this run, without the site's defaults."""
-    from benchsuite.sweep.plan import Axes, SlurmOptions, make_plan
+    from benchsuite.sweep.plan import SlurmOptions, make_plan
 
     if not settings.get("slurm") and given.get("slurm") is not False:
-        for key in (*_fields_of(SlurmOptions, given), *({"wait"} & given.keys())):
+        for key in (*fields_of(SlurmOptions, given), *({"wait"} & given.keys())):
             flag = "no-wait" if key == "wait" else key.removesuffix("_s").replace("_", "-")
             raise UsageError(f"--{flag} is for Slurm jobs. Add --slurm, or leave it out to run on this machine.")
-    axes = Axes(
-        models=_models(settings),
-        tests=settings.get("test", ["eval"] if settings.get("models") else []),
-        devices=settings.get("device", ["cpu"]),
-        batch_sizes=settings.get("bs", []),
-        precisions=settings.get("precision", ["fp32"]),
+    plan = make_plan(
+        axes_of(_models(settings), settings, ["eval"] if settings.get("models") else []),
+        template_of(settings),
+        SlurmOptions(**fields_of(SlurmOptions, settings)) if settings.get("slurm") else None,
     )
-    shared = {key: value for key, value in settings.items() if key not in ("test", "device", "precision")}
-    shared["profile"] = {None: "layers", True: "operators", False: "none"}[settings.get("profile")]
-    template = RunSpec(model="", **_fields_of(RunSpec, shared))
-    return make_plan(
-        axes, template, SlurmOptions(**_fields_of(SlurmOptions, settings)) if settings.get("slurm") else None
-    )
+    if "threshold" in given and not settings.get("baseline"):
+        raise UsageError("--threshold is for a comparison. Add --baseline PATH or --baseline latest.")
+    return replace(plan, baseline=_baseline(settings), threshold=threshold_of(settings))
+
+
+def _baseline(settings: Settings) -> str | None:
+    """Checked before a night's work, not after it."""
+    from benchsuite.results.gather import read_checked, result_files
+
+    name: str | None = settings.get("baseline")
+    if name in (None, "latest"):
+        return name
+    path = stored_path(str(name), settings.get("results_dir")).absolute()
+    if not (any(result_files(path)) if path.is_dir() else read_checked(path)):
+        raise UsageError(f"--baseline: {path} holds no result.")
+    return str(path)
 
 
 def _check_with_slurm(plan: "Plan", where: Path) -> "list[Request]":

@@ -1,11 +1,36 @@
-"""The flags of `run`. Each is also a key of benchsuite.toml and of a sweep file."""
+"""The flags of `run`, and the runs that they describe. Each is also a key of benchsuite.toml and of a sweep file."""
 
 from argparse import SUPPRESS, BooleanOptionalAction
-from typing import get_args
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any, get_args
 
 from benchsuite.cli import parsing
+from benchsuite.cli.comparing import add_threshold
 from benchsuite.cli.parsing import Parser, one_of, several, whole
 from benchsuite.results.spec import Precision, RunSpec, Test
+
+if TYPE_CHECKING:
+    from benchsuite.sweep.plan import Axes
+
+
+def add_workload_flags(add: Callable[..., object]) -> None:
+    add("-d", "--device", type=several(parsing.device), help="cpu (default), cuda, cuda:N, xpu or mps")
+    add("-t", "--test", type=several(one_of(get_args(Test))), help="eval or train (default: eval; both for a suite)")
+    add("--bs", "--batch-size", type=several(whole(1, 2**31)), metavar="N", help="default: the model's own")
+    add("--precision", type=several(one_of(get_args(Precision))), help=f"{', '.join(get_args(Precision))}")
+    add("--compile", action=BooleanOptionalAction, help="run under torch.compile")
+    add("--channels-last", action=BooleanOptionalAction, help="use the channels-last memory format")
+    add("--weights", metavar="W", help="auto (default: the best installed), pretrained, random, or a file")
+    add("--data", metavar="D", help="auto (default), standard, synthetic, or your images, audio or text")
+    add("--seed", type=whole(0, 2**32), metavar="N", help="for random weights and the choice of data (default 0)")
+
+
+def add_process_flags(add: Callable[..., object]) -> None:
+    add("--warmup", type=whole(0, 10**6), metavar="N", help="steps to discard (default: until the times settle)")
+    add("--threads", type=whole(1, 4096), metavar="N", help="CPU threads (default: torch's, or the job's CPUs)")
+    add("--timeout", dest="timeout_s", type=parsing.seconds, metavar="S", help="seconds per run (default 1800)")
+    add("--env", type=parsing.variable, action="append", metavar="NAME=VALUE", help="set a variable for the workers")
 
 
 def run_parser() -> Parser:
@@ -20,29 +45,20 @@ def run_parser() -> Parser:
     add("--skip", nargs="+", action="extend", metavar="MODEL", help="leave these out")
     add("--sweep", metavar="FILE", help="read models and flags from a TOML file")
     add("--list", action="store_true", help="list the zoo instead")
-    add("-d", "--device", type=several(parsing.device), help="cpu (default), cuda, cuda:N, xpu or mps")
-    add("-t", "--test", type=several(one_of(get_args(Test))), help="eval or train (default: eval; both for a suite)")
-    add("--bs", "--batch-size", type=several(whole(1, 2**31)), metavar="N", help="default: the model's own")
-    add("--precision", type=several(one_of(get_args(Precision))), help=f"{', '.join(get_args(Precision))}")
-    add("--compile", action=switch, help="run under torch.compile")
-    add("--channels-last", action=switch, help="use the channels-last memory format")
-    add("--weights", metavar="W", help="auto (default: the best installed), pretrained, random, or a file")
-    add("--data", metavar="D", help="auto (default), standard, synthetic, or your images, audio or text")
-    add("--seed", type=whole(0, 2**32), metavar="N", help="for random weights and the choice of data (default 0)")
+    add_workload_flags(add)
 
     add = parser.add_argument_group("how to measure").add_argument
     add("--processes", type=whole(1, 1000), metavar="N", help=f"worker processes (default {RunSpec.processes})")
-    add("--warmup", type=whole(0, 10**6), metavar="N", help="steps to discard (default: until the times settle)")
     add("--steps", type=whole(1, 10**6), metavar="N", help="steps per process (default: until tight, or the budget)")
     add("--budget", dest="budget_s", type=parsing.seconds, metavar="S", help="seconds per process (default 2.5)")
-    add("--threads", type=whole(1, 4096), metavar="N", help="CPU threads (default: torch's, or the job's CPUs)")
-    add("--timeout", dest="timeout_s", type=parsing.seconds, metavar="S", help="seconds per run (default 1800)")
-    add("--env", type=parsing.variable, action="append", metavar="NAME=VALUE", help="set a variable for the workers")
+    add_process_flags(add)
     add("--profile", action=switch, help="add operators and a trace to the layers' profile, or measure timing only")
 
     add = parser.add_argument_group("output").add_argument
     add("--results-dir", metavar="DIR", help="where results are stored (default: results)")
     add("--json", metavar="FILE", help="also write the list of results here")
+    add("--baseline", metavar="PATH|latest", help="compare with these results, or each benchmark's previous ok one")
+    add_threshold(add)
     add("--dry-run", action="store_true", help="print the plan, and run nothing")
 
     add = parser.add_argument_group("Slurm").add_argument
@@ -60,3 +76,26 @@ def run_parser() -> Parser:
     add("--deadline", dest="deadline_s", type=parsing.duration, metavar="T", help="give up after (default 24h)")
     add("--wait", action=switch, help="wait for the jobs (default), or return at once")
     return parser
+
+
+def fields_of(record: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {field.name: settings[field.name] for field in fields(record) if field.name in settings}
+
+
+def axes_of(models: Sequence[str], settings: Mapping[str, Any], default_tests: Sequence[Test]) -> "Axes":
+    from benchsuite.sweep.plan import Axes
+
+    return Axes(
+        models=models,
+        tests=settings.get("test", default_tests),
+        devices=settings.get("device", ["cpu"]),
+        batch_sizes=settings.get("bs", []),
+        precisions=settings.get("precision", ["fp32"]),
+    )
+
+
+def template_of(settings: Mapping[str, Any]) -> RunSpec:
+    """Every setting that is no axis."""
+    shared = {key: value for key, value in settings.items() if key not in ("test", "device", "precision")}
+    shared["profile"] = {None: "layers", True: "operators", False: "none"}[settings.get("profile")]
+    return RunSpec(**fields_of(RunSpec, shared | {"model": ""}))

@@ -19,6 +19,8 @@ _REPEATED = ("models", "skip", "env", "setup", "sbatch")
 _NOT_IN_FILES = ("help", "sweep", "list", "dry_run")
 _PLURALS = {"devices": "device", "tests": "test", "batch_sizes": "bs", "precisions": "precision", "model": "models"}
 _KEYWORDS = ("auto", "pretrained", "random", "standard", "synthetic")
+# Keys whose value is a path, unless it is one of these words.
+_PATHS = {"weights": _KEYWORDS, "data": _KEYWORDS, "results_dir": (), "json": (), "baseline": ("latest",)}
 
 
 def site_settings() -> Settings:
@@ -51,11 +53,11 @@ def results_dir(settings: Settings) -> Path:
     return user_data_path("benchsuite") / default
 
 
-def json_destination(name: str | None) -> Path | None:
+def destination(name: str | None, flag: str = "--json") -> Path | None:
     """Checked before a night's work, not after it."""
     path = Path(name).expanduser() if name else None
     if path and (path.is_dir() or not path.parent.is_dir()):
-        raise UsageError(f"--json: {path} must be a file in a folder that exists.")
+        raise UsageError(f"{flag}: {path} must be a file in a folder that exists.")
     return path
 
 
@@ -118,8 +120,8 @@ def _text(value: Any) -> str:
 
 def _anchored(settings: Settings, folder: Path) -> Settings:
     """A path in a file is relative to that file, wherever cron starts the command."""
-    for key in ("weights", "data", "results_dir", "json"):
-        if key in settings and not (key in ("weights", "data") and settings[key] in _KEYWORDS):
+    for key, keywords in _PATHS.items():
+        if key in settings and settings[key] not in keywords:
             settings[key] = str(folder / Path(settings[key]).expanduser())
     for key in ("models", "skip"):
         if key in settings:

@@ -9,7 +9,7 @@ from benchsuite.errors import UsageError
 from benchsuite.profiler.table import SCREEN_ROWS
 from benchsuite.report.run import run_text
 from benchsuite.results import store
-from benchsuite.sweep.folder import PLAN
+from benchsuite.results.gather import PLAN
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from benchsuite.cli.driving import command_for, exit_status, find_sweep, sweep_parser
-from benchsuite.cli.settings import json_destination
+from benchsuite.cli.driving import closing_status, command_for, find_sweep, sweep_parser
+from benchsuite.cli.settings import destination
 from benchsuite.report.sweep import sweep_text
 from benchsuite.results import store
 from benchsuite.results.units import printable
@@ -14,7 +14,7 @@ def main(arguments: Sequence[str]) -> int:
     parser = sweep_parser("status")
     parser.add_argument("--json", metavar="FILE", help="write the list of results so far here")
     given = parser.read(arguments)
-    json_file = json_destination(given.json)
+    json_file = destination(given.json)
     folder = find_sweep(given.sweep, given.results_dir)
     standing = control.standing(folder)
     results = folder.results()
@@ -28,4 +28,4 @@ def main(arguments: Sequence[str]) -> int:
         store.export(json_file, results.values())
     if standing.live:
         return int(bool(standing.trouble) or any(result.failed for result in results.values()))
-    return exit_status(folder, results)
+    return closing_status(folder, results)

@@ -43,8 +43,8 @@ def write(path: Path, result: Result, *, replace: bool = True) -> None:
     write_atomically(path, msgspec.json.encode(result) + b"\n", replace=replace)
 
 
-def export(path: Path, results: Iterable[Result]) -> None:
-    write_output(path, msgspec.json.encode(list(results)) + b"\n")
+def export(path: Path, records: Iterable[object]) -> None:
+    write_output(path, msgspec.json.encode(list(records)) + b"\n")
 
 
 def read(path: Path) -> list[Result]:

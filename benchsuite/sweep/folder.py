@@ -14,11 +14,9 @@ from filelock import FileLock, Timeout
 from benchsuite.errors import BenchsuiteError, UsageError
 from benchsuite.results import store
 from benchsuite.results.atomic import write_atomically
+from benchsuite.results.gather import PLAN
 from benchsuite.results.result import Result
 from benchsuite.sweep.plan import Plan
-
-# JSON, under another suffix so that the folder's *.json are results.
-PLAN = "plan.sweep"
 
 
 class Busy(BenchsuiteError):
@@ -31,6 +29,7 @@ class SweepFolder:
         self.code = self.path / "code"
         self.slurm = self.path / "slurm"
         self.arrays = self.slurm / "arrays"
+        self.comparison = self.path / "comparison.md"
         self.cancel_request = self.path / "cancel"
 
     @classmethod

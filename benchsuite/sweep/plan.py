@@ -9,6 +9,7 @@ from typing import Literal
 
 from benchsuite.errors import UsageError
 from benchsuite.machine.host import git_commit
+from benchsuite.results.comparison import THRESHOLD
 from benchsuite.results.spec import Precision, RunSpec, Test
 from benchsuite.results.store import new_id, now
 from benchsuite.zoo import assets, registry
@@ -60,6 +61,9 @@ class Plan:
     git_commit: str | None
     assets: str
     slurm: SlurmOptions | None
+    # What to compare the results with, once they are all there: a path, or "latest".
+    baseline: str | None = None
+    threshold: float = THRESHOLD
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,178 @@
+"""How often `ab` and `compare` cry wolf, and how often they find real extra work and name its layer.
+
+Recording takes about an hour and a half on an otherwise idle machine. Stop it at any time: the same command goes on.
+"""
+
+import argparse
+import json
+import random
+from dataclasses import replace
+from functools import partial
+from itertools import combinations
+from pathlib import Path
+from statistics import median
+
+import msgspec
+from pairs import ROOT, conclude, verdict
+from trials import AB_TRIALS, MODELS, NIGHTS, SHARES, Recorder
+
+from benchsuite.analysis import paired
+from benchsuite.analysis.stored import compare
+from benchsuite.results.comparison import THRESHOLD, Comparison
+from benchsuite.results.result import Result
+
+SWEEP_SIZE, SWEEPS = 140, 200
+CHANGES = ("slower", "faster")
+
+
+def rate(what, hits, *, least=None, most=None):
+    hits = list(hits)
+    if not hits:
+        return print(f"  {what}: no trial")
+    share, target = sum(hits) / len(hits), ""
+    if least is not None:
+        target = f"  (at least {least:.0%}: {verdict(what, share >= least)})"
+    if most is not None:
+        target = f"  (at most {most:.0%}: {verdict(what, share <= most)})"
+    return print(f"  {what}: {sum(hits)} of {len(hits)}, {share:.0%}{target}")
+
+
+def score(command, trials, least_found):
+    """Each trial is its planted share, its layer, the comparison, and the ratio of two single medians."""
+    print(f"{command}, identical sides")
+    same = [trial for trial in trials if not trial[0]]
+    verdict(f"{command}: 40 identical trials", len(same) >= 40)
+    rate(f"{command}'s false alarms", (found.verdict in CHANGES for _, _, found, _ in same), most=0.05)
+    rate("intervals that hold 1", (found.ci95[0] <= 1 <= found.ci95[1] for _, _, found, _ in same))
+    rate("the 7% rule's false alarms", (abs(single - 1) > 0.07 for *_, single in same))
+    for share in SHARES:
+        planted = [trial for trial in trials if trial[0] == share]
+        finds = [(layer, found) for _, layer, found, _ in planted if found.verdict == "slower"]
+        aim = share == 0.05
+        print(f"{command}, {share:.0%} planted")
+        rate(
+            f"{command} finds it",
+            (trial[2].verdict == "slower" for trial in planted),
+            least=least_found if aim else None,
+        )
+        right = ([change.path for change in found.layers[:1]] == [layer] for layer, found in finds)
+        rate(f"{command} names its layer first", right, least=0.9 if aim else None)
+        rate("the 7% rule finds it", (single > 1.07 for *_, single in planted))
+        if planted:
+            print(f"  median ratio {median(found.ratio for _, _, found, _ in planted):.3f}", end="")
+            print(f", by layers {median(found.layer_ratio or 1 for _, _, found, _ in planted):.3f}")
+
+
+def at_threshold(pairs, threshold):
+    """What `ab` would have said: a wider threshold can only stop it sooner, unless the ratio is near it."""
+    for count in paired.LOOKS:
+        if count <= len(pairs) and paired.is_clear(pairs[:count], threshold):
+            return paired.estimate(pairs[:count]).is_within(threshold, paired.LOOK_ALPHA), count
+    return paired.estimate(pairs).is_within(threshold, paired.LAST_ALPHA), len(pairs)
+
+
+def score_ab(records):
+    trials = []
+    for record in records:
+        found = msgspec.convert(record["comparison"], Comparison)
+        # Steps from two different pairs, as two separate runs would give.
+        single = median(found.pairs[1].b_ms) / median(found.pairs[0].a_ms)
+        trials.append((record["share"], record["layer"], found, single))
+    score("ab", trials, 0.9)
+    same = [found for share, _, found, _ in trials if not share]
+    print("ab, identical sides again")
+    rate("`same` at the default threshold", (found.verdict == "same" for found in same))
+    rate("`same` at a threshold of 5%", (at_threshold(found.pairs, 0.05)[0] for found in same), least=0.51)
+    for share in (0, *SHARES):
+        if seconds := [record["seconds"] for record in records if record["share"] == share]:
+            met = verdict(f"ab's time at {share:.0%}", max(seconds) <= 120)
+            print(f"ab, {share:.0%}: {median(seconds):.0f} s a trial, at most {max(seconds):.0f} s (120 s: {met})")
+
+
+def single_ratio(old, new):
+    return median(new.timing.samples_ms[0]) / median(old.timing.samples_ms[0])
+
+
+def night_trials(nights):
+    """Each night against the latest unchanged one before it, model by model."""
+    baseline = nights[0]
+    for night in nights[1:]:
+        for model, old, new in zip(MODELS, baseline["results"], night["results"], strict=True):
+            yield night["share"], night["layers"][model], old, new
+        if not night["share"]:
+            baseline = night
+
+
+def with_added(result, layer, share):
+    """The recording, as if this layer had taken `share` of the step longer."""
+    samples, timing = result.layer_samples, result.timing
+    column = samples.paths.index(layer)
+    rows = [[ms + share * sum(row) * (at == column) for at, ms in enumerate(row)] for row in samples.self_ms]
+    steps = [[ms * (1 + share) for ms in process] for process in timing.samples_ms]
+    timing = replace(timing, samples_ms=steps, median_ms=timing.median_ms * (1 + share))
+    return replace(result, timing=timing, layer_samples=replace(samples, self_ms=rows))
+
+
+def score_sweeps(unchanged, trials):
+    draw = random.Random(0)
+
+    def sweep(planted=()):
+        rest = [draw.sample(draw.choice(unchanged), 2) for _ in range(SWEEP_SIZE - len(planted))]
+        return compare([*planted, *rest], THRESHOLD)
+
+    print(f"Sweeps of {SWEEP_SIZE}, resampled")
+    alarms = (any(found.verdict in CHANGES for found in sweep()) for _ in range(SWEEPS))
+    rate("unchanged sweeps with any alarm", alarms, most=0.05)
+    for share in SHARES:
+        planted = [(old, new) for size, _, old, new in trials if size == share]
+        rate(
+            f"{share:.0%} of real work is found",
+            (found.verdict == "slower" for found in sweep(planted)[: len(planted)]),
+        )
+    for share in (0.02, 0.025, 0.03, 0.04, 0.05):
+        found = []
+        for _ in range(20):
+            pairs = [draw.sample(draw.choice(unchanged), 2) for _ in range(10)]
+            planted = [(old, with_added(new, draw.choice(new.layer_samples.paths), share)) for old, new in pairs]
+            found += sweep(planted)[:10]
+        rate(f"{share:.1%} added to a recorded layer is found", (one.verdict == "slower" for one in found))
+
+
+def score_compare(nights):
+    for night in nights:
+        night["results"] = msgspec.convert(night["results"], list[Result])
+    trials = list(night_trials(nights))
+    alone = partial(compare, threshold=THRESHOLD)
+    score("compare", [(*plant, alone([(old, new)])[0], single_ratio(old, new)) for *plant, old, new in trials], 0.8)
+    unchanged = list(zip(*(night["results"] for night in nights if not night["share"]), strict=True))
+    every = [alone([pair])[0] for runs in unchanged for pair in combinations(runs, 2)]
+    print("compare, every two unchanged nights")
+    rate("false alarms", (found.verdict in CHANGES for found in every))
+    rate("intervals that hold 1", (found.ci95[0] <= 1 <= found.ci95[1] for found in every))
+    rate("false reports of memory growth", (bool(found.memory_growth) for found in every))
+    score_sweeps(unchanged, trials)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", nargs="?", type=Path, default=ROOT / "results" / ".regressions")
+    parser.add_argument("--only", choices=["ab", "compare"])
+    parser.add_argument("--no-record", action="store_true", help="score what is recorded so far")
+    given = parser.parse_args()
+    if not given.no_record:
+        recorder = Recorder(given.folder.absolute())
+        for number in range(len(NIGHTS)) if given.only != "ab" else ():
+            recorder.night(number)
+        for number in range(len(AB_TRIALS)) if given.only != "compare" else ():
+            recorder.ab(number)
+    for command, prefix, scorer in (("compare", "night", score_compare), ("ab", "ab", score_ab)):
+        if given.only in (None, command):
+            records = [json.loads(path.read_text()) for path in sorted(given.folder.glob(f"{prefix}-*.trial"))]
+            if len(records) < 3:
+                parser.error(f"{given.folder} holds too few trials of {command}")
+            scorer(records)
+    conclude()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Private. From measurements to verdicts: did the step change, when, and in which layer."""

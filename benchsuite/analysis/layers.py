@@ -1,0 +1,66 @@
+"""Layers' times as a matrix, with a row for each replicate."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from benchsuite.analysis.estimate import Array
+from benchsuite.results.profile import ProfileRecord
+from benchsuite.results.result import LayerSamples
+
+# Of the step. Added to every time, so that one which is missing has a logarithm, and the clock's ticks are no change.
+NEGLIGIBLE_SHARE = 2e-4
+
+
+@dataclass(frozen=True)
+class LayerTimes:
+    paths: Sequence[str]
+    kinds: Sequence[str]
+    ms: Array
+
+    @classmethod
+    def of_samples(cls, samples: LayerSamples) -> Self:
+        return cls(samples.paths, samples.kinds, np.array(samples.self_ms))
+
+    @classmethod
+    def of_profile(cls, profile: ProfileRecord) -> Self | None:
+        rows = [(layer.path, layer.type, layer.self_ms) for layer in profile.layers if layer.self_ms]
+        outside = {"loss": profile.loss_ms, "optimizer": profile.optimizer_ms, "unattributed": profile.unattributed_ms}
+        if not rows:
+            return None
+        rows += [(f"({name})", f"({name})", ms) for name, ms in outside.items() if ms]
+        paths, kinds, ms = zip(*rows, strict=True)
+        return cls(paths, kinds, np.array([ms]))
+
+    @classmethod
+    def stacked(cls, parts: Sequence[Self]) -> Self:
+        """All the rows, over all the paths. A layer that a part lacks took no time there."""
+        if all(part.paths is parts[0].paths for part in parts):
+            return cls(parts[0].paths, parts[-1].kinds, np.concatenate([part.ms for part in parts], dtype=float))
+        layouts = {id(part.paths): part for part in parts}
+        kinds = {path: kind for part in layouts.values() for path, kind in zip(part.paths, part.kinds, strict=True)}
+        column = {path: number for number, path in enumerate(kinds)}
+        columns = {key: np.array([column[path] for path in part.paths]) for key, part in layouts.items()}
+        ms = np.zeros((sum(len(part.ms) for part in parts), len(kinds)))
+        row = 0
+        for part in parts:
+            ms[row : row + len(part.ms), columns[id(part.paths)]] = part.ms
+            row += len(part.ms)
+        return cls(list(kinds), list(kinds.values()), ms)
+
+    def rows(self, which: slice) -> Self:
+        return type(self)(self.paths, self.kinds, self.ms[which])
+
+    def groups(self) -> dict[str, list[int]]:
+        """The columns of each kind that has several."""
+        columns: dict[str, list[int]] = {}
+        for number, kind in enumerate(self.kinds):
+            columns.setdefault(kind, []).append(number)
+        return {kind: members for kind, members in columns.items() if len(members) > 1}
+
+    def logs(self, step_ms: float) -> Array:
+        """A column for each layer, and then one for each of `groups`."""
+        sums = [self.ms[:, members].sum(axis=1) for members in self.groups().values()]
+        return np.log(np.column_stack([self.ms, *sums]) + NEGLIGIBLE_SHARE * step_ms)

@@ -1,0 +1,175 @@
+"""Compares stored results: pairs them up, and gives each pair its verdict."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
+from math import hypot, log
+from statistics import median
+
+import numpy as np
+
+from benchsuite.analysis.blame import MAD_TO_SD, Contrast
+from benchsuite.analysis.circumstances import Benchmark, differences, environment, hardware, workload
+from benchsuite.analysis.estimate import ALPHA, Estimate, of_levels
+from benchsuite.analysis.judgement import Judgement, explain, judge
+from benchsuite.analysis.layers import LayerTimes
+from benchsuite.results.comparison import Comparison, MemoryGrowth, Peak, Verdict
+from benchsuite.results.gather import started
+from benchsuite.results.result import Result, Timing
+
+Match = tuple[Result | None, Result | None]
+
+# A machine on which back-to-back processes differ also drifts between runs: by this share of their variance.
+DRIFT = 0.5
+# No ratio of two runs is surer than this, however well their processes agree: clocks, heat and neighbours change.
+LEAST_SD = 0.007
+# From this many benchmarks on, the scatter of their ratios shows the drift too. Past the cap, it is taken for real.
+LEAST_FOR_SCATTER, MOST_SCATTER = 8, 0.03
+# Growth is reported from this share and this many bytes. The resident size moves with the allocator's luck.
+RESIDENT_GROWTH = 0.10, 32 * 2**20
+LEAST_EXACT_GROWTH_BYTES = 2**20
+
+
+def matched(old: Sequence[Result], new: Sequence[Result]) -> list[Match]:
+    """Each benchmark's latest run on either side. What is left is paired where model and test leave no doubt."""
+    news = _runs_by(new, lambda result: Benchmark.of(result.spec))
+    olds = _runs_by(old, lambda result: Benchmark.of(result.spec))
+    if len(olds) == len(news) == 1:
+        olds = dict(zip(news, olds.values(), strict=True))
+    partners = {key: _baseline_among(olds.pop(key), runs[-1]) for key, runs in news.items() if key in olds}
+    for likeness in (_but_for_the_device, _model_and_test):
+        left = _runs_by([runs[-1] for runs in olds.values()], likeness)
+        for like, runs in _runs_by([news[key][-1] for key in news if key not in partners], likeness).items():
+            if len(runs) == len(left.get(like, ())) == 1:
+                partners[Benchmark.of(runs[0].spec)] = olds.pop(Benchmark.of(left[like][0].spec))[-1]
+    present: list[Match] = [(partners.get(key), runs[-1]) for key, runs in news.items()]
+    return present + [(runs[-1], None) for runs in olds.values()]
+
+
+def _but_for_the_device(result: Result) -> Hashable:
+    return Benchmark.of(result.spec)._replace(device="")
+
+
+def _model_and_test(result: Result) -> Hashable:
+    return Benchmark.of(result.spec)[:2]
+
+
+def _runs_by(results: Sequence[Result], key: Callable[[Result], Hashable]) -> dict[Hashable, list[Result]]:
+    groups = defaultdict(list)
+    for result in results:
+        groups[key(result)].append(result)
+    return {name: sorted(runs, key=started) for name, runs in groups.items()}
+
+
+def _baseline_among(runs: Sequence[Result], new: Result) -> Result:
+    return ([run for run in runs if hardware(run) in (hardware(new), {})] or runs)[-1]
+
+
+def compare(matches: Sequence[Match], threshold: float) -> list[Comparison]:
+    """The chance of any false alarm among them all is at most ALPHA."""
+    log_ratios = [
+        log(new.timing.median_ms / old.timing.median_ms)
+        for old, new in matches
+        if old
+        and new
+        and old.timing
+        and new.timing
+        and (workload(old), hardware(old)) == (workload(new), hardware(new))
+    ]
+    scatter = 0.0
+    if len(log_ratios) >= LEAST_FOR_SCATTER:
+        middle = median(log_ratios)
+        scatter = min(MAD_TO_SD * median(abs(value - middle) for value in log_ratios), MOST_SCATTER)
+    return [_compared(old, new, threshold, ALPHA / max(len(log_ratios), 1), scatter) for old, new in matches]
+
+
+def _compared(old: Result | None, new: Result | None, threshold: float, alpha: float, scatter: float) -> Comparison:
+    either = new or old
+    assert either is not None
+    base = Comparison(
+        **Benchmark.of(either.spec)._asdict(),
+        verdict="incomparable",
+        old_ms=old.timing.median_ms if old and old.timing else None,
+        new_ms=new.timing.median_ms if new and new.timing else None,
+        old_id=old.id if old else None,
+        new_id=new.id if new else None,
+    )
+    if not (old and new and old.timing and new.timing):
+        return _unmeasured(base, old, new)
+
+    other_work, other_hardware = differences(workload(old), workload(new)), differences(hardware(old), hardware(new))
+    base = replace(base, differences=[*other_work, *other_hardware, *differences(environment(old), environment(new))])
+    if other_work:
+        return replace(base, notes=[f"The work differs in {', '.join(fact.name for fact in other_work)}."])
+    step = _step(old.timing, new.timing, scatter)
+    base = replace(base, ratio=new.timing.median_ms / old.timing.median_ms, ci95=step.interval() if step else None)
+    if other_hardware:
+        return replace(base, notes=["The hardware differs, so the ratio compares two machines."])
+    judgement = Judgement("same", note="It is one result.") if old == new else _judged(old, new, step, threshold, alpha)
+    notes = [judgement.note, None if step else "With one process a run, the step's time has no interval."]
+    return replace(
+        base,
+        verdict=judgement.finding,
+        layers=judgement.blame.layers,
+        kinds=judgement.blame.kinds,
+        layer_ratio=judgement.blame.ratio,
+        memory_growth=list(_memory_growth(old, new, threshold)),
+        notes=[note for note in notes if note],
+    )
+
+
+def _unmeasured(base: Comparison, old: Result | None, new: Result | None) -> Comparison:
+    notes = [f"It is {new.status}: {new.error}"] if new and not new.timing else []
+    if not (old and new):
+        return replace(base, verdict="added" if new else "missing", notes=notes)
+    verdict: Verdict = "broken" if old.timing else "fixed" if new.timing else "incomparable"
+    if not old.timing:
+        notes.append(f"It was {old.status}.")
+    # A run that failed early knows less of its surroundings, and that is no difference.
+    was, now = (workload(result) | hardware(result) | environment(result) for result in (old, new))
+    changed = [fact for fact in differences(was, now) if fact.old is not None and fact.new is not None]
+    return replace(base, verdict=verdict, notes=notes, differences=changed)
+
+
+def _step(old: Timing, new: Timing, scatter: float) -> Estimate | None:
+    # The kernel's time is mostly page faults, which come and go between runs, alike in all of a run's processes.
+    luck = 0.0
+    if old.system_ms is not None and new.system_ms is not None:
+        luck = abs(new.system_ms / new.median_ms - old.system_ms / old.median_ms)
+    old_ms, new_ms = (np.array([median(steps) for steps in timing.samples_ms]) for timing in (old, new))
+    return of_levels(old_ms, new_ms, drift=DRIFT, known_sd=hypot(luck, max(scatter, LEAST_SD)))
+
+
+def _judged(old: Result, new: Result, step: Estimate | None, threshold: float, alpha: float) -> Judgement:
+    assert old.timing is not None
+    if old.spec.compile != new.spec.compile:
+        return replace(judge(step, None, threshold, alpha), note="Compiling fuses layers, so none can be named.")
+    if old.layer_samples and new.layer_samples:
+        was, now = LayerTimes.of_samples(old.layer_samples), LayerTimes.of_samples(new.layer_samples)
+        return judge(step, Contrast.of(was, now, old.timing.median_ms), threshold, alpha)
+    judgement = judge(step, None, threshold, alpha)
+    # A profile is of one process and its heap: enough to explain a change, but not to find one.
+    before, after = (result.profile and LayerTimes.of_profile(result.profile) for result in (old, new))
+    if step and before and after and judgement.finding in ("slower", "faster"):
+        return explain(judgement.finding, step, Contrast.of(before, after, old.timing.median_ms), threshold)
+    return judgement
+
+
+def _memory_growth(old: Result, new: Result, threshold: float) -> Iterator[MemoryGrowth]:
+    for (name, before), after in zip(_peaks(old).items(), _peaks(new).values(), strict=True):
+        share, least_bytes = RESIDENT_GROWTH if name == "cpu_peak_bytes" else (0.0, LEAST_EXACT_GROWTH_BYTES)
+        if (
+            before is not None
+            and after is not None
+            and after - before >= max(least_bytes, max(share, threshold) * before)
+        ):
+            yield MemoryGrowth(name=name, old_bytes=before, new_bytes=after)
+
+
+def _peaks(result: Result) -> dict[Peak, int | None]:
+    memory = result.memory
+    return {
+        "cpu_peak_bytes": memory.cpu_peak_bytes if memory else None,
+        "device_peak_bytes": memory.device_peak_bytes if memory else None,
+        "step_peak_bytes": result.profile.peak_bytes if result.profile else None,
+    }

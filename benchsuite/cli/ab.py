@@ -1,0 +1,60 @@
+"""`benchsuite ab`."""
+
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from math import exp
+from typing import TYPE_CHECKING
+
+from benchsuite.cli.ab_flags import BUDGET_S, ab_parser, sides_of
+from benchsuite.cli.comparing import export, status_of, threshold_of, warn
+from benchsuite.cli.settings import destination, merged, site_settings
+
+if TYPE_CHECKING:
+    from benchsuite.results.comparison import Pair
+    from benchsuite.runner.turns import Match
+
+
+def main(arguments: Sequence[str]) -> int:
+    started = time.monotonic()
+    flags = vars(ab_parser().read(arguments))
+    json_file, threshold = destination(flags.get("json")), threshold_of(merged(site_settings(), flags))
+    a, b = sides_of(flags)
+
+    from benchsuite.analysis.paired import conclude
+    from benchsuite.report.comparison import ab_text
+    from benchsuite.runner.turns import match
+
+    try:
+        with match(a, b, warn) as contest:
+            ends_by = started + contest.waited_s + flags.get("total_s", BUDGET_S)
+            pairs = _pairs(contest, flags.get("processes"), threshold, ends_by)
+        for side in (a, b):
+            side.log.unlink(missing_ok=True)
+    finally:
+        with suppress(OSError):
+            a.log.parent.rmdir()
+    comparison = conclude(a.result, b.result, pairs, threshold, sequential="processes" not in flags)
+    warnings = dict.fromkeys([*a.result.warnings, *b.result.warnings, *contest.warnings])
+    comparison = replace(comparison, notes=[*comparison.notes, *(f"Warning: {warning}" for warning in warnings)])
+    labels = [f"{side.spec.label}  {flags.get(side.name.lower(), '')}".rstrip() for side in (a, b)]
+    print(ab_text(comparison, labels, threshold))
+    export(json_file, [comparison])
+    return status_of([comparison])
+
+
+def _pairs(contest: "Match", count: int | None, threshold: float, ends_by: float) -> "list[Pair]":
+    """`count` of them, or else until the answer is clear or another would not be done by `ends_by`."""
+    from benchsuite.analysis.paired import LEAST_PAIRS, MOST_PAIRS, is_clear, log_ratio
+
+    pairs: list[Pair] = []
+    while len(pairs) < (count or MOST_PAIRS):
+        began = time.monotonic()
+        pairs.append(contest.pair())
+        now = time.monotonic()
+        print(f"Pair {len(pairs)}: B/A = {exp(log_ratio(pairs[-1])):.3f}", file=sys.stderr)
+        if not count and (is_clear(pairs, threshold) or (len(pairs) >= LEAST_PAIRS and 2 * now - began > ends_by)):
+            break
+    return pairs

@@ -1,0 +1,111 @@
+"""The words for a comparison's findings, for the terminal and Markdown alike. `quote` wraps the user's text."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from statistics import geometric_mean
+
+from benchsuite.results.comparison import Comparison, Difference
+from benchsuite.results.units import MISSING, number, scaled
+from benchsuite.zoo import registry
+
+Quote = Callable[[str], str]
+
+HEADERS = ("Benchmark", "Verdict", "Old ms", "New ms", "Ratio", "95% interval", "By layers")
+MOST_LAYERS = 8
+_URGENCY = ("broken", "slower", "missing", "faster", "fixed", "added", "incomparable", "inconclusive", "same")
+_PEAKS = {
+    "cpu_peak_bytes": "Resident memory",
+    "device_peak_bytes": "Device memory",
+    "step_peak_bytes": "A step's tensors",
+}
+
+
+def label(comparison: Comparison) -> str:
+    modes = " compiled" * comparison.compile + " channels-last" * comparison.channels_last
+    where = f"{comparison.device} bs={comparison.batch_size} {comparison.precision}"
+    return f"{comparison.model} {comparison.test} {where}{modes}"
+
+
+def by_urgency(comparisons: Sequence[Comparison]) -> list[Comparison]:
+    return sorted(comparisons, key=lambda one: (_URGENCY.index(one.verdict), -(one.layer_ratio or one.ratio or 0)))
+
+
+def interval(comparison: Comparison) -> str:
+    return " – ".join(number(end, 3) for end in comparison.ci95) if comparison.ci95 else MISSING
+
+
+def row(comparison: Comparison, quote: Quote) -> list[str]:
+    figures = (number(value, 3) for value in (comparison.old_ms, comparison.new_ms, comparison.ratio))
+    by_layers = number(comparison.layer_ratio, 3)
+    return [quote(label(comparison)), comparison.verdict, *figures, interval(comparison), by_layers]
+
+
+def difference(fact: Difference, quote: Quote) -> str:
+    old, new = ("none" if value is None else quote(value) for value in (fact.old, fact.new))
+    return f"{quote(fact.name)}: {old} → {new}"
+
+
+def layer_lines(comparison: Comparison, quote: Quote, most: int = MOST_LAYERS) -> Iterator[str]:
+    for kind in comparison.kinds[:most]:
+        yield f"{kind.delta_ms:+,.3f} ms in the {kind.layers} {quote(kind.kind)} layers together"
+    for layer in comparison.layers[:most]:
+        of_kind = "" if layer.kind == layer.path else f" ({quote(layer.kind)})"
+        place = quote(layer.path) if layer.path else "the model's own code"
+        yield f"{layer.delta_ms:+,.3f} ms in {place}{of_kind}"
+    if rest := comparison.layers[most:]:
+        yield f"{sum(layer.delta_ms for layer in rest):+,.3f} ms in {len(rest)} more layer(s), which --json lists"
+
+
+def details(comparison: Comparison, shared: Sequence[Difference], quote: Quote) -> list[str]:
+    """All that the table's row leaves unsaid. Of a run in which nothing happened, its own differences are left out."""
+    lines = list(layer_lines(comparison, quote))
+    for growth in comparison.memory_growth:
+        lines.append(
+            f"{_PEAKS[growth.name]} grew from {scaled(growth.old_bytes, 'B')} to {scaled(growth.new_bytes, 'B')}"
+        )
+    lines += (note if comparison.old_ms and comparison.new_ms else quote(note) for note in comparison.notes)
+    if lines or comparison.verdict in ("slower", "faster"):
+        lines += (difference(fact, quote) for fact in comparison.differences if fact not in shared)
+    return lines
+
+
+def shared_differences(comparisons: Sequence[Comparison]) -> dict[Difference, int]:
+    """Those to state once for all, each with the number of runs that have it. A host or two among many are not."""
+    paired = sum(bool(comparison.old_id and comparison.new_id) for comparison in comparisons)
+    counts = Counter(fact for comparison in comparisons for fact in comparison.differences)
+    return {fact: count for fact, count in counts.items() if fact.name != "host" or count > paired / 2}
+
+
+def everywhere(comparisons: Sequence[Comparison]) -> list[Difference]:
+    measured = [comparison for comparison in comparisons if comparison.old_ms and comparison.new_ms]
+    return [fact for fact, count in shared_differences(comparisons).items() if count >= max(len(measured), 1)]
+
+
+def environment_lines(comparisons: Sequence[Comparison], quote: Quote) -> list[str]:
+    common = everywhere(comparisons)
+    return [
+        difference(fact, quote) + ("" if fact in common else f" (in {count} run{'s' * (count > 1)})")
+        for fact, count in shared_differences(comparisons).items()
+    ]
+
+
+def suite_rows(comparisons: Sequence[Comparison]) -> list[list[str]]:
+    """Each suite's geometric mean of the measured ratios. Ratios between machines are not mixed with the others."""
+    ratios: dict[str, list[float]] = defaultdict(list)
+    for comparison in comparisons:
+        if comparison.ratio is not None:
+            about = registry.metadata_of(comparison.model) if comparison.model in registry.names() else None
+            for suite in ("all", *([about.domain, *about.suites] if about else [])):
+                across = ", across machines" if comparison.verdict == "incomparable" else ""
+                ratios[suite + across].append(comparison.ratio)
+    if sum(len(values) for suite, values in ratios.items() if suite.startswith("all")) < 2:
+        return []
+    return [[suite, str(len(values)), number(geometric_mean(values), 3)] for suite, values in ratios.items()]
+
+
+def tally(comparisons: Sequence[Comparison], threshold: float) -> str:
+    counts = Counter[str](comparison.verdict for comparison in comparisons)
+    parts = [f"{counts[verdict]} {verdict}" for verdict in _URGENCY if counts[verdict]]
+    if grown := sum(bool(comparison.memory_growth) for comparison in comparisons):
+        parts.append(f"{grown} with more memory")
+    return f"{', '.join(parts)}, at a threshold of {100 * threshold:g}%"

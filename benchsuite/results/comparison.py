@@ -1,0 +1,94 @@
+"""The records of comparisons and of changes in a history. docs/regressions.md defines each field."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from benchsuite.results.result import LayerSamples
+from benchsuite.results.spec import Precision, Test
+
+# The least change that counts, unless the user names another.
+THRESHOLD = 0.02
+Verdict = Literal["slower", "faster", "same", "inconclusive", "incomparable", "broken", "fixed", "added", "missing"]
+Peak = Literal["cpu_peak_bytes", "device_peak_bytes", "step_peak_bytes"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerChange:
+    path: str
+    delta_ms: float
+    kind: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class KindChange:
+    """All the layers of one kind, together."""
+
+    kind: str
+    layers: int
+    delta_ms: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Difference:
+    name: str
+    old: str | None
+    new: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryGrowth:
+    name: Peak
+    old_bytes: int
+    new_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pair:
+    """Two live workers' steps, one figure for each turn. A went first in the even rounds, and B in the odd ones."""
+
+    a_ms: list[float]
+    b_ms: list[float]
+    # A's row, and B's.
+    layers: LayerSamples | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """`ratio` is the new step time over the old, as measured. `layer_ratio` is what the named layers alone make it."""
+
+    model: str
+    test: Test
+    verdict: Verdict
+    ratio: float | None = None
+    ci95: tuple[float, float] | None = None
+    layers: list[LayerChange] = field(default_factory=list)
+    kinds: list[KindChange] = field(default_factory=list)
+    layer_ratio: float | None = None
+    device: str
+    batch_size: int
+    precision: Precision
+    compile: bool
+    channels_last: bool
+    old_ms: float | None = None
+    new_ms: float | None = None
+    old_id: str | None = None
+    new_id: str | None = None
+    memory_growth: list[MemoryGrowth] = field(default_factory=list)
+    differences: list[Difference] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    pairs: list[Pair] | None = None
+
+    @property
+    def alarming(self) -> bool:
+        return self.verdict in ("slower", "broken")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change(Comparison):
+    """The runs from `date` on, against those before. `old_id` and `new_id` are the two on either side of it."""
+
+    date: str
+    hardware: str
+    runs_before: int
+    runs_after: int
+    where: str | None

@@ -1,0 +1,74 @@
+"""Finds the results in a folder, and refuses figures that no run can have given."""
+
+import os
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+
+from benchsuite.errors import UsageError
+from benchsuite.results import store
+from benchsuite.results.result import Result
+
+# A sweep's plan is JSON, under another suffix so that the folder's *.json are results. Its subfolders hold none.
+PLAN = "plan.sweep"
+LEAST_MS, MOST_MS = 1e-9, 1e12
+
+
+def result_files(folder: Path) -> Iterator[str]:
+    """To any depth, sorted within each folder. Hidden names are half-written files, or another program's."""
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [] if PLAN in files else sorted(name for name in folders if not name.startswith("."))
+        for name in sorted(files):
+            if name.endswith(".json") and not name.endswith(".trace.json") and not name.startswith("."):
+                yield f"{parent}/{name}"
+
+
+def started(result: Result) -> datetime:
+    moment = datetime.fromisoformat(result.started_at)
+    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def _check(result: Result) -> None:
+    started(result)
+    timing = result.timing
+    if (timing is None) == (result.status == "ok"):
+        raise ValueError(f"its status is {result.status}, but it has {'a' if timing else 'no'} timing")
+    if timing and not (timing.samples_ms and all(timing.samples_ms)):
+        raise ValueError("its timing has no samples")
+    for times_ms in [[timing.median_ms], *timing.samples_ms] if timing else []:
+        if not LEAST_MS < min(times_ms) <= max(times_ms) < MOST_MS:
+            raise ValueError("a step's time is zero, negative or absurd")
+    if result.layer_samples:
+        rows = result.layer_samples.self_ms
+        if not rows or not all(row and min(row) >= 0 and LEAST_MS < max(row) < MOST_MS for row in rows):
+            raise ValueError("its layers' times are missing, negative or absurd")
+
+
+def read_checked(path: Path) -> list[Result]:
+    """Raises UsageError, which names the file, for anything but results that can be compared."""
+    try:
+        results = store.read(path)
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}") from None
+    for result in results:
+        try:
+            _check(result)
+        except (ValueError, OverflowError) as error:
+            raise UsageError(f"{path} is damaged: {error}") from None
+    return results
+
+
+def gather(path: Path, skipped: Callable[[str], None]) -> list[Result]:
+    """The results in a file or under a folder. In a folder, a damaged file is reported to `skipped`."""
+    if not path.is_dir():
+        results = read_checked(path)
+    else:
+        results = []
+        for file in result_files(path):
+            try:
+                results += read_checked(Path(file))
+            except UsageError as error:
+                skipped(str(error))
+    if not results:
+        raise UsageError(f"{path} holds no result.")
+    return results

@@ -1,0 +1,211 @@
+"""Two settings, measured by pairs of live workers that take turns, so that both meet the same machine."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, replace
+from math import ceil
+from pathlib import Path
+from statistics import median
+from threading import Event
+from typing import Any
+
+import psutil
+
+from benchsuite.errors import BenchsuiteError
+from benchsuite.machine import host
+from benchsuite.results.comparison import Pair
+from benchsuite.results.result import LayerSamples
+from benchsuite.results.spec import RunSpec
+from benchsuite.results.store import new_result
+from benchsuite.runner import heap, summary
+from benchsuite.runner.channel import Message
+from benchsuite.runner.locks import cpu_key, device_lock
+from benchsuite.runner.pool import Pool, RunError, Server, Worker
+
+# What one pair spends on clean rounds, and on rounds that time the layers. Processes differ by more than further
+# rounds would remove, so time is better spent on another pair.
+CLEAN_MS, LAYERS_MS = 2000.0, 500.0
+# A turn starts with the other side's data in the caches. A step shorter than this would feel it, and so gets one
+# untimed step and then as many as fill this time.
+TURN_MS = 15.0
+
+
+class SideFailed(BenchsuiteError):
+    """One side gave no figures."""
+
+
+@dataclass(kw_only=True)
+class Side:
+    """`result` gathers what the side runs on. It never holds timing, since turns are no ordinary run."""
+
+    name: str
+    spec: RunSpec
+    log: Path
+    model_file: str | None = None
+    python: str | None = None
+
+    def __post_init__(self) -> None:
+        self.result = new_result(self.spec, "ok")
+
+    def learn(self, **facts: Any) -> None:
+        machine = self.result.machine or host.describe(self.spec.env, None)
+        self.result = replace(self.result, machine=replace(machine, **facts))
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except (RunError, TimeoutError) as error:
+            status = error.status if isinstance(error, RunError) else "timeout"
+            cause = str(error) or f"a pair was not done within {self.spec.timeout_s:g} s"
+            log = f" (log: {self.log})" if status != "unsupported" and self.log.exists() else ""
+            raise SideFailed(f"Side {self.name}, {self.spec.label}: {status}: {cause}{log}") from None
+
+
+class _Player:
+    """A side's worker in one pair. Outside its turns it is frozen, or its idle threads would spin on the cores."""
+
+    def __init__(self, side: Side, worker: Worker, core: int | None) -> None:
+        self.side, self._worker, self._core = side, worker, core
+        self._steps = 1
+
+    def _move(self) -> None:
+        """Cores differ in speed, and a process stays on the one that it had. So both sides start each turn on one."""
+        if self._core is not None:
+            self._worker.ask("move_to", core=self._core)
+
+    def open(self) -> None:
+        with self.side.blamed():
+            self.side.learn(**self._worker.ask("open", spec=asdict(self.side.spec), device=self.side.spec.device))
+
+    def begin_building(self) -> None:
+        self.open()
+        self._worker.tell("build", file=self.side.model_file, copy=None)
+
+    def finish_building(self) -> None:
+        side = self.side
+        with side.blamed():
+            built = self._worker.reply()
+        self._worker.freeze()
+        side.learn(**built["machine"])
+        side.result = replace(side.result, **built["used"], warnings=built["warnings"])
+
+    def ask(self, action: str, **arguments: Any) -> Message:
+        with self.side.blamed():
+            self._worker.thaw()
+            self._move()
+            reply = self._worker.ask(action, **arguments)
+        self._worker.freeze()
+        return reply
+
+    def warm_up(self) -> float:
+        """Returns about how many milliseconds a turn will take."""
+        times_ms = self.ask("warm_up")["warmup_ms"] or self.ask("step", steps=1)["measured_ms"]
+        step_ms: float = min(times_ms[-1], median(times_ms))
+        self._steps = 1 if step_ms >= TURN_MS else 1 + ceil(TURN_MS / step_ms)
+        return step_ms * self._steps
+
+    def timed_turn(self) -> float:
+        times_ms: list[float] = self.ask("step", steps=self._steps)["measured_ms"]
+        return median(times_ms[1:] or times_ms)
+
+    def profiled_turn(self) -> None:
+        self.ask("sample_layers", steps=self._steps)
+
+
+def _balanced(players: Sequence[_Player], rounds: int) -> Iterator[_Player]:
+    """A B B A A B B A: a steady drift, and the gain of going twice running, fall on both alike."""
+    for number in range(rounds):
+        yield from players[:: -1 if number % 2 else 1]
+
+
+class Match:
+    """Made by `match`."""
+
+    def __init__(self, sides: Sequence[Side], servers: Sequence[Server]) -> None:
+        self.warnings: list[str] = []
+        self.waited_s = 0.0
+        self._entrants = list(zip(sides, servers, strict=True))
+        self._profiling = all(side.spec.profile != "none" for side in sides)
+        self._pairs = 0
+
+    @contextmanager
+    def players(self) -> Iterator[list[_Player]]:
+        with ExitStack() as stack:
+            players = []
+            core = psutil.Process().cpu_num() if host.affinity() else None  # One that the scheduler found free.
+            for side, server in self._entrants:
+                with side.blamed():
+                    worker = stack.enter_context(server.worker(side.log, time.monotonic() + side.spec.timeout_s))
+                players.append(_Player(side, worker, core))
+            yield players
+
+    def pair(self) -> Pair:
+        """Two new processes: steps within one are not independent."""
+        self._pairs += 1
+        with self.players() as players:
+            in_order = players[:: 1 if self._pairs % 2 else -1]
+            for player in in_order:
+                player.begin_building()
+            for player in in_order:
+                player.finish_building()
+            if not any(heap.is_chosen(player.side.spec.env) for player in players):
+                for player in players:
+                    player.ask("hold_heap")
+            round_ms = sum(player.warm_up() for player in in_order)
+            steps = max(player.side.spec.steps or 0 for player in players)
+            rounds = 2 * ceil((steps or CLEAN_MS / round_ms) / 2)
+            times_ms: dict[_Player, list[float]] = {player: [] for player in players}
+            for player in _balanced(players, rounds):
+                times_ms[player].append(player.timed_turn())
+            layers = self._layers(players, min(2 * ceil(LAYERS_MS / round_ms / 2), rounds))
+            return Pair(a_ms=times_ms[players[0]], b_ms=times_ms[players[1]], layers=layers)
+
+    def _layers(self, players: Sequence[_Player], rounds: int) -> LayerSamples | None:
+        if not self._profiling:
+            return None
+        try:
+            for player in _balanced(players, rounds):
+                player.profiled_turn()
+            return summary.layer_samples([player.ask("layers")["layers"] for player in players], rounds)
+        except SideFailed as error:
+            self.warnings.append(f"The layers could not be timed. {error}")
+            self._profiling = False
+            return None
+
+
+@contextmanager
+def match(a: Side, b: Side, note: Callable[[str], None]) -> Iterator[Match]:
+    """Imports each side's libraries and takes its device. Raises SideFailed, as `Match.pair` does."""
+    stop = Event()
+    with Pool(stop) as first, Pool(stop) as second, ExitStack() as locks:
+        alike = (a.python, a.spec.env) == (b.python, b.spec.env)
+        servers = [first.server(a.spec.env, a.python), (first if alike else second).server(b.spec.env, b.python)]
+
+        def preload(side: Side, server: Server, meanwhile: Callable[[], None]) -> None:
+            with side.blamed():
+                side.learn(**server.preload(None if side.model_file else side.spec.model, side.log, meanwhile))
+
+        if alike:
+            preload(a, servers[0], a.learn)
+            preload(b, servers[1], b.learn)
+        else:
+            preload(a, servers[0], lambda: preload(b, servers[1], b.learn))
+        made = Match((a, b), servers)
+        with made.players() as players:
+            for player in players:
+                player.open()
+        asked = time.monotonic()
+        for key, device in sorted({_lock_key(side): side.spec.device for side in (a, b)}.items()):
+            locks.enter_context(device_lock(key, device, stop, note))
+        made.waited_s = time.monotonic() - asked
+        yield made
+
+
+def _lock_key(side: Side) -> str:
+    machine, device = side.result.machine, side.spec.device
+    assert machine is not None
+    if side.spec.device_type == "cuda" and machine.device_uuid:
+        return machine.device_uuid
+    return cpu_key() if device == "cpu" else device
