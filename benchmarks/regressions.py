@@ -4,6 +4,7 @@ Recording takes about an hour and a half on an otherwise idle machine. Stop it a
 """
 
 import argparse
+import gzip
 import json
 import random
 from dataclasses import replace
@@ -139,8 +140,7 @@ def score_sweeps(unchanged, trials):
 
 
 def score_compare(nights):
-    for night in nights:
-        night["results"] = msgspec.convert(night["results"], list[Result])
+    nights = [night | {"results": msgspec.convert(night["results"], list[Result])} for night in nights]
     trials = list(night_trials(nights))
     alone = partial(compare, threshold=THRESHOLD)
     score("compare", [(*plant, alone([(old, new)])[0], single_ratio(old, new)) for *plant, old, new in trials], 0.8)
@@ -153,11 +153,23 @@ def score_compare(nights):
     score_sweeps(unchanged, trials)
 
 
+def export(records, path):
+    """For the tests: without profiles, with layers only where 5% was planted or a night ran, and to a microsecond."""
+    for record in records:
+        for result in record.get("results", ()):
+            result["profile"] = None
+        for pair in record["comparison"]["pairs"] if "comparison" in record and record["share"] != 0.05 else ():
+            pair["layers"] = None
+    rounded = json.loads(json.dumps(records), parse_float=lambda text: round(float(text), 3))
+    path.write_bytes(gzip.compress(json.dumps(rounded).encode(), mtime=0))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=ROOT / "results" / ".regressions")
     parser.add_argument("--only", choices=["ab", "compare"])
     parser.add_argument("--no-record", action="store_true", help="score what is recorded so far")
+    parser.add_argument("--export", type=Path, metavar="DIR", help="such as tests/analysis/recorded")
     given = parser.parse_args()
     if not given.no_record:
         recorder = Recorder(given.folder.absolute())
@@ -171,6 +183,8 @@ def main():
             if len(records) < 3:
                 parser.error(f"{given.folder} holds too few trials of {command}")
             scorer(records)
+            if given.export:
+                export(records, given.export / f"{prefix}.json.gz")
     conclude()
 
 

@@ -25,6 +25,8 @@ PAIRED_SHIFT = 0.01
 # The share of the votes up to which layers are "few".
 FEW = 0.15
 LEAST_ANCHOR_LAYERS = 5
+# A layer with this share of the time is the step, and has no others to be measured against.
+DOMINANT = 0.8
 MAD_TO_SD = 1.4826
 
 
@@ -97,7 +99,7 @@ class Contrast:
         stayed = self._votes * (np.abs(moved) < np.abs(moved - bulk))
         if stayed.sum() >= FEW and np.count_nonzero(stayed) >= LEAST_ANCHOR_LAYERS:
             return self._against(stayed, alpha, least_share)
-        if stayed.sum() < FEW and layer_ms.max() < layer_ms.sum() / 2:
+        if stayed.sum() < FEW and layer_ms.max() < DOMINANT * layer_ms.sum():
             return self.by_shares(alpha, least_share)
         # Too few layers to speak for the machine, so the clock has to do.
         variance, freedom = self._moderated(self._old, self._new)

@@ -83,7 +83,7 @@ class Index(msgspec.Struct, dict=True):
     def _update(self, folder: Path, skipped: Callable[[str], None]) -> bool:
         known, self.files, changed = self.files, {}, False
         self._rows: dict[int, dict[bytes, int]] = {}
-        for name in result_files(folder):
+        for name in result_files(folder, skipped):
             try:
                 status = os.stat(name)  # noqa: PTH116 - making 50,000 Paths would take longer than reading the index
                 stamp = status.st_mtime_ns, status.st_ctime_ns, status.st_size

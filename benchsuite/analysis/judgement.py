@@ -27,7 +27,8 @@ def judge(step: Estimate | None, layers: Contrast | None, threshold: float, alph
     if blame.ratio is None or not is_large(blame.ratio, threshold):
         return Judgement(finding)
     if step and (finding == "same" or not _bears_out(step, blame.ratio, few=blame.few)):
-        return Judgement(finding, blame, "The layers' shares moved, but the step's time does not bear that out.")
+        note = "The layers' shares moved, but the step's time does not bear that out."
+        return Judgement(finding, blame if blame.few else Blame(), note)
     note = "Found by the layers' shares: the step's time alone is too noisy to show it."
     return Judgement("slower" if blame.ratio > 1 else "faster", blame, note)
 

@@ -26,11 +26,11 @@ class LayerTimes:
 
     @classmethod
     def of_profile(cls, profile: ProfileRecord) -> Self | None:
-        rows = [(layer.path, layer.type, layer.self_ms) for layer in profile.layers if layer.self_ms]
+        rows = [(layer.path, layer.type, ms) for layer in profile.layers if (ms := layer.self_ms or 0.0) > 0]
         outside = {"loss": profile.loss_ms, "optimizer": profile.optimizer_ms, "unattributed": profile.unattributed_ms}
         if not rows:
             return None
-        rows += [(f"({name})", f"({name})", ms) for name, ms in outside.items() if ms]
+        rows += [(f"({name})", f"({name})", ms) for name, ms in outside.items() if ms and ms > 0]
         paths, kinds, ms = zip(*rows, strict=True)
         return cls(paths, kinds, np.array([ms]))
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from math import exp
 from typing import TYPE_CHECKING
 
-from benchsuite.cli.ab_flags import BUDGET_S, ab_parser, sides_of
+from benchsuite.cli.ab_flags import BUDGET_S, read_flags, sides_of
 from benchsuite.cli.comparing import export, status_of, threshold_of, warn
 from benchsuite.cli.settings import destination, merged, site_settings
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 def main(arguments: Sequence[str]) -> int:
     started = time.monotonic()
-    flags = vars(ab_parser().read(arguments))
+    flags = read_flags(arguments)
     json_file, threshold = destination(flags.get("json")), threshold_of(merged(site_settings(), flags))
     a, b = sides_of(flags)
 

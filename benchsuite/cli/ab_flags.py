@@ -3,7 +3,7 @@
 import shlex
 import shutil
 from argparse import SUPPRESS, BooleanOptionalAction
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -35,7 +35,7 @@ def ab_parser() -> Parser:
     parser = Parser("ab", argument_default=SUPPRESS, usage='%(prog)s MODEL [flags] --a="FLAGS" --b="FLAGS"')
     parser.add_argument("both", nargs="?", metavar="MODEL", help="a zoo model, or FILE.py:FUNCTION")
     add = parser.add_argument
-    add("--a", metavar="FLAGS", help='side A\'s own flags, after an equals sign: --a="--threads 1"')
+    add("--a", metavar="FLAGS", help='side A\'s own flags, such as --a="--threads 1"')
     add("--b", metavar="FLAGS", help="side B's. The ratio is B's time over A's")
     add_threshold(add)
     add("--budget", dest="total_s", type=parsing.seconds, metavar="S", help=f"seconds in all (default {BUDGET_S})")
@@ -45,6 +45,12 @@ def ab_parser() -> Parser:
     add("--results-dir", metavar="DIR", help="where a failed side's log is kept (default: results)")
     _add_side_flags(parser.add_argument_group("for both sides, or within --a or --b for one").add_argument)
     return parser
+
+
+def read_flags(arguments: Sequence[str]) -> Settings:
+    """argparse would take the value in `--b --compile` for a flag of its own."""
+    words = iter(arguments)
+    return vars(ab_parser().read([f"{word}={next(words, '')}" if word in ("--a", "--b") else word for word in words]))
 
 
 def _own_flags(name: str, text: str) -> Settings:

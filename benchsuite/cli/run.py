@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from benchsuite.cli.comparing import stored_path, threshold_of
+from benchsuite.cli.comparing import skipped, stored_path, threshold_of
 from benchsuite.cli.run_flags import axes_of, fields_of, run_parser, template_of
 from benchsuite.cli.selection import without
 from benchsuite.cli.settings import Settings, destination, merged, read_settings, results_dir, site_settings
@@ -89,7 +89,7 @@ def _baseline(settings: Settings) -> str | None:
     if name in (None, "latest"):
         return name
     path = stored_path(str(name), settings.get("results_dir")).absolute()
-    if not (any(result_files(path)) if path.is_dir() else read_checked(path)):
+    if not (any(result_files(path, skipped)) if path.is_dir() else read_checked(path)):
         raise UsageError(f"--baseline: {path} holds no result.")
     return str(path)
 

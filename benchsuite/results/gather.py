@@ -14,9 +14,15 @@ PLAN = "plan.sweep"
 LEAST_MS, MOST_MS = 1e-9, 1e12
 
 
-def result_files(folder: Path) -> Iterator[str]:
+def result_files(folder: Path, skipped: Callable[[str], None]) -> Iterator[str]:
     """To any depth, sorted within each folder. Hidden names are half-written files, or another program's."""
-    for parent, folders, files in os.walk(folder):
+    seen = set()
+    walk = os.walk(folder, onerror=lambda error: skipped(f"{error.filename}: {error.strerror}"), followlinks=True)
+    for parent, folders, files in walk:
+        if (real := os.path.realpath(parent)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
         folders[:] = [] if PLAN in files else sorted(name for name in folders if not name.startswith("."))
         for name in sorted(files):
             if name.endswith(".json") and not name.endswith(".trace.json") and not name.startswith("."):
@@ -64,7 +70,7 @@ def gather(path: Path, skipped: Callable[[str], None]) -> list[Result]:
         results = read_checked(path)
     else:
         results = []
-        for file in result_files(path):
+        for file in result_files(path, skipped):
             try:
                 results += read_checked(Path(file))
             except UsageError as error:
