@@ -146,3 +146,31 @@ def leaves_a_daemon():
 @toy
 def stalls_under_the_profiler():
     time.sleep(600 * torch.autograd._profiler_enabled())
+
+
+def naps(batch_size):
+    """Five layers of 4 ms. NAP_MS in the environment, or in a file of that name, is added to the fourth."""
+    file = HERE / "NAP_MS"
+    extra_s = float(file.read_text() if file.exists() else os.environ.get("NAP_MS", "0")) / 1000
+    layers = (Sleeper(0.004 + extra_s * (number == 3), 0) for number in range(5))
+    return nn.Sequential(*layers), torch.ones(batch_size, 4)
+
+
+@toy
+def tells_who_runs():
+    """Notes its side, its process, and the state of the process that stepped before it."""
+    log = HERE / "turns"
+    before = log.read_text().split()[-2] if log.exists() else "0"
+    stat = Path(f"/proc/{before}/stat")
+    time.sleep(0.02)
+    state = stat.read_text().split()[2] if stat.exists() else "-"
+    with log.open("a") as output:
+        print(os.environ["SIDE"], os.getpid(), state, file=output)
+
+
+@toy
+def lacks_benchsuite():
+    from importlib.machinery import PathFinder
+
+    assert not PathFinder.find_spec("msgspec")
+    assert not PathFinder.find_spec("benchsuite")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchsuite.analysis.circumstances import Benchmark
 from benchsuite.analysis.index import Index, Run, series_of
-from benchsuite.analysis.stored import Match
+from benchsuite.analysis.matching import Match
 from benchsuite.results.gather import read_checked, started
 from benchsuite.results.result import Result
 

@@ -28,6 +28,12 @@ class Benchmark(NamedTuple):
         return cls(model, spec.test, spec.device, spec.batch_size, spec.precision, spec.compile, spec.channels_last)
 
 
+def settings(spec: RunSpec) -> str:
+    """What else the user chose. It changes the speed of a benchmark, but not its work."""
+    threads = [f"threads={spec.threads}"] if spec.threads else []
+    return " ".join([*threads, *(f"{name}={value}" for name, value in sorted(spec.env.items()))])
+
+
 def _known(facts: Mapping[str, object]) -> Facts:
     return {name: str(value) for name, value in facts.items() if value is not None}
 

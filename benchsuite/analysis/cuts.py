@@ -1,5 +1,8 @@
 """Where a series of runs may have changed level. These are candidates: `history` tests each."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
 from math import log
 
 import numpy as np
@@ -17,13 +20,15 @@ LEAST_STEP_SD, LEAST_LAYER_SD = 0.003, 0.015
 # A layer is searched if its range is this many of its standard deviations, which noise alone seldom reaches.
 LEAST_RANGE = 5.0
 MOST_LAYERS_SEARCHED = 16
+# A run is odd if it lies this many standard deviations from both its neighbours.
+ODD = 5.0
 
 
 def _despiked(signals: Array) -> Array:
     """A running median of three, which drops single outliers and keeps a step sharp."""
-    padded = np.pad(signals, ((1, 1), (0, 0)), mode="reflect")
-    before, after = padded[:-2], padded[2:]
-    return np.asarray(np.clip(signals, np.minimum(before, after), np.maximum(before, after)))
+    before, after = signals[:-2], signals[2:]
+    inner = np.clip(signals[1:-1], np.minimum(before, after), np.maximum(before, after))
+    return np.pad(inner, ((1, 1), (0, 0)), mode="edge")
 
 
 def _noise(signals: Array, least: float) -> Array:
@@ -39,23 +44,45 @@ def _cuts(signal: Array) -> dict[int, float]:
     return {cut: abs(after - before) for cut, before, after in zip(ends, levels, levels[1:], strict=False)}
 
 
-def in_steps(step_ms: Array) -> dict[int, float]:
-    logs = np.log(step_ms)[:, None]
-    return _cuts((_despiked(logs) / _noise(logs, LEAST_STEP_SD))[:, 0])
+@dataclass
+class Search:
+    """`jumps` maps the first run of each new level to its size in standard deviations. `odd` runs are outliers."""
+
+    jumps: dict[int, float] = field(default_factory=dict)
+    odd: set[int] = field(default_factory=set)
+
+    def add(self, signal: Array, smooth: Array, first: int = 0) -> None:
+        """Both are in standard deviations, and start at the run `first`."""
+        self.odd.update((first + np.flatnonzero(np.abs(signal - smooth) > ODD)).tolist())
+        for cut, jump in _cuts(smooth).items():
+            self.jumps[first + cut] = max(jump, self.jumps.get(first + cut, 0.0))
 
 
-def in_shares(layers: LayerTimes, threshold: float) -> dict[int, float]:
+def in_steps(step_ms: Array) -> Search:
+    logs, search = np.log(step_ms)[:, None], Search()
+    logs /= _noise(logs, LEAST_STEP_SD)
+    search.add(logs[:, 0], _despiked(logs)[:, 0])
+    return search
+
+
+def in_shares(layers: LayerTimes, threshold: float) -> Search:
+    """Where most layers get other names, the search starts afresh."""
+    search = Search()
+    for first, end in pairwise([0, *layers.renamings(), len(layers.ms)]):
+        if end - first >= 2 * LEAST_RUNS:
+            for signal, smooth in _suspects(layers.rows(slice(first, end)), threshold):
+                search.add(signal, smooth, first)
+    return search
+
+
+def _suspects(layers: LayerTimes, threshold: float) -> Iterator[tuple[Array, Array]]:
     """Each layer and kind is searched by itself: among hundreds of steady ones, a joint search would lose it."""
     step_ms = float(np.median(layers.ms.sum(axis=1)))
-    logs = layers.logs(step_ms)
-    logs = centred(logs, votes_of(np.exp(logs[:, : len(layers.paths)].mean(axis=0))))
+    logs = centred(layers.logs(step_ms), votes_of(layers.ms.mean(axis=0)))
     smooth = _despiked(logs)
     low, high = smooth.min(axis=0), smooth.max(axis=0)
     large = np.flatnonzero(np.exp(high) - np.exp(low) >= threshold * step_ms / 2)
     noise = _noise(logs[:, large], LEAST_LAYER_SD)
     ranges = (high - low)[large] / noise
-    found: dict[int, float] = {}
     for place in np.argsort(-ranges)[: min(MOST_LAYERS_SEARCHED, np.count_nonzero(ranges >= LEAST_RANGE))]:
-        for cut, jump in _cuts(smooth[:, large[place]] / noise[place]).items():
-            found[cut] = max(jump, found.get(cut, 0.0))
-    return found
+        yield logs[:, large[place]] / noise[place], smooth[:, large[place]] / noise[place]

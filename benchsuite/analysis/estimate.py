@@ -1,12 +1,12 @@
 """The logarithm of a ratio of times with its uncertainty, and the verdict that follows from it."""
 
 from dataclasses import dataclass
-from math import exp, log1p
+from math import exp, hypot, log1p
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import stdtrit
+from scipy.special import ndtri, stdtrit
 
 Array = NDArray[np.float64]
 Finding = Literal["slower", "faster", "same", "inconclusive"]
@@ -17,9 +17,12 @@ ALPHA = 0.05
 MEDIAN_VARIANCE = 1.5
 
 
-def critical(freedom: Array | float, alpha: float) -> Array:
-    """How many standard errors a two-sided interval reaches."""
-    return -np.asarray(stdtrit(freedom, alpha / 2))
+def margin(error: Array | float, freedom: float, known_sd: float, alpha: float) -> Array:
+    """How far a two-sided interval reaches, from a measured standard error and an assumed one.
+
+    Each gets its own quantile. Satterthwaite's joint one is far too bold where a few replicates agree by luck.
+    """
+    return np.asarray(np.hypot(stdtrit(freedom, alpha / 2) * error, ndtri(alpha / 2) * known_sd))
 
 
 def is_large(ratio: float, threshold: float) -> bool:
@@ -32,17 +35,22 @@ class Estimate:
     log_ratio: float
     error: float
     freedom: float
+    known_sd: float = 0.0
+
+    @property
+    def sd(self) -> float:
+        return hypot(self.error, self.known_sd)
 
     @property
     def ratio(self) -> float:
         return exp(self.log_ratio)
 
     def _margin(self, alpha: float) -> float:
-        return float(critical(self.freedom, alpha)) * self.error
+        return float(margin(self.error, self.freedom, self.known_sd, alpha))
 
     def interval(self, alpha: float = ALPHA) -> tuple[float, float]:
-        margin = min(self._margin(alpha), 100)
-        return exp(self.log_ratio - margin), exp(self.log_ratio + margin)
+        reach = min(self._margin(alpha), 100)  # Or exp overflows.
+        return exp(self.log_ratio - reach), exp(self.log_ratio + reach)
 
     def is_within(self, threshold: float, alpha: float) -> bool:
         return abs(self.log_ratio) + self._margin(alpha) < log1p(threshold)
@@ -64,22 +72,18 @@ def pooled_variance(*groups: Array) -> tuple[Array, int]:
     return np.asarray(squares) / max(freedom, 1), freedom
 
 
-def with_known_part(measured: Array, freedom: float, known: Array | float) -> tuple[Array, Array]:
-    """The standard error from a measured variance and an assumed one, and Satterthwaite's degrees of freedom."""
-    total = measured + known
-    return np.sqrt(total), freedom * np.square(total / np.maximum(measured, 1e-4 * total))
-
-
-def of_levels(old_ms: Array, new_ms: Array, *, drift: float, known_sd: float) -> Estimate | None:
+def of_levels(
+    old_ms: Array, new_ms: Array, *, drift: float, known_sd: float, least_variance: float = 0
+) -> Estimate | None:
     """The ratio of two medians of replicates. None if neither side has two.
 
     Each side's level is taken to wander by `drift` times the replicates' variance, which no further replicate removes.
-    `known_sd` is any other doubt about the ratio.
+    `known_sd` is any other doubt about the ratio, and `least_variance` other evidence of the replicates' own.
     """
     old, new = np.log(old_ms), np.log(new_ms)
     variance, freedom = pooled_variance(old, new)
     if freedom == 0:
         return None
     factor = sum((MEDIAN_VARIANCE if len(side) > 2 else 1) / len(side) + drift for side in (old, new))
-    error, effective = with_known_part(factor * variance, freedom, known_sd**2)
-    return Estimate(float(np.log(np.median(new_ms) / np.median(old_ms))), float(error), float(effective))
+    log_ratio = float(np.log(np.median(new_ms) / np.median(old_ms)))
+    return Estimate(log_ratio, float(np.sqrt(factor * max(float(variance), least_variance))), freedom, known_sd)

@@ -1,17 +1,17 @@
 """The change points of every series in an index, and the causes that they share."""
 
 from bisect import bisect_left
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import cache
+from statistics import mode
 
 import numpy as np
 
 from benchsuite.analysis import cuts
 from benchsuite.analysis.blame import Blame, Contrast
 from benchsuite.analysis.circumstances import hardware_name
-from benchsuite.analysis.estimate import ALPHA, Estimate, of_levels
+from benchsuite.analysis.estimate import ALPHA, Array, Estimate, of_levels
 from benchsuite.analysis.index import Index, Run
 from benchsuite.analysis.judgement import Judgement, judge
 from benchsuite.analysis.layers import LayerTimes
@@ -21,9 +21,12 @@ from benchsuite.results.comparison import Change, Difference
 DRIFT, LEAST_SD = 0.02, 0.002
 # So many runs on each side of a change are asked about its layers, and about its environment.
 LAYER_RUNS, ENVIRONMENT_RUNS = 20, 5
-# A fact belongs to a side if this share of those runs have it. That forgives a change point that is one run off, and
-# drops what changes every night.
+# A fact belongs to a side if this share of those runs have it. That forgives a change point that is one run off.
 STEADY = 0.8
+# Facts that say nothing if they change from night to night.
+CHANCE = ("host", "benchsuite commit")
+# Changes with one cause come within this time of each other, even if some benchmarks run only weekly.
+ONE_OCCASION = timedelta(days=14)
 
 
 def changes(index: Index, series: dict[int, list[Run]], threshold: float) -> list[Change]:
@@ -31,34 +34,60 @@ def changes(index: Index, series: dict[int, list[Run]], threshold: float) -> lis
     alpha = ALPHA / max(sum(map(len, series.values())), 1)
     found = [
         change
-        for runs in series.values()
+        for mixed in series.values()
+        for runs in _untangled(mixed)
         if len(runs) >= 2 * cuts.LEAST_RUNS
         for change in _Series(index, runs, threshold, alpha).changes()
     ]
     return sorted(found, key=lambda change: change.date)
 
 
+def _untangled(runs: Sequence[Run]) -> list[list[Run]]:
+    """Settings that took over from others continue their series. Settings that ran side by side are series apart."""
+    by_settings: dict[str, list[Run]] = {}
+    for run in runs:
+        by_settings.setdefault(run.settings, []).append(run)
+    chains: list[list[Run]] = []
+    for stretch in by_settings.values():
+        if chain := next((chain for chain in chains if chain[-1].started_s < stretch[0].started_s), None):
+            chain += stretch
+        else:
+            chains.append(stretch)
+    return chains
+
+
 class _Series:
     def __init__(self, index: Index, runs: Sequence[Run], threshold: float, alpha: float) -> None:
         self._index, self._runs, self._threshold, self._alpha = index, runs, threshold, alpha
         self._step_ms = np.array([run.median_ms for run in runs])
+        search = cuts.in_steps(self._step_ms)
+        self._jumps, odd = list(search.jumps.items()), search.odd
         # Layers that were timed in another way would look changed, so only the latest way counts.
         sampled = {at: index.layouts[run.layout].sampled for at, run in enumerate(runs) if run.layout is not None}
         latest = sampled[max(sampled)] if sampled else None
-        self._with_layers = [at for at, way in sampled.items() if way == latest]
-        self._layers = LayerTimes.stacked([index.layers_of(runs[at]) for at in self._with_layers]) if sampled else None
+        with_layers = [at for at, way in sampled.items() if way == latest]
+        self._layers = None
+        if len(with_layers) >= 2 * cuts.LEAST_RUNS:
+            layers = LayerTimes.stacked([index.layers_of(runs[at]) for at in with_layers])
+            search = cuts.in_shares(layers, threshold)
+            self._jumps += [(with_layers[row], jump) for row, jump in search.jumps.items()]
+            odd |= {with_layers[row] for row in search.odd}
+            self._layers = layers.rows([row for row, at in enumerate(with_layers) if at not in odd])
+        # One odd night would hide a change in its variance, so the tests leave such runs out.
+        self._with_layers = [at for at in with_layers if at not in odd]
+        self._renamings = self._layers.renamings() if self._layers else []
+        self._usual = np.array([at not in odd for at in range(len(runs))])
 
     def _candidates(self) -> list[int]:
         """The clearest first, and none too near a clearer one."""
-        jumps = list(cuts.in_steps(self._step_ms).items())
-        if self._layers and len(self._with_layers) >= 2 * cuts.LEAST_RUNS:
-            in_shares = cuts.in_shares(self._layers, self._threshold)
-            jumps += [(self._with_layers[row], jump) for row, jump in in_shares.items()]
         kept: list[int] = []
-        for cut, _ in sorted(jumps, key=lambda item: -item[1]):
+        for cut, _ in sorted(self._jumps, key=lambda item: -item[1]):
             if all(abs(cut - other) >= cuts.LEAST_RUNS for other in kept):
                 kept.append(cut)
         return kept
+
+    def _level_ms(self, start: int, end: int) -> Array:
+        return np.compress(self._usual[start:end], self._step_ms[start:end])
 
     def changes(self) -> Iterator[Change]:
         """Drop the least clear candidate that fails, which gives its neighbours more runs, until none fails."""
@@ -73,40 +102,38 @@ class _Series:
         for span in spans.values():
             yield self._change(*span, *tested(*span))
 
-    def _tested(self, start: int, cut: int, end: int) -> tuple[Estimate, Judgement]:
-        before, after = self._step_ms[start:cut], self._step_ms[cut:end]
+    def _tested(self, start: int, cut: int, end: int) -> tuple[Estimate | None, Judgement]:
+        before, after = self._level_ms(start, cut), self._level_ms(cut, end)
+        if min(len(before), len(after)) < cuts.LEAST_RUNS:
+            return None, Judgement("inconclusive")
         step = of_levels(before, after, drift=DRIFT, known_sd=LEAST_SD)
         assert step is not None
         first, middle, last = (bisect_left(self._with_layers, at) for at in (start, cut, end))
-        first, last = max(first, middle - LAYER_RUNS), min(last, middle + LAYER_RUNS)
+        first = max(first, middle - LAYER_RUNS, *(row for row in self._renamings if row < middle))
+        last = min(last, middle + LAYER_RUNS, *(row for row in self._renamings if row > middle))
         contrast = None
         if self._layers and min(middle - first, last - middle) >= cuts.LEAST_RUNS:
             contrast = Contrast(self._layers.rows(slice(first, last)), middle - first, float(np.median(before)))
-        return step, judge(step, contrast, self._threshold, self._alpha)
+        return step, judge(step.ratio, step, contrast, self._threshold, self._alpha)
 
-    def _change(self, start: int, cut: int, end: int, step: Estimate, judgement: Judgement) -> Change:
+    def _change(self, start: int, cut: int, end: int, step: Estimate | None, judgement: Judgement) -> Change:
+        assert step is not None
         runs, blame = self._runs, judgement.blame
         series = self._index.series[runs[cut].series]
-        before = self._steady(runs[max(start, cut - ENVIRONMENT_RUNS) : cut])
-        after = self._steady(runs[cut : min(end, cut + ENVIRONMENT_RUNS)])
-        differences = [
-            Difference(name=name, old=before.get(name), new=after.get(name))
-            for name in after | before
-            if before.get(name) != after.get(name) and "" not in (before.get(name), after.get(name))
-        ]
         return Change(
             **series.benchmark._asdict(),
+            settings=runs[cut].settings,
             verdict=judgement.finding,
             ratio=step.ratio,
             ci95=step.interval(),
             layers=blame.layers,
             kinds=blame.kinds,
             layer_ratio=blame.ratio,
-            old_ms=float(np.median(self._step_ms[start:cut])),
-            new_ms=float(np.median(self._step_ms[cut:end])),
+            old_ms=float(np.median(self._level_ms(start, cut))),
+            new_ms=float(np.median(self._level_ms(cut, end))),
             old_id=runs[cut - 1].id,
             new_id=runs[cut].id,
-            differences=differences,
+            differences=self._differences(start, cut, end),
             notes=[judgement.note] if judgement.note else [],
             date=datetime.fromtimestamp(runs[cut].started_s, UTC).isoformat(timespec="seconds").replace("+00:00", "Z"),
             hardware=hardware_name(series.hardware),
@@ -115,14 +142,19 @@ class _Series:
             where=_where(blame),
         )
 
-    def _steady(self, runs: Sequence[Run]) -> dict[str, str | None]:
-        """Each fact's usual value in these runs: None if it is usually absent, and "" if it has no usual value."""
-        environments = [self._index.environments[run.environment] for run in runs]
-        steady = {}
-        for name in dict.fromkeys(name for facts in environments for name in facts):
-            [(value, count)] = Counter(facts.get(name) for facts in environments).most_common(1)
-            steady[name] = value if count >= STEADY * len(runs) else ""
-        return steady
+    def _differences(self, start: int, cut: int, end: int) -> list[Difference]:
+        near = self._runs[max(start, cut - ENVIRONMENT_RUNS) : cut][::-1], self._runs[cut:end][:ENVIRONMENT_RUNS]
+        sides = [[self._index.environments[run.environment] for run in runs] for runs in near]
+        found = []
+        for name in dict.fromkeys(name for side in sides[::-1] for facts in side for name in facts):
+            values = [[facts.get(name) for facts in side] for side in sides]
+            old, new = map(mode, values)
+            if any(side.count(mode(side)) < STEADY * len(side) for side in values):
+                # Such as a nightly build of torch: the two runs beside the change say which it was.
+                old, new = (None, None) if name in CHANCE else (values[0][0], values[1][0])
+            if old != new:
+                found.append(Difference(name=name, old=old, new=new))
+        return found
 
 
 def _where(blame: Blame) -> str | None:
@@ -134,11 +166,20 @@ def _where(blame: Blame) -> str | None:
     return max(by_kind, key=lambda kind: abs(by_kind[kind]), default=None)
 
 
+def _moment(change: Change) -> datetime:
+    return datetime.fromisoformat(change.date)
+
+
 def grouped(found: Sequence[Change]) -> list[list[Change]]:
     """Changes share a cause if they went the same way, in the same kind of layer, on the same kind of machine, and
     either with the same change of environment or, without one, on the same day."""
-    groups: dict[object, list[Change]] = {}
+    groups: list[list[Change]] = []
+    latest: dict[object, list[Change]] = {}
     for change in found:
         occasion = change.differences[0] if change.differences else change.date[:10]
-        groups.setdefault((change.verdict, change.where, change.hardware, occasion), []).append(change)
-    return list(groups.values())
+        key = change.verdict, change.where, change.hardware, occasion
+        if key not in latest or _moment(change) - _moment(latest[key][0]) > ONE_OCCASION:
+            latest[key] = []
+            groups.append(latest[key])
+        latest[key].append(change)
+    return groups

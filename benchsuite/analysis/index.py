@@ -13,7 +13,7 @@ import numpy as np
 from platformdirs import user_cache_path
 
 from benchsuite import __version__
-from benchsuite.analysis.circumstances import Benchmark, Facts, environment, hardware, workload
+from benchsuite.analysis.circumstances import Benchmark, Facts, environment, hardware, settings, workload
 from benchsuite.analysis.layers import LayerTimes
 from benchsuite.errors import UsageError
 from benchsuite.results.atomic import write_atomically
@@ -47,6 +47,7 @@ class Run(msgspec.Struct, array_like=True, gc=False):
     id: str
     started_s: float
     series: int
+    settings: str
     environment: int
     median_ms: float
     layout: int | None
@@ -116,6 +117,7 @@ class Index(msgspec.Struct, dict=True):
             id=result.id,
             started_s=started(result).timestamp(),
             series=self._row(self.series, series_of(result)),
+            settings=settings(result.spec),
             environment=self._row(self.environments, environment(result)),
             median_ms=result.timing.median_ms,
             layout=self._row(self.layouts, layout) if layout else None,

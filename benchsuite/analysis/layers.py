@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import permutations
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from benchsuite.analysis.estimate import Array
 from benchsuite.results.profile import ProfileRecord
@@ -12,6 +14,12 @@ from benchsuite.results.result import LayerSamples
 
 # Of the step. Added to every time, so that one which is missing has a logarithm, and the clock's ticks are no change.
 NEGLIGIBLE_SHARE = 2e-4
+
+
+def overlapping(old_ms: Array, new_ms: Array) -> NDArray[np.bool_]:
+    """For each row, whether most of one side's time is in layers that the other has too."""
+    shares = [np.sum(one * (other > 0), axis=-1) / one.sum(axis=-1) for one, other in permutations((old_ms, new_ms))]
+    return np.asarray(np.maximum(*shares) > 0.5)
 
 
 @dataclass(frozen=True)
@@ -31,8 +39,8 @@ class LayerTimes:
         if not rows:
             return None
         rows += [(f"({name})", f"({name})", ms) for name, ms in outside.items() if ms and ms > 0]
-        paths, kinds, ms = zip(*rows, strict=True)
-        return cls(paths, kinds, np.array([ms]))
+        paths, kinds, times_ms = zip(*rows, strict=True)
+        return cls(paths, kinds, np.array([times_ms]))
 
     @classmethod
     def stacked(cls, parts: Sequence[Self]) -> Self:
@@ -50,8 +58,12 @@ class LayerTimes:
             row += len(part.ms)
         return cls(list(kinds), list(kinds.values()), ms)
 
-    def rows(self, which: slice) -> Self:
+    def rows(self, which: slice | list[int]) -> Self:
         return type(self)(self.paths, self.kinds, self.ms[which])
+
+    def renamings(self) -> list[int]:
+        """The rows in which most layers have other names than in the row before."""
+        return [1 + int(row) for row in np.flatnonzero(~overlapping(self.ms[:-1], self.ms[1:]))]
 
     def groups(self) -> dict[str, list[int]]:
         """The columns of each kind that has several."""

@@ -7,7 +7,7 @@ from statistics import fmean, median, stdev
 from benchsuite.analysis.blame import Blame, Contrast
 from benchsuite.analysis.circumstances import Benchmark, differences, environment, hardware, workload
 from benchsuite.analysis.estimate import ALPHA, Estimate
-from benchsuite.analysis.judgement import WORTH_NAMING
+from benchsuite.analysis.judgement import FUSED, OTHER_NAMES, WORTH_NAMING
 from benchsuite.analysis.layers import LayerTimes
 from benchsuite.results.comparison import Comparison, Pair
 from benchsuite.results.result import Result
@@ -58,9 +58,12 @@ def conclude(a: Result, b: Result, pairs: Sequence[Pair], threshold: float, *, s
         per_sample = ratio * a.spec.batch_size / b.spec.batch_size
         notes.append(f"The ratio is of whole steps. For each sample, B takes {per_sample:.3f} times as long as A.")
     if a.spec.compile != b.spec.compile:
-        notes.append("Compiling fuses layers, so none can be named.")
+        notes.append(FUSED)
     elif finding in ("slower", "faster") and (layers := _contrast(pairs, a_ms)):
-        blame = layers.paired(ALPHA, WORTH_NAMING * threshold)
+        if layers.overlap:
+            blame = layers.paired(ALPHA, WORTH_NAMING * threshold)
+        else:
+            notes.append(OTHER_NAMES)
     return Comparison(
         **Benchmark.of(a.spec)._asdict(),
         verdict=finding,

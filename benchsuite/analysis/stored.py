@@ -1,7 +1,6 @@
-"""Compares stored results: pairs them up, and gives each pair its verdict."""
+"""The verdict on each pair of stored results."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import hypot, log
 from statistics import median
@@ -9,60 +8,25 @@ from statistics import median
 import numpy as np
 
 from benchsuite.analysis.blame import MAD_TO_SD, Contrast
-from benchsuite.analysis.circumstances import Benchmark, differences, environment, hardware, workload
+from benchsuite.analysis.circumstances import Benchmark, differences, environment, hardware, settings, workload
 from benchsuite.analysis.estimate import ALPHA, Estimate, of_levels
-from benchsuite.analysis.judgement import Judgement, explain, judge
+from benchsuite.analysis.judgement import FUSED, Judgement, explain, judge
 from benchsuite.analysis.layers import LayerTimes
+from benchsuite.analysis.matching import Match
 from benchsuite.results.comparison import Comparison, MemoryGrowth, Peak, Verdict
-from benchsuite.results.gather import started
 from benchsuite.results.result import Result, Timing
-
-Match = tuple[Result | None, Result | None]
 
 # A machine on which back-to-back processes differ also drifts between runs: by this share of their variance.
 DRIFT = 0.5
 # No ratio of two runs is surer than this, however well their processes agree: clocks, heat and neighbours change.
-LEAST_SD = 0.007
+LEAST_SD = 0.005
 # From this many benchmarks on, the scatter of their ratios shows the drift too. Past the cap, it is taken for real.
 LEAST_FOR_SCATTER, MOST_SCATTER = 8, 0.03
+# Each process's steps are cut into so many stretches, if each then has enough of them for a median.
+STRETCHES, LEAST_STRETCH = 4, 5
 # Growth is reported from this share and this many bytes. The resident size moves with the allocator's luck.
 RESIDENT_GROWTH = 0.10, 32 * 2**20
 LEAST_EXACT_GROWTH_BYTES = 2**20
-
-
-def matched(old: Sequence[Result], new: Sequence[Result]) -> list[Match]:
-    """Each benchmark's latest run on either side. What is left is paired where model and test leave no doubt."""
-    news = _runs_by(new, lambda result: Benchmark.of(result.spec))
-    olds = _runs_by(old, lambda result: Benchmark.of(result.spec))
-    if len(olds) == len(news) == 1:
-        olds = dict(zip(news, olds.values(), strict=True))
-    partners = {key: _baseline_among(olds.pop(key), runs[-1]) for key, runs in news.items() if key in olds}
-    for likeness in (_but_for_the_device, _model_and_test):
-        left = _runs_by([runs[-1] for runs in olds.values()], likeness)
-        for like, runs in _runs_by([news[key][-1] for key in news if key not in partners], likeness).items():
-            if len(runs) == len(left.get(like, ())) == 1:
-                partners[Benchmark.of(runs[0].spec)] = olds.pop(Benchmark.of(left[like][0].spec))[-1]
-    present: list[Match] = [(partners.get(key), runs[-1]) for key, runs in news.items()]
-    return present + [(runs[-1], None) for runs in olds.values()]
-
-
-def _but_for_the_device(result: Result) -> Hashable:
-    return Benchmark.of(result.spec)._replace(device="")
-
-
-def _model_and_test(result: Result) -> Hashable:
-    return Benchmark.of(result.spec)[:2]
-
-
-def _runs_by(results: Sequence[Result], key: Callable[[Result], Hashable]) -> dict[Hashable, list[Result]]:
-    groups = defaultdict(list)
-    for result in results:
-        groups[key(result)].append(result)
-    return {name: sorted(runs, key=started) for name, runs in groups.items()}
-
-
-def _baseline_among(runs: Sequence[Result], new: Result) -> Result:
-    return ([run for run in runs if hardware(run) in (hardware(new), {})] or runs)[-1]
 
 
 def compare(matches: Sequence[Match], threshold: float) -> list[Comparison]:
@@ -88,6 +52,7 @@ def _compared(old: Result | None, new: Result | None, threshold: float, alpha: f
     assert either is not None
     base = Comparison(
         **Benchmark.of(either.spec)._asdict(),
+        settings=settings(either.spec),
         verdict="incomparable",
         old_ms=old.timing.median_ms if old and old.timing else None,
         new_ms=new.timing.median_ms if new and new.timing else None,
@@ -115,20 +80,39 @@ def _compared(old: Result | None, new: Result | None, threshold: float, alpha: f
         layer_ratio=judgement.blame.ratio,
         memory_growth=list(_memory_growth(old, new, threshold)),
         notes=[note for note in notes if note],
+        warnings=[f"{side}: {text}" for side, run in (("Old", old), ("New", new)) for text in run.warnings],
     )
 
 
 def _unmeasured(base: Comparison, old: Result | None, new: Result | None) -> Comparison:
-    notes = [f"It is {new.status}: {new.error}"] if new and not new.timing else []
+    runs = (("Old", old), ("New", new))
+    base = replace(
+        base, warnings=[f"{side}: {run.status}: {run.error}" for side, run in runs if run and not run.timing]
+    )
     if not (old and new):
-        return replace(base, verdict="added" if new else "missing", notes=notes)
+        return replace(base, verdict="added" if new else "missing")
     verdict: Verdict = "broken" if old.timing else "fixed" if new.timing else "incomparable"
-    if not old.timing:
-        notes.append(f"It was {old.status}.")
+    if _asked_for(old) != _asked_for(new):
+        verdict = "incomparable"
+    elif new.status == "cancelled":
+        verdict = "missing"
     # A run that failed early knows less of its surroundings, and that is no difference.
     was, now = (workload(result) | hardware(result) | environment(result) for result in (old, new))
     changed = [fact for fact in differences(was, now) if fact.old is not None and fact.new is not None]
-    return replace(base, verdict=verdict, notes=notes, differences=changed)
+    return replace(base, verdict=verdict, differences=changed)
+
+
+def _asked_for(result: Result) -> Benchmark:
+    return Benchmark.of(result.spec)._replace(device=result.spec.device_type, compile=False, channels_last=False)
+
+
+def _wander(timing: Timing) -> float:
+    """The variance of the logarithm from one stretch of steps to the next. Three medians can agree by luck."""
+    stretches = [
+        np.array_split(steps, STRETCHES) for steps in timing.samples_ms if len(steps) >= STRETCHES * LEAST_STRETCH
+    ]
+    medians = [log(median(stretch.tolist())) for process in stretches for stretch in process]
+    return float(np.var(medians, ddof=1)) if medians else 0.0
 
 
 def _step(old: Timing, new: Timing, scatter: float) -> Estimate | None:
@@ -137,17 +121,24 @@ def _step(old: Timing, new: Timing, scatter: float) -> Estimate | None:
     if old.system_ms is not None and new.system_ms is not None:
         luck = abs(new.system_ms / new.median_ms - old.system_ms / old.median_ms)
     old_ms, new_ms = (np.array([median(steps) for steps in timing.samples_ms]) for timing in (old, new))
-    return of_levels(old_ms, new_ms, drift=DRIFT, known_sd=hypot(luck, max(scatter, LEAST_SD)))
+    return of_levels(
+        old_ms,
+        new_ms,
+        drift=DRIFT,
+        known_sd=hypot(luck, max(scatter, LEAST_SD)),
+        least_variance=(_wander(old) + _wander(new)) / 2,
+    )
 
 
 def _judged(old: Result, new: Result, step: Estimate | None, threshold: float, alpha: float) -> Judgement:
-    assert old.timing is not None
+    assert old.timing and new.timing
+    ratio = new.timing.median_ms / old.timing.median_ms
     if old.spec.compile != new.spec.compile:
-        return replace(judge(step, None, threshold, alpha), note="Compiling fuses layers, so none can be named.")
+        return replace(judge(ratio, step, None, threshold, alpha), note=FUSED)
     if old.layer_samples and new.layer_samples:
         was, now = LayerTimes.of_samples(old.layer_samples), LayerTimes.of_samples(new.layer_samples)
-        return judge(step, Contrast.of(was, now, old.timing.median_ms), threshold, alpha)
-    judgement = judge(step, None, threshold, alpha)
+        return judge(ratio, step, Contrast.of(was, now, old.timing.median_ms), threshold, alpha)
+    judgement = judge(ratio, step, None, threshold, alpha)
     # A profile is of one process and its heap: enough to explain a change, but not to find one.
     before, after = (result.profile and LayerTimes.of_profile(result.profile) for result in (old, new))
     if step and before and after and judgement.finding in ("slower", "faster"):

@@ -38,7 +38,7 @@ def main(arguments: Sequence[str]) -> int:
             a.log.parent.rmdir()
     comparison = conclude(a.result, b.result, pairs, threshold, sequential="processes" not in flags)
     warnings = dict.fromkeys([*a.result.warnings, *b.result.warnings, *contest.warnings])
-    comparison = replace(comparison, notes=[*comparison.notes, *(f"Warning: {warning}" for warning in warnings)])
+    comparison = replace(comparison, warnings=list(warnings))
     labels = [f"{side.spec.label}  {flags.get(side.name.lower(), '')}".rstrip() for side in (a, b)]
     print(ab_text(comparison, labels, threshold))
     export(json_file, [comparison])

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from benchsuite.analysis.baseline import with_previous
 from benchsuite.analysis.index import Index
-from benchsuite.analysis.stored import Match, compare, matched
+from benchsuite.analysis.matching import Match, matched
+from benchsuite.analysis.stored import compare
 from benchsuite.cli.comparing import skipped, status_of, warn
 from benchsuite.errors import UsageError
 from benchsuite.report.comparison import comparison_text

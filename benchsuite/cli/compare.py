@@ -20,7 +20,8 @@ def main(arguments: Sequence[str]) -> int:
     json_file, markdown_file = destination(given.json), destination(given.markdown, "--markdown")
     threshold = threshold_of(merged(site_settings(), vars(given)))
 
-    from benchsuite.analysis.stored import compare, matched
+    from benchsuite.analysis.matching import matched
+    from benchsuite.analysis.stored import compare
     from benchsuite.report.comparison import comparison_text
     from benchsuite.report.markdown import comparison_markdown
 
@@ -30,4 +31,4 @@ def main(arguments: Sequence[str]) -> int:
     export(json_file, comparisons)
     if markdown_file:
         write_output(markdown_file, comparison_markdown(comparisons, threshold).encode())
-    return status_of(comparisons)
+    return status_of(comparisons) or int(not any(comparison.new_ms for comparison in comparisons))

@@ -44,7 +44,8 @@ def ab_text(comparison: Comparison, labels: Sequence[str], threshold: float) -> 
         f"Ratio B/A: {comparison.ratio:.3f} (95% interval {findings.interval(comparison)},"
         f" from {len(comparison.pairs)} pair(s) of workers)",
         f"Verdict: {comparison.verdict}: {meaning[comparison.verdict]}.",
-        *map(printable, comparison.notes),
+        *comparison.notes,
+        *(f"Warning: {printable(warning)}" for warning in comparison.warnings),
     ]
     blocks = ["\n".join(lines)]
     if layers := list(findings.layer_lines(comparison, printable)):
@@ -54,19 +55,13 @@ def ab_text(comparison: Comparison, labels: Sequence[str], threshold: float) -> 
     return "\n\n".join(blocks)
 
 
-def _size(change: Change) -> float:
-    """The step's ratio, unless the change shows in the layers alone."""
-    assert change.ratio is not None and change.ci95 is not None
-    return change.layer_ratio if change.layer_ratio and change.ci95[0] < 1 < change.ci95[1] else change.ratio
-
-
 def cause_line(group: Sequence[Change]) -> str:
     first, models = group[0], {change.model for change in group}
     fact = first.differences[0] if first.differences else None
     occasion = "with no change of environment"
     if fact:
         occasion = f"without {fact.name}" if fact.new is None else f"with {fact.name} {fact.new}"
-    size = geometric_mean(map(_size, group)) - 1
+    size = geometric_mean((change.layer_ratio if change.by_layers else change.ratio) or 1 for change in group) - 1
     return printable(
         f"{first.date[:10]}  {first.verdict}, {size:+.1%}: {first.where or 'the whole step'},"
         f" {len(models)} model{'s' * (len(models) > 1)}, {occasion}  [{first.hardware}]"

@@ -23,7 +23,7 @@ _PEAKS = {
 def label(comparison: Comparison) -> str:
     modes = " compiled" * comparison.compile + " channels-last" * comparison.channels_last
     where = f"{comparison.device} bs={comparison.batch_size} {comparison.precision}"
-    return f"{comparison.model} {comparison.test} {where}{modes}"
+    return f"{comparison.model} {comparison.test} {where}{modes} {comparison.settings}".rstrip()
 
 
 def by_urgency(comparisons: Sequence[Comparison]) -> list[Comparison]:
@@ -37,7 +37,8 @@ def interval(comparison: Comparison) -> str:
 def row(comparison: Comparison, quote: Quote) -> list[str]:
     figures = (number(value, 3) for value in (comparison.old_ms, comparison.new_ms, comparison.ratio))
     by_layers = number(comparison.layer_ratio, 3)
-    return [quote(label(comparison)), comparison.verdict, *figures, interval(comparison), by_layers]
+    verdict = comparison.verdict + " (by layers)" * comparison.by_layers
+    return [quote(label(comparison)), verdict, *figures, interval(comparison), by_layers]
 
 
 def difference(fact: Difference, quote: Quote) -> str:
@@ -63,7 +64,9 @@ def details(comparison: Comparison, shared: Sequence[Difference], quote: Quote) 
         lines.append(
             f"{_PEAKS[growth.name]} grew from {scaled(growth.old_bytes, 'B')} to {scaled(growth.new_bytes, 'B')}"
         )
-    lines += (note if comparison.old_ms and comparison.new_ms else quote(note) for note in comparison.notes)
+    lines += comparison.notes
+    if comparison.verdict not in ("same", "inconclusive"):
+        lines += map(quote, comparison.warnings)
     if lines or comparison.verdict in ("slower", "faster"):
         lines += (difference(fact, quote) for fact in comparison.differences if fact not in shared)
     return lines

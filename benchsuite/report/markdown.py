@@ -13,7 +13,9 @@ def code(text: str) -> str:
     """In a code span nothing is a tag, a link or a mention of someone."""
     text = printable(text)
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence} {text} {fence}" if len(fence) > 1 or text != text.strip() or not text else f"`{text}`"
+    # A reader drops one space from each end, unless spaces are all that there is.
+    padded = len(fence) > 1 or not text or (text.strip() and text != text.strip())
+    return f"{fence} {text} {fence}" if padded else f"`{text}`"
 
 
 def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -69,6 +69,7 @@ class Comparison:
     precision: Precision
     compile: bool
     channels_last: bool
+    settings: str = ""
     old_ms: float | None = None
     new_ms: float | None = None
     old_id: str | None = None
@@ -76,7 +77,13 @@ class Comparison:
     memory_growth: list[MemoryGrowth] = field(default_factory=list)
     differences: list[Difference] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     pairs: list[Pair] | None = None
+
+    @property
+    def by_layers(self) -> bool:
+        """Whether it is the layers that show the change, while the step's interval holds 1."""
+        return self.verdict in ("slower", "faster") and not (self.ci95 and (self.ci95[0] > 1) == (self.ci95[1] > 1))
 
     @property
     def alarming(self) -> bool:

@@ -1,10 +1,11 @@
 """Reads a state dict as people save one, and says plainly when it is for another model."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from benchsuite.errors import UsageError, one_line
@@ -16,8 +17,13 @@ def read_state_dict(path: Path) -> StateDict:
     """From safetensors or torch.save, bare or inside a training checkpoint. No pickled code is run."""
     if path.is_dir():
         path /= "model.safetensors"
+    load: Callable[[Path], Any] = partial(torch.load, map_location="cpu", weights_only=True)
+    if path.suffix == ".safetensors":
+        from safetensors.torch import load_file  # Late, since `ab --python` may run where only torch is installed.
+
+        load = load_file
     try:
-        state = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        state = load(path)
     except Exception as error:  # Each format has errors of its own.
         cause = one_line(error).partition(". ")[0]
         raise UsageError(f"--weights: {path} is not a state dict that can be read safely ({cause}).") from None

@@ -134,6 +134,22 @@ def test_a_sweep_on_the_gpu(shell):
         assert result["profile"]["unattributed_ms"] < 0.05 * result["profile"]["step_ms"]
 
 
+def test_ab_and_compare_name_a_layer_by_its_kernels(shell):
+    (shell.folder / "spin.py").write_text(
+        "from toys import Doing, nn, os, torch\n"
+        "spin = lambda n: Doing(lambda: torch.cuda._sleep(n * 2_000_000))\n"
+        "make = lambda _: (nn.Sequential(*map(spin, (1, 1, int(os.environ['N']), 1, 1))), torch.ones(1, 4))"
+    )
+    quick = ("spin.py:make", "-d", "cuda", "--warmup", "3", "--steps", "10", "--processes", "3")
+    shell("ab", *quick, "--a=--env N=1", "--b=--env N=2", "--json", "ab", expect=3)
+    for spins in "12":
+        shell("run", *quick, "--json", spins, N=spins)
+    shell("compare", "1", "2", "--json", "compare", expect=3)
+    for name in ("ab", "compare"):
+        [found] = json.loads((shell.folder / name).read_text())
+        assert (found["ratio"], found["layers"][0]["path"]) == (pytest.approx(1.2, abs=0.05), "2")
+
+
 def test_running_out_of_device_memory(shell):
     (shell.folder / "big.py").write_text(
         "from toys import torch, toy\nmake = toy(lambda: torch.empty(2**42, device='cuda'))"

@@ -63,6 +63,15 @@ def test_with_no_flag_it_works_and_spreads_over_the_nodes(shell, slurm):
     assert slurm.jobs() == {}
 
 
+def test_the_baseline_is_compared_by_whoever_sees_the_sweep_end(shell, slurm):
+    night = ("run", "toys.py:naps", *SLURM, "--baseline", "latest")
+    assert "1 added" in shell(*night).stdout
+    (shell.folder / "NAP_MS").write_text("no number")
+    shell(*night, "--no-wait")
+    until(lambda: len(shell.results()) == 2 and not slurm.jobs())
+    assert "1 broken" in shell("status", "latest", expect=3).stdout
+
+
 def test_a_gpu_request_site_defaults_set_up_lines_and_a_shared_node(shell, slurm):
     (shell.folder / "benchsuite.toml").write_text(
         'partition = "urgent"\n[slurm]\ncpus = 1\nsetup = ["export OMP_PLACES=cores"]'
