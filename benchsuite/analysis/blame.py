@@ -29,6 +29,8 @@ FEW = 0.15
 LEAST_ANCHORS = 4
 # A machine's speed seldom wanders further than this.
 MOST_WANDER = 1.5
+# So many of the largest layers tell a replicate's speed as well as all would, and far sooner.
+MOST_VOTERS = 64
 MAD_TO_SD = 1.4826
 
 
@@ -65,11 +67,11 @@ def votes_of(layer_ms: Array) -> Array:
     return np.asarray(roots / (roots.sum() or 1))
 
 
-def centred(logs: Array, votes: Array) -> Array:
-    """Without the speed of the machine in each row, as against the other rows."""
-    layers = logs[:, : len(votes)]
-    speeds = weighted_median(layers - np.median(layers, axis=0), votes)
-    return np.asarray(logs - (speeds - speeds.mean())[:, None])
+def speeds(logs: Array, votes: Array) -> Array:
+    """How slow the machine was in each row, as against the other rows."""
+    voters = np.argsort(-votes)[:MOST_VOTERS]
+    found = weighted_median(logs[:, voters] - np.median(logs[:, voters], axis=0), votes[voters])
+    return np.asarray(found - found.mean())
 
 
 class Contrast:
@@ -124,7 +126,8 @@ class Contrast:
         bulk = float(weighted_median(moved, votes))
         scatter = MAD_TO_SD * float(weighted_median(np.abs(moved - bulk), votes))
         shift = min(max(scatter, LEAST_SHIFT), max(MOST_SHIFT, abs(bulk)))
-        variance, freedom = self._moderated(centred(self._old, self._votes), centred(self._new, self._votes))
+        centred = (logs - speeds(logs, self._votes)[:, None] for logs in (self._old, self._new))
+        variance, freedom = self._moderated(*centred)
         return self._blame(bulk, self._doubt(variance * self._inverse_rows(), freedom, shift, alpha), least_share)
 
     def _moderated(self, *groups: Array) -> tuple[Array, float]:

@@ -1,6 +1,7 @@
 """The change points of every series in an index, and the causes that they share."""
 
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from functools import cache
@@ -14,7 +15,7 @@ from benchsuite.analysis.circumstances import hardware_name
 from benchsuite.analysis.estimate import ALPHA, Array, Estimate, of_levels
 from benchsuite.analysis.index import Index, Run
 from benchsuite.analysis.judgement import Judgement, judge
-from benchsuite.analysis.layers import LayerTimes
+from benchsuite.analysis.pelt import LEAST_RUNS, Pelt
 from benchsuite.results.comparison import Change, Difference
 
 # Here the replicates are whole runs, which already hold the drift between runs. What is left is that of whole seasons.
@@ -23,22 +24,25 @@ DRIFT, LEAST_SD = 0.02, 0.002
 LAYER_RUNS, ENVIRONMENT_RUNS = 20, 5
 # A fact belongs to a side if this share of those runs have it. That forgives a change point that is one run off.
 STEADY = 0.8
+# Series that are prepared while the search catches up. Each holds its layers in memory.
+MOST_SEARCHING = 150
 # Facts that say nothing if they change from night to night.
 CHANCE = ("host", "benchsuite commit")
 # Changes with one cause come within this time of each other, even if some benchmarks run only weekly.
 ONE_OCCASION = timedelta(days=14)
 
 
-def changes(index: Index, series: dict[int, list[Run]], threshold: float) -> list[Change]:
+def changes(index: Index, series: dict[int, list[Run]], threshold: float, pelt: Pelt) -> list[Change]:
     """Oldest first. Every gap between two runs is a chance of a false alarm, and they all share ALPHA."""
     alpha = ALPHA / max(sum(map(len, series.values())), 1)
-    found = [
-        change
-        for mixed in series.values()
-        for runs in _untangled(mixed)
-        if len(runs) >= 2 * cuts.LEAST_RUNS
-        for change in _Series(index, runs, threshold, alpha).changes()
-    ]
+    apart = (runs for mixed in series.values() for runs in _untangled(mixed) if len(runs) >= 2 * LEAST_RUNS)
+    found: list[Change] = []
+    searching: deque[_Series] = deque()
+    for runs in apart:
+        searching.append(_Series(index, runs, threshold, alpha, pelt))
+        if len(searching) > MOST_SEARCHING:
+            found += searching.popleft().changes()
+    found += (change for one in searching for change in one.changes())
     return sorted(found, key=lambda change: change.date)
 
 
@@ -57,41 +61,31 @@ def _untangled(runs: Sequence[Run]) -> list[list[Run]]:
 
 
 class _Series:
-    def __init__(self, index: Index, runs: Sequence[Run], threshold: float, alpha: float) -> None:
+    def __init__(self, index: Index, runs: Sequence[Run], threshold: float, alpha: float, pelt: Pelt) -> None:
         self._index, self._runs, self._threshold, self._alpha = index, runs, threshold, alpha
         self._step_ms = np.array([run.median_ms for run in runs])
-        search = cuts.in_steps(self._step_ms)
-        self._jumps, odd = list(search.jumps.items()), search.odd
+        signals = [cuts.of_steps(self._step_ms)]
         # Layers that were timed in another way would look changed, so only the latest way counts.
         sampled = {at: index.layouts[run.layout].sampled for at, run in enumerate(runs) if run.layout is not None}
         latest = sampled[max(sampled)] if sampled else None
         with_layers = [at for at, way in sampled.items() if way == latest]
-        self._layers = None
-        if len(with_layers) >= 2 * cuts.LEAST_RUNS:
-            layers = LayerTimes.stacked([index.layers_of(runs[at]) for at in with_layers])
-            search = cuts.in_shares(layers, threshold)
-            self._jumps += [(with_layers[row], jump) for row, jump in search.jumps.items()]
-            odd |= {with_layers[row] for row in search.odd}
-            self._layers = layers.rows([row for row, at in enumerate(with_layers) if at not in odd])
+        layers = index.layers_of([runs[at] for at in with_layers]) if with_layers else None
+        if layers:
+            signals += cuts.of_shares(layers, with_layers, threshold)
+        self._search = cuts.Search(signals, pelt)
         # One odd night would hide a change in its variance, so the tests leave such runs out.
+        odd = self._search.odd
+        self._layers = layers.rows([row for row, at in enumerate(with_layers) if at not in odd]) if layers else None
         self._with_layers = [at for at in with_layers if at not in odd]
         self._renamings = self._layers.renamings() if self._layers else []
         self._usual = np.array([at not in odd for at in range(len(runs))])
-
-    def _candidates(self) -> list[int]:
-        """The clearest first, and none too near a clearer one."""
-        kept: list[int] = []
-        for cut, _ in sorted(self._jumps, key=lambda item: -item[1]):
-            if all(abs(cut - other) >= cuts.LEAST_RUNS for other in kept):
-                kept.append(cut)
-        return kept
 
     def _level_ms(self, start: int, end: int) -> Array:
         return np.compress(self._usual[start:end], self._step_ms[start:end])
 
     def changes(self) -> Iterator[Change]:
         """Drop the least clear candidate that fails, which gives its neighbours more runs, until none fails."""
-        candidates, tested = self._candidates(), cache(self._tested)
+        candidates, tested = self._search.candidates(), cache(self._tested)
         while True:
             edges = [0, *sorted(candidates), len(self._runs)]
             spans = {span[1]: span for span in zip(edges, edges[1:], edges[2:], strict=False)}
@@ -104,7 +98,7 @@ class _Series:
 
     def _tested(self, start: int, cut: int, end: int) -> tuple[Estimate | None, Judgement]:
         before, after = self._level_ms(start, cut), self._level_ms(cut, end)
-        if min(len(before), len(after)) < cuts.LEAST_RUNS:
+        if min(len(before), len(after)) < LEAST_RUNS:
             return None, Judgement("inconclusive")
         step = of_levels(before, after, drift=DRIFT, known_sd=LEAST_SD)
         assert step is not None
@@ -112,7 +106,7 @@ class _Series:
         first = max(first, middle - LAYER_RUNS, *(row for row in self._renamings if row < middle))
         last = min(last, middle + LAYER_RUNS, *(row for row in self._renamings if row > middle))
         contrast = None
-        if self._layers and min(middle - first, last - middle) >= cuts.LEAST_RUNS:
+        if self._layers and min(middle - first, last - middle) >= LEAST_RUNS:
             contrast = Contrast(self._layers.rows(slice(first, last)), middle - first, float(np.median(before)))
         return step, judge(step.ratio, step, contrast, self._threshold, self._alpha)
 
@@ -148,6 +142,8 @@ class _Series:
         found = []
         for name in dict.fromkeys(name for side in sides[::-1] for facts in side for name in facts):
             values = [[facts.get(name) for facts in side] for side in sides]
+            if len({*values[0], *values[1]}) == 1:
+                continue
             old, new = map(mode, values)
             if any(side.count(mode(side)) < STEADY * len(side) for side in values):
                 # Such as a nightly build of torch: the two runs beside the change say which it was.

@@ -3,8 +3,9 @@
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 
@@ -132,10 +133,14 @@ class Index(msgspec.Struct, dict=True):
                 runs[run.series][run.started_s, run.id] = run
         return {series: [unique[key] for key in sorted(unique)] for series, unique in runs.items()}
 
-    def layers_of(self, run: Run) -> LayerTimes:
-        assert run.layout is not None
-        layout = self.layouts[run.layout]
-        return LayerTimes(layout.paths, layout.kinds, np.frombuffer(run.layer_ms, np.float32)[None])  # type: ignore[arg-type]
+    def layers_of(self, runs: Iterable[Run]) -> LayerTimes:
+        parts = []
+        for number, alike in groupby(runs, lambda run: run.layout):
+            assert number is not None
+            layout = self.layouts[number]
+            ms: Any = np.frombuffer(b"".join(run.layer_ms for run in alike), np.float32)
+            parts.append(LayerTimes(layout.paths, layout.kinds, ms.reshape(-1, len(layout.paths))))
+        return LayerTimes.stacked(parts)
 
 
 def series_of(result: Result) -> Series:

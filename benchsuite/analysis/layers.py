@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import permutations
 from typing import Self
 
@@ -20,6 +21,14 @@ def overlapping(old_ms: Array, new_ms: Array) -> NDArray[np.bool_]:
     """For each row, whether most of one side's time is in layers that the other has too."""
     shares = [np.sum(one * (other > 0), axis=-1) / one.sum(axis=-1) for one, other in permutations((old_ms, new_ms))]
     return np.asarray(np.maximum(*shares) > 0.5)
+
+
+@lru_cache(256)
+def _groups(kinds: tuple[str, ...]) -> dict[str, NDArray[np.intp]]:
+    columns: dict[str, list[int]] = {}
+    for number, kind in enumerate(kinds):
+        columns.setdefault(kind, []).append(number)
+    return {kind: np.array(members) for kind, members in columns.items() if len(members) > 1}
 
 
 @dataclass(frozen=True)
@@ -46,7 +55,7 @@ class LayerTimes:
     def stacked(cls, parts: Sequence[Self]) -> Self:
         """All the rows, over all the paths. A layer that a part lacks took no time there."""
         if all(part.paths is parts[0].paths for part in parts):
-            return cls(parts[0].paths, parts[-1].kinds, np.concatenate([part.ms for part in parts], dtype=float))
+            return cls(parts[0].paths, parts[-1].kinds, np.concatenate([part.ms for part in parts]))
         layouts = {id(part.paths): part for part in parts}
         kinds = {path: kind for part in layouts.values() for path, kind in zip(part.paths, part.kinds, strict=True)}
         column = {path: number for number, path in enumerate(kinds)}
@@ -65,12 +74,9 @@ class LayerTimes:
         """The rows in which most layers have other names than in the row before."""
         return [1 + int(row) for row in np.flatnonzero(~overlapping(self.ms[:-1], self.ms[1:]))]
 
-    def groups(self) -> dict[str, list[int]]:
+    def groups(self) -> dict[str, NDArray[np.intp]]:
         """The columns of each kind that has several."""
-        columns: dict[str, list[int]] = {}
-        for number, kind in enumerate(self.kinds):
-            columns.setdefault(kind, []).append(number)
-        return {kind: members for kind, members in columns.items() if len(members) > 1}
+        return _groups(tuple(self.kinds))
 
     def logs(self, step_ms: float) -> Array:
         """A column for each layer, and then one for each of `groups`."""

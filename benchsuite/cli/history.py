@@ -1,12 +1,17 @@
 """`benchsuite history`."""
 
 from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from benchsuite.cli import parsing
 from benchsuite.cli.comparing import add_threshold, export, skipped, threshold_of
 from benchsuite.cli.parsing import Parser
 from benchsuite.cli.settings import destination, merged, results_dir, site_settings
 from benchsuite.errors import UsageError, did_you_mean
+
+if TYPE_CHECKING:
+    from benchsuite.analysis.index import Index, Run
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -23,23 +28,29 @@ def main(arguments: Sequence[str]) -> int:
     if not folder.is_dir():
         raise UsageError(f"There is no folder {folder}. Name the one that holds the results.")
 
-    from benchsuite.analysis.history import changes, grouped
-    from benchsuite.analysis.index import Index
-    from benchsuite.report.comparison import history_text
+    from benchsuite.analysis import pelt
 
-    index = Index.of(folder, skipped)
-    series = index.runs_by_series()
-    if not series:
-        raise UsageError(f"{folder} holds no measured result.")
-    if given.model:
-        models = {number: index.series[number].benchmark.model for number in series}
-        for name in set(given.model) - set(models.values()):
-            raise UsageError(f"{folder} holds no result of {name!r}.{did_you_mean(name, models.values())}")
-        series = {number: runs for number, runs in series.items() if models[number] in given.model}
-    found = [change for change in changes(index, series, threshold) if change.date >= (given.since or "")]
+    with pelt.started() as search:
+        from benchsuite.analysis.history import changes, grouped
+        from benchsuite.analysis.index import Index
+        from benchsuite.report.comparison import history_text
+
+        index = Index.of(folder, skipped)
+        series = _chosen(index, given.model or [], folder)
+        found = [change for change in changes(index, series, threshold, search) if change.date >= (given.since or "")]
     if found:
         print(history_text(grouped(found)) + "\n")
     results = sum(map(len, series.values()))
     print(f"{len(found):,} change(s) of {100 * threshold:g}% or more in {results:,} results of {len(series):,} series.")
     export(json_file, found)
     return 0
+
+
+def _chosen(index: "Index", wanted: Sequence[str], folder: Path) -> "dict[int, list[Run]]":
+    series = index.runs_by_series()
+    if not series:
+        raise UsageError(f"{folder} holds no measured result.")
+    models = {number: index.series[number].benchmark.model for number in series}
+    for name in set(wanted) - set(models.values()):
+        raise UsageError(f"{folder} holds no result of {name!r}.{did_you_mean(name, models.values())}")
+    return {number: runs for number, runs in series.items() if not wanted or models[number] in wanted}

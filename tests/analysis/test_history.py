@@ -3,6 +3,7 @@ import os
 from dataclasses import replace
 
 import pytest
+import ruptures  # noqa: F401 - or each forked search would import it anew
 from simulated import NOISY, QUIET, Network, failed, save
 
 from benchsuite.analysis import index

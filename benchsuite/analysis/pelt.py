@@ -1,0 +1,41 @@
+"""ruptures' PELT search, in a process of its own: importing it takes as long as reading and preparing a year's runs."""
+
+import multiprocessing
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from math import log
+
+from benchsuite.analysis.estimate import Array
+
+# One odd night is no change.
+LEAST_RUNS = 2
+# In standard deviations squared, times the logarithm of the length. The usual BIC penalty has 2.
+PENALTY = 3.0
+
+# Takes signals in standard deviations, and returns a function that waits for the ends of each one's levels.
+Pelt = Callable[[list[Array]], Callable[[], list[list[int]]]]
+
+
+def _ends(series: list[Array]) -> list[list[int]]:
+    from ruptures import KernelCPD
+
+    searches = (KernelCPD("linear", min_size=LEAST_RUNS).fit(values - values.mean()) for values in series)
+    return [list(map(int, search.predict(pen=PENALTY * log(search.n_samples)))) for search in searches]
+
+
+def _leave_signals_to_the_parent() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _prepare() -> None:
+    import_module("ruptures")
+
+
+@contextmanager
+def started() -> Iterator[Pelt]:
+    with multiprocessing.get_context("fork").Pool(1, _leave_signals_to_the_parent) as pool:
+        pool.apply_async(_prepare)
+        yield lambda series: pool.apply_async(_ends, (series,)).get
