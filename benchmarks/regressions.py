@@ -1,6 +1,6 @@
 """How often `ab` and `compare` cry wolf, and how often they find real extra work and name its layer.
 
-Recording takes about an hour and a half on an otherwise idle machine. Stop it at any time: the same command goes on.
+Recording takes about 80 minutes on an otherwise idle machine. Stop it at any time: the same command goes on.
 """
 
 import argparse
@@ -59,17 +59,18 @@ def score(command, trials, least_found):
         right = ([change.path for change in found.layers[:1]] == [layer] for layer, found in finds)
         rate(f"{command} names its layer first", right, least=0.9 if aim else None)
         rate("the 7% rule finds it", (single > 1.07 for *_, single in planted))
-        if planted:
-            print(f"  median ratio {median(found.ratio for _, _, found, _ in planted):.3f}", end="")
-            print(f", by layers {median(found.layer_ratio or 1 for _, _, found, _ in planted):.3f}")
+        for model in MODELS:
+            if ones := [found for _, _, found, _ in planted if found.model.endswith(model)]:
+                sizes = median(one.ratio for one in ones), median(one.layer_ratio or 1 for one in ones)
+                print(f"  {model}: median ratio {sizes[0]:.3f}, by layers {sizes[1]:.3f}")
 
 
-def at_threshold(pairs, threshold):
-    """What `ab` would have said: a wider threshold can only stop it sooner, unless the ratio is near it."""
+def is_same_at(pairs, threshold):
+    """Whether `ab` would have said `same`, had it met these pairs with another threshold."""
     for count in paired.LOOKS:
         if count <= len(pairs) and paired.is_clear(pairs[:count], threshold):
-            return paired.estimate(pairs[:count]).is_within(threshold, paired.LOOK_ALPHA), count
-    return paired.estimate(pairs).is_within(threshold, paired.LAST_ALPHA), len(pairs)
+            return paired.estimate(pairs[:count]).is_within(threshold, paired.LOOK_ALPHA)
+    return paired.estimate(pairs).is_within(threshold, paired.LAST_ALPHA)
 
 
 def score_ab(records):
@@ -83,7 +84,7 @@ def score_ab(records):
     same = [found for share, _, found, _ in trials if not share]
     print("ab, identical sides again")
     rate("`same` at the default threshold", (found.verdict == "same" for found in same))
-    rate("`same` at a threshold of 5%", (at_threshold(found.pairs, 0.05)[0] for found in same), least=0.51)
+    rate("`same` at a threshold of 5%", (is_same_at(found.pairs, 0.05) for found in same), least=0.51)
     for share in (0, *SHARES):
         if seconds := [record["seconds"] for record in records if record["share"] == share]:
             met = verdict(f"ab's time at {share:.0%}", max(seconds) <= 120)

@@ -16,7 +16,7 @@ _PLANTED = (0.05, 0.02, 0.05, 0.1) * 3 + (0.05, 0.05)
 NIGHTS = [share for planted in _PLANTED for share in (0, planted)] + [0]
 AB_TRIALS = [0, 0.05, 0, 0, 0.05, 0, 0.02, 0, 0.05, 0, 0, 0.05, 0, 0.1, 0, 0, 0.05] * 4
 # Identical sides use up most of any budget, and the error rate does not depend on its size.
-IDENTICAL_BUDGET_S = 60
+IDENTICAL_BUDGET_S = 45
 
 
 class Recorder:

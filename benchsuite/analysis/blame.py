@@ -1,7 +1,7 @@
 """Which layers changed beyond doubt.
 
 A machine that slows down moves all layers together, and a regression moves few. So between runs made at different times
-each layer is measured against the others, not against the clock. docs/regressions.md gives the method.
+each layer is measured against the others, not against the clock. docs/statistics.md gives the method.
 """
 
 from dataclasses import dataclass, field

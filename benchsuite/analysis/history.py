@@ -1,16 +1,16 @@
-"""The change points of every series in an index, and the causes that they share."""
+"""The change points of every series in an index."""
 
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from functools import cache
-from statistics import mode
 
 import numpy as np
 
 from benchsuite.analysis import cuts
-from benchsuite.analysis.blame import Blame, Contrast
+from benchsuite.analysis.blame import Contrast
+from benchsuite.analysis.causes import lasting_differences, where
 from benchsuite.analysis.circumstances import hardware_name
 from benchsuite.analysis.estimate import ALPHA, Array, Estimate, of_levels
 from benchsuite.analysis.index import Index, Run
@@ -22,14 +22,8 @@ from benchsuite.results.comparison import Change, Difference
 DRIFT, LEAST_SD = 0.02, 0.002
 # So many runs on each side of a change are asked about its layers, and about its environment.
 LAYER_RUNS, ENVIRONMENT_RUNS = 20, 5
-# A fact belongs to a side if this share of those runs have it. That forgives a change point that is one run off.
-STEADY = 0.8
 # Series that are prepared while the search catches up. Each holds its layers in memory.
 MOST_SEARCHING = 150
-# Facts that say nothing if they change from night to night.
-CHANCE = ("host", "benchsuite commit")
-# Changes with one cause come within this time of each other, even if some benchmarks run only weekly.
-ONE_OCCASION = timedelta(days=14)
 
 
 def changes(index: Index, series: dict[int, list[Run]], threshold: float, pelt: Pelt) -> list[Change]:
@@ -133,49 +127,9 @@ class _Series:
             hardware=hardware_name(series.hardware),
             runs_before=cut - start,
             runs_after=end - cut,
-            where=_where(blame),
+            where=where(blame),
         )
 
     def _differences(self, start: int, cut: int, end: int) -> list[Difference]:
         near = self._runs[max(start, cut - ENVIRONMENT_RUNS) : cut][::-1], self._runs[cut:end][:ENVIRONMENT_RUNS]
-        sides = [[self._index.environments[run.environment] for run in runs] for runs in near]
-        found = []
-        for name in dict.fromkeys(name for side in sides[::-1] for facts in side for name in facts):
-            values = [[facts.get(name) for facts in side] for side in sides]
-            if len({*values[0], *values[1]}) == 1:
-                continue
-            old, new = map(mode, values)
-            if any(side.count(mode(side)) < STEADY * len(side) for side in values):
-                # Such as a nightly build of torch: the two runs beside the change say which it was.
-                old, new = (None, None) if name in CHANCE else (values[0][0], values[1][0])
-            if old != new:
-                found.append(Difference(name=name, old=old, new=new))
-        return found
-
-
-def _where(blame: Blame) -> str | None:
-    """The kind of layer that changed most."""
-    by_kind: dict[str, float] = {}
-    for layer in blame.layers:
-        by_kind[layer.kind] = by_kind.get(layer.kind, 0.0) + layer.delta_ms
-    by_kind |= {kind.kind: kind.delta_ms for kind in blame.kinds}
-    return max(by_kind, key=lambda kind: abs(by_kind[kind]), default=None)
-
-
-def _moment(change: Change) -> datetime:
-    return datetime.fromisoformat(change.date)
-
-
-def grouped(found: Sequence[Change]) -> list[list[Change]]:
-    """Changes share a cause if they went the same way, in the same kind of layer, on the same kind of machine, and
-    either with the same change of environment or, without one, on the same day."""
-    groups: list[list[Change]] = []
-    latest: dict[object, list[Change]] = {}
-    for change in found:
-        occasion = change.differences[0] if change.differences else change.date[:10]
-        key = change.verdict, change.where, change.hardware, occasion
-        if key not in latest or _moment(change) - _moment(latest[key][0]) > ONE_OCCASION:
-            latest[key] = []
-            groups.append(latest[key])
-        latest[key].append(change)
-    return groups
+        return lasting_differences(*([self._index.environments[run.environment] for run in runs] for runs in near))

@@ -1,6 +1,6 @@
 """The verdict on each pair of stored results."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from math import hypot, log
 from statistics import median
@@ -10,10 +10,11 @@ import numpy as np
 from benchsuite.analysis.blame import MAD_TO_SD, Contrast
 from benchsuite.analysis.circumstances import Benchmark, differences, environment, hardware, settings, workload
 from benchsuite.analysis.estimate import ALPHA, Estimate, of_levels
+from benchsuite.analysis.growth import memory_growth
 from benchsuite.analysis.judgement import FUSED, Judgement, explain, judge
 from benchsuite.analysis.layers import LayerTimes
 from benchsuite.analysis.matching import Match
-from benchsuite.results.comparison import Comparison, MemoryGrowth, Peak, Verdict
+from benchsuite.results.comparison import Comparison, Verdict
 from benchsuite.results.result import Result, Timing
 
 # A machine on which back-to-back processes differ also drifts between runs: by this share of their variance.
@@ -24,9 +25,6 @@ LEAST_SD = 0.005
 LEAST_FOR_SCATTER, MOST_SCATTER = 8, 0.03
 # Each process's steps are cut into so many stretches, if each then has enough of them for a median.
 STRETCHES, LEAST_STRETCH = 4, 5
-# Growth is reported from this share and this many bytes. The resident size moves with the allocator's luck.
-RESIDENT_GROWTH = 0.10, 32 * 2**20
-LEAST_EXACT_GROWTH_BYTES = 2**20
 
 
 def compare(matches: Sequence[Match], threshold: float) -> list[Comparison]:
@@ -34,17 +32,17 @@ def compare(matches: Sequence[Match], threshold: float) -> list[Comparison]:
     log_ratios = [
         log(new.timing.median_ms / old.timing.median_ms)
         for old, new in matches
-        if old
-        and new
-        and old.timing
-        and new.timing
-        and (workload(old), hardware(old)) == (workload(new), hardware(new))
+        if old and new and old.timing and new.timing and _alike(old, new)
     ]
     scatter = 0.0
     if len(log_ratios) >= LEAST_FOR_SCATTER:
         middle = median(log_ratios)
         scatter = min(MAD_TO_SD * median(abs(value - middle) for value in log_ratios), MOST_SCATTER)
     return [_compared(old, new, threshold, ALPHA / max(len(log_ratios), 1), scatter) for old, new in matches]
+
+
+def _alike(old: Result, new: Result) -> bool:
+    return workload(old) == workload(new) and hardware(old) == hardware(new)
 
 
 def _compared(old: Result | None, new: Result | None, threshold: float, alpha: float, scatter: float) -> Comparison:
@@ -78,7 +76,7 @@ def _compared(old: Result | None, new: Result | None, threshold: float, alpha: f
         layers=judgement.blame.layers,
         kinds=judgement.blame.kinds,
         layer_ratio=judgement.blame.ratio,
-        memory_growth=list(_memory_growth(old, new, threshold)),
+        memory_growth=memory_growth(old, new, threshold),
         notes=[note for note in notes if note],
         warnings=[f"{side}: {text}" for side, run in (("Old", old), ("New", new)) for text in run.warnings],
     )
@@ -144,23 +142,3 @@ def _judged(old: Result, new: Result, step: Estimate | None, threshold: float, a
     if step and before and after and judgement.finding in ("slower", "faster"):
         return explain(judgement.finding, step, Contrast.of(before, after, old.timing.median_ms), threshold)
     return judgement
-
-
-def _memory_growth(old: Result, new: Result, threshold: float) -> Iterator[MemoryGrowth]:
-    for (name, before), after in zip(_peaks(old).items(), _peaks(new).values(), strict=True):
-        share, least_bytes = RESIDENT_GROWTH if name == "cpu_peak_bytes" else (0.0, LEAST_EXACT_GROWTH_BYTES)
-        if (
-            before is not None
-            and after is not None
-            and after - before >= max(least_bytes, max(share, threshold) * before)
-        ):
-            yield MemoryGrowth(name=name, old_bytes=before, new_bytes=after)
-
-
-def _peaks(result: Result) -> dict[Peak, int | None]:
-    memory = result.memory
-    return {
-        "cpu_peak_bytes": memory.cpu_peak_bytes if memory else None,
-        "device_peak_bytes": memory.device_peak_bytes if memory else None,
-        "step_peak_bytes": result.profile.peak_bytes if result.profile else None,
-    }

@@ -31,7 +31,8 @@ def main(arguments: Sequence[str]) -> int:
     from benchsuite.analysis import pelt
 
     with pelt.started() as search:
-        from benchsuite.analysis.history import changes, grouped
+        from benchsuite.analysis.causes import grouped
+        from benchsuite.analysis.history import changes
         from benchsuite.analysis.index import Index
         from benchsuite.report.comparison import history_text
 
