@@ -20,7 +20,14 @@ def noisy(ms, spread, seed=0):
 
 
 def process(times):
-    return {"measured_ms": times, "warmup_ms": [99.0], "device_ms": [], "build_ms": 1.0, "finite": True}
+    return {
+        "measured_ms": times,
+        "warmup_ms": [99.0],
+        "device_ms": [],
+        "build_ms": 1.0,
+        "system_ms": 0.5,
+        "finite": True,
+    }
 
 
 def test_warm_up_lasts_until_the_times_settle():
