@@ -102,6 +102,10 @@ def environment(result: Result) -> Facts:
     return _known(facts)
 
 
+def all_facts(result: Result) -> Facts:
+    return workload(result) | hardware(result) | environment(result)
+
+
 def differences(old: Facts, new: Facts) -> list[Difference]:
     names = (name for name in old | new if old.get(name) != new.get(name))
     return [Difference(name=name, old=old.get(name), new=new.get(name)) for name in names]

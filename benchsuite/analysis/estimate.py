@@ -58,11 +58,11 @@ class Estimate:
     def is_beyond(self, threshold: float, alpha: float) -> bool:
         return abs(self.log_ratio) - self._margin(alpha) > log1p(threshold)
 
-    def finding(self, threshold: float, alpha: float) -> Finding:
+    def finding(self, threshold: float, alpha: float, same_alpha: float = ALPHA) -> Finding:
         """A change needs significance and size. `same` needs evidence too: no change of that size fits the data."""
         if self.is_beyond(0, alpha) and is_large(self.ratio, threshold):
             return "slower" if self.log_ratio > 0 else "faster"
-        return "same" if self.is_within(threshold, ALPHA) else "inconclusive"
+        return "same" if self.is_within(threshold, same_alpha) else "inconclusive"
 
 
 def pooled_variance(*groups: Array) -> tuple[Array, int]:

@@ -5,7 +5,7 @@ from math import exp, log, sqrt
 from statistics import fmean, median, stdev
 
 from benchsuite.analysis.blame import Blame, Contrast
-from benchsuite.analysis.circumstances import Benchmark, differences, environment, hardware, workload
+from benchsuite.analysis.circumstances import Benchmark, all_facts, differences
 from benchsuite.analysis.estimate import ALPHA, Estimate
 from benchsuite.analysis.judgement import FUSED, OTHER_NAMES, WORTH_NAMING
 from benchsuite.analysis.layers import LayerTimes
@@ -44,12 +44,9 @@ def conclude(a: Result, b: Result, pairs: Sequence[Pair], threshold: float, *, s
     """`a` and `b` say what the sides ran on. `sequential` is false if the number of pairs was fixed beforehand."""
     alpha = (LOOK_ALPHA if is_clear(pairs, threshold) else LAST_ALPHA) if sequential else ALPHA
     step = estimate(pairs)
-    finding = step.finding(threshold, alpha) if step else "inconclusive"
-    if step and finding == "same" and not step.is_within(threshold, alpha):
-        finding = "inconclusive"
+    finding = step.finding(threshold, alpha, same_alpha=alpha) if step else "inconclusive"
     ratio = step.ratio if step else exp(log_ratio(pairs[0]))
     a_ms = median(median(pair.a_ms) for pair in pairs)
-    facts_a, facts_b = (workload(side) | hardware(side) | environment(side) for side in (a, b))
 
     notes, blame = [], Blame()
     if step is None:
@@ -74,7 +71,7 @@ def conclude(a: Result, b: Result, pairs: Sequence[Pair], threshold: float, *, s
         layer_ratio=blame.ratio,
         old_ms=a_ms,
         new_ms=median(median(pair.b_ms) for pair in pairs),
-        differences=differences(facts_a, facts_b),
+        differences=differences(all_facts(a), all_facts(b)),
         notes=notes,
         pairs=list(pairs),
     )

@@ -8,7 +8,15 @@ from statistics import median
 import numpy as np
 
 from benchsuite.analysis.blame import MAD_TO_SD, Contrast
-from benchsuite.analysis.circumstances import Benchmark, differences, environment, hardware, settings, workload
+from benchsuite.analysis.circumstances import (
+    Benchmark,
+    all_facts,
+    differences,
+    environment,
+    hardware,
+    settings,
+    workload,
+)
 from benchsuite.analysis.estimate import ALPHA, Estimate, of_levels
 from benchsuite.analysis.growth import memory_growth
 from benchsuite.analysis.judgement import FUSED, Judgement, explain, judge
@@ -95,7 +103,7 @@ def _unmeasured(base: Comparison, old: Result | None, new: Result | None) -> Com
     elif new.status == "cancelled":
         verdict = "missing"
     # A run that failed early knows less of its surroundings, and that is no difference.
-    was, now = (workload(result) | hardware(result) | environment(result) for result in (old, new))
+    was, now = all_facts(old), all_facts(new)
     changed = [fact for fact in differences(was, now) if fact.old is not None and fact.new is not None]
     return replace(base, verdict=verdict, differences=changed)
 

@@ -4,7 +4,6 @@ import shlex
 import shutil
 from argparse import SUPPRESS, BooleanOptionalAction
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -56,10 +55,11 @@ def read_flags(arguments: Sequence[str]) -> Settings:
 def _own_flags(name: str, text: str) -> Settings:
     parser = Parser("ab", argument_default=SUPPRESS, add_help=False)
     _add_side_flags(parser.add_argument)
+    for_the_whole = ab_parser().flags.keys() - parser.flags.keys()
     try:
         words = shlex.split(text)
         for flag in (word.partition("=")[0] for word in words):
-            if flag in ab_parser().flags and flag not in parser.flags:
+            if flag in for_the_whole:
                 raise UsageError(f"{flag} is for the whole comparison, so it goes outside --{name}.")
         return vars(parser.read(words))
     except ValueError as error:
@@ -93,7 +93,7 @@ def _side(name: str, settings: Settings, logs: Path) -> "Side":
         raise BenchsuiteError(entries[0].unsupported)
     return Side(
         name=name.upper(),
-        spec=replace(entries[0].spec, profile="layers" if settings.get("profile", True) else "none"),
+        spec=entries[0].spec,
         log=logs / f"{name}.log",
         model_file=entries[0].model_file,
         python=_interpreter(settings["python"]) if "python" in settings else None,

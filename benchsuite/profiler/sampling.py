@@ -57,7 +57,5 @@ class LayerSampler:
             for number, spent_ns in enumerate(self._steps):
                 if slot < len(spent_ns) and spent_ns[slot]:
                     shares[name][number] += spent_ns[slot] / totals_ns[number]
-        return {
-            path: (kind, round(median(values) * median(totals_ns) / NS_PER_MS, 6))
-            for (path, kind), values in shares.items()
-        }
+        step_ms = median(totals_ns) / NS_PER_MS if totals_ns else 0.0
+        return {path: (kind, round(median(values) * step_ms, 6)) for (path, kind), values in shares.items()}

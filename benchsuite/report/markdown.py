@@ -27,12 +27,16 @@ def _list(heading: str, lines: Iterable[str]) -> str:
     return "\n".join([heading, "", *(f"- {line}" for line in lines)])
 
 
+def _is_quiet(comparison: Comparison) -> bool:
+    return comparison.verdict in ("same", "inconclusive") and not comparison.memory_growth
+
+
 def comparison_markdown(comparisons: Sequence[Comparison], threshold: float) -> str:
     """Runs in which nothing was found are folded away."""
     ordered, common = findings.by_urgency(comparisons), findings.everywhere(comparisons)
-    quiet = [one for one in ordered if one.verdict in ("same", "inconclusive") and not one.memory_growth]
+    quiet = list(filter(_is_quiet, ordered))
     blocks = [f"### Benchmarks: {findings.tally(comparisons, threshold)}"]
-    if notable := [one for one in ordered if one not in quiet]:
+    if notable := [one for one in ordered if not _is_quiet(one)]:
         blocks.append(_table(findings.HEADERS, (findings.row(one, code) for one in notable)))
     for one in notable:
         if lines := findings.details(one, common, code):

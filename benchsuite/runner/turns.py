@@ -23,8 +23,8 @@ from benchsuite.runner.channel import Message
 from benchsuite.runner.locks import cpu_key, device_lock
 from benchsuite.runner.pool import Pool, RunError, Server, Worker
 
-# What one pair spends on clean rounds, and on rounds that time the layers. Processes differ by more than further
-# rounds would remove, so time is better spent on another pair.
+# What one pair spends on clean rounds, and on rounds that time the layers. No number of rounds removes what two
+# processes differ by, so further time goes to another pair.
 CLEAN_MS, LAYERS_MS = 2000.0, 500.0
 # A turn starts with the other side's data in the caches. A step shorter than this would feel it, and so gets one
 # untimed step and then as many as fill this time.
