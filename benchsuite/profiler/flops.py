@@ -23,6 +23,12 @@ def _product(left: str, right: str) -> Formula:
     return formula
 
 
+def _grouped_product(a: Arguments, _: Any) -> int:
+    """Offsets split a 2-D operand among the groups, so only two 3-D operands make a product for each."""
+    left, right = a["self"], a["mat2"]
+    return int(2 * prod(left.shape if right.dim() == 3 else left.shape[-2:]) * right.size(-1))
+
+
 def _outer_product(_: Arguments, output: Tensor) -> int:
     return 2 * output.numel()
 
@@ -137,6 +143,7 @@ _BY_NAME: dict[str, Formula] = {
     **dict.fromkeys(["baddbmm", "baddbmm_", "addbmm", "addbmm_"], _product("batch1", "batch2")),
     **dict.fromkeys(["addmv", "addmv_"], _product("mat", "vec")),
     **dict.fromkeys(["addr", "addr_"], _outer_product),
+    "_grouped_mm": _grouped_product,
     "mv": _product("self", "vec"),
     "dot": _product("self", "tensor"),
     "vdot": _product("self", "other"),
@@ -171,12 +178,15 @@ _PLAIN_WORDS = frozenset(
     uniform unique unique2 unpool2d unshuffle upsample var view where zero zeros adam adamw adagrad sgd
     """.split()  # noqa: SIM905
 )
+_PLAIN_IN_LIBRARIES = re.compile(r"nms|roi_(align|pool)|rnnt_loss")
 _PRODUCT_WORDS = re.compile(r"(^|_)\w*mm(_|$)|matmul|conv(?!ert)|attention|linalg_(?!vector)|matrix|fft|dist")
 
 
 def holds_no_products(operator: Any) -> bool:
     namespace, _, name = torch_private.operator_name(operator).partition("::")
     if namespace != "aten":
+        if namespace in ("torchvision", "torchaudio"):
+            return bool(_PLAIN_IN_LIBRARIES.search(name))
         return namespace in ("profiler", "prim", "c10d", "_c10d_functional")
     if operator.is_view or any(tag.name in _PLAIN_TAGS for tag in operator.tags):
         return True

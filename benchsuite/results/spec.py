@@ -5,6 +5,8 @@ from typing import Literal
 
 Test = Literal["eval", "train"]
 Precision = Literal["fp32", "tf32", "fp16", "bf16", "amp", "amp_fp16", "amp_bf16"]
+CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
+Backend = Literal["inductor", "cudagraph"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +31,9 @@ class RunSpec:
     timeout_s: float = 1800.0
     env: dict[str, str] = field(default_factory=dict)
     profile: Literal["none", "layers", "operators"] = "layers"
+    compile_mode: CompileMode = "default"
+    dynamic_shapes: bool = False
+    backend: Backend = "inductor"
 
     @property
     def device_type(self) -> str:

@@ -1,5 +1,6 @@
 """Reads a state dict as people save one, and says plainly when it is for another model."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
@@ -46,7 +47,10 @@ def check_fit(missing: Collection[str], unexpected: Collection[str] = ()) -> Non
 
 
 def load_into(module: nn.Module, state: StateDict) -> None:
+    versioned: Any = OrderedDict(state)
+    # Reading a checkpoint drops its modules' version numbers, and MNASNet refuses to load without its own.
+    versioned._metadata = {"": {"version": module._version}}
     try:
-        check_fit(*module.load_state_dict(state, strict=False))
+        check_fit(*module.load_state_dict(versioned, strict=False))
     except RuntimeError as error:
         raise UsageError(f"The weights do not fit this model: {str(error).splitlines()[-1].strip()}") from None

@@ -1,4 +1,4 @@
-"""Image classification: what torchvision's and timm's classifiers have in common."""
+"""Images as a batch, and what torchvision's and timm's classifiers have in common."""
 
 from pathlib import Path
 from typing import ClassVar
@@ -42,24 +42,38 @@ def read_image(path: Path, side: int) -> Tensor:
     return tensor
 
 
-class ImageClassifier(Model):
-    architecture: ClassVar[str]
+class ImageModel(Model):
+    unit = "images"
     image_side: int = 224
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
 
-    def make_batch(self) -> tuple[Inputs, Tensor]:
-        """Labels are ImageNet's for Imagenette's folders, and seeded ones for any other image."""
-        labels = torch.randint(CLASSES, (self.batch_size,))
+    def images(self) -> Tensor:
+        """A normalised batch. Synthetic images are noise of zero mean and unit variance."""
+        return self._images_and_files()[0]
+
+    def _images_and_files(self) -> tuple[Tensor, list[Path]]:
         if self.data.path is None:
-            return (torch.randn(self.batch_size, 3, self.image_side, self.image_side),), labels
+            return torch.randn(self.batch_size, 3, self.image_side, self.image_side), []
         drawn = draw(self.data.path, "images", self.batch_size, self._read, self.options.seed, self.warnings)
-        for index, (file, _) in enumerate(drawn):
-            labels[index] = IMAGENETTE_CLASSES.get(file.parent.name, labels[index])
-        return (transforms.normalize(torch.stack([image for _, image in drawn]), self.mean, self.std),), labels
+        images = transforms.normalize(torch.stack([image for _, image in drawn]), self.mean, self.std)
+        return images, [file for file, _ in drawn]
 
     def _read(self, path: Path) -> Tensor:
         return read_image(path, self.image_side)
+
+
+class ImageClassifier(ImageModel):
+    architecture: ClassVar[str]
+    classes: int = CLASSES
+
+    def make_batch(self) -> tuple[Inputs, Tensor]:
+        """Labels are ImageNet's for Imagenette's folders, and seeded ones for any other image."""
+        labels = torch.randint(self.classes, (self.batch_size,))
+        images, files = self._images_and_files()
+        for index, file in enumerate(files if self.classes == CLASSES else []):
+            labels[index] = IMAGENETTE_CLASSES.get(file.parent.name, labels[index])
+        return (images,), labels
 
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
         return cross_entropy(output, target)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from benchsuite.nests import leaves, map_leaves
 from benchsuite.results.spec import Test
-from benchsuite.zoo import precision
+from benchsuite.zoo import compiling, precision
 from benchsuite.zoo.checkpoints import StateDict, load_into, read_state_dict
 from benchsuite.zoo.hooks import Needs, read_hook
 from benchsuite.zoo.metadata import Metadata, read_metadata
@@ -36,6 +36,8 @@ class Model(ABC):
     needs: ClassVar[Needs] = Needs()
     DEFAULT_TRAIN_BSIZE: ClassVar[int | None]
     DEFAULT_EVAL_BSIZE: ClassVar[int | None]
+    # What its throughput counts.
+    unit: ClassVar[str] = "samples"
 
     def __init_subclass__(cls) -> None:
         file = getattr(inspect.getmodule(cls), "__file__", None)
@@ -57,6 +59,7 @@ class Model(ABC):
             raise ValueError(f"batch_size must be at least 1, not {batch_size}")
         check_device(self.device)
         precision.check_supported(self.options.precision, self.device)
+        compiling.check_supported(self.options, self.device)
         self.weights = choose_weights(self.options.weights, self.name, self.needs)
         self.data = choose_data(self.options.data, self.name, self.needs)
         self.warnings: list[str] = []
@@ -96,9 +99,22 @@ class Model(ABC):
     def make_batch(self) -> tuple[Inputs, Any]:
         """The module's inputs and the loss's target, read from `self.data.path`, or synthetic if that is None."""
 
-    @abstractmethod
     def loss(self, output: Any, target: Any) -> Tensor:
-        """A scalar to train on."""
+        """A scalar to train on. An eval-only model needs none."""
+        raise NotImplementedError(f"{self.name} has no loss.")
+
+    @property
+    def units_per_sample(self) -> float:
+        return 1
+
+    @property
+    def first_token_ms(self) -> float | None:
+        """How long the latest step took to its first token, if the model generates."""
+        return None
+
+    def comparable(self, output: Any) -> Any:
+        """The part of an eval output that `--accuracy` checks: one that rounding moves only a little."""
+        return output
 
     def make_optimizer(self) -> torch.optim.Optimizer:
         # Adam's usual epsilon is zero in fp16.
@@ -111,9 +127,12 @@ class Model(ABC):
             if not any(parameter.dim() == 4 for parameter in module.parameters()):
                 raise NotImplementedError(f"{self.name} has no 2-D convolution for channels-last to apply to.")
             module.to(memory_format=torch.channels_last)
-        if self.options.compile:
-            return torch.compile(module)  # type: ignore[return-value]
-        return module
+        return self._compiled(module) if self.options.compile else module
+
+    def _compiled(self, module: nn.Module) -> nn.Module:
+        compiled: Any = torch.compile(module, **compiling.arguments(self.options))
+        assert isinstance(compiled, nn.Module)
+        return compiled
 
     def _placed(self, tensor: Tensor) -> Tensor:
         dtype = precision.CAST_DTYPES.get(self.options.precision) if tensor.is_floating_point() else None

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from benchsuite.results.spec import Precision
+from benchsuite.results.spec import Backend, CompileMode, Precision
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,3 +15,6 @@ class Options:
     weights: str = "auto"
     data: str = "auto"
     seed: int = 0
+    compile_mode: CompileMode = "default"
+    dynamic_shapes: bool = False
+    backend: Backend = "inductor"

@@ -18,6 +18,8 @@ class Classifier(ImageClassifier):
         module: Any = timm.create_model(self.architecture, pretrained=False)
         settings = module.pretrained_cfg
         self.image_side, self.mean, self.std = settings["input_size"][-1], settings["mean"], settings["std"]
+        # A backbone that was published without a head returns its features.
+        self.classes = module.num_classes or getattr(module, "head_hidden_size", module.num_features)
         assert isinstance(module, nn.Module)
         return module
 

@@ -14,8 +14,13 @@ from benchsuite.zoo.text import TextModel
 class WordLanguageModel(TextModel):
     """Predicts each next word. The module's size follows `vocabulary_size`, never the text."""
 
+    unit = "words"
     vocabulary_size: ClassVar[int]
     length: ClassVar[int]
+
+    @property
+    def units_per_sample(self) -> float:
+        return self.length
 
     def _encode(self, text: str) -> list[int]:
         words = get_tokenizer("basic_english")(text)

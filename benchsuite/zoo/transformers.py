@@ -1,37 +1,40 @@
-"""The families of transformers' language models."""
+"""The families of transformers' models."""
 
+from copy import deepcopy
 from typing import Any, ClassVar
 
 import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from benchsuite.zoo.checkpoints import StateDict, check_fit
-from benchsuite.zoo.model import Inputs
+from benchsuite.zoo.model import Inputs, Model
 from benchsuite.zoo.text import TextModel
 
 MASKED_SHARE = 0.15
 IGNORED = -100
 
 
-class _LanguageModel(TextModel):
-    """Set `architecture` to a model class, and the lengths in tokens. The config is that class's default one."""
+class TransformersModel(Model):
+    """Set `architecture` to a model class, and `config` unless that class's default one will do."""
 
     architecture: ClassVar[type[PreTrainedModel]]
-    train_length: ClassVar[int] = 512
-    eval_length: ClassVar[int] = 512
-
-    @property
-    def length(self) -> int:
-        return self.train_length if self.test == "train" else self.eval_length
+    config: ClassVar[PreTrainedConfig | None] = None
 
     def _config(self) -> Any:
         config_class: Any = self.architecture.config_class
-        return config_class(use_cache=False)
+        config: Any = deepcopy(self.config) or config_class()
+        config.use_cache = False
+        return config
+
+    def around(self, network: Any) -> nn.Module:
+        """The module that a step calls, if it is more than the library's own."""
+        assert isinstance(network, nn.Module)
+        return network
 
     def build(self) -> nn.Module:
-        return self.architecture(self._config())
+        return self.around(self.architecture(self._config()))
 
     def build_from(self, state: StateDict) -> nn.Module:
         """The library knows the older names in published checkpoints, and which weights are tied."""
@@ -43,12 +46,29 @@ class _LanguageModel(TextModel):
         # They still lie in the mapped file, at any alignment; a model in use has them in torch's own memory.
         for parameter in module.parameters():
             parameter.data = parameter.data.clone()
-        return module
+        return self.around(module)
+
+
+class LanguageModel(TransformersModel, TextModel):
+    """The lengths are in tokens."""
+
+    unit = "tokens"
+    train_length: ClassVar[int] = 512
+    eval_length: ClassVar[int] = 512
+
+    @property
+    def length(self) -> int:
+        return self.train_length if self.test == "train" else self.eval_length
+
+    @property
+    def units_per_sample(self) -> float:
+        return self.length
 
     def _rows(self, length: int) -> Tensor:
         def encode(text: str) -> list[int]:
             tokenizer = Tokenizer.from_file(str(self.needs.tokenizer))
             tokenizer.no_truncation()
+            tokenizer.no_padding()
             return list(tokenizer.encode(text, add_special_tokens=False).ids)
 
         return self.token_rows(length, self._config().vocab_size, encode)
@@ -57,7 +77,7 @@ class _LanguageModel(TextModel):
         return self.token_loss(output.logits, target)
 
 
-class MaskedLanguageModel(_LanguageModel):
+class MaskedLanguageModel(LanguageModel):
     """Restores 15% of the tokens, which `mask_token_id` replaces."""
 
     mask_token_id: ClassVar[int]
@@ -68,7 +88,7 @@ class MaskedLanguageModel(_LanguageModel):
         return {"input_ids": tokens.masked_fill(masked, self.mask_token_id)}, tokens.masked_fill(~masked, IGNORED)
 
 
-class CausalLanguageModel(_LanguageModel):
+class CausalLanguageModel(LanguageModel):
     """Predicts each next token."""
 
     def make_batch(self) -> tuple[Inputs, Tensor]:
@@ -76,13 +96,16 @@ class CausalLanguageModel(_LanguageModel):
         return {"input_ids": tokens[:, :-1].contiguous()}, tokens[:, 1:].contiguous()
 
 
-class SequenceToSequenceModel(_LanguageModel):
-    """Reads a passage, and predicts the passage of the same length that follows it."""
+class SequenceToSequenceModel(LanguageModel):
+    """Reads a passage, and predicts the passage of the same length that follows it. The predicted tokens count."""
 
     start_token_id: ClassVar[int]
 
     def make_batch(self) -> tuple[Inputs, Tensor]:
         source, target = (half.contiguous() for half in self._rows(2 * self.length).chunk(2, dim=1))
-        shifted = target.roll(1, dims=1)
-        shifted[:, 0] = self.start_token_id
-        return {"input_ids": source, "decoder_input_ids": shifted}, target
+        return {"input_ids": source, "decoder_input_ids": shifted(target, self.start_token_id)}, target
+
+
+def shifted(target: Tensor, start_token_id: int) -> Tensor:
+    """What a decoder reads while it learns to predict `target`."""
+    return torch.cat([torch.full_like(target[:, :1], start_token_id), target[:, :-1]], dim=1)

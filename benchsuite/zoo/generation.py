@@ -1,0 +1,68 @@
+"""Greedy generation of a fixed number of tokens with a cache of keys and values."""
+
+from time import perf_counter_ns
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from benchsuite.zoo import compiling
+from benchsuite.zoo.transformers import TransformersModel
+
+
+class GreedyDecoder(nn.Module):
+    """It never stops at an end-of-text token, so the work is the same whatever the weights."""
+
+    def __init__(self, network: Any, new_tokens: int) -> None:
+        super().__init__()
+        self.network, self.new_tokens = network, new_tokens
+        self.first_token_ms: float | None = None
+
+    def forward(self, prompt: Tensor, source: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The new tokens, and the logits of the first. An encoder reads `source`, if there is one."""
+        started_ns = perf_counter_ns()
+        if source is None:
+            key, context = "input_ids", {"logits_to_keep": 1}
+        else:
+            key, context = "decoder_input_ids", {"encoder_outputs": self.network.get_encoder()(source)}
+        output = self.network(**{key: prompt}, **context, use_cache=True)
+        first_logits = output.logits[:, -1].clone()  # A CUDA graph's next replay overwrites its outputs.
+        tokens = [first_logits.argmax(dim=-1, keepdim=True)]
+        tokens[0].cpu()  # A token has come only when the host has it.
+        self.first_token_ms = (perf_counter_ns() - started_ns) / 1e6
+        while len(tokens) < self.new_tokens:
+            output = self.network(
+                **{key: tokens[-1]}, **context, past_key_values=output.past_key_values, use_cache=True
+            )
+            tokens.append(output.logits[:, -1:].argmax(dim=-1))
+        return torch.cat(tokens, dim=1), first_logits
+
+
+class Generator(TransformersModel):
+    """Eval only. Its inputs are `GreedyDecoder`'s, and its throughput counts the new tokens."""
+
+    unit = "tokens"
+    new_tokens: ClassVar[int]
+
+    def around(self, network: Any) -> nn.Module:
+        self._decoder = GreedyDecoder(network, self.new_tokens)
+        return self._decoder
+
+    @property
+    def units_per_sample(self) -> float:
+        return self.new_tokens
+
+    @property
+    def first_token_ms(self) -> float | None:
+        return self._decoder.first_token_ms
+
+    def comparable(self, output: tuple[Tensor, Tensor]) -> Tensor:
+        """After one close choice, two right answers have nothing more in common."""
+        return output[1]
+
+    def _compiled(self, module: nn.Module) -> nn.Module:
+        """Compiling the loop would unroll it."""
+        network = self._decoder.network
+        for part in [network, network.get_encoder()] if network.config.is_encoder_decoder else [network]:
+            part.compile(**compiling.arguments(self.options))
+        return module
