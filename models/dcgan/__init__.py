@@ -1,0 +1,53 @@
+"""DCGAN (Radford et al., 2015): generating 64 px images."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import softplus
+
+from benchsuite.zoo.images import ImageModel
+from benchsuite.zoo.model import Inputs
+
+LATENT, WIDTHS = 100, (64, 128, 256, 512)
+
+
+class GAN(nn.Module):
+    """In eval it only generates. In training both players move at once, from one backward pass."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.generator = nn.Sequential(nn.ConvTranspose2d(LATENT, WIDTHS[-1], 4, bias=False))
+        for wide, narrow in pairwise((*WIDTHS[::-1], 3)):
+            self.generator.extend(
+                [nn.BatchNorm2d(wide), nn.ReLU(), nn.ConvTranspose2d(wide, narrow, 4, 2, 1, bias=False)]
+            )
+        self.generator.append(nn.Tanh())
+        self.discriminator = nn.Sequential(nn.Conv2d(3, WIDTHS[0], 4, 2, 1, bias=False), nn.LeakyReLU(0.2))
+        for narrow, wide in pairwise(WIDTHS):
+            self.discriminator.extend(
+                [nn.Conv2d(narrow, wide, 4, 2, 1, bias=False), nn.BatchNorm2d(wide), nn.LeakyReLU(0.2)]
+            )
+        self.discriminator.append(nn.Conv2d(WIDTHS[-1], 1, 4, bias=False))
+
+    def forward(self, noise: Tensor, real: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        fake: Tensor = self.generator(noise)
+        if not self.training:
+            return fake
+        # The same images with the gradient's sign turned, so that the generator climbs what its opponent descends.
+        return self.discriminator(real), self.discriminator(2 * fake.detach() - fake)
+
+
+class Model(ImageModel):
+    image_side = 64
+    mean = std = (0.5, 0.5, 0.5)
+
+    def build(self) -> nn.Module:
+        return GAN()
+
+    def make_batch(self) -> tuple[Inputs, None]:
+        return (torch.randn(self.batch_size, LATENT, 1, 1), self.images()), None
+
+    def loss(self, output: tuple[Tensor, Tensor], target: None) -> Tensor:
+        real, fake = output
+        return softplus(-real).mean() + softplus(fake).mean()

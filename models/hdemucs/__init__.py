@@ -1,0 +1,26 @@
+"""Hybrid Demucs (Défossez, 2021): separating stereo music into four sources."""
+
+from torch import Tensor, nn
+from torch.nn.functional import l1_loss
+from torchaudio.models import hdemucs_high
+
+from benchsuite.zoo.audio import AudioModel
+from benchsuite.zoo.model import Inputs
+
+SOURCES = ["drums", "bass", "other", "vocals"]
+
+
+class Model(AudioModel):
+    seconds, sample_rate = 3, 44_100
+
+    def build(self) -> nn.Module:
+        module: nn.Module = hdemucs_high(SOURCES)
+        return module
+
+    def make_batch(self) -> tuple[Inputs, Tensor]:
+        """Each channel of each source is a recording of its own."""
+        sources = self.waveforms(2 * len(SOURCES)).view(self.batch_size, len(SOURCES), 2, -1)
+        return (sources.sum(dim=1),), sources
+
+    def loss(self, output: Tensor, target: Tensor) -> Tensor:
+        return l1_loss(output.float(), target)

@@ -1,0 +1,5 @@
+"""What hdemucs needs installed."""
+
+from benchsuite.zoo.datasets import LIBRISPEECH
+
+DATASET = LIBRISPEECH

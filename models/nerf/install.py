@@ -1,0 +1,1 @@
+"""nerf has random weights and makes its own inputs, so it needs nothing installed."""
