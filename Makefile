@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint schema
+.PHONY: run test test-zoo lint schema
 
 run: .venv/ready
 	-$(BIN)/python install.py resnet50
@@ -9,6 +9,9 @@ run: .venv/ready
 
 test: .venv/ready
 	$(BIN)/python -m pytest
+
+test-zoo: .venv/ready
+	$(BIN)/python -m pytest tests/zoo --whole-zoo
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from commands import Shell
 from hypothesis import HealthCheck, settings
+from zoo_models import SPREAD
 
 from benchsuite.cli import main
 from benchsuite.zoo import installer, registry
@@ -28,6 +29,15 @@ def private_caches(tmp_path_factory):
         patch.setenv("TMPDIR", str(tmp_path_factory.mktemp("tmp")))
         patch.delenv("BENCHSUITE_MIRROR", raising=False)
         yield
+
+
+def pytest_addoption(parser):
+    parser.addoption("--whole-zoo", action="store_true", help="test every model, and not only a spread of them")
+
+
+def pytest_generate_tests(metafunc):
+    if "zoo_name" in metafunc.fixturenames:
+        metafunc.parametrize("zoo_name", registry.names() if metafunc.config.getoption("whole_zoo") else SPREAD)
 
 
 def pytest_collection_modifyitems(items):

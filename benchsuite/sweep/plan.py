@@ -122,7 +122,7 @@ def _entries(model: str, axes: Axes, template: RunSpec) -> list[Entry]:
                 Entry(
                     spec=spec,
                     cpus=spec.threads or about.cpus,
-                    memory_gb=about.memory_gb * growth,
+                    memory_gb=about.memory_need_gb(test) * growth,
                     minutes=_minutes(spec, about.minutes * growth),
                     model_file=str(file) if file else None,
                     unsupported=lacks and f"{model} has no {lacks}.",

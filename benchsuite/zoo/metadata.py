@@ -1,16 +1,19 @@
 """A model's metadata.toml: all that planning needs to know without importing the model."""
 
 import tomllib
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
+from typing import Any, get_args
 
-from benchsuite.errors import UsageError
+from benchsuite.errors import UsageError, did_you_mean
 from benchsuite.results.spec import Test
+
+MAX_FILE_BYTES = 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
 class Metadata:
-    """`memory_gb` and `minutes` are what a whole run may need at the default batch size, on `cpus` cores."""
+    """`memory_gb` and `minutes` are what a whole run needs at the CPU's default batch size, on `cpus` cores."""
 
     description: str
     domain: str
@@ -20,7 +23,7 @@ class Metadata:
     parameters: int | None = None
     suites: list[str] = field(default_factory=list)
     cpus: int = 4
-    memory_gb: int = 4
+    memory_gb: int | dict[Test, int] = 4
     minutes: int = 10
 
     @property
@@ -31,24 +34,70 @@ class Metadata:
         """None if the model lacks this test."""
         return self.batch_size["cpu" if device.startswith("cpu") else "accelerator"].get(test)
 
+    def memory_need_gb(self, test: Test) -> int:
+        need = self.memory_gb
+        return need if isinstance(need, int) else need.get(test, max(need.values()))
 
-OF_USER_MODEL = Metadata(
-    description="A module from the user's own file",
-    domain="custom",
-    library="torch",
-    workload_version=None,
-    batch_size={kind: {"eval": 1, "train": 1} for kind in ("cpu", "accelerator")},
-    memory_gb=8,
-    minutes=30,
-)
+
+def of_unknown_model(description: str, library: str) -> Metadata:
+    """Its needs are allowances for a Slurm job, and no reason to refuse it."""
+    return Metadata(
+        description=description,
+        domain="custom",
+        library=library,
+        workload_version=None,
+        batch_size={kind: {"eval": 1, "train": 1} for kind in ("cpu", "accelerator")},
+        memory_gb=6,
+        minutes=30,
+    )
+
+
+OF_USER_MODEL = of_unknown_model("A module from the user's own file", "torch")
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and value > 0
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and bool(value)
+
+
+def _is_per_test(value: Any) -> bool:
+    tests = isinstance(value, dict) and bool(value) and value.keys() <= set(get_args(Test))
+    return tests and all(map(_is_count, value.values()))
+
+
+def _is_per_device(value: Any) -> bool:
+    devices = isinstance(value, dict) and value.keys() == {"cpu", "accelerator"}
+    return devices and all(map(_is_per_test, value.values())) and value["cpu"].keys() == value["accelerator"].keys()
+
+
+# By hand, since a worker reads this file with nothing but the standard library.
+_EXPECTED = {
+    **dict.fromkeys(["description", "domain", "library"], (_is_text, "text")),
+    **dict.fromkeys(["workload_version", "parameters", "cpus", "minutes"], (_is_count, "a whole number above 0")),
+    "suites": (lambda value: isinstance(value, list) and all(map(_is_text, value)), "a list of names"),
+    "memory_gb": (lambda value: _is_count(value) or _is_per_test(value), "a whole number, or { train = 8, eval = 2 }"),
+    "batch_size": (_is_per_device, "cpu and accelerator, each like { train = 8, eval = 2 } and with the same tests"),
+}
 
 
 def read_metadata(folder: Path) -> Metadata:
     path = folder / "metadata.toml"
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise UsageError(f"{path} is over 1 MiB.")
     try:
-        metadata = Metadata(**tomllib.loads(path.read_text(encoding="utf-8-sig")))
-    except (TypeError, ValueError) as error:
-        raise UsageError(f"{path}: {error}") from None
-    if set(metadata.batch_size) != {"cpu", "accelerator"}:
-        raise UsageError(f"{path}: batch_size needs the keys cpu and accelerator.")
-    return metadata
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not TOML in UTF-8: {error}") from None
+    for key, value in table.items():
+        if key not in _EXPECTED:
+            raise UsageError(f"{path}: unknown key {key!r}.{did_you_mean(key, _EXPECTED)}")
+        is_valid, expected = _EXPECTED[key]
+        if not is_valid(value):
+            raise UsageError(f"{path}: {key} must be {expected}, not {value!r}.")
+    required = [item.name for item in fields(Metadata) if item.default is item.default_factory is MISSING]
+    if lacking := [key for key in required if key not in table]:
+        raise UsageError(f"{path} lacks {', '.join(lacking)}.")
+    return Metadata(**table)

@@ -38,6 +38,7 @@ class Model(ABC):
     DEFAULT_EVAL_BSIZE: ClassVar[int | None]
     # What its throughput counts.
     unit: ClassVar[str] = "samples"
+    least_train_batch_size: ClassVar[int] = 1
 
     def __init_subclass__(cls) -> None:
         file = getattr(inspect.getmodule(cls), "__file__", None)
@@ -57,6 +58,8 @@ class Model(ABC):
         self.batch_size = default_size if batch_size is None else batch_size
         if self.batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, not {batch_size}")
+        if test == "train" and self.batch_size < self.least_train_batch_size:
+            raise NotImplementedError(f"{self.name} cannot train on a batch of under {self.least_train_batch_size}.")
         check_device(self.device)
         precision.check_supported(self.options.precision, self.device)
         compiling.check_supported(self.options, self.device)

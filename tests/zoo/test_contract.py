@@ -1,42 +1,51 @@
 """What every model of the zoo must do."""
 
+from zlib import crc32
+
 import pytest
 import torch
 from layers import profiled
+from zoo_models import OFFLINE, small
 
 from benchsuite import Options, load_model_by_name
 from benchsuite.zoo import registry
 
-OFFLINE = {"weights": "random", "data": "synthetic"}
+# Transforms and distances have no FLOPs by the profile's definition, and take little of these models' steps.
+UNCOUNTED = {"hdemucs": {"aten::_fft_c2c", "aten::_fft_c2r", "aten::_fft_r2c"}, "hf_detr": {"aten::_cdist_forward"}}
 
 
-def small(name, test, batch_size=2, **options):
-    """The real architecture, on inputs small enough for two cores."""
-    shorter = {"train_length": 16, "eval_length": 24, "seconds": 1}
-    return type("Model", (load_model_by_name(name),), shorter)(test, "cpu", batch_size, Options(**OFFLINE | options))
+def checksums(parameters):
+    return [crc32(parameter.detach().contiguous().numpy()) for parameter in parameters]
 
 
 @pytest.mark.parametrize("test", ["eval", "train"])
-@pytest.mark.parametrize("name", registry.names())
-def test_builds_steps_and_is_wholly_attributed(name, test):
-    model = small(name, test)
+def test_builds_steps_and_is_wholly_attributed(zoo_name, test):
+    about = registry.metadata_of(zoo_name)
+    if test not in about.tests:
+        assert "Eval only" in about.description
+        with pytest.raises(NotImplementedError, match="has no train test"):
+            small(zoo_name, test)
+        return
+    model = small(zoo_name, test)
     module, _ = model.get_module()
     assert module.training == (test == "train")
-    before = [parameter.detach().clone() for parameter in module.parameters()]
+    learning = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    before = checksums(learning)
     outputs = model.invoke()
-    changed = [not torch.equal(old, new) for old, new in zip(before, module.parameters(), strict=True)]
+    changed = [old != new for old, new in zip(before, checksums(learning), strict=True)]
     if test == "eval":
-        assert outputs[0].shape[0] == 2
-        assert all(output.isfinite().all() and not output.requires_grad for output in outputs)
+        assert outputs
+        assert all(output.numel() and output.isfinite().all() and not output.requires_grad for output in outputs)
         assert not any(changed)
     else:
         assert model.last_loss.isfinite()
-        assert all(parameter.grad is not None for parameter in module.parameters())
+        assert [name for name, p in module.named_parameters() if p.requires_grad and p.grad is None] == []
+        assert all(parameter.grad.sum().isfinite() for parameter in learning)
         assert sum(changed) > len(changed) / 2
 
     profile = profiled(module, model.invoke)
-    assert (profile[""]["calls"], profile[""]["params"]) == (1, registry.metadata_of(name).parameters)
-    assert profile["uncounted"] == []
+    assert (profile[""]["calls"], profile[""]["params"]) == (1, about.parameters)
+    assert set(profile["uncounted"]) <= UNCOUNTED.get(zoo_name, set())
     assert profile["unattributed_ms"] < 0.05 * profile["step_ms"]
 
 

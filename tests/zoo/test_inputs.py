@@ -13,7 +13,7 @@ from benchsuite.errors import BenchsuiteError, UsageError
 from benchsuite.zoo import files
 from benchsuite.zoo.images import read_image
 from benchsuite.zoo.text import read_text
-from benchsuite.zoo.torchaudio import read_audio
+from benchsuite.zoo.audio import read_audio
 
 
 def build(name, batch_size=1, **options):
