@@ -1,10 +1,8 @@
 """Targets: a 2,000-entry plan is submitted in under 10 s, and polled with one squeue call a round.
 
-It starts a private cluster, so it needs root. With --whole-zoo it runs `run.py --all --slurm` there instead, with any
-further flags, and checks that under 5% of each step is unattributed.
+It starts a private cluster, so it needs root.
 """
 
-import json
 import os
 import shutil
 import subprocess
@@ -46,21 +44,10 @@ def scale(cluster, folder):
     print(f"a round sees {len(monitor.active()):,} jobs with {calls:g} squeue call(s), in {round_s:.2f} s: {met}")
 
 
-def whole_zoo(folder, flags):
-    status = run("--all", "--results-dir", folder, "--json", folder / "all.json", *flags)
-    profiles = [result["profile"] for result in json.loads((folder / "all.json").read_text())]
-    print(f"every run is ok and has a profile: {verdict('runs', status == 0 and all(profiles))}")
-    most = max(profile["unattributed_ms"] / profile["step_ms"] for profile in profiles if profile)
-    print(f"most unattributed: {most:.2%}: {verdict('unattributed', most < 0.05)}")
-
-
 def main():
     with Cluster(port=16837) as cluster, tempfile.TemporaryDirectory() as folder:
         os.environ["SLURM_CONF"] = cluster.conf
-        if sys.argv[1:2] == ["--whole-zoo"]:
-            whole_zoo(Path(folder), sys.argv[2:])
-        else:
-            scale(cluster, Path(folder))
+        scale(cluster, Path(folder))
     conclude()
 
 

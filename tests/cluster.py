@@ -22,11 +22,11 @@ def why_not():
 
 
 class Cluster:
-    def __init__(self, port, extra="", accounting=False):
+    def __init__(self, port, extra="", accounting=False, memory_mb=16384):
         self.folder = Path(tempfile.mkdtemp(prefix="slurm", dir="/tmp"))  # Short, since it holds Unix sockets.
         self.conf = str(self.folder / "slurm.conf")
         self.env = os.environ | {"SLURM_CONF": self.conf, "PATH": PATH}
-        self.env |= {"LOCAL_SLURM_PORT": str(port), "LOCAL_SLURM_EXTRA": extra}
+        self.env |= {"LOCAL_SLURM_PORT": str(port), "LOCAL_SLURM_EXTRA": extra, "LOCAL_SLURM_MEMORY_MB": str(memory_mb)}
         self.env["LOCAL_SLURM_ACCOUNTING"] = str(int(accounting))
         self.restarted = None
 

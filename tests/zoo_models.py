@@ -9,6 +9,8 @@ SPREAD = [
     "word_lstm", "ngram_classifier", "conformer", "conv_tasnet", "graphsage", "dcgan", "actor_critic", "nerf",
 ]  # fmt: skip
 _SHORTER = {"train_length": 16, "eval_length": 24, "seconds": 1, "new_tokens": 4, "transcript_length": 8}
+# A step on two samples would be all overhead.
+_LIGHT = ("dlrm", "ngram_classifier", "actor_critic", "nerf")
 _OWN = {
     # Any shorter, and it would turn to full attention.
     "hf_BigBird": {"train_length": 768, "eval_length": 768},
@@ -23,5 +25,6 @@ _OWN = {
 
 def small(name, test, batch_size=None, **options):
     model = type("Model", (load_model_by_name(name),), _SHORTER | _OWN.get(name, {}))
-    batch_size = batch_size or min(model.metadata.default_batch_size(test, "cpu") or 1, 2)
+    default = model.metadata.default_batch_size(test, "cpu") or 1
+    batch_size = batch_size or (default if name in _LIGHT else min(default, 2))
     return model(test, "cpu", batch_size, Options(**OFFLINE | options))

@@ -41,7 +41,7 @@ def main(arguments: Sequence[str]) -> int:
         raise UsageError("--json needs the results, so it cannot go with --no-wait. `status --json` writes them later.")
     if plan.slurm or settings.get("dry_run"):
         print(plan_text(plan, None if settings.get("dry_run") else PLAN_ROWS))
-    requests = _check_with_slurm(plan, where) if plan.slurm else None
+    plan, requests = _check_with_slurm(plan, where) if plan.slurm else (plan, None)
     if settings.get("dry_run"):
         return 0
     # Models that are named get their whole reports. A sweep gets a line for each run.
@@ -94,17 +94,18 @@ def _baseline(settings: Settings) -> str | None:
     return str(path)
 
 
-def _check_with_slurm(plan: "Plan", where: Path) -> "list[Request]":
+def _check_with_slurm(plan: "Plan", where: Path) -> "tuple[Plan, list[Request]]":
     from benchsuite.sweep.slurm import client, requests, submit
 
     assert plan.slurm is not None
     for key in plan.slurm.sbatch.keys() & requests.RESERVED:
         raise UsageError(f"--sbatch: benchsuite sets or relies on {key} to follow its jobs, so it cannot be changed.")
     nodes = requests.partition_nodes(plan.slurm)
+    plan = requests.within_memory(plan, nodes)
     wanted = requests.requests_for(plan, range(len(plan.entries)), nodes)
     for request in wanted:
         print(f"{len(request.entries):,} job(s) with {' '.join(client.as_flags(request.options))}")
     if hint := requests.idle_gpu_hint(plan, nodes):
         print(hint)
     submit.check(wanted, where)
-    return wanted
+    return plan, wanted

@@ -28,6 +28,10 @@ def cpu_quota_cores() -> float | None:
     return min((int(quota) / int(period) for quota, period in quotas if quota != "max"), default=None)
 
 
+def memory_limit_bytes() -> int | None:
+    return min((int(text) for text in _each("memory.max") if text.strip() != "max"), default=None)
+
+
 def throttled_periods() -> int:
     return sum(_counter(text, "nr_throttled") for text in _each("cpu.stat"))
 

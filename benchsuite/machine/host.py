@@ -49,6 +49,14 @@ def usable_cores() -> float:
     return min(cores, cgroup.cpu_quota_cores() or cores)
 
 
+def memory_limit_bytes() -> int:
+    """The machine's memory, or what a container or a Slurm job has of it."""
+    env = os.environ
+    per_cpu_mb = int(env.get("SLURM_MEM_PER_CPU", "0")) * int(env.get("SLURM_CPUS_ON_NODE", "0"))
+    job_mb = int(env.get("SLURM_MEM_PER_NODE", "0")) or per_cpu_mb
+    return min(filter(None, (psutil.virtual_memory().total, cgroup.memory_limit_bytes(), job_mb * 2**20)))
+
+
 def git_commit(folder: Path) -> str | None:
     """The commit of the checkout that tracks `folder`, with `-dirty` after it if tracked files have changed."""
     git = ("git", "--no-optional-locks", "-C", str(folder))

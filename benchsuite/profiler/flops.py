@@ -175,7 +175,7 @@ _PLAIN_WORDS = frozenset(
     nonzero norm normal ones or pad padded pad1d pad2d pad3d pin polar pool pool1d pool2d pool3d pow prelu put rand
     randint randn random randperm record relu repeat resize roll scalar scatter searchsorted select sequence set shuffle
     sigmoid silu size slice softmax softplus sort split sqrt stack std sub sum take tanh topk trace tril triu unfold
-    uniform unique unique2 unpool2d unshuffle upsample var view where zero zeros adam adamw adagrad sgd
+    uniform unique unique2 unpool2d unshuffle upsample var view where zero zeros adam adamw adagrad sgd loss2d window
     """.split()  # noqa: SIM905
 )
 _PLAIN_IN_LIBRARIES = re.compile(r"nms|roi_(align|pool)|rnnt_loss")

@@ -6,6 +6,7 @@ Stored results must open in every later release: add fields with defaults, and n
 from dataclasses import dataclass, field
 from typing import Final, Literal
 
+from benchsuite.results.modes import Accuracy, BatchSearch, Compilation, Stress
 from benchsuite.results.profile import ProfileRecord
 from benchsuite.results.spec import RunSpec
 
@@ -28,6 +29,10 @@ class Timing:
     build_ms: float
     warmup_steps: list[int]
     system_ms: float | None = None
+    throughput: float | None = None
+    throughput_unit: str | None = None
+    first_token_ms: float | None = None
+    later_tokens_per_s: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,6 +130,11 @@ class Result:
     trace_file: str | None = None
     profile: ProfileRecord | None = None
     layer_samples: LayerSamples | None = None
+    operator_samples: LayerSamples | None = None
+    compilation: Compilation | None = None
+    accuracy: Accuracy | None = None
+    batch_search: BatchSearch | None = None
+    stress: Stress | None = None
 
     @property
     def failed(self) -> bool:

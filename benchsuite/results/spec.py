@@ -7,6 +7,7 @@ Test = Literal["eval", "train"]
 Precision = Literal["fp32", "tf32", "fp16", "bf16", "amp", "amp_fp16", "amp_bf16"]
 CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 Backend = Literal["inductor", "cudagraph"]
+Metric = Literal["cpu_peak_mem", "gpu_peak_mem", "ttfb", "flops", "model_flops", "none"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,12 @@ class RunSpec:
     compile_mode: CompileMode = "default"
     dynamic_shapes: bool = False
     backend: Backend = "inductor"
+    accuracy: bool = False
+    # In a plan, `batch_size` is then where the search starts; in a result, what it found.
+    auto_batch: bool = False
+    stress_s: float | None = None
+    # Which of TorchBench's optional lines are printed. Null means its default ones.
+    metrics: list[Metric] | None = None
 
     @property
     def device_type(self) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import exp, log, sqrt
+from operator import sub
 from statistics import fmean, median, stdev
 
 from benchsuite.results.result import LayerSamples, Memory, Timing
@@ -29,17 +30,32 @@ def interval(medians_ms: Sequence[float]) -> tuple[float, float] | None:
 def timing(processes: Sequence[Message], batch_size: int) -> Timing:
     medians_ms = [median(process["measured_ms"]) for process in processes]
     device_medians_ms = [median(process["device_ms"]) for process in processes if process["device_ms"]]
+    samples_per_s = 1000 * batch_size / median(medians_ms)
     return Timing(
         median_ms=median(medians_ms),
         ci95_ms=interval(medians_ms),
         samples_ms=[process["measured_ms"] for process in processes],
         device_median_ms=median(device_medians_ms) if device_medians_ms else None,
-        samples_per_s=1000 * batch_size / median(medians_ms),
+        samples_per_s=samples_per_s,
         first_step_ms=median((process["warmup_ms"] or process["measured_ms"])[0] for process in processes),
         build_ms=median(process["build_ms"] for process in processes),
         warmup_steps=[len(process["warmup_ms"]) for process in processes],
         system_ms=fmean(process["system_ms"] for process in processes),
+        throughput=samples_per_s * processes[0]["units_per_sample"],
+        throughput_unit=processes[0]["unit"],
+        **_generation(processes, batch_size),
     )
+
+
+def _generation(processes: Sequence[Message], batch_size: int) -> Message:
+    if not processes[0]["first_token_ms"]:
+        return {}
+    later_ms = median(median(map(sub, process["measured_ms"], process["first_token_ms"])) for process in processes)
+    later_tokens = batch_size * (processes[0]["units_per_sample"] - 1)
+    return {
+        "first_token_ms": median(median(process["first_token_ms"]) for process in processes),
+        "later_tokens_per_s": 1000 * later_tokens / later_ms if later_tokens else None,
+    }
 
 
 def memory(processes: Sequence[Message]) -> Memory:

@@ -140,20 +140,31 @@ class Workbench:
         has_peak = model.device.type in ("cuda", "xpu")
 
         system_s = 0.0
+        first_token_ms: list[float] = []
+
+        def timed_step() -> float:
+            step_ms = stopwatch()
+            if model.first_token_ms is not None:
+                first_token_ms.append(model.first_token_ms)
+            return step_ms
 
         def warm() -> None:
             nonlocal system_s
             system_s = getrusage(RUSAGE_SELF).ru_stime
             stopwatch.device_ms.clear()
+            first_token_ms.clear()
             if has_peak:  # cuDNN's search for algorithms borrows all the memory that it can get.
                 torch.accelerator.reset_peak_memory_stats(model.device)
 
         cpu_s = _cpu_seconds()
-        samples = loop.run(stopwatch, self.spec, warm)
+        samples = loop.run(timed_step, self.spec, warm)
         peak, baseline = resident.peak_bytes(), self.baseline_bytes
         return {
             **samples._asdict(),
             "device_ms": stopwatch.device_ms,
+            "first_token_ms": first_token_ms,
+            "unit": model.unit,
+            "units_per_sample": model.units_per_sample,
             "cpu_s": _cpu_seconds() - cpu_s,
             "system_ms": 1000 * (getrusage(RUSAGE_SELF).ru_stime - system_s) / len(samples.measured_ms),
             "cpu_peak_bytes": None if peak is None or baseline is None else max(peak - baseline, 0),

@@ -1,17 +1,19 @@
 """Runs one entry of a plan. Both executors come here, so a run is the same wherever it takes place."""
 
 import math
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
 
-from benchsuite.machine import host
+from benchsuite.machine import host, nvidia
 from benchsuite.results.result import Result, Status
 from benchsuite.results.store import new_result
 from benchsuite.runner.measure import Setting, measure
 from benchsuite.runner.pool import Pool
+from benchsuite.sweep import memory
 from benchsuite.sweep.folder import SweepFolder
-from benchsuite.sweep.plan import installed_torch
+from benchsuite.sweep.plan import Entry, installed_torch
 from benchsuite.zoo.assets import PACKAGE
 
 
@@ -48,6 +50,8 @@ def run_entry(
     if plan.torch and (found := installed_torch()) != plan.torch:
         cause = f"the sweep was planned with torch {plan.torch}, but this run found {found or 'none'}"
         return replace(new_result(spec, "failed", cause), machine=host.describe(spec.env, commit))
+    if cause := _shortfall(entry):
+        return new_result(spec, "unsupported", cause)
     copy = folder.model_copy_path(entry.model_file) if entry.model_file and plan.slurm else None
     setting = Setting(
         log=folder.log_path(index),
@@ -59,6 +63,18 @@ def run_entry(
         ends_by=ends_by,
     )
     return measure(spec, setting, pool, progress)
+
+
+def _shortfall(entry: Entry) -> str | None:
+    spec = entry.spec
+    if spec.device_type == "cpu":
+        place = "its job" if "SLURM_JOB_ID" in os.environ else "this machine"
+        return memory.shortfall(spec, entry.need_gb, host.memory_limit_bytes(), place)
+    # Which GPU it will get is known only to torch.
+    sizes = [gpu.memory_bytes for gpu in nvidia.gpus()] if spec.device_type == "cuda" else []
+    if not sizes or not all(sizes):
+        return None
+    return memory.shortfall(spec, entry.need_gb, max(filter(None, sizes)), "the largest GPU here")
 
 
 def close_unfinished(folder: SweepFolder, status: Status, cause: str) -> None:

@@ -12,6 +12,7 @@ from benchsuite.machine.host import git_commit
 from benchsuite.results.comparison import THRESHOLD
 from benchsuite.results.spec import Precision, RunSpec, Test
 from benchsuite.results.store import new_id, now
+from benchsuite.sweep import memory
 from benchsuite.zoo import assets, registry
 from benchsuite.zoo.sources import choose_data, choose_weights
 
@@ -49,6 +50,8 @@ class Entry:
     minutes: int
     model_file: str | None = None
     unsupported: str | None = None
+    # `memory_gb` is what a job asks for. With less than this on its device, it is not tried.
+    need_gb: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,14 +119,13 @@ def _entries(model: str, axes: Axes, template: RunSpec) -> list[Entry]:
         lacks = "pretrained weights" if weightless else None if default_size else f"{test} test"
         for size in axes.batch_sizes or [default_size or 1]:
             spec = replace(resolved, test=test, device=device, batch_size=size, precision=precision)
-            # A power of two, so that many batch sizes make few kinds of request.
-            growth = 1 << (ceil(size / (default_size or size)) - 1).bit_length() if device == "cpu" else 1
             entries.append(
                 Entry(
                     spec=spec,
                     cpus=spec.threads or about.cpus,
-                    memory_gb=about.memory_need_gb(test) * growth,
-                    minutes=_minutes(spec, about.minutes * growth),
+                    memory_gb=memory.request_gb(spec, about),
+                    need_gb=memory.need_gb(spec, about),
+                    minutes=_minutes(spec, about.minutes * memory.growth(spec, about)),
                     model_file=str(file) if file else None,
                     unsupported=lacks and f"{model} has no {lacks}.",
                 )

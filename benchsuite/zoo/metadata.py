@@ -9,6 +9,8 @@ from benchsuite.errors import UsageError, did_you_mean
 from benchsuite.results.spec import Test
 
 MAX_FILE_BYTES = 2**20
+# What a Slurm job allows a model that declares no need.
+UNDECLARED_MEMORY_GB = 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +25,7 @@ class Metadata:
     parameters: int | None = None
     suites: list[str] = field(default_factory=list)
     cpus: int = 4
-    memory_gb: int | dict[Test, int] = 4
+    memory_gb: int | dict[Test, int] | None = None
     minutes: int = 10
 
     @property
@@ -35,19 +37,17 @@ class Metadata:
         return self.batch_size["cpu" if device.startswith("cpu") else "accelerator"].get(test)
 
     def memory_need_gb(self, test: Test) -> int:
-        need = self.memory_gb
+        need = self.memory_gb or UNDECLARED_MEMORY_GB
         return need if isinstance(need, int) else need.get(test, max(need.values()))
 
 
 def of_unknown_model(description: str, library: str) -> Metadata:
-    """Its needs are allowances for a Slurm job, and no reason to refuse it."""
     return Metadata(
         description=description,
         domain="custom",
         library=library,
         workload_version=None,
         batch_size={kind: {"eval": 1, "train": 1} for kind in ("cpu", "accelerator")},
-        memory_gb=6,
         minutes=30,
     )
 

@@ -26,7 +26,7 @@ class Transducer(nn.Module):
 
     def forward(self, mels: Tensor, tokens: Tensor) -> Any:
         if self.training:
-            return self.network(mels, _lengths(mels), tokens, _lengths(tokens))[:3]
+            return self.network(mels, _lengths(mels), tokens, _lengths(tokens))[0]
         heard = said = None
         encodings, emitted = [], [tokens[:, :1]]
         for segment in mels.unfold(1, SEGMENT + LOOK_AHEAD, SEGMENT).mT.unbind(1):
@@ -51,9 +51,8 @@ class Model(AudioModel):
         frames = (mels.shape[-1] - LOOK_AHEAD) // SEGMENT * SEGMENT + LOOK_AHEAD
         return (mels[..., :frames].log1p().mT.contiguous(), nn.functional.pad(target, (1, 0), value=BLANK)), target
 
-    def loss(self, output: tuple[Tensor, Tensor, Tensor], target: Tensor) -> Tensor:
-        logits, frames, _ = output
-        loss: Tensor = rnnt_loss(logits.float(), target, frames, _lengths(target), blank=BLANK)
+    def loss(self, output: Tensor, target: Tensor) -> Tensor:
+        loss: Tensor = rnnt_loss(output.float(), target, _lengths(output), _lengths(target), blank=BLANK)
         return loss
 
     def comparable(self, output: tuple[Tensor, Tensor]) -> Tensor:

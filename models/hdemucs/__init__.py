@@ -15,6 +15,7 @@ class Model(AudioModel):
 
     def build(self) -> nn.Module:
         module: nn.Module = hdemucs_high(SOURCES)
+        module.get_submodule("time_encoder.4.norm1").requires_grad_(False)  # The library never calls it.
         return module
 
     def make_batch(self) -> tuple[Inputs, Tensor]:

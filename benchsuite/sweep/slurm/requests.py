@@ -3,10 +3,11 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
 
 from benchsuite.errors import UsageError, did_you_mean
+from benchsuite.sweep.memory import shortfall
 from benchsuite.sweep.plan import Entry, Plan, SlurmOptions
 from benchsuite.sweep.slurm import client
 from benchsuite.sweep.slurm.client import Node
@@ -15,6 +16,8 @@ from benchsuite.sweep.slurm.durations import seconds_in
 # Following the jobs depends on these sbatch options.
 RESERVED = ("array", "job-name", "output", "error", "wrap", "wait", "parsable", "quiet", "test-only")
 _GPU_OPTIONS = ("gres", "gpus", "gpus-per-node", "gpus-per-task")
+# The memory of each node at a site that does not schedule memory.
+UNSCHEDULED_MB = 1
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,18 @@ def partition_nodes(options: SlurmOptions) -> list[Node]:
                 f"There is no partition {name!r}.{did_you_mean(name, known)} Slurm has {', '.join(known)}."
             )
     return [node for node in nodes if node.partition in wanted.split(",")]
+
+
+def within_memory(plan: Plan, nodes: Sequence[Node]) -> Plan:
+    """The plan, with each run on the CPU that no node could hold marked unsupported."""
+    most_mb = max((node.memory_mb for node in nodes), default=0)
+
+    def checked(entry: Entry) -> Entry:
+        if entry.unsupported or entry.spec.device_type != "cpu":
+            return entry
+        return replace(entry, unsupported=shortfall(entry.spec, entry.need_gb, most_mb * 2**20, "the largest node"))
+
+    return replace(plan, entries=list(map(checked, plan.entries))) if most_mb > UNSCHEDULED_MB else plan
 
 
 def requests_for(plan: Plan, indices: Iterable[int], nodes: Sequence[Node]) -> list[Request]:
@@ -72,8 +87,7 @@ def _options(entry: Entry, given: SlurmOptions, nodes: Sequence[Node]) -> dict[s
     named = {"partition": given.partition, "account": given.account, "qos": given.qos, "constraint": given.constraint}
     options = {key: value for key, value in named.items() if value}
     options |= {"cpus-per-task": str(cpus), "time": str(minutes)}
-    # A site that does not schedule memory gives its nodes 1 MB.
-    if given.mem or (memory_mb > 1 and not any(key.startswith("mem-per-") for key in given.sbatch)):
+    if given.mem or (memory_mb > UNSCHEDULED_MB and not any(key.startswith("mem-per-") for key in given.sbatch)):
         options["mem"] = given.mem or f"{memory_mb}M"
     gpus = given.gpus or (str(int(entry.spec.device.partition(":")[2] or 0) + 1) if on_gpu else "0")
     if gpus == "0" and on_gpu:

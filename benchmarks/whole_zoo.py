@@ -1,0 +1,51 @@
+"""Targets: under `run.py --all --slurm`, at least 66 models are ok and the rest unsupported; under 5% of each step is
+unattributed; and operators whose FLOPs are not counted take under 5% of each step.
+
+It starts a private cluster, so it needs root, and uses one node that has this machine's memory. The first argument is
+a results folder, and the rest go to run.py. With no more arguments than a sweep's folder, it judges that sweep.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+from pairs import ROOT, conclude, verdict
+
+sys.path.insert(0, str(ROOT / "tests"))
+from cluster import Cluster
+
+from benchsuite.sweep.folder import SweepFolder
+
+
+def sweep(folder, flags):
+    with Cluster(port=16847, memory_mb=psutil.virtual_memory().total >> 20) as cluster:
+        command = [sys.executable, ROOT / "run.py", "--all", "--slurm", "--sbatch", "nodelist=node1", *flags]
+        subprocess.run([*command, "--results-dir", folder], env=os.environ | {"SLURM_CONF": cluster.conf}, check=False)
+    return SweepFolder.find("latest", folder)
+
+
+def judge(folder):
+    results = folder.results().values()
+    statuses = {}
+    for result in results:
+        statuses.setdefault(result.spec.model, set()).add(result.status)
+    ok = sum(found == {"ok"} for found in statuses.values())
+    rest = set().union(*statuses.values()) <= {"ok", "unsupported"} and not folder.unfinished()
+    print(f"{ok} of {len(statuses)} models are ok, in {len(results)} runs: {verdict('models', ok >= 66 and rest)}")
+
+    profiles = {result.spec.label: result.profile for result in results if result.status == "ok"}
+    print(f"every ok run has a profile: {verdict('profiles', all(profiles.values()))}")
+    share, label = max((p.unattributed_ms / p.step_ms, label) for label, p in profiles.items() if p)
+    print(f"most unattributed: {share:.2%}, in {label}: {verdict('unattributed', share < 0.05)}")
+
+
+def main():
+    where = Path(sys.argv[1])
+    judge(SweepFolder(where) if (where / "plan.sweep").exists() else sweep(where, sys.argv[2:]))
+    conclude()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""The parts of a result that exist only if their mode was asked for. docs/results.md defines each field."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compilation:
+    """The first process's. `cached_s` is what the later ones took, if they found all their graphs in the cache."""
+
+    seconds: float
+    cache: Literal["cold", "partly cached", "cached"] | None
+    cached_s: float | None
+    graphs: int
+    graph_breaks: int
+    break_reasons: dict[str, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deviation:
+    """How far one tensor lies from its reference, as a share of the reference's norm. Null if it is not finite."""
+
+    tensor: str
+    error: float | None
+    tolerance: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Accuracy:
+    """`worst` holds the tensors that come nearest to their tolerance, or lie furthest beyond it."""
+
+    passed: bool
+    reference: Literal["fp32", "fp64"]
+    judged: int
+    unjudged: int
+    failed: int
+    worst: list[Deviation]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchSearch:
+    """`limit` is what kept the batch from growing further."""
+
+    fitted: list[int]
+    too_large: list[int]
+    limit: Literal["memory", "time", "cap"]
+    memory_bytes: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stretch:
+    steps: int
+    median_ms: float
+    resident_bytes: int | None
+    device_bytes: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stress:
+    """Stretches of about equal length, in order. Each has the memory that was held at its end."""
+
+    seconds: float
+    stretches: list[Stretch]

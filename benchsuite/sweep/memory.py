@@ -1,0 +1,45 @@
+"""What memory a run needs, and whether the place where it would run has it."""
+
+from math import ceil
+
+from benchsuite.results.spec import RunSpec
+from benchsuite.zoo.metadata import Metadata
+
+GIB = 2**30
+LEAST_REQUEST_GB = 4
+# A job asks for this much more than its need.
+MARGIN = 1.25
+
+
+def growth(spec: RunSpec, about: Metadata) -> int:
+    """How many default batches it makes: a power of two, so that many batch sizes make few kinds of request."""
+    default = about.default_batch_size(spec.test, spec.device)
+    return _power_of_two(spec.batch_size / default) if default and spec.device == "cpu" else 1
+
+
+def request_gb(spec: RunSpec, about: Metadata) -> int:
+    """What a Slurm job asks for."""
+    return _power_of_two(max(LEAST_REQUEST_GB, MARGIN * about.memory_need_gb(spec.test))) * growth(spec, about)
+
+
+def _power_of_two(least: float) -> int:
+    return 1 << (ceil(least) - 1).bit_length()
+
+
+def need_gb(spec: RunSpec, about: Metadata) -> float | None:
+    """The least that the metadata implies on the run's device. None where that says too little to refuse a run on."""
+    half = spec.precision in ("fp16", "bf16")
+    if spec.device_type != "cpu":
+        copies = 2 if spec.test == "train" else 1  # The weights, and their gradients.
+        return about.parameters and about.parameters * (2 if half else 4) * copies / GIB
+    default = about.default_batch_size(spec.test, spec.device)
+    if about.memory_gb is None or default is None or spec.batch_size < default:
+        return None
+    return about.memory_need_gb(spec.test) / (2 if half else 1)
+
+
+def shortfall(spec: RunSpec, need: float | None, has_bytes: int, place: str) -> str | None:
+    """Why the run is not worth trying, if it is not."""
+    if need is None or need * GIB <= has_bytes:
+        return None
+    return f"{spec.model} needs {need:.3g} GiB to {spec.test}, and {place} has {has_bytes / GIB:.3g} GiB."
