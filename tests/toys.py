@@ -174,3 +174,63 @@ def lacks_benchsuite():
 
     assert not PathFinder.find_spec("msgspec")
     assert not PathFinder.find_spec("benchsuite")
+
+
+class Wrong(nn.Linear):
+    """Errs where `wrong` says so: by a fifth in its output, or with `backward` in its weight's gradient alone."""
+
+    def __init__(self, wrong, backward=False):
+        super().__init__(32, 32)
+        self.wrong, self.backward = wrong, backward
+
+    def forward(self, x):
+        weight = self.weight
+        if self.wrong(x):
+            weight = 2 * weight - weight.detach() if self.backward else 1.2 * weight
+        return nn.functional.linear(x, weight, self.bias)
+
+
+def around(layer, batch_size):
+    layers = nn.Linear(16, 32), nn.ReLU(), nn.Dropout(), layer, nn.GELU(), nn.Linear(32, 8, bias=False)
+    return nn.Sequential(*layers), torch.randn(batch_size, 16)
+
+
+def right(batch_size):
+    return around(Wrong(lambda _: False), batch_size)
+
+
+def wrong_in_bf16(batch_size):
+    return around(Wrong(lambda x: x.dtype == torch.bfloat16), batch_size)
+
+
+def wrong_when_compiled(batch_size):
+    return around(Wrong(lambda _: torch.compiler.is_compiling()), batch_size)
+
+
+class Broken(nn.Module):
+    def forward(self, x):
+        x = x.sin() + 1
+        torch._dynamo.graph_break()
+        return x.cos() * 2
+
+
+def breaks_its_graph(batch_size):
+    return Broken(), torch.ones(batch_size, 2**18)
+
+
+class Hungry(nn.Module):
+    def forward(self, x):
+        return torch.empty(len(x), 100 * 2**20, dtype=torch.uint8)[:, 0] + x
+
+
+def needs_100_mib_a_sample(batch_size):
+    return Hungry(), torch.ones(batch_size)
+
+
+HOARD = []
+
+
+@toy
+def leaks():
+    HOARD.append(torch.ones(2**18))
+    time.sleep(0.005)

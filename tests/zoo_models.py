@@ -23,8 +23,12 @@ _OWN = {
 }
 
 
+def small_class(name):
+    return type("Model", (load_model_by_name(name),), _SHORTER | _OWN.get(name, {}))
+
+
 def small(name, test, batch_size=None, **options):
-    model = type("Model", (load_model_by_name(name),), _SHORTER | _OWN.get(name, {}))
+    model = small_class(name)
     default = model.metadata.default_batch_size(test, "cpu") or 1
     batch_size = batch_size or (default if name in _LIGHT else min(default, 2))
     return model(test, "cpu", batch_size, Options(**OFFLINE | options))

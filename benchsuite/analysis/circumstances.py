@@ -31,7 +31,9 @@ class Benchmark(NamedTuple):
 def settings(spec: RunSpec) -> str:
     """What else the user chose. It changes the speed of a benchmark, but not its work."""
     threads = [f"threads={spec.threads}"] if spec.threads else []
-    return " ".join([*threads, *(f"{name}={value}" for name, value in sorted(spec.env.items()))])
+    return " ".join(
+        [*threads, *(f"{name}={value}" for name, value in (*spec.compiling.items(), *sorted(spec.env.items())))]
+    )
 
 
 def _known(facts: Mapping[str, object]) -> Facts:
@@ -71,7 +73,7 @@ def hardware_name(facts: Facts) -> str:
 def environment(result: Result) -> Facts:
     """What may change the speed of the same work on the same kind of machine, the likeliest cause first."""
     spec, machine = result.spec, result.machine
-    facts: dict[str, object] = {"compile": spec.compile, "channels-last": spec.channels_last}
+    facts: dict[str, object] = {"compile": spec.compile, **spec.compiling, "channels-last": spec.channels_last}
     if machine:
         build = machine.torch_build or {}
         drivers = {gpu.driver for gpu in machine.gpus or []} if spec.device_type == "cuda" else ()

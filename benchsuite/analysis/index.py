@@ -22,7 +22,7 @@ from benchsuite.results.gather import read_checked, result_files, started
 from benchsuite.results.result import Result
 
 # Raise it when a result would be indexed differently.
-FORMAT = 1
+FORMAT = 2
 
 
 class Series(msgspec.Struct, array_like=True):
@@ -110,7 +110,8 @@ class Index(msgspec.Struct, dict=True):
 
     def _run(self, file: str, result: Result) -> Run:
         assert result.timing is not None
-        samples, profile = result.layer_samples, result.profile
+        samples = (result.operator_samples if result.spec.compile else None) or result.layer_samples
+        profile = result.profile
         layers = LayerTimes.of_samples(samples) if samples else profile and LayerTimes.of_profile(profile)
         layout = layers and Layout(list(layers.paths), list(layers.kinds), samples is not None)
         return Run(

@@ -8,7 +8,8 @@ from benchsuite.analysis.estimate import ALPHA, Estimate, Finding, is_large
 # Of the threshold: once there is a change, a layer that explains this much of it is worth naming.
 WORTH_NAMING = 0.25
 OTHER_NAMES = "Most layers have other names on the two sides, so none can be compared."
-FUSED = "Compiling fuses layers, so none can be named."
+FUSED = "Compiling fuses layers, so operators and kernels stand in for them."
+NO_OPERATORS = "Compiling fuses layers. To have operators and kernels named instead, run the eager side with --profile."
 
 
 @dataclass(frozen=True)

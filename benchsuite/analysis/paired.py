@@ -54,10 +54,11 @@ def conclude(a: Result, b: Result, pairs: Sequence[Pair], threshold: float, *, s
     if a.spec.batch_size != b.spec.batch_size:
         per_sample = ratio * a.spec.batch_size / b.spec.batch_size
         notes.append(f"The ratio is of whole steps. For each sample, B takes {per_sample:.3f} times as long as A.")
-    if a.spec.compile != b.spec.compile:
-        notes.append(FUSED)
-    elif finding in ("slower", "faster") and (layers := _contrast(pairs, a_ms)):
-        if layers.overlap:
+    if finding in ("slower", "faster") and (layers := _contrast(pairs, a_ms)):
+        # An operator that one side lacks is a finding. A layer that one side lacks may only have another name.
+        if fused := a.spec.compile or b.spec.compile:
+            notes.append(FUSED)
+        if fused or layers.overlap:
             blame = layers.paired(ALPHA, WORTH_NAMING * threshold)
         else:
             notes.append(OTHER_NAMES)

@@ -19,7 +19,7 @@ from benchsuite.analysis.circumstances import (
 )
 from benchsuite.analysis.estimate import ALPHA, Estimate, of_levels
 from benchsuite.analysis.growth import memory_growth
-from benchsuite.analysis.judgement import FUSED, Judgement, explain, judge
+from benchsuite.analysis.judgement import FUSED, NO_OPERATORS, Judgement, explain, judge
 from benchsuite.analysis.layers import LayerTimes
 from benchsuite.analysis.matching import Match
 from benchsuite.results.comparison import Comparison, Verdict
@@ -139,8 +139,14 @@ def _step(old: Timing, new: Timing, scatter: float) -> Estimate | None:
 def _judged(old: Result, new: Result, step: Estimate | None, threshold: float, alpha: float) -> Judgement:
     assert old.timing and new.timing
     ratio = new.timing.median_ms / old.timing.median_ms
+    if (old.spec.compile or new.spec.compile) and old.operator_samples and new.operator_samples:
+        was, now = LayerTimes.of_samples(old.operator_samples), LayerTimes.of_samples(new.operator_samples)
+        judgement = judge(ratio, step, Contrast.of(was, now, old.timing.median_ms), threshold, alpha)
+        return (
+            replace(judgement, note=f"{FUSED} {judgement.note or ''}".strip()) if judgement.blame.ratio else judgement
+        )
     if old.spec.compile != new.spec.compile:
-        return replace(judge(ratio, step, None, threshold, alpha), note=FUSED)
+        return replace(judge(ratio, step, None, threshold, alpha), note=NO_OPERATORS)
     if old.layer_samples and new.layer_samples:
         was, now = LayerTimes.of_samples(old.layer_samples), LayerTimes.of_samples(new.layer_samples)
         return judge(ratio, step, Contrast.of(was, now, old.timing.median_ms), threshold, alpha)

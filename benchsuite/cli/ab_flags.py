@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from benchsuite.cli import parsing
+from benchsuite.cli import aliases, parsing
 from benchsuite.cli.comparing import add_threshold
 from benchsuite.cli.parsing import Parser, whole
-from benchsuite.cli.run_flags import add_process_flags, add_workload_flags, axes_of, template_of
+from benchsuite.cli.run_flags import MODEL_HELP, add_process_flags, add_workload_flags, axes_of, template_of
 from benchsuite.cli.settings import Settings, merged, results_dir, site_settings
 from benchsuite.errors import BenchsuiteError, UsageError
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 BUDGET_S = 110
 # A site's file is written for `run`, where these mean something else.
-_NOT_FROM_THE_SITE = ("steps", "budget_s", "processes")
+_NOT_FROM_THE_SITE = ("steps", "budget_s", "processes", "accuracy", "stress_s", "metrics")
 
 
 def _add_side_flags(add: Callable[..., object]) -> None:
@@ -32,7 +32,7 @@ def _add_side_flags(add: Callable[..., object]) -> None:
 
 def ab_parser() -> Parser:
     parser = Parser("ab", argument_default=SUPPRESS, usage='%(prog)s MODEL [flags] --a="FLAGS" --b="FLAGS"')
-    parser.add_argument("both", nargs="?", metavar="MODEL", help="a zoo model, or FILE.py:FUNCTION")
+    parser.add_argument("both", nargs="?", metavar="MODEL", help=MODEL_HELP)
     add = parser.add_argument
     add("--a", metavar="FLAGS", help='side A\'s own flags, such as --a="--threads 1"')
     add("--b", metavar="FLAGS", help="side B's. The ratio is B's time over A's")
@@ -49,7 +49,8 @@ def ab_parser() -> Parser:
 def read_flags(arguments: Sequence[str]) -> Settings:
     """argparse would take the value in `--b --compile` for a flag of its own."""
     words = iter(arguments)
-    return vars(ab_parser().read([f"{word}={next(words, '')}" if word in ("--a", "--b") else word for word in words]))
+    joined = [f"{word}={next(words, '')}" if word in ("--a", "--b") else word for word in words]
+    return vars(ab_parser().read(list(aliases.spelled_out(joined))))
 
 
 def _own_flags(name: str, text: str) -> Settings:
@@ -57,7 +58,7 @@ def _own_flags(name: str, text: str) -> Settings:
     _add_side_flags(parser.add_argument)
     for_the_whole = ab_parser().flags.keys() - parser.flags.keys()
     try:
-        words = shlex.split(text)
+        words = list(aliases.spelled_out(shlex.split(text)))
         for flag in (word.partition("=")[0] for word in words):
             if flag in for_the_whole:
                 raise UsageError(f"{flag} is for the whole comparison, so it goes outside --{name}.")
@@ -89,6 +90,8 @@ def _side(name: str, settings: Settings, logs: Path) -> "Side":
     entries = make_plan(axes_of([model], settings, ["eval"]), template_of(settings)).entries
     if len(entries) > 1:
         raise UsageError(f"Side {name.upper()} is {len(entries)} runs. Give it one test, device, batch and precision.")
+    if entries[0].spec.auto_batch:
+        raise UsageError("`ab` needs a number for --bs: both sides are in memory at once. `run --bs auto` finds one.")
     if entries[0].unsupported:
         raise BenchsuiteError(entries[0].unsupported)
     return Side(

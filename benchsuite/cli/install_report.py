@@ -8,7 +8,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeR
 
 from benchsuite.report.tables import table
 from benchsuite.results.units import printable, scaled
-from benchsuite.zoo import installer, registry
+from benchsuite.zoo import installer
 from benchsuite.zoo.assets import Asset, File, home
 from benchsuite.zoo.download import Downloader, shown, sources_of
 from benchsuite.zoo.installer import Outcome
@@ -80,7 +80,7 @@ def print_outcomes(users: Users, outcomes: Mapping[Asset, Outcome]) -> None:
     for asset, outcome in outcomes.items():
         if outcome.cause:
             instead = "synthetic data" if asset.is_dataset else "random weights"
-            if not asset.is_dataset and registry.needs_of(users[asset][0]).tokenizer:
+            if asset.has_tokenizer:
                 instead += " and, without its tokenizer, synthetic data"
             level = "Warning" if outcome.state == "unreachable" else "Error"
             consequence = f"Runs of {', '.join(users[asset])} will use {instead}."

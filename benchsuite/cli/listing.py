@@ -17,13 +17,23 @@ def _state(asset: Asset | None, otherwise: str) -> str:
     return "installed" if asset.is_installed() else "not installed"
 
 
-def list_models(names: Sequence[str], json_file: Path | None) -> None:
+def list_models(names: Sequence[str], models_dir: Path | None, json_file: Path | None) -> None:
     rows, records = [], []
     for name in names:
-        about, needs = registry.metadata_of(name), registry.needs_of(name)
+        about, needs = registry.metadata_of(name, models_dir), registry.needs_of(name, models_dir)
         records.append({"name": name, "domain": about.domain, "library": about.library, "tests": about.tests})
         assets = [_state(needs.weights, "random"), _state(needs.dataset, "synthetic")]
-        rows.append([name, about.domain, about.library, scaled(about.parameters), ",".join(about.tests), *assets])
-    print(table(["Model", "Domain", "Library", "Parameters", "Tests", "Weights", "Data"], rows))
+        rows.append(
+            [
+                name,
+                about.domain,
+                about.library,
+                scaled(about.parameters),
+                ",".join(about.tests),
+                *assets,
+                ",".join(about.suites),
+            ]
+        )
+    print(table(["Model", "Domain", "Library", "Parameters", "Tests", "Weights", "Data", "Suites"], rows))
     if json_file:
         write_output(json_file, json.dumps(records, indent=2).encode() + b"\n")

@@ -73,7 +73,7 @@ class Display:
         self._to_come.discard(index)
         if self._brief:
             self._print(f"[{self._count()}/{len(self._folder.plan.entries)}] {result_line(result)}")
-        elif result.timing:
+        elif result.timing or result.accuracy:
             self._print(run_text(result) + "\n")
         else:
             self._print(run_text(result), to_stderr=True)

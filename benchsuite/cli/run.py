@@ -1,12 +1,14 @@
 """`benchsuite run`. What only a run needs is imported late, so that --help and --list answer at once."""
 
+import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from benchsuite.cli.aliases import spelled_out
 from benchsuite.cli.comparing import skipped, stored_path, threshold_of
-from benchsuite.cli.run_flags import axes_of, fields_of, run_parser, template_of
+from benchsuite.cli.run_flags import axes_of, fields_of, models_dir_of, run_parser, template_of
 from benchsuite.cli.selection import without
 from benchsuite.cli.settings import Settings, destination, merged, read_settings, results_dir, site_settings
 from benchsuite.errors import UsageError
@@ -20,14 +22,15 @@ PLAN_ROWS = 40
 
 
 def main(arguments: Sequence[str]) -> int:
-    flags = vars(run_parser().read(arguments))
+    flags = vars(run_parser().read(list(spelled_out(arguments))))
     given = merged(read_settings(Path(flags["sweep"]).expanduser()) if "sweep" in flags else {}, flags)
     settings = merged(site_settings(), given)
     json_file = destination(settings.get("json"))
     if settings.get("list"):
         from benchsuite.cli.listing import list_models
 
-        list_models(_models(given) if _selectors(given) else _models(given | {"all": True}), json_file)
+        chosen = given | {"models_dir": settings.get("models_dir")} | ({} if _selectors(given) else {"all": True})
+        list_models(_models(chosen), models_dir_of(settings), json_file)
         return 0
 
     from benchsuite.cli.driving import drive_and_report
@@ -39,6 +42,9 @@ def main(arguments: Sequence[str]) -> int:
     wait = settings.get("wait", True) or not plan.slurm
     if json_file and not wait:
         raise UsageError("--json needs the results, so it cannot go with --no-wait. `status --json` writes them later.")
+    traces = Path(settings["profile_folder"]).expanduser() if settings.get("profile_folder") else None
+    if traces and not wait:
+        raise UsageError("--profile-folder needs the results, so it cannot go with --no-wait. Use --profile.")
     if plan.slurm or settings.get("dry_run"):
         print(plan_text(plan, None if settings.get("dry_run") else PLAN_ROWS))
     plan, requests = _check_with_slurm(plan, where) if plan.slurm else (plan, None)
@@ -46,10 +52,16 @@ def main(arguments: Sequence[str]) -> int:
         return 0
     # Models that are named get their whole reports. A sweep gets a line for each run.
     brief = bool(settings.get("all") or settings.get("suite") or settings.get("sweep") or plan.slurm)
+    if traces:
+        traces.mkdir(parents=True, exist_ok=True)
     folder = SweepFolder.create(where, plan)
-    return drive_and_report(
+    status = drive_and_report(
         folder, brief=brief and len(plan.entries) > 1, json_file=json_file, wait=wait, checked=requests
     )
+    if traces:
+        for trace in filter(Path.exists, map(folder.trace_path, range(len(plan.entries)))):
+            shutil.copyfile(trace, traces / f"{plan.id}-{trace.name}")
+    return status
 
 
 def _selectors(settings: Settings) -> list[str]:
@@ -59,8 +71,11 @@ def _selectors(settings: Settings) -> list[str]:
 def _models(settings: Settings) -> list[str]:
     if len(_selectors(settings)) != 1:
         raise UsageError("Name one or more models, or give --all, or --suite NAME. --list shows the zoo.")
-    named = settings.get("models") or (registry.names() if settings.get("all") else registry.suite(settings["suite"]))
-    return without(named, settings.get("skip", []))
+    private = models_dir_of(settings)
+    named = settings.get("models") or (
+        registry.names(private) if settings.get("all") else registry.suite(settings["suite"], private)
+    )
+    return without(named, settings.get("skip", []), private)
 
 
 def _plan(settings: Settings, given: Settings) -> "Plan":

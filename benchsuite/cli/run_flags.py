@@ -1,29 +1,62 @@
 """The flags of `run`, and the runs that they describe. Each is also a key of benchsuite.toml and of a sweep file."""
 
-from argparse import SUPPRESS, BooleanOptionalAction
+from argparse import SUPPRESS, ArgumentTypeError, BooleanOptionalAction
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 from benchsuite.cli import parsing
 from benchsuite.cli.comparing import add_threshold
 from benchsuite.cli.parsing import Parser, one_of, several, whole
-from benchsuite.results.spec import Precision, RunSpec, Test
+from benchsuite.errors import UsageError
+from benchsuite.results.spec import Backend, CompileMode, Metric, Precision, RunSpec, Test
 
 if TYPE_CHECKING:
     from benchsuite.sweep.plan import Axes
+
+MODEL_HELP = "a zoo model, timm:NAME, torchvision:NAME, hf:REPO or FILE.py:FUNCTION"
+
+
+def _batch_size(text: str) -> int | str:
+    return text if text == "auto" else whole(1, 2**31)(text)
+
+
+def _supported(choices: Sequence[str]) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in choices:
+            raise ArgumentTypeError(f"{text!r} is not supported. Use {' or '.join(choices)}")
+        return text
+
+    return parse
+
+
+def add_models_dir(add: Callable[..., object]) -> None:
+    add("--models-dir", metavar="DIR", help="a private zoo, whose models are added to the built-in ones")
+
+
+def models_dir_of(settings: Mapping[str, Any]) -> Path | None:
+    return Path(settings["models_dir"]).expanduser().absolute() if settings.get("models_dir") else None
 
 
 def add_workload_flags(add: Callable[..., object]) -> None:
     add("-d", "--device", type=several(parsing.device), help="cpu (default), cuda, cuda:N, xpu or mps")
     add("-t", "--test", type=several(one_of(get_args(Test))), help="eval or train (default: eval; both for a suite)")
-    add("--bs", "--batch-size", type=several(whole(1, 2**31)), metavar="N", help="default: the model's own")
+    add("--bs", "--batch-size", type=several(_batch_size), metavar="N|auto", help="auto: the largest that fits")
     add("--precision", type=several(one_of(get_args(Precision))), help=f"{', '.join(get_args(Precision))}")
-    add("--compile", action=BooleanOptionalAction, help="run under torch.compile")
+    add("--amp", action="store_true", help="the same as --precision amp")
+    add("--compile", action=BooleanOptionalAction, help="run under torch.compile; a mode may follow")
+    modes = get_args(CompileMode)
+    add("--compile-mode", "--inductor-compile-mode", type=one_of(modes), metavar="MODE", help=", ".join(modes))
+    add("--dynamic-shapes", action="store_true", help="compile for any shape")
+    add("--backend", type=_supported(get_args(Backend)), help="compile with inductor (default) or cudagraph")
+    add("--inductor", action="store_true", help="the same as --compile")
+    add("--torchdynamo", type=_supported(["inductor"]), metavar="inductor", help="the same as --compile")
     add("--channels-last", action=BooleanOptionalAction, help="use the channels-last memory format")
     add("--weights", metavar="W", help="auto (default: the best installed), pretrained, random, or a file")
     add("--data", metavar="D", help="auto (default), standard, synthetic, or your images, audio or text")
     add("--seed", type=whole(0, 2**32), metavar="N", help="for random weights and the choice of data (default 0)")
+    add_models_dir(add)
 
 
 def add_process_flags(add: Callable[..., object]) -> None:
@@ -37,11 +70,11 @@ def run_parser() -> Parser:
     """A flag that is not given is absent from the namespace, so that files can supply it."""
     parser = Parser("run", argument_default=SUPPRESS, usage="%(prog)s [MODEL ... | --all | --suite NAME] [flags]")
     switch = BooleanOptionalAction
-    parser.add_argument("models", nargs="*", metavar="MODEL", help="a zoo model, or FILE.py:FUNCTION")
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=MODEL_HELP)
 
     add = parser.add_argument_group("what to run (lists are parted by commas, and multiply)").add_argument
     add("--all", action="store_true", help="every model of the zoo")
-    add("--suite", metavar="NAME", help="smoke, or a domain")
+    add("--suite", metavar="NAME", help="smoke, core, large, or a domain")
     add("--skip", nargs="+", action="extend", metavar="MODEL", help="leave these out")
     add("--sweep", metavar="FILE", help="read models and flags from a TOML file")
     add("--list", action="store_true", help="list the zoo instead")
@@ -53,10 +86,14 @@ def run_parser() -> Parser:
     add("--budget", dest="budget_s", type=parsing.seconds, metavar="S", help="seconds per process (default 2.5)")
     add_process_flags(add)
     add("--profile", action=switch, help="add operators and a trace to the layers' profile, or measure timing only")
+    add("--accuracy", action=switch, help="also check outputs and gradients against a higher precision")
+    add("--stress", dest="stress_s", type=parsing.seconds, metavar="S", help="then keep stepping for so many seconds")
 
     add = parser.add_argument_group("output").add_argument
     add("--results-dir", metavar="DIR", help="where results are stored (default: results)")
     add("--json", metavar="FILE", help="also write the list of results here")
+    add("--profile-folder", metavar="DIR", help="--profile, with a copy of each trace put here")
+    add("--metrics", type=several(one_of(get_args(Metric))), help=f"lines to print: {', '.join(get_args(Metric))}")
     add("--baseline", metavar="PATH|latest", help="compare with these results, or each benchmark's previous ok one")
     add_threshold(add)
     add("--dry-run", action="store_true", help="print the plan, and run nothing")
@@ -91,6 +128,7 @@ def axes_of(models: Sequence[str], settings: Mapping[str, Any], default_tests: S
         devices=settings.get("device", ["cpu"]),
         batch_sizes=settings.get("bs", []),
         precisions=settings.get("precision", ["fp32"]),
+        models_dir=models_dir_of(settings),
     )
 
 
@@ -98,4 +136,9 @@ def template_of(settings: Mapping[str, Any]) -> RunSpec:
     """Every setting that is no axis."""
     shared = {key: value for key, value in settings.items() if key not in ("test", "device", "precision")}
     shared["profile"] = {None: "layers", True: "operators", False: "none"}[settings.get("profile")]
-    return RunSpec(**fields_of(RunSpec, shared | {"model": ""}))
+    template = RunSpec(**fields_of(RunSpec, shared | {"model": ""}))
+    if template.backend == "cudagraph" and template.compile_mode != "default":
+        raise UsageError(f"{template.compile_mode} is a mode of inductor, and cannot go with --backend cudagraph.")
+    if template.profile == "none" and {"flops", "model_flops"} & set(template.metrics or ()):
+        raise UsageError("--metrics: FLOPs are counted by the profile, so they cannot go with --no-profile.")
+    return template

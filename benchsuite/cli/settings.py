@@ -7,6 +7,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+from benchsuite.cli import aliases
 from benchsuite.cli.run_flags import run_parser
 from benchsuite.errors import UsageError, did_you_mean
 
@@ -20,7 +21,15 @@ _NOT_IN_FILES = ("help", "sweep", "list", "dry_run")
 _PLURALS = {"devices": "device", "tests": "test", "batch_sizes": "bs", "precisions": "precision", "model": "models"}
 _KEYWORDS = ("auto", "pretrained", "random", "standard", "synthetic")
 # Keys whose value is a path, unless it is one of these words.
-_PATHS = {"weights": _KEYWORDS, "data": _KEYWORDS, "results_dir": (), "json": (), "baseline": ("latest",)}
+_PATHS = {
+    "weights": _KEYWORDS,
+    "data": _KEYWORDS,
+    "results_dir": (),
+    "json": (),
+    "baseline": ("latest",),
+    "models_dir": (),
+    "profile_folder": (),
+}
 
 
 def site_settings() -> Settings:
@@ -30,9 +39,12 @@ def site_settings() -> Settings:
 def merged(*layers: Settings) -> Settings:
     """Later ones win. Variables and sbatch options add up, and a choice of models replaces any earlier one."""
     settings: Settings = {}
-    for layer in layers:
+    for layer in map(aliases.resolved, layers):
+        overruled = [*(aliases.COMPILING if layer.get("compile") is False else ())]
+        overruled += ["profile_folder"] if layer.get("profile") is False else []
         if any(layer.get(key) for key in _SELECTION):
-            settings = {key: value for key, value in settings.items() if key not in _SELECTION}
+            overruled += _SELECTION
+        settings = {key: value for key, value in settings.items() if key not in overruled}
         added = {key: settings.get(key, {}) | dict(layer[key]) for key in ("env", "sbatch") if key in layer}
         settings |= layer | added
     return settings

@@ -4,6 +4,7 @@ import os
 import platform
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -55,6 +56,16 @@ def memory_limit_bytes() -> int:
     per_cpu_mb = int(env.get("SLURM_MEM_PER_CPU", "0")) * int(env.get("SLURM_CPUS_ON_NODE", "0"))
     job_mb = int(env.get("SLURM_MEM_PER_NODE", "0")) or per_cpu_mb
     return min(filter(None, (psutil.virtual_memory().total, cgroup.memory_limit_bytes(), job_mb * 2**20)))
+
+
+def free_memory_bytes() -> int:
+    """What one more process could have, within that limit. This process and its children count against it."""
+    own = psutil.Process()
+    held_bytes = 0
+    for process in (own, *own.children(recursive=True)):
+        with suppress(psutil.Error):
+            held_bytes += process.memory_info().rss
+    return max(min(psutil.virtual_memory().available, memory_limit_bytes() - held_bytes), 0)
 
 
 def git_commit(folder: Path) -> str | None:

@@ -218,6 +218,43 @@ def run_composite(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return operator._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
+def compiler_counts() -> dict[str, Any]:
+    """What torch.compile has done in this process so far."""
+    from torch._dynamo.utils import calculate_time_spent, counters
+
+    inductor = counters["inductor"]
+    return {
+        "seconds": calculate_time_spent()["total_wall_time"],
+        "graphs": counters["stats"]["unique_graphs"],
+        "breaks": dict(counters["graph_break"]),
+        "hits": inductor["fxgraph_cache_hit"],
+        "misses": inductor["fxgraph_cache_miss"] + inductor["fxgraph_cache_bypass"],
+    }
+
+
+@contextmanager
+def compiled_kernels_named() -> Iterator[None]:
+    """Makes each of inductor's C++ kernels show in a trace. Its own switch for that would compile other code."""
+
+    def named(name: str, kernel: Function) -> Function:
+        def call(*args: Any) -> Any:
+            with _RecordFunctionFast(f"inductor::{name}"):
+                return kernel(*args)
+
+        return call
+
+    cache = sys.modules.get("torch._inductor.codecache")
+    spaces = [vars(module) for module in set(cache.PyCodeCache.modules)] if cache else []
+    kernels = [(space, name, item) for space in spaces for name, item in space.items() if name.startswith("cpp_")]
+    for space, name, kernel in kernels:
+        space[name] = named(name, kernel)
+    try:
+        yield
+    finally:
+        for space, name, kernel in kernels:
+            space[name] = kernel
+
+
 def leave_mark(slot: int) -> None:
     """Write into the running trace, on its own clock, which slot the work from here on belongs to."""
     with _RecordFunctionFast(f"{MARKER_PREFIX}{slot}"):

@@ -1,10 +1,15 @@
 """One result as text. The first lines are TorchBench's, to the letter, since scripts parse them."""
 
+from collections.abc import Iterator
+
 from benchsuite.profiler.table import SCREEN_ROWS, profile_table
+from benchsuite.report.modes import mode_facts
 from benchsuite.results.result import Result, Timing
+from benchsuite.results.spec import RunSpec
 from benchsuite.results.units import printable
 
 GB = 1e9
+DEFAULT_METRICS = ("cpu_peak_mem", "gpu_peak_mem", "ttfb")
 
 
 def failure_line(result: Result) -> str:
@@ -13,8 +18,10 @@ def failure_line(result: Result) -> str:
 
 def run_text(result: Result, rows: int | None = SCREEN_ROWS) -> str:
     if result.timing is None:
-        return failure_line(result)
-    lines = [*_torchbench_lines(result, result.timing), "", *_own_lines(result, result.timing)]
+        verdict = [_heading(result.spec), _aligned("Accuracy:", "fail_accuracy")] if result.accuracy else []
+        return "\n".join([*map(printable, verdict), failure_line(result)])
+    figures = (_aligned(*figure) for figure in _torchbench_figures(result, result.timing))
+    lines = [_heading(result.spec), *figures, "", *_own_lines(result, result.timing)]
     lines += (f"Warning: {warning}" for warning in result.warnings)
     text = "\n".join(map(printable, lines))
     if result.profile:
@@ -22,23 +29,45 @@ def run_text(result: Result, rows: int | None = SCREEN_ROWS) -> str:
     return text
 
 
-def _torchbench_lines(result: Result, timing: Timing) -> list[str]:
-    spec, memory = result.spec, result.memory
-    mode = "dynamo inductor" if spec.compile else "eager"
-    figures = {}
-    if timing.device_median_ms is not None:
-        figures["GPU Time per batch:"] = f"{timing.device_median_ms:.3f} milliseconds"
-    figures["CPU Wall Time per batch:"] = figures["CPU Wall Time:"] = f"{timing.median_ms:.3f} milliseconds"
-    figures["Time to first batch:"] = f"{timing.build_ms + timing.first_step_ms:.4f} ms"
-    if memory and memory.device_peak_bytes is not None:
-        figures[f"GPU {spec.device.partition(':')[2] or 0} Peak Memory:"] = f"{memory.device_peak_bytes / GB:.4f} GB"
-    if memory and memory.cpu_peak_bytes is not None:
-        figures["CPU Peak Memory:"] = f"{memory.cpu_peak_bytes / GB:.4f} GB"
-    return [
+def throughput(timing: Timing) -> str:
+    rate = timing.samples_per_s if timing.throughput is None else timing.throughput
+    return f"{rate:,.{2 if rate >= 1 else 4}f} {timing.throughput_unit or 'samples'}/s"
+
+
+def _heading(spec: RunSpec) -> str:
+    mode = "eager" if not spec.compile else "dynamo inductor" if spec.backend == "inductor" else spec.backend
+    return (
         f"Running {spec.test} method from {spec.model} on {spec.device} in {mode} mode"
-        f" with input batch size {spec.batch_size} and precision {spec.precision}.",
-        *(f"{label:<20} {value:>20}" for label, value in figures.items()),
-    ]
+        f" with input batch size {spec.batch_size} and precision {spec.precision}."
+    )
+
+
+def _aligned(label: str, value: str) -> str:
+    return f"{label:<20} {value:>20}"
+
+
+def _torchbench_figures(result: Result, timing: Timing) -> Iterator[tuple[str, str]]:
+    spec, memory = result.spec, result.memory
+    metrics = DEFAULT_METRICS if spec.metrics is None else spec.metrics
+    if timing.device_median_ms is not None:
+        yield "GPU Time per batch:", f"{timing.device_median_ms:.3f} milliseconds"
+    for label in ("CPU Wall Time per batch:", "CPU Wall Time:"):
+        yield label, f"{timing.median_ms:.3f} milliseconds"
+    if {"flops", "model_flops"} & set(metrics) and result.profile and result.profile.layers[0].forward_flops:
+        root = result.profile.layers[0]
+        flops = (root.forward_flops or 0) + (root.backward_flops or 0)
+        yield "Model Flops:", f"{flops / timing.median_ms / 1e9:.4f} TFLOPs per second"
+    if "ttfb" in metrics:
+        yield "Time to first batch:", f"{timing.build_ms + timing.first_step_ms:.4f} ms"
+    if "gpu_peak_mem" in metrics and memory and memory.device_peak_bytes is not None:
+        yield f"GPU {spec.device.partition(':')[2] or 0} Peak Memory:", f"{memory.device_peak_bytes / GB:.4f} GB"
+    if "cpu_peak_mem" in metrics and memory and memory.cpu_peak_bytes is not None:
+        yield "CPU Peak Memory:", f"{memory.cpu_peak_bytes / GB:.4f} GB"
+    if result.compilation:
+        yield "PT2 Compilation time:", f"{result.compilation.seconds:.3f} seconds"
+        yield "PT2 Graph Breaks:", str(result.compilation.graph_breaks)
+    if result.accuracy:
+        yield "Accuracy:", "pass"
 
 
 def _own_lines(result: Result, timing: Timing) -> list[str]:
@@ -50,10 +79,13 @@ def _own_lines(result: Result, timing: Timing) -> list[str]:
         )
     facts = {
         "95% interval": interval,
-        "Throughput": f"{timing.samples_per_s:,.2f} samples/s",
+        "Throughput": throughput(timing),
+        **dict(mode_facts(result)),
         "Weights": _source(result.weights, result.weights_source),
         "Data": _source(result.data, result.data_source),
     }
+    if timing.throughput not in (None, timing.samples_per_s):
+        facts["Throughput"] += f" ({timing.samples_per_s:,.2f} samples/s)"
     if machine := result.machine:
         software = f"torch {(machine.packages or {}).get('torch')}, {machine.threads} threads"
         facts["Machine"] = f"{machine.hostname}, {machine.device_name or machine.cpu}, {software}"

@@ -1,11 +1,11 @@
 """Plans and sweeps as text."""
 
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 
-from benchsuite.report.run import failure_line
+from benchsuite.report.run import failure_line, throughput
 from benchsuite.report.tables import table
-from benchsuite.results.result import Result
+from benchsuite.results.result import Result, Timing
 from benchsuite.results.spec import RunSpec
 from benchsuite.results.units import MISSING, number, printable, scaled
 from benchsuite.sweep.plan import Plan
@@ -13,8 +13,14 @@ from benchsuite.sweep.plan import Plan
 _RUN_HEADERS = ("Model", "Test", "Device", "Batch", "Precision")
 
 
-def _run_cells(spec: RunSpec) -> list[object]:
-    return [spec.model, spec.test, spec.device, spec.batch_size, spec.precision]
+def _batch(spec: RunSpec, result: Result | None) -> str:
+    if result and result.batch_search:
+        return f"{result.spec.batch_size} (auto)"
+    return "auto" if spec.auto_batch else str(spec.batch_size)
+
+
+def _run_cells(spec: RunSpec, result: Result | None = None) -> list[object]:
+    return [spec.model, spec.test, spec.device, _batch(spec, result), spec.precision]
 
 
 def plan_text(plan: Plan, most_rows: int | None = None) -> str:
@@ -28,17 +34,49 @@ def plan_text(plan: Plan, most_rows: int | None = None) -> str:
 def result_line(result: Result) -> str:
     if result.timing is None:
         return failure_line(result)
-    return printable(f"{result.spec.label}: ok: {result.timing.median_ms:,.3f} ms")
+    found = f" at a batch of {result.spec.batch_size:,}" if result.batch_search else ""
+    return printable(f"{result.spec.label}: ok: {result.timing.median_ms:,.3f} ms{found}")
+
+
+def _interval(timing: Timing) -> str:
+    return " – ".join(number(end, 3) for end in timing.ci95_ms) if timing.ci95_ms else MISSING
+
+
+def _peak(result: Result) -> str:
+    memory, on_cpu = result.memory, result.spec.device_type == "cpu"
+    return scaled(memory.cpu_peak_bytes if on_cpu else memory.device_peak_bytes, "B") if memory else MISSING
 
 
 def _figures(result: Result) -> list[str]:
-    timing, memory = result.timing, result.memory
-    if timing is None or memory is None:
+    if (timing := result.timing) is None:
         return [MISSING] * 5
-    interval = " – ".join(number(end, 3) for end in timing.ci95_ms) if timing.ci95_ms else MISSING
-    peak = memory.cpu_peak_bytes if result.spec.device_type == "cpu" else memory.device_peak_bytes
     used = f"{result.weights}, {result.data}"
-    return [number(timing.median_ms, 3), interval, number(timing.samples_per_s), scaled(peak, "B"), used]
+    return [number(timing.median_ms, 3), _interval(timing), throughput(timing), _peak(result), used]
+
+
+def _scaling_tables(results: Iterable[Result]) -> Iterator[str]:
+    """One for each benchmark that was measured at several batch sizes."""
+    groups: dict[str, list[tuple[Result, Timing]]] = defaultdict(list)
+    for result in sorted(results, key=lambda result: result.spec.batch_size):
+        if result.timing:
+            spec = result.spec
+            groups[f"{spec.model} {spec.test} {spec.device} {spec.precision}"].append((result, result.timing))
+    for name, runs in sorted(groups.items()):
+        if len(runs) > 1:
+            rows = [
+                [
+                    _batch(result.spec, result),
+                    number(timing.median_ms, 3),
+                    _interval(timing),
+                    number(timing.median_ms / result.spec.batch_size, 3),
+                    throughput(timing),
+                    f"{timing.samples_per_s / runs[0][1].samples_per_s:.2f}×",
+                    _peak(result),
+                ]
+                for result, timing in runs
+            ]
+            headers = ["Batch", "Median ms", "95% interval", "ms/sample", "Throughput", "Gain", "Peak"]
+            yield f"{printable(f'Scaling of {name}')}\n{table(headers, rows)}\n"
 
 
 def sweep_text(plan: Plan, results: Mapping[int, Result], states: Mapping[int, str]) -> str:
@@ -49,9 +87,9 @@ def sweep_text(plan: Plan, results: Mapping[int, Result], states: Mapping[int, s
         result = results.get(index)
         state = result.status if result else states.get(index, "no result")
         counts[state] += 1
-        rows.append([*_run_cells(entry.spec), state, *(_figures(result) if result else [MISSING] * 5)])
-    headers = [*_RUN_HEADERS, "Status", "Median ms", "95% interval", "Samples/s", "Peak", "Weights, data"]
-    lines = [table(headers, rows), ""]
+        rows.append([*_run_cells(entry.spec, result), state, *(_figures(result) if result else [MISSING] * 5)])
+    headers = [*_RUN_HEADERS, "Status", "Median ms", "95% interval", "Throughput", "Peak", "Weights, data"]
+    lines = [table(headers, rows), "", *_scaling_tables(results.values())]
     lines += (failure_line(result) for result in results.values() if result.status != "ok")
     if warned := sum(bool(result.warnings) for result in results.values()):
         lines.append(f"{warned} run(s) have warnings, which `benchsuite show FILE` prints.")

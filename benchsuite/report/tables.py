@@ -6,7 +6,7 @@ from tabulate import tabulate
 
 from benchsuite.results.units import printable
 
-_RIGHT = {"Batch", "Median ms", "Samples/s", "Peak", "Parameters", "Size", "Old ms", "New ms"}
+_RIGHT = {"Batch", "Median ms", "ms/sample", "Throughput", "Gain", "Peak", "Parameters", "Size", "Old ms", "New ms"}
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

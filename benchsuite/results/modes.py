@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from typing import Literal
 
+CacheUse = Literal["cold", "partly cached", "cached"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Compilation:
     """The first process's. `cached_s` is what the later ones took, if they found all their graphs in the cache."""
 
     seconds: float
-    cache: Literal["cold", "partly cached", "cached"] | None
+    cache: CacheUse | None
     cached_s: float | None
     graphs: int
     graph_breaks: int
@@ -36,6 +38,18 @@ class Accuracy:
     failed: int
     worst: list[Deviation]
 
+    @property
+    def summary(self) -> str:
+        if not self.worst:
+            return f"none of {self.unjudged} floating-point tensor(s) is steady enough under rounding to be judged"
+        worst = self.worst[0]
+        error = "is not finite or has another shape" if worst.error is None else f"is off by {worst.error:.2g}"
+        return (
+            f"{self.judged - self.failed} of {self.judged} tensor(s) agree with eager {self.reference}"
+            + (f", and {self.unjudged} more cannot be judged" if self.unjudged else "")
+            + f"; the worst, {worst.tensor}, {error} (tolerance {worst.tolerance:.2g})"
+        )
+
 
 @dataclass(frozen=True, kw_only=True)
 class BatchSearch:
@@ -43,7 +57,7 @@ class BatchSearch:
 
     fitted: list[int]
     too_large: list[int]
-    limit: Literal["memory", "time", "cap"]
+    limit: Literal["memory", "time", "error", "cap"]
     memory_bytes: int | None
 
 

@@ -47,5 +47,12 @@ class RunSpec:
         return self.device.partition(":")[0]
 
     @property
+    def compiling(self) -> dict[str, str | bool]:
+        """The compiler's settings that are not the default ones."""
+        names = ("compile_mode", "backend", "dynamic_shapes")
+        return {name: getattr(self, name) for name in names if getattr(self, name) != getattr(RunSpec, name)}
+
+    @property
     def label(self) -> str:
-        return f"{self.model} {self.test} {self.device} bs={self.batch_size} {self.precision}"
+        size = "auto" if self.auto_batch else self.batch_size
+        return f"{self.model} {self.test} {self.device} bs={size} {self.precision}"

@@ -13,17 +13,21 @@ import msgspec
 
 from benchsuite.machine import host, nvidia
 from benchsuite.machine.disturbance import Watch
+from benchsuite.results.modes import Accuracy, Stress
 from benchsuite.results.profile import ProfileRecord
-from benchsuite.results.result import Machine, Result
+from benchsuite.results.result import LayerSamples, Machine, Result
 from benchsuite.results.spec import RunSpec
 from benchsuite.results.store import new_result
-from benchsuite.runner import heap, summary
+from benchsuite.runner import batch_search, heap, stress, summary
 from benchsuite.runner.channel import Message
-from benchsuite.runner.pool import Pool, RunError, Worker
+from benchsuite.runner.loop import LEAST_STEPS, LEAST_WARMUP_STEPS
+from benchsuite.runner.pool import Pool, RunError, Server, Worker
 
 LEAST_PROFILE_STEPS, MOST_PROFILE_STEPS = 2, 50
 # Of its budget, what each process spends on its layers' times.
 SAMPLING_SHARE = 0.25
+# Of the free memory, what the search for a batch size may use. The rest is for the profile, and for the machine.
+HOST_SHARE = 0.9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +71,7 @@ class _Run:
         self._spec, self._setting, self._progress = spec, setting, progress
         self._watch = Watch()
         self._profiling = spec.profile != "none"
-        self._layers: list[Message] = []
+        self._samples: dict[str, list[Message]] = {"layers": [], "operators": []}
 
     def _now(self, activity: str) -> None:
         self.activity = activity
@@ -87,15 +91,18 @@ class _Run:
         self._now("importing")
         server = pool.server(spec.env)
         self._learn(**server.preload(None if setting.model_file else spec.model, setting.log, self._describe_host))
-        deadline = time.monotonic() + spec.timeout_s
+        deadline = time.monotonic() + spec.timeout_s + (spec.stress_s or 0)
         if setting.ends_by < deadline:
             deadline, self.limit = setting.ends_by, "the Slurm job's time limit (--time)"
+        if spec.auto_batch:
+            self._find_batch_size(server, deadline)
         processes = []
         for number in range(1, spec.processes + 1):
             with server.worker(setting.log, deadline) as worker:
                 processes.append(self._time(worker, f"process {number} of {spec.processes}"))
                 if number == spec.processes:
                     self._summarise(processes)
+                    self._stress(worker)
                 else:  # Layers that hang must leave the later processes their time.
                     worker.deadline -= (deadline - time.monotonic()) * (1 - 0.5 / spec.processes)
                 if self._profiling and number == spec.processes:
@@ -103,13 +110,48 @@ class _Run:
                         self._profile(worker, median(processes[-1]["measured_ms"]))
                 if self._profiling:
                     with self._optional(f"Profiling ended in process {number}"):
-                        self._sample_layers(worker, median(processes[0]["measured_ms"]))
+                        self._sample(worker, median(processes[0]["measured_ms"]))
+        if spec.accuracy:  # Last, or it would fill the compiler's cache before the compiling is timed.
+            with server.worker(setting.log, deadline) as worker:
+                self._check_accuracy(worker)
+
+    def _open(self, worker: Worker, spec: RunSpec) -> None:
+        self._learn(**worker.ask("open", spec=asdict(spec), device=self._setting.device or spec.device))
+
+    def _with_model(self, worker: Worker, action: str) -> Message:
+        return worker.ask(action, file=self._setting.model_file, copy=self._setting.model_copy)
+
+    def _find_batch_size(self, server: Server, deadline: float) -> None:
+        spec, ceilings = self._spec, []
+        host_bytes = int(HOST_SHARE * host.free_memory_bytes())
+
+        def trial(size: int) -> float:
+            self._now(f"trying a batch of {size:,}")
+            with server.worker(self._setting.log, deadline) as worker:
+                self._open(worker, replace(spec, batch_size=size))
+                ceilings.append(worker.ask("limit_memory", host_bytes=host_bytes)["memory_bytes"])
+                self._with_model(worker, "build")
+                # The second step is the first with the optimizer's state.
+                return float(worker.ask("step", steps=2)["measured_ms"][-1])
+
+        def longest_step_ms() -> float:
+            """The run itself is to take at most half of the time that is left."""
+            each = (spec.warmup or LEAST_WARMUP_STEPS) + (spec.steps or LEAST_STEPS) + LEAST_PROFILE_STEPS
+            steps = spec.processes * each + 2 * LEAST_PROFILE_STEPS + 4
+            return 1000 * (deadline - (spec.stress_s or 0) - time.monotonic()) / 2 / steps
+
+        found, error = batch_search.search(trial, spec.batch_size, longest_step_ms)
+        self._spec = replace(spec, batch_size=found.fitted[-1])
+        self.result = replace(self.result, spec=self._spec, batch_search=replace(found, memory_bytes=ceilings[0]))
+        if found.limit == "time":
+            self.warnings.append(f"A larger batch may fit, but would not be done within {self.limit}.")
+        elif found.limit == "error":
+            self.warnings.append(f"A batch of {found.too_large[0]:,} failed, perhaps not for lack of memory: {error}")
 
     def _time(self, worker: Worker, process: str) -> Message:
-        spec, setting = self._spec, self._setting
         self._now(f"building in {process}")
-        self._learn(**worker.ask("open", spec=asdict(spec), device=setting.device or spec.device))
-        built = worker.ask("build", file=setting.model_file, copy=setting.model_copy)
+        self._open(worker, self._spec)
+        built = self._with_model(worker, "build")
         machine = self._learn(**built["machine"])
         self.result = replace(self.result, **built["used"])
         self.warnings += built["warnings"]
@@ -117,13 +159,32 @@ class _Run:
         self._watch.start()
         timed = worker.ask("time")
         self._watch.stop(timed["cpu_s"])
-        if spec.device_type == "cuda" and machine.device_uuid:
+        if self._spec.device_type == "cuda" and machine.device_uuid:
             self.warnings += nvidia.gpu_warnings(machine.device_uuid)
         return timed | {"build_ms": built["build_ms"]}
 
+    def _stress(self, worker: Worker) -> None:
+        if self._spec.stress_s:
+            self._now("under stress")
+            record = msgspec.convert(worker.ask("stress", seconds=self._spec.stress_s)["stress"], Stress)
+            self.result = replace(self.result, stress=record)
+            self.warnings += stress.warnings(record)
+
+    def _check_accuracy(self, worker: Worker) -> None:
+        self._now("checking accuracy")
+        self._open(worker, self._spec)
+        accuracy = msgspec.convert(self._with_model(worker, "check_accuracy")["accuracy"], Accuracy)
+        self.result = replace(self.result, accuracy=accuracy)
+        if not accuracy.passed:
+            raise RunError("failed", f"fail_accuracy: {accuracy.summary}")
+        if accuracy.unjudged > accuracy.judged:
+            self.warnings.append("The accuracy check says little: rounding alone may move most tensors by over half.")
+
     def _summarise(self, processes: list[Message]) -> None:
         timing = summary.timing(processes, self._spec.batch_size)
-        self.result = replace(self.result, timing=timing, memory=summary.memory(processes))
+        self.result = replace(
+            self.result, timing=timing, memory=summary.memory(processes), compilation=summary.compilation(processes)
+        )
         self.warnings += summary.warnings(processes) + self._watch.warnings()
         machine = self._learn()
         if machine.threads and machine.threads > (cores := host.usable_cores()):
@@ -149,15 +210,22 @@ class _Run:
         affordable = int(1000 * share_of_budget * spec.budget_s / step_ms)
         return min(max(affordable, LEAST_PROFILE_STEPS), MOST_PROFILE_STEPS, spec.steps or MOST_PROFILE_STEPS)
 
-    def _sample_layers(self, worker: Worker, step_ms: float) -> None:
+    def _sample(self, worker: Worker, step_ms: float) -> None:
         """Last of all, since the heap cannot be let go again."""
+        spec = self._spec
         self._now("sampling layers")
-        if not heap.is_chosen(self._spec.env):
+        if not heap.is_chosen(spec.env):
             worker.ask("hold_heap")
         steps = self._profiled_steps(step_ms, SAMPLING_SHARE)
-        worker.ask("sample_layers", steps=steps)
-        self._layers.append(worker.ask("layers")["layers"])
-        self.result = replace(self.result, layer_samples=summary.layer_samples(self._layers, steps))
+
+        def sampled(of: str) -> LayerSamples | None:
+            worker.ask("sample", of=of, steps=steps)
+            self._samples[of].append(worker.ask("typical", of=of)["times"])
+            return summary.layer_samples(self._samples[of], steps)
+
+        self.result = replace(self.result, layer_samples=sampled("layers"))
+        if spec.compile or spec.profile == "operators":
+            self.result = replace(self.result, operator_samples=sampled("operators"))
 
     def _profile(self, worker: Worker, step_ms: float) -> None:
         self._now("profiling")
@@ -169,7 +237,9 @@ class _Run:
 
     def fail(self, error: RunError) -> None:
         log = "" if error.status == "unsupported" else f" (log: {self._setting.log})"
-        self.result = replace(self.result, status=error.status, error=f"{error}{log}")
+        # The speed of a run that then gave a wrong answer, or broke under stress, is no figure to keep.
+        unmeasured: Message = dict.fromkeys(["timing", "memory", "profile", "layer_samples", "operator_samples"])
+        self.result = replace(self.result, status=error.status, error=f"{error}{log}", **unmeasured)
         if log:
             with suppress(OSError), self._setting.log.open("a") as output:
                 output.write(f"{error.status}: {error}\n")

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import resource
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,6 +19,17 @@ def peak_bytes() -> int | None:
     return _status_bytes("VmHWM")
 
 
+def size_bytes() -> int | None:
+    return _status_bytes("VmRSS")
+
+
+def limit_growth(more_bytes: int) -> None:
+    """Beyond this an allocation fails, instead of the kernel killing a process or the machine swapping."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    limit = (_status_bytes("VmData") or 0) + more_bytes
+    resource.setrlimit(resource.RLIMIT_DATA, (limit if soft == resource.RLIM_INFINITY else min(limit, soft), hard))
+
+
 def settle() -> int | None:
     """Give back what is no longer used, such as a checkpoint's copy, start a new peak, and return the size."""
     gc.collect()
@@ -25,4 +37,4 @@ def settle() -> int | None:
         ctypes.CDLL(None).malloc_trim(0)
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
-    return _status_bytes("VmRSS")
+    return size_bytes()

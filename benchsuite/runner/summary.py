@@ -1,10 +1,12 @@
 """From the processes' raw samples to a run's figures."""
 
+from collections import Counter
 from collections.abc import Sequence
 from math import exp, log, sqrt
 from operator import sub
 from statistics import fmean, median, stdev
 
+from benchsuite.results.modes import CacheUse, Compilation
 from benchsuite.results.result import LayerSamples, Memory, Timing
 from benchsuite.runner.channel import Message
 from benchsuite.runner.loop import drift
@@ -30,6 +32,7 @@ def interval(medians_ms: Sequence[float]) -> tuple[float, float] | None:
 def timing(processes: Sequence[Message], batch_size: int) -> Timing:
     medians_ms = [median(process["measured_ms"]) for process in processes]
     device_medians_ms = [median(process["device_ms"]) for process in processes if process["device_ms"]]
+    first_steps_ms = [(process["warmup_ms"] or process["measured_ms"])[0] for process in processes]
     samples_per_s = 1000 * batch_size / median(medians_ms)
     return Timing(
         median_ms=median(medians_ms),
@@ -37,7 +40,8 @@ def timing(processes: Sequence[Message], batch_size: int) -> Timing:
         samples_ms=[process["measured_ms"] for process in processes],
         device_median_ms=median(device_medians_ms) if device_medians_ms else None,
         samples_per_s=samples_per_s,
-        first_step_ms=median((process["warmup_ms"] or process["measured_ms"])[0] for process in processes),
+        # The first process compiles, and the others find its work in the cache.
+        first_step_ms=first_steps_ms[0] if processes[0]["compiler"] else median(first_steps_ms),
         build_ms=median(process["build_ms"] for process in processes),
         warmup_steps=[len(process["warmup_ms"]) for process in processes],
         system_ms=fmean(process["system_ms"] for process in processes),
@@ -68,6 +72,30 @@ def memory(processes: Sequence[Message]) -> Memory:
     )
 
 
+def compilation(processes: Sequence[Message]) -> Compilation | None:
+    first, *later = (process["compiler"] for process in processes)
+    if first is None:
+        return None
+    reasons: Counter[str] = Counter()
+    for reason, count in first["breaks"].items():
+        reasons[reason.strip().partition("\n")[0][:200]] += count
+    cached_s = [counts["seconds"] for counts in later if _cache_use(counts) == "cached"]
+    return Compilation(
+        seconds=first["seconds"],
+        cache=_cache_use(first),
+        cached_s=median(cached_s) if cached_s else None,
+        graphs=first["graphs"],
+        graph_breaks=reasons.total(),
+        break_reasons=dict(reasons.most_common()),
+    )
+
+
+def _cache_use(counts: Message) -> CacheUse | None:
+    if counts["hits"]:
+        return "partly cached" if counts["misses"] else "cached"
+    return "cold" if counts["misses"] else None
+
+
 def layer_samples(processes: Sequence[Message], steps: int) -> LayerSamples | None:
     """From each process's map of a path to its kind and time. A layer that did not run in one took no time there."""
     if not processes or not all(processes):
@@ -88,4 +116,11 @@ def warnings(processes: Sequence[Message]) -> list[str]:
         found.append(f"The processes' medians lie {spread:.0%} apart. Quieten the machine, or raise --processes.")
     if not all(process["finite"] for process in processes):
         found.append("The loss is not finite, so the step may not do its usual work.")
+    if any(process["skipped_steps"] for process in processes):
+        found.append("Some measured steps overflowed, and loss scaling left their optimizer out.")
+    if processes[0]["compiler"]:
+        if not processes[0]["compiler"]["graphs"]:
+            found.append("torch.compile compiled nothing, so these are eager figures.")
+        if any(process["compiler"]["graphs"] > process["compiler_when_warm"]["graphs"] for process in processes):
+            found.append("Some measured steps were compiling. Raise --warmup, or add --dynamic-shapes.")
     return found

@@ -110,8 +110,8 @@ class _Player:
         times_ms: list[float] = self.ask("step", steps=self._steps)["measured_ms"]
         return median(times_ms[1:] or times_ms)
 
-    def profiled_turn(self) -> None:
-        self.ask("sample_layers", steps=self._steps)
+    def profiled_turn(self, of: str) -> None:
+        self.ask("sample", of=of, steps=self._steps)
 
 
 def _balanced(players: Sequence[_Player], rounds: int) -> Iterator[_Player]:
@@ -128,6 +128,7 @@ class Match:
         self.waited_s = 0.0
         self._entrants = list(zip(sides, servers, strict=True))
         self._profiling = all(side.spec.profile != "none" for side in sides)
+        self._parts = "operators" if any(side.spec.compile for side in sides) else "layers"
         self._pairs = 0
 
     @contextmanager
@@ -167,10 +168,10 @@ class Match:
             return None
         try:
             for player in _balanced(players, rounds):
-                player.profiled_turn()
-            return summary.layer_samples([player.ask("layers")["layers"] for player in players], rounds)
+                player.profiled_turn(self._parts)
+            return summary.layer_samples([player.ask("typical", of=self._parts)["times"] for player in players], rounds)
         except SideFailed as error:
-            self.warnings.append(f"The layers could not be timed. {error}")
+            self.warnings.append(f"The {self._parts} could not be timed. {error}")
             self._profiling = False
             return None
 

@@ -7,6 +7,7 @@ import os
 import signal
 import traceback
 from contextlib import suppress
+from dataclasses import asdict
 from functools import cached_property
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -18,19 +19,26 @@ import torch
 
 from benchsuite.errors import one_line
 from benchsuite.profiler.api import profile
+from benchsuite.profiler.operator_sampling import OperatorSampler
 from benchsuite.profiler.sampling import LayerSampler
+from benchsuite.profiler.torch_private import compiler_counts
 from benchsuite.results.result import Status
 from benchsuite.results.spec import RunSpec
-from benchsuite.runner import heap, loop, resident
+from benchsuite.runner import heap, loop, resident, stress
 from benchsuite.runner.channel import Message, receive, send
-from benchsuite.runner.stopwatch import Stopwatch
-from benchsuite.zoo.model import check_device
+from benchsuite.runner.stopwatch import EVENT_DEVICES, Stopwatch
+from benchsuite.zoo import accuracy
+from benchsuite.zoo.model import Model, check_device
 from benchsuite.zoo.options import Options
 from benchsuite.zoo.precision import read_switches, set_switches
-from benchsuite.zoo.registry import load_model_by_name
+from benchsuite.zoo.registry import load_model_by_name, user_file
 from benchsuite.zoo.user import load_user_model
 
 OUT_OF_MEMORY_PHRASES = ("can't allocate memory", "out of memory", "std::bad_alloc", "not enough memory")
+# Of a GPU's free memory, what the search for a batch size may use. The rest is for libraries and fragments.
+DEVICE_SHARE = 0.95
+# The scale starts at 2**16, and halves with each step that overflows.
+MOST_SCALING_STEPS = 32
 
 
 def work(connection: Connection) -> None:
@@ -57,7 +65,7 @@ def work(connection: Connection) -> None:
 
 
 def _status_of(error: BaseException, action: str) -> Status:
-    if isinstance(error, NotImplementedError) and action in ("open", "build"):
+    if isinstance(error, NotImplementedError) and action in ("open", "build", "check_accuracy"):
         return "unsupported"
     if (
         isinstance(error, MemoryError | torch.OutOfMemoryError)
@@ -104,27 +112,43 @@ class Workbench:
         set_switches(run.precision)
         return _identity(where)
 
-    def build(self, file: str | None, copy: str | None) -> Message:
-        """`file` is a user's model, and `copy` its snapshot."""
-        run = self.spec
-        torch.manual_seed(run.seed)
-        if file:
-            model_class = load_user_model(Path(file), run.model.rpartition(":")[2], Path(copy) if copy else None)
-        else:
-            model_class = load_model_by_name(run.model)
+    def _model_class(self, file: str | None, copy: str | None) -> type[Model]:
+        """`file` is a user's own, with a function or a private zoo's model, and `copy` is its snapshot."""
+        name = self.spec.model
+        torch.manual_seed(self.spec.seed)
+        if file and user_file(name):
+            return load_user_model(Path(file), name.rpartition(":")[2], Path(copy) if copy else None)
+        source = copy if copy and Path(copy).is_file() else file  # A large folder is not copied.
+        return load_model_by_name(name, Path(source).parents[1] if source else None)
 
+    @property
+    def _options(self) -> Options:
+        return Options(**{name: getattr(self.spec, name) for name in Options.__dataclass_fields__})
+
+    def limit_memory(self, host_bytes: int) -> Message:
+        """Returns the limit on the run's device."""
+        if self.device.type == "cpu":
+            resident.limit_growth(host_bytes)
+            return {"memory_bytes": host_bytes}
+        if self.device.type != "cuda":
+            return {"memory_bytes": None}
+        free_bytes, total_bytes = torch.cuda.mem_get_info()
+        torch.cuda.set_per_process_memory_fraction(DEVICE_SHARE * free_bytes / total_bytes)
+        return {"memory_bytes": int(DEVICE_SHARE * free_bytes)}
+
+    def build(self, file: str | None, copy: str | None) -> Message:
+        run, model_class = self.spec, self._model_class(file, copy)
         size_bytes = resident.settle()
         # A user's file may build its module as it is imported, and that is no import.
         self.baseline_bytes = size_bytes and size_bytes - _tensor_bytes()
         started = perf_counter()
-        options = Options(**{name: getattr(run, name) for name in Options.__dataclass_fields__})
-        self.model = model = model_class(run.test, str(self.device), run.batch_size, options)
+        self.model = model = model_class(run.test, str(self.device), run.batch_size, self._options)
         build_ms = 1000 * (perf_counter() - started)
         resident.settle()
 
         used: Message = {}
         for name, source in (("weights", model.weights), ("data", model.data)):
-            from_function = file and source.path is None
+            from_function = user_file(run.model) and source.path is None
             used[name] = "custom" if from_function else source.kind
             used[f"{name}_source"] = run.model if from_function else source.name
         threads = {"threads": torch.get_num_threads(), "interop_threads": torch.get_num_interop_threads()}
@@ -141,6 +165,8 @@ class Workbench:
 
         system_s = 0.0
         first_token_ms: list[float] = []
+        scaling_ms: list[float] = []
+        warm_state: Message = {}
 
         def timed_step() -> float:
             step_ms = stopwatch()
@@ -150,6 +176,8 @@ class Workbench:
 
         def warm() -> None:
             nonlocal system_s
+            scaling_ms.extend(self._settle_loss_scale())
+            warm_state.update(loss_scale=model.loss_scale, compiler=self._compiler_counts())
             system_s = getrusage(RUSAGE_SELF).ru_stime
             stopwatch.device_ms.clear()
             first_token_ms.clear()
@@ -160,7 +188,11 @@ class Workbench:
         samples = loop.run(timed_step, self.spec, warm)
         peak, baseline = resident.peak_bytes(), self.baseline_bytes
         return {
-            **samples._asdict(),
+            "warmup_ms": samples.warmup_ms + scaling_ms,
+            "measured_ms": samples.measured_ms,
+            "compiler": self._compiler_counts(),
+            "compiler_when_warm": warm_state["compiler"],
+            "skipped_steps": (model.loss_scale or 0) < (warm_state["loss_scale"] or 0),
             "device_ms": stopwatch.device_ms,
             "first_token_ms": first_token_ms,
             "unit": model.unit,
@@ -173,13 +205,29 @@ class Workbench:
             "finite": model.last_loss is None or bool(model.last_loss.isfinite()),
         }
 
+    def _compiler_counts(self) -> Message | None:
+        return compiler_counts() if self.spec.compile else None
+
+    def _settle_loss_scale(self) -> list[float]:
+        """Steps until one does not overflow, since those that do leave the optimizer out. Returns their times."""
+        times_ms: list[float] = []
+        while (before := self.model.loss_scale) and len(times_ms) < MOST_SCALING_STEPS:
+            times_ms.append(self._stopwatch())
+            if (self.model.loss_scale or 0) >= before:
+                break
+        return times_ms
+
     @cached_property
     def _stopwatch(self) -> Stopwatch:
         return Stopwatch(self.model.invoke, self.model.device)
 
     @cached_property
-    def _sampler(self) -> LayerSampler:
-        return LayerSampler(self.model.module, self.model.invoke, self.model.device)
+    def _samplers(self) -> dict[str, LayerSampler | OperatorSampler]:
+        model = self.model
+        return {
+            "layers": LayerSampler(model.module, model.invoke, model.device),
+            "operators": OperatorSampler(model.invoke, model.device),
+        }
 
     def hold_heap(self) -> Message:
         heap.hold()
@@ -194,17 +242,33 @@ class Workbench:
         return {}
 
     def warm_up(self) -> Message:
-        return {"warmup_ms": loop.warm_up(self._stopwatch, self.spec)}
+        return {"warmup_ms": loop.warm_up(self._stopwatch, self.spec) + self._settle_loss_scale()}
 
     def step(self, steps: int) -> Message:
         return {"measured_ms": [self._stopwatch() for _ in range(steps)]}
 
-    def sample_layers(self, steps: int) -> Message:
-        self._sampler.sample(steps)
+    def sample(self, of: str, steps: int) -> Message:
+        self._samplers[of].sample(steps)
         return {}
 
-    def layers(self) -> Message:
-        return {"layers": self._sampler.typical()}
+    def typical(self, of: str) -> Message:
+        return {"times": self._samplers[of].typical()}
+
+    def stress(self, seconds: float) -> Message:
+        def timed_step() -> float:
+            self._stopwatch.device_ms.clear()
+            return self._stopwatch()
+
+        def device_bytes() -> int | None:
+            return torch.accelerator.memory_allocated(self.device) if self.device.type in EVENT_DEVICES else None
+
+        return {"stress": asdict(stress.run(timed_step, seconds, device_bytes))}
+
+    def check_accuracy(self, file: str | None, copy: str | None) -> Message:
+        run, model_class = self.spec, self._model_class(file, copy)
+        return {
+            "accuracy": asdict(accuracy.check(model_class, run.test, str(self.device), run.batch_size, self._options))
+        }
 
     def profile(self, steps: int, trace_file: str | None) -> Message:
         model = self.model

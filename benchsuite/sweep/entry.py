@@ -50,8 +50,8 @@ def run_entry(
     if plan.torch and (found := installed_torch()) != plan.torch:
         cause = f"the sweep was planned with torch {plan.torch}, but this run found {found or 'none'}"
         return replace(new_result(spec, "failed", cause), machine=host.describe(spec.env, commit))
-    if cause := _shortfall(entry):
-        return new_result(spec, "unsupported", cause)
+    if shortfall := _shortfall(entry):
+        return new_result(spec, "unsupported", shortfall)
     copy = folder.model_copy_path(entry.model_file) if entry.model_file and plan.slurm else None
     setting = Setting(
         log=folder.log_path(index),

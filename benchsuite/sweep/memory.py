@@ -9,6 +9,8 @@ GIB = 2**30
 LEAST_REQUEST_GB = 4
 # A job asks for this much more than its need.
 MARGIN = 1.25
+# Its reference may be in fp64.
+ACCURACY_FACTOR = 2
 
 
 def growth(spec: RunSpec, about: Metadata) -> int:
@@ -19,7 +21,8 @@ def growth(spec: RunSpec, about: Metadata) -> int:
 
 def request_gb(spec: RunSpec, about: Metadata) -> int:
     """What a Slurm job asks for."""
-    return _power_of_two(max(LEAST_REQUEST_GB, MARGIN * about.memory_need_gb(spec.test))) * growth(spec, about)
+    need = MARGIN * about.memory_need_gb(spec.test) * (ACCURACY_FACTOR if spec.accuracy else 1)
+    return _power_of_two(max(LEAST_REQUEST_GB, need)) * growth(spec, about)
 
 
 def _power_of_two(least: float) -> int:
@@ -33,7 +36,7 @@ def need_gb(spec: RunSpec, about: Metadata) -> float | None:
         copies = 2 if spec.test == "train" else 1  # The weights, and their gradients.
         return about.parameters and about.parameters * (2 if half else 4) * copies / GIB
     default = about.default_batch_size(spec.test, spec.device)
-    if about.memory_gb is None or default is None or spec.batch_size < default:
+    if about.memory_gb is None or default is None or spec.batch_size < default or spec.auto_batch:
         return None
     return about.memory_need_gb(spec.test) / (2 if half else 1)
 

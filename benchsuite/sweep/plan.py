@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from importlib import metadata
 from itertools import product
 from math import ceil, prod
+from pathlib import Path
 from typing import Literal
 
 from benchsuite.errors import UsageError
@@ -14,6 +15,8 @@ from benchsuite.results.spec import Precision, RunSpec, Test
 from benchsuite.results.store import new_id, now
 from benchsuite.sweep import memory
 from benchsuite.zoo import assets, registry
+from benchsuite.zoo.hooks import Needs
+from benchsuite.zoo.named import pins
 from benchsuite.zoo.sources import choose_data, choose_weights
 
 MAX_ENTRIES = 100_000
@@ -53,6 +56,11 @@ class Entry:
     # `memory_gb` is what a job asks for. With less than this on its device, it is not tried.
     need_gb: float | None = None
 
+    @property
+    def import_root(self) -> Path | None:
+        """The folder that a user's model imports from: its file's own, or its private zoo."""
+        return Path(self.model_file).parents[not registry.user_file(self.spec.model)] if self.model_file else None
+
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
@@ -76,8 +84,9 @@ class Axes:
     models: Sequence[str]
     tests: Sequence[Test] = ()
     devices: Sequence[str] = ("cpu",)
-    batch_sizes: Sequence[int] = ()
+    batch_sizes: Sequence[int | Literal["auto"]] = ()
     precisions: Sequence[Precision] = ("fp32",)
+    models_dir: Path | None = None
 
 
 def installed_torch() -> str | None:
@@ -104,30 +113,50 @@ def make_plan(axes: Axes, template: RunSpec, slurm: SlurmOptions | None = None) 
     )
 
 
+def _lacking_source(model: str, needs: Needs, template: RunSpec) -> str | None:
+    if template.weights == "pretrained" and needs.weights is None:
+        return f"{model} has no pretrained weights."
+    if template.data not in ("auto", "synthetic") and needs.dataset is None:
+        return f"{model} makes its own inputs."
+    return None
+
+
 def _entries(model: str, axes: Axes, template: RunSpec) -> list[Entry]:
-    about, needs, file = registry.metadata_of(model), registry.needs_of(model), registry.user_file(model)
+    about, needs = registry.metadata_of(model, axes.models_dir), registry.needs_of(model, axes.models_dir)
+    file = registry.own_file(model, axes.models_dir)
     if file and not file.is_file():
         raise UsageError(f"There is no file {file}.")
-    # Among many models, one that is defined with random weights is no reason to refuse them all.
-    weightless = template.weights == "pretrained" and needs.weights is None and len(axes.models) > 1
-    # Resolved here, so that an install during the night cannot change what later entries use.
-    weights = template.weights if weightless else choose_weights(template.weights, model, needs).choice
-    resolved = replace(template, model=model, weights=weights, data=choose_data(template.data, model, needs).choice)
+    if model.startswith("hf:"):
+        pins.require_config(model)
+    resolved = replace(template, model=model)
+    # Among many models, one that is defined with random weights or made-up inputs is no reason to refuse them all.
+    lacking = _lacking_source(model, needs, template) if len(axes.models) > 1 else None
+    if not lacking:  # Resolved here, so that an install during the night cannot change what later entries use.
+        weights, data = choose_weights(template.weights, model, needs), choose_data(template.data, model, needs)
+        resolved = replace(resolved, weights=weights.choice, data=data.choice)
     entries = []
     for test, device, precision in product(axes.tests or about.tests, axes.devices, axes.precisions):
         default_size = about.default_batch_size(test, device)
-        lacks = "pretrained weights" if weightless else None if default_size else f"{test} test"
         for size in axes.batch_sizes or [default_size or 1]:
-            spec = replace(resolved, test=test, device=device, batch_size=size, precision=precision)
+            first_size = (default_size or 1) if size == "auto" else size
+            spec = replace(
+                resolved,
+                test=test,
+                device=device,
+                batch_size=first_size,
+                auto_batch=size == "auto",
+                precision=precision,
+            )
             entries.append(
                 Entry(
                     spec=spec,
                     cpus=spec.threads or about.cpus,
                     memory_gb=memory.request_gb(spec, about),
                     need_gb=memory.need_gb(spec, about),
-                    minutes=_minutes(spec, about.minutes * memory.growth(spec, about)),
+                    minutes=_minutes(spec, about.minutes * memory.growth(spec, about))
+                    + ceil((spec.stress_s or 0) / 60),
                     model_file=str(file) if file else None,
-                    unsupported=lacks and f"{model} has no {lacks}.",
+                    unsupported=lacking or (None if default_size else f"{model} has no {test} test."),
                 )
             )
     return entries
@@ -135,7 +164,7 @@ def _entries(model: str, axes: Axes, template: RunSpec) -> list[Entry]:
 
 def _minutes(spec: RunSpec, usual: int) -> int:
     """A time-out that the user chose says better than the metadata how long a run may take."""
-    if spec.timeout_s != RunSpec.timeout_s:
+    if spec.timeout_s != RunSpec.timeout_s or spec.auto_batch:
         return max(usual, ceil(spec.timeout_s / 60) + IMPORT_MINUTES)
-    repeated = usual * ceil(spec.processes / RunSpec.processes)
+    repeated = usual * (ceil(spec.processes / RunSpec.processes) + spec.accuracy)
     return repeated + int(2 * spec.processes * spec.budget_s / 60) + (COMPILE_MINUTES if spec.compile else 0)

@@ -23,7 +23,7 @@ def home() -> Path:
 
 @dataclass(frozen=True)
 class File:
-    """`checksum` is `algorithm:digits`, where the digits may be only the first of the digest."""
+    """`checksum` is `algorithm:digits`, where the digits may be only the first of the digest. `git` is a blob's id."""
 
     url: str
     checksum: str
@@ -46,6 +46,10 @@ class Asset:
     @property
     def is_dataset(self) -> bool:
         return self.medium is not None
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(file.name == "tokenizer.json" for file in self.files)
 
     @property
     def folder(self) -> Path:

@@ -1,5 +1,6 @@
 """Reads a state dict as people save one, and says plainly when it is for another model."""
 
+import json
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
@@ -18,6 +19,9 @@ def read_state_dict(path: Path) -> StateDict:
     """From safetensors or torch.save, bare or inside a training checkpoint. No pickled code is run."""
     if path.is_dir():
         path /= "model.safetensors"
+    if path.name.endswith(".safetensors.index.json"):
+        shards = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
+        return {key: tensor for shard in shards for key, tensor in read_state_dict(path.with_name(shard)).items()}
     load: Callable[[Path], Any] = partial(torch.load, map_location="cpu", weights_only=True)
     if path.suffix == ".safetensors":
         from safetensors.torch import load_file  # Late, since `ab --python` may run where only torch is installed.

@@ -62,8 +62,9 @@ def shown(source: str) -> str:
 
 def matches_checksum(path: Path, file: File) -> bool:
     algorithm, _, digits = file.checksum.partition(":")
+    algorithm, start = ("sha1", b"blob %d\0" % path.stat().st_size) if algorithm == "git" else (algorithm, b"")
     with path.open("rb") as content:
-        digest = hashlib.file_digest(content, lambda: hashlib.new(algorithm, usedforsecurity=False))
+        digest = hashlib.file_digest(content, lambda: hashlib.new(algorithm, start, usedforsecurity=False))
     return digest.hexdigest().startswith(digits)
 
 

@@ -41,13 +41,16 @@ class Metadata:
         return need if isinstance(need, int) else need.get(test, max(need.values()))
 
 
-def of_unknown_model(description: str, library: str) -> Metadata:
+def of_unknown_model(description: str, library: str, on_cpu: int = 1, on_accelerator: int = 1) -> Metadata:
     return Metadata(
         description=description,
         domain="custom",
         library=library,
         workload_version=None,
-        batch_size={kind: {"eval": 1, "train": 1} for kind in ("cpu", "accelerator")},
+        batch_size={
+            "cpu": dict.fromkeys(get_args(Test), on_cpu),
+            "accelerator": dict.fromkeys(get_args(Test), on_accelerator),
+        },
         minutes=30,
     )
 

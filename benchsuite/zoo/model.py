@@ -43,9 +43,13 @@ class Model(ABC):
     def __init_subclass__(cls) -> None:
         file = getattr(inspect.getmodule(cls), "__file__", None)
         if file and (folder := Path(file).parent).joinpath("metadata.toml").is_file():
-            cls.name, cls.metadata, cls.needs = folder.name, read_metadata(folder), read_hook(folder)
-            cls.DEFAULT_TRAIN_BSIZE = cls.metadata.default_batch_size("train", "accelerator")
-            cls.DEFAULT_EVAL_BSIZE = cls.metadata.default_batch_size("eval", "accelerator")
+            cls._declare(folder.name, read_metadata(folder), read_hook(folder))
+
+    @classmethod
+    def _declare(cls, name: str, metadata: Metadata, needs: Needs) -> None:
+        cls.name, cls.metadata, cls.needs = name, metadata, needs
+        cls.DEFAULT_TRAIN_BSIZE = metadata.default_batch_size("train", "accelerator")
+        cls.DEFAULT_EVAL_BSIZE = metadata.default_batch_size("eval", "accelerator")
 
     def __init__(self, test: Test, device: str, batch_size: int | None = None, options: Options | None = None) -> None:
         self.test, self.device = test, torch.device(device)
@@ -114,6 +118,11 @@ class Model(ABC):
     def first_token_ms(self) -> float | None:
         """How long the latest step took to its first token, if the model generates."""
         return None
+
+    @property
+    def loss_scale(self) -> float | None:
+        """What the loss is multiplied by, if it is scaled. A step that overflows lowers it, and skips the optimizer."""
+        return self._scaler.get_scale() if self.test == "train" and self._scaler.is_enabled() else None
 
     def comparable(self, output: Any) -> Any:
         """The part of an eval output that `--accuracy` checks: one that rounding moves only a little."""

@@ -22,6 +22,12 @@ def autocast_dtype(precision: Precision, device: torch.device) -> torch.dtype | 
     return CAST_DTYPES[precision.removeprefix("amp_")] if precision.startswith("amp_") else None
 
 
+def significant_bits(precision: Precision, device: torch.device) -> int:
+    """Of the narrowest numbers that it computes with."""
+    dtype = CAST_DTYPES.get(precision) or autocast_dtype(precision, device)
+    return 8 if dtype == torch.bfloat16 else 24 if precision == "fp32" else 11
+
+
 def set_switches(precision: Precision) -> None:
     """Set the process-wide switches that change the arithmetic. By default torch lets cuDNN use TF32 for fp32."""
     tf32 = precision == "tf32"

@@ -1,15 +1,19 @@
 """Finds models by name. Only `load_model_by_name` imports one."""
 
+import re
 import sys
 from functools import cache
+from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import TYPE_CHECKING
+from zlib import crc32
 
 from benchsuite.errors import UsageError, did_you_mean
 from benchsuite.zoo.assets import PACKAGE
 from benchsuite.zoo.hooks import Needs, read_hook
 from benchsuite.zoo.metadata import OF_USER_MODEL, Metadata, read_metadata
+from benchsuite.zoo.named import pins
 
 if TYPE_CHECKING:
     from benchsuite.zoo.model import Model
@@ -18,18 +22,43 @@ if TYPE_CHECKING:
 MODELS = PACKAGE / "models" if (PACKAGE / "models").is_dir() else PACKAGE.parent / "models"
 
 
+def _folders_in(zoo: Path) -> dict[str, Path]:
+    return {path.parent.name: path.parent for path in zoo.glob("*/metadata.toml")}
+
+
 @cache
-def names() -> list[str]:
-    return sorted((path.parent.name for path in MODELS.glob("*/metadata.toml")), key=str.lower)
+def _folders(models_dir: Path | None) -> dict[str, Path]:
+    """`models_dir`, here and below, is a private zoo that adds to ours."""
+    ours = _folders_in(MODELS)
+    if models_dir is None:
+        return ours
+    private = _folders_in(models_dir)
+    if not private:
+        hint = " Name the folder above this model's." if (models_dir / "metadata.toml").exists() else ""
+        raise UsageError(f"--models-dir: {models_dir} holds no folder with a metadata.toml.{hint}")
+    for name, folder in private.items():
+        if name in ours:
+            raise UsageError(f"--models-dir: the zoo already has a {name}. Rename {folder}, so that results differ.")
+        if not re.fullmatch(r"\w[\w.-]*", name):
+            raise UsageError(f"--models-dir: rename {folder}. A model's name holds letters, digits, _, - and . only.")
+        if not (folder / "__init__.py").is_file():
+            raise UsageError(f"--models-dir: {folder} lacks the __init__.py that defines its class Model.")
+    return ours | private
 
 
-def folder_of(name: str) -> Path:
-    if name not in names():
-        hint = did_you_mean(name, names()) or " `benchsuite run --list` shows the zoo."
+def names(models_dir: Path | None = None) -> list[str]:
+    return sorted(_folders(models_dir), key=str.lower)
+
+
+def folder_of(name: str, models_dir: Path | None = None) -> Path:
+    if name not in _folders(models_dir):
+        hint = did_you_mean(name, names(models_dir)) or " `benchsuite run --list` shows the zoo."
         if name.endswith(".py"):
             hint = f" For a module of your own, write {name}:FUNCTION."
+        elif ":" in name:
+            hint = " Other models are named timm:NAME, torchvision:NAME, hf:REPO or FILE.py:FUNCTION."
         raise UsageError(f"There is no model {name!r}.{hint}")
-    return MODELS / name
+    return _folders(models_dir)[name]
 
 
 def user_file(name: str) -> Path | None:
@@ -38,18 +67,29 @@ def user_file(name: str) -> Path | None:
     return Path(file).expanduser().absolute() if file.endswith(".py") else None
 
 
+def own_file(name: str, models_dir: Path | None) -> Path | None:
+    """The user's file that defines a model, in either way."""
+    private = name in _folders(models_dir) and name not in _folders(None)
+    return folder_of(name, models_dir) / "__init__.py" if private else user_file(name)
+
+
 @cache
-def metadata_of(name: str) -> Metadata:
-    return OF_USER_MODEL if user_file(name) else read_metadata(folder_of(name))
+def metadata_of(name: str, models_dir: Path | None = None) -> Metadata:
+    if user_file(name):
+        return OF_USER_MODEL
+    return pins.metadata_of(name) if pins.is_library_name(name) else read_metadata(folder_of(name, models_dir))
 
 
-def needs_of(name: str) -> Needs:
-    return Needs() if user_file(name) else read_hook(folder_of(name))
+def needs_of(name: str, models_dir: Path | None = None) -> Needs:
+    if user_file(name):
+        return Needs()
+    return pins.needs_of(name) if pins.is_library_name(name) else read_hook(folder_of(name, models_dir))
 
 
-def suite(name: str) -> list[str]:
+def suite(name: str, models_dir: Path | None = None) -> list[str]:
     """A domain is a suite too."""
-    suites = {model: [metadata_of(model).domain, *metadata_of(model).suites] for model in names()}
+    about = {model: metadata_of(model, models_dir) for model in names(models_dir)}
+    suites = {model: [metadata.domain, *metadata.suites] for model, metadata in about.items()}
     members = [model for model, its_suites in suites.items() if name in its_suites]
     if not members:
         known = sorted({known for its_suites in suites.values() for known in its_suites})
@@ -57,11 +97,24 @@ def suite(name: str) -> list[str]:
     return members
 
 
-def load_model_by_name(name: str) -> "type[Model]":
-    """The class of a zoo model: call it as `Model(test, device, batch_size=None, options=None)`."""
+def load_model_by_name(name: str, models_dir: Path | str | None = None) -> "type[Model]":
+    """The class of a model: call it as `Model(test, device, batch_size=None, options=None)`.
+
+    `name` is that of a model in the zoo or in `models_dir`, or timm:NAME, torchvision:NAME or hf:REPO.
+    """
+    if pins.is_library_name(name):
+        library, within = pins.split(name)
+        model: type[Model] = import_module(f"benchsuite.zoo.named.{library}").model_class(within)
+        model._declare(name, pins.metadata_of(name), pins.needs_of(name))
+        return model
+    folder = folder_of(name, Path(models_dir).expanduser().absolute() if models_dir else None)
     module_name = f"benchsuite_models_{name}"
+    if folder.parent != MODELS:
+        module_name = f"benchsuite_models_{crc32(bytes(folder))}"
+        if str(folder.parent) not in sys.path:  # For what a private zoo's models share. Last, so that it hides nothing.
+            sys.path.append(str(folder.parent))
     if module_name not in sys.modules:
-        spec = spec_from_file_location(module_name, folder_of(name) / "__init__.py")
+        spec = spec_from_file_location(module_name, folder / "__init__.py")
         assert spec is not None and spec.loader is not None
         sys.modules[module_name] = module = module_from_spec(spec)
         try:
@@ -69,5 +122,7 @@ def load_model_by_name(name: str) -> "type[Model]":
         except BaseException:
             del sys.modules[module_name]
             raise
-    model: type[Model] = sys.modules[module_name].Model
+    if getattr(getattr(sys.modules[module_name], "Model", None), "name", None) != name:
+        raise UsageError(f"{folder / '__init__.py'} must define a class Model, derived from one of benchsuite's.")
+    model = sys.modules[module_name].Model
     return model

@@ -6,6 +6,7 @@ from pathlib import Path
 from benchsuite.errors import BenchsuiteError, UsageError
 from benchsuite.zoo.files import find
 from benchsuite.zoo.hooks import Needs
+from benchsuite.zoo.named.pins import is_library_name
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def choose_weights(choice: str, model: str, needs: Needs) -> Source:
     if choice != "random" and needs.weights and needs.weights.is_installed():
         return Source("pretrained", needs.weights.name, needs.weights.path)
     if choice == "pretrained":
-        if needs.weights is None:
+        if needs.weights is None and not is_library_name(model):
             raise UsageError(f"--weights: {model} has no pretrained weights. Use auto, random or a path.")
         raise _not_installed("its pretrained weights", model)
     return Source("random")

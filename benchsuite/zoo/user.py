@@ -38,6 +38,14 @@ def _doubts(module: nn.Module, inputs: Any, batch_size: int, precision: str) -> 
         yield f"The precision is {precision}, but the module has weights in {', '.join(sorted(map(str, others)))}."
 
 
+def mean_square(output: Any, model: str) -> Tensor:
+    """A loss for any output: it is bounded below, and needs no target."""
+    squares = [tensor.float().square().mean() for tensor in leaves(output, Tensor) if tensor.requires_grad]
+    if not squares:
+        raise UsageError(f"{model} cannot be trained: no output depends on a parameter. Use -t eval.")
+    return squares[0] if len(squares) == 1 else torch.stack(squares).sum()
+
+
 def load_user_model(file: Path, function_name: str, copy: Path | None = None) -> type[Model]:
     defined = {name: value for name, value in vars(_import(file, copy)).items() if callable(value)}
     if function_name not in defined:
@@ -68,13 +76,10 @@ def load_user_model(file: Path, function_name: str, copy: Path | None = None) ->
             return dict(inputs) if isinstance(inputs, Mapping) else tuple(inputs), None
 
         def loss(self, output: Any, target: None) -> Tensor:
-            """The module's own loss if it returns one; else the mean square of its outputs, which is bounded below."""
+            """The module's own loss if it returns one."""
             own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
             if isinstance(own, Tensor) and own.dim() == 0 and own.requires_grad:
                 return own
-            squares = [tensor.float().square().mean() for tensor in leaves(output, Tensor) if tensor.requires_grad]
-            if not squares:
-                raise UsageError(f"{self.name} cannot be trained: no output depends on a parameter. Use -t eval.")
-            return squares[0] if len(squares) == 1 else torch.stack(squares).sum()
+            return mean_square(output, self.name)
 
     return UserModel

@@ -24,7 +24,8 @@ class Whisper(TransformersModel, AudioModel):
 
     def mels(self) -> Tensor:
         recordings = list((LEVEL * self.waveforms()).numpy())
-        features = WhisperFeatureExtractor()(recordings, sampling_rate=self.sample_rate, return_tensors="pt")
+        extractor = WhisperFeatureExtractor(feature_size=self._config().num_mel_bins)
+        features = extractor(recordings, sampling_rate=self.sample_rate, return_tensors="pt")
         mels: Tensor = features.input_features
         return mels
 

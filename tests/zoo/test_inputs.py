@@ -11,9 +11,9 @@ from safetensors.torch import save_file
 from benchsuite import Options, load_model_by_name
 from benchsuite.errors import BenchsuiteError, UsageError
 from benchsuite.zoo import files
+from benchsuite.zoo.audio import read_audio
 from benchsuite.zoo.images import read_image
 from benchsuite.zoo.text import read_text
-from benchsuite.zoo.audio import read_audio
 
 
 def build(name, batch_size=1, **options):

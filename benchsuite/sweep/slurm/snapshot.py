@@ -24,7 +24,7 @@ def take_snapshot(folder: SweepFolder) -> None:
         shutil.copytree(MODELS, staging / "models", ignore=caches, copy_function=shutil.copyfile)
     for copied in staging.rglob("*/"):  # The original may be read-only, but its copy must be removable.
         copied.chmod(copied.stat().st_mode | 0o200)
-    for parent in {Path(entry.model_file).parent for entry in folder.plan.entries if entry.model_file}:
+    for parent in {entry.import_root for entry in folder.plan.entries if entry.import_root}:
         for source in _importable_from(parent):
             target = staging / folder.model_copy_path(str(source)).relative_to(folder.code)
             target.parent.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,1 @@
+"""The libraries' other models, by their own names: timm:NAME, torchvision:NAME and hf:REPO."""

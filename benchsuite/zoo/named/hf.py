@@ -1,0 +1,125 @@
+"""hf:REPO. Only transformers' own classes are built: nothing in a repository is ever run."""
+
+import json
+from typing import Any
+
+import transformers
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.models.auto import modeling_auto
+
+from benchsuite.errors import BenchsuiteError
+from benchsuite.zoo.audio import AudioModel
+from benchsuite.zoo.datasets import IMAGENETTE, LIBRISPEECH, WIKITEXT_2
+from benchsuite.zoo.hooks import Needs
+from benchsuite.zoo.images import ImageModel
+from benchsuite.zoo.model import Inputs, Model
+from benchsuite.zoo.named import pins
+from benchsuite.zoo.text import TextModel
+from benchsuite.zoo.transformers import (
+    CausalLanguageModel,
+    LanguageModel,
+    MaskedLanguageModel,
+    SequenceToSequenceModel,
+    TransformersModel,
+)
+from benchsuite.zoo.user import mean_square
+from benchsuite.zoo.whisper import Whisper
+
+MOST_TOKENS = 512
+# An implementation may be named by a repository of kernels, which transformers would fetch and run.
+_NEVER_OBEYED = ("auto_map", "custom_pipelines", "_implementation", "_internal", "dtype", "use_pretrained_backbone")
+
+
+class _Unlabelled(TransformersModel):
+    """For a head whose task is not known here."""
+
+    def loss(self, output: Any, target: Any) -> Tensor:
+        return mean_square(output, self.name)
+
+
+class _TextEncoder(_Unlabelled, LanguageModel):
+    def make_batch(self) -> tuple[Inputs, None]:
+        return {"input_ids": self._rows(self.length)}, None
+
+
+class _ImageEncoder(_Unlabelled, ImageModel):
+    def make_batch(self) -> tuple[Inputs, None]:
+        return {"pixel_values": self.images()}, None
+
+
+class _AudioEncoder(_Unlabelled, AudioModel):
+    def make_batch(self) -> tuple[Inputs, None]:
+        return {"input_values": self.waveforms()}, None
+
+
+_BY_HEAD = (
+    (modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES, SequenceToSequenceModel),
+    (modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, CausalLanguageModel),
+    (modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, MaskedLanguageModel),
+)
+_BY_INPUT = {"input_ids": _TextEncoder, "pixel_values": _ImageEncoder, "input_values": _AudioEncoder}
+
+
+def _harmless(settings: Any) -> Any:
+    if not isinstance(settings, dict):
+        return settings
+    return {key: _harmless(value) for key, value in settings.items() if not key.endswith(_NEVER_OBEYED)}
+
+
+def _architecture(repo: str, settings: dict[str, Any]) -> Any:
+    if "quantization_config" in settings:
+        raise BenchsuiteError(f"{repo} is quantized, which is not supported.")
+    if not settings.get("architectures"):
+        raise BenchsuiteError(f"The config.json of {repo} names no architecture of transformers.")
+    name = settings["architectures"][0]
+    found: Any = getattr(transformers, name, None)
+    is_model = isinstance(found, type) and issubclass(found, PreTrainedModel)
+    # A repository's own class may bear the name of one of the library's, and be another model.
+    if not is_model or ("auto_map" in settings and found.config_class.model_type != settings.get("model_type")):
+        raise BenchsuiteError(
+            f"{repo} needs a class {name} that transformers {transformers.__version__} lacks,"
+            " and benchsuite never runs a repository's own code."
+        )
+    return found
+
+
+def _class_from(repo: str, settings: dict[str, Any]) -> type[Model]:
+    architecture = _architecture(repo, settings)
+    config = architecture.config_class.from_dict(_harmless(settings))
+    family: Any = next((family for names, family in _BY_HEAD if architecture.__name__ in names.values()), None)
+    if architecture is Whisper.architecture:
+        family = Whisper
+    family = family or _BY_INPUT.get(architecture.main_input_name)
+    if family is None or (issubclass(family, TextModel) and not hasattr(config, "vocab_size")):
+        raise BenchsuiteError(f"No inputs are known for {repo}, a {architecture.__name__}. Write FILE.py:FUNCTION.")
+    positions = getattr(config, "max_position_embeddings", None) or 0
+    side = getattr(config, "image_size", None)
+    attributes = {
+        "architecture": architecture,
+        "config": config,
+        **dict.fromkeys(["train_length", "eval_length"], positions if 0 < positions < MOST_TOKENS else MOST_TOKENS),
+        "mask_token_id": getattr(config, "mask_token_id", None) or 0,
+        "start_token_id": getattr(config, "decoder_start_token_id", None) or 0,
+        "image_side": side if isinstance(side, int) else ImageModel.image_side,
+    }
+    return type("Model", (family,), attributes)
+
+
+def model_class(repo: str) -> type[Model]:
+    return _class_from(repo, json.loads(pins.require_config(f"hf:{repo}").read_bytes()))
+
+
+def look_up(repo: str) -> Needs:
+    """Refuses a model that could not be built, before its weights are fetched."""
+    from benchsuite.zoo.named.hub import Repository  # A worker need not have its libraries.
+
+    repository = Repository(repo)
+    config = repository.file("config.json")
+    if config is None:
+        raise BenchsuiteError(f"The hub has no {repo} with a config.json.")
+    model = _class_from(repo, repository.read_json("config.json"))
+    if issubclass(model, TextModel):
+        tokenizer = repository.file("tokenizer.json")
+        return Needs(repository.weights(config, tokenizer), WIKITEXT_2 if tokenizer else None)
+    return Needs(repository.weights(config), IMAGENETTE if issubclass(model, ImageModel) else LIBRISPEECH)

@@ -1,0 +1,42 @@
+"""Asks a library where a model's weights are. That imports torch, and so takes a process of its own."""
+
+import json
+import os
+import subprocess
+import sys
+from importlib import import_module
+
+from benchsuite.errors import BenchsuiteError, one_line
+from benchsuite.zoo.assets import PACKAGE
+from benchsuite.zoo.hooks import Needs
+from benchsuite.zoo.named import pins
+
+
+def look_up(name: str) -> Needs:
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(PACKAGE.parent)]))
+    done = subprocess.run(
+        [sys.executable, "-P", "-m", __name__, name],
+        env=os.environ | {"PYTHONPATH": path},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if done.returncode:
+        raise BenchsuiteError("".join(done.stderr.strip().splitlines()[-1:]) or f"Looking {name} up crashed.")
+    return pins.needs_from(json.loads(done.stdout.splitlines()[-1]))
+
+
+def _answer(name: str) -> None:
+    library, within = pins.split(name)
+    try:
+        needs = import_module(f"benchsuite.zoo.named.{library}").look_up(within)
+    except BenchsuiteError as error:
+        sys.exit(str(error))
+    except Exception as error:  # The network's, or the library's at a config that it cannot use.
+        sys.exit(f"{name} cannot be looked up: {one_line(error)}")
+    sys.stdout.write(f"\n{json.dumps(pins.pin_of(needs))}\n")
+
+
+if __name__ == "__main__":
+    _answer(sys.argv[1])
