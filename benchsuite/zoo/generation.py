@@ -1,5 +1,6 @@
 """Greedy generation of a fixed number of tokens with a cache of keys and values."""
 
+from inspect import signature
 from time import perf_counter_ns
 from typing import Any, ClassVar
 
@@ -17,6 +18,8 @@ class GreedyDecoder(nn.Module):
         super().__init__()
         self.network, self.new_tokens = network, new_tokens
         self.first_token_ms: float | None = None
+        # transformers renamed it within the releases that are supported.
+        self._cache_name = "cache" if "cache" in signature(network.forward).parameters else "past_key_values"
 
     def forward(self, prompt: Tensor, source: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The new tokens, and the logits of the first. An encoder reads `source`, if there is one."""
@@ -31,9 +34,8 @@ class GreedyDecoder(nn.Module):
         tokens[0].cpu()  # A token has come only when the host has it.
         self.first_token_ms = (perf_counter_ns() - started_ns) / 1e6
         while len(tokens) < self.new_tokens:
-            output = self.network(
-                **{key: tokens[-1]}, **context, past_key_values=output.past_key_values, use_cache=True
-            )
+            latest = {key: tokens[-1], self._cache_name: output[self._cache_name]}
+            output = self.network(**latest, **context, use_cache=True)
             tokens.append(output.logits[:, -1:].argmax(dim=-1))
         return torch.cat(tokens, dim=1), first_logits
 

@@ -122,7 +122,7 @@ def load_model_by_name(name: str, models_dir: Path | str | None = None) -> "type
         except BaseException:
             del sys.modules[module_name]
             raise
-    if getattr(getattr(sys.modules[module_name], "Model", None), "name", None) != name:
+    defined: type[Model] | None = getattr(sys.modules[module_name], "Model", None)
+    if defined is None or getattr(defined, "name", None) != name:
         raise UsageError(f"{folder / '__init__.py'} must define a class Model, derived from one of benchsuite's.")
-    model = sys.modules[module_name].Model
-    return model
+    return defined

@@ -29,7 +29,8 @@ def scan(values: Tensor, log_decays: Tensor, writes: Tensor, reads: Tensor) -> T
     for kept, new in zip(to_the_end.exp().to(values.dtype).unbind(1)[:-1], added.unbind(1), strict=False):
         states.append(kept * states[-1] + new)
     from_before = decayed.exp().to(values.dtype) * (reads @ torch.stack(states, dim=1).mT)
-    return (within_chunk + from_before).transpose(2, 3).flatten(1, 2)
+    outputs: Tensor = within_chunk + from_before
+    return outputs.transpose(2, 3).flatten(1, 2)
 
 
 class Mixer(nn.Module):
