@@ -25,5 +25,5 @@ step tests -m pytest tests/gpu -q --tb=short --basetemp "$scratch/tests"
 cp "$scratch/tests/cuda-trace.json" "$out/" || status=1
 step timing benchmarks/timing_accuracy.py -d cuda --processes 3 --rounds 70
 step overhead benchmarks/profiler_overhead.py -d cuda --pairs 30
-step sweep run.py --all -d cuda --processes 1 --budget 0.5 --results-dir "$scratch/results" --json "$out/sweep.json"
+step sweep run.py --suite core -d cuda --processes 1 --budget 0.5 --results-dir "$scratch/results" --json "$out/sweep.json"
 exit $status

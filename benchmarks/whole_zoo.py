@@ -26,6 +26,11 @@ def sweep(folder, flags):
     return SweepFolder.find("latest", folder)
 
 
+def uncounted_share(profile):
+    """At most all the own time of the layers that ran such an operator, and of the loss."""
+    return (sum(layer.self_ms for layer in profile.layers if layer.uncounted) + profile.loss_ms) / profile.step_ms
+
+
 def judge(folder):
     results = folder.results().values()
     statuses = {}
@@ -39,6 +44,11 @@ def judge(folder):
     print(f"every ok run has a profile: {verdict('profiles', all(profiles.values()))}")
     share, label = max((p.unattributed_ms / p.step_ms, label) for label, p in profiles.items() if p)
     print(f"most unattributed: {share:.2%}, in {label}: {verdict('unattributed', share < 0.05)}")
+
+    shares = {label: uncounted_share(p) for label, p in profiles.items() if p and p.uncounted}
+    for label, share in shares.items():
+        print(f"uncounted in {label}, at most {share:.2%}: {', '.join(profiles[label].uncounted)}")
+    print(f"no uncounted operator is significant: {verdict('uncounted', max(shares.values(), default=0) < 0.05)}")
 
 
 def main():

@@ -1,6 +1,6 @@
 """A PyTorch benchmark suite with a model zoo and a per-layer profiler.
 
-The names in `__all__` are the public interface, with the classes for model authors that docs/models.md lists.
+The names in `__all__` are the public interface, with the classes for model authors that docs/adding-models.md lists.
 Every other module and name is private and may change.
 """
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import transformers
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 
 from benchsuite.errors import BenchsuiteError
@@ -67,6 +67,15 @@ def _harmless(settings: Any) -> Any:
     return {key: _harmless(value) for key, value in settings.items() if not key.endswith(_NEVER_OBEYED)}
 
 
+def _without_layer_drop(config: PreTrainedConfig) -> None:
+    """It skips layers at random, and so changes the work from step to step."""
+    for name, value in vars(config).items():
+        if name.endswith("layerdrop"):
+            setattr(config, name, 0.0)
+        elif isinstance(value, PreTrainedConfig):
+            _without_layer_drop(value)
+
+
 def _architecture(repo: str, settings: dict[str, Any]) -> Any:
     if "quantization_config" in settings:
         raise BenchsuiteError(f"{repo} is quantized, which is not supported.")
@@ -87,6 +96,7 @@ def _architecture(repo: str, settings: dict[str, Any]) -> Any:
 def _class_from(repo: str, settings: dict[str, Any]) -> type[Model]:
     architecture = _architecture(repo, settings)
     config = architecture.config_class.from_dict(_harmless(settings))
+    _without_layer_drop(config)
     family: Any = next((family for names, family in _BY_HEAD if architecture.__name__ in names.values()), None)
     if architecture is Whisper.architecture:
         family = Whisper

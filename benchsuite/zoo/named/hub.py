@@ -1,6 +1,7 @@
 """Asks the Hugging Face hub what a repository holds today."""
 
 import json
+import os
 from typing import Any
 
 import requests
@@ -53,4 +54,6 @@ class Repository:
         return Asset(name=f"{self._repo}@{self._revision[:8]}", files=tuple(filter(None, (first, *shards, *others))))
 
     def _url(self, name: str) -> str:
-        return hf_hub_url(self._repo, name, revision=self._revision)
+        return hf_hub_url(
+            self._repo, name, revision=self._revision, endpoint=os.environ.get("HF_ENDPOINT", HUB).rstrip("/")
+        )
