@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -88,3 +89,17 @@ def until(condition, seconds=120):
             raise TimeoutError
         time.sleep(0.1)
     return value
+
+
+def block(page, language):
+    """The first example in that language on a page of the docs."""
+    return re.search(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
+
+
+def private_zoo(folder):
+    """Writes the docs' example into `folder`/mine, and returns the model's own folder."""
+    model = folder / "mine" / "mlp"
+    model.mkdir(parents=True)
+    for name, language in (("__init__.py", "python"), ("metadata.toml", "toml")):
+        (model / name).write_text(block("docs/adding-models.md", language))
+    return model

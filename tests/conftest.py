@@ -37,7 +37,9 @@ def pytest_addoption(parser):
 
 def pytest_generate_tests(metafunc):
     if "zoo_name" in metafunc.fixturenames:
-        metafunc.parametrize("zoo_name", registry.names() if metafunc.config.getoption("whole_zoo") else SPREAD)
+        names = registry.names() if metafunc.config.getoption("whole_zoo") else SPREAD
+        only = metafunc.definition.get_closest_marker("models")
+        metafunc.parametrize("zoo_name", list(filter(only and only.kwargs["that"], names)))
 
 
 def pytest_collection_modifyitems(items):

@@ -3,17 +3,14 @@ import subprocess
 import sys
 
 import pytest
-from commands import QUICK, ROOT
+from commands import QUICK, ROOT, block
 
+from benchsuite.cli.aliases import spelled_out
 from benchsuite.cli.run_flags import run_parser
 from benchsuite.cli.settings import read_settings
 from benchsuite.zoo import registry
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def block(page, language):
-    return re.search(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
 
 
 @pytest.mark.parametrize("page", ["docs/profiler.md", "docs/models.md"])
@@ -39,10 +36,10 @@ def test_links_and_run_commands_are_real(page):
     for target in re.findall(r"\]\(([^)#:]+)[)#]", text):
         assert (page.parent / target).exists()
     for arguments in re.findall(r"python run\.py ([\w-][^`#>\n]*)", text):
-        assert run_parser().read(arguments.split())
+        assert run_parser().read(list(spelled_out(arguments.split())))
 
 
 @pytest.mark.parametrize("name", registry.names())
 def test_the_table_of_models_has_the_batch_sizes(name):
-    sizes = [f"{kind['train']}/{kind['eval']}" for kind in registry.metadata_of(name).batch_size.values()]
+    sizes = [f"{kind.get('train', '–')}/{kind['eval']}" for kind in registry.metadata_of(name).batch_size.values()]
     assert re.search(rf"\| `{name}` \|.*\| {sizes[0]} \| {sizes[1]} \|", (ROOT / "docs" / "models.md").read_text())

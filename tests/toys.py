@@ -234,3 +234,14 @@ HOARD = []
 def leaks():
     HOARD.append(torch.ones(2**18))
     time.sleep(0.005)
+
+
+class Steep(nn.Linear):
+    """Its gradient overflows fp16 until the loss scale has fallen from 2**16 to 2**11."""
+
+    def forward(self, x):
+        return 24 * super().forward(x).float().sum()
+
+
+def steep(batch_size):
+    return Steep(1, 1), torch.ones(batch_size, 1)

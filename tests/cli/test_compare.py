@@ -227,3 +227,16 @@ def test_only_the_same_work_can_break(compare, status, spec, verdict, expect):
     network = Network()
     new = replace(respecified(failed(network.result(), status), **spec), machine=None)
     assert compare([network.result()], [new], expect=expect)[1]["net"]["verdict"] == verdict
+
+
+def test_compiled_runs_are_compared_by_their_operators(compare):
+    network = Network()
+    network.paths = network.kinds = [f"aten::op{number}" for number in range(60)]
+
+    def compiled(result):
+        return replace(respecified(result, compile=True), operator_samples=result.layer_samples, layer_samples=None)
+
+    before, after = network.result(), network.result(change=network.adding("aten::op7", 0.3))
+    text, found = compare([compiled(before)], [compiled(after)], expect=3)
+    assert [layer["path"] for layer in found["net"]["layers"]] == ["aten::op7"]
+    assert "operators and kernels stand in" in text

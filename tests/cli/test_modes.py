@@ -4,11 +4,27 @@ import json
 import re
 
 import pytest
-from commands import QUICK
+from commands import QUICK, private_zoo
 
 from benchsuite.cli.aliases import spelled_out
 from benchsuite.cli.run_flags import run_parser, template_of
 from benchsuite.cli.settings import merged
+
+SLOW_TO_START = """
+import time, torch, transformers
+from benchsuite.zoo.generation import Generator
+
+def wait(module, args, kwargs):
+    time.sleep(0.2 if kwargs["input_ids"].shape[1] > 1 else 0.02)
+
+class Model(Generator):
+    architecture, new_tokens = transformers.GPT2LMHeadModel, 5
+    config = transformers.GPT2Config(n_embd=12, n_layer=1)
+
+    def make_batch(self):
+        self._decoder.network.register_forward_pre_hook(wait, with_kwargs=True)
+        return (torch.ones(self.batch_size, 3, dtype=torch.long),), None
+"""
 
 
 def figure(output, label):
@@ -68,6 +84,23 @@ def test_auto_finds_the_largest_batch_that_fits(shell):
     assert search["memory_bytes"] < 3000 * 2**20
     assert f"with input batch size {size} " in output
     assert result["timing"]["samples_per_s"] == pytest.approx(1000 * size / result["timing"]["median_ms"])
+
+
+def test_steps_that_loss_scaling_skips_are_not_measured(shell):
+    shell("run", "toys.py:steep", "-t", "train", "--precision", "amp_bf16,amp_fp16", *QUICK)
+    assert [result["timing"]["warmup_steps"] for result in shell.results()] == [[1], [6]]
+    assert "overflowed" not in str(shell.results()[1]["warnings"])
+
+
+def test_generation_reports_its_first_token_and_the_rate_of_the_rest(shell):
+    model = private_zoo(shell.folder)
+    (model / "__init__.py").write_text(SLOW_TO_START)
+    output = shell("run", "mlp", "--models-dir", "mine", "--bs", 2, *QUICK, "--steps", 5).stdout
+    timing = shell.results()[0]["timing"]
+    assert 200 < timing["first_token_ms"] < timing["median_ms"] - 4 * 20
+    assert timing["throughput"] == pytest.approx(2 * 5 * 1000 / timing["median_ms"])
+    assert timing["throughput"] < timing["later_tokens_per_s"] < 2 * 1000 / 20
+    assert f"after {timing['first_token_ms']:.3f} ms, then {timing['later_tokens_per_s']:.2f} tokens/s" in output
 
 
 def test_stress_shows_a_leak(shell):

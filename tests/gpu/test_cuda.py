@@ -150,6 +150,31 @@ def test_ab_and_compare_name_a_layer_by_its_kernels(shell):
         assert (found["ratio"], found["layers"][0]["path"]) == (pytest.approx(1.2, abs=0.05), "2")
 
 
+def test_accuracy_in_each_precision(shell):
+    flags = "-d", "cuda", "-t", "train", "--accuracy", *QUICK
+    shell("run", "resnet18", "--precision", "fp32,tf32,amp,amp_bf16", "--channels-last", *flags)
+    shell("run", "toys.py:wrong_in_bf16", "--precision", "bf16", *flags, expect=1)
+    assert [result["accuracy"]["passed"] for result in shell.results()] == [True] * 4 + [False]
+
+
+@pytest.mark.parametrize("flags", ["--compile", "--compile reduce-overhead", "--backend cudagraph"])
+def test_compiled_kernels_are_named(shell, flags):
+    shell("run", "toys.py:right", "-d", "cuda", *flags.split(), "--accuracy", "--processes", 1, "--steps", 5)
+    (result,) = shell.results()
+    assert result["compilation"]["graphs"] == 1
+    assert any("triton" in name for name in result["operator_samples"]["paths"]) == ("--compile" in flags)
+
+
+def test_auto_fills_the_device(shell):
+    (shell.folder / "big.py").write_text(
+        "from toys import Doing, torch\n"
+        "make = lambda n: (Doing(lambda: torch.empty(n, 2**30, dtype=torch.uint8, device='cuda')), torch.ones(n, 4))"
+    )
+    shell("run", "big.py:make", "-d", "cuda", "--bs", "auto", *QUICK)
+    (result,) = shell.results()
+    assert 0 <= result["batch_search"]["memory_bytes"] / 2**30 - result["spec"]["batch_size"] < 1.1
+
+
 def test_running_out_of_device_memory(shell):
     (shell.folder / "big.py").write_text(
         "from toys import torch, toy\nmake = toy(lambda: torch.empty(2**42, device='cuda'))"

@@ -63,6 +63,20 @@ def test_compiled_functions_have_a_compile_wrapper_frame():
         assert (compiled(), where()) == (True, False)
 
 
+def test_dynamo_counts_graphs_breaks_and_time():
+    def broken(x):
+        x = x.sin()
+        torch._dynamo.graph_break()
+        return x.cos()
+
+    before = torch_private.compiler_counts()
+    torch.compile(broken, backend="eager")(torch.ones(2))
+    after = torch_private.compiler_counts()
+    assert after["graphs"] - before["graphs"] == 2
+    assert sum(after["breaks"].values()) - sum(before["breaks"].values()) == 1
+    assert after["seconds"] > before["seconds"]
+
+
 def test_kineto_reports_marks_operators_and_allocations_in_order():
     with torch_private.traced(torch.device("cpu"), memory=True) as trace:
         torch_private.leave_mark(4)

@@ -13,7 +13,7 @@ import time
 import psutil
 import pytest
 from cluster import Cluster, why_not
-from commands import QUICK, ROOT, finish, until
+from commands import QUICK, ROOT, finish, private_zoo, until
 
 pytestmark = [pytest.mark.slurm, pytest.mark.skipif(bool(why_not()), reason=why_not() or "")]
 
@@ -218,6 +218,21 @@ def test_jobs_run_the_code_as_it_was_submitted(shell, slurm):
     until(lambda: not slurm.jobs())
     (result,) = shell.folder.glob("it's a night/*/*.json")
     assert json.loads(result.read_text())["status"] == "ok"
+
+
+def test_a_private_zoo_is_snapshot_and_what_no_node_could_hold_is_not_submitted(shell, slurm):
+    model = private_zoo(shell.folder)
+    with (model / "metadata.toml").open("a") as metadata:
+        metadata.write("memory_gb = { train = 17, eval = 1 }")
+    flags = "--models-dir", "mine", "--slurm", *QUICK, "--no-wait", "--sbatch", "hold"
+    shell("run", "mlp", "-t", "eval,train", *flags)
+    (job,) = slurm.jobs()
+    shutil.rmtree(model.parent)
+    slurm("scontrol", "release", job)
+    until(lambda: not slurm.jobs())
+    shell("status", "latest")
+    assert shell.statuses() == ["ok", "unsupported"]
+    assert shell.results()[1]["error"] == "mlp needs 17 GiB to train, and the largest node has 16 GiB."
 
 
 def test_another_torch_than_was_planned_fails_and_says_so(shell, slurm):

@@ -5,8 +5,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from toys import Wrong, around
 from torch import nn
+from toys import Wrong, around
 from zoo_models import OFFLINE, small_class
 
 from benchsuite import Options
@@ -100,10 +100,10 @@ def test_a_function_may_share_its_module_or_ignore_the_seed():
 
 @pytest.mark.parametrize(
     ("name", "test", "precision"),
-    [("word_lstm", "train", "fp32"), ("hf_MiniLM", "train", "amp_bf16"), ("hf_T5_generate", "eval", "fp32")],
+    [("actor_critic", "train", "fp32"), ("hf_MiniLM", "train", "amp_bf16"), ("hf_T5_generate", "eval", "fp32")],
 )
 def test_real_models_pass(name, test, precision):
-    found = accuracy.check(small_class(name), test, "cpu", 1, Options(precision=precision, **OFFLINE))
+    found = accuracy.check(small_class(name), test, "cpu", 2, Options(precision=precision, **OFFLINE))
     assert found.passed, found
     assert found.judged > 4 * found.unjudged
 

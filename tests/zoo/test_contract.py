@@ -79,7 +79,7 @@ def test_the_seed_fixes_weights_and_batch_and_leaves_the_caller_s_alone():
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_torchbench_s_names_and_batch_sizes():
+def test_torchbench_s_interface():
     resnet18 = load_model_by_name("resnet18")
     assert (resnet18.DEFAULT_TRAIN_BSIZE, resnet18.DEFAULT_EVAL_BSIZE) == (16, 8)
     model = resnet18("eval", "cpu", options=Options(**OFFLINE))

@@ -227,12 +227,3 @@ def test_the_datasets_are_those_that_torchvision_and_torchaudio_pin():
     (images,), (speech,) = IMAGENETTE.files, LIBRISPEECH.files
     assert (images.url, images.checksum.removeprefix("md5:")) == Imagenette._ARCHIVES["320px"]
     assert speech.checksum.removeprefix("sha256:") == _CHECKSUMS[speech.url.replace("https", "http")]
-
-
-@pytest.mark.parametrize("name", ["alexnet", "mobilenet_v3_large"])
-def test_published_weights_are_torchvision_s_default(name):
-    from torchvision.models import get_model_weights
-
-    from benchsuite.zoo.registry import needs_of
-
-    assert needs_of(name).weights.files[0].url == get_model_weights(name).DEFAULT.url

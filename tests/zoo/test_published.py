@@ -1,0 +1,78 @@
+"""The zoo's declarations against published figures. The contract test holds each built model to its declaration."""
+
+import pytest
+from torchvision.models import get_model_weights, list_models
+
+from benchsuite.zoo import registry
+
+IN_TORCHVISION = {name: name for name in registry.names() if name in list_models()} | {
+    "vision_fasterrcnn": "fasterrcnn_resnet50_fpn",
+    "vision_maskrcnn": "maskrcnn_resnet50_fpn",
+    "vision_retinanet": "retinanet_resnet50_fpn",
+}
+# In millions, to as many digits as are reported.
+PUBLISHED = {
+    "timm_efficientnet": "5.29", "timm_mixer": "59.88", "timm_nfnet": "71.49", "timm_regnet": "51.82",
+    "timm_resnest": "10.61", "timm_vision_transformer": "22.05", "timm_vision_transformer_large": "1012.61",
+    "timm_vovnet": "22.6",
+    "hf_Bert_large": "335.174458", "hf_BigBird": "128", "hf_GPT2_large": "774.030080", "hf_Longformer": "148.711257",
+    "hf_T5_base": "222.903552", "hf_T5_large": "737.668096", "hf_clip": "151.277313", "hf_trocr": "61.596672",
+    "hf_distil_whisper": "394.375168", "hf_sam_encoder": "89.670912", "mamba2": "128.989632",
+    "conv_tasnet": "4.984881", "emformer_rnnt": "76.7", "hdemucs": "83.6", "hubert": "95", "tacotron2": "28.2",
+    "actor_critic": "1.687719", "dcgan": "6.342272", "diffusion_transformer": "33", "diffusion_unet": "35.746307",
+    "graphsage": "0.218664", "nerf": "0.595844",
+}  # fmt: skip
+# Their sizes, or their vocabularies, were chosen here.
+UNPUBLISHED = {"conformer", "dlrm", "hf_Mixtral_small", "hf_Reformer", "ngram_classifier", "word_lstm"}
+TORCHBENCH = {
+    "alexnet": (128, 128), "densenet121": (256, 64), "mnasnet1_0": (32, 32), "mobilenet_v2": (96, 16),
+    "mobilenet_v3_large": (32, 32), "resnet18": (16, 8), "resnet50": (32, 32), "resnet152": (32, 32),
+    "resnext50_32x4d": (8, 8), "shufflenet_v2_x1_0": (128, 64), "squeezenet1_1": (32, 16), "vgg16": (64, 4),
+    "vision_maskrcnn": (1, 1), "timm_efficientnet": (32, 64), "timm_nfnet": (128, 128), "timm_regnet": (32, 32),
+    "timm_resnest": (32, 32), "timm_vision_transformer": (32, 32), "timm_vovnet": (32, 32),
+    "timm_vision_transformer_large": (32, 32), "hf_Albert": (8, 1), "hf_Bart": (4, 1), "hf_Bert": (4, 1),
+    "hf_Bert_large": (4, 1), "hf_DistilBert": (8, 1), "hf_Roberta_base": (4, 1), "hf_BigBird": (2, 1),
+    "hf_Longformer": (2, 1), "hf_Reformer": (8, 1), "hf_GPT2": (4, 1), "hf_GPT2_large": (4, 1), "hf_T5": (8, 1),
+    "hf_T5_base": (8, 1), "hf_T5_large": (2, 1), "hf_T5_generate": (None, 1), "hf_Whisper": (8, 8),
+    "hf_distil_whisper": (None, 1), "hf_clip": (32, 32),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", IN_TORCHVISION)
+def test_torchvision_s_counts_and_default_weights(name):
+    default = get_model_weights(IN_TORCHVISION[name]).DEFAULT
+    assert registry.metadata_of(name).parameters == default.meta["num_params"]
+    (file, *_) = registry.needs_of(name).weights.files
+    if "huggingface" not in file.url:
+        assert file.url == default.url
+        assert file.size_bytes == pytest.approx(default.meta["_file_size"] * 2**20, rel=0.01)
+
+
+@pytest.mark.parametrize(("name", "millions"), PUBLISHED.items())
+def test_the_other_counts(name, millions):
+    assert f"{registry.metadata_of(name).parameters / 1e6:.{len(millions.partition('.')[2])}f}" == millions
+
+
+def test_every_other_model_has_a_published_checkpoint():
+    """test_pretrained.py loads it, which fails if any tensor is missing or has another shape."""
+    rest = set(registry.names()) - {*IN_TORCHVISION, *PUBLISHED, *UNPUBLISHED}
+    assert [name for name in rest if not registry.needs_of(name).weights] == []
+
+
+def test_torchbench_s_names_and_batch_sizes():
+    sizes = {name: registry.metadata_of(name).batch_size["accelerator"] for name in TORCHBENCH}
+    assert {name: (size.get("train"), size["eval"]) for name, size in sizes.items()} == TORCHBENCH
+
+
+def test_large_is_what_needs_over_16_gib():
+    zoo = {name: registry.metadata_of(name) for name in registry.names()}
+    heavy = [name for name, about in zoo.items() if max(map(about.memory_need_gb, about.tests)) > 16]
+    assert registry.suite("large") == heavy
+
+
+def test_a_bare_install_is_at_most_8_gb_and_leaves_out_only_large(cli):
+    usual = set(registry.names()) - set(registry.suite("large"))
+    assets = {asset for name in usual for asset in registry.needs_of(name).assets}
+    assert sum(asset.size_bytes for asset in assets) <= 8e9
+    listed = cli("install", "--dry-run")
+    assert [asset.name for asset in assets if asset.name not in listed] == []
