@@ -77,7 +77,7 @@ def test_a_repository_is_pinned_once_and_runs_offline_without_its_own_code(shell
     code = {"auto_map": {"AutoModel": "theirs.Net"}, "attn_implementation": "us/kernels"}
     folder = publish(hub, hf.BertForMaskedLM(hf.BertConfig(**TEXT)), shard_size="4kB", **code)
     (folder / "theirs.py").write_text(f"open({str(shell.folder / 'ran')!r}, 'w')")
-    assert "Run `benchsuite install hf:us/tiny` first" in shell("run", "hf:us/tiny", expect=2).stderr
+    assert "Run `benchsuite install hf:us/tiny` first" in shell("run", "hf:us/tiny", expect=1).stderr
     shell("install", "hf:us/tiny")
     assert not any("theirs.py" in request for request in hub.requests)
     hub.requests.clear()

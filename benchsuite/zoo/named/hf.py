@@ -1,6 +1,7 @@
 """hf:REPO. Only transformers' own classes are built: nothing in a repository is ever run."""
 
 import json
+from inspect import signature
 from typing import Any
 
 import transformers
@@ -101,7 +102,8 @@ def _class_from(repo: str, settings: dict[str, Any]) -> type[Model]:
     if architecture is Whisper.architecture:
         family = Whisper
     family = family or _BY_INPUT.get(architecture.main_input_name)
-    if family is None or (issubclass(family, TextModel) and not hasattr(config, "vocab_size")):
+    two_towers = family is _TextEncoder and "pixel_values" in signature(architecture.forward).parameters
+    if family is None or two_towers or (issubclass(family, TextModel) and not hasattr(config, "vocab_size")):
         raise BenchsuiteError(f"No inputs are known for {repo}, a {architecture.__name__}. Write FILE.py:FUNCTION.")
     positions = getattr(config, "max_position_embeddings", None) or 0
     side = getattr(config, "image_size", None)
