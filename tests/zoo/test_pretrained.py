@@ -98,4 +98,4 @@ def test_the_greedy_loop_gives_the_library_s_tokens(zoo_name, installed, tmp_pat
     settings = {"max_new_tokens": 8, "eos_token_id": None, "decoder_start_token_id": 0, "use_cache": True}
     expected = model.module.network.generate(model.example_inputs[-1], do_sample=False, **settings)
     assert tokens.tolist() == expected[:, -8:].tolist()
-    assert len(set(tokens[0].tolist())) > 2
+    assert len(tokens.unique()) > 4

@@ -2,12 +2,13 @@
 
 import pytest
 import torch
-from layers import profiled
 from transformers import Mamba2Config
 from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
 from zoo_models import OFFLINE, small_class
 
 from benchsuite import Options
+from benchsuite.profiler.counting import count
+from benchsuite.profiler.tree import Tree
 from models import graphsage, mamba2
 
 
@@ -31,7 +32,7 @@ def test_graphsage_takes_the_mean_of_a_node_s_neighbours():
 @pytest.mark.models(that=lambda name: name.startswith(("vision_", "hf_Mixtral")) or name.endswith("_generate"))
 def test_other_weights_do_the_same_arithmetic(zoo_name):
     # A smaller image holds fewer than a detector's 1,000 proposals.
-    sized = type("Model", (small_class(zoo_name),), {"image_side": 160})
+    sized = type("Model", (small_class(zoo_name),), {"image_side": 224})
     models = [sized("eval", "cpu", 1, Options(seed=seed, **OFFLINE)) for seed in (0, 1)]
-    first, second = (profiled(model.module, model.invoke)[""]["forward_flops"] for model in models)
+    first, second = (count(Tree(model.module), model.invoke).flops_by_dtype.total() for model in models)
     assert first == second > 0
