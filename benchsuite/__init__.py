@@ -1,7 +1,7 @@
 """A PyTorch benchmark suite with a model zoo and a per-layer profiler.
 
-The names in `__all__` are the public interface, with the classes for model authors that docs/adding-models.md lists.
-Every other module and name is private and may change.
+The names in `__all__` are the public interface, with what their methods return, `benchsuite.compat`, and the classes
+for model authors that docs/adding-models.md lists. Every other module and name is private and may change.
 """
 
 from importlib import import_module
@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from benchsuite.profiler.api import Profiler, profile
     from benchsuite.profiler.view import Profile
+    from benchsuite.report.stored import load_profile
     from benchsuite.zoo.options import Options
     from benchsuite.zoo.registry import load_model_by_name
 
 __version__ = "0.1.0"
-__all__ = ["Options", "Profile", "Profiler", "load_model_by_name", "profile"]
+__all__ = ["Options", "Profile", "Profiler", "load_model_by_name", "load_profile", "profile"]
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
@@ -22,6 +23,7 @@ _HOMES = {
     "Profile": "profiler.view",
     "Profiler": "profiler.api",
     "load_model_by_name": "zoo.registry",
+    "load_profile": "report.stored",
     "profile": "profiler.api",
 }
 

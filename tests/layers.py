@@ -1,6 +1,7 @@
 """Small modules and shorthands for the profiler's tests."""
 
 import time
+from functools import cache
 
 import pytest
 import torch
@@ -106,3 +107,30 @@ def torch_state():
         torch.autograd._profiler_enabled(),
         torch.autograd.is_multithreading_enabled(),
     )
+
+
+@torch.library.custom_op("tests::dawdle", mutates_args=())
+def dawdle(x: torch.Tensor, forward_ms: int, backward_ms: int) -> torch.Tensor:
+    """As `nap`, but inside an operator."""
+    time.sleep(forward_ms / 1000)
+    return x.clone()
+
+
+dawdle.register_autograd(
+    lambda context, gradient: (dawdle(gradient, context.ms, 0), None, None),
+    setup_context=lambda ctx, inputs, output: setattr(ctx, "ms", inputs[2]),
+)
+
+
+@cache
+def resnet18():
+    """The model, and its profile in train with every pass."""
+    import torchvision
+
+    model = torchvision.models.resnet18()
+    step = train_step(model, torch.randn(2, 3, 64, 64))
+    return model, benchsuite.profile(model, step, 2, operators=True, stacks=True, flow=True, call_graph=True)
+
+
+def by_name(table):
+    return {row["name"]: row for row in table.rows}

@@ -15,7 +15,7 @@ from benchsuite.results.units import printable
 COMMANDS = {
     "run": "benchmark and profile models, here or on Slurm",
     "install": "download the models' weights and datasets",
-    "show": "print a stored result again",
+    "show": "print a stored result again, or question its profile",
     "ab": "compare two settings now, step by step",
     "compare": "compare stored results or sweeps",
     "history": "find when and where each benchmark changed",

@@ -19,7 +19,17 @@ if TYPE_CHECKING:
 
 BUDGET_S = 110
 # A site's file is written for `run`, where these mean something else.
-_NOT_FROM_THE_SITE = ("steps", "budget_s", "processes", "accuracy", "stress_s", "metrics")
+_NOT_FROM_THE_SITE = (
+    "steps",
+    "budget_s",
+    "processes",
+    "accuracy",
+    "stress_s",
+    "metrics",
+    "stacks",
+    "flow",
+    "call_graph",
+)
 
 
 def _add_side_flags(add: Callable[..., object]) -> None:

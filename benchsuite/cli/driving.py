@@ -57,12 +57,14 @@ def drive_and_report(
     wait: bool = True,
     redo_failed: bool = False,
     checked: Sequence[Request] | None = None,
+    layers: bool = True,
 ) -> int:
+    """Without `layers`, a run's report leaves out its profile."""
     several = len(folder.plan.entries) > 1
     if several or folder.plan.slurm:
         print(printable(f"Sweep: {folder.path}"))
     try:
-        with Display(folder, brief=brief) as display:
+        with Display(folder, brief=brief, layers=layers) as display:
             control.drive(folder, display, wait=wait, redo_failed=redo_failed, checked=checked)
     except Busy:
         raise

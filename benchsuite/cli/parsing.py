@@ -57,6 +57,21 @@ def seconds(text: str) -> float:
     return value if 0 < value <= 10**7 else _refuse(text, "a number of seconds above 0 and up to 10,000,000")
 
 
+def amount(*, scaled: bool) -> Callable[[str], float]:
+    """If `scaled`, as tables print it: 1.5M, 20 kB."""
+
+    def parse(text: str) -> float:
+        match = re.fullmatch(
+            r"((?:[0-9]{1,20}\.?[0-9]*|\.[0-9]+)(?:E-?[0-9]{1,2})?) ?([KMGT]?)(B?)", text.strip().upper()
+        )
+        # 1B may mean a billion.
+        if not match or (match[3] and not match[2]) or (match[2] and not scaled):
+            _refuse(text, "a number, perhaps with k, M, G or T" if scaled else "a number")
+        return float(match[1]) * float(1000 ** " KMGT".index(match[2] or " "))
+
+    return parse
+
+
 def percentage(text: str) -> float:
     """As a share. People write 5%, 5 and 0.05 for the same thing, but 0.5 could be either."""
     match = re.fullmatch(r"([0-9]{1,4}(?:\.[0-9]*)?|\.[0-9]+) ?(%?)", text.strip())

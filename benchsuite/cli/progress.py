@@ -17,8 +17,8 @@ from benchsuite.sweep.folder import SweepFolder
 class Display:
     """It draws only when told something: a thread that kept redrawing would disturb the timing."""
 
-    def __init__(self, folder: SweepFolder, *, brief: bool) -> None:
-        self._folder, self._brief = folder, brief
+    def __init__(self, folder: SweepFolder, *, brief: bool, layers: bool) -> None:
+        self._folder, self._brief, self._layers = folder, brief, layers
         self._lock = Lock()
         self._bar = Progress(
             BarColumn(bar_width=20),
@@ -74,7 +74,7 @@ class Display:
         if self._brief:
             self._print(f"[{self._count()}/{len(self._folder.plan.entries)}] {result_line(result)}")
         elif result.timing or result.accuracy:
-            self._print(run_text(result) + "\n")
+            self._print(run_text(result, layers=self._layers) + "\n")
         else:
             self._print(run_text(result), to_stderr=True)
 

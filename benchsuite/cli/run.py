@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from benchsuite.cli.aliases import spelled_out
 from benchsuite.cli.comparing import skipped, stored_path, threshold_of
+from benchsuite.cli.query_flags import passes_for
 from benchsuite.cli.run_flags import axes_of, fields_of, models_dir_of, run_parser, template_of
 from benchsuite.cli.selection import without
 from benchsuite.cli.settings import Settings, destination, merged, read_settings, results_dir, site_settings
@@ -34,10 +35,14 @@ def main(arguments: Sequence[str]) -> int:
         return 0
 
     from benchsuite.cli.driving import drive_and_report
+    from benchsuite.cli.questions import Questions
     from benchsuite.report.sweep import plan_text
     from benchsuite.sweep.folder import SweepFolder
 
-    plan = _plan(settings, given)
+    questions = Questions.of(settings)
+    if questions and settings.get("profile") is False:
+        raise UsageError("Queries, --advise and --call-graph read the profile, so they cannot go with --no-profile.")
+    plan = _plan(settings | passes_for(settings), given)
     where = results_dir(settings)
     wait = settings.get("wait", True) or not plan.slurm
     if json_file and not wait:
@@ -45,6 +50,8 @@ def main(arguments: Sequence[str]) -> int:
     traces = Path(settings["profile_folder"]).expanduser() if settings.get("profile_folder") else None
     if traces and not wait:
         raise UsageError("--profile-folder needs the results, so it cannot go with --no-wait. Use --profile.")
+    if questions:
+        questions.check_before(len(plan.entries), settings.get("steps"), wait=wait)
     if plan.slurm or settings.get("dry_run"):
         print(plan_text(plan, None if settings.get("dry_run") else PLAN_ROWS))
     plan, requests = _check_with_slurm(plan, where) if plan.slurm else (plan, None)
@@ -56,12 +63,17 @@ def main(arguments: Sequence[str]) -> int:
         traces.mkdir(parents=True, exist_ok=True)
     folder = SweepFolder.create(where, plan)
     status = drive_and_report(
-        folder, brief=brief and len(plan.entries) > 1, json_file=json_file, wait=wait, checked=requests
+        folder,
+        brief=brief and len(plan.entries) > 1,
+        json_file=json_file,
+        wait=wait,
+        checked=requests,
+        layers=not (questions and questions.query and not questions.output),
     )
     if traces:
         for trace in filter(Path.exists, map(folder.trace_path, range(len(plan.entries)))):
             shutil.copyfile(trace, traces / f"{plan.id}-{trace.name}")
-    return status
+    return max(status, questions.answer_after(folder)) if questions and wait else status
 
 
 def _selectors(settings: Settings) -> list[str]:

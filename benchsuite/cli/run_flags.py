@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, get_args
 from benchsuite.cli import parsing
 from benchsuite.cli.comparing import add_threshold
 from benchsuite.cli.parsing import Parser, one_of, several, whole
+from benchsuite.cli.query_flags import add_query_flags
 from benchsuite.errors import UsageError
 from benchsuite.results.spec import Backend, CompileMode, Metric, Precision, RunSpec, Test
 
@@ -86,6 +87,8 @@ def run_parser() -> Parser:
     add("--budget", dest="budget_s", type=parsing.seconds, metavar="S", help="seconds per process (default 2.5)")
     add_process_flags(add)
     add("--profile", action=switch, help="add operators and a trace to the layers' profile, or measure timing only")
+    add("--stacks", action="store_true", help="add the Python lines that issued the operators")
+    add("--flow", action="store_true", help="add which layers feed which")
     add("--accuracy", action=switch, help="also check outputs and gradients against a higher precision")
     add("--stress", dest="stress_s", type=parsing.seconds, metavar="S", help="then keep stepping for so many seconds")
 
@@ -97,6 +100,8 @@ def run_parser() -> Parser:
     add("--baseline", metavar="PATH|latest", help="compare with these results, or each benchmark's previous ok one")
     add_threshold(add)
     add("--dry-run", action="store_true", help="print the plan, and run nothing")
+
+    add_query_flags(parser.add_argument_group("questions for the profile (each adds the passes it needs)").add_argument)
 
     add = parser.add_argument_group("Slurm").add_argument
     add("--slurm", action=switch, help="submit each run as a job")
@@ -141,4 +146,7 @@ def template_of(settings: Mapping[str, Any]) -> RunSpec:
         raise UsageError(f"{template.compile_mode} is a mode of inductor, and cannot go with --backend cudagraph.")
     if template.profile == "none" and {"flops", "model_flops"} & set(template.metrics or ()):
         raise UsageError("--metrics: FLOPs are counted by the profile, so they cannot go with --no-profile.")
+    for name in ("stacks", "flow", "call_graph"):
+        if template.profile == "none" and getattr(template, name):
+            raise UsageError(f"--{name.replace('_', '-')} is a pass of the profile, so it cannot go with --no-profile.")
     return template

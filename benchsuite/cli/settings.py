@@ -29,6 +29,7 @@ _PATHS = {
     "baseline": ("latest",),
     "models_dir": (),
     "profile_folder": (),
+    "output": (),
 }
 
 

@@ -1,5 +1,6 @@
 """The limits and counters of this process's control group (version 2), as containers and Slurm set them."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,6 +27,11 @@ def _counter(text: str, name: str) -> int:
 def cpu_quota_cores() -> float | None:
     quotas = [text.split() for text in _each("cpu.max")]
     return min((int(quota) / int(period) for quota, period in quotas if quota != "max"), default=None)
+
+
+def usable_cores() -> float:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, cpu_quota_cores() or cores)
 
 
 def memory_limit_bytes() -> int | None:

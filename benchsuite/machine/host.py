@@ -45,11 +45,6 @@ def affinity() -> list[int] | None:
     return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
 
 
-def usable_cores() -> float:
-    cores = len(affinity() or ()) or os.cpu_count() or 1
-    return min(cores, cgroup.cpu_quota_cores() or cores)
-
-
 def memory_limit_bytes() -> int:
     """The machine's memory, or what a container or a Slurm job has of it."""
     env = os.environ

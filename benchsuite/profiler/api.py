@@ -8,12 +8,16 @@ from typing import Self
 import torch
 from torch import nn
 
+from benchsuite.machine.cgroup import usable_cores
 from benchsuite.profiler import torch_private
+from benchsuite.profiler.calls import functions_of, under_cprofile
 from benchsuite.profiler.counting import Counts, count
 from benchsuite.profiler.devices import wall_ms
+from benchsuite.profiler.flow import follow_data
 from benchsuite.profiler.limits import limits_of
 from benchsuite.profiler.passes import measure_memory, trace_operators
 from benchsuite.profiler.roofline import add_roofline
+from benchsuite.profiler.stacks import trace_stacks
 from benchsuite.profiler.timing import TimePass
 from benchsuite.profiler.tree import Tree
 from benchsuite.profiler.view import Profile
@@ -29,12 +33,16 @@ def profile(
     steps: int = 5,
     *,
     operators: bool = False,
+    stacks: bool = False,
+    flow: bool = False,
+    call_graph: bool = False,
     device: torch.device | str | None = None,
 ) -> Profile:
     """Time, FLOPs and memory for each module of `model`.
 
-    `step` does one step of work with the model. It is called `2 * steps + 4` times, since no two passes share a step,
-    and `steps` times more with `operators`, which adds each layer's operators and a trace. `device` is where the work
+    `step` does one step of work with the model. It is called `2 * steps + 4` times, since no two passes share a step.
+    Each further pass calls it again: `operators` adds each layer's operators and a trace; `stacks`, the Python lines
+    that issued them; `flow`, which layers feed which; and `call_graph`, cProfile's figures. `device` is where the work
     runs, if that is not where the model's parameters are.
     """
     if not callable(step) or isinstance(step, nn.Module):
@@ -50,7 +58,7 @@ def profile(
     # Counting comes first: it runs compiled code eagerly, and so finds the layers that the other passes cannot see.
     counts = count(tree, step)
     columns, peak_bytes = measure_memory(tree, step, where)
-    timing = TimePass(tree, where)
+    timing = TimePass(tree, where, keep_steps=True)
     # Consecutive steps, so that work which comes every other step is neither always nor never seen. Clean ones lie on
     # both sides, which cancels a steady drift.
     clean_ms = [wall_ms(step, where) for _ in range(steps // 2)]
@@ -65,7 +73,14 @@ def profile(
         record.notes.append("The steps differ widely. FLOPs and memory are of single steps, and may not be typical.")
     record.peak_bytes = peak_bytes
     record.uncounted = sorted(set().union(*counts.uncounted.values()))
+    record.threads, record.cores = torch.get_num_threads(), usable_cores()
     _compare_with_limits(record, counts, where)
+    if stacks:
+        record.frames, record.sites = trace_stacks(tree, step, where, steps)
+    if flow:
+        record.flow = follow_data(tree, step)
+    if call_graph:
+        record.call_graph = functions_of(under_cprofile(step)[0])
     if not operators:
         return Profile(record)
     by_owner, timeline = trace_operators(tree, step, where, steps)
@@ -95,7 +110,7 @@ def _compare_with_limits(record: ProfileRecord, counts: Counts, device: torch.de
     except torch.OutOfMemoryError:
         record.notes.append("The device had too little free memory to measure its limits.")
     else:
-        add_roofline(record.layers, counts.places, counts.work_by_slot(), record.limits)
+        record.overhead_ms = add_roofline(record.layers, counts.places, counts.work_by_slot(), record.limits)
 
 
 class Profiler:

@@ -1,15 +1,24 @@
 """Traced steps in Chrome's trace format, with the layers as spans above their operators."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from benchsuite.profiler.events import Trace
 from benchsuite.profiler.kernels import charges
-from benchsuite.profiler.places import OUTSIDE_NAMES, PROFILER, UNATTRIBUTED, Place, shared_length
+from benchsuite.profiler.places import OUTSIDE_NAMES, UNATTRIBUTED, Place
+from benchsuite.profiler.spans import spans_of
 
 HOST, DEVICE = 1, 2
 Event = dict[str, Any]
+
+
+def span_times(start_ns: int, end_ns: int) -> dict[str, float]:
+    """In eighths of a microsecond, which floats and nanoseconds both hold exactly.
+
+    Otherwise a span's start and length can add up to just past the start of the next, which viewers then drop.
+    """
+    start_us, end_us = (round(edge_ns / 125) / 8 for edge_ns in (start_ns, end_ns))
+    return {"ts": start_us, "dur": end_us - start_us}
 
 
 @dataclass
@@ -36,25 +45,15 @@ class Timeline:
         return self.layer_names[layer] if layer >= 0 else OUTSIDE_NAMES.get(layer, "profiler")
 
     def _span(self, name: str, category: str, start_ns: int, end_ns: int) -> Event:
-        since_ns = start_ns - self.traces[0].marks[0].start_ns
-        times = {"ts": since_ns / 1000, "dur": (end_ns - start_ns) / 1000}
+        zero_ns = self.traces[0].marks[0].start_ns
+        times = span_times(start_ns - zero_ns, end_ns - zero_ns)
         return {"ph": "X", "name": name, "cat": category, "pid": HOST, "tid": 0, **times}
 
     def _layer_spans(self, trace: Trace) -> list[Event]:
         # Viewers nest spans that start together in the order in which they come.
-        return sorted(self._closed_spans(trace), key=lambda span: (span["ts"], -span["dur"], span["args"]["depth"]))
-
-    def _closed_spans(self, trace: Trace) -> Iterator[Event]:
-        running: list[tuple[int, str]] = []
-        since_ns: list[int] = []
-        for now_ns, slot in trace.marks:
-            layer, phase, chain = self.places[slot]
-            outside = (layer,) if layer not in (UNATTRIBUTED, PROFILER) else ()
-            wanted = [(member, phase) for member in chain or outside]
-            keep = shared_length(running, wanted)
-            while len(running) > keep:
-                member, its_phase = running.pop()
-                span = self._span(self._name(member), its_phase, since_ns.pop(), now_ns)
-                yield span | {"args": {"depth": len(running)}}
-            running += wanted[keep:]
-            since_ns += [now_ns] * len(wanted[keep:])
+        spans = sorted(spans_of(trace, self.places), key=lambda span: (span.start_ns, -span.end_ns, len(span.callers)))
+        return [
+            self._span(self._name(span.layer), span.phase, span.start_ns, span.end_ns)
+            | {"args": {"depth": len(span.callers)}}
+            for span in spans
+        ]

@@ -3,18 +3,14 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from threading import get_ident
-from time import perf_counter_ns
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from benchsuite.nests import leaves
-from benchsuite.profiler import torch_private
-from benchsuite.profiler.flops import FORMULAS, holds_no_products, is_sparse
+from benchsuite.profiler.dispatch import Dispatched, Watcher, size_bytes, tensors_in
 from benchsuite.profiler.places import BACKWARD, EVERY_PHASE, FORWARD, RECOMPUTE, Columns, Place, both_columns
 from benchsuite.profiler.roofline import Work
 from benchsuite.profiler.torch_private import Function, hidden_from_dynamo
@@ -30,36 +26,22 @@ _SCATTERS = re.compile(r"aten::_?(index_(copy|put|put_impl|add|fill|reduce)|scat
 _OVERWRITERS = {"aten::copy_", "aten::fill_", "aten::zero_", "aten::bernoulli_", "aten::normal_", "aten::uniform_"}
 
 
-def _tensors_in(value: Any) -> list[Tensor]:
-    return list(leaves(value, Tensor))
-
-
-def _size_bytes(tensor: Tensor) -> int:
-    if tensor.is_nested or tensor.layout != torch.strided:
-        return 0 if is_sparse(tensor) else tensor.numel() * tensor.element_size()
-    size = tensor.element_size()
-    for length, stride in zip(tensor.shape, tensor.stride(), strict=True):
-        size *= length if stride else min(length, 1)  # A broadcast dimension is read once.
-    return size
-
-
-def _moved_bytes(operator: Any, name: str, inputs: list[Tensor], output: Any) -> int:
+def _moved_bytes(call: Dispatched, output: Any) -> int:
     """The least traffic that the operator needs: each input read once, and each output written once."""
-    if getattr(operator, "is_view", False) or "empty" in name or name == "aten::_unsafe_view":
+    name, inputs = call.name, call.inputs
+    if call.is_view or "empty" in name or torch.Tag.inplace_view in getattr(call.operator, "tags", ()):
         return 0
-    if torch.Tag.inplace_view in getattr(operator, "tags", ()):
-        return 0
-    written = sum(map(_size_bytes, _tensors_in(output)))
+    written = sum(map(size_bytes, tensors_in(output)))
     if name in _GATHERS:
         return 2 * written
     if name.startswith("aten::_embedding_bag") and "backward" not in name:
         table, indices = inputs[:2]
         return written + indices.numel() * table.shape[-1] * table.element_size()
     if _SCATTERS.fullmatch(name):
-        return 2 * sum(map(_size_bytes, inputs[1:]))
-    if name in _OVERWRITERS or name.endswith("_like") or name.startswith("aten::new_"):
+        return 2 * sum(map(size_bytes, inputs[1:]))
+    if name in _OVERWRITERS or call.takes_only_a_shape:
         inputs = inputs[1:]
-    return written + sum(map(_size_bytes, inputs))
+    return written + sum(map(size_bytes, inputs))
 
 
 @dataclass
@@ -119,60 +101,31 @@ class _ShapeTracker(Tracker):
 
 @hidden_from_dynamo(callees=True)
 def _shapes(value: Any) -> list[list[int]]:
-    return [list(map(int, tensor.shape)) for tensor in _tensors_in(value) if not tensor.is_nested][:MAX_SHAPES]
+    return [list(map(int, tensor.shape)) for tensor in tensors_in(value) if not tensor.is_nested][:MAX_SHAPES]
 
 
-class _Counter(torch_private.DispatchMode):
-    supports_higher_order_operators = True
+class _Counter(Watcher):
+    tracker: _ShapeTracker
 
-    def __init__(self, tracker: _ShapeTracker) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._tracker = tracker
-
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch_private.FakeTensor in types:  # A library is working out shapes: nothing is computed.
-            return operator(*args, **kwargs)
-        if any(kind not in (Tensor, nn.Parameter) for kind in types):
-            return NotImplemented  # The subclass turns this into plain operators, which come back here.
-        name = torch_private.operator_name(operator)
-        inputs = _tensors_in((args, kwargs))
-        formula = FORMULAS.get(name)
-        if not formula and torch_private.is_composite(operator) and not any(t.is_nested for t in inputs):
-            with self, torch_private.caller_s_autocast():
-                return torch_private.run_composite(operator, args, kwargs)
-
-        with torch_private.caller_s_autocast() if formula else nullcontext():
-            started_ns = perf_counter_ns()
-            output = operator(*args, **kwargs)
-            elapsed_ns = perf_counter_ns() - started_ns
-        counts, slot = self._tracker.counts, self._slot()
+    def watch(self, call: Dispatched) -> Any:
+        output, elapsed_ns = call.run()
+        counts, slot = self.tracker.counts, self.slot()
         work = counts.work[slot]
         work.operators += 1
         work.operator_ns += elapsed_ns
-        work.moved_bytes += _moved_bytes(operator, name, inputs, output)
-        ragged_product = name == "aten::bmm" and inputs[0].is_nested
-        if formula and not ragged_product and not any(map(is_sparse, inputs)):
-            flops = formula(torch_private.named_arguments(operator, args, kwargs), output)
+        work.moved_bytes += _moved_bytes(call, output)
+        flops = call.flops(output)
+        if flops is None:
+            counts.uncounted[slot].add(call.name)
+        elif flops:
             work.flops += flops
-            counts.flops_by_dtype[inputs[0].dtype] += flops
-        elif formula or not holds_no_products(operator):
-            counts.uncounted[slot].add(name)
+            counts.flops_by_dtype[call.inputs[0].dtype] += flops
         return output
-
-    def _slot(self) -> int:
-        """Backward runs with gradients off, so an operator with them on is a checkpoint's, though in no module."""
-        tracker = self._tracker
-        place = tracker.places[tracker.slot]
-        if place.phase == "backward" and torch.is_grad_enabled() and not tracker.creating_graph:
-            return tracker.slot_of(place._replace(phase="recompute"))
-        return tracker.slot
 
 
 def count(tree: Tree, step: Callable[[], object]) -> Counts:
     tracker = _ShapeTracker(tree)
-    with torch_private.run_eagerly(), tracker.attached(), _Counter(tracker):
-        tracker.begin_step()
+    with _Counter(tracker).watching():
         step()
     tracker.counts.saw_backward = tracker.saw_backward
     return tracker.counts

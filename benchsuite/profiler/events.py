@@ -56,10 +56,12 @@ class Trace:
     launches: list[Launch] = field(default_factory=list)
     kernels: list[Kernel] = field(default_factory=list)
     allocations: list[Allocation] = field(default_factory=list)
+    # Beside an accelerator's.
+    host_allocations: list[Allocation] = field(default_factory=list)
 
     def sort(self) -> None:
         """By time alone: events at one instant stay in the order in which they were recorded."""
-        for events in (self.marks, self.calls, self.launches, self.kernels, self.allocations):
+        for events in (self.marks, self.calls, self.launches, self.kernels, self.allocations, self.host_allocations):
             events.sort(key=_START)
 
     def slot_at(self, time_ns: int) -> int:

@@ -15,17 +15,25 @@ class Row(NamedTuple):
     folded: bool = False
 
 
+def parents_of(layers: Sequence[Layer]) -> dict[str, str]:
+    """Each path but the root's, to that of the layer that holds it."""
+    paths = {layer.path for layer in layers}
+    parents = {}
+    for layer in layers[1:]:
+        holder = layer.path.rpartition(".")[0]
+        while holder and holder not in paths:
+            holder = holder.rpartition(".")[0]
+        parents[layer.path] = holder
+    return parents
+
+
 def fold(layers: Sequence[Layer], weight: Callable[[Layer], float], rows: int | None) -> list[Row]:
     """The heaviest layers with their ancestors, in the model's order. None keeps them all."""
     by_path = {layer.path: layer for layer in layers}
     children: dict[str, list[Layer]] = defaultdict(list)
-    parent: dict[str, str] = {}
+    parent = parents_of(layers)
     for layer in layers[1:]:
-        holder = layer.path.rpartition(".")[0]
-        while holder not in by_path:
-            holder = holder.rpartition(".")[0]
-        parent[layer.path] = holder
-        children[holder].append(layer)
+        children[parent[layer.path]].append(layer)
 
     shown = set(by_path) if rows is None or len(layers) <= rows else {""}
     opened: set[str] = set()

@@ -8,7 +8,7 @@ from benchsuite.profiler.events import Trace
 from benchsuite.profiler.places import DURING_BACKWARD, FORWARD, Columns, Place, both_columns, column, shared_length
 
 
-class _Stretch(NamedTuple):
+class Stretch(NamedTuple):
     """What happened between two marks. `rise` is the highest level, above the level at its start."""
 
     slot: int
@@ -17,7 +17,7 @@ class _Stretch(NamedTuple):
     rise: int
 
 
-def _stretches(trace: Trace) -> Iterator[_Stretch]:
+def stretches(trace: Trace) -> Iterator[Stretch]:
     allocations = iter(trace.allocations)
     allocation = next(allocations, None)
     for mark, following in pairwise(trace.marks):
@@ -27,7 +27,7 @@ def _stretches(trace: Trace) -> Iterator[_Stretch]:
             net += allocation.size_bytes
             rise = max(rise, net)
             allocation = next(allocations, None)
-        yield _Stretch(mark.slot, allocated, net, rise)
+        yield Stretch(mark.slot, allocated, net, rise)
 
 
 def step_peak_bytes(trace: Trace) -> int:
@@ -47,7 +47,7 @@ def memory_columns(trace: Trace, places: Sequence[Place], layers: int, called: C
     entered_at: list[int] = []
     level = 0
     was_forward = True
-    for stretch in _stretches(trace):
+    for stretch in stretches(trace):
         layer, phase, chain = places[stretch.slot]
         forward = phase == "forward"
         keep = shared_length(running, chain) if forward == was_forward else 0

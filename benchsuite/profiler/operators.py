@@ -3,21 +3,36 @@
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from typing import Any
 
 from benchsuite.profiler.events import OperatorCall, Trace
 from benchsuite.profiler.kernels import charges
-from benchsuite.profiler.places import OUTSIDE_NAMES, Phase, Place
+from benchsuite.profiler.places import Place
 from benchsuite.profiler.tally import NS_PER_MS
-from benchsuite.results.profile import Operator
+from benchsuite.results.profile import Operator, Owner, Phase
 
 
-@dataclass(slots=True)
-class _Totals:
-    calls: int = 0
-    host_ns: int = 0
-    device_ns: int = 0
-    kernels: set[str] = field(default_factory=set)
+class Totals:
+    """An operator's calls and nanoseconds in each step."""
+
+    __slots__ = ("calls", "device_ns", "host_ns", "kernels")
+
+    def __init__(self, steps: int) -> None:
+        self.calls, self.host_ns, self.device_ns = [0] * steps, [0] * steps, [0] * steps
+        self.kernels: set[str] = set()
+
+    def figures(self, *, on_host: bool, saw_kernels: bool) -> dict[str, Any]:
+        """The fields of an `Operator` that are measured."""
+
+        def as_recorded(calls: float, host_ns: float, device_ns: float) -> list[float | None]:
+            if on_host:
+                return [calls, host_ns / NS_PER_MS, None]
+            return [calls, device_ns / NS_PER_MS if saw_kernels else None, host_ns / NS_PER_MS]
+
+        series = self.calls, self.host_ns, self.device_ns
+        calls, ms, host_ms = as_recorded(*[sum(values) / len(values) for values in series])
+        samples = list(map(as_recorded, *series))
+        return {"calls": calls, "ms": ms, "host_ms": host_ms, "kernels": sorted(self.kernels), "samples": samples}
 
 
 def outermost(calls: Sequence[OperatorCall]) -> list[OperatorCall]:
@@ -31,47 +46,40 @@ def outermost(calls: Sequence[OperatorCall]) -> list[OperatorCall]:
     return outer
 
 
+def enclosing(calls: Sequence[OperatorCall], time_ns: int | None) -> int | None:
+    """Which of the `outermost` calls was running then."""
+    if time_ns is None:
+        return None
+    index = bisect_right(calls, time_ns, key=lambda call: call.start_ns) - 1
+    return index if index >= 0 and time_ns <= calls[index].end_ns else None
+
+
 def operators_by_owner(
     traces: Sequence[Trace], places: Sequence[Place], *, on_host: bool
-) -> dict[int | str, list[Operator]]:
-    """Each layer's operators, longest first. Those outside the model are under "loss", "optimizer", "unattributed"."""
-    totals: dict[tuple[int | str, Phase, str], _Totals] = defaultdict(_Totals)
-
-    def totals_of(slot: int, name: str) -> _Totals:
-        layer, phase, _ = places[slot]
-        return totals[layer if layer >= 0 else OUTSIDE_NAMES.get(layer, "unattributed"), phase, name]
-
-    for trace in traces:
+) -> dict[Owner, list[Operator]]:
+    """Each owner's operators, longest first."""
+    totals: dict[tuple[Owner, Phase, str], Totals] = defaultdict(lambda: Totals(len(traces)))
+    owners = [(place.owner, place.phase) for place in places]
+    for step, trace in enumerate(traces):
         calls = outermost(trace.calls)
-        rows = [totals_of(trace.slot_at(call.start_ns), call.name) for call in calls]
+        rows = [totals[*owners[trace.slot_at(call.start_ns)], call.name] for call in calls]
         for call, row in zip(calls, rows, strict=True):
-            row.calls += 1
-            row.host_ns += call.end_ns - call.start_ns
-        starts = [call.start_ns for call in calls]
+            row.calls[step] += 1
+            row.host_ns[step] += call.end_ns - call.start_ns
         for kernel, launched_ns, share_ns in charges(trace):
-            index = bisect_right(starts, launched_ns or 0) - 1
-            if launched_ns is not None and index >= 0 and launched_ns <= calls[index].end_ns:
+            if (index := enclosing(calls, launched_ns)) is not None:
                 row = rows[index]
             else:  # Launched by no operator, as compiled and hand-written kernels are.
-                row = totals_of(trace.slot_at(launched_ns or 0), kernel.name)
-                row.calls += 1
-            row.device_ns += share_ns
+                row = totals[*owners[trace.slot_at(launched_ns or 0)], kernel.name]
+                row.calls[step] += 1
+            row.device_ns[step] += share_ns
             row.kernels.add(kernel.name)
 
     saw_kernels = any(trace.kernels for trace in traces)
-    scale = 1 / len(traces) / NS_PER_MS
-    operators: dict[int | str, list[Operator]] = defaultdict(list)
-    for (owner, phase, name), row in sorted(totals.items(), key=lambda item: (-item[1].device_ns, -item[1].host_ns)):
-        host_ms = row.host_ns * scale
-        device_ms = row.device_ns * scale if saw_kernels else None
+    operators: dict[Owner, list[Operator]] = defaultdict(list)
+    longest_first = sorted(totals.items(), key=lambda item: (-sum(item[1].device_ns), -sum(item[1].host_ns)))
+    for (owner, phase, name), row in longest_first:
         operators[owner].append(
-            Operator(
-                name=name,
-                phase=phase,
-                calls=row.calls / len(traces),
-                ms=host_ms if on_host else device_ms,
-                host_ms=None if on_host else host_ms,
-                kernels=sorted(row.kernels),
-            )
+            Operator(name=name, phase=phase, **row.figures(on_host=on_host, saw_kernels=saw_kernels))
         )
     return operators

@@ -1,9 +1,10 @@
 """Where work can be charged. Each pass numbers the places that it meets; a place's number is its slot."""
 
 from collections.abc import Container, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-Phase = Literal["forward", "backward", "recompute"]
+from benchsuite.results.profile import Owner, Phase
+
 FORWARD: tuple[Phase, ...] = ("forward",)
 BACKWARD: tuple[Phase, ...] = ("backward",)
 RECOMPUTE: tuple[Phase, ...] = ("recompute",)
@@ -28,6 +29,10 @@ class Place(NamedTuple):
     layer: int
     phase: Phase
     chain: tuple[int, ...]
+
+    @property
+    def owner(self) -> Owner:
+        return self.layer if self.layer >= 0 else OUTSIDE_NAMES.get(self.layer, "unattributed")
 
 
 def column(

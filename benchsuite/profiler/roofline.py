@@ -35,8 +35,11 @@ def _bound(layer: Layer, own_ms: float, work: Work, limits: Limits) -> tuple[Bou
     return "compute" if compute_ms >= memory_ms else "memory", floor_ms
 
 
-def add_roofline(layers: list[Layer], places: Sequence[Place], work: Sequence[Work], limits: Limits) -> None:
-    """Fill in rates, bound and headroom. They stay null where an operator went uncounted."""
+def add_roofline(layers: list[Layer], places: Sequence[Place], work: Sequence[Work], limits: Limits) -> float:
+    """Fill in rates, bound and headroom, which stay null where an operator went uncounted.
+
+    Returns the headroom of the layers whose own work is bound by overhead.
+    """
     own_work = [Work() for _ in layers]
     holders: list[tuple[int, ...]] = [(index,) for index in range(len(layers))]
     for place, item in reversed(list(zip(places, work, strict=True))):
@@ -50,11 +53,13 @@ def add_roofline(layers: list[Layer], places: Sequence[Place], work: Sequence[Wo
 
     time_by_bound: list[dict[Bound, float]] = [{} for _ in layers]
     headroom_ms = [0.0] * len(layers)
+    overhead_ms = 0.0
     for layer, total, chain in zip(layers, own_work, holders, strict=True):
         if layer.self_ms is None or layer.uncounted:
             continue
         bound, floor_ms = _bound(layer, layer.self_ms, total, limits)
         layer.self_headroom_ms = max(layer.self_ms - floor_ms, 0.0)
+        overhead_ms += layer.self_headroom_ms if bound == "overhead" else 0.0
         for holder in chain:
             headroom_ms[holder] += layer.self_headroom_ms
             time_by_bound[holder][bound] = time_by_bound[holder].get(bound, 0.0) + layer.self_ms
@@ -68,3 +73,4 @@ def add_roofline(layers: list[Layer], places: Sequence[Place], work: Sequence[Wo
             layer.flops_per_s = 1000 * flops / layer.total_ms
             layer.headroom_ms = min(headroom, layer.total_ms)
             layer.bound = max(times, key=times.__getitem__, default=None)
+    return overhead_ms

@@ -2,7 +2,8 @@
 
 from contextlib import ExitStack
 from dataclasses import fields
-from itertools import repeat
+from itertools import pairwise, repeat
+from typing import NamedTuple
 
 import torch
 
@@ -14,16 +15,25 @@ from benchsuite.profiler.places import FORWARD, Columns, column
 from benchsuite.profiler.tally import Tally
 from benchsuite.profiler.tracker import MarkingTracker, Tracker
 from benchsuite.profiler.tree import Tree
-from benchsuite.results.profile import Layer, ProfileRecord
+from benchsuite.results.profile import Layer, PlaceSamples, ProfileRecord, Samples
 
 _FIELDS = [field.name for field in fields(Layer)]
 _STRUCTURE = ("path", "type", "params", "self_params")
 
 
+class _Step(NamedTuple):
+    """By slot. `calls` is a running total."""
+
+    calls: list[int]
+    host_ns: list[int]
+    busy_ns: list[int]
+    idle_ns: int
+
+
 class TimePass:
     """Attach `tracker`, then put each step between `begin` and `end`."""
 
-    def __init__(self, tree: Tree, device: torch.device) -> None:
+    def __init__(self, tree: Tree, device: torch.device, *, keep_steps: bool = False) -> None:
         self._tree, self._device = tree, device
         self._synchronize = synchronizer(device)
         self._traces_kernels = (
@@ -37,6 +47,7 @@ class TimePass:
         self._tracing = ExitStack()
         self._trace = Trace()
         self._calls: list[int] = []
+        self._kept: list[_Step] | None = [] if keep_steps else None
 
     @property
     def steps(self) -> int:
@@ -54,13 +65,15 @@ class TimePass:
         spent_ns = self.tracker.end_step()
         self._on_host.add(spent_ns)
         self._calls = self.tracker.calls.copy()
+        busy_ns, idle_ns = spent_ns if self._device.type == "cpu" else [], 0
         if self._traces_kernels:
             self._tracing.close()
             busy_ns, idle_ns = device_time(self._trace, len(spent_ns))
             self._on_device.add(busy_ns, idle_ns)
             self._saw_kernels |= bool(self._trace.kernels)
-            return busy_ns
-        return spent_ns if self._device.type == "cpu" else []
+        if self._kept is not None:
+            self._kept.append(_Step(self._calls, spent_ns, busy_ns, idle_ns))
+        return busy_ns
 
     def abandon(self) -> None:
         """Drop the step that was begun, if any."""
@@ -90,6 +103,8 @@ class TimePass:
             step_sd_ms=whole.step_sd_ms,
             layers=self._layers(columns),
         )
+        if self._kept and model_ran:
+            record.samples = self._samples(self._kept, timed=tally is not None)
         if not on_host:
             record.host_outside_ms = sum(self._on_host.outside_ms().values())
         if tally:
@@ -101,6 +116,27 @@ class TimePass:
                 "The model was never seen running. Call it as model(...), in this thread, outside a compiled function."
             )
         return record
+
+    def _samples(self, steps: list[_Step], *, timed: bool) -> Samples:
+        places = []
+        series = list(zip(*steps, strict=True))[:3]
+        for slot, place in enumerate(self.tracker.places):
+            calls, host_ns, busy_ns = (
+                [values[slot] if slot < len(values) else 0 for values in by_step] for by_step in series
+            )
+            if any(host_ns):
+                places.append(
+                    PlaceSamples(
+                        owner=place.owner,
+                        phase=place.phase,
+                        chain=list(place.chain),
+                        calls=[after - before for before, after in pairwise([0, *calls])],
+                        ns=busy_ns if timed else None,
+                        host_ns=None if self._device.type == "cpu" else host_ns,
+                    )
+                )
+        step_ns = [sum(step.busy_ns) + step.idle_ns if timed else sum(step.host_ns) for step in steps]
+        return Samples(step_ns=step_ns, places=places)
 
     def _layers(self, columns: Columns) -> list[Layer]:
         called = (place.chain for place, calls in zip(self.tracker.places, self._calls, strict=False) if calls)

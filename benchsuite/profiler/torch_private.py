@@ -165,6 +165,15 @@ def call_after_graph(root: Any, callback: Function) -> RemovableHandle:
     return handle
 
 
+def running_node() -> tuple[int, bool] | None:
+    """The number of the autograd node that is running, and whether it was made after its operator ran.
+
+    That is so for the node that wraps an in-place operation on a view.
+    """
+    node = _C._current_autograd_node()
+    return None if node is None else (node_number(node), type(node) is _C._functions.CopySlices)
+
+
 def needed_gradients() -> list[bool]:
     """For each input of the autograd node that is running, whether this backward pass wants its gradient."""
 
@@ -279,18 +288,23 @@ def _cpp_warnings_hidden() -> Iterator[None]:
 
 
 @contextmanager
-def traced(device: torch.device, *, memory: bool = False) -> Iterator[Trace]:
-    """Record kineto's events. The trace is filled when the block ends."""
+def traced(device: torch.device, *, memory: bool = False, kernels: bool = False) -> Iterator[Trace]:
+    """Record kineto's events: with `memory`, kernels only on request. The trace is filled when the block ends."""
     # Kineto reads this once, as it starts; without it every trace logs two lines to standard error.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     trace = Trace()
-    kernels = device.type == "cuda" and not memory
+    kernels = device.type == "cuda" and (kernels or not memory)
     tracer: Any = torch.autograd.profiler.profile(
         use_kineto=True, use_device="cuda" if kernels else None, profile_memory=memory
     )
     with _cpp_warnings_hidden() if memory else nullcontext(), tracer:
         yield trace
     read_events(tracer.kineto_results.events(), device.type, trace)
+
+
+def nest_events(events: Any) -> None:
+    """Give each event of one of torch's EventLists its children, without which it has no self time."""
+    events._build_tree()
 
 
 def read_events(events: list[Any], device_type: str, trace: Trace) -> None:
@@ -302,6 +316,8 @@ def read_events(events: list[Any], device_type: str, trace: Trace) -> None:
         if name == "[memory]":
             if event.device_type().name.lower() == device_type:
                 trace.allocations.append(Allocation(event.start_ns(), event.nbytes()))
+            elif event.device_type() == host:
+                trace.host_allocations.append(Allocation(event.start_ns(), event.nbytes()))
         elif on_device and event.device_type() != host:
             # A user's record_function is mirrored on the device's timeline, where it is no work.
             if not event.is_user_annotation():

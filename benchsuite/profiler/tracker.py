@@ -15,9 +15,10 @@ from torch.utils.hooks import RemovableHandle
 from benchsuite.profiler import torch_private
 from benchsuite.profiler.authorship import Authorship
 from benchsuite.profiler.graph import find_switches
-from benchsuite.profiler.places import LOSS, OPTIMIZER, OTHER_MODEL, PROFILER, UNATTRIBUTED, Phase, Place
+from benchsuite.profiler.places import LOSS, OPTIMIZER, OTHER_MODEL, PROFILER, UNATTRIBUTED, Place
 from benchsuite.profiler.torch_private import Function, call_of, hidden_from_dynamo, next_node_number
 from benchsuite.profiler.tree import Tree
+from benchsuite.results.profile import Phase
 
 TOP = 0  # The slot in which a step starts.
 

@@ -16,7 +16,7 @@ def failure_line(result: Result) -> str:
     return printable(f"{result.spec.label}: {result.status}: {result.error}")
 
 
-def run_text(result: Result, rows: int | None = SCREEN_ROWS) -> str:
+def run_text(result: Result, rows: int | None = SCREEN_ROWS, *, layers: bool = True) -> str:
     if result.timing is None:
         verdict = [_heading(result.spec), _aligned("Accuracy:", "fail_accuracy")] if result.accuracy else []
         return "\n".join([*map(printable, verdict), failure_line(result)])
@@ -24,7 +24,7 @@ def run_text(result: Result, rows: int | None = SCREEN_ROWS) -> str:
     lines = [_heading(result.spec), *figures, "", *_own_lines(result, result.timing)]
     lines += (f"Warning: {warning}" for warning in result.warnings)
     text = "\n".join(map(printable, lines))
-    if result.profile:
+    if result.profile and layers:
         text += "\n\n" + profile_table(result.profile, rows=rows, batch_size=result.spec.batch_size)
     return text
 

@@ -5,6 +5,9 @@ from typing import Literal
 
 Bound = Literal["compute", "memory", "overhead"]
 Opaque = Literal["compiled", "partly compiled", "script"]
+Phase = Literal["forward", "backward", "recompute"]
+# An index into a profile's layers, or what lies outside the model: "loss", "optimizer" or "unattributed".
+Owner = int | str
 
 
 @dataclass(kw_only=True, slots=True)
@@ -12,11 +15,90 @@ class Operator:
     """The outermost calls of one operator in one layer and phase, per step."""
 
     name: str
-    phase: Literal["forward", "backward", "recompute"]
+    phase: Phase
     calls: float
     ms: float | None
     host_ms: float | None = None
     kernels: list[str] = field(default_factory=list)
+    # For each step: calls, ms and host_ms.
+    samples: list[list[float | None]] | None = None
+
+
+@dataclass(kw_only=True, slots=True)
+class Site(Operator):
+    """An operator as issued by one Python stack. `stack` indexes the profile's frames, outermost first."""
+
+    owner: Owner
+    stack: list[int]
+    flops: int | None = None
+    allocated_bytes: int | None = None
+    net_bytes: int | None = None
+    peak_bytes: int | None = None
+    output_bytes: int | None = None
+    layout_ms: float | None = None
+    remark: Literal["attention", "wait"] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    """A line of Python. `short_file` starts at the file's package."""
+
+    file: str
+    short_file: str
+    line: int
+    function: str
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Flow:
+    """A layer whose own forward operators read what the layers `inputs` wrote, and perhaps the model's input."""
+
+    layer: int
+    inputs: list[int]
+    reads_input: bool
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Calls:
+    """cProfile's four figures, for a function or for its calls from one caller."""
+
+    function: int
+    primitive_calls: int
+    calls: int
+    own_s: float
+    total_s: float
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Function:
+    """A function of the call graph. In `callers`, `function` is the caller's index."""
+
+    file: str
+    line: int
+    name: str
+    figures: Calls
+    callers: list[Calls]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class PlaceSamples:
+    """An owner's calls and own nanoseconds in each step, when the layers of `chain` were running."""
+
+    owner: Owner
+    phase: Phase
+    chain: list[int]
+    calls: list[int]
+    ns: list[int] | None
+    host_ns: list[int] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Samples:
+    """The steps behind the layers' means."""
+
+    step_ns: list[int]
+    places: list[PlaceSamples]
 
 
 @dataclass(slots=True)
@@ -117,3 +199,11 @@ class ProfileRecord:
     outside_operators: dict[str, list[Operator]] | None = None
     notes: list[str] = field(default_factory=list)
     layers: list[Layer]
+    overhead_ms: float | None = None
+    threads: int | None = None
+    cores: float | None = None
+    samples: Samples | None = None
+    frames: list[Frame] | None = None
+    sites: list[Site] | None = None
+    flow: list[Flow] | None = None
+    call_graph: list[Function] | None = None

@@ -41,6 +41,11 @@ class RunSpec:
     stress_s: float | None = None
     # Which of TorchBench's optional lines are printed. Null means its default ones.
     metrics: list[Metric] | None = None
+    # The profile's further passes.
+    stacks: bool = False
+    flow: bool = False
+    call_graph: bool = False
+    models_dir: str | None = None
 
     @property
     def device_type(self) -> str:

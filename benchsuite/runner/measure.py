@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from benchsuite.machine import host, nvidia
+from benchsuite.machine import cgroup, host, nvidia
 from benchsuite.machine.disturbance import Watch
 from benchsuite.results.modes import Accuracy, Stress
 from benchsuite.results.profile import ProfileRecord
@@ -187,7 +187,7 @@ class _Run:
         )
         self.warnings += summary.warnings(processes) + self._watch.warnings()
         machine = self._learn()
-        if machine.threads and machine.threads > (cores := host.usable_cores()):
+        if machine.threads and machine.threads > (cores := cgroup.usable_cores()):
             self.warnings.append(f"{machine.threads} threads share {cores:g} cores. Use fewer --threads.")
         if machine.slurm:
             later = host.slurm_job()

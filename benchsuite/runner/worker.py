@@ -271,8 +271,14 @@ class Workbench:
         }
 
     def profile(self, steps: int, trace_file: str | None) -> Message:
-        model = self.model
-        made = profile(model.module, model.invoke, steps, operators=trace_file is not None, device=model.device)
+        model, run = self.model, self.spec
+        passes = {
+            "operators": trace_file is not None,
+            "stacks": run.stacks,
+            "flow": run.flow,
+            "call_graph": run.call_graph,
+        }
+        made = profile(model.module, model.invoke, steps, device=model.device, **passes)
         if trace_file:
             made.write_trace(trace_file)
         return {"profile": made.to_dict()}

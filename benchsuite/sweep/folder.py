@@ -72,6 +72,9 @@ class SweepFolder:
     def trace_path(self, index: int) -> Path:
         return self.path / f"{self._stem(index)}.trace.json"
 
+    def prof_path(self, index: int) -> Path:
+        return self.path / f"{self._stem(index)}.prof"
+
     def log_path(self, index: int) -> Path:
         return self.path / "logs" / f"{self._stem(index)}.log"
 

@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import benchsuite
+from benchsuite.compat import torchprof
 from benchsuite.profiler.devices import wall_ms
 from benchsuite.runner.stopwatch import Stopwatch
 
@@ -189,3 +190,34 @@ def test_record_a_trace(tmp_path_factory):
     profile = benchsuite.profile(model, train_step(model, x(2, 3, 8, 8)), steps=1, operators=True)
     assert all(layer["operators"] for layer in indexed(profile)["layers"][1:])
     Path(tmp_path_factory.getbasetemp(), "cuda-trace.json").write_text(json.dumps(asdict(profile._timeline)))
+
+
+def test_lines_have_their_kernels_times():
+    def forward(m, x):
+        x = m.product(x)
+        return x.sum().item()
+
+    model = Fn(forward, product=nn.Linear(4096, 4096)).cuda()
+    profile = benchsuite.profile(model, eval_step(model, x(4096, 4096)), stacks=True, flow=True)
+    (line,), (layer,) = (profile.query(view, within="product").rows for view in ("line", "tree"))
+    assert line["total_ms"] == pytest.approx(layer["total_ms"], rel=0.2)
+    assert (line["flops"], line["peak_bytes"] >= 64 * MB) == (2 * 4096**3, True)
+    assert {finding.kind for finding in profile.advise().findings} & {"host_synchronisation", "idle_accelerator"} == {
+        "host_synchronisation"
+    }
+
+
+def test_tiny_layers_leave_the_device_idle():
+    model = nn.Sequential(*(Fn(lambda _, x: (time.sleep(0.001), x + 1)[1]) for _ in range(20)))
+    advice = benchsuite.profile(model, eval_step(model, x()), device="cuda").advise()
+    assert {"idle_accelerator", "python_overhead"} <= {finding.kind for finding in advice.findings}
+
+
+def test_torchprof_s_cuda_columns():
+    model = nn.Sequential(nn.Linear(1024, 1024)).cuda()
+    inputs = x(1024, 1024)
+    model(inputs)
+    with torchprof.Profile(model, use_cuda=True, profile_memory=True) as prof:
+        model(inputs)
+    cells = [cell.strip() for cell in str(prof).splitlines()[-1].split("|")]
+    assert (cells[3] == cells[4] != "0.000us", cells[5:]) == (True, ["0 b", "0 b", "4.00 Mb", "4.00 Mb", "1"])

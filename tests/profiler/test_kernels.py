@@ -82,7 +82,12 @@ def test_raw_events_are_sorted_by_kind():
     ]
     torch_private.read_events(events, "cuda", trace)
     assert trace == Trace(
-        [(10, 3)], [(20, 25, "aten::add", 4)], [(22, 31)], [(50, 55, events[0].name(), 7, 31, 4)], [(21, 512)]
+        [(10, 3)],
+        [(20, 25, "aten::add", 4)],
+        [(22, 31)],
+        [(50, 55, events[0].name(), 7, 31, 4)],
+        [(21, 512)],
+        [(21, 8)],
     )
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from threading import Event
 
-from benchsuite.machine import host
+from benchsuite.machine import cgroup, host
 from benchsuite.machine.commands import answer_of
 from benchsuite.results import store
 from benchsuite.results.result import SlurmJob
@@ -37,7 +37,7 @@ def run_job(path: str, index: int) -> None:
     machine = host.describe(spec.env, plan.git_commit)
     store.write(folder.start_note_path(index), replace(store.new_result(spec, "crashed"), machine=machine))
     allocated = machine.slurm.cpus if machine.slurm else None
-    threads = max(min(allocated or os.cpu_count() or 1, int(host.usable_cores())), 1)
+    threads = max(min(allocated or os.cpu_count() or 1, int(cgroup.usable_cores())), 1)
     with suppress(Stopped), Pool(stop, Path(plan.assets)) as pool:
         chosen = None if "OMP_NUM_THREADS" in spec.env else threads
         result = run_entry(folder, index, pool, lambda _: None, threads=chosen, ends_by=_ends_by(machine.slurm))

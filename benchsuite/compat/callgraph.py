@@ -1,0 +1,216 @@
+"""pyquickhelper's call graph: `from benchsuite.compat.callgraph import profile, profile2df, profile2graph`."""
+
+import inspect
+import io
+import json
+import sysconfig
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import PurePath
+from pstats import SortKey, Stats
+from typing import Any
+
+import pandas
+
+from benchsuite.errors import UsageError
+from benchsuite.profiler.call_tree import REFERENCE, Branch, arranged, blocks_of, is_entry
+from benchsuite.profiler.calls import functions_of, under_cprofile
+from benchsuite.results.profile import Calls, Function
+from benchsuite.results.units import printable
+
+__all__ = ["ProfileNode", "SortKey", "profile", "profile2df", "profile2graph"]
+
+_Clean = Callable[[str], str]
+_Filter = Callable[..., bool]
+_INDENT = 4
+
+
+def _figures(calls: Calls) -> dict[str, Any]:
+    return {"nc1": calls.primitive_calls, "nc2": calls.calls, "tin": calls.own_s, "tall": calls.total_s}
+
+
+def _fitted(name: str, width: int) -> str:
+    if len(name) <= width or width < len("a...z"):
+        return name.ljust(width)
+    head = (width - 2) // 2
+    return f"{name[:head]}...{name[head + 3 - width :]}"
+
+
+class ProfileNode:
+    """A function. Made by `profile2graph`; its forms cover all that it calls, and the root's cover everything."""
+
+    def __init__(self, function: Function, filename: str, graph: "_Graph") -> None:
+        self.filename, self.line, self.func_name = filename, function.line, function.name
+        self.nc1, self.nc2, self.tin, self.tall = _figures(function.figures).values()
+        self.key = f"{filename}:{self.line}:{self.func_name}"
+        self.called_by: list[ProfileNode] = []
+        self.calls_to: list[ProfileNode] = []
+        self._graph, self._function = graph, function
+
+    def __repr__(self) -> str:
+        return f"ProfileNode{self.filename, self.line, self.func_name, self.nc1, self.nc2, self.tin, self.tall}"
+
+    def get_root(self) -> "ProfileNode":
+        return self._graph.root
+
+    def __iter__(self) -> Iterator["ProfileNode"]:
+        """Itself and all that it calls, nearest first."""
+        found, seen = [self], {self.key}
+        for node in found:
+            yield node
+            fresh = [callee for callee in node.calls_to if callee.key not in seen]
+            seen.update(callee.key for callee in fresh)
+            found += fresh
+
+    def _details(self, branch: Branch, indent: int) -> dict[str, Any]:
+        node = self._graph.nodes[branch.number]
+        details = {"fct": node.func_name, "where": node.key, **_figures(branch.figures)}
+        return (
+            details | {"indent": indent, "ncalls": len(node.calls_to)} | ({"more": "+"} if branch.is_reference else {})
+        )
+
+    def _blocks(self, filter_node: _Filter | None, sort_key: SortKey) -> list[Branch]:
+        nodes = self._graph.nodes
+        orders: dict[str, Callable[[Branch], Any]] = {
+            SortKey.LINE: lambda branch: (nodes[branch.number].filename, nodes[branch.number].line),
+            SortKey.CUMULATIVE: lambda branch: -branch.figures.total_s,
+            SortKey.TIME: lambda branch: -branch.figures.own_s,
+        }
+        if sort_key not in orders:
+            raise NotImplementedError(f"Calls cannot be sorted by {sort_key!r}. Use SortKey.LINE, CUMULATIVE or TIME.")
+        takes_info = filter_node is not None and "info" in inspect.signature(filter_node).parameters
+
+        def keep(branch: Branch) -> bool:
+            info = {"info": self._details(branch, 0)} if takes_info and branch.is_reference else {}
+            return filter_node is None or filter_node(nodes[branch.number], **info)
+
+        reached = {node.key for node in (nodes if self is self._graph.root else self)}
+        blocks = blocks_of(self._graph.functions, start=self._function.figures.function)
+        return arranged((block for block in blocks if nodes[block.number].key in reached), keep, orders[sort_key])
+
+    def as_dict(self, filter_node: _Filter | None = None, sort_key: SortKey = SortKey.LINE) -> list[dict[str, Any]]:
+        """`filter_node(node)` says which to keep. If it takes `info`, it also gets each reference's own row."""
+
+        def rows(branches: list[Branch], indent: int) -> Iterator[dict[str, Any]]:
+            for branch in branches:
+                yield self._details(branch, indent)
+                yield from rows(branch.callees, indent + 1)
+
+        return list(rows(self._blocks(filter_node, sort_key), 0))
+
+    def to_text(self, filter_node: _Filter | None = None, sort_key: SortKey = SortKey.LINE, fct_width: int = 60) -> str:
+        rows = self.as_dict(filter_node, sort_key)
+        digits = max((len(str(row["nc2"])) for row in rows), default=0)
+        return "\n".join(
+            printable(
+                f"{' ' * _INDENT * row['indent']}{_fitted(row['fct'], fct_width - _INDENT * row['indent'])}"
+                f" -- {row['nc1']:>{digits + 1}}  {row['nc2']:<{digits}} -- {row['tin']:.5f} {row['tall']:.5f}"
+                f" -- {row['where']} ({row['fct']}){REFERENCE * ('more' in row)}"
+            )
+            for row in rows
+        )
+
+    def to_json(
+        self, filter_node: _Filter | None = None, sort_key: SortKey = SortKey.LINE, as_str: bool = True, **kwargs: Any
+    ) -> str | dict[str, Any]:
+        """`kwargs` go to `json.dumps`."""
+
+        def entries(branches: list[Branch], indent: int) -> dict[str, Any]:
+            return {
+                self._graph.nodes[branch.number].key: {"details": self._details(branch, indent)}
+                | ({"calls": entries(branch.callees, indent + 1)} if branch.callees else {})
+                for branch in branches
+            }
+
+        content = {"profile": entries(self._blocks(filter_node, sort_key), 0)}
+        return json.dumps(content, **kwargs) if as_str else content
+
+
+class _Graph:
+    def __init__(self, functions: list[Function], clean: _Clean) -> None:
+        self.functions = functions
+        files = [clean(function.file) for function in functions]
+        # Functions that cleaning would make one keep their whole paths.
+        keys = [(file, function.line, function.name) for file, function in zip(files, functions, strict=True)]
+        counts = Counter(keys)
+        self.nodes = [
+            ProfileNode(function, key[0] if counts[key] == 1 else function.file, self)
+            for function, key in zip(functions, keys, strict=True)
+        ]
+        for function, node in zip(functions, self.nodes, strict=True):
+            for caller in function.callers:
+                node.called_by.append(self.nodes[caller.function])
+                self.nodes[caller.function].calls_to.append(node)
+        self.root = max(self.nodes, key=lambda node: (is_entry(node._function), node.tall))
+
+
+def _read(ps: Stats, verbose: bool) -> list[Function]:
+    functions = functions_of(ps)
+    for function in functions if verbose else ():
+        print(printable(f"[pstats] {function.file}:{function.line}:{function.name} {_figures(function.figures)}"))
+    return functions
+
+
+def profile2graph(
+    ps: Stats, clean_text: _Clean | None = None, verbose: bool = False
+) -> tuple[ProfileNode, dict[str, ProfileNode]]:
+    """The costliest function that was called from outside, and every function by `file:line:function`."""
+    functions = _read(ps, verbose)
+    if not functions:
+        raise UsageError("These statistics hold no call.")
+    graph = _Graph(functions, clean_text or str)
+    return graph.root, {node.key: node for node in graph.nodes}
+
+
+def profile2df(
+    ps: Stats, as_df: bool = True, clean_text: _Clean | None = None, verbose: bool = False
+) -> pandas.DataFrame | list[dict[str, Any]]:
+    """A row for each function. `cum_tin` and `cum_tall` are its times over all its callers, and so `tin` and `tall`."""
+    columns = ["fct", "file", "ncalls1", "ncalls2", "tin", "cum_tin", "tall", "cum_tall"]
+    rows = []
+    for function in _read(ps, verbose):
+        nc1, nc2, tin, tall = _figures(function.figures).values()
+        file = f"{(clean_text or str)(function.file)}:{function.line}"
+        rows.append(dict(zip(columns, (function.name, file, nc1, nc2, tin, tin, tall, tall), strict=True)))
+    return pandas.DataFrame(rows, columns=columns) if as_df else rows
+
+
+def _cleaner(rootrem: str | Iterable[str | tuple[str, str]] | None) -> _Clean:
+    changes = [(sysconfig.get_path("purelib"), "site-packages"), (sysconfig.get_path("stdlib"), "lib")]
+    for item in [rootrem] if isinstance(rootrem, str) else rootrem or ():
+        if not (isinstance(item, str) or (isinstance(item, tuple) and len(item) == 2)):
+            raise TypeError(f"rootrem holds texts to remove, or pairs of a text and its replacement, not {item!r}")
+        changes.append((item, "") if isinstance(item, str) else item)
+
+    def clean(text: str) -> str:
+        for old, new in changes:
+            text = text.replace(old, new)
+        return text
+
+    return clean
+
+
+def profile(
+    fct: Callable[[], Any],
+    sort: str | SortKey = "cumulative",
+    rootrem: str | Iterable[str | tuple[str, str]] | None = None,
+    as_df: bool = False,
+    return_results: bool = False,
+) -> tuple[Any, ...]:
+    """Runs `fct()` under cProfile. Returns its value if asked, the Stats, and their text or a DataFrame."""
+    clean = _cleaner(rootrem)
+    if sort not in Stats().get_sort_arg_defs() and not isinstance(sort, int):
+        raise UsageError(f"{sort!r} is no order of pstats. The choices are: {', '.join(Stats.sort_arg_dict_default)}.")
+    stats, value = under_cprofile(fct)
+    stats.sort_stats(sort)
+    report: str | pandas.DataFrame
+    if as_df:
+        frame = pandas.DataFrame(profile2df(stats, clean_text=clean))
+        names = [f"{PurePath(file).name}-{name}" for file, name in zip(frame["file"], frame["fct"], strict=True)]
+        frame = frame.assign(namefct=names).groupby(["namefct", "file", "fct"], as_index=False).sum()
+        report = frame.sort_values("cum_tall", ascending=False, ignore_index=True)
+    else:
+        printer = Stats(stream=(text := io.StringIO()))
+        printer.add(stats).sort_stats(sort).print_stats()
+        report = clean(text.getvalue())
+    return (value, stats, report) if return_results else (stats, report)

@@ -1,0 +1,131 @@
+"""tfprof's graph nodes, read from a model and its profiles: modules, parameters, and operators in modules."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import nn
+
+from benchsuite.compat.tfprof._options import TRAINABLE
+from benchsuite.compat.tfprof._records import OpLogProto
+from benchsuite.errors import UsageError, did_you_mean
+from benchsuite.profiler.query.layer_views import own_values
+from benchsuite.profiler.query.nodes import ROOT, largest, name_of, total
+from benchsuite.profiler.query.operator_views import frame_name, operators_of, sites_of
+from benchsuite.results.profile import ProfileRecord
+
+PARAMETER = "Parameter"
+
+
+@dataclass(frozen=True)
+class Member:
+    """A figure that is absent from `figures` does not apply, and one that is None was not measured."""
+
+    name: str
+    # The name of the module that it is, or that holds it.
+    module: str
+    # Its own type comes first.
+    types: tuple[str, ...]
+    device: str | None = None
+    figures: dict[str, Any] = field(default_factory=dict)
+    input_shapes: list[list[int]] | None = None
+    stack: tuple[str, ...] = ()
+
+
+def parameters(model: nn.Module) -> Iterator[Member]:
+    for name, parameter in model.named_parameters():
+        types = (PARAMETER, TRAINABLE) if parameter.requires_grad else (PARAMETER,)
+        count = None if nn.parameter.is_lazy(parameter) else parameter.numel()
+        yield Member(name, name.rpartition(".")[0] or ROOT, types, str(parameter.device), {"parameters": count})
+
+
+def bare_modules(model: nn.Module) -> list[Member]:
+    """Without a run, only a log can give them FLOPs."""
+    named = ((path or ROOT, type(module).__name__) for path, module in model.named_modules())
+    return [Member(name, name, (kind,), figures={"float_ops": None}) for name, kind in named]
+
+
+def _times(profile: ProfileRecord, ms: float | None, host_ms: float | None) -> dict[str, float | None]:
+    micros, host_micros = (None if value is None else 1000 * value for value in (ms, host_ms))
+    if profile.device == "cpu":
+        return {"exec_micros": micros, "cpu_exec_micros": micros}
+    return {"exec_micros": micros, "cpu_exec_micros": host_micros, "accelerator_exec_micros": micros}
+
+
+def modules(profile: ProfileRecord) -> Iterator[Member]:
+    written: dict[int | str, list[int | None]] = defaultdict(list)
+    for site in profile.sites or ():
+        written[site.owner] += [site.output_bytes] if site.phase == "forward" else []
+    for index, layer in enumerate(profile.layers):
+        own = own_values([layer])
+        figures = _times(profile, own["total_ms"], own["host_ms"]) | {
+            "run_count": layer.calls,
+            "requested_bytes": layer.self_allocated_bytes,
+            "peak_bytes": layer.self_peak_bytes,
+            "residual_bytes": layer.self_net_bytes,
+            "output_bytes": None if profile.sites is None else total([0, *written[index]]),
+            "float_ops": own["flops"],
+        }
+        yield Member(name_of(layer), name_of(layer), (layer.type,), profile.device, figures, layer.input_shapes)
+
+
+def operators(profile: ProfileRecord, *, by_stack: bool) -> Iterator[Member]:
+    """Those of the model, as in the other views: not the loss's or the optimizer's."""
+    frames = profile.frames or []
+    for site in sites_of(profile) if by_stack else operators_of(profile):
+        if isinstance(site.owner, int):
+            layer = profile.layers[site.owner]
+            figures = _times(profile, site.ms, site.host_ms) | {
+                "run_count": site.calls,
+                "requested_bytes": site.allocated_bytes,
+                "peak_bytes": site.peak_bytes,
+                "residual_bytes": site.net_bytes,
+                "output_bytes": site.output_bytes,
+                "float_ops": 0 if site.phase == "recompute" and site.flops else site.flops,
+            }
+            name = f"{name_of(layer)}/{site.phase}/{site.name}"
+            stack = tuple(frame_name(frames[number]) for number in site.stack)
+            yield Member(name, name_of(layer), (site.name, layer.type), profile.device, figures, None, stack)
+
+
+def mean(steps: Sequence[Sequence[Member]]) -> list[Member]:
+    """A member that a step lacks did nothing in it."""
+    groups = defaultdict(list)
+    for members in steps:
+        for member in members:
+            groups[member.name, member.stack].append(member)
+
+    def averaged(figure: str, values: list[Any]) -> Any:
+        if None in values or figure == "peak_bytes":
+            return None if None in values else largest(values)
+        return sum(values) // len(steps) if sum(values) % len(steps) == 0 else sum(values) / len(steps)
+
+    return [
+        replace(first, figures={f: averaged(f, [m.figures.get(f) for m in (first, *rest)]) for f in first.figures})
+        for first, *rest in groups.values()
+    ]
+
+
+def check_log(op_log: OpLogProto, model: nn.Module) -> None:
+    if not isinstance(op_log, OpLogProto):
+        raise UsageError(f"op_log must be an OpLogProto, not {op_log!r}.")
+    names = [member.name for member in (*bare_modules(model), *parameters(model))]
+    for name in {entry.name for entry in op_log.log_entries}.difference(names):
+        raise UsageError(f"op_log names {name!r}, which is no module or parameter.{did_you_mean(name, names)}")
+
+
+def with_log(members: Sequence[Member], op_log: OpLogProto) -> list[Member]:
+    """An entry's FLOPs replace its module's own. Among that module's operators, the one with most takes them all."""
+    logged = list(members)
+    by_name: Mapping[str, list[int]] = defaultdict(list)
+    for index, member in enumerate(members):
+        by_name[member.name if member.types[0] == PARAMETER else member.module].append(index)
+    for entry in op_log.log_entries:
+        indices = sorted(by_name[entry.name], key=lambda index: -(logged[index].figures.get("float_ops") or 0))
+        for rank, index in enumerate(indices):
+            member = logged[index]
+            flops = {} if entry.float_ops is None else {"float_ops": 0 if rank else entry.float_ops}
+            types = tuple(dict.fromkeys([*member.types, *entry.types]))
+            logged[index] = replace(member, types=types, figures=member.figures | flops)
+    return logged

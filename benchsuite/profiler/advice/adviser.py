@@ -1,0 +1,49 @@
+"""Runs every check on a profile."""
+
+from dataclasses import replace
+
+from benchsuite.errors import UsageError
+from benchsuite.profiler.advice import of_layers, of_operators
+from benchsuite.profiler.advice.case import Case
+from benchsuite.profiler.advice.findings import Advice
+from benchsuite.profiler.advice.trials import UNKNOWN_MODEL, Trials
+from benchsuite.results.profile import ProfileRecord
+from benchsuite.results.spec import RunSpec
+
+# A finding's kind is the name of its check.
+CHECKS = (
+    of_layers.costly_layers,
+    of_operators.costly_operators,
+    of_operators.costly_lines,
+    of_layers.idle_accelerator,
+    of_layers.python_overhead,
+    of_layers.far_from_limit,
+    of_operators.layout_conversions,
+    of_operators.unfused_attention,
+    of_operators.host_synchronisation,
+    of_layers.gradients_in_eval,
+    of_layers.too_many_threads,
+)
+
+
+def _spec_of(profile: ProfileRecord) -> RunSpec:
+    """As much as a profile says of a run that the harness did not make."""
+    root = profile.layers[0]
+    return RunSpec(
+        model=UNKNOWN_MODEL,
+        test="eval" if root.backward_ms is None and root.host_backward_ms is None else "train",
+        device=profile.device,
+        threads=profile.threads,
+    )
+
+
+def advise(profile: ProfileRecord, spec: RunSpec | None) -> Advice:
+    case = Case(profile, Trials(spec or _spec_of(profile)))
+    findings, unchecked = [], {}
+    for check in CHECKS:
+        try:
+            if finding := check(case):
+                findings.append(replace(finding, kind=check.__name__, saves_ms=min(finding.saves_ms, case.step_ms)))
+        except UsageError as error:
+            unchecked[check.__name__] = str(error)
+    return Advice(case.step_ms, sorted(findings, key=lambda finding: -finding.saves_ms), unchecked)

@@ -1,0 +1,54 @@
+"""Advice as records and as text."""
+
+from collections import defaultdict
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from benchsuite.profiler.exports import Exportable
+from benchsuite.profiler.query.text import BOLD, painted
+from benchsuite.results.units import printable, scaled
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """`saves_ms` is an upper bound on what a step could gain. Findings overlap, so theirs do not add up."""
+
+    kind: str = ""
+    title: str
+    evidence: list[str]
+    remedy: str
+    saves_ms: float
+    saves_bytes: int | None = None
+    command: str
+
+
+@dataclass(repr=False, eq=False)
+class Advice(Exportable):
+    """Made by `Profile.advise`. `unchecked` has each kind of finding that could not be looked for, and why."""
+
+    step_ms: float
+    findings: list[Finding]
+    unchecked: dict[str, str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    _data = to_dict
+
+    def _lines(self, finding: Finding) -> list[str]:
+        memory = f", and {scaled(finding.saves_bytes, 'B')}" if finding.saves_bytes else ""
+        saving = f"{finding.saves_ms:,.3f} ms ({finding.saves_ms / self.step_ms:.0%} of the step){memory}"
+        lines = [*finding.evidence, f"Could save at most {saving}. {finding.remedy}", f"Test: {finding.command}"]
+        return list(map(printable, lines))
+
+    def text(self, *, color: bool = False) -> str:
+        verdict = "the savings overlap, and do not add up" if self.findings else "nothing stands out"
+        paragraphs = [f"Advice on a step of {self.step_ms:,.3f} ms: {verdict}."]
+        for number, finding in enumerate(self.findings, 1):
+            title = painted(f"{number}. {finding.title}", BOLD if color else None)
+            paragraphs.append("\n   ".join([title, *self._lines(finding)]))
+        by_reason = defaultdict(list)
+        for kind, reason in self.unchecked.items():
+            by_reason[reason].append(kind)
+        paragraphs += (f"Not checked: {', '.join(kinds)}. {reason}" for reason, kinds in by_reason.items())
+        return "\n\n".join(paragraphs)

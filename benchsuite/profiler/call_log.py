@@ -1,0 +1,77 @@
+"""The operator pass around the caller's own code, kept call by call and not added up."""
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+
+import torch
+
+from benchsuite.profiler import torch_private
+from benchsuite.profiler.devices import synchronizer
+from benchsuite.profiler.events import OperatorCall, Trace
+from benchsuite.profiler.kernels import Charge, charges
+from benchsuite.profiler.spans import Span, spans_of
+from benchsuite.profiler.tracker import MarkingTracker
+from benchsuite.profiler.tree import Tree
+
+
+class _Meter:
+    """Sums amounts that came at instants, over any stretch of time."""
+
+    def __init__(self, amounts: Iterable[tuple[int, int]]) -> None:
+        ordered = sorted(amounts)
+        self._times = [time_ns for time_ns, _ in ordered]
+        self._sums = [0, *accumulate(amount for _, amount in ordered)]
+
+    def within(self, stretch: Span | OperatorCall) -> int:
+        first, last = bisect_left(self._times, stretch.start_ns), bisect_right(self._times, stretch.end_ns)
+        return self._sums[last] - self._sums[first]
+
+
+class CallLog:
+    """Its figures are there once `recording` has ended. It grows with every operator."""
+
+    def __init__(self, tree: Tree, device: torch.device, *, memory: bool) -> None:
+        self._device, self._memory = device, memory
+        self._tracker = MarkingTracker(tree)
+        self._trace = Trace()
+        self.calls: dict[int, list[Span]] = defaultdict(list)
+        self.kernels: dict[int, list[Charge]] = defaultdict(list)
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        if torch_private.tracer_is_busy():
+            raise RuntimeError("torch's profiler is running already, and only one can")
+        tracker = self._tracker
+        tracker.open_ended = True
+        tracker.expect_the_usual_calls()
+        with tracker.attached(), torch_private.traced(self._device, memory=self._memory, kernels=True) as self._trace:
+            tracker.begin_step()
+            yield
+            synchronizer(self._device)()
+            tracker.end_step()
+        self._read()
+
+    def _read(self) -> None:
+        tracker, trace = self._tracker, self._trace
+        called = {place.layer for place, calls in zip(tracker.places, tracker.calls, strict=True) if calls}
+        for span in spans_of(trace, tracker.places):
+            if span.phase == "forward" and span.layer in called:
+                self.calls[span.layer].append(span)
+        launched = charges(trace)
+        for charge in launched:
+            self.kernels[charge.kernel.operator_id].append(charge)
+        on_host = self._device.type == "cpu"
+        self.device_ns = _Meter((charge.launched_ns or 0, charge.share_ns) for charge in launched)
+        self.host_bytes = _Meter(trace.allocations if on_host else trace.host_allocations)
+        self.device_bytes = _Meter([] if on_host else trace.allocations)
+
+    def operators(self, span: Span) -> list[OperatorCall]:
+        """Nested ones too."""
+        calls = self._trace.calls
+        first, last = (
+            bisect_left(calls, edge, key=lambda call: call.start_ns) for edge in (span.start_ns, span.end_ns)
+        )
+        return calls[first:last]

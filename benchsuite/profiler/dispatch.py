@@ -1,0 +1,101 @@
+"""Sees each operator of a step as it is dispatched. The passes that count, take stacks and follow data build on it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from time import perf_counter_ns
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from benchsuite.nests import leaves
+from benchsuite.profiler import torch_private
+from benchsuite.profiler.flops import FORMULAS, holds_no_products, is_sparse
+from benchsuite.profiler.tracker import Tracker
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return list(leaves(value, Tensor))
+
+
+def size_bytes(tensor: Tensor) -> int:
+    if tensor.is_nested or tensor.layout != torch.strided:
+        return 0 if is_sparse(tensor) else tensor.numel() * tensor.element_size()
+    size = tensor.element_size()
+    for length, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        size *= length if stride else min(length, 1)  # A broadcast dimension is read once.
+    return size
+
+
+class Dispatched(NamedTuple):
+    """An operator that is about to run. `inputs` are the tensors among its arguments."""
+
+    operator: Any
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs: list[Tensor]
+
+    @property
+    def is_view(self) -> bool:
+        return getattr(self.operator, "is_view", False) or self.name == "aten::_unsafe_view"
+
+    @property
+    def takes_only_a_shape(self) -> bool:
+        """From its first argument."""
+        return self.name.endswith("_like") or self.name.startswith("aten::new_")
+
+    def run(self) -> tuple[Any, int]:
+        """Its output, and the host's nanoseconds."""
+        with torch_private.caller_s_autocast() if self.name in FORMULAS else nullcontext():
+            started_ns = perf_counter_ns()
+            return self.operator(*self.args, **self.kwargs), perf_counter_ns() - started_ns
+
+    def flops(self, output: Any) -> int | None:
+        """None if it may hold products, and they cannot be counted."""
+        formula = FORMULAS.get(self.name)
+        if not formula:
+            return 0 if holds_no_products(self.operator) else None
+        if (self.name == "aten::bmm" and self.inputs[0].is_nested) or any(map(is_sparse, self.inputs)):
+            return None
+        return formula(torch_private.named_arguments(self.operator, self.args, self.kwargs), output)
+
+
+class Watcher(torch_private.DispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, tracker: Tracker) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.tracker = tracker
+
+    def watch(self, call: Dispatched) -> Any:
+        """Runs the operator, and returns its output."""
+        raise NotImplementedError
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around one step. Compiled code runs eagerly."""
+        with torch_private.run_eagerly(), self.tracker.attached(), self:
+            self.tracker.begin_step()
+            yield
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch_private.FakeTensor in types:  # A library is working out shapes: nothing is computed.
+            return operator(*args, **kwargs)
+        if any(kind not in (Tensor, nn.Parameter) for kind in types):
+            return NotImplemented  # The subclass turns this into plain operators, which come back here.
+        name = torch_private.operator_name(operator)
+        inputs = tensors_in((args, kwargs))
+        if name not in FORMULAS and torch_private.is_composite(operator) and not any(t.is_nested for t in inputs):
+            with self, torch_private.caller_s_autocast():
+                return torch_private.run_composite(operator, args, kwargs)
+        return self.watch(Dispatched(operator, name, args, kwargs, inputs))
+
+    def slot(self) -> int:
+        """Backward runs with gradients off, so an operator with them on is a checkpoint's, though in no module."""
+        tracker = self.tracker
+        place = tracker.places[tracker.slot]
+        if place.phase == "backward" and torch.is_grad_enabled() and not tracker.creating_graph:
+            return tracker.slot_of(place._replace(phase="recompute"))
+        return tracker.slot

@@ -1,0 +1,142 @@
+"""Answers a query: builds its view, and then chooses and orders the rows. No choice of rows changes a figure."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from benchsuite.errors import UsageError
+from benchsuite.profiler.folding import parents_of
+from benchsuite.profiler.query import layer_views, operator_views
+from benchsuite.profiler.query.nodes import Node, name_of, pruned, total, walk
+from benchsuite.profiler.query.options import DEFAULT_COLUMNS, NESTED_VIEWS, Query, pattern, some_of
+from benchsuite.profiler.query.repeats import folded
+from benchsuite.profiler.query.steps import at_step
+from benchsuite.profiler.query.table import Table
+from benchsuite.results.profile import ProfileRecord
+
+_HEADINGS = {
+    "tree": "Layers, each with all that it called",
+    "type": "Layers' own work by type",
+    "flow": "Layers' own work, and whose output they read",
+    "operator": "Operators",
+    "line": "Operators by the Python line that issued them",
+    "stack": "Operators by Python stack",
+}
+
+
+def _matching(option: str, regex: str | None, names: Iterable[str], notes: list[str]) -> set[str]:
+    names = list(names)
+    found = set(names if regex is None else filter(pattern(option, regex, names).fullmatch, names))
+    if names and not found:
+        notes.append(f"{option} {regex!r} matches no whole name.{some_of(names)}")
+    return found
+
+
+def _owners(profile: ProfileRecord, query: Query, notes: list[str]) -> set[object]:
+    """The layers whose work is looked at, and without a choice of layers, what lies outside the model too."""
+    layers = profile.layers
+    if query.type is None and query.within is None:
+        return {*range(len(layers)), "loss", "optimizer", "unattributed"}
+    types = _matching("type", query.type, (layer.type for layer in layers), notes)
+    holders = _matching("within", query.within, map(name_of, layers), notes)
+    parents = parents_of(layers)
+    inside: set[str] = set()
+    for layer in layers:
+        if name_of(layer) in holders or parents.get(layer.path) in inside:
+            inside.add(layer.path)
+    return {index for index, layer in enumerate(layers) if layer.path in inside and layer.type in types}
+
+
+def _view(profile: ProfileRecord, query: Query, owners: set[object]) -> tuple[list[Node], float | None]:
+    """Its rows, and the time of which they are shares."""
+    outside = layer_views.outside_rows(profile) if "unattributed" in owners else []
+    match query.view:
+        case "tree":
+            return layer_views.by_tree(profile, owners) + outside, profile.step_ms
+        case "type":
+            return layer_views.by_type(profile, owners) + outside, profile.step_ms
+        case "flow":
+            return layer_views.by_flow(profile, owners, query.depth), profile.step_ms
+        case "operator":
+            sites = operator_views.operators_of(profile)
+            nodes = operator_views.by_operator(sites, owners)
+        case _:
+            sites = operator_views.sites_of(profile)
+            nodes = (operator_views.by_line if query.view == "line" else operator_views.by_stack)(profile, owners)
+    return nodes, total(site.ms for site in sites)
+
+
+def _below(nodes: list[Node], depth: int) -> Iterator[Node]:
+    while nodes and depth >= 0:
+        nodes, depth = [child for node in nodes for child in node.children], depth - 1
+    return walk(nodes)
+
+
+def _ordered(nodes: Iterable[Node], column: str) -> list[Node]:
+    """Figures from the largest and text from A, with what was not measured last."""
+
+    def rank(node: Node) -> tuple[Any, ...]:
+        value = node.name if column == "name" else node.values.get(column)
+        return (1,) if value is None else (0, -value if isinstance(value, int | float) else value)
+
+    return sorted(nodes, key=rank)
+
+
+def _choose(nodes: list[Node], query: Query, notes: list[str]) -> list[Node]:
+    names = [node.name for node in walk(nodes)]
+    shown = _matching("name", query.name, names, notes)
+    if query.hide is not None:
+        shown -= _matching("hide", query.hide, names, notes)
+    for node in walk(nodes):
+        node.wanted &= node.name in shown
+    for node in _below(nodes, query.depth) if query.depth is not None else ():
+        node.wanted = False
+    nodes = folded(nodes) if query.fold else nodes
+    for node in walk(nodes):
+        node.wanted &= all((node.values.get(column) or 0) >= least for column, least in query.least.items())
+    if query.top:
+        for node in _ordered((node for node in walk(nodes) if node.wanted), query.order_by or "total_ms")[query.top :]:
+            node.wanted = False
+    return pruned(nodes)
+
+
+def _caveats(profile: ProfileRecord, query: Query) -> Iterator[str]:
+    if profile.uncounted and "flops" in " ".join(query.columns or DEFAULT_COLUMNS[query.view]):
+        yield f"FLOPs leave out {', '.join(profile.uncounted)}."
+    if query.view in ("line", "stack", "operator") and any(site.samples is None for site in profile.sites or ()):
+        by_operator_pass = query.view == "operator" and profile.outside_operators is not None
+        lost = "FLOPs and bytes are" if by_operator_pass else "time is"
+        yield f"Compiled layers ran eagerly to find their lines, so their {lost} left out."
+    yield from profile.notes
+
+
+def _check_measured(profile: ProfileRecord, query: Query, nodes: list[Node]) -> None:
+    for column in sorted({*query.least, query.order_by or "name"} - {"name"}):
+        if nodes and all(node.values.get(column) is None for node in walk(nodes)):
+            hint = " Make it with stacks=True, or run with --stacks." * (query.view == "operator" and not profile.sites)
+            raise UsageError(f"This profile did not measure {column}, so rows cannot be chosen or ordered by it.{hint}")
+
+
+def answer(profile: ProfileRecord, query: Query) -> Table:
+    notes = list(_caveats(profile, query))
+    which = f"step {query.step} of {profile.steps}" if query.step else f"mean of {profile.steps} step(s)"
+    profile = at_step(profile, query.step) if query.step else profile
+    nodes, whole_ms = _view(profile, query, _owners(profile, query, notes))
+    for node in walk(nodes):
+        ms = node.values["total_ms"]
+        node.values["share"] = ms / whole_ms if whole_ms and ms is not None else None
+    _check_measured(profile, query, nodes)
+    top = Node("", {}, children=_choose(nodes, query, notes))
+    if order := query.order_by or (None if query.view in ("tree", "flow") else "total_ms"):
+        for node in walk([top]):
+            node.children = _ordered(node.children, order)
+
+    whole = "the step" if query.view in ("tree", "type", "flow") else "all operators"
+    heading = f"{_HEADINGS[query.view]}, on {profile.device} ({which})"
+    return Table(
+        heading if whole_ms is None else f"{heading}. Shares are of {whole}: {whole_ms:,.3f} ms",
+        top.children,
+        [column for column in dict.fromkeys(query.columns or DEFAULT_COLUMNS[query.view]) if column != "name"],
+        notes,
+        _nested=query.view in NESTED_VIEWS,
+        _every_column=query.columns is not None,
+    )

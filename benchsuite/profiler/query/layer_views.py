@@ -1,0 +1,94 @@
+"""The views whose rows are layers, or groups of them: by tree, by type and by data flow."""
+
+from collections import defaultdict
+from collections.abc import Container, Sequence
+from typing import Any
+
+from benchsuite.errors import UsageError
+from benchsuite.profiler.folding import parents_of
+from benchsuite.profiler.query.nodes import Node, largest, name_of, own_part, total
+from benchsuite.profiler.query.options import COLUMNS
+from benchsuite.results.profile import Flow, Layer, ProfileRecord
+
+INPUT = "(input)"
+
+
+def own_values(layers: Sequence[Layer]) -> dict[str, Any]:
+    """Without what they called, so that groups add up to the step."""
+
+    def summed(*names: str) -> Any:
+        return total(getattr(layer, name) for layer in layers for name in names)
+
+    return {
+        "layers": len(layers),
+        "calls": summed("calls"),
+        "forward_ms": summed("self_forward_ms"),
+        "backward_ms": summed("self_backward_ms"),
+        "total_ms": summed("self_ms"),
+        "host_ms": summed("host_self_forward_ms", "host_self_backward_ms"),
+        "flops": summed("self_forward_flops", "self_backward_flops"),
+        "params": summed("self_params"),
+        "allocated_bytes": summed("self_allocated_bytes"),
+        "saved_bytes": summed("self_saved_bytes"),
+        "peak_bytes": largest(layer.self_peak_bytes for layer in layers),
+    }
+
+
+def _group(name: str, layers: Sequence[Layer], **more: Any) -> Node:
+    values = own_values(layers)
+    return Node(name, values | more, own_part(values))
+
+
+def outside_rows(profile: ProfileRecord) -> list[Node]:
+    times = {name: getattr(profile, f"{name}_ms") for name in ("loss", "optimizer", "device_idle", "unattributed")}
+    return [
+        Node(f"({name.replace('_', ' ')})", {"total_ms": ms, "self_ms": ms}, own_part({"total_ms": ms}))
+        for name, ms in times.items()
+        if ms is not None
+    ]
+
+
+def by_tree(profile: ProfileRecord, chosen: Container[object]) -> list[Node]:
+    nodes: dict[str, Node] = {}
+    parents = parents_of(profile.layers)
+    for index, layer in enumerate(profile.layers):
+        values = {column: getattr(layer, column, None) for column in COLUMNS["tree"]}
+        values["flops"] = total([layer.forward_flops, layer.backward_flops])
+        values["host_ms"] = total([layer.host_forward_ms, layer.host_backward_ms])
+        nodes[layer.path] = Node(name_of(layer), values, own_part(own_values([layer])), wanted=index in chosen)
+        if index:
+            nodes[parents[layer.path]].children.append(nodes[layer.path])
+    return [nodes[""]]
+
+
+def by_type(profile: ProfileRecord, chosen: Container[object]) -> list[Node]:
+    groups = defaultdict(list)
+    for index, layer in enumerate(profile.layers):
+        if index in chosen:
+            groups[layer.type].append(layer)
+    return [_group(name, layers) for name, layers in groups.items()]
+
+
+def flow_of(profile: ProfileRecord) -> list[Flow]:
+    if profile.flow is None:
+        raise UsageError("This profile has no data flow. Make it with flow=True, or run with --flow.")
+    return profile.flow
+
+
+def by_flow(profile: ProfileRecord, chosen: Container[object], depth: int | None) -> list[Node]:
+    """In the order in which they first ran. A layer at `depth` stands for all below it."""
+    layers = profile.layers
+    by_path = {layer.path: index for index, layer in enumerate(layers)}
+    block = [by_path.get(".".join(layer.path.split(".")[:depth]), index) for index, layer in enumerate(layers)]
+    members = defaultdict(list)
+    for index, layer in enumerate(layers):
+        members[block[index]].append(layer)
+    inputs: dict[int, dict[str, None]] = defaultdict(dict)
+    for flow in flow_of(profile):
+        names = [name_of(layers[block[source]]) for source in flow.inputs if block[source] != block[flow.layer]]
+        inputs[block[flow.layer]] |= dict.fromkeys([INPUT] * flow.reads_input + names)
+    return [
+        _group(name_of(layers[row]), members[row], type=layers[row].type, calls=layers[row].calls, inputs=list(names))
+        for row, names in inputs.items()
+        if row in chosen
+    ]

@@ -1,0 +1,72 @@
+"""A profile with the times and calls of one step in place of the means."""
+
+from dataclasses import fields, replace
+from typing import Any, TypeVar
+
+from benchsuite.errors import UsageError
+from benchsuite.profiler.places import DURING_BACKWARD, FORWARD, RECOMPUTE, UNATTRIBUTED, Columns, Place, column
+from benchsuite.profiler.tally import NS_PER_MS
+from benchsuite.results.profile import Layer, Operator, PlaceSamples, ProfileRecord
+
+_O = TypeVar("_O", bound=Operator)
+_OF_MEANS = [field.name for field in fields(Layer) if field.name.endswith(("_sd_ms", "_per_s", "headroom_ms", "bound"))]
+
+
+def _operator(operator: _O, index: int) -> _O:
+    if operator.samples is None:
+        return operator
+    calls, ms, host_ms = operator.samples[index]
+    return replace(operator, calls=calls or 0, ms=ms, host_ms=host_ms)
+
+
+def _columns(samples: list[PlaceSamples], index: int, layers: int) -> Columns:
+    places = [Place(s.owner if isinstance(s.owner, int) else UNATTRIBUTED, s.phase, tuple(s.chain)) for s in samples]
+    columns = {"calls": column(places, [sample.calls[index] for sample in samples], layers, FORWARD, own=True)}
+    for side, series in (("", [s.ns for s in samples]), ("host_", [s.host_ns for s in samples])):
+        ms = [ns[index] / NS_PER_MS if ns else 0.0 for ns in series]
+        for name, phases in (("forward", FORWARD), ("backward", DURING_BACKWARD), ("recompute", RECOMPUTE)):
+            columns[f"{side}{name}_ms"] = column(places, ms, layers, phases)
+            columns[f"{side}self_{name}_ms"] = column(places, ms, layers, phases, own=True)
+    return columns
+
+
+def _outside(profile: ProfileRecord, samples: list[PlaceSamples], index: int, step_ms: float) -> dict[str, Any]:
+    if profile.outside_ms is None:
+        return {}
+    outside = {name: 0.0 for name in ("loss_ms", "optimizer_ms") if getattr(profile, name) is not None}
+    outside["unattributed_ms"] = busy_ms = 0.0
+    for sample in samples:
+        ms = sample.ns[index] / NS_PER_MS if sample.ns else 0.0
+        busy_ms += ms
+        if isinstance(sample.owner, str):
+            outside[f"{sample.owner}_ms" if f"{sample.owner}_ms" in outside else "unattributed_ms"] += ms
+    if profile.device_idle_ms is not None:
+        outside["device_idle_ms"] = step_ms - busy_ms
+    return outside | {"outside_ms": sum(outside.values())}
+
+
+def at_step(profile: ProfileRecord, number: int) -> ProfileRecord:
+    """`number` counts from 1, in each pass. What is worked out from the means becomes null."""
+    if profile.samples is None:
+        raise UsageError("This profile holds only means. `benchsuite.profile` and `run` keep each step.")
+    if not 1 <= number <= profile.steps:
+        raise UsageError(f"There is no step {number}: the profile has steps 1 to {profile.steps}.")
+    index, samples = number - 1, profile.samples.places
+    columns = _columns(samples, index, len(profile.layers))
+    layers = []
+    for row, layer in enumerate(profile.layers):
+        changes: dict[str, Any] = dict.fromkeys(_OF_MEANS)
+        changes |= {name: values[row] for name, values in columns.items() if getattr(layer, name, None) is not None}
+        operators = layer.operators and [_operator(operator, index) for operator in layer.operators]
+        layers.append(replace(layer, **changes, operators=operators))
+    step_ms = profile.samples.step_ns[index] / NS_PER_MS
+    outside = profile.outside_operators
+    return replace(
+        profile,
+        step_ms=step_ms,
+        step_sd_ms=None,
+        layers=layers,
+        outside_operators=outside and {owner: [_operator(o, index) for o in rows] for owner, rows in outside.items()},
+        sites=profile.sites and [_operator(site, index) for site in profile.sites],
+        **_outside(profile, samples, index, step_ms),
+    )

@@ -1,0 +1,112 @@
+"""The answer to a query, in each of its forms."""
+
+import csv
+import io
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+from benchsuite.profiler.exports import Exportable
+from benchsuite.profiler.query.flames import chrome_trace, pprof_profile
+from benchsuite.profiler.query.nodes import Node, walk
+from benchsuite.profiler.query.text import Grid
+from benchsuite.results.units import printable
+
+if TYPE_CHECKING:
+    import pandas
+
+# A spreadsheet runs a cell that starts so.
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def _csv_cell(value: Any) -> Any:
+    if not isinstance(value, str):
+        return json.dumps(value) if isinstance(value, list) else value
+    return "'" * value.lstrip().startswith(_FORMULA_STARTS) + printable(value)
+
+
+@dataclass(repr=False, eq=False)
+class Table(Exportable):
+    """Made by `Profile.query`. Print it, read `rows`, or `write` it."""
+
+    _FORMATS = ("text", "json", "csv", "html", "trace", "pprof")
+
+    _heading: str
+    _nodes: list[Node]
+    _columns: list[str]
+    notes: list[str]
+    _nested: bool
+    # Otherwise the text leaves out the columns in which no row has a figure.
+    _every_column: bool
+    # Each top node stands for a benchmark, and is no row.
+    _several: bool = False
+
+    @classmethod
+    def _joined(cls, tables: Mapping[str, "Table"]) -> "Table":
+        """The same query's answers on several benchmarks."""
+        first = next(iter(tables.values()))
+        tops = [Node(label, {}, children=table._nodes) for label, table in tables.items()]
+        notes = [f"{label}: {note}" for label, table in tables.items() for note in table.notes]
+        return cls(f"{len(tables)} benchmarks", tops, first._columns, notes, first._nested, first._every_column, True)
+
+    @property
+    def columns(self) -> list[str]:
+        """The keys of each row."""
+        return [*["benchmark"] * self._several, "name", *["depth"] * self._nested, *self._columns]
+
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        """In the order of the text. `depth` counts a row's ancestors among them."""
+        columns = self.columns
+
+        def below(nodes: Sequence[Node], benchmark: str, depth: int) -> Iterator[dict[str, Any]]:
+            for node in nodes:
+                values = node.values | {"benchmark": benchmark, "name": node.name, "depth": depth}
+                yield {column: values.get(column) for column in columns}
+                yield from below(node.children, benchmark, depth + 1)
+
+        tops = self._nodes if self._several else [Node("", {}, children=self._nodes)]
+        return [row for top in tops for row in below(top.children, top.name, 0)]
+
+    def _data(self) -> list[dict[str, Any]]:
+        return self.rows
+
+    def _grid(self) -> Grid:
+        filled = {column for node in walk(self._nodes) for column, value in node.values.items() if value is not None}
+        return Grid(self._nodes, [column for column in self._columns if self._every_column or column in filled])
+
+    def text(self, *, color: bool = False) -> str:
+        body = self._grid().text(color=color) if self._nodes else "No row is left."
+        return "\n".join([printable(self._heading), body, *map(printable, self.notes)])
+
+    def to_csv(self) -> str:
+        """A figure that was not measured is an empty cell, and a list is JSON."""
+        text = io.StringIO()
+        lines = [self.columns, *(map(_csv_cell, row.values()) for row in self.rows)]
+        csv.writer(text, lineterminator="\n").writerows(lines)
+        return text.getvalue()
+
+    def to_dataframe(self) -> "pandas.DataFrame":
+        import pandas
+
+        return pandas.DataFrame(self.rows, columns=self.columns)
+
+    def to_html(self) -> str:
+        html = self._grid().html(self._heading) + "".join(f"<p>{escape(printable(note))}</p>" for note in self.notes)
+        return html.encode("ascii", "xmlcharrefreplace").decode()
+
+    _repr_html_ = to_html
+
+    def _encoded(self, format: str) -> bytes:
+        match format:
+            case "csv":
+                return self.to_csv().encode()
+            case "html":
+                return f"<!doctype html><title>Profile</title>{self.to_html()}\n".encode()
+            case "trace":
+                return json.dumps(chrome_trace(self._nodes, self._heading)).encode()
+            case "pprof":
+                return pprof_profile(self._nodes)
+        return super()._encoded(format)

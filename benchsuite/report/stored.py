@@ -1,0 +1,28 @@
+"""A stored result's profile, with all that a live one can do."""
+
+from os import PathLike
+from pathlib import Path
+
+from benchsuite.errors import UsageError
+from benchsuite.profiler.view import Profile
+from benchsuite.results import store
+from benchsuite.results.result import Result
+
+
+def profile_of(result: Result, folder: Path | None = None) -> Profile:
+    """`folder` is where the result lies, and so its trace."""
+    if result.profile is None:
+        cause = "it ran with --no-profile" if result.spec.profile == "none" else "see its warnings"
+        cause = cause if result.status == "ok" else f"its status is {result.status}"
+        raise UsageError(f"{result.spec.label} has no profile: {cause}.")
+    trace = folder / Path(result.trace_file).name if folder and result.trace_file else None
+    return Profile(result.profile, trace, result.spec)
+
+
+def load_profile(path: str | PathLike[str]) -> Profile:
+    """The profile in a file that holds one result."""
+    file = Path(path).expanduser()
+    results = store.read(file)
+    if len(results) != 1:
+        raise UsageError(f"{file} holds {len(results)} results. Name the file of one, in its sweep's folder.")
+    return profile_of(results[0], file.parent)
