@@ -8,7 +8,7 @@ run: .venv/ready
 	$(BIN)/python run.py resnet50
 
 test: .venv/ready
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 test-zoo: .venv/ready
 	$(BIN)/python -m pytest tests/zoo --whole-zoo

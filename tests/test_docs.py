@@ -13,7 +13,7 @@ from benchsuite.zoo import registry
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", ["docs/profiler.md", "docs/models.md"])
+@pytest.mark.parametrize("page", ["docs/profiler.md", "docs/models.md", "docs/queries.md", "docs/other-tools.md"])
 def test_the_python_example_runs(page, tmp_path):
     done = subprocess.run([sys.executable, "-c", block(page, "python")], cwd=tmp_path, capture_output=True, check=False)
     assert (done.returncode, done.stderr) == (0, b"")

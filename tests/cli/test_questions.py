@@ -131,3 +131,11 @@ def test_a_sweep_file_may_ask(shell):
     (shell.folder / "night.toml").write_text('view = "type"\ncolumns = ["params", "flops"]\noutput = "types.csv"')
     shell("run", "toys.py:fine", *BRIEF, "--sweep", "night.toml")
     assert "Doing,20,32" in (shell.folder / "types.csv").read_text().splitlines()
+
+
+@pytest.mark.parametrize("page", ["queries.md", "advice.md"])
+def test_the_docs_show_commands_run(night, cli, page):
+    commands = re.findall(r"^benchsuite show latest ([^#\n]*)", (ROOT / "docs" / page).read_text(), re.MULTILINE)
+    assert commands
+    for flags in commands:
+        cli("show", night.file, *flags.split())
