@@ -99,7 +99,7 @@ def by_hand(_, x):
 def test_attention_that_misses_the_fused_kernel():
     x = torch.ones(1, 2, 64, 16, requires_grad=True)
     finding = found("unfused_attention", Fn(by_hand), x, make_step=train_step)
-    assert len(finding.evidence) == 2 and "aten::_softmax_backward_data" in str(finding.evidence)
+    assert sorted(line.rpartition(": ")[2][:6] for line in finding.evidence) == ["return", "scores"]
     dropping = Fn(lambda _, x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.1))
     assert "fell back" in found("unfused_attention", dropping, x).remedy
     assert not found("unfused_attention", Fn(lambda _, x: F.scaled_dot_product_attention(x, x, x)), x)

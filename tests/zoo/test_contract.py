@@ -5,8 +5,9 @@ from zlib import crc32
 import pytest
 import torch
 from layers import profiled
-from zoo_models import OFFLINE, small
+from zoo_models import OFFLINE, SPREAD, small
 
+import benchsuite
 from benchsuite import Options, load_model_by_name
 from benchsuite.zoo import registry
 
@@ -119,3 +120,13 @@ def test_channels_last():
 def test_an_unsupported_setting(name, options, why):
     with pytest.raises(NotImplementedError, match=why):
         small(name, "eval", **options)
+
+
+@pytest.mark.models(that=SPREAD.__contains__)
+def test_the_further_passes_see_all_of_a_real_step(zoo_name):
+    model = small(zoo_name, registry.metadata_of(zoo_name).tests[-1])
+    profile = benchsuite.profile(model.module, model.invoke, 1, stacks=True, flow=True, call_graph=True)
+    by_layer, by_line = (profile.query(view, within=".*").rows for view in ("type", "line"))
+    assert sum(row["flops"] or 0 for row in by_line) == sum(row["flops"] for row in by_layer) > 0
+    assert any("(input)" in row["inputs"] for row in profile.query("flow").rows)
+    assert (profile.advise().unchecked, "invoke" in str(profile.call_graph())) == ({}, True)

@@ -1,7 +1,7 @@
 """The checks that need operators, or the Python lines that issued them."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from benchsuite.profiler.advice.case import COSTLY_SHARE, MOST_EVIDENCE, Case, measured
@@ -49,12 +49,16 @@ def _by_line(case: Case, sites: list[Site], ms: Callable[[Site], float | None]) 
     groups = defaultdict(list)
     for site in sites:
         groups[issuing_frame(site, case.profile.frames or ())].append(site)
-    times = {frame: sum(ms(site) or 0.0 for site in group) for frame, group in groups.items()}
-    return [
-        f"{frame_name(frame)}: {times[frame]:,.3f} ms in {', '.join(dict.fromkeys(s.name for s in groups[frame]))}"
-        + (f": {frame.text}" if frame and frame.text else "")
-        for frame in sorted(groups, key=lambda frame: -times[frame])[:MOST_EVIDENCE]
-    ]
+
+    def time_ms(group: Iterable[Site]) -> float:
+        return sum(ms(site) or 0.0 for site in group)
+
+    lines = []
+    for frame, group in sorted(groups.items(), key=lambda item: -time_ms(item[1]))[:MOST_EVIDENCE]:
+        longest = max(group, key=lambda site: time_ms([site])).name
+        code = f": {frame.text}" if frame and frame.text else ""
+        lines.append(f"{frame_name(frame)}: {time_ms(group):,.3f} ms, led by {longest}{code}")
+    return lines
 
 
 def layout_conversions(case: Case) -> Finding | None:
