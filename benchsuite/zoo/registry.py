@@ -89,8 +89,8 @@ def needs_of(name: str, models_dir: Path | None = None) -> Needs:
 def suite(name: str, models_dir: Path | None = None) -> list[str]:
     """A domain is a suite too."""
     about = {model: metadata_of(model, models_dir) for model in names(models_dir)}
-    suites = {model: [metadata.domain, *metadata.suites] for model, metadata in about.items()}
-    members = [model for model, its_suites in suites.items() if name in its_suites]
+    suites = {model: [*map(str.casefold, [metadata.domain, *metadata.suites])] for model, metadata in about.items()}
+    members = [model for model, its_suites in suites.items() if name.casefold() in its_suites]
     if not members:
         known = sorted({known for its_suites in suites.values() for known in its_suites})
         raise UsageError(f"There is no suite {name!r}. The suites are {', '.join(known)}.")

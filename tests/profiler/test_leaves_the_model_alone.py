@@ -218,7 +218,8 @@ def test_a_wholly_compiled_step_is_not_compiled_again():
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_scripted_child_is_an_opaque_leaf():
-    model = nn.Sequential(torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.ReLU())), nn.Linear(4, 4))
+    script = torch.jit._script.script  # torch 2.16 has dropped the public name.
+    model = nn.Sequential(script(nn.Sequential(nn.Linear(4, 4), nn.ReLU())), nn.Linear(4, 4))
     profile = profiled(model, train_step(model, torch.randn(2, 4)))
     assert (profile["0"]["opaque"], profile["0"]["self_forward_flops"], profile["0"]["params"]) == ("script", 64, 20)
     assert profile["0"]["self_backward_ms"] > 0

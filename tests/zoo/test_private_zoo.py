@@ -30,6 +30,12 @@ def test_it_is_listed_with_the_rest(cli, model, tmp_path):
     assert (listed["mlp"]["domain"], "resnet18" in listed) == ("tabular", True)
 
 
+def test_a_domain_in_capitals_joins_its_suite(cli, model):
+    metadata = model / "metadata.toml"
+    metadata.write_text(metadata.read_text().replace('"tabular"', '"Vision"'))
+    assert "mlp" in cli("run", "--list", "--suite", "vision", "--models-dir", "mine")
+
+
 def test_two_zoos_may_share_a_name_and_models_may_share_code(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)  # So that the path is restored.
     first, second = private_zoo(tmp_path / "a"), private_zoo(tmp_path / "b")
