@@ -51,6 +51,10 @@ class Questions:
         format = format_of(output, settings.get("format"), next(iter(asked))._FORMATS)
         if format != "text" and len(asked) > 1:
             raise UsageError(f"Only one of a query, --advise and --call-graph can be written as {format} at a time.")
+        if (format == "prof" and min_ms is not None) or (format in ("trace", "pprof") and "columns" in options):
+            raise UsageError(
+                f"{'--min-ms' if format == 'prof' else '--columns'} does not apply to the format {format}."
+            )
         if format in _BINARY and not output:
             raise UsageError(f"{format} is a binary format. Name a file with --output.")
         return cls(asked, Query(**options) if Table in asked else None, output, format)

@@ -11,6 +11,7 @@ from benchsuite.cli.questions import Questions
 from benchsuite.errors import UsageError
 from benchsuite.profiler.table import SCREEN_ROWS
 from benchsuite.report.run import run_text
+from benchsuite.report.stored import check_sound
 from benchsuite.results import store
 from benchsuite.results.gather import PLAN
 
@@ -37,5 +38,7 @@ def main(arguments: Sequence[str]) -> int:
     if questions:
         questions.answer(results, several=len(results) > 1)
     else:
+        for result in results:
+            check_sound(result)
         print("\n\n".join(run_text(result, None if given.all else SCREEN_ROWS) for result in results))
     return 0

@@ -2,7 +2,7 @@
 
 import builtins
 import sys
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
 
@@ -12,6 +12,7 @@ from benchsuite.errors import UsageError
 from benchsuite.profiler.query.text import heat, painted, wants_color
 from benchsuite.profiler.timing import TimePass
 from benchsuite.profiler.tree import Tree
+from benchsuite.results.profile import ProfileRecord
 from benchsuite.results.units import printable
 
 __all__ = ["color", "decorate", "print", "undecorate"]
@@ -23,20 +24,19 @@ color = True
 class _Decoration:
     def __init__(self, model: nn.Module) -> None:
         self.tree = Tree(model)
-        self._timing = TimePass(self.tree, self.tree.device())
+        self._timing = TimePass(self.tree, self.tree.device(), keep_steps=True)
         self._timing.tracker.open_ended = True
         self.attachments = ExitStack()
         self.attachments.enter_context(self._timing.tracker.attached())
         self.attachments.callback(self._timing.abandon)
         self._timing.begin()
 
-    def seconds(self) -> list[dict[str, float]]:
-        """Each layer's time so far, in each direction that was measured."""
+    def record(self) -> ProfileRecord:
+        """Each call ends a step."""
         self._timing.end()
         record = self._timing.record({})
         self._timing.begin()
-        times = ({"backward": layer.backward_ms, "forward": layer.forward_ms} for layer in record.layers)
-        return [{way: ms * record.steps / 1000 for way, ms in each.items() if ms is not None} for each in times]
+        return record
 
 
 _decorations: dict[int, _Decoration] = {}
@@ -56,8 +56,22 @@ def undecorate(model: nn.Module) -> None:
 
 def _lines(model: nn.Module, decoration: _Decoration, n_samples: int | None) -> Iterator[tuple[str, float]]:
     """Each with its share."""
-    seconds, tree = decoration.seconds(), decoration.tree
-    whole_s = sum(seconds[tree.layer_of[id(model)]].values())
+    record, layer_of = decoration.record(), decoration.tree.layer_of
+    ways = ["forward"] if record.layers[0].backward_ms is None else ["backward", "forward"]
+    places_under = defaultdict(list)
+    for place in record.samples.places if record.samples else ():
+        for layer in place.chain if place.ns else ():
+            places_under[layer].append(place)
+
+    def seconds(route: list[int]) -> dict[str, float]:
+        """Of the last layer, when reached through the others. A shared module's other calls are not among them."""
+        places = [place for place in places_under[route[-1]] if set(route) <= set(place.chain)]
+        return {
+            way: sum(sum(p.ns or ()) for p in places if (p.phase == "forward") == (way == "forward")) / 1e9
+            for way in ways
+        }
+
+    whole_s = sum(seconds([layer_of[id(model)]]).values())
     if not whole_s:
         raise UsageError("No time was measured since decorate(). Call the model as model(...), in the same thread.")
 
@@ -65,22 +79,19 @@ def _lines(model: nn.Module, decoration: _Decoration, n_samples: int | None) -> 
         each = f" ({1e6 * spent_s / n_samples:.1f}mus/sample)" if n_samples else ""
         return f"{label} {spent_s:.2f}s [{spent_s / whole_s:.2%}]{each}", spent_s / whole_s
 
-    seen: Counter[int] = Counter()
-
-    def below(module: nn.Module, depth: int) -> Iterator[tuple[str, float]]:
-        kind = type(module)
+    def below(module: nn.Module, holders: list[int]) -> Iterator[tuple[str, float]]:
+        kind, depth, layer = type(module), len(holders), layer_of.get(id(module))
         name = "  " * depth + "* " * bool(depth) + "nn." * kind.__module__.startswith("torch.nn.") + kind.__name__
-        times = seconds[tree.layer_of[id(module)]] if id(module) in tree.layer_of else {}
-        seen[id(module)] += 1
-        if seen[id(module)] > 1 or not times:
-            yield f"{name} ({'shared: see above' if times else 'not measured'})", 0.0
+        if layer is None or layer in holders or record.layers[layer].calls is None:
+            yield f"{name} (not measured)", 0.0
             return
+        times = seconds([*holders, layer])
         yield line(name, sum(times.values()))
         yield from (line(f"{'  ' * (depth + 1)}:{way}", spent_s) for way, spent_s in times.items())
         for child in module.children():
-            yield from below(child, depth + 1)
+            yield from below(child, [*holders, layer])
 
-    yield from below(model, 0)
+    yield from below(model, [])
 
 
 def print(model: nn.Module, n_samples: int | None = None) -> None:

@@ -149,15 +149,17 @@ class Profile:
     def _headings(self) -> list[str]:
         return [h for h in _PAIRS if (self.use_cuda or "CUDA" not in h) and (self.profile_memory or "Mem" not in h)]
 
-    def _cells(self, events: list[Any], wholes: dict[str, float], calls: int) -> list[str]:
+    def _cells(self, events: list[Any], wholes: dict[str, float], calls: int, *, layer: bool) -> list[str]:
+        """What a layer releases between its operators is its own doing too."""
         cells: list[str] = []
         for heading in self._headings:
-            pair = sum(getattr(event, _PAIRS[heading][0]) for event in events), wholes[heading]
+            own = sum(getattr(event, _PAIRS[heading][0]) for event in events)
+            pair = wholes[heading] if layer and heading.endswith("Mem") else own, wholes[heading]
             cells += (_shown(heading, value) if self._on_cuda or "CUDA" not in heading else MISSING for value in pair)
         return [*cells, str(calls)]
 
     def _layer_cells(self, spans: list[Span], events: list[Any]) -> list[str]:
-        """Its own figures are those of its operators, and the whole ones are of its calls from start to end."""
+        """Its own times are those of its operators, and the whole ones are of its calls from start to end."""
         log = self._log
         wholes = {
             "CPU total": sum(span.end_ns - span.start_ns for span in spans) / 1000,
@@ -165,12 +167,12 @@ class Profile:
             "CPU Mem": sum(map(log.host_bytes.within, spans)),
             "CUDA Mem": sum(map(log.device_bytes.within, spans)),
         }
-        return self._cells(events, wholes, len(spans))
+        return self._cells(events, wholes, sum(span.layer in log.called for span in spans), layer=True)
 
     def _operator_cells(self, events: list[Any]) -> list[str]:
         outer = [event for event in events if not _inside_its_like(event)]
         wholes = {heading: sum(getattr(event, _PAIRS[heading][1]) for event in outer) for heading in self._headings}
-        return self._cells(events, wholes, len(events))
+        return self._cells(events, wholes, len(events), layer=False)
 
     def _rows(self, *, show_events: bool) -> Iterator[tuple[_Path, list[str]]]:
         for path, _, _ in self.traces:

@@ -56,9 +56,10 @@ class CallLog:
 
     def _read(self) -> None:
         tracker, trace = self._tracker, self._trace
-        called = {place.layer for place, calls in zip(tracker.places, tracker.calls, strict=True) if calls}
+        # A holder such as a ModuleList is never called, but has a span for each call of a child.
+        self.called = {place.layer for place, calls in zip(tracker.places, tracker.calls, strict=True) if calls}
         for span in spans_of(trace, tracker.places):
-            if span.phase == "forward" and span.layer in called:
+            if span.phase == "forward" and span.layer >= 0:
                 self.calls[span.layer].append(span)
         launched = charges(trace)
         for charge in launched:

@@ -58,8 +58,8 @@ def operators_by_owner(
     traces: Sequence[Trace], places: Sequence[Place], *, on_host: bool
 ) -> dict[Owner, list[Operator]]:
     """Each owner's operators, longest first."""
-    totals: dict[tuple[Owner, Phase, str], Totals] = defaultdict(lambda: Totals(len(traces)))
-    owners = [(place.owner, place.phase) for place in places]
+    totals: dict[tuple[Owner, Phase, tuple[int, ...], str], Totals] = defaultdict(lambda: Totals(len(traces)))
+    owners = [(place.owner, place.phase, place.chain) for place in places]
     for step, trace in enumerate(traces):
         calls = outermost(trace.calls)
         rows = [totals[*owners[trace.slot_at(call.start_ns)], call.name] for call in calls]
@@ -78,8 +78,7 @@ def operators_by_owner(
     saw_kernels = any(trace.kernels for trace in traces)
     operators: dict[Owner, list[Operator]] = defaultdict(list)
     longest_first = sorted(totals.items(), key=lambda item: (-sum(item[1].device_ns), -sum(item[1].host_ns)))
-    for (owner, phase, name), row in longest_first:
-        operators[owner].append(
-            Operator(name=name, phase=phase, **row.figures(on_host=on_host, saw_kernels=saw_kernels))
-        )
+    for (owner, phase, chain, name), row in longest_first:
+        figures = row.figures(on_host=on_host, saw_kernels=saw_kernels)
+        operators[owner].append(Operator(name=name, phase=phase, chain=list(chain), **figures))
     return operators

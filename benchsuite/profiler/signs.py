@@ -23,8 +23,13 @@ def waits(call: Dispatched, output: Any, device: torch.device) -> bool:
         return False
     if call.name in ("aten::_to_copy", "aten::copy_") and device.type != "cpu":
         return bool(output.is_cpu) and not (call.kwargs.get("non_blocking") or any(arg is True for arg in call.args))
-    if call.name == "aten::index":  # Only a mask makes the result's size depend on values.
-        return any(tensor.dtype == torch.bool for tensor in on_device if tensor is not call.inputs[0])
+    if "index_put" in call.name and call.args[2].numel() == 1:
+        return False  # One value is filled in, wherever the mask is set.
+    if call.name == "aten::index" or "index_put" in call.name:  # Only a mask makes a size depend on values.
+        return any(
+            index is not None and index.dtype == torch.bool and index.device.type == device.type
+            for index in call.args[1]
+        )
     return not _READ_VALUES.isdisjoint(getattr(call.operator, "tags", ())) and call.kwargs.get("output_size") is None
 
 

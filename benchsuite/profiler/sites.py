@@ -11,7 +11,7 @@ from benchsuite.profiler.memory import stretches
 from benchsuite.profiler.operators import Totals, enclosing, outermost
 from benchsuite.profiler.places import Place
 from benchsuite.profiler.tally import NS_PER_MS
-from benchsuite.results.profile import Owner, Phase, Site
+from benchsuite.results.profile import Site
 
 # The mark between one dispatched operator and the next.
 BETWEEN = -1
@@ -40,8 +40,7 @@ class NotedStep(NamedTuple):
 
 
 class _Key(NamedTuple):
-    owner: Owner
-    phase: Phase
+    place: Place
     name: str
     stack: tuple[int, ...]
 
@@ -53,9 +52,7 @@ def _keys(step: NotedStep) -> Iterator[tuple[_Key, bool]]:
     for mark in step.trace.marks:
         if mark.slot != BETWEEN:
             note, index = step.notes[mark.slot], enclosing(outer, mark.start_ns)
-            key = _Key(
-                note.place.owner, note.place.phase, note.name if index is None else outer[index].name, note.stack
-            )
+            key = _Key(note.place, note.name if index is None else outer[index].name, note.stack)
             yield key, index is None or previous != (key, index)
             previous = key, index
 
@@ -104,8 +101,9 @@ def sites_of(timed: Sequence[NotedStep], weighed: NotedStep, *, on_host: bool) -
     sites = {
         key: Site(
             name=key.name,
-            phase=key.phase,
-            owner=key.owner,
+            phase=key.place.phase,
+            owner=key.place.owner,
+            chain=list(key.place.chain),
             stack=list(key.stack),
             layout_ms=layout_ns[key] / len(timed) / NS_PER_MS if on_host or saw_kernels else None,
             remark=remarks.get(key),

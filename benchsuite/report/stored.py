@@ -7,6 +7,12 @@ from benchsuite.errors import UsageError
 from benchsuite.profiler.view import Profile
 from benchsuite.results import store
 from benchsuite.results.result import Result
+from benchsuite.results.soundness import damage_in
+
+
+def check_sound(result: Result) -> None:
+    if result.profile and (damage := damage_in(result.profile)):
+        raise UsageError(f"{result.spec.label} has a damaged profile: {damage}.")
 
 
 def profile_of(result: Result, folder: Path | None = None) -> Profile:
@@ -15,6 +21,7 @@ def profile_of(result: Result, folder: Path | None = None) -> Profile:
         cause = "it ran with --no-profile" if result.spec.profile == "none" else "see its warnings"
         cause = cause if result.status == "ok" else f"its status is {result.status}"
         raise UsageError(f"{result.spec.label} has no profile: {cause}.")
+    check_sound(result)
     trace = folder / Path(result.trace_file).name if folder and result.trace_file else None
     return Profile(result.profile, trace, result.spec)
 

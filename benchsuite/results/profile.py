@@ -20,6 +20,8 @@ class Operator:
     ms: float | None
     host_ms: float | None = None
     kernels: list[str] = field(default_factory=list)
+    # The layers that were running. A module that several blocks call has its operators once for each.
+    chain: list[int] | None = None
     # For each step: calls, ms and host_ms.
     samples: list[list[float | None]] | None = None
 

@@ -115,6 +115,8 @@ def test_colour_is_for_a_terminal_that_wants_it_and_torch_is_not_needed(night, t
         ("--advise -o a.csv", "End it with .txt, .json"),
         ("--advise --fold -o a.json", "Only one of"),
         ("--format pprof", "--output"),
+        ("--columns flops -o a.pb.gz", "does not apply"),
+        ("--call-graph --min-ms 1 -o a.prof", "does not apply"),
         ("--format csv", "needs a file"),
         ("--advise --no-profile", "cannot go with --no-profile"),
         ("--stacks --no-profile", "cannot go with --no-profile"),
@@ -139,3 +141,26 @@ def test_the_docs_show_commands_run(night, cli, page):
     assert commands
     for flags in commands:
         cli("show", night.file, *flags.split())
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda profile: profile.update(frames=None),
+        lambda profile: profile.update(layers=[]),
+        lambda profile: profile.update(steps=9),
+        lambda profile: profile.update(step_ms=0),
+        lambda profile: profile["layers"].pop(),
+        lambda profile: profile["layers"][1].update(self_forward_ms=-1),
+        lambda profile: profile["limits"].update(flops_per_s=0),
+        lambda profile: profile["sites"][0].update(owner=99),
+        lambda profile: profile["flow"][1].update(inputs=[-2]),
+        lambda profile: profile["call_graph"].pop(),
+    ],
+)
+def test_an_edited_profile_is_refused(night, cli, tmp_path, edit):
+    result = night.results()[0]
+    edit(result["profile"])
+    (tmp_path / "a.json").write_text(json.dumps(result))
+    for flags in ([], ["--advise"]):
+        assert "damaged profile" in cli("show", "a.json", *flags, expect=2)

@@ -75,3 +75,11 @@ def test_nothing_to_print(decorated):
         profiler.print(nn.ReLU())
     with pytest.raises(ValueError, match="No time was measured"):
         profiler.print(decorated(nn.ReLU()))
+
+
+def test_a_shared_module_has_under_each_holder_the_calls_made_there(decorated, capsys):
+    shared = Sleeper(20)
+    model = decorated(nn.Sequential(nn.Sequential(shared, shared), nn.Sequential(shared)))
+    model(torch.ones(1))
+    first, second = (row[3] for row in printed(capsys, model, 1000) if row[0].endswith("Sleeper"))
+    assert slept(first, 40) and slept(second, 20) and printed(capsys, model[1], 1)[2][2] <= 100

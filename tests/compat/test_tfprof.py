@@ -167,7 +167,7 @@ def test_outputs(tmp_path, capsys):
 def test_a_user_s_log_adds_types_and_overrides_flops(cmd):
     op_log = tfprof.OpLogProto(log_entries=[{"name": "fc", "float_ops": 7, "types": ["mine"]}])
     entry = op_log.log_entries.add()
-    entry.name, entry.float_ops = "relu", 5
+    entry.name, entry.float_ops = "layer1", 5
     entry.types.append("mine")
     assert view(quiet().with_accounted_types(["mine"]), cmd, op_log=op_log).total_float_ops == 12
 
@@ -226,3 +226,22 @@ def test_nothing_is_silently_ignored(arguments, message):
 def test_a_checker_without_meaning():
     with pytest.raises(ValueError, match="no meaning in PyTorch"):
         tfprof.advise(*resnet18(), {"JobChecker": {}})
+
+
+def test_what_was_not_measured_is_never_zero():
+    model = nn.Sequential(nn.ReLU(), torch.compile(nn.Sequential(nn.Linear(8, 8)), backend="eager"))
+    run_meta = benchsuite.profile(model, eval_step(model, torch.ones(1, 8)), 1, operators=True, stacks=True)
+    flops = quiet(Builder.float_operation()).build()
+    scope = tfprof.profile(model, run_meta, options=flops)
+    assert (scope.total_float_ops, named(scope)["1._orig_mod.0"].total_float_ops) == (128, None)
+    with pytest.warns(match="float_ops leave out"):
+        assert tfprof.profile(model, run_meta, cmd="op", options=flops).total_float_ops is None
+    with pytest.warns(match="exec_micros leave out"):
+        lines = nodes(tfprof.profile(model, run_meta, cmd="code", options=quiet().build()))
+    assert [node.total_exec_micros for node in lines if "Linear.forward" in node.name] == [None]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_the_log_of_a_scripted_model(tmp_path):
+    tfprof.write_op_log(nn.Sequential(torch.jit._script.script(nn.ReLU())), tmp_path)
+    assert len(tfprof.OpLogProto.from_json((tmp_path / "tfprof_log").read_text()).log_entries) == 2

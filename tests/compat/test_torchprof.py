@@ -96,3 +96,11 @@ def test_cuda_columns_are_never_zero_for_want_of_a_gpu(monkeypatch):
         prof(torch.ones(2))
     header, (row,) = cells(str(prof))
     assert [cell for name, cell in zip(header, row, strict=True) if "CUDA" in name] == ["-"] * 4
+
+
+def test_memory_is_net_and_a_holder_has_its_children_s_figures():
+    leaf = Fn(lambda _, x: (x + 1) * 2 + 3)
+    model = Fn(lambda m, x: m.held[0](x), held=nn.ModuleList([leaf]))
+    with torchprof.Profile(model, profile_memory=True, paths=[("Fn", "held"), ("Fn", "held", "0")]) as prof:
+        model(torch.ones(256))
+    assert [row[3:] for row in cells(str(prof))[1][1:]] == [["1.00 Kb", "1.00 Kb", calls] for calls in "01"]

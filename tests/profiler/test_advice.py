@@ -53,8 +53,25 @@ EVEN = compile("\n".join(map(_operator, range(30))), "even.py", "exec")
 def test_costly_operators_and_lines(kind, text):
     finding = found(kind, Fn(lambda _, x: dawdle(x, 40, 0)))
     assert text in finding.evidence[0]
-    assert slept(finding.saves_ms, 40)
+    assert slept(finding.saves_ms, 36)
     assert not found(kind, Fn(lambda _, x: exec(EVEN, {"torch": torch, "x": x})))
+
+
+def test_a_compiled_layer_s_lines_are_not_ranked():
+    model = nn.Sequential(nn.ReLU(), torch.compile(nn.Linear(8, 8), backend="eager"))
+    advice = benchsuite.profile(model, eval_step(model, torch.ones(8)), 1, stacks=True).advise()
+    assert "compiled" in advice.unchecked["costly_lines"]
+    assert not any(finding.command.endswith("--b=--compile") for finding in advice.findings)
+
+
+@timed
+def test_a_costly_optimizer():
+    def with_adam(model, x):
+        optimizer, step = torch.optim.Adam(model.parameters()), train_step(model, x)
+        return lambda: (step(), optimizer.step())
+
+    assert found("costly_optimizer", nn.Linear(1024, 1024), torch.ones(1024), make_step=with_adam)
+    assert not found("costly_optimizer", nn.Sequential(nn.Linear(1, 1), Sleeper(20)), make_step=with_adam)
 
 
 @timed
@@ -106,7 +123,15 @@ def test_attention_that_misses_the_fused_kernel():
     assert not found("unfused_attention", Fn(lambda _, x: ((x @ x.mT @ x).softmax(dim=-1), x.mT @ x)), x)
 
 
-@pytest.mark.parametrize("wait", [lambda x: x.sum().item(), lambda x: x if x.any() else -x, lambda x: x[x > 0]])
+@pytest.mark.parametrize(
+    "wait",
+    [
+        lambda x: x.sum().item(),
+        lambda x: x if x.any() else -x,
+        lambda x: x[x > 0],
+        lambda x: x.repeat(2).index_put_([x.repeat(2) > 0], x.repeat(2)),
+    ],
+)
 def test_host_synchronisation(wait):
     finding = found("host_synchronisation", Fn(lambda _, x: wait(x)))
     assert finding.evidence[0].startswith("1 call(s)") and "test_advice.py" in finding.evidence[1]

@@ -111,15 +111,14 @@ def test_repeated_blocks_fold_into_their_sums(resnet):
     assert "layer1.0" in names(resnet.query(fold=True, hide=r"layer1\.1\.conv1"))
 
 
-def test_folds_nest_and_tied_weights_count_once():
+def test_folds_nest_and_tied_weights_are_not_added():
     model = nn.Sequential(*(nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(3))) for _ in range(2)))
     rows = by_name(benchsuite.profile(model, eval_step(model, torch.ones(4)), 1).query(fold=True))
     assert (rows["0–1.0–2"]["repeats"], rows["0–1.0–2"]["params"]) == (6, 96)
     model = model[0]
     model[1].weight = model[2].weight = model[0].weight
-    assert (
-        by_name(benchsuite.profile(model, eval_step(model, torch.ones(4)), 1).query(fold=True))["0–2"]["params"] == 16
-    )
+    tied = benchsuite.profile(model, eval_step(model, torch.ones(4)), 1).query(fold=True, columns="params")
+    assert [row["params"] for row in tied.rows[:2]] == [16, None]
 
 
 def test_one_step_or_the_mean():
@@ -178,3 +177,21 @@ def test_uncounted_flops_are_null_and_noted():
     model = Fn(lambda _, x: torch.fft.rfft(x))
     table = benchsuite.profile(model, eval_step(model, torch.ones(8)), 1, stacks=True).query("operator")
     assert (table.rows[0]["flops"], table.notes) == (None, ["FLOPs leave out aten::_fft_r2c."])
+
+
+def test_a_shared_module_s_work_goes_to_the_block_that_called_it():
+    shared = nn.Linear(4, 4)
+    model = nn.Sequential(nn.Sequential(shared), nn.Sequential(shared, shared, nn.ReLU()))
+    profile = benchsuite.profile(model, eval_step(model, torch.ones(1, 4)), 1, operators=True, stacks=True, flow=True)
+    for view in ("operator", "line", "stack"):
+        assert [summed(profile.query(view, within=block), "flops") for block in "01"] == [32, 64]
+    blocks = profile.query("flow", depth=1)
+    assert [row["flops"] for row in blocks.rows] == [32, 64]
+    for table in (blocks, profile.query("type", within="0")):
+        assert table.notes[0].endswith("own path: 0.0.")
+    assert profile.query("type").notes == resnet18()[1].query("flow", depth=1).notes == []
+
+
+def test_a_block_in_the_flow_holds_only_the_types_that_were_chosen(resnet):
+    rows = by_name(resnet.query("flow", depth=1, type="BatchNorm2d", columns="params"))
+    assert (rows["layer1"]["params"], "fc" in rows) == (4 * 128, False)

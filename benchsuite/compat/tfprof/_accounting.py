@@ -1,7 +1,7 @@
 """Applies tfprof's options to a view. It uses no recursion, since a graph is as deep as its model is long."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,18 +38,20 @@ def _types(member: Member) -> tuple[str, ...]:
     return (*member.types, member.device) if member.device else member.types
 
 
-def _added(parts: Sequence[Figures], measured: Iterable[str]) -> Figures:
-    """Peaks are not added, since they need not come at once."""
-    return {
-        figure: (largest if figure == "peak_bytes" else total)([part.get(figure, 0) for part in parts] or [0])
-        for figure in measured
-    }
+def _added(parts: Sequence[Figures]) -> Figures:
+    """A figure that applies to no part is absent. Peaks are not added, since they need not come at once."""
+    sums = {}
+    for figure in set().union(*parts):
+        values = [part[figure] for part in parts if figure in part]
+        known = (largest if figure == "peak_bytes" else total)(values)
+        sums[figure] = None if None in values and not known else known
+    return sums
 
 
 def _ordered(nodes: list[Shown], attribute: str) -> list[Shown]:
     if attribute in WORDS:
         return sorted(nodes, key=lambda node: (node.word(attribute) or [], node.name))
-    return sorted(nodes, key=lambda node: (-(node.total[attribute] or 0), node.name))
+    return sorted(nodes, key=lambda node: (-(node.total.get(attribute) or 0), node.name))
 
 
 class Accountant:
@@ -71,11 +73,16 @@ class Accountant:
         names = [entry.name for entry in self._entries]
         self._named = {kind: options.matching(kind, names) for kind in ("start", "show", "hide", "trim")}
 
-    def check_measured(self, hint: str) -> None:
+    def check_measured(self, hint: str, uncounted: Sequence[str]) -> None:
         options = self._options
-        for figure in (*options.least, options.order_by, *options.select):
+        for figure in dict.fromkeys([*options.least, options.order_by, *options.select]):
             if figure not in (*self._measured, *WORDS):
                 raise UsageError(f"{figure} was not measured. {hint}")
+            lacking = [
+                m.name for e in self._entries for m in e.members if m.figures.get(figure, 0) is None and not m.covered
+            ]
+            if lacking := lacking + list(uncounted) * (figure == "float_ops"):
+                warnings.warn(f"The totals of {figure} leave out some work.{some_of(lacking, 5)}", stacklevel=4)
 
     def _eligible(self, max_depth: int) -> set[Entry]:
         """Those that their names and depths allow. Depth counts from the node where showing starts."""
@@ -100,13 +107,18 @@ class Accountant:
         standing: dict[Entry, list[Shown]] = {}
         for entry in reversed(self._entries):
             members = [member for member in entry.members if not self._accounted.isdisjoint(_types(member))]
-            own = _added([member.figures | {"occurrence": 1} for member in members], measured)
-            whole = totals[entry] = _added([own, *(totals[child] for child in entry.children)], measured)
+            own = _added([member.figures | {"occurrence": 1} for member in members])
+            whole = totals[entry] = _added([own, *(totals[child] for child in entry.children)])
             standing[entry] = [node for child in entry.children for node in standing[child]]
-            enough = whole["occurrence"] and all((whole[name] or 0) >= least for name, least in options.least.items())
-            if entry is self._top or (entry in eligible and enough):
+            # What was not measured is not known to be too little.
+            enough = all(
+                whole.get(name, 0) is None or whole.get(name, 0) >= least for name, least in options.least.items()
+            )
+            if entry is self._top or (entry in eligible and whole and enough):
                 children = _ordered(standing[entry], options.order_by)[: options.max_depth if flat else None]
-                if options.displayed_only:
-                    whole = _added([own, *(child.total for child in children)], measured)
+                whole = _added([own, *(child.total for child in children)]) if options.displayed_only else whole
                 standing[entry] = [Shown(entry.name, members, own, whole, children)]
+        for node in (shown := standing[self._top]):
+            node.own, node.total = ({f: figures.get(f, 0) for f in measured} for figures in (node.own, node.total))
+            shown += node.children
         return standing[self._top][0]

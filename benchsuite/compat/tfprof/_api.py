@@ -25,7 +25,10 @@ _MAKE_ONE = "Give benchsuite.profile(model, step, operators=True, stacks=True, f
 def record_for(model: nn.Module, run_meta: Profile) -> ProfileRecord:
     if not isinstance(run_meta, Profile):
         raise UsageError(f"run_meta is a {type(run_meta).__name__}. {_MAKE_ONE}")
-    if [layer.path for layer in run_meta._record.layers] != [path for path, _ in model.named_modules()]:
+    modules = [(path, type(module).__name__) for path, module in model.named_modules()]
+    count = sum(member.figures["parameters"] or 0 for member in _members.parameters(model))
+    layers = run_meta._record.layers
+    if ([(layer.path, layer.type) for layer in layers], layers[0].params) != (modules, count):
         raise UsageError("run_meta is the profile of a model with other modules than this one's.")
     return run_meta._record
 
@@ -61,7 +64,10 @@ class Profiler:
         members = _members.with_log([*members, *_members.parameters(self._model)], self._op_log)
         top = _views.graph(members, records) if view == "graph" else getattr(_views, view)(members)
         accountant = Accountant(top, options)
-        accountant.check_measured(f"{_MAKE_ONE} An accelerator's figures need CUDA.")
+        accountant.check_measured(
+            f"{_MAKE_ONE} An accelerator's figures need CUDA.",
+            [name for r in records for name in r.layers[0].uncounted or ()],
+        )
         shown = accountant.shown(flat=view == "op")
         deliver(shown, options, view)
         return record_of(shown, grouped=grouped)

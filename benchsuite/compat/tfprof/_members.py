@@ -15,7 +15,7 @@ from benchsuite.profiler.query.nodes import ROOT, largest, name_of, total
 from benchsuite.profiler.query.operator_views import frame_name, operators_of, sites_of
 from benchsuite.results.profile import ProfileRecord
 
-PARAMETER = "Parameter"
+PARAMETER, LOGGED = "Parameter", "(op_log)"
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Member:
     figures: dict[str, Any] = field(default_factory=dict)
     input_shapes: list[list[int]] | None = None
     stack: tuple[str, ...] = ()
+    # It ran out of sight, and the figures of the compiled region around it take it in.
+    covered: bool = False
 
 
 def parameters(model: nn.Module) -> Iterator[Member]:
@@ -65,14 +67,18 @@ def modules(profile: ProfileRecord) -> Iterator[Member]:
             "peak_bytes": layer.self_peak_bytes,
             "residual_bytes": layer.self_net_bytes,
             "output_bytes": None if profile.sites is None else total([0, *written[index]]),
-            "float_ops": own["flops"],
+            "float_ops": None if layer.uncounted and not own["flops"] else own["flops"],
         }
-        yield Member(name_of(layer), name_of(layer), (layer.type,), profile.device, figures, layer.input_shapes)
+        name, covered = name_of(layer), layer.calls is None
+        figures = dict.fromkeys(figures) if covered else figures
+        yield Member(name, name, (layer.type,), profile.device, figures, layer.input_shapes, covered=covered)
 
 
 def operators(profile: ProfileRecord, *, by_stack: bool) -> Iterator[Member]:
     """Those of the model, as in the other views: not the loss's or the optimizer's."""
     frames = profile.frames or []
+    # Only the stacks pass has FLOPs and bytes for every operator, and only the other has compiled code's times.
+    by_stack |= profile.sites is not None and all(site.samples for site in profile.sites)
     for site in sites_of(profile) if by_stack else operators_of(profile):
         if isinstance(site.owner, int):
             layer = profile.layers[site.owner]
@@ -123,6 +129,10 @@ def with_log(members: Sequence[Member], op_log: OpLogProto) -> list[Member]:
         by_name[member.name if member.types[0] == PARAMETER else member.module].append(index)
     for entry in op_log.log_entries:
         indices = sorted(by_name[entry.name], key=lambda index: -(logged[index].figures.get("float_ops") or 0))
+        if not indices and entry.float_ops:  # It ran no operator of its own.
+            logged.append(
+                Member(entry.name, entry.name, (LOGGED, *entry.types), figures={"float_ops": entry.float_ops})
+            )
         for rank, index in enumerate(indices):
             member = logged[index]
             flops = {} if entry.float_ops is None else {"float_ops": 0 if rank else entry.float_ops}

@@ -20,7 +20,8 @@ def _code(model: nn.Module, record: ProfileRecord | None) -> dict[str, CodeDef]:
     """The stack of each module's first operator if that was recorded, and else where its forward is defined."""
     code = {}
     for path, module in model.named_modules():
-        if source := getattr(inspect.unwrap(type(module).forward), "__code__", None):
+        forward = inspect.getattr_static(type(module), "forward")
+        if source := getattr(inspect.unwrap(forward) if inspect.isfunction(forward) else None, "__code__", None):
             file, number = source.co_filename, source.co_firstlineno
             line = linecache.getline(file, number).strip()
             code[path or ROOT] = CodeDef(

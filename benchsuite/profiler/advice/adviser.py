@@ -15,6 +15,7 @@ CHECKS = (
     of_layers.costly_layers,
     of_operators.costly_operators,
     of_operators.costly_lines,
+    of_layers.costly_optimizer,
     of_layers.idle_accelerator,
     of_layers.python_overhead,
     of_layers.far_from_limit,
@@ -34,6 +35,7 @@ def _spec_of(profile: ProfileRecord) -> RunSpec:
         test="eval" if root.backward_ms is None and root.host_backward_ms is None else "train",
         device=profile.device,
         threads=profile.threads,
+        compile=any(layer.opaque == "compiled" for layer in profile.layers),
     )
 
 

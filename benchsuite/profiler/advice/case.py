@@ -41,3 +41,9 @@ class Case:
     def idle_ms(self) -> float:
         """Of a clean step. Kernels take as long in it as in a profiled one, and only the gaps differ."""
         return max(self.step_ms - (self.profile.step_ms - measured(self.profile.device_idle_ms)), 0.0)
+
+    @property
+    def headroom_ms(self) -> float:
+        """The most that the whole model could gain."""
+        root = self.profile.layers[0]
+        return self.unslowed(measured(root.total_ms) if root.headroom_ms is None else root.headroom_ms)

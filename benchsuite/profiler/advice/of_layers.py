@@ -9,7 +9,7 @@ from benchsuite.results.profile import Layer
 from benchsuite.results.units import scaled
 
 # Shares of the step from which each is worth a finding.
-IDLE_SHARE = OVERHEAD_SHARE = 0.25
+IDLE_SHARE = OVERHEAD_SHARE = OPTIMIZER_SHARE = 0.25
 # A type of layer is far from the limit if it could be this many times faster.
 FAR_FACTOR = 4
 _IMAGE_LAYERS = ("Conv2d", "BatchNorm2d", "Pool2d")
@@ -49,6 +49,21 @@ def costly_layers(case: Case) -> Finding | None:
         saves_ms=case.unslowed(_headroom_ms(costly)),
         remedy="That is at the machine's limit. To gain more, give them less to do.",
         command=case.trials.compiled(),
+    )
+
+
+def costly_optimizer(case: Case) -> Finding | None:
+    profile = case.profile
+    measured(profile.outside_ms)
+    optimizer_ms = profile.optimizer_ms or 0.0
+    if optimizer_ms < OPTIMIZER_SHARE * profile.step_ms:
+        return None
+    return Finding(
+        title="The optimizer takes much of the step",
+        evidence=[f"{optimizer_ms:,.3f} ms, {optimizer_ms / profile.step_ms:.0%} of the profiled step"],
+        saves_ms=case.unslowed(optimizer_ms),
+        remedy="Give it fused=True, or spread its cost over a larger batch.",
+        command=case.trials.changed_code(),
     )
 
 
@@ -124,7 +139,7 @@ def gradients_in_eval(case: Case) -> Finding | None:
     return Finding(
         title="Gradients are recorded, but backward never runs",
         evidence=[f"The model keeps {scaled(root.saved_bytes, 'B')} for a backward pass that the step does not have"],
-        saves_ms=case.unslowed(_headroom_ms(case.profile.layers)),
+        saves_ms=case.headroom_ms,
         saves_bytes=root.saved_bytes,
         remedy="Run it under torch.no_grad() or torch.inference_mode(), and keep it from enabling gradients itself.",
         command=case.trials.changed_code(),

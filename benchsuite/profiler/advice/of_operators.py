@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from benchsuite.errors import UsageError
 from benchsuite.profiler.advice.case import COSTLY_SHARE, MOST_EVIDENCE, Case, measured
 from benchsuite.profiler.advice.findings import Finding
 from benchsuite.profiler.query.answer import answer
@@ -17,7 +18,7 @@ LAYOUT_SHARE = 0.02
 
 def _costly(case: Case, view: View, title: str) -> Finding | None:
     measured(case.profile.outside_ms)
-    rows = answer(case.profile, Query(view=view, top=MOST_EVIDENCE)).rows
+    rows = answer(case.profile, Query(view=view, within=".*", top=MOST_EVIDENCE)).rows
     rows = [row for row in rows if (row["share"] or 0) >= COSTLY_SHARE]
     if not rows:
         return None
@@ -28,10 +29,11 @@ def _costly(case: Case, view: View, title: str) -> Finding | None:
 
     limits = case.profile.limits
     floors_ms = [1000 * (row["flops"] or 0) / limits.flops_per_s if limits else 0.0 for row in rows]
+    above_floor_ms = sum(max(row["total_ms"] - floor_ms, 0.0) for row, floor_ms in zip(rows, floors_ms, strict=True))
     return Finding(
         title=title,
         evidence=list(map(described, rows)),
-        saves_ms=sum(max(row["total_ms"] - floor_ms, 0.0) for row, floor_ms in zip(rows, floors_ms, strict=True)),
+        saves_ms=min(above_floor_ms, case.headroom_ms),
         remedy="Compiling may fuse them with their neighbours, or choose other kernels.",
         command=case.trials.compiled(),
     )
@@ -42,6 +44,8 @@ def costly_operators(case: Case) -> Finding | None:
 
 
 def costly_lines(case: Case) -> Finding | None:
+    if any(site.samples is None for site in sites_of(case.profile)):
+        raise UsageError("The lines of compiled layers have no times.")
     return _costly(case, "line", "A few Python lines issue much of the work")
 
 

@@ -11,7 +11,7 @@ from benchsuite.profiler.query.options import DEFAULT_COLUMNS, NESTED_VIEWS, Que
 from benchsuite.profiler.query.repeats import folded
 from benchsuite.profiler.query.steps import at_step
 from benchsuite.profiler.query.table import Table
-from benchsuite.results.profile import ProfileRecord
+from benchsuite.results.profile import ProfileRecord, Site
 
 _HEADINGS = {
     "tree": "Layers, each with all that it called",
@@ -31,37 +31,47 @@ def _matching(option: str, regex: str | None, names: Iterable[str], notes: list[
     return found
 
 
-def _owners(profile: ProfileRecord, query: Query, notes: list[str]) -> set[object]:
-    """The layers whose work is looked at, and without a choice of layers, what lies outside the model too."""
-    layers = profile.layers
-    if query.type is None and query.within is None:
-        return {*range(len(layers)), "loss", "optimizer", "unattributed"}
-    types = _matching("type", query.type, (layer.type for layer in layers), notes)
-    holders = _matching("within", query.within, map(name_of, layers), notes)
-    parents = parents_of(layers)
-    inside: set[str] = set()
-    for layer in layers:
-        if name_of(layer) in holders or parents.get(layer.path) in inside:
-            inside.add(layer.path)
-    return {index for index, layer in enumerate(layers) if layer.path in inside and layer.type in types}
+class _Scope:
+    """The layers whose work is looked at. Without a choice of them, what lies outside the model is looked at too."""
+
+    def __init__(self, profile: ProfileRecord, query: Query, notes: list[str]) -> None:
+        layers = profile.layers
+        self.is_everything = query.type is None and query.within is None
+        types = _matching("type", query.type, (layer.type for layer in layers), notes)
+        holders = _matching("within", query.within, map(name_of, layers), notes)
+        parents = parents_of(layers)
+        inside: set[str] = set()
+        for layer in layers:
+            if name_of(layer) in holders or parents.get(layer.path) in inside:
+                inside.add(layer.path)
+        self._typed = {index for index, layer in enumerate(layers) if layer.type in types}
+        self._holders = {index for index, layer in enumerate(layers) if name_of(layer) in holders}
+        self.layers = {index for index in self._typed if layers[index].path in inside}
+
+    def has(self, site: Site) -> bool:
+        """By who called it, so that a shared module's operators go with the block that ran them."""
+        if self.is_everything or site.chain is None:
+            return self.is_everything or site.owner in self.layers
+        return site.owner in self._typed and not self._holders.isdisjoint(site.chain)
 
 
-def _view(profile: ProfileRecord, query: Query, owners: set[object]) -> tuple[list[Node], float | None]:
+def _view(profile: ProfileRecord, query: Query, scope: _Scope) -> tuple[list[Node], float | None]:
     """Its rows, and the time of which they are shares."""
-    outside = layer_views.outside_rows(profile) if "unattributed" in owners else []
+    outside = layer_views.outside_rows(profile) if scope.is_everything else []
     match query.view:
         case "tree":
-            return layer_views.by_tree(profile, owners) + outside, profile.step_ms
+            return layer_views.by_tree(profile, scope.layers) + outside, profile.step_ms
         case "type":
-            return layer_views.by_type(profile, owners) + outside, profile.step_ms
+            return layer_views.by_type(profile, scope.layers) + outside, profile.step_ms
         case "flow":
-            return layer_views.by_flow(profile, owners, query.depth), profile.step_ms
+            return layer_views.by_flow(profile, scope.layers, query.depth), profile.step_ms
         case "operator":
             sites = operator_views.operators_of(profile)
-            nodes = operator_views.by_operator(sites, owners)
+            nodes = operator_views.by_operator(list(filter(scope.has, sites)))
         case _:
             sites = operator_views.sites_of(profile)
-            nodes = (operator_views.by_line if query.view == "line" else operator_views.by_stack)(profile, owners)
+            grouped = operator_views.by_line if query.view == "line" else operator_views.by_stack
+            nodes = grouped(list(filter(scope.has, sites)), profile.frames or [])
     return nodes, total(site.ms for site in sites)
 
 
@@ -106,6 +116,10 @@ def _caveats(profile: ProfileRecord, query: Query) -> Iterator[str]:
         by_operator_pass = query.view == "operator" and profile.outside_operators is not None
         lost = "FLOPs and bytes are" if by_operator_pass else "time is"
         yield f"Compiled layers ran eagerly to find their lines, so their {lost} left out."
+    by_blocks = (query.view, query.within is None) == ("type", False) or (query.view == "flow" and query.depth)
+    if by_blocks and (shared := layer_views.called_from_elsewhere(profile)):
+        lost = "what flows through them is" if query.view == "flow" and query.type is None else "all their work is"
+        yield f"Other blocks call these too, but {lost} put under their own path: {', '.join(shared[:10])}."
     yield from profile.notes
 
 
@@ -120,7 +134,7 @@ def answer(profile: ProfileRecord, query: Query) -> Table:
     notes = list(_caveats(profile, query))
     which = f"step {query.step} of {profile.steps}" if query.step else f"mean of {profile.steps} step(s)"
     profile = at_step(profile, query.step) if query.step else profile
-    nodes, whole_ms = _view(profile, query, _owners(profile, query, notes))
+    nodes, whole_ms = _view(profile, query, _Scope(profile, query, notes))
     for node in walk(nodes):
         ms = node.values["total_ms"]
         node.values["share"] = ms / whole_ms if whole_ms and ms is not None else None

@@ -34,9 +34,28 @@ def own_values(layers: Sequence[Layer]) -> dict[str, Any]:
     }
 
 
-def _group(name: str, layers: Sequence[Layer], **more: Any) -> Node:
+def _whole_values(layer: Layer) -> dict[str, Any]:
+    values = {column: getattr(layer, column, None) for column in COLUMNS["tree"]}
+    values["flops"] = total([layer.forward_flops, layer.backward_flops])
+    values["host_ms"] = total([layer.host_forward_ms, layer.host_backward_ms])
+    return values
+
+
+def called_from_elsewhere(profile: ProfileRecord) -> list[str]:
+    """The layers that ran inside a module that does not hold them by their path."""
+    layers = profile.layers
+    names = (
+        layers[place.owner].path
+        for place in (profile.samples.places if profile.samples else ())
+        if isinstance(place.owner, int)
+        and not all(f"{layers[place.owner].path}.".startswith(f"{layers[caller].path}.") for caller in place.chain[1:])
+    )
+    return list(dict.fromkeys(names))
+
+
+def _group(name: str, layers: Sequence[Layer]) -> Node:
     values = own_values(layers)
-    return Node(name, values | more, own_part(values))
+    return Node(name, values, own_part(values))
 
 
 def outside_rows(profile: ProfileRecord) -> list[Node]:
@@ -52,10 +71,8 @@ def by_tree(profile: ProfileRecord, chosen: Container[object]) -> list[Node]:
     nodes: dict[str, Node] = {}
     parents = parents_of(profile.layers)
     for index, layer in enumerate(profile.layers):
-        values = {column: getattr(layer, column, None) for column in COLUMNS["tree"]}
-        values["flops"] = total([layer.forward_flops, layer.backward_flops])
-        values["host_ms"] = total([layer.host_forward_ms, layer.host_backward_ms])
-        nodes[layer.path] = Node(name_of(layer), values, own_part(own_values([layer])), wanted=index in chosen)
+        own = own_part(own_values([layer]))
+        nodes[layer.path] = Node(name_of(layer), _whole_values(layer), own, wanted=index in chosen)
         if index:
             nodes[parents[layer.path]].children.append(nodes[layer.path])
     return [nodes[""]]
@@ -80,15 +97,21 @@ def by_flow(profile: ProfileRecord, chosen: Container[object], depth: int | None
     layers = profile.layers
     by_path = {layer.path: index for index, layer in enumerate(layers)}
     block = [by_path.get(".".join(layer.path.split(".")[:depth]), index) for index, layer in enumerate(layers)]
-    members = defaultdict(list)
+    members: dict[int, list[Layer]] = defaultdict(list)
+    partly_chosen: set[int] = set()
     for index, layer in enumerate(layers):
-        members[block[index]].append(layer)
+        members[block[index]] += [layer] * (index in chosen)
+        partly_chosen |= set() if index in chosen else {block[index]}
     inputs: dict[int, dict[str, None]] = defaultdict(dict)
     for flow in flow_of(profile):
         names = [name_of(layers[block[source]]) for source in flow.inputs if block[source] != block[flow.layer]]
         inputs[block[flow.layer]] |= dict.fromkeys([INPUT] * flow.reads_input + names)
-    return [
-        _group(name_of(layers[row]), members[row], type=layers[row].type, calls=layers[row].calls, inputs=list(names))
-        for row, names in inputs.items()
-        if row in chosen
-    ]
+
+    def row_of(index: int) -> Node:
+        layer = layers[index]
+        at_depth = len(layer.path.split(".")) * bool(layer.path) == depth
+        values = own_values(members[index]) | (_whole_values(layer) if at_depth and index not in partly_chosen else {})
+        values |= {"type": layer.type, "calls": layer.calls, "inputs": list(inputs[index])}
+        return Node(name_of(layer), values, own_part(values))
+
+    return [row_of(index) for index in inputs if members[index]]

@@ -1,7 +1,7 @@
 """The views whose rows are groups of operators: by name, by Python line, and by Python stack."""
 
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -30,10 +30,10 @@ def operators_of(profile: ProfileRecord) -> list[Site]:
     twins = defaultdict(list)
     for site in profile.sites or ():
         if site.samples:  # One without them is of compiled code's eager form.
-            twins[site.owner, site.phase, site.name].append(site)
+            twins[site.owner, site.phase, site.name, *site.chain or ()].append(site)
 
     def joined(owner: Owner, operator: Operator) -> Site:
-        same = twins[owner, operator.phase, operator.name]
+        same = twins[owner, operator.phase, operator.name, *operator.chain or ()]
         sizes = {name: total(getattr(site, name) for site in same) for name in _SIZES}
         peak_bytes = largest(site.peak_bytes for site in same)
         return Site(**asdict(operator), owner=owner, stack=[], peak_bytes=peak_bytes, **sizes)
@@ -75,36 +75,29 @@ def _row(name: str, sites: Sequence[Site], frame: Frame | None = None) -> Node:
     return Node(name, values, own_part(values))
 
 
-def by_operator(sites: Sequence[Site], chosen: Container[object]) -> list[Node]:
+def by_operator(sites: Sequence[Site]) -> list[Node]:
     groups = defaultdict(list)
     for site in sites:
-        if site.owner in chosen:
-            groups[site.name].append(site)
+        groups[site.name].append(site)
     return [_row(name, group) for name, group in groups.items()]
 
 
-def by_line(profile: ProfileRecord, chosen: Container[object]) -> list[Node]:
+def by_line(sites: Sequence[Site], frames: Sequence[Frame]) -> list[Node]:
     groups = defaultdict(list)
-    for site in sites_of(profile):
-        if site.owner in chosen:
-            groups[issuing_frame(site, profile.frames or ())].append(site)
+    for site in sites:
+        groups[issuing_frame(site, frames)].append(site)
     return [_row(frame_name(frame), group, frame) for frame, group in groups.items()]
 
 
-def by_stack(profile: ProfileRecord, chosen: Container[object]) -> list[Node]:
-    frames = profile.frames or []
-
-    def below(sites: list[Site], depth: int) -> list[Node]:
-        groups = defaultdict(list)
-        for site in sites:
-            groups[frames[site.stack[depth]] if site.stack else None].append(site)
-        nodes = []
-        for frame, group in groups.items():
-            own = own_part(_values([site for site in group if len(site.stack) <= depth + 1]))
-            children = below([site for site in group if len(site.stack) > depth + 1], depth + 1)
-            values = _values(group, frame)
-            values["self_ms"] = None if values["total_ms"] is None else own["total_ms"]
-            nodes.append(Node(frame_name(frame), values, own, children))
-        return nodes
-
-    return below([site for site in sites_of(profile) if site.owner in chosen], 0)
+def by_stack(sites: Sequence[Site], frames: Sequence[Frame], depth: int = 0) -> list[Node]:
+    groups = defaultdict(list)
+    for site in sites:
+        groups[frames[site.stack[depth]] if site.stack else None].append(site)
+    nodes = []
+    for frame, group in groups.items():
+        own = own_part(_values([site for site in group if len(site.stack) <= depth + 1]))
+        children = by_stack([site for site in group if len(site.stack) > depth + 1], frames, depth + 1)
+        values = _values(group, frame)
+        values["self_ms"] = None if values["total_ms"] is None else own["total_ms"]
+        nodes.append(Node(frame_name(frame), values, own, children))
+    return nodes

@@ -38,8 +38,8 @@ def _merged(name: str, nodes: Sequence[Node]) -> Node:
         merged.own.update(node.own)
     for twins in zip(*(node.children for node in nodes), strict=True):
         merged.children.append(_merged(f"{name}.{_last(twins[0])}", twins))
-    # Tied weights belong to their first holder, and count once.
-    values["params"] = max(sum(member.own["params"] for member in walk([merged])), first.values["params"])
+    if values["params"] != sum(member.own["params"] for member in walk([merged])):
+        values["params"] = None  # Some weights are tied, and the profile does not say which.
     values["repeats"] = sum(node.values["repeats"] or 1 for node in nodes)
     return merged
 

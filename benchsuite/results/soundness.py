@@ -1,0 +1,60 @@
+"""Refuses a stored profile whose parts do not fit together, as after an edit."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import fields
+from typing import Any
+
+from benchsuite.results.profile import ProfileRecord
+
+_OUTSIDE = ("loss", "optimizer", "unattributed")
+_MOST = 1e30
+
+
+def _within(indices: Iterable[Any], count: int) -> bool:
+    return all(isinstance(index, int) and 0 <= index < count for index in indices)
+
+
+def _figures(record: Any) -> Iterator[float]:
+    """Only a net change in memory can be negative."""
+    values = (getattr(record, field.name) for field in fields(record) if "net_" not in field.name)
+    return (value for value in values if isinstance(value, int | float))
+
+
+def _claims(profile: ProfileRecord) -> Iterator[tuple[str, bool]]:
+    layers, sites, functions = profile.layers, profile.sites or [], profile.call_graph or []
+    paths = [layer.path for layer in layers]
+    yield "its layers lack a root or repeat a path", paths[:1] == [""] and len(set(paths)) == len(paths)
+    divisors = [
+        profile.steps,
+        profile.step_ms,
+        profile.clean_step_ms,
+        *(_figures(profile.limits) if profile.limits else ()),
+    ]
+    yield "its step or a limit is not above zero", all(value is None or value > 0 for value in divisors)
+    yield "its clean step has no slowdown", (profile.clean_step_ms is None) == (profile.slowdown is None)
+
+    owned = [*(layer.operators or [] for layer in layers), *(profile.outside_operators or {}).values()]
+    operators = [*sites, *(operator for rows in owned for operator in rows)]
+    calls = [each for function in functions for each in (function.figures, *function.callers)]
+    places = profile.samples.places if profile.samples else []
+    series: list[Any] = [each for place in places for each in (place.calls, place.ns, place.host_ns) if each is not None]
+    series += [profile.samples.step_ns] if profile.samples else []
+    samples: list[Any] = [operator.samples for operator in operators if operator.samples is not None]
+    figures = [figure for record in (profile, *layers, *operators, *calls) for figure in _figures(record)]
+    figures += (value or 0 for values in (*series, *(row for rows in samples for row in rows)) for value in values)
+    yield "a figure is negative or absurd", all(-1e-6 < figure < _MOST for figure in figures)
+    yield "its samples are not one for each step", all(len(each) == profile.steps for each in (*series, *samples))
+    yield "an operator's sample is not three figures", all(len(row) == 3 for rows in samples for row in rows)
+
+    named: list[Any] = [
+        owner for owner in (*(p.owner for p in places), *(s.owner for s in sites)) if owner not in _OUTSIDE
+    ]
+    named += (index for chain in (*(p.chain for p in places), *(o.chain for o in operators)) for index in chain or ())
+    named += (index for flow in profile.flow or () for index in (flow.layer, *flow.inputs))
+    yield "it names a layer that it lacks", _within(named, len(layers))
+    yield "it names a line that it lacks", all(_within(site.stack, len(profile.frames or ())) for site in sites)
+    yield "it names a function that it lacks", _within((each.function for each in calls), len(functions))
+
+
+def damage_in(profile: ProfileRecord) -> str | None:
+    return next((fault for fault, holds in _claims(profile) if not holds), None)
