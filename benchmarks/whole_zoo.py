@@ -28,7 +28,9 @@ def sweep(folder, flags):
 
 def uncounted_share(profile):
     """At most all the own time of the layers that ran such an operator, and of the loss."""
-    return (sum(layer.self_ms for layer in profile.layers if layer.uncounted) + profile.loss_ms) / profile.step_ms
+    return (
+        sum(layer.self_ms for layer in profile.layers if layer.uncounted) + (profile.loss_ms or 0)
+    ) / profile.step_ms
 
 
 def judge(folder):

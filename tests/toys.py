@@ -245,3 +245,10 @@ class Steep(nn.Linear):
 
 def steep(batch_size):
     return Steep(1, 1), torch.ones(batch_size, 1)
+
+
+def transforms(batch_size):
+    """A CPU has no half-precision FFT."""
+    module = nn.Linear(4, 4)
+    module.register_forward_hook(lambda _module, _inputs, output: torch.fft.rfft(output).abs())
+    return module, torch.ones(batch_size, 4)

@@ -37,7 +37,9 @@ def _claims(profile: ProfileRecord) -> Iterator[tuple[str, bool]]:
     operators = [*sites, *(operator for rows in owned for operator in rows)]
     calls = [each for function in functions for each in (function.figures, *function.callers)]
     places = profile.samples.places if profile.samples else []
-    series: list[Any] = [each for place in places for each in (place.calls, place.ns, place.host_ns) if each is not None]
+    series: list[Any] = [
+        each for place in places for each in (place.calls, place.ns, place.host_ns) if each is not None
+    ]
     series += [profile.samples.step_ns] if profile.samples else []
     samples: list[Any] = [operator.samples for operator in operators if operator.samples is not None]
     figures = [figure for record in (profile, *layers, *operators, *calls) for figure in _figures(record)]

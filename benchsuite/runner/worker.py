@@ -4,6 +4,7 @@ import errno
 import faulthandler
 import gc
 import os
+import re
 import signal
 import traceback
 from contextlib import suppress
@@ -35,6 +36,10 @@ from benchsuite.zoo.registry import load_model_by_name, user_file
 from benchsuite.zoo.user import load_user_model
 
 OUT_OF_MEMORY_PHRASES = ("can't allocate memory", "out of memory", "std::bad_alloc", "not enough memory")
+# How torch says that a device has no kernel for an operator in a narrow precision.
+LACKING_KERNEL = re.compile(
+    r"(not implemented for '|doesn't support tensors of type: |Unsupported dtype )(Half|BFloat16)"
+)
 # Of a GPU's free memory, what the search for a batch size may use. The rest is for libraries and fragments.
 DEVICE_SHARE = 0.95
 # The scale starts at 2**16, and halves with each step that overflows.
@@ -57,15 +62,17 @@ def work(connection: Connection) -> None:
                 if status != "unsupported":
                     with suppress(OSError):
                         traceback.print_exc()
-                reply = {
-                    "status": status,
-                    "error": one_line(error).removeprefix("NotImplementedError: " if status == "unsupported" else ""),
-                }
+                cause = one_line(error)
+                if status == "unsupported":
+                    cause = cause.removeprefix(f"{type(error).__name__}: ")
+                reply = {"status": status, "error": cause}
             send(connection, **reply)
 
 
 def _status_of(error: BaseException, action: str) -> Status:
     if isinstance(error, NotImplementedError) and action in ("open", "build", "check_accuracy"):
+        return "unsupported"
+    if isinstance(error, RuntimeError) and LACKING_KERNEL.search(str(error)):
         return "unsupported"
     if (
         isinstance(error, MemoryError | torch.OutOfMemoryError)

@@ -24,6 +24,8 @@ from benchsuite.zoo.rounding import BITS, Widened, round_in_place
 
 Observed = dict[str, Tensor]
 SIMULATED_ERRORS = 4
+# With it, one number's error exceeds its tolerance by chance once in a hundred times, and not once in six.
+LUCK = 15
 # A tensor that rounding alone may move this far can show nothing, except by not being finite.
 MOST_TOLERANCE = 0.5
 WORST_KEPT = 5
@@ -50,7 +52,9 @@ def check(model_class: type[Model], test: Test, device: str, batch_size: int, op
         candidate = model_class(test, device, batch_size, options)
         _start_from(candidate, starting)
         errors = _errors(_observe_scaled(candidate, starting), expected)
-    return _judged(errors, simulated, bits, dtype)
+    # The error of a few numbers can be small by luck, which that of many cannot.
+    widened = {name: error * (1 + LUCK / max(expected[name].numel(), 1) ** 2) for name, error in simulated.items()}
+    return _judged(errors, widened, bits, dtype)
 
 
 @contextmanager

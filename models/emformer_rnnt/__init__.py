@@ -43,6 +43,8 @@ def _lengths(batch: Tensor) -> Tensor:
 
 class Model(AudioModel):
     def build(self) -> nn.Module:
+        if self.test == "eval" and self.options.precision in ("fp16", "bf16"):
+            raise NotImplementedError("torchaudio's Emformer keeps its streaming state in fp32. Use --precision amp.")
         return Transducer()
 
     def make_batch(self) -> tuple[Inputs, Tensor]:

@@ -17,6 +17,8 @@ class Model(ImageModel):
     mean = std = (0.5, 0.5, 0.5)
 
     def build(self) -> nn.Module:
+        if self.options.precision in ("fp16", "bf16"):
+            raise NotImplementedError("torchvision's RAFT keeps its coordinates in fp32. Use --precision amp.")
         module: nn.Module = raft_large()
         return module
 

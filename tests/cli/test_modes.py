@@ -129,6 +129,12 @@ def test_a_mode_that_the_device_lacks_is_unsupported(shell):
     assert "unsupported: reduce-overhead replays CUDA graphs, which do not exist on cpu." in errors
 
 
+def test_a_precision_in_which_the_device_lacks_a_kernel_is_unsupported(shell):
+    shell("run", "toys.py:transforms", "--precision", "fp32,bf16", *QUICK)
+    assert shell.statuses() == ["ok", "unsupported"]
+    assert "BFloat16" in shell.results()[1]["error"]
+
+
 def test_a_model_that_needs_more_memory_than_there_is_is_not_tried(shell):
     errors = shell("run", "hf_T5_large", "-t", "train", expect=1, SLURM_MEM_PER_NODE="2048").stderr
     assert re.search(r"unsupported: hf_T5_large needs \d\d GiB to train, and this machine has 2 GiB.", errors)
