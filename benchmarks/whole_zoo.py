@@ -27,10 +27,11 @@ def sweep(folder, flags):
 
 
 def uncounted_share(profile):
-    """At most all the own time of the layers that ran such an operator, and of the loss."""
-    return (
-        sum(layer.self_ms for layer in profile.layers if layer.uncounted) + (profile.loss_ms or 0)
-    ) / profile.step_ms
+    """With --stacks, of all operators' time. Otherwise a bound: the own time of their layers, and the loss."""
+    if profile.sites:
+        return sum(site.ms for site in profile.sites if site.flops is None) / sum(site.ms for site in profile.sites)
+    around_ms = sum(layer.self_ms for layer in profile.layers if layer.uncounted)
+    return (around_ms + (profile.loss_ms or 0)) / profile.step_ms
 
 
 def judge(folder):
