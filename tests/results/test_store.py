@@ -34,6 +34,13 @@ def test_released_results_open_whole(path, cli):
     assert stored["spec"]["model"] in cli("show", path, "--all")
 
 
+def test_a_released_result_with_every_pass_answers(cli):
+    (path,) = (path for path in RELEASED if path.parent.name == "0.1.0-passes")
+    for view, text in {"operator": "aten::relu", "line": "F.linear(", "flow": "(input)"}.items():
+        assert text in cli("show", path, "--view", view, "--only-step", "2")
+    assert "torch.relu" in cli("show", path, "--call-graph", "--min-ms", "0")
+
+
 def test_a_released_sweep_opens(cli):
     assert "1 ok, 1 unsupported" in cli("status", RELEASED[0].parent)
 
