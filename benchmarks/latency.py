@@ -1,4 +1,7 @@
-"""How long a user waits. Targets: `run.py resnet50` within 30 s; --help and --list under 0.5 s, without torch."""
+"""How long a user waits.
+
+Targets: `run.py resnet50` within 30 s; the smoke suite within 120 s; --help and --list under 0.5 s, without torch.
+"""
 
 import os
 import re
@@ -27,6 +30,7 @@ def main():
         # The first of these also measures the machine's limits, as a new user's first run does.
         command = "run.py", "resnet50", "--results-dir", folder
         report("run.py resnet50", [seconds(lambda: run(*command, XDG_CACHE_HOME=folder)) for _ in range(3)], 30)
+        report("the smoke suite", [seconds(lambda: run("run.py", "--suite", "smoke", "--results-dir", folder))], 120)
     conclude()
 
 
