@@ -7,8 +7,9 @@ run: .venv/ready
 	-$(BIN)/python install.py resnet50
 	$(BIN)/python run.py resnet50
 
+# One thread each, or the two processes' threads would spin against each other.
 test: .venv/ready
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 test-zoo: .venv/ready
 	$(BIN)/python -m pytest tests/zoo --whole-zoo

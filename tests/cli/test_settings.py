@@ -29,9 +29,12 @@ def test_flags_beat_the_sweep_file_which_beats_the_site(cli, tmp_path):
 
 
 def test_defaults_follow_the_device_and_the_selection(cli):
-    rows = planned(cli("run", "--suite", "audio", "--skip", "wav2vec2", "-d", "cpu,cuda", "--dry-run"))
+    rows = planned(cli("run", "--suite", "smoke", "--skip", "word_lstm", "-d", "cpu,cuda", "--dry-run"))
     assert [row[1:4] for row in rows] == [
-        [test, device, size] for test in ("eval", "train") for device, size in (("cpu", "2"), ("cuda", "32"))
+        ["eval", "cpu", "4"],
+        ["eval", "cuda", "8"],
+        ["train", "cpu", "4"],
+        ["train", "cuda", "16"],
     ]
 
 

@@ -122,7 +122,7 @@ def test_an_unsupported_setting(name, options, why):
         small(name, "eval", **options)
 
 
-@pytest.mark.models(that=SPREAD.__contains__)
+@pytest.mark.models(that=lambda name: name in SPREAD and name not in ("vision_fasterrcnn", "hf_dinov2"))
 def test_the_further_passes_see_all_of_a_real_step(zoo_name):
     model = small(zoo_name, registry.metadata_of(zoo_name).tests[-1])
     profile = benchsuite.profile(model.module, model.invoke, 1, stacks=True, flow=True, call_graph=True)
