@@ -100,7 +100,8 @@ class Questions:
         for result in results:
             label = result.spec.label + f" ({result.id})" * (result.spec.label in answers)
             try:
-                answers[label] = [ask(profile_of(result)) for ask in self.asked.values()]
+                profile = profile_of(result)
+                answers[label] = [ask(profile) for ask in self.asked.values()]
             except UsageError as error:
                 if len(results) == 1:
                     raise
