@@ -2,12 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 
 from benchsuite.analysis.circumstances import Benchmark
-from benchsuite.analysis.index import Index, Run, series_of
+from benchsuite.analysis.index import Index, Run, series_of, stored
 from benchsuite.analysis.matching import Match
-from benchsuite.results.gather import read_checked, started
+from benchsuite.results.gather import started
 from benchsuite.results.result import Result
 
 
@@ -30,6 +29,6 @@ def with_previous(results: Sequence[Result], index: Index) -> list[Match]:
         if not earlier:
             return None
         run = max(earlier, key=lambda run: (index.series[run.series].workload == wanted.workload, run.started_s))
-        return next((stored for stored in read_checked(Path(run.file)) if stored.id == run.id), None)
+        return stored(run)
 
     return [(previous(result), result) for result in results]

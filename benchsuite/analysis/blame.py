@@ -12,7 +12,7 @@ import numpy as np
 
 from benchsuite.analysis.estimate import Array, Estimate, is_large, margin, pooled_variance
 from benchsuite.analysis.layers import LayerTimes, overlapping
-from benchsuite.results.comparison import KindChange, LayerChange
+from benchsuite.results.comparison import KindChange, LayerChange, LayerSides
 
 # A layer's own variance rests on a few replicates, so the typical layer's is mixed in, as if it were this many more.
 BORROWED_FREEDOM = 6
@@ -47,6 +47,11 @@ class Blame:
     ratio: float | None = None
     bulk_ratio: float | None = None
     well_anchored: bool = False
+    contrast: "Contrast | None" = field(default=None, compare=False, repr=False)
+
+    @property
+    def sides(self) -> LayerSides | None:
+        return self.contrast.sides() if self.contrast else None
 
 
 def weighted_median(values: Array, weights: Array) -> Array:
@@ -94,6 +99,11 @@ class Contrast:
     @classmethod
     def of(cls, old: LayerTimes, new: LayerTimes, step_ms: float) -> Self:
         return cls(LayerTimes.stacked([old, new]), len(old.ms), step_ms)
+
+    def sides(self) -> LayerSides:
+        both, old_rows = self._both, len(self._old)
+        old_ms, new_ms = (np.median(rows, axis=0).astype(float).round(6) for rows in np.split(both.ms, [old_rows]))
+        return LayerSides(paths=[*both.paths], kinds=[*both.kinds], old_ms=old_ms.tolist(), new_ms=new_ms.tolist())
 
     def paired(self, alpha: float, least_share: float) -> Blame:
         """For rows that were measured together, old with new: the clock itself can be trusted."""
@@ -165,4 +175,5 @@ class Contrast:
             well_anchored=bool(self._votes[changed].sum() <= FEW)
             and effective_count(self._old_ms[: self._count][~changed]) >= LEAST_ANCHORS
             and not is_large(exp(bulk or 0.0), MOST_WANDER - 1),
+            contrast=self,
         )

@@ -29,7 +29,7 @@ MOST_SEARCHING = 150
 def changes(index: Index, series: dict[int, list[Run]], threshold: float, pelt: Pelt) -> list[Change]:
     """Oldest first. Every gap between two runs is a chance of a false alarm, and they all share ALPHA."""
     alpha = ALPHA / max(sum(map(len, series.values())), 1)
-    apart = (runs for mixed in series.values() for runs in _untangled(mixed) if len(runs) >= 2 * LEAST_RUNS)
+    apart = (runs for mixed in series.values() for runs in untangled(mixed) if len(runs) >= 2 * LEAST_RUNS)
     found: list[Change] = []
     searching: deque[_Series] = deque()
     for runs in apart:
@@ -40,7 +40,7 @@ def changes(index: Index, series: dict[int, list[Run]], threshold: float, pelt: 
     return sorted(found, key=lambda change: change.date)
 
 
-def _untangled(runs: Sequence[Run]) -> list[list[Run]]:
+def untangled(runs: Sequence[Run]) -> list[list[Run]]:
     """Settings that took over from others continue their series. Settings that ran side by side are series apart."""
     by_settings: dict[str, list[Run]] = {}
     for run in runs:
@@ -117,6 +117,7 @@ class _Series:
             layers=blame.layers,
             kinds=blame.kinds,
             layer_ratio=blame.ratio,
+            layer_times=blame.sides,
             old_ms=float(np.median(self._level_ms(start, cut))),
             new_ms=float(np.median(self._level_ms(cut, end))),
             old_id=runs[cut - 1].id,

@@ -18,11 +18,11 @@ from benchsuite.analysis.circumstances import Benchmark, Facts, environment, har
 from benchsuite.analysis.layers import LayerTimes
 from benchsuite.errors import UsageError
 from benchsuite.results.atomic import write_atomically
-from benchsuite.results.gather import read_checked, result_files, started
+from benchsuite.results.gather import PLAN, read_checked, result_files, started
 from benchsuite.results.result import Result
 
 # Raise it when a result would be indexed differently.
-FORMAT = 2
+FORMAT = 3
 
 
 class Series(msgspec.Struct, array_like=True):
@@ -55,9 +55,21 @@ class Run(msgspec.Struct, array_like=True, gc=False):
     layer_ms: bytes
 
 
+class Lapse(msgspec.Struct, array_like=True, gc=False):
+    """A result that is not `ok`."""
+
+    file: str
+    id: str
+    started_s: float
+    series: int
+    settings: str
+    status: str
+
+
 class _File(msgspec.Struct, array_like=True, gc=False):
     stamp: tuple[int, int, int]
     runs: list[Run]
+    lapses: tuple[Lapse, ...]
 
 
 class Index(msgspec.Struct, dict=True):
@@ -67,8 +79,11 @@ class Index(msgspec.Struct, dict=True):
     layouts: list[Layout] = []
 
     @classmethod
-    def of(cls, folder: Path, skipped: Callable[[str], None]) -> Self:
-        """Brought up to date. A damaged file is reported to `skipped`, every time."""
+    def of(cls, folder: Path, skipped: Callable[[str], None], *, sweeps_only: bool = False) -> Self:
+        """Brought up to date. A damaged file is reported to `skipped`, every time.
+
+        `sweeps_only` reads nothing but the sweeps directly in the folder, which may then be anyone's home.
+        """
         folder = folder.resolve()
         key = hashlib.sha256(os.fsencode(f"{FORMAT} {__version__} {folder}")).hexdigest()[:24]
         cache = user_cache_path("benchsuite") / f"index-{key}.msgpack"
@@ -76,23 +91,26 @@ class Index(msgspec.Struct, dict=True):
             index = msgspec.msgpack.decode(cache.read_bytes(), type=cls)
         except (OSError, ValueError, msgspec.DecodeError):
             index = cls()
-        if index._update(folder, skipped):
+        tops = sorted(plan.parent for plan in folder.glob(f"*/{PLAN}")) if sweeps_only else [folder]
+        if index._update((name for top in tops for name in result_files(top, skipped)), skipped):
             with suppress(OSError, UnicodeEncodeError):  # Without a cache the answer is the same, only later.
                 cache.parent.mkdir(parents=True, exist_ok=True)
                 write_atomically(cache, msgspec.msgpack.encode(index))
         return index
 
-    def _update(self, folder: Path, skipped: Callable[[str], None]) -> bool:
+    def _update(self, names: Iterable[str], skipped: Callable[[str], None]) -> bool:
         known, self.files, changed = self.files, {}, False
         self._rows: dict[int, dict[bytes, int]] = {}
-        for name in result_files(folder, skipped):
+        for name in names:
             try:
                 status = os.stat(name)  # noqa: PTH116 - making 50,000 Paths would take longer than reading the index
                 stamp = status.st_mtime_ns, status.st_ctime_ns, status.st_size
                 file = known.get(name)
                 if file is None or file.stamp != stamp:
                     results = read_checked(Path(name))
-                    file, changed = _File(stamp, [self._run(name, result) for result in results if result.timing]), True
+                    runs = [self._run(name, result) for result in results if result.timing]
+                    lapses = tuple(self._lapse(name, result) for result in results if not result.timing)
+                    file, changed = _File(stamp, runs, lapses), True
                 self.files[name] = file
             except UsageError as error:
                 skipped(str(error))
@@ -107,6 +125,10 @@ class Index(msgspec.Struct, dict=True):
         if row == len(table):
             table.append(value)
         return row
+
+    def _lapse(self, file: str, result: Result) -> Lapse:
+        series = self._row(self.series, series_of(result))
+        return Lapse(file, result.id, started(result).timestamp(), series, settings(result.spec), result.status)
 
     def _run(self, file: str, result: Result) -> Run:
         assert result.timing is not None
@@ -134,6 +156,11 @@ class Index(msgspec.Struct, dict=True):
                 runs[run.series][run.started_s, run.id] = run
         return {series: [unique[key] for key in sorted(unique)] for series, unique in runs.items()}
 
+    def lapses(self) -> list[Lapse]:
+        """Oldest first, each once."""
+        unique = {(lapse.started_s, lapse.id): lapse for file in self.files.values() for lapse in file.lapses}
+        return [unique[key] for key in sorted(unique)]
+
     def layers_of(self, runs: Iterable[Run]) -> LayerTimes:
         parts = []
         for number, alike in groupby(runs, lambda run: run.layout):
@@ -142,6 +169,11 @@ class Index(msgspec.Struct, dict=True):
             ms: Any = np.frombuffer(b"".join(run.layer_ms for run in alike), np.float32)
             parts.append(LayerTimes(layout.paths, layout.kinds, ms.reshape(-1, len(layout.paths))))
         return LayerTimes.stacked(parts)
+
+
+def stored(run: Run | Lapse) -> Result | None:
+    """None if its file has been replaced since."""
+    return next((result for result in read_checked(Path(run.file)) if result.id == run.id), None)
 
 
 def series_of(result: Result) -> Series:

@@ -70,6 +70,7 @@ def conclude(a: Result, b: Result, pairs: Sequence[Pair], threshold: float, *, s
         layers=blame.layers,
         kinds=blame.kinds,
         layer_ratio=blame.ratio,
+        layer_times=blame.sides,
         old_ms=a_ms,
         new_ms=median(median(pair.b_ms) for pair in pairs),
         differences=differences(all_facts(a), all_facts(b)),

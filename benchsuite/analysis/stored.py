@@ -84,6 +84,7 @@ def _compared(old: Result | None, new: Result | None, threshold: float, alpha: f
         layers=judgement.blame.layers,
         kinds=judgement.blame.kinds,
         layer_ratio=judgement.blame.ratio,
+        layer_times=judgement.blame.sides,
         memory_growth=memory_growth(old, new, threshold),
         notes=[note for note in notes if note],
         warnings=[f"{side}: {text}" for side, run in (("Old", old), ("New", new)) for text in run.warnings],

@@ -57,7 +57,7 @@ def profile(
 
     # Counting comes first: it runs compiled code eagerly, and so finds the layers that the other passes cannot see.
     counts = count(tree, step)
-    columns, peak_bytes = measure_memory(tree, step, where)
+    columns, peak_bytes, curve = measure_memory(tree, step, where)
     timing = TimePass(tree, where, keep_steps=True)
     # Consecutive steps, so that work which comes every other step is neither always nor never seen. Clean ones lie on
     # both sides, which cancels a steady drift.
@@ -71,7 +71,7 @@ def profile(
     record.slowdown = fmean(profiled_ms) / fmean(clean_ms)
     if record.step_sd_ms and record.step_sd_ms > UNEVEN_STEPS * record.step_ms:
         record.notes.append("The steps differ widely. FLOPs and memory are of single steps, and may not be typical.")
-    record.peak_bytes = peak_bytes
+    record.peak_bytes, record.memory_curve = peak_bytes, curve
     record.uncounted = sorted(set().union(*counts.uncounted.values()))
     record.threads, record.cores = torch.get_num_threads(), usable_cores()
     _compare_with_limits(record, counts, where)

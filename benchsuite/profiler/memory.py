@@ -1,11 +1,15 @@
 """Each layer's allocations and peaks. A pure function of the trace, linear in its events."""
 
 from collections.abc import Container, Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
 from benchsuite.profiler.events import Trace
 from benchsuite.profiler.places import DURING_BACKWARD, FORWARD, Columns, Place, both_columns, column, shared_length
+from benchsuite.results.profile import MemoryCurve
+
+# Of each of so many equal parts of a step, the curve keeps the lowest, the highest and the last level.
+CURVE_PARTS = 100
 
 
 class Stretch(NamedTuple):
@@ -37,6 +41,24 @@ def step_peak_bytes(trace: Trace) -> int:
         lowest = min(lowest, level)
         peak = max(peak, level - lowest)
     return peak
+
+
+def memory_curve(trace: Trace, places: Sequence[Place]) -> MemoryCurve:
+    start_ns, end_ns = trace.marks[0].start_ns, trace.marks[-1].start_ns
+    times_ns = [start_ns, *(min(event.start_ns, end_ns) for event in trace.allocations), end_ns]
+    levels = [0, *accumulate([*(event.size_bytes for event in trace.allocations), 0])]
+    at = [(time_ns - start_ns) / max(end_ns - start_ns, 1) for time_ns in times_ns]
+    kept = [0]
+    for _, group in groupby(range(1, len(at)), lambda event: int(CURVE_PARTS * at[event])):
+        part = list(group)
+        kept += sorted({min(part, key=levels.__getitem__), max(part, key=levels.__getitem__), part[-1]})
+    lowest, running = min(levels), [places[trace.slot_at(times_ns[event])] for event in kept]
+    return MemoryCurve(
+        at=[round(at[event], 4) for event in kept],
+        held_bytes=[levels[event] - lowest for event in kept],
+        owners=[place.owner for place in running],
+        phases=[place.phase for place in running],
+    )
 
 
 def memory_columns(trace: Trace, places: Sequence[Place], layers: int, called: Container[int]) -> Columns:

@@ -7,20 +7,20 @@ import torch
 from benchsuite.profiler import torch_private
 from benchsuite.profiler.chrome import Timeline
 from benchsuite.profiler.devices import synchronizer
-from benchsuite.profiler.memory import memory_columns, step_peak_bytes
+from benchsuite.profiler.memory import memory_columns, memory_curve, step_peak_bytes
 from benchsuite.profiler.operators import operators_by_owner
 from benchsuite.profiler.places import FORWARD, Columns, both_columns
 from benchsuite.profiler.saved import SavedTensors
 from benchsuite.profiler.tracker import MarkingTracker
 from benchsuite.profiler.tree import Tree
-from benchsuite.results.profile import Operator
+from benchsuite.results.profile import MemoryCurve, Operator
 
 Step = Callable[[], object]
 _SECOND_STEP = -1  # A mark that is no slot.
 
 
-def measure_memory(tree: Tree, step: Step, device: torch.device) -> tuple[Columns, int | None]:
-    """Each layer's memory and the step's peak, from the second of two steps.
+def measure_memory(tree: Tree, step: Step, device: torch.device) -> tuple[Columns, int | None, MemoryCurve | None]:
+    """Each layer's memory, and the step's peak and curve, from the second of two steps.
 
     torch knows the size of a released block only if the same trace saw it allocated, hence the first step. That one
     counts the saved tensors, whose hooks could change when memory is released.
@@ -38,12 +38,13 @@ def measure_memory(tree: Tree, step: Step, device: torch.device) -> tuple[Column
         step()
         tracker.end_step()
     if not trace.allocations and device.type != "cpu":
-        return columns, None  # This device's allocator does not report to the trace.
+        return columns, None, None  # This device's allocator does not report to the trace.
     start = next(index for index, mark in enumerate(trace.marks) if mark.slot == _SECOND_STEP) + 1
     del trace.marks[:start]
     trace.allocations = [event for event in trace.allocations if event.start_ns >= trace.marks[0].start_ns]
     called = {place.layer for place, calls in zip(tracker.places, tracker.calls, strict=True) if calls}
-    return columns | memory_columns(trace, tracker.places, len(tree), called), step_peak_bytes(trace)
+    columns |= memory_columns(trace, tracker.places, len(tree), called)
+    return columns, step_peak_bytes(trace), memory_curve(trace, tracker.places)
 
 
 def _step_with(saved: SavedTensors, step: Step) -> bool:

@@ -29,6 +29,20 @@ class KindChange:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LayerSides:
+    """Every layer's own time on the two sides, as measured, and so with the machine's drift in it."""
+
+    paths: list[str]
+    kinds: list[str]
+    old_ms: list[float]
+    new_ms: list[float]
+
+    def __post_init__(self) -> None:
+        if len({*map(len, (self.paths, self.kinds, self.old_ms, self.new_ms))}) != 1:
+            raise ValueError("layer_times needs a kind and two times for each path")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Difference:
     name: str
     old: str | None
@@ -79,6 +93,7 @@ class Comparison:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     pairs: list[Pair] | None = None
+    layer_times: LayerSides | None = None
 
     @property
     def by_layers(self) -> bool:

@@ -103,6 +103,16 @@ class Samples:
     places: list[PlaceSamples]
 
 
+@dataclass(frozen=True, kw_only=True)
+class MemoryCurve:
+    """Tensors' bytes above their lowest level in one traced step. `at` is the share of that step that had passed."""
+
+    at: list[float]
+    held_bytes: list[int]
+    owners: list[Owner]
+    phases: list[Phase]
+
+
 @dataclass(slots=True)
 class Layer:
     """One module. A `self_` figure is its own, and the plain one includes all that it called. Null is not measured."""
@@ -209,3 +219,4 @@ class ProfileRecord:
     sites: list[Site] | None = None
     flow: list[Flow] | None = None
     call_graph: list[Function] | None = None
+    memory_curve: MemoryCurve | None = None

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import fields
 from typing import Any
 
-from benchsuite.results.profile import ProfileRecord
+from benchsuite.results.profile import MemoryCurve, ProfileRecord
 
 _OUTSIDE = ("loss", "optimizer", "unattributed")
 _MOST = 1e30
@@ -42,15 +42,17 @@ def _claims(profile: ProfileRecord) -> Iterator[tuple[str, bool]]:
     ]
     series += [profile.samples.step_ns] if profile.samples else []
     samples: list[Any] = [operator.samples for operator in operators if operator.samples is not None]
+    curve = profile.memory_curve or MemoryCurve(at=[], held_bytes=[], owners=[], phases=[])
+    yield "its memory curve is uneven", len({*map(len, (curve.at, curve.held_bytes, curve.owners, curve.phases))}) == 1
     figures = [figure for record in (profile, *layers, *operators, *calls) for figure in _figures(record)]
     figures += (value or 0 for values in (*series, *(row for rows in samples for row in rows)) for value in values)
+    figures += (*curve.at, *curve.held_bytes)
     yield "a figure is negative or absurd", all(-1e-6 < figure < _MOST for figure in figures)
     yield "its samples are not one for each step", all(len(each) == profile.steps for each in (*series, *samples))
     yield "an operator's sample is not three figures", all(len(row) == 3 for rows in samples for row in rows)
 
-    named: list[Any] = [
-        owner for owner in (*(p.owner for p in places), *(s.owner for s in sites)) if owner not in _OUTSIDE
-    ]
+    owners = (*(place.owner for place in places), *(site.owner for site in sites), *curve.owners)
+    named: list[Any] = [owner for owner in owners if owner not in _OUTSIDE]
     named += (index for chain in (*(p.chain for p in places), *(o.chain for o in operators)) for index in chain or ())
     named += (index for flow in profile.flow or () for index in (flow.layer, *flow.inputs))
     yield "it names a layer that it lacks", _within(named, len(layers))

@@ -1,11 +1,15 @@
+from itertools import accumulate
+
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from layers import Fn, eval_step, profiled, train_step
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from benchsuite.profiler.events import Allocation, Mark, Trace
-from benchsuite.profiler.memory import memory_columns
+from benchsuite.profiler.memory import CURVE_PARTS, memory_columns, memory_curve
 from benchsuite.profiler.places import Place
 
 MB = 1_000_000
@@ -73,3 +77,21 @@ def test_the_analysis_reads_each_event_a_fixed_number_of_times():
 def test_a_batch_sliced_from_the_dataset_saves_only_itself():
     model = nn.Linear(10, 10)
     assert profiled(model, train_step(model, torch.ones(100_000, 10)[:8]))[""]["saved_bytes"] == 320
+
+
+def test_the_curve_rises_to_the_peak_in_the_layer_that_caused_it():
+    model = nn.Sequential(nn.ReLU(), scratch(50 * MB), scratch(20 * MB))
+    curve = profiled(model, eval_step(model, torch.ones(MB // 4)))["memory_curve"]
+    top = curve["held_bytes"].index(max(curve["held_bytes"]))
+    assert (curve["held_bytes"][top], curve["owners"][top], curve["phases"][top]) == (51 * MB, 2, "forward")
+    assert (curve["at"][0], curve["at"][-1], curve["held_bytes"][0], curve["held_bytes"][-1]) == (0, 1, 0, 0)
+
+
+@given(st.lists(st.integers(-1000, 1000), max_size=50), st.integers(1, 200))
+def test_a_long_curve_is_thinned_without_losing_its_extremes_or_its_end(sizes, repeats):
+    sizes = sizes * repeats
+    trace = Trace([Mark(0, 0), Mark(len(sizes) + 1, 0)], allocations=[Allocation(*each) for each in enumerate(sizes)])
+    curve, levels = memory_curve(trace, [Place(0, "forward", (0,))]), [0, *accumulate(sizes)]
+    assert len(curve.at) <= 3 * CURVE_PARTS + 2 and curve.at == sorted(curve.at)
+    found = min(curve.held_bytes), max(curve.held_bytes), curve.held_bytes[-1]
+    assert found == (0, max(levels) - min(levels), levels[-1] - min(levels))
