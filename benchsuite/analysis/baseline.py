@@ -1,13 +1,26 @@
-"""Finds each benchmark's previous `ok` result on the same kind of hardware."""
+"""Finds what new results are compared with: named ones, or each one's last `ok` run on the same kind of hardware."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from benchsuite.analysis.circumstances import Benchmark
 from benchsuite.analysis.index import Index, Run, series_of, stored
-from benchsuite.analysis.matching import Match
-from benchsuite.results.gather import started
+from benchsuite.analysis.matching import Match, matched
+from benchsuite.results.gather import gather, started
 from benchsuite.results.result import Result
+
+PREVIOUS = "each benchmark's previous run"
+
+
+def with_baseline(
+    results: Sequence[Result], baseline: str, results_dir: Path, skipped: Callable[[str], None]
+) -> list[Match]:
+    """`baseline` is a path, or "latest" for the previous runs in `results_dir`."""
+    if baseline == "latest":
+        return with_previous(results, Index.of(results_dir, skipped))
+    own = {result.id for result in results}
+    return matched([result for result in gather(Path(baseline), skipped) if result.id not in own], results)
 
 
 def with_previous(results: Sequence[Result], index: Index) -> list[Match]:

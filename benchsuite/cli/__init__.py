@@ -19,6 +19,8 @@ COMMANDS = {
     "ab": "compare two settings now, step by step",
     "compare": "compare stored results or sweeps",
     "history": "find when and where each benchmark changed",
+    "report": "write a page, Markdown or CSV about a run, a sweep or a history",
+    "doctor": "say whether this machine can give trustworthy figures",
     "status": "say how a sweep stands",
     "resume": "run what a sweep has left undone",
     "cancel": "stop a sweep",

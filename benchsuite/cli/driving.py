@@ -40,13 +40,17 @@ def exit_status(folder: SweepFolder, results: Mapping[int, Result]) -> int:
 
 
 def closing_status(folder: SweepFolder, results: Mapping[int, Result]) -> int:
-    """Of a sweep that has ended. If it is whole and has a baseline, the comparison is printed first."""
-    status = exit_status(folder, results)
-    if folder.plan.baseline is None or len(results) < len(folder.plan.entries):
+    """Of a sweep that has ended. If it is whole, it is first compared with its baseline, and gets its report."""
+    status, plan = exit_status(folder, results), folder.plan
+    lone_run = len(plan.entries) == 1 and not (plan.slurm or plan.baseline)
+    if lone_run or len(results) < len(plan.entries):
         return status
-    from benchsuite.cli.baseline import compare_with_baseline
+    from benchsuite.cli.ending import compare_with_baseline, leave_report
 
-    return max(status, compare_with_baseline(folder, list(results.values())))
+    if plan.baseline:
+        status = max(status, compare_with_baseline(folder, list(results.values())))
+    leave_report(folder)
+    return status
 
 
 def drive_and_report(

@@ -15,7 +15,7 @@ _Cells = dict[str, str]
 
 def profile_table(profile: ProfileRecord, *, rows: int | None = SCREEN_ROWS, batch_size: int | None = None) -> str:
     sections = [
-        _heading(profile),
+        heading(profile),
         _Tree(profile, batch_size).text(rows),
         _most_to_win(profile),
         _top_operators(profile),
@@ -39,13 +39,13 @@ def _shortened(name: str) -> str:
     return name if len(name) <= NAME_WIDTH else f"{name[: NAME_WIDTH // 3]}…{name[-(2 * NAME_WIDTH // 3 - 1) :]}"
 
 
-def _heading(profile: ProfileRecord) -> str:
+def heading(profile: ProfileRecord) -> str:
     spread = "" if profile.step_sd_ms is None else f" ± {profile.step_sd_ms:,.3f}"
     steps = "1 step" if profile.steps == 1 else f"mean of {profile.steps} steps"
-    heading = f"Profiled step on {profile.device}: {profile.step_ms:,.3f}{spread} ms ({steps})"
+    text = f"Profiled step on {profile.device}: {profile.step_ms:,.3f}{spread} ms ({steps})"
     if profile.clean_step_ms is not None:
-        heading += f"; clean median around them {profile.clean_step_ms:,.3f} ms; slowdown {profile.slowdown:.2f}×"
-    return heading
+        text += f"; clean median around them {profile.clean_step_ms:,.3f} ms; slowdown {profile.slowdown:.2f}×"
+    return text
 
 
 def _total(layers: Sequence[Layer], *names: str) -> float | None:

@@ -61,7 +61,7 @@ def cause_line(group: Sequence[Change]) -> str:
     occasion = "with no change of environment"
     if fact:
         occasion = f"without {fact.name}" if fact.new is None else f"with {fact.name} {fact.new}"
-    size = geometric_mean((change.layer_ratio if change.by_layers else change.ratio) or 1 for change in group) - 1
+    size = geometric_mean(findings.size(change) or 1 for change in group) - 1
     return printable(
         f"{first.date[:10]}  {first.verdict}, {size:+.1%}: {first.where or 'the whole step'},"
         f" {len(models)} model{'s' * (len(models) > 1)}, {occasion}  [{first.hardware}]"

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from statistics import geometric_mean
 
+from benchsuite.analysis.circumstances import Benchmark
 from benchsuite.results.comparison import Comparison, Difference
 from benchsuite.results.units import MISSING, number, scaled
 from benchsuite.zoo import registry
@@ -20,10 +21,22 @@ _PEAKS = {
 }
 
 
+def modes_of(benchmark: Benchmark | Comparison, settings: str) -> str:
+    return ("compiled " * benchmark.compile + "channels-last " * benchmark.channels_last + settings).rstrip()
+
+
+def label_of(benchmark: Benchmark | Comparison, settings: str) -> str:
+    where = f"{benchmark.device} bs={benchmark.batch_size} {benchmark.precision}"
+    return f"{benchmark.model} {benchmark.test} {where} {modes_of(benchmark, settings)}".rstrip()
+
+
 def label(comparison: Comparison) -> str:
-    modes = " compiled" * comparison.compile + " channels-last" * comparison.channels_last
-    where = f"{comparison.device} bs={comparison.batch_size} {comparison.precision}"
-    return f"{comparison.model} {comparison.test} {where}{modes} {comparison.settings}".rstrip()
+    return label_of(comparison, comparison.settings)
+
+
+def size(comparison: Comparison) -> float | None:
+    """The best ratio for a change: the layers', where only they show it."""
+    return comparison.layer_ratio if comparison.by_layers else comparison.ratio
 
 
 def by_urgency(comparisons: Sequence[Comparison]) -> list[Comparison]:
@@ -32,6 +45,14 @@ def by_urgency(comparisons: Sequence[Comparison]) -> list[Comparison]:
 
 def interval(comparison: Comparison) -> str:
     return " – ".join(number(end, 3) for end in comparison.ci95) if comparison.ci95 else MISSING
+
+
+def ratio_line(comparison: Comparison) -> str | None:
+    if comparison.ratio is None:
+        return None
+    doubt = f"95% interval {interval(comparison)}" if comparison.ci95 else "no interval"
+    line = f"{number(comparison.old_ms, 3)} → {number(comparison.new_ms, 3)} ms, ratio {comparison.ratio:.3f} ({doubt})"
+    return f"{line}; by layers {comparison.layer_ratio:.3f}" if comparison.layer_ratio else line
 
 
 def row(comparison: Comparison, quote: Quote) -> list[str]:
@@ -46,24 +67,29 @@ def difference(fact: Difference, quote: Quote) -> str:
     return f"{quote(fact.name)}: {old} → {new}"
 
 
-def layer_lines(comparison: Comparison, quote: Quote, most: int = MOST_LAYERS) -> Iterator[str]:
+def layer_lines(comparison: Comparison, quote: Quote, most: int | None = MOST_LAYERS) -> Iterator[str]:
     for kind in comparison.kinds[:most]:
         yield f"{kind.delta_ms:+,.3f} ms in the {kind.layers} {quote(kind.kind)} layers together"
     for layer in comparison.layers[:most]:
         of_kind = "" if layer.kind == layer.path else f" ({quote(layer.kind)})"
         place = quote(layer.path) if layer.path else "the model's own code"
         yield f"{layer.delta_ms:+,.3f} ms in {place}{of_kind}"
-    if rest := comparison.layers[most:]:
+    if most and (rest := comparison.layers[most:]):
         yield f"{sum(layer.delta_ms for layer in rest):+,.3f} ms in {len(rest)} more layer(s), which --json lists"
+
+
+def growth_lines(comparison: Comparison) -> Iterator[str]:
+    for growth in comparison.memory_growth:
+        yield f"{_PEAKS[growth.name]} grew from {scaled(growth.old_bytes, 'B')} to {scaled(growth.new_bytes, 'B')}"
+
+
+def old_warnings(comparison: Comparison) -> list[str]:
+    return [warning for warning in comparison.warnings if warning.startswith("Old: ")]
 
 
 def details(comparison: Comparison, shared: Sequence[Difference], quote: Quote) -> list[str]:
     """All that the table's row leaves unsaid. Of a run in which nothing happened, its own differences are left out."""
-    lines = list(layer_lines(comparison, quote))
-    for growth in comparison.memory_growth:
-        lines.append(
-            f"{_PEAKS[growth.name]} grew from {scaled(growth.old_bytes, 'B')} to {scaled(growth.new_bytes, 'B')}"
-        )
+    lines = [*layer_lines(comparison, quote), *growth_lines(comparison)]
     lines += comparison.notes
     if comparison.verdict not in ("same", "inconclusive"):
         lines += map(quote, comparison.warnings)
@@ -106,9 +132,9 @@ def suite_rows(comparisons: Sequence[Comparison]) -> list[list[str]]:
     return [[suite, str(len(values)), number(geometric_mean(values), 3)] for suite, values in ratios.items()]
 
 
-def tally(comparisons: Sequence[Comparison], threshold: float) -> str:
+def tally(comparisons: Sequence[Comparison], threshold: float | None) -> str:
     counts = Counter[str](comparison.verdict for comparison in comparisons)
     parts = [f"{counts[verdict]} {verdict}" for verdict in _URGENCY if counts[verdict]]
     if grown := sum(bool(comparison.memory_growth) for comparison in comparisons):
         parts.append(f"{grown} with more memory")
-    return f"{', '.join(parts)}, at a threshold of {100 * threshold:g}%"
+    return ", ".join(parts) + ("" if threshold is None else f", at a threshold of {100 * threshold:g}%")

@@ -1,30 +1,48 @@
-"""A comparison as Markdown, for a pull request."""
+"""Markdown in which a user's text stays text, and a comparison in it for a pull request."""
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from benchsuite.report import findings
 from benchsuite.report.comparison import SUITE_HEADERS
-from benchsuite.results.comparison import Comparison
+from benchsuite.results.comparison import Comparison, Difference
 from benchsuite.results.units import printable
+
+_PLAIN = re.compile(r"[A-Z][A-Za-z0-9 .,:'%+-]*")
+
+
+def _fence(text: str) -> str:
+    return "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+
+
+def fenced(text: str) -> str:
+    fence = _fence(text).ljust(3, "`")
+    return f"{fence}text\n{text}\n{fence}"
 
 
 def code(text: str) -> str:
     """In a code span nothing is a tag, a link or a mention of someone."""
     text = printable(text)
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    fence = _fence(text)
     # A reader drops one space from each end, unless spaces are all that there is.
     padded = len(fence) > 1 or not text or (text.strip() and text != text.strip())
     return f"{fence} {text} {fence}" if padded else f"`{text}`"
 
 
-def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [headers, ["---"] * len(headers), *([cell.replace("|", r"\|") for cell in row] for row in rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def _list(heading: str, lines: Iterable[str]) -> str:
-    return "\n".join([heading, "", *(f"- {line}" for line in lines)])
+def bullets(heading: str, lines: Iterable[str]) -> str:
+    return "\n".join([heading, "", *(f"- {line}" for line in lines)]).rstrip()
+
+
+def details(comparison: Comparison, shared: Sequence[Difference]) -> list[str]:
+    """The notes are benchsuite's own sentences, unless a stored comparison was edited."""
+    notes = [note if _PLAIN.fullmatch(note) else code(note) for note in comparison.notes]
+    return findings.details(replace(comparison, notes=notes), shared, code)
 
 
 def _is_quiet(comparison: Comparison) -> bool:
@@ -37,15 +55,15 @@ def comparison_markdown(comparisons: Sequence[Comparison], threshold: float) -> 
     quiet = list(filter(_is_quiet, ordered))
     blocks = [f"### Benchmarks: {findings.tally(comparisons, threshold)}"]
     if notable := [one for one in ordered if not _is_quiet(one)]:
-        blocks.append(_table(findings.HEADERS, (findings.row(one, code) for one in notable)))
+        blocks.append(table(findings.HEADERS, (findings.row(one, code) for one in notable)))
     for one in notable:
-        if lines := findings.details(one, common, code):
-            blocks.append(_list(f"{code(findings.label(one))}: **{one.verdict}**", lines))
+        if lines := details(one, common):
+            blocks.append(bullets(f"{code(findings.label(one))}: **{one.verdict}**", lines))
     if lines := findings.environment_lines(comparisons, code):
-        blocks.append(_list("**What differs**", lines))
+        blocks.append(bullets("**What differs**", lines))
     if rows := findings.suite_rows(comparisons):
-        blocks.append(_table(SUITE_HEADERS, rows))
+        blocks.append(table(SUITE_HEADERS, rows))
     if quiet:
-        rest = _table(findings.HEADERS, (findings.row(one, code) for one in quiet))
+        rest = table(findings.HEADERS, (findings.row(one, code) for one in quiet))
         blocks.append(f"<details><summary>{len(quiet)} with no change found</summary>\n\n{rest}\n\n</details>")
     return "\n\n".join(blocks) + "\n"

@@ -21,7 +21,8 @@ def run_text(result: Result, rows: int | None = SCREEN_ROWS, *, layers: bool = T
         verdict = [_heading(result.spec), _aligned("Accuracy:", "fail_accuracy")] if result.accuracy else []
         return "\n".join([*map(printable, verdict), failure_line(result)])
     figures = (_aligned(*figure) for figure in _torchbench_figures(result, result.timing))
-    lines = [_heading(result.spec), *figures, "", *_own_lines(result, result.timing)]
+    lines = [_heading(result.spec), *figures, ""]
+    lines += (f"{label + ':':<14}{value}" for label, value in run_facts(result, result.timing).items())
     lines += (f"Warning: {warning}" for warning in result.warnings)
     text = "\n".join(map(printable, lines))
     if result.profile and layers:
@@ -29,9 +30,19 @@ def run_text(result: Result, rows: int | None = SCREEN_ROWS, *, layers: bool = T
     return text
 
 
+def rate(timing: Timing) -> float:
+    return timing.samples_per_s if timing.throughput is None else timing.throughput
+
+
 def throughput(timing: Timing) -> str:
-    rate = timing.samples_per_s if timing.throughput is None else timing.throughput
-    return f"{rate:,.{2 if rate >= 1 else 4}f} {timing.throughput_unit or 'samples'}/s"
+    return f"{rate(timing):,.{2 if rate(timing) >= 1 else 4}f} {timing.throughput_unit or 'samples'}/s"
+
+
+def peak_bytes(result: Result) -> int | None:
+    """On the run's own device."""
+    if result.memory is None:
+        return None
+    return result.memory.cpu_peak_bytes if result.spec.device_type == "cpu" else result.memory.device_peak_bytes
 
 
 def _heading(spec: RunSpec) -> str:
@@ -70,7 +81,7 @@ def _torchbench_figures(result: Result, timing: Timing) -> Iterator[tuple[str, s
         yield "Accuracy:", "pass"
 
 
-def _own_lines(result: Result, timing: Timing) -> list[str]:
+def run_facts(result: Result, timing: Timing) -> dict[str, str]:
     steps = f"{sum(map(len, timing.samples_ms))} steps"
     interval = f"none, since {steps} in one process say nothing of the next"
     if timing.ci95_ms:
@@ -91,7 +102,7 @@ def _own_lines(result: Result, timing: Timing) -> list[str]:
         facts["Machine"] = f"{machine.hostname}, {machine.device_name or machine.cpu}, {software}"
     if result.spec.device_type == "cuda" and (result.spec.test, result.spec.precision) == ("eval", "fp32"):
         facts["Hint"] = "TorchBench evaluates on CUDA in fp16 by default. To compare, add --precision fp16."
-    return [f"{label + ':':<14}{value}" for label, value in facts.items()]
+    return facts
 
 
 def _source(kind: str | None, name: str | None) -> str:

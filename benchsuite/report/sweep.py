@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from benchsuite.report.run import failure_line, throughput
+from benchsuite.report.run import failure_line, peak_bytes, throughput
 from benchsuite.report.tables import table
 from benchsuite.results.result import Result, Timing
 from benchsuite.results.spec import RunSpec
@@ -43,8 +43,7 @@ def _interval(timing: Timing) -> str:
 
 
 def _peak(result: Result) -> str:
-    memory, on_cpu = result.memory, result.spec.device_type == "cpu"
-    return scaled(memory.cpu_peak_bytes if on_cpu else memory.device_peak_bytes, "B") if memory else MISSING
+    return scaled(peak_bytes(result), "B")
 
 
 def _figures(result: Result) -> list[str]:

@@ -38,7 +38,7 @@ class LayerSides:
     new_ms: list[float]
 
     def __post_init__(self) -> None:
-        if len({*map(len, (self.paths, self.kinds, self.old_ms, self.new_ms))}) != 1:
+        if not len(self.paths) == len(self.kinds) == len(self.old_ms) == len(self.new_ms):
             raise ValueError("layer_times needs a kind and two times for each path")
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchsuite.errors import UsageError
 from benchsuite.results import store
+from benchsuite.results.comparison import Comparison
 from benchsuite.results.result import Result
 
 # A sweep's plan is JSON, under another suffix so that the folder's *.json are results. Its subfolders hold none.
@@ -62,6 +63,16 @@ def read_checked(path: Path) -> list[Result]:
         except (ValueError, OverflowError) as error:
             raise UsageError(f"{path} is damaged: {error}") from None
     return results
+
+
+def stored_comparisons(path: Path) -> list[Comparison]:
+    comparisons = store.read_comparisons(path)
+    for one in comparisons:
+        figures = [one.ratio, one.layer_ratio, one.old_ms, one.new_ms, *(one.ci95 or ())]
+        layer_ms = [*one.layer_times.old_ms, *one.layer_times.new_ms] if one.layer_times else []
+        if any(value is not None and value <= 0 for value in figures) or not all(0 <= ms < MOST_MS for ms in layer_ms):
+            raise UsageError(f"{path} is damaged: a time or a ratio of {one.model} is zero, negative or absurd")
+    return comparisons
 
 
 def gather(path: Path, skipped: Callable[[str], None]) -> list[Result]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import fields
+from functools import cache
+from operator import attrgetter
 from typing import Any
 
 from benchsuite.results.profile import MemoryCurve, ProfileRecord
@@ -14,10 +16,14 @@ def _within(indices: Iterable[Any], count: int) -> bool:
     return all(isinstance(index, int) and 0 <= index < count for index in indices)
 
 
-def _figures(record: Any) -> Iterator[float]:
+@cache
+def _unsigned(kind: Any) -> "attrgetter[Any]":
     """Only a net change in memory can be negative."""
-    values = (getattr(record, field.name) for field in fields(record) if "net_" not in field.name)
-    return (value for value in values if isinstance(value, int | float))
+    return attrgetter(*(field.name for field in fields(kind) if "net_" not in field.name))
+
+
+def _figures(record: Any) -> list[float]:
+    return [value for value in _unsigned(record.__class__)(record) if type(value) in (int, float)]
 
 
 def _claims(profile: ProfileRecord) -> Iterator[tuple[str, bool]]:
@@ -43,7 +49,7 @@ def _claims(profile: ProfileRecord) -> Iterator[tuple[str, bool]]:
     series += [profile.samples.step_ns] if profile.samples else []
     samples: list[Any] = [operator.samples for operator in operators if operator.samples is not None]
     curve = profile.memory_curve or MemoryCurve(at=[], held_bytes=[], owners=[], phases=[])
-    yield "its memory curve is uneven", len({*map(len, (curve.at, curve.held_bytes, curve.owners, curve.phases))}) == 1
+    yield "its memory curve is uneven", len(curve.at) == len(curve.held_bytes) == len(curve.owners) == len(curve.phases)
     figures = [figure for record in (profile, *layers, *operators, *calls) for figure in _figures(record)]
     figures += (value or 0 for values in (*series, *(row for rows in samples for row in rows)) for value in values)
     figures += (*curve.at, *curve.held_bytes)

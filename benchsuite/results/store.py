@@ -11,6 +11,7 @@ import msgspec
 from benchsuite import __version__
 from benchsuite.errors import UsageError
 from benchsuite.results.atomic import write_atomically, write_output
+from benchsuite.results.comparison import Change, Comparison
 from benchsuite.results.result import SCHEMA_VERSION, Result, Status
 from benchsuite.results.spec import RunSpec
 
@@ -47,20 +48,38 @@ def export(path: Path, records: Iterable[object]) -> None:
     write_output(path, msgspec.json.encode(list(records)) + b"\n")
 
 
-def read(path: Path) -> list[Result]:
-    """The results in a file, which holds one, or a list as `--json` writes it."""
+def _items(path: Path) -> list[Any]:
+    if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
+        raise UsageError(f"{path} is not a result file: there is no such file, or it is over 1 GiB.")
     try:
-        if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
-            raise UsageError(f"{path} is not a result file: there is no such file, or it is over 1 GiB.")
         content = msgspec.json.decode(path.read_text(encoding="utf-8-sig"))
-        items = content if isinstance(content, list) else [content]
-        for item in items:
-            version = item.get("schema_version") if isinstance(item, dict) else None
-            if isinstance(version, int) and version > SCHEMA_VERSION:
-                raise UsageError(f"{path} has format {version}, from a newer benchsuite. Upgrade to read it.")
-        return [msgspec.convert(item, Result) for item in items]
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not a benchsuite result in UTF-8 JSON: {error}") from None
+    return content if isinstance(content, list) else [content]
+
+
+def read(path: Path) -> list[Result]:
+    """The results in a file, which holds one, or a list as `--json` writes it."""
+    items = _items(path)
+    for item in items:
+        version = item.get("schema_version") if isinstance(item, dict) else None
+        if isinstance(version, int) and version > SCHEMA_VERSION:
+            raise UsageError(f"{path} has format {version}, from a newer benchsuite. Upgrade to read it.")
+    try:
+        return [msgspec.convert(item, Result) for item in items]
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{path} is not a benchsuite result in UTF-8 JSON: {error}") from None
+
+
+def read_comparisons(path: Path) -> list[Comparison]:
+    """As `ab`, `compare` and `history` write them with `--json`. None if the file holds something else."""
+    items = _items(path)
+    if not all(isinstance(item, dict) and "verdict" in item for item in items):
+        return []
+    try:
+        return [msgspec.convert(item, Change if "date" in item else Comparison) for item in items]
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{path} is not a list of comparisons: {error}") from None
 
 
 def json_schema() -> dict[str, Any]:

@@ -20,4 +20,6 @@ def scaled(value: float | None, unit: str = "") -> str:
 
 def printable(text: str) -> str:
     """Text that cannot steer a terminal or break a row: control characters are written as escapes."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)

@@ -30,6 +30,7 @@ class SweepFolder:
         self.slurm = self.path / "slurm"
         self.arrays = self.slurm / "arrays"
         self.comparison = self.path / "comparison.md"
+        self.report = self.path / "report.html"
         self.cancel_request = self.path / "cancel"
 
     @classmethod
@@ -104,6 +105,10 @@ class SweepFolder:
 
     def results(self) -> dict[int, Result]:
         return {index: self.result(index) for index in sorted(self.finished())}
+
+    def report_is_current(self) -> bool:
+        stamps = (self.result_path(index).stat().st_mtime_ns for index in self.finished())
+        return self.report.is_file() and self.report.stat().st_mtime_ns > max(stamps, default=0)
 
     def store(self, index: int, result: Result) -> None:
         """A run's own account of itself, which replaces any that was inferred for it."""

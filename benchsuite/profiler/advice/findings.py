@@ -21,6 +21,10 @@ class Finding:
     saves_bytes: int | None = None
     command: str
 
+    def _saving(self, step_ms: float) -> str:
+        memory = f", and {scaled(self.saves_bytes, 'B')}" if self.saves_bytes else ""
+        return f"{self.saves_ms:,.3f} ms ({self.saves_ms / step_ms:.0%} of the step){memory}"
+
 
 @dataclass(repr=False, eq=False)
 class Advice(Exportable):
@@ -36,8 +40,7 @@ class Advice(Exportable):
     _data = to_dict
 
     def _lines(self, finding: Finding) -> list[str]:
-        memory = f", and {scaled(finding.saves_bytes, 'B')}" if finding.saves_bytes else ""
-        saving = f"{finding.saves_ms:,.3f} ms ({finding.saves_ms / self.step_ms:.0%} of the step){memory}"
+        saving = finding._saving(self.step_ms)
         lines = [*finding.evidence, f"Could save at most {saving}. {finding.remedy}", f"Test: {finding.command}"]
         return list(map(printable, lines))
 
@@ -47,8 +50,10 @@ class Advice(Exportable):
         for number, finding in enumerate(self.findings, 1):
             title = painted(f"{number}. {finding.title}", BOLD if color else None)
             paragraphs.append("\n   ".join([title, *self._lines(finding)]))
+        return "\n\n".join([*paragraphs, *self._unchecked_lines()])
+
+    def _unchecked_lines(self) -> list[str]:
         by_reason = defaultdict(list)
         for kind, reason in self.unchecked.items():
             by_reason[reason].append(kind)
-        paragraphs += (f"Not checked: {', '.join(kinds)}. {reason}" for reason, kinds in by_reason.items())
-        return "\n\n".join(paragraphs)
+        return [f"Not checked: {', '.join(kinds)}. {reason}" for reason, kinds in by_reason.items()]

@@ -1,7 +1,5 @@
 """The answer to a query, in each of its forms."""
 
-import csv
-import io
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,19 +10,11 @@ from benchsuite.profiler.exports import Exportable
 from benchsuite.profiler.query.flames import chrome_trace, pprof_profile
 from benchsuite.profiler.query.nodes import Node, walk
 from benchsuite.profiler.query.text import Grid
+from benchsuite.results.sheets import csv_text
 from benchsuite.results.units import printable
 
 if TYPE_CHECKING:
     import pandas
-
-# A spreadsheet runs a cell that starts so.
-_FORMULA_STARTS = ("=", "+", "-", "@")
-
-
-def _csv_cell(value: Any) -> Any:
-    if not isinstance(value, str):
-        return json.dumps(value) if isinstance(value, list) else value
-    return "'" * value.lstrip().startswith(_FORMULA_STARTS) + printable(value)
 
 
 @dataclass(repr=False, eq=False)
@@ -83,10 +73,7 @@ class Table(Exportable):
 
     def to_csv(self) -> str:
         """A figure that was not measured is an empty cell, and a list is JSON."""
-        text = io.StringIO()
-        lines = [self.columns, *(map(_csv_cell, row.values()) for row in self.rows)]
-        csv.writer(text, lineterminator="\n").writerows(lines)
-        return text.getvalue()
+        return csv_text(self.columns, (row.values() for row in self.rows))
 
     def to_dataframe(self) -> "pandas.DataFrame":
         import pandas

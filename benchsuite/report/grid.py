@@ -1,0 +1,66 @@
+"""A table as data, for a page and for Markdown alike."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from benchsuite.results.units import MISSING, number, scaled
+
+
+class Cell(NamedTuple):
+    """`key` sorts it, and makes its column one of figures. `own` marks our words, as against a user's text."""
+
+    text: str
+    key: float | None = None
+    own: bool = False
+    tone: str = ""
+    hint: str = ""
+
+
+EMPTY = Cell(MISSING, own=True)
+
+
+def words(text: object) -> Cell:
+    return EMPTY if text is None or text == "" else Cell(str(text))
+
+
+def figure(value: float | None, text: str | None = None) -> Cell:
+    return EMPTY if value is None else Cell(text or f"{value:,g}", value, own=True)
+
+
+def count(value: int | None) -> Cell:
+    return figure(value, number(value, 0))
+
+
+def decimal(value: float | None) -> Cell:
+    return figure(value, number(value, 3))
+
+
+def size(value: float | None, unit: str = "") -> Cell:
+    return figure(value, scaled(value, unit))
+
+
+def interval(ends: tuple[float, float] | None) -> Cell:
+    """It sorts by its width, as a ratio."""
+    if ends is None:
+        return EMPTY
+    return figure(ends[1] / ends[0] if ends[0] > 0 else 0, " – ".join(number(end, 3) for end in ends))
+
+
+@dataclass(frozen=True)
+class Grid:
+    """`figures` says of each column whether it holds them."""
+
+    headers: list[str]
+    figures: list[bool]
+    rows: list[list[Cell]]
+
+    @classmethod
+    def of(cls, records: Iterable[Mapping[str, Cell]], order: Iterable[str] = ()) -> "Grid":
+        """Without the columns that are empty in every row."""
+        records = list(records)
+        named = dict.fromkeys([*order, *(header for record in records for header in record)])
+        columns = {header: [record.get(header, EMPTY) for record in records] for header in named}
+        columns = {header: cells for header, cells in columns.items() if any(cell is not EMPTY for cell in cells)}
+        figures = [any(cell.key is not None for cell in cells) for cells in columns.values()]
+        return cls(list(columns), figures, [list(row) for row in zip(*columns.values(), strict=True)])

@@ -1,0 +1,145 @@
+"""Reads what a report is about: a run, a list of runs, a sweep, a results folder, or stored comparisons."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from benchsuite.analysis import pelt
+from benchsuite.analysis.baseline import PREVIOUS, with_baseline, with_previous
+from benchsuite.analysis.history import changes
+from benchsuite.analysis.index import Index
+from benchsuite.analysis.matching import Match
+from benchsuite.analysis.stored import compare
+from benchsuite.analysis.trends import Trends, last_results
+from benchsuite.errors import UsageError
+from benchsuite.report.stored import check_sound
+from benchsuite.report.subject import Row, Subject
+from benchsuite.results.comparison import THRESHOLD
+from benchsuite.results.gather import PLAN, gather, read_checked, stored_comparisons
+from benchsuite.results.result import Result
+from benchsuite.sweep.folder import SweepFolder
+
+
+@dataclass(kw_only=True)
+class Loader:
+    """`baseline` is a path or "latest". It and `threshold` are null unless the user gave them for this report.
+
+    `skipped` hears of each file that is left out. Without `trends`, a history is not searched for changes.
+    """
+
+    skipped: Callable[[str], None]
+    results_dir: Path
+    baseline: str | None = None
+    threshold: float | None = None
+    usual_threshold: float = THRESHOLD
+    trends: bool = True
+    _notes: list[str] = field(default_factory=list)
+
+    def load(self, path: Path) -> Subject:
+        if (path / PLAN).is_file():
+            subject = self._sweep(SweepFolder(path.resolve()))
+        else:
+            subject = self._folder(path) if path.is_dir() else self._file(path)
+        return replace(subject, notes=list(dict.fromkeys(self._notes)))
+
+    def _skip(self, cause: str) -> None:
+        if f"Skipped: {cause}" not in self._notes:
+            self._notes.append(f"Skipped: {cause}")
+            self.skipped(cause)
+
+    def _row(self, result: Result) -> Row:
+        try:
+            check_sound(result)
+        except UsageError as error:
+            self._skip(str(error))
+            result = replace(result, profile=None)
+        return Row(spec=result.spec, result=result)
+
+    def _subject(self, title: str, rows: list[Row], usual_threshold: float) -> Subject:
+        return Subject(title=title, rows=rows, threshold=usual_threshold if self.threshold is None else self.threshold)
+
+    def _file(self, path: Path) -> Subject:
+        if comparisons := stored_comparisons(path):
+            if self.baseline or self.threshold is not None:
+                raise UsageError(f"{path} holds finished comparisons, so --baseline and --threshold cannot apply.")
+            return Subject(title=path.name, rows=[Row(comparison=one) for one in comparisons], threshold=None)
+        results = gather(path, self._skip)
+        for result in results:
+            check_sound(result)
+        subject = self._subject(path.name, [Row(spec=one.spec, result=one) for one in results], self.usual_threshold)
+        beside = path.resolve().parent
+        return self._as_asked(subject, beside.parent if (beside / PLAN).is_file() else self.results_dir)
+
+    def _sweep(self, folder: SweepFolder) -> Subject:
+        plan = folder.plan
+        rows = [Row(spec=entry.spec) for entry in plan.entries]
+        for index in sorted(folder.finished()):
+            try:
+                rows[index] = self._row(gather(folder.result_path(index), self._skip)[0])
+            except UsageError as error:
+                self._skip(str(error))
+        subject, results_dir = self._subject(f"Sweep {plan.id}", rows, plan.threshold), folder.path.parent
+        if self.baseline:
+            return self._as_asked(subject, results_dir)
+        try:
+            if plan.baseline:
+                matches = with_baseline(subject.results, plan.baseline, results_dir, self._skip)
+            else:  # Nobody said that the rest of that folder is results.
+                matches = with_previous(subject.results, Index.of(results_dir, self._skip, sweeps_only=True))
+        except UsageError as error:
+            self._notes.append(f"There is no comparison: {error}")
+            return subject
+        # A sweep may be a part of its baseline on purpose.
+        if absent := sum(new is None for _, new in matches):
+            self._notes.append(f"{absent} benchmark(s) of the baseline have no result in this sweep.")
+        return _compared(subject, [(old, new) for old, new in matches if new], plan.baseline or "latest")
+
+    def _folder(self, path: Path) -> Subject:
+        index = Index.of(path, self._skip)
+        rows = sorted(map(self._row, last_results(index)), key=lambda row: row.benchmark)
+        if not rows:
+            raise UsageError(f"{path} holds no result.")
+        subject = self._subject(f"Results in {path.resolve().name}", rows, self.usual_threshold)
+        subject = replace(subject, every_result=partial(_every_result, index))
+        if self.trends:
+            assert subject.threshold is not None
+            with pelt.started() as search:
+                found = changes(index, index.runs_by_series(), subject.threshold, search)
+            trends = Trends(index, found)
+            rows = [replace(row, trend=trends.of(row.result) if row.result else None) for row in rows]
+            subject = replace(subject, rows=rows, changes=found)
+        if self.baseline in (None, "latest"):
+            return _compared(subject, with_previous(subject.results, index), "latest")
+        return self._as_asked(subject, path)
+
+    def _as_asked(self, subject: Subject, results_dir: Path) -> Subject:
+        if self.baseline is None:
+            return subject
+        matches = with_baseline(subject.results, self.baseline, results_dir, self._skip)
+        if not any(old for old, _ in matches):
+            raise UsageError(f"--baseline {self.baseline}: there is no other result to compare with.")
+        return _compared(subject, matches, self.baseline)
+
+
+def _compared(subject: Subject, matches: Sequence[Match], baseline: str) -> Subject:
+    if not any(old for old, _ in matches):
+        return subject
+    assert subject.threshold is not None
+    pairs = list(zip(matches, compare(matches, subject.threshold), strict=True))
+    of_result = {id(new): comparison for (_, new), comparison in pairs if new}
+    rows = [replace(row, comparison=of_result.get(id(row.result))) for row in subject.rows]
+    rows += (Row(comparison=comparison) for (_, new), comparison in pairs if not new)
+    return replace(subject, rows=rows, against=PREVIOUS if baseline == "latest" else baseline)
+
+
+def _every_result(index: Index) -> Iterator[Result]:
+    """One at a time, since a year's would not fit in memory; and each once, though it was also exported."""
+    seen = set()
+    for file in index.files:
+        with suppress(UsageError):  # It was sound a moment ago, so `resume` has set it aside.
+            for result in read_checked(Path(file)):
+                if result.id not in seen:
+                    seen.add(result.id)
+                    yield result

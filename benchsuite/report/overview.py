@@ -1,0 +1,169 @@
+"""A report's summary and its tables of runs and machines."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from benchsuite.analysis.baseline import PREVIOUS
+from benchsuite.report import findings
+from benchsuite.report.grid import EMPTY, Cell, Grid, count, decimal, figure, interval, size, words
+from benchsuite.report.run import peak_bytes, rate, throughput
+from benchsuite.report.subject import Row, Subject
+from benchsuite.results.comparison import Comparison
+from benchsuite.results.gather import started
+from benchsuite.results.result import Result
+
+_TONES = {
+    **dict.fromkeys(["slower", "broken", "failed", "oom", "timeout", "crashed"], "bad"),
+    **dict.fromkeys(["more memory", "missing", "no result", "cancelled"], "doubt"),
+    **dict.fromkeys(["faster", "fixed"], "good"),
+}
+_TROUBLES = ("broken", "slower", "failed", "more memory", "missing", "cancelled", "no result")
+_RUN_COLUMNS = (
+    *("Model", "Test", "Device", "Batch", "Precision", "Settings", "Status", "Median ms", "95% interval"),
+    *("Throughput", "Peak memory", "Verdict", "Old ms", "New ms", "Ratio", "Ratio's interval", "By layers"),
+)
+
+
+class Trouble(NamedTuple):
+    word: str
+    row: Row
+
+
+def tone(word: str | None) -> str:
+    return _TONES.get(word or "", "")
+
+
+def trouble_of(row: Row) -> str | None:
+    comparison, result = row.comparison, row.result
+    if comparison and comparison.alarming:
+        return comparison.verdict
+    if result and result.failed:
+        return "cancelled" if result.status == "cancelled" else "failed"
+    if comparison and comparison.memory_growth:
+        return "more memory"
+    if comparison and comparison.verdict == "missing":
+        return "missing"
+    return "no result" if row.status == "no result" else None
+
+
+def troubles(subject: Subject) -> list[Trouble]:
+    """The gravest first, and of the slower the most so."""
+    found = [Trouble(word, row) for row in subject.rows if (word := trouble_of(row))]
+
+    def gravity(trouble: Trouble) -> tuple[int, float]:
+        comparison = trouble.row.comparison
+        return _TROUBLES.index(trouble.word), -((comparison and findings.size(comparison)) or 0)
+
+    return sorted(found, key=gravity)
+
+
+def headline(subject: Subject) -> str:
+    if counts := Counter(trouble.word for trouble in troubles(subject)):
+        phrases = {"more memory": "with more memory", "no result": "with no result"}
+        return ", ".join(f"{number:,} {phrases.get(word, word)}" for word, number in counts.items())
+    if any(comparison.verdict in ("same", "inconclusive", "faster") for comparison in subject.comparisons):
+        return "No regression was found"
+    return "No run failed" if any(result.timing for result in subject.results) else "Nothing was compared or measured"
+
+
+def summary(subject: Subject, quote: findings.Quote) -> list[str]:
+    lines = []
+    if statuses := Counter(row.status for row in subject.rows if row.status):
+        what = "Each benchmark's last run" if subject.every_result else f"{statuses.total():,} run(s)"
+        moments = sorted(map(started, subject.results))
+        span = " to ".join(dict.fromkeys(f"{moment:%Y-%m-%d %H:%M}" for moment in moments[:1] + moments[-1:]))
+        counts = ", ".join(f"{number:,} {status}" for status, number in statuses.most_common())
+        lines.append(f"{what}{f', started {span} UTC' if span else ''}: {counts}.")
+    if comparisons := subject.comparisons:
+        against = subject.against and (subject.against if subject.against == PREVIOUS else quote(subject.against))
+        lines.append(
+            f"{f'Against {against}' if against else 'Verdicts'}: {findings.tally(comparisons, subject.threshold)}."
+        )
+    else:
+        lines.append("No earlier result was compared with.")
+    return lines
+
+
+def run_day(result: Result) -> str:
+    return f"{started(result):%Y-%m-%d %H:%M}"
+
+
+def _measured(result: Result) -> dict[str, Cell]:
+    timing = result.timing
+    if timing is None:
+        return {}
+    return {
+        "Median ms": decimal(timing.median_ms),
+        "95% interval": interval(timing.ci95_ms),
+        "Throughput": Cell(throughput(timing), rate(timing)),
+        "Peak memory": size(peak_bytes(result), "B"),
+    }
+
+
+def _judged(comparison: Comparison, *, alone: bool) -> dict[str, Cell]:
+    return {
+        "Verdict": Cell(comparison.verdict, own=True, tone=tone(comparison.verdict)),
+        "Old ms": decimal(comparison.old_ms) if alone else EMPTY,
+        "New ms": decimal(comparison.new_ms) if alone else EMPTY,
+        "Ratio": decimal(comparison.ratio),
+        "Ratio's interval": interval(comparison.ci95),
+        "By layers": decimal(comparison.layer_ratio),
+    }
+
+
+def _run_cells(row: Row, *, dated: bool) -> dict[str, Cell]:
+    benchmark, result = row.benchmark, row.result
+    unknown_batch = row.spec and row.spec.auto_batch and not (result and result.batch_search)
+    cells = {
+        "Model": words(benchmark.model),
+        "Test": words(benchmark.test),
+        "Device": words(benchmark.device),
+        "Batch": words("auto") if unknown_batch else count(benchmark.batch_size),
+        "Precision": words(benchmark.precision),
+        "Settings": words(findings.modes_of(benchmark, row.settings)),
+    }
+    if row.status:
+        cells["Status"] = Cell(row.status, own=True, tone=tone(row.status), hint=(result and result.error) or "")
+    if row.comparison:
+        cells |= _judged(row.comparison, alone=result is None)
+    if result:
+        cells |= _measured(result)
+        cells["Warnings"] = count(len(result.warnings))._replace(hint=" ".join(result.warnings))
+        cells["Last run"] = words(run_day(result)) if dated else EMPTY
+    return cells
+
+
+def runs_grid(subject: Subject) -> Grid:
+    """A row for each of the subject's, in their order."""
+    return Grid.of((_run_cells(row, dated=bool(subject.every_result)) for row in subject.rows), _RUN_COLUMNS)
+
+
+def machines_grid(results: Sequence[Result]) -> Grid:
+    """A row for each host and accelerator. A fact that differs between its runs is given with all its values."""
+    groups = defaultdict(list)
+    for result in results:
+        if machine := result.machine:
+            groups[machine.hostname, machine.slurm and machine.slurm.node, machine.device_name].append(machine)
+    records = []
+    for (host, node, device), machines in groups.items():
+        facts: dict[str, list[object]] = {
+            "CPU": [machine.cpu for machine in machines],
+            "Threads": [machine.threads for machine in machines],
+            "Accelerator": [device],
+            "Driver": [gpu.driver for machine in machines for gpu in machine.gpus or ()],
+            "torch": [(machine.packages or {}).get("torch") for machine in machines],
+            "Python": [machine.python for machine in machines],
+            "System": [machine.os for machine in machines],
+            "Partition": [machine.slurm and machine.slurm.partition for machine in machines],
+        }
+        records.append(
+            {
+                "Host": words(host if node in (None, host) else f"{host} ({node})"),
+                "Runs": count(len(machines)),
+                "Cores": figure(machines[-1].logical_cores),
+                "Memory": size(machines[-1].memory_bytes, "B"),
+            }
+            | {name: words(", ".join(dict.fromkeys(map(str, filter(None, facts[name]))))) for name in facts}
+        )
+    return Grid.of(records, ("Host", "Runs", "CPU"))

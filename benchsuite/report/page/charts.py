@@ -1,0 +1,131 @@
+"""The figures behind each of the page's other charts."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from math import log
+from statistics import median
+
+from benchsuite.analysis.trends import Line, Trend
+from benchsuite.report import findings
+from benchsuite.report.overview import tone
+from benchsuite.report.page.flames import Chart, full_name, own_ms, type_colours
+from benchsuite.report.subject import Row
+from benchsuite.results.comparison import Change
+from benchsuite.results.profile import MemoryCurve, ProfileRecord
+from benchsuite.results.result import Timing
+from benchsuite.results.units import scaled
+
+SPARK_RUNS = 365
+# A sparkline spans at least this ratio, or a steady benchmark's noise would look like news.
+SPARK_SPAN = 1.3
+
+
+def roofline(profile: ProfileRecord) -> Chart | None:
+    """Each layer's own work. One without counted arithmetic has no place on logarithmic axes."""
+    if (limits := profile.limits) is None:
+        return None
+    colours, points, shown_ms = type_colours(profile.layers), defaultdict(list), 0.0
+    for layer in profile.layers:
+        flops = sum(filter(None, (layer.self_forward_flops, layer.self_backward_flops, layer.self_recompute_flops)))
+        if flops and layer.self_ms and layer.self_moved_bytes and not layer.uncounted:
+            intensity, rate = flops / layer.self_moved_bytes, 1000 * flops / layer.self_ms
+            detail = f"{layer.self_ms:,.3f} ms, {scaled(rate, 'FLOP/s')}, {intensity:,.1f} FLOPs a byte"
+            name = layer.type if layer.type in colours else "other layers"
+            points[name].append([intensity, rate, layer.self_ms / profile.step_ms, full_name(layer), detail])
+            shown_ms += own_ms(layer)
+    if not points:
+        return None
+    return {
+        "kind": "roofline",
+        "flops_per_s": limits.flops_per_s,
+        "bytes_per_s": limits.bytes_per_s,
+        "groups": [[name, colours.get(name, "muted"), members] for name, members in points.items()],
+        "caption": f"The roof is what this machine reached: {scaled(limits.flops_per_s, 'FLOP/s')} in {limits.dtype},"
+        f" and {scaled(limits.bytes_per_s, 'B/s')} from memory. A layer can pass it from the cache, or by a shorter"
+        f" algorithm. Only layers with counted FLOPs are shown: {shown_ms / profile.step_ms:.0%} of the step.",
+    }
+
+
+def memory(profile: ProfileRecord, curve: MemoryCurve) -> Chart:
+    points = []
+    for at, held_bytes, owner, phase in zip(curve.at, curve.held_bytes, curve.owners, curve.phases, strict=True):
+        if isinstance(owner, int):
+            name, part = f"{full_name(profile.layers[owner])}, {phase}", "forward" if phase == "forward" else "backward"
+        else:
+            name, part = f"({owner})", "outside the model"
+        points.append([at, held_bytes, part, name, scaled(held_bytes, "B")])
+    return {"kind": "memory", "points": points}
+
+
+def samples(timing: Timing) -> Chart:
+    processes = [[round(ms, 6) for ms in steps] for steps in timing.samples_ms]
+    return {"kind": "samples", "processes": processes, "median_ms": timing.median_ms, "ci95_ms": timing.ci95_ms}
+
+
+def ratios(rows: Sequence[Row], links: Mapping[int, str]) -> Chart | None:
+    points = [
+        {
+            "label": row.label,
+            "ratio": comparison.ratio,
+            "ci95": comparison.ci95,
+            "by_layers": comparison.layer_ratio,
+            "colour": tone(comparison.verdict) or "muted",
+            "detail": f"{comparison.verdict}: {findings.ratio_line(comparison)}",
+            "link": links.get(id(row)),
+        }
+        for row in rows
+        if (comparison := row.comparison) and comparison.ratio
+    ]
+    return {"kind": "ratios", "points": sorted(points, key=lambda point: point["ratio"])} if points else None
+
+
+def _moment(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}"
+
+
+def _levels(line: Line) -> list[tuple[str, str, float | None]]:
+    """The start, the end and the median of each stretch between change points."""
+    cuts = {change.new_id for change in line.changes}
+    starts = [0, *(at for at, run in enumerate(line.runs) if run.id in cuts)]
+    times = [_moment(line.runs[at].started_s) for at in (*starts, -1)]
+    medians = [change.old_ms for change in line.changes[:1]] + [change.new_ms for change in line.changes]
+    return list(zip(times, times[1:], medians, strict=False))
+
+
+def _change_point(change: Change) -> dict[str, str]:
+    what = [*findings.layer_lines(change, str, 3), *(findings.difference(fact, str) for fact in change.differences[:3])]
+    return {
+        "date": _moment(datetime.fromisoformat(change.date).timestamp()),
+        "text": f"{(findings.size(change) or 1) - 1:+.1%}",
+        "colour": tone(change.verdict),
+        "detail": "; ".join([change.verdict, *what]),
+    }
+
+
+def trend(course: Trend) -> Chart:
+    lines = [
+        {
+            "name": line.name,
+            "dates": [_moment(run.started_s) for run in line.runs],
+            "ms": [round(run.median_ms, 6) for run in line.runs],
+            "details": [f"torch {facts.get('torch')} on {facts.get('host')}" for facts in line.environments],
+            "levels": _levels(line),
+        }
+        for line in course.lines
+    ]
+    lapses = [[_moment(lapse.started_s), lapse.status] for lapse in course.lapses]
+    return {"kind": "trend", "lines": lines, "lapses": lapses, "changes": list(map(_change_point, course.changes))}
+
+
+def sparkline(course: Trend) -> tuple[str, list[tuple[float, str]]] | None:
+    """Of the line that ran last, in a box of 100 by 20: its points for SVG, and each change's place and tone."""
+    line = max(course.lines, key=lambda line: line.runs[-1].started_s)
+    runs = line.runs[-SPARK_RUNS:]
+    if len(runs) < 2:
+        return None
+    logs = [log(run.median_ms) for run in runs]
+    middle, span = median([min(logs), max(logs)]), max(max(logs) - min(logs), log(SPARK_SPAN))
+    xs = {run.id: round(100 * at / (len(runs) - 1), 1) for at, run in enumerate(runs)}
+    points = " ".join(f"{xs[run.id]},{10 - 18 * (y - middle) / span:.1f}" for run, y in zip(runs, logs, strict=True))
+    return points, [(xs[change.new_id], tone(change.verdict)) for change in line.changes if change.new_id in xs]

@@ -1,0 +1,73 @@
+"""The tables of one run's page: its layers, the layers that changed, and its circumstances."""
+
+from heapq import nlargest
+
+from benchsuite.analysis.circumstances import all_facts
+from benchsuite.profiler.query.layer_views import outside_rows
+from benchsuite.profiler.query.nodes import name_of, total
+from benchsuite.report.grid import Cell, Grid, decimal, figure, size, words
+from benchsuite.results.comparison import Comparison
+from benchsuite.results.profile import Layer, ProfileRecord
+from benchsuite.results.result import Result
+
+MOST_LAYERS = 5000
+_ORDER = ("Layer", "Type", "Calls", "Forward ms", "Backward ms", "Total ms", "Own ms", "Share")
+
+
+def _share(ms: float | None, profile: ProfileRecord) -> Cell:
+    share = None if ms is None else ms / profile.step_ms
+    return figure(share, f"{share or 0:.1%}")
+
+
+def _layer_cells(layer: Layer, profile: ProfileRecord) -> dict[str, Cell]:
+    flops = size(total([layer.forward_flops, layer.backward_flops]))
+    if layer.uncounted and flops.key is not None:
+        flops = flops._replace(text=f"≥{flops.text}", hint=f"Not counted: {', '.join(layer.uncounted)}")
+    return {
+        "Layer": words(name_of(layer)),
+        "Type": words(f"{layer.type} [{layer.opaque}]" if layer.opaque else layer.type),
+        "Calls": figure(layer.calls),
+        "Forward ms": decimal(layer.forward_ms),
+        "Backward ms": decimal(layer.backward_ms),
+        "Total ms": decimal(layer.total_ms),
+        "Own ms": decimal(layer.self_ms),
+        "Share": _share(layer.total_ms, profile),
+        "Recompute ms": decimal(layer.recompute_ms),
+        "Host ms": decimal(total([layer.host_forward_ms, layer.host_backward_ms])),
+        "FLOPs": flops,
+        "Peak": size(layer.peak_bytes, "B"),
+        "Saved": size(layer.saved_bytes, "B"),
+        "Parameters": size(layer.params),
+        "Bound": words(layer.bound),
+    }
+
+
+def layers_grid(profile: ProfileRecord) -> Grid:
+    """In the model's order. Of very many layers it has the longest."""
+    kept = set(map(id, nlargest(MOST_LAYERS, profile.layers, key=lambda layer: layer.total_ms or 0)))
+    records = [_layer_cells(layer, profile) for layer in profile.layers if id(layer) in kept]
+    for node in outside_rows(profile):
+        ms = node.values["total_ms"]
+        records.append(
+            {"Layer": words(node.name), "Total ms": decimal(ms), "Own ms": decimal(ms), "Share": _share(ms, profile)}
+        )
+    return Grid.of(records, _ORDER)
+
+
+def changed_grid(comparison: Comparison) -> Grid:
+    changed = [(f"all {kind.layers} of this kind", kind.kind, kind.delta_ms) for kind in comparison.kinds]
+    changed += [(layer.path or "the model's own code", layer.kind, layer.delta_ms) for layer in comparison.layers]
+    return Grid.of(
+        {
+            "Layer": words(place),
+            "Kind": words(kind),
+            "Change ms": Cell(f"{delta_ms:+,.3f}", delta_ms, tone="bad" if delta_ms > 0 else "good"),
+        }
+        for place, kind, delta_ms in changed
+    )
+
+
+def circumstances(result: Result) -> dict[str, str]:
+    job = result.machine and result.machine.slurm
+    facts = {"id": result.id, "started": result.started_at, **all_facts(result)}
+    return facts | ({"Slurm job": f"{job.job_id} on {job.node}, partition {job.partition}"} if job else {})

@@ -1,0 +1,121 @@
+// The other charts. Each takes its element and its figures.
+
+const column = (rows, key) => rows.map(row => row[key]);
+const hueOf = number => `c${number % 7}`;
+const rule = (place, line) => ({ type: "line", ...place, line: { color: colour("muted"), width: 1, ...line } });
+const level = y => ({ xref: "paper", x0: 0, x1: 1, y0: y, y1: y });
+const upright = x => ({ yref: "paper", y0: 0, y1: 1, x0: x, x1: x });
+// So many benchmarks get a row and a name each. More stand side by side, and are named by their tooltips.
+const MOST_NAMED = 30;
+
+const charts = {
+  roofline(plot, { groups, flops_per_s, bytes_per_s }) {
+    const ridge = flops_per_s / bytes_per_s;
+    const intensities = groups.flatMap(([, , points]) => column(points, 0)).concat(ridge).sort((a, b) => a - b);
+    const ends = [intensities[0] / 2, ridge, intensities.at(-1) * 2];
+    const roof = {
+      x: ends, y: ends.map(x => Math.min(flops_per_s, x * bytes_per_s)),
+      mode: "lines", name: "roof", hoverinfo: "skip", line: { color: colour("text"), width: 1.5 },
+    };
+    const traces = groups.map(([name, hue, points]) => ({
+      x: column(points, 0), y: column(points, 1), mode: "markers", name: literal(name),
+      hoverinfo: "text", hovertext: points.map(point => tooltip(point[3], point[4])),
+      marker: { color: ink(hue, 0.65), size: points.map(point => 5 + 30 * Math.sqrt(point[2])), line: { width: 0 } },
+    }));
+    return draw(plot, [roof, ...traces], {
+      xaxis: axis("FLOPs for each byte moved", { type: "log", dtick: "D2", tickformat: "~r" }),
+      yaxis: axis("FLOP/s", { type: "log", dtick: "D2", tickformat: "~s" }),
+    });
+  },
+
+  memory(plot, { points }) {
+    const hues = { forward: "c0", backward: "c1", "outside the model": "muted" };
+    // A level lasts until the next point, so each part is a row of blocks, and is zero where another part runs.
+    const blocks = Object.entries(hues).filter(([part]) => column(points, 2).includes(part)).map(([part, hue]) => ({
+      x: column(points, 0), y: points.map(point => (point[2] === part ? point[1] : 0)), name: part, hoverinfo: "skip",
+      mode: "lines", line: { shape: "hv", width: 0 }, fill: "tozeroy", fillcolor: ink(hue, 0.45),
+    }));
+    const curve = {
+      x: column(points, 0), y: column(points, 1), showlegend: false, mode: "lines",
+      line: { shape: "hv", width: 1, color: colour("text", 0.7) },
+      hoverinfo: "text", hovertext: points.map(point => tooltip(point[4], point[3])),
+    };
+    return draw(plot, [...blocks, curve], {
+      showlegend: true,
+      xaxis: axis("Share of the traced step", { range: [0, 1], tickformat: ".0%" }),
+      yaxis: axis("", { rangemode: "tozero", tickformat: "~s", ticksuffix: "B" }),
+    });
+  },
+
+  samples(plot, { processes, median_ms, ci95_ms }) {
+    let before = 0;
+    const traces = processes.map((y, number) => ({
+      y, x0: (before += y.length) - y.length + 1, dx: 1, name: `process ${number + 1}`,
+      mode: y.length > 500 ? "lines" : "markers", hovertemplate: "%{y:,.3f} ms",
+      marker: { color: ink(hueOf(number)), size: 6 }, line: { color: ink(hueOf(number)), width: 1 },
+    }));
+    const band = ci95_ms && {
+      type: "rect", ...level(ci95_ms[0]), y1: ci95_ms[1],
+      layer: "below", fillcolor: colour("muted", 0.1), line: { width: 0 },
+    };
+    return draw(plot, traces, {
+      height: 280, shapes: [band, rule(level(median_ms), { color: colour("text") })].filter(Boolean),
+      xaxis: axis("Measured step", { tickformat: ",d", dtick: before < 12 ? 1 : undefined }), yaxis: axis("ms"),
+    });
+  },
+
+  async ratios(plot, { points }) {
+    const named = points.length <= MOST_NAMED;
+    const [along, across] = named ? ["x", "y"] : ["y", "x"];
+    const marks = (chosen, key, marker) => ({
+      [along]: column(chosen, key), [across]: chosen.map(point => points.indexOf(point)), mode: "markers", marker,
+      customdata: column(chosen, "link"), hoverinfo: "text",
+      hovertext: chosen.map(point => tooltip(point.label, point.detail)),
+    });
+    const traces = [...new Set(column(points, "colour"))].flatMap(hue => {
+      const chosen = points.filter(point => point.colour === hue);
+      // An interval is the estimate's, and need not hold the ratio in its middle.
+      const reach = end => chosen.map(point => (point.ci95 ? Math.abs(point.ci95[end] - point.ratio) : 0));
+      const bars = { array: reach(1), arrayminus: reach(0), color: colour(hue, 0.6), thickness: 1.5, width: 0 };
+      return [
+        { ...marks(chosen, "ratio", { color: colour(hue), size: named ? 9 : 6 }), [`error_${along}`]: bars },
+        marks(chosen.filter(point => point.by_layers), "by_layers", { color: colour(hue), size: 9, symbol: "diamond-open" }),
+      ];
+    });
+    const names = { tickvals: points.map((_, at) => at), ticktext: points.map(point => literal(shortened(point.label, plot.clientWidth / 16))) };
+    const first = !plot.on;
+    await draw(plot, traces, {
+      height: named ? 24 * points.length + 70 : 340, showlegend: false,
+      shapes: [rule(named ? upright(1) : level(1), { color: colour("text") })],
+      [`${along}axis`]: axis("New time over old", { type: "log", tickformat: ".3~r", autorangeoptions: { include: [0.95, 1.05] } }),
+      [`${across}axis`]: axis(named ? "" : "Benchmarks, by their ratio", {
+        range: [-0.7, points.length - 0.3], showgrid: false, showticklabels: named && points.length > 1, ...(named && names),
+      }),
+    });
+    if (first) plot.on("plotly_click", ({ points: [{ customdata }] }) => customdata && (location.hash = customdata));
+  },
+
+  trend(plot, { lines, lapses, changes }) {
+    const traces = lines.map((line, number) => ({
+      x: line.dates, y: line.ms, name: literal(line.name), showlegend: lines.length > 1, mode: "lines+markers",
+      line: { color: ink(hueOf(number), 0.35), width: 1 }, marker: { color: ink(hueOf(number)), size: line.ms.length > 60 ? 4 : 7 },
+      hovertext: line.details.map(literal), hovertemplate: "%{x|%Y-%m-%d %H:%M}: %{y:,.3f} ms<br>%{hovertext}<extra></extra>",
+    }));
+    const crosses = {
+      x: column(lapses, 0), y: lapses.map(() => 0.04), yaxis: "y2", mode: "markers", showlegend: false,
+      marker: { symbol: "x", color: colour("bad"), size: 8 }, hoverinfo: "text", hovertext: lapses.map(lapse => tooltip(...lapse)),
+    };
+    const levels = lines.flatMap(line => line.levels).map(([x0, x1, y]) => rule({ x0, x1, y0: y, y1: y }, { color: colour("text"), width: 2 }));
+    return draw(plot, [...traces, crosses], {
+      margin: { l: 10, r: 24, t: 26, b: 10 },
+      legend: { orientation: "h", x: 0, y: 0, yref: "container", yanchor: "bottom" },
+      shapes: [...levels, ...changes.map(change => rule(upright(change.date), { color: colour(change.colour), dash: "dash" }))],
+      annotations: changes.map(change => ({
+        x: change.date, y: 1, yref: "paper", yanchor: "bottom", showarrow: false, font: { color: colour(change.colour) },
+        text: literal(change.text), hovertext: tooltip(...change.detail.split("; ")),
+      })),
+      xaxis: axis("UTC", { type: "date" }), yaxis: axis("ms"),
+      yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
+    });
+  },
+};

@@ -1,0 +1,39 @@
+// Sorting and filtering. Figures sort from the largest and words from A; a third press restores the order.
+
+const byWords = new Intl.Collator("en", { numeric: true }).compare;
+
+function enliven(grid) {
+  const body = grid.querySelector("tbody");
+  const rows = [...body.rows];
+  const headers = [...grid.querySelectorAll("thead th")];
+
+  function sort(header) {
+    const figures = header.classList.contains("n");
+    const orders = figures ? ["descending", "ascending"] : ["ascending", "descending"];
+    const order = orders[orders.indexOf(header.ariaSort) + 1];
+    for (const other of headers) other.removeAttribute("aria-sort");
+    if (!order) return body.append(...rows);
+    header.ariaSort = order;
+    const keyOf = ({ dataset, textContent }) => (figures ? dataset.key : textContent === "-" ? undefined : textContent);
+    const keyed = rows.map(row => [keyOf(row.cells[header.cellIndex]), row]);
+    const sign = order === "ascending" ? 1 : -1;
+    const known = keyed.filter(([key]) => key !== undefined);
+    known.sort(([one], [other]) => sign * (figures ? one - other : byWords(one, other)));
+    // What was not measured is not small: it comes last either way.
+    body.append(...[...known, ...keyed.filter(([key]) => key === undefined)].map(([, row]) => row));
+  }
+
+  for (const header of headers) header.querySelector("button")?.addEventListener("click", () => sort(header));
+
+  const input = grid.querySelector("input");
+  if (!input) return;
+  // Only cells of words are searched, or "resnet 50" would match every time that holds those digits.
+  const texts = rows.map(row => [...row.cells].filter(cell => !cell.matches(".n")).map(cell => cell.textContent).join(" ").toLowerCase());
+  function filter() {
+    const wanted = input.value.toLowerCase().split(/\s+/);
+    rows.forEach((row, at) => (row.hidden = !wanted.every(word => texts[at].includes(word))));
+    grid.querySelector("output").textContent = `${rows.filter(row => !row.hidden).length} of ${rows.length} rows`;
+  }
+  input.addEventListener("input", filter);
+  filter();
+}

@@ -1,0 +1,108 @@
+"""Puts the page together. Each run's own view is packed, and is unpacked when it is opened; so is plotly.js."""
+
+import gzip
+from base64 import b64encode
+from hashlib import sha256
+from importlib.resources import files
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+
+from benchsuite import __version__
+from benchsuite.analysis.causes import grouped
+from benchsuite.errors import UsageError
+from benchsuite.profiler.advice.adviser import advise
+from benchsuite.profiler.table import heading
+from benchsuite.report import findings, overview
+from benchsuite.report.comparison import cause_line
+from benchsuite.report.page import charts, flames, layers, markup
+from benchsuite.report.run import peak_bytes, run_facts, throughput
+from benchsuite.report.subject import Row, Subject
+from benchsuite.results.units import number, scaled
+
+PARTS = Path(__file__).with_name("parts")
+SCRIPTS = ("plot.js", "flame.js", "charts.js", "tables.js", "page.js")
+MOST_ROWS = 10_000
+# Further runs are rows of the table only. Those that need attention come first.
+MOST_VIEWS = 500
+
+
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(PARTS),
+        autoescape=True,
+        finalize=markup.as_text,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "number": number,
+        "scaled": scaled,
+        "tone": overview.tone,
+        "json": markup.script_data,
+        "later_cells": markup.later_cells,
+    }
+    environment.globals |= {"findings": findings, "overview": overview, "charts": charts, "flames": flames}
+    environment.globals |= {"layers": layers, "plain": str, "version": __version__, "cause_line": cause_line}
+    environment.globals |= {"run_facts": run_facts, "throughput": throughput, "peak_bytes": peak_bytes}
+    environment.globals |= {"heading": heading, "advise": advise}
+    return environment
+
+
+def _packed(text: str) -> Markup:
+    return Markup(b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode())
+
+
+def _policy(*scripts: str) -> str:
+    """The browser itself then refuses any request, and any script but these."""
+    hashes = " ".join(f"'sha256-{b64encode(sha256(script.encode()).digest()).decode()}'" for script in scripts)
+    return f"default-src 'none'; script-src {hashes} 'unsafe-eval'; style-src 'unsafe-inline'; img-src data: blob:"
+
+
+def _with_views(subject: Subject) -> list[Row]:
+    troubled = [trouble.row for trouble in overview.troubles(subject)]
+    changed = [row for row in subject.rows if row.trend and row.trend.changes]
+    rows = {id(row): row for row in (*troubled, *changed, *subject.rows) if row.result or row.comparison}
+    return list(rows.values())[:MOST_VIEWS]
+
+
+def report_html(subject: Subject) -> str:
+    if len(subject.rows) > MOST_ROWS:
+        raise UsageError(
+            f"A page holds at most {MOST_ROWS:,} runs, not {len(subject.rows):,}. A .csv holds any number."
+        )
+    environment = _environment()
+    run_view = environment.get_template("run.html")
+    first, views = subject.rows[0], {}
+    if len(subject.rows) == 1 and (first.result or first.comparison):
+        front = run_view.render(subject=subject, row=first, alone=True)
+    else:
+        chosen = set(map(id, _with_views(subject)))
+        links = {id(row): f"run-{at}" for at, row in enumerate(subject.rows) if id(row) in chosen}
+        for row in filter(lambda row: id(row) in links, subject.rows):
+            views[links[id(row)]] = _packed(run_view.render(subject=subject, row=row, alone=False))
+        of_change = {
+            change.new_id: links.get(id(row)) for row in subject.rows if row.trend for change in row.trend.changes
+        }
+        front = environment.get_template("overview.html").render(
+            subject=subject,
+            links=[links.get(id(row)) for row in subject.rows],
+            link_of=lambda row: links.get(id(row)),
+            of_change=of_change,
+            ratios=charts.ratios(subject.rows, links),
+            causes=None if subject.changes is None else grouped(subject.changes)[::-1],
+            most_views=MOST_VIEWS if len(links) == MOST_VIEWS < len(subject.rows) else None,
+        )
+    plotly = (files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
+    script = "\n".join((PARTS / name).read_text(encoding="utf-8") for name in SCRIPTS)
+    return environment.get_template("page.html").render(
+        title=first.label if len(subject.rows) == 1 else subject.title,
+        policy=_policy(script, plotly),
+        style=Markup((PARTS / "page.css").read_text(encoding="utf-8")),
+        front=Markup(front),
+        views=views,
+        plotly=_packed(plotly),
+        script=Markup(script),
+    )

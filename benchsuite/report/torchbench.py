@@ -1,0 +1,64 @@
+"""A report as the metrics file that TorchBench's dashboards read."""
+
+import json
+from collections.abc import Iterator
+
+from benchsuite.analysis.matching import latest
+from benchsuite.errors import UsageError
+from benchsuite.report.run import GB
+from benchsuite.report.subject import Subject
+from benchsuite.results.result import Result
+from benchsuite.results.spec import RunSpec
+from benchsuite.zoo import registry
+
+
+def _batch(spec: RunSpec) -> int | None:
+    """None means TorchBench's default, which ours is on an accelerator but not on a CPU."""
+    if spec.device_type == "cpu" or spec.auto_batch or spec.model not in registry.names():
+        return spec.batch_size
+    usual = registry.metadata_of(spec.model).default_batch_size(spec.test, spec.device)
+    return None if spec.batch_size == usual else spec.batch_size
+
+
+def _extra_args(spec: RunSpec) -> Iterator[str]:
+    """Whatever would otherwise join unlike series."""
+    yield from ("--precision", spec.precision)
+    yield from ["--compile"] * spec.compile + ["--channels-last"] * spec.channels_last
+    for name, value in spec.compiling.items():
+        yield from [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+    yield from ("--threads", str(spec.threads)) if spec.threads else ()
+    for name, value in sorted(spec.env.items()):
+        yield from ("--env", f"{name}={value}")
+
+
+def _metrics(result: Result) -> dict[str, float | str]:
+    names = ["latencies", "cpu_peak_mem", *["gpu_peak_mem"] * (result.spec.device_type != "cpu")]
+    if result.timing is None:
+        return dict.fromkeys(names, f"{result.status}: {result.error}")
+    memory = result.memory
+    peaks = zip(names[1:], (memory.cpu_peak_bytes, memory.device_peak_bytes) if memory else (), strict=False)
+    return {"latencies": result.timing.median_ms, **{name: peak / GB for name, peak in peaks if peak is not None}}
+
+
+def report_torchbench(subject: Subject) -> str:
+    results = latest(subject.results)
+    if not results:
+        raise UsageError("TorchBench's metrics file needs results, and there is none here.")
+    metrics: dict[str, float | str] = {}
+    for result in results:
+        spec = result.spec
+        key = f"model={spec.model}, test={spec.test}, device={spec.device}, bs={_batch(spec)}"
+        key += f", extra_args={list(_extra_args(spec))}"
+        if f"{key}, metric=latencies" in metrics:
+            raise UsageError(f"{spec.label} ran on two kinds of machine, which that file cannot hold. Name one sweep.")
+        metrics |= {f"{key}, metric={name}": value for name, value in _metrics(result).items()}
+    machines = (result.machine for result in results if result.machine and result.machine.packages)
+    builds = {((one.packages or {}).get("torch"), (one.torch_build or {}).get("git_version")) for one in machines}
+    if len(builds) > 1:
+        versions = ", ".join(sorted(str(version) for version, _ in builds))
+        raise UsageError(
+            f"These runs had different builds of torch ({versions}), but that file has one. Name one sweep."
+        )
+    version, commit = builds.pop() if builds else (None, None)
+    environ = {"pytorch_git_version": commit, "pytorch_version": version}
+    return json.dumps({"name": "benchsuite", "environ": environ, "metrics": metrics}, indent=1) + "\n"
