@@ -1,6 +1,7 @@
 """One verdict from the step's times and the layers', for measurements that were made at different times."""
 
 from dataclasses import dataclass, field
+from math import log
 
 from benchsuite.analysis.blame import Blame, Contrast
 from benchsuite.analysis.estimate import ALPHA, Estimate, Finding, is_large
@@ -54,6 +55,8 @@ def explain(finding: Finding, step: Estimate, layers: Contrast, threshold: float
     rest = step.ratio / (blame.ratio or 1), blame.bulk_ratio
     if not (min(rest) >= 1 + threshold or max(rest) <= 1 / (1 + threshold)):
         return Judgement(finding, blame)
+    if abs(log(blame.bulk_ratio)) < abs(log(rest[0])) / 2:
+        return Judgement(finding, blame, "No layer accounts for most of it beyond doubt: suspect a disturbed run.")
     which = "The other layers" if blame.ratio else "All layers"
     note = f"{which} moved alike, by {blame.bulk_ratio - 1:+.1%}: suspect the machine, or a setting for the whole run."
     return Judgement(finding, blame, note)

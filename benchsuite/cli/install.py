@@ -46,8 +46,7 @@ def _pinned(model: str, given: Namespace) -> Needs:
 def main(arguments: Sequence[str]) -> int:
     given = _parser().read(arguments)
     private = models_dir_of(merged(site_settings(), {"models_dir": given.models_dir} if given.models_dir else {}))
-    usual = (name for name in registry.names(private) if "large" not in registry.metadata_of(name, private).suites)
-    models = without(given.models or list(usual), given.skip, private)
+    models = without(given.models or registry.installed_by_default(private), given.skip, private)
     users: dict[Asset, list[str]] = defaultdict(list)
     unknown = []
     for model in models:

@@ -1,4 +1,4 @@
-"""The limits and counters of this process's control group (version 2), as containers and Slurm set them."""
+"""The limits and counters of this process's control group, as containers and Slurm set them."""
 
 import os
 from contextlib import suppress
@@ -14,10 +14,11 @@ def _read(path: Path) -> str:
     return ""
 
 
-def _each(name: str) -> list[str]:
-    """The file of that name in this group and in each that holds it."""
-    own = next((line[4:] for line in _read(MEMBERSHIP).splitlines() if line.startswith("0::/")), "")
-    return [text for group in (Path(own), *Path(own).parents) if (text := _read(ROOT / group / name))]
+def _each(name: str, controller: str = "") -> list[str]:
+    """The file of that name in this group and in each that holds it. Version 1 has a tree for each `controller`."""
+    lines = (line.split(":", 2) for line in _read(MEMBERSHIP).splitlines())
+    own = Path(next((path for _, controllers, path in lines if controller in controllers.split(",")), "").lstrip("/"))
+    return [text for group in (own, *own.parents) if (text := _read(ROOT / controller / group / name))]
 
 
 def _counter(text: str, name: str) -> int:
@@ -26,7 +27,8 @@ def _counter(text: str, name: str) -> int:
 
 def cpu_quota_cores() -> float | None:
     quotas = [text.split() for text in _each("cpu.max")]
-    return min((int(quota) / int(period) for quota, period in quotas if quota != "max"), default=None)
+    quotas += map(list, zip(_each("cpu.cfs_quota_us", "cpu"), _each("cpu.cfs_period_us", "cpu"), strict=False))
+    return min((int(quota) / int(period) for quota, period in quotas if quota.strip().isdigit()), default=None)
 
 
 def usable_cores() -> float:
@@ -35,11 +37,12 @@ def usable_cores() -> float:
 
 
 def memory_limit_bytes() -> int | None:
-    return min((int(text) for text in _each("memory.max") if text.strip() != "max"), default=None)
+    limits = _each("memory.max") + _each("memory.limit_in_bytes", "memory")
+    return min((int(text) for text in limits if text.strip() != "max"), default=None)
 
 
 def throttled_periods() -> int:
-    return sum(_counter(text, "nr_throttled") for text in _each("cpu.stat"))
+    return sum(_counter(text, "nr_throttled") for text in _each("cpu.stat") + _each("cpu.stat", "cpu"))
 
 
 def oom_kills() -> int:

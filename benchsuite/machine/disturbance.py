@@ -1,10 +1,12 @@
-"""What else used the machine while a worker was timing."""
+"""What else used the machine, or held it back, over a stretch of time."""
 
 import time
+from collections.abc import Iterator
 
 import psutil
 
-from benchsuite.machine import cgroup
+from benchsuite.machine import cgroup, processor
+from benchsuite.machine.finding import Finding
 from benchsuite.machine.host import affinity
 
 # The kernel counts CPU time in ticks of 10 ms, so a shorter watch says nothing.
@@ -19,14 +21,14 @@ class Watch:
 
     def __init__(self) -> None:
         self._cores = affinity() or range(psutil.cpu_count() or 1)
-        self._totals = [0.0] * 4
+        self._totals = [0.0] * 5
 
     def _read(self) -> list[float]:
         every_core = psutil.cpu_times(percpu=True)
         cores = [every_core[core] for core in self._cores if core < len(every_core)]
         busy_s = sum(core.user + core.nice + core.system for core in cores)
         stolen_s = sum(getattr(core, "steal", 0.0) for core in cores)
-        return [time.monotonic(), busy_s, stolen_s, cgroup.throttled_periods()]
+        return [time.monotonic(), busy_s, stolen_s, cgroup.throttled_periods(), processor.overheatings() or 0]
 
     def start(self) -> None:
         self._started = self._read()
@@ -36,16 +38,27 @@ class Watch:
         self._totals = [total + change for total, change in zip(self._totals, changes, strict=True)]
         self._totals[1] -= own_cpu_s
 
-    def warnings(self) -> list[str]:
-        wall_s, others_s, stolen_s, throttled = self._totals
-        if wall_s < LEAST_WATCH_S:
-            return []
+    def findings(self) -> list[Finding]:
+        return [*self.load(), *self.throttling()] if self._totals[0] >= LEAST_WATCH_S else []
+
+    def load(self) -> Iterator[Finding]:
+        wall_s, others_s, *_ = self._totals
         cores = len(self._cores)
-        warnings = []
-        if others_s > BUSY_SHARE * cores * wall_s:
-            warnings.append(f"Other processes kept {others_s / wall_s:.1f} of {cores} cores busy. Stop them and rerun.")
-        if stolen_s > STOLEN_SHARE * cores * wall_s:
-            warnings.append(f"The hypervisor gave {stolen_s / wall_s / cores:.0%} of the CPU's time to other guests.")
+        text = f"Other processes kept {max(others_s, 0) / wall_s:.1f} of {cores} cores busy."
+        busy = others_s > BUSY_SHARE * cores * wall_s
+        yield Finding("load", "warning", text, "Stop them and rerun.") if busy else Finding("load", "ok", text)
+
+    def throttling(self) -> Iterator[Finding]:
+        """A hypervisor can only take time from cores that want it, so this too needs them to be at work."""
+        wall_s, _, stolen_s, throttled, overheated = self._totals
+        if stolen := stolen_s > STOLEN_SHARE * len(self._cores) * wall_s:
+            text = f"The hypervisor gave {stolen_s / wall_s / len(self._cores):.0%} of the CPU's time to other guests."
+            yield Finding("throttling", "warning", text, "Use a machine with cores of its own.")
         if throttled:
-            warnings.append("The container's CPU quota throttled the run. Use fewer --threads, or raise the quota.")
-        return warnings
+            remedy = "Use fewer --threads, or raise the quota."
+            yield Finding("throttling", "warning", "The container's CPU quota throttled the run.", remedy)
+        if overheated:
+            yield Finding("throttling", "warning", "Heat slowed the CPU.", "Check its cooling, or use fewer --threads.")
+        if not (stolen or throttled or overheated):
+            heat = "The kernel does not say whether heat did." if processor.overheatings() is None else "Nor did heat."
+            yield Finding("throttling", "ok", f"No quota or hypervisor held the CPU back. {heat}")

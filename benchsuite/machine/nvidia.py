@@ -1,12 +1,24 @@
 """NVIDIA's GPUs, through nvidia-smi, so that asking needs no CUDA context."""
 
+from collections.abc import Iterator
 from functools import cache
 
 from benchsuite.machine.commands import answer_of
+from benchsuite.machine.finding import Finding
 from benchsuite.results.result import Gpu
 
 # The bits of NVML's clock event reasons that mean that a busy GPU is being held back.
-THROTTLE_REASONS = {0x04: "its power cap", 0x08: "a hardware slowdown", 0x60: "its temperature", 0x80: "a power brake"}
+THROTTLED = {
+    bits: Finding("throttling", "warning", f"The GPU was throttled by {cause}.", remedy)
+    for bits, cause, remedy in (
+        (0x04, "its power cap", "For steady figures, lock its clock lower with `nvidia-smi --lock-gpu-clocks`."),
+        (0x08, "a hardware slowdown", "Have its cooling and its power supply checked."),
+        (0x60, "its temperature", "Have its cooling checked."),
+        (0x80, "a power brake", "Have its power supply checked."),
+    )
+}
+BUSY_PERCENT = 5
+ALONE = "Give the run a GPU of its own."
 
 
 def _query(kind: str, fields: str) -> list[list[str]] | None:
@@ -25,14 +37,31 @@ def gpus() -> list[Gpu]:
     ]
 
 
-def gpu_warnings(uuid: str) -> list[str]:
+def _field(uuid: str, name: str) -> str:
+    return next((value for its_uuid, value in _query("gpu", f"uuid,{name}") or [] if its_uuid == uuid), "")
+
+
+def _holders(uuid: str) -> int | None:
+    rows = _query("compute-apps", "gpu_uuid,pid")
+    return None if rows is None else sum(row[0] == uuid for row in rows)
+
+
+def at_work(uuid: str) -> Iterator[Finding]:
     """To be asked while exactly one of our own processes holds the GPU."""
-    warnings = []
-    others = sum(row[0] == uuid for row in _query("compute-apps", "gpu_uuid,pid") or []) - 1
-    if others > 0:
-        warnings.append(f"{others} other process(es) held the GPU. Give the run a GPU of its own.")
-    for its_uuid, mask in _query("gpu", "uuid,clocks_throttle_reasons.active") or []:
-        if its_uuid == uuid and mask.startswith("0x"):
-            causes = [cause for bits, cause in THROTTLE_REASONS.items() if int(mask, 16) & bits]
-            warnings += (f"The GPU was throttled by {cause}." for cause in causes)
-    return warnings
+    if (others := (_holders(uuid) or 0) - 1) > 0:
+        yield Finding("gpu", "warning", f"{others} other process(es) held the GPU.", ALONE)
+    if (mask := _field(uuid, "clocks_throttle_reasons.active")).startswith("0x"):
+        yield from (finding for bits, finding in THROTTLED.items() if int(mask, 16) & bits)
+
+
+def at_rest(gpu: Gpu) -> Iterator[Finding]:
+    """While none of ours holds it. A container hides the processes of others, but not the work that they give it."""
+    name, others, percent = f"{gpu.name} ({gpu.uuid[:12]})", _holders(gpu.uuid), _field(gpu.uuid, "utilization.gpu")
+    if others:
+        yield Finding("gpu", "warning", f"{others} other process(es) hold the {name}.", ALONE)
+    elif percent.isdigit() and int(percent) > BUSY_PERCENT:
+        yield Finding("gpu", "warning", f"The {name} is {percent}% busy, with processes that are not shown.", ALONE)
+    elif others is None:
+        yield Finding("gpu", "unchecked", f"nvidia-smi does not say who holds the {name}.", "Ask the node's owner.")
+    else:
+        yield Finding("gpu", "ok", f"No process holds the {name}.")

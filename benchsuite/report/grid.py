@@ -1,6 +1,6 @@
 """A table as data, for a page and for Markdown alike."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -64,3 +64,11 @@ class Grid:
         columns = {header: cells for header, cells in columns.items() if any(cell is not EMPTY for cell in cells)}
         figures = [any(cell.key is not None for cell in cells) for cells in columns.values()]
         return cls(list(columns), figures, [list(row) for row in zip(*columns.values(), strict=True)])
+
+    def without_alike(self, headers: Container[str]) -> tuple["Grid", list[str]]:
+        """Less those of these columns in which all rows agree; and what they agree on."""
+        columns = enumerate(zip(*self.rows, strict=True))
+        alike = {at: cells[0].text for at, cells in columns if self.headers[at] in headers and len(set(cells)) == 1}
+        kept = [at for at in range(len(self.headers)) if at not in alike]
+        rest = [[row[at] for at in kept] for row in self.rows]
+        return Grid([self.headers[at] for at in kept], [self.figures[at] for at in kept], rest), [*alike.values()]

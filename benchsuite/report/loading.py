@@ -101,7 +101,7 @@ class Loader:
         rows = sorted(map(self._row, last_results(index)), key=lambda row: row.benchmark)
         if not rows:
             raise UsageError(f"{path} holds no result.")
-        subject = self._subject(f"Results in {path.resolve().name}", rows, self.usual_threshold)
+        subject = self._subject(f"History of {path.resolve().name}/", rows, self.usual_threshold)
         subject = replace(subject, every_result=partial(_every_result, index))
         if self.trends:
             assert subject.threshold is not None

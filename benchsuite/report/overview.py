@@ -20,8 +20,8 @@ _TONES = {
 }
 _TROUBLES = ("broken", "slower", "failed", "more memory", "missing", "cancelled", "no result")
 _RUN_COLUMNS = (
-    *("Model", "Test", "Device", "Batch", "Precision", "Settings", "Status", "Median ms", "95% interval"),
-    *("Throughput", "Peak memory", "Verdict", "Old ms", "New ms", "Ratio", "Ratio's interval", "By layers"),
+    *("Model", "Test", "Device", "Batch", "Precision", "Settings", "Status", "Verdict", "Ratio", "Ratio's interval"),
+    *("By layers", "Old ms", "New ms", "Median ms", "95% interval", "Throughput", "Peak memory"),
 )
 
 
@@ -130,7 +130,9 @@ def _run_cells(row: Row, *, dated: bool) -> dict[str, Cell]:
     if result:
         cells |= _measured(result)
         cells["Warnings"] = count(len(result.warnings))._replace(hint=" ".join(result.warnings))
-        cells["Last run"] = words(run_day(result)) if dated else EMPTY
+        cells["Last run"] = (
+            Cell(run_day(result)[:10], started(result).timestamp(), hint=run_day(result)) if dated else EMPTY
+        )
     return cells
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from threading import Event
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from benchsuite.machine.host import affinity
 from benchsuite.runner.pool import POLL_S, Stopped
@@ -18,11 +18,23 @@ def cpu_key() -> str:
     return f"cpu{affinity()}"
 
 
+def _lock(key: str) -> BaseFileLock:
+    name = f"benchsuite-{os.getuid()}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.lock"
+    return FileLock(Path(tempfile.gettempdir(), name))
+
+
+def is_taken(key: str) -> bool:
+    try:
+        with _lock(key).acquire(blocking=False):
+            return False
+    except Timeout:
+        return True
+
+
 @contextmanager
 def device_lock(key: str, device: str, stop: Event, note: Callable[[str], None]) -> Iterator[None]:
     """Wait until no other run is using the device. `key` names the hardware, the same in every process."""
-    name = f"benchsuite-{os.getuid()}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.lock"
-    lock = FileLock(Path(tempfile.gettempdir(), name))
+    lock = _lock(key)
     told = False
     while not lock.is_locked:
         if stop.is_set():

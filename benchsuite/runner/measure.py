@@ -11,8 +11,9 @@ from typing import Any
 
 import msgspec
 
-from benchsuite.machine import cgroup, host, nvidia
+from benchsuite.machine import host, libraries, nvidia, processor
 from benchsuite.machine.disturbance import Watch
+from benchsuite.machine.finding import warnings_in
 from benchsuite.results.modes import Accuracy, Stress
 from benchsuite.results.profile import ProfileRecord
 from benchsuite.results.result import LayerSamples, Machine, Result
@@ -42,6 +43,8 @@ class Setting:
     git_commit: str | None = None
     # When its Slurm job is about to be killed, on the monotonic clock.
     ends_by: float = math.inf
+    # The layers' samples, without a profile.
+    samples_only: bool = False
 
 
 def measure(spec: RunSpec, setting: Setting, pool: Pool, progress: Callable[[str], None] = lambda _: None) -> Result:
@@ -105,7 +108,7 @@ class _Run:
                     self._stress(worker)
                 else:  # Layers that hang must leave the later processes their time.
                     worker.deadline -= (deadline - time.monotonic()) * (1 - 0.5 / spec.processes)
-                if self._profiling and number == spec.processes:
+                if self._profiling and number == spec.processes and not setting.samples_only:
                     with self._optional("There is no profile"):
                         self._profile(worker, median(processes[-1]["measured_ms"]))
                 if self._profiling:
@@ -160,7 +163,7 @@ class _Run:
         timed = worker.ask("time")
         self._watch.stop(timed["cpu_s"])
         if self._spec.device_type == "cuda" and machine.device_uuid:
-            self.warnings += nvidia.gpu_warnings(machine.device_uuid)
+            self.warnings += warnings_in(nvidia.at_work(machine.device_uuid))
         return timed | {"build_ms": built["build_ms"]}
 
     def _stress(self, worker: Worker) -> None:
@@ -185,10 +188,11 @@ class _Run:
         self.result = replace(
             self.result, timing=timing, memory=summary.memory(processes), compilation=summary.compilation(processes)
         )
-        self.warnings += summary.warnings(processes) + self._watch.warnings()
         machine = self._learn()
-        if machine.threads and machine.threads > (cores := cgroup.usable_cores()):
-            self.warnings.append(f"{machine.threads} threads share {cores:g} cores. Use fewer --threads.")
+        findings = [*self._watch.findings(), processor.governor(), processor.threads(machine.threads or 1)]
+        # With --env PYTHONPATH the workers may have other libraries than this process sees.
+        findings += libraries.conflicts() if "PYTHONPATH" not in self._spec.env else []
+        self.warnings += summary.warnings(processes) + warnings_in(findings)
         if machine.slurm:
             later = host.slurm_job()
             if machine.slurm.shared_node or (later and later.shared_node):

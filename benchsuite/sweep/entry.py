@@ -6,14 +6,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
 
-from benchsuite.machine import host, nvidia
+from benchsuite.machine import host, libraries, nvidia
 from benchsuite.results.result import Result, Status
 from benchsuite.results.store import new_result
 from benchsuite.runner.measure import Setting, measure
 from benchsuite.runner.pool import Pool
 from benchsuite.sweep import memory
 from benchsuite.sweep.folder import SweepFolder
-from benchsuite.sweep.plan import Entry, installed_torch
+from benchsuite.sweep.plan import Entry
 from benchsuite.zoo.assets import PACKAGE
 
 
@@ -47,7 +47,7 @@ def run_entry(
         return new_result(spec, "unsupported", entry.unsupported)
     # A job runs the snapshot. A local run has the code as it is now, which on a resume may be newer.
     commit = plan.git_commit if plan.slurm else host.git_commit(PACKAGE)
-    if plan.torch and (found := installed_torch()) != plan.torch:
+    if plan.torch and (found := libraries.version_of("torch")) != plan.torch:
         cause = f"the sweep was planned with torch {plan.torch}, but this run found {found or 'none'}"
         return replace(new_result(spec, "failed", cause), machine=host.describe(spec.env, commit))
     if shortfall := _shortfall(entry):

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from importlib import metadata
 from itertools import product
 from math import ceil, prod
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Literal
 
 from benchsuite.errors import UsageError
 from benchsuite.machine.host import git_commit
+from benchsuite.machine.libraries import version_of
 from benchsuite.results.comparison import THRESHOLD
 from benchsuite.results.spec import Precision, RunSpec, Test
 from benchsuite.results.store import new_id, now
@@ -89,13 +89,6 @@ class Axes:
     models_dir: Path | None = None
 
 
-def installed_torch() -> str | None:
-    try:
-        return metadata.version("torch")
-    except metadata.PackageNotFoundError:
-        return None
-
-
 def make_plan(axes: Axes, template: RunSpec, slurm: SlurmOptions | None = None) -> Plan:
     """`template` gives every setting that is no axis."""
     sizes = [axes.models, axes.tests or ("eval", "train"), axes.devices, axes.batch_sizes or [0], axes.precisions]
@@ -106,7 +99,7 @@ def make_plan(axes: Axes, template: RunSpec, slurm: SlurmOptions | None = None) 
         id=new_id(),
         created_at=now(),
         entries=[entry for model in axes.models for entry in _entries(model, axes, template)],
-        torch=installed_torch(),
+        torch=version_of("torch"),
         git_commit=git_commit(assets.PACKAGE),
         assets=str(assets.home()),
         slurm=slurm,

@@ -86,6 +86,10 @@ def needs_of(name: str, models_dir: Path | None = None) -> Needs:
     return pins.needs_of(name) if pins.is_library_name(name) else read_hook(folder_of(name, models_dir))
 
 
+def installed_by_default(models_dir: Path | None = None) -> list[str]:
+    return [name for name in names(models_dir) if "large" not in metadata_of(name, models_dir).suites]
+
+
 def suite(name: str, models_dir: Path | None = None) -> list[str]:
     """A domain is a suite too."""
     about = {model: metadata_of(model, models_dir) for model in names(models_dir)}

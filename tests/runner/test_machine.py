@@ -2,6 +2,7 @@ import os
 import subprocess
 
 from benchsuite.machine import cgroup, host, nvidia
+from benchsuite.machine.finding import warnings_in
 
 
 def test_the_tightest_quota_of_nested_groups_and_the_nearest_kill_count(tmp_path, monkeypatch):
@@ -30,8 +31,8 @@ def test_nvidia_smi_s_answers(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     found = [(gpu.name, gpu.driver, gpu.memory_bytes) for gpu in nvidia.gpus.__wrapped__()]
     assert found == [("NVIDIA H100, PCIe", "580.1", 81559 * 2**20), ("GB10", "580.1", None)]
-    shared, throttled = nvidia.gpu_warnings("GPU-a")
-    assert (shared.startswith("1 other"), "temperature" in throttled, nvidia.gpu_warnings("GPU-b")) == (True, True, [])
+    shared, throttled = warnings_in(nvidia.at_work("GPU-a"))
+    assert (shared.startswith("1 other"), "temperature" in throttled, [*nvidia.at_work("GPU-b")]) == (True, True, [])
 
 
 def test_the_commit_is_only_that_of_a_checkout_that_tracks_the_code(tmp_path):

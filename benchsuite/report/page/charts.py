@@ -1,24 +1,16 @@
 """The figures behind each of the page's other charts."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
-from math import log
-from statistics import median
 
 from benchsuite.analysis.trends import Line, Trend
 from benchsuite.report import findings
 from benchsuite.report.overview import tone
 from benchsuite.report.page.flames import Chart, full_name, own_ms, type_colours
-from benchsuite.report.subject import Row
 from benchsuite.results.comparison import Change
 from benchsuite.results.profile import MemoryCurve, ProfileRecord
 from benchsuite.results.result import Timing
 from benchsuite.results.units import scaled
-
-SPARK_RUNS = 365
-# A sparkline spans at least this ratio, or a steady benchmark's noise would look like news.
-SPARK_SPAN = 1.3
 
 
 def roofline(profile: ProfileRecord) -> Chart | None:
@@ -63,23 +55,6 @@ def samples(timing: Timing) -> Chart:
     return {"kind": "samples", "processes": processes, "median_ms": timing.median_ms, "ci95_ms": timing.ci95_ms}
 
 
-def ratios(rows: Sequence[Row], links: Mapping[int, str]) -> Chart | None:
-    points = [
-        {
-            "label": row.label,
-            "ratio": comparison.ratio,
-            "ci95": comparison.ci95,
-            "by_layers": comparison.layer_ratio,
-            "colour": tone(comparison.verdict) or "muted",
-            "detail": f"{comparison.verdict}: {findings.ratio_line(comparison)}",
-            "link": links.get(id(row)),
-        }
-        for row in rows
-        if (comparison := row.comparison) and comparison.ratio
-    ]
-    return {"kind": "ratios", "points": sorted(points, key=lambda point: point["ratio"])} if points else None
-
-
 def _moment(seconds: float) -> str:
     return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}"
 
@@ -116,16 +91,3 @@ def trend(course: Trend) -> Chart:
     ]
     lapses = [[_moment(lapse.started_s), lapse.status] for lapse in course.lapses]
     return {"kind": "trend", "lines": lines, "lapses": lapses, "changes": list(map(_change_point, course.changes))}
-
-
-def sparkline(course: Trend) -> tuple[str, list[tuple[float, str]]] | None:
-    """Of the line that ran last, in a box of 100 by 20: its points for SVG, and each change's place and tone."""
-    line = max(course.lines, key=lambda line: line.runs[-1].started_s)
-    runs = line.runs[-SPARK_RUNS:]
-    if len(runs) < 2:
-        return None
-    logs = [log(run.median_ms) for run in runs]
-    middle, span = median([min(logs), max(logs)]), max(max(logs) - min(logs), log(SPARK_SPAN))
-    xs = {run.id: round(100 * at / (len(runs) - 1), 1) for at, run in enumerate(runs)}
-    points = " ".join(f"{xs[run.id]},{10 - 18 * (y - middle) / span:.1f}" for run, y in zip(runs, logs, strict=True))
-    return points, [(xs[change.new_id], tone(change.verdict)) for change in line.changes if change.new_id in xs]

@@ -33,11 +33,11 @@ def script_data(figures: dict[str, Any]) -> Markup:
 @lru_cache(4096)
 def _cell(cell: Cell, among_figures: bool) -> str:
     text = escape(printable(cell.text))
-    attributes = ' class="n"' * among_figures + ("" if cell.key is None else f' data-key="{cell.key:.7g}"')
+    attributes = ' class="n"' * among_figures + ("" if cell.key is None else f' data-key="{cell.key:.10g}"')
     attributes += f' title="{escape(printable(cell.hint))}"' if cell.hint else ""
     return f'<td{attributes}><b class="{cell.tone}">{text}</b></td>' if cell.tone else f"<td{attributes}>{text}</td>"
 
 
-def later_cells(cells: Sequence[Cell], figures: Sequence[bool]) -> Markup:
-    """A row after its first cell. A sweep has half a million, for which a template is too slow."""
-    return Markup("".join(map(_cell, cells[1:], figures[1:])))
+def cells(row: Sequence[Cell], figures: Sequence[bool]) -> Markup:
+    """A sweep has half a million, for which a template is too slow."""
+    return Markup("".join(map(_cell, row, figures)))

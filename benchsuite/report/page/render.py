@@ -16,13 +16,15 @@ from benchsuite.profiler.advice.adviser import advise
 from benchsuite.profiler.table import heading
 from benchsuite.report import findings, overview
 from benchsuite.report.comparison import cause_line
-from benchsuite.report.page import charts, flames, layers, markup
+from benchsuite.report.page import charts, flames, glyphs, layers, markup
 from benchsuite.report.run import peak_bytes, run_facts, throughput
 from benchsuite.report.subject import Row, Subject
 from benchsuite.results.units import number, scaled
 
 PARTS = Path(__file__).with_name("parts")
 SCRIPTS = ("plot.js", "flame.js", "charts.js", "tables.js", "page.js")
+# Chromium then compiles the library on another thread, which halves the time for which the page stands still.
+COMPILE_AHEAD = "//# allFunctionsCalledOnLoad\n"
 MOST_ROWS = 10_000
 # Further runs are rows of the table only. Those that need attention come first.
 MOST_VIEWS = 500
@@ -42,12 +44,12 @@ def _environment() -> jinja2.Environment:
         "scaled": scaled,
         "tone": overview.tone,
         "json": markup.script_data,
-        "later_cells": markup.later_cells,
+        "cells": markup.cells,
     }
-    environment.globals |= {"findings": findings, "overview": overview, "charts": charts, "flames": flames}
-    environment.globals |= {"layers": layers, "plain": str, "version": __version__, "cause_line": cause_line}
-    environment.globals |= {"run_facts": run_facts, "throughput": throughput, "peak_bytes": peak_bytes}
-    environment.globals |= {"heading": heading, "advise": advise}
+    modules = findings, overview, charts, flames, glyphs, layers
+    functions = advise, cause_line, heading, peak_bytes, run_facts, throughput
+    environment.globals |= {each.__name__.rpartition(".")[2]: each for each in (*modules, *functions)}
+    environment.globals |= {"plain": str, "version": __version__}
     return environment
 
 
@@ -55,10 +57,10 @@ def _packed(text: str) -> Markup:
     return Markup(b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode())
 
 
-def _policy(*scripts: str) -> str:
-    """The browser itself then refuses any request, and any script but these."""
-    hashes = " ".join(f"'sha256-{b64encode(sha256(script.encode()).digest()).decode()}'" for script in scripts)
-    return f"default-src 'none'; script-src {hashes} 'unsafe-eval'; style-src 'unsafe-inline'; img-src data: blob:"
+def _policy(script: str) -> str:
+    """The browser itself then refuses any request, and any script but this one and what it loads."""
+    scripts = f"'sha256-{b64encode(sha256(script.encode()).digest()).decode()}' blob: 'unsafe-eval'"
+    return f"default-src 'none'; script-src {scripts}; style-src 'unsafe-inline'; img-src data: blob:"
 
 
 def _with_views(subject: Subject) -> list[Row]:
@@ -91,7 +93,6 @@ def report_html(subject: Subject) -> str:
             links=[links.get(id(row)) for row in subject.rows],
             link_of=lambda row: links.get(id(row)),
             of_change=of_change,
-            ratios=charts.ratios(subject.rows, links),
             causes=None if subject.changes is None else grouped(subject.changes)[::-1],
             most_views=MOST_VIEWS if len(links) == MOST_VIEWS < len(subject.rows) else None,
         )
@@ -99,10 +100,10 @@ def report_html(subject: Subject) -> str:
     script = "\n".join((PARTS / name).read_text(encoding="utf-8") for name in SCRIPTS)
     return environment.get_template("page.html").render(
         title=first.label if len(subject.rows) == 1 else subject.title,
-        policy=_policy(script, plotly),
+        policy=_policy(script),
         style=Markup((PARTS / "page.css").read_text(encoding="utf-8")),
         front=Markup(front),
         views=views,
-        plotly=_packed(plotly),
+        plotly=_packed(COMPILE_AHEAD + plotly),
         script=Markup(script),
     )

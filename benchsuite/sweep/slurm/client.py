@@ -113,6 +113,12 @@ def nodes() -> list[Node]:
     return found
 
 
+def partitions() -> dict[str, tuple[str, int, int]]:
+    """Each one's state, its nodes that are allocated or idle, and all its nodes."""
+    rows = re.findall(r"^(.+)\|(\w+)\|(\d+)/(\d+)/\d+/(\d+)", _run("sinfo", "-h", "-a", "-o", "%R|%a|%F"), re.MULTILINE)
+    return {name: (state, int(allocated) + int(idle), int(total)) for name, state, allocated, idle, total in rows}
+
+
 def array_limit() -> int:
     config = _run("scontrol", "show", "config")
     limits = [int(limit) for limit in re.findall(r"(?:^MaxArraySize\s*= |max_array_tasks=)(\d+)", config, re.MULTILINE)]

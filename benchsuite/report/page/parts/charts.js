@@ -5,8 +5,6 @@ const hueOf = number => `c${number % 7}`;
 const rule = (place, line) => ({ type: "line", ...place, line: { color: colour("muted"), width: 1, ...line } });
 const level = y => ({ xref: "paper", x0: 0, x1: 1, y0: y, y1: y });
 const upright = x => ({ yref: "paper", y0: 0, y1: 1, x0: x, x1: x });
-// So many benchmarks get a row and a name each. More stand side by side, and are named by their tooltips.
-const MOST_NAMED = 30;
 
 const charts = {
   roofline(plot, { groups, flops_per_s, bytes_per_s }) {
@@ -62,37 +60,6 @@ const charts = {
       height: 280, shapes: [band, rule(level(median_ms), { color: colour("text") })].filter(Boolean),
       xaxis: axis("Measured step", { tickformat: ",d", dtick: before < 12 ? 1 : undefined }), yaxis: axis("ms"),
     });
-  },
-
-  async ratios(plot, { points }) {
-    const named = points.length <= MOST_NAMED;
-    const [along, across] = named ? ["x", "y"] : ["y", "x"];
-    const marks = (chosen, key, marker) => ({
-      [along]: column(chosen, key), [across]: chosen.map(point => points.indexOf(point)), mode: "markers", marker,
-      customdata: column(chosen, "link"), hoverinfo: "text",
-      hovertext: chosen.map(point => tooltip(point.label, point.detail)),
-    });
-    const traces = [...new Set(column(points, "colour"))].flatMap(hue => {
-      const chosen = points.filter(point => point.colour === hue);
-      // An interval is the estimate's, and need not hold the ratio in its middle.
-      const reach = end => chosen.map(point => (point.ci95 ? Math.abs(point.ci95[end] - point.ratio) : 0));
-      const bars = { array: reach(1), arrayminus: reach(0), color: colour(hue, 0.6), thickness: 1.5, width: 0 };
-      return [
-        { ...marks(chosen, "ratio", { color: colour(hue), size: named ? 9 : 6 }), [`error_${along}`]: bars },
-        marks(chosen.filter(point => point.by_layers), "by_layers", { color: colour(hue), size: 9, symbol: "diamond-open" }),
-      ];
-    });
-    const names = { tickvals: points.map((_, at) => at), ticktext: points.map(point => literal(shortened(point.label, plot.clientWidth / 16))) };
-    const first = !plot.on;
-    await draw(plot, traces, {
-      height: named ? 24 * points.length + 70 : 340, showlegend: false,
-      shapes: [rule(named ? upright(1) : level(1), { color: colour("text") })],
-      [`${along}axis`]: axis("New time over old", { type: "log", tickformat: ".3~r", autorangeoptions: { include: [0.95, 1.05] } }),
-      [`${across}axis`]: axis(named ? "" : "Benchmarks, by their ratio", {
-        range: [-0.7, points.length - 0.3], showgrid: false, showticklabels: named && points.length > 1, ...(named && names),
-      }),
-    });
-    if (first) plot.on("plotly_click", ({ points: [{ customdata }] }) => customdata && (location.hash = customdata));
   },
 
   trend(plot, { lines, lapses, changes }) {

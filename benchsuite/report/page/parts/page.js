@@ -3,7 +3,7 @@
 const front = document.getElementById("front"), view = document.getElementById("view");
 const drawers = new WeakMap();
 const place = { scroll: 0, focus: null };
-let shown = front, turn = 0;
+let shown = front, turn = 0, loading;
 
 function drawerOf(figure) {
   if (!drawers.has(figure)) {
@@ -20,7 +20,7 @@ async function drawAll() {
   document.body.ariaBusy = "true";
   for (const figure of shown.querySelectorAll("figure")) {
     if (figure.closest("details:not([open])")) continue;
-    await plotlyLoaded();
+    await (loading ??= loadPlotly());
     await new Promise(resolve => setTimeout(resolve));
     if (mine !== turn) return;
     await drawerOf(figure).draw();
@@ -33,7 +33,7 @@ async function route() {
   const packed = document.getElementById(`packed-${hash.slice(1)}`);
   turn++;
   document.body.ariaBusy = "true";
-  const markup = packed ? await unpacked(packed) : "";
+  const markup = packed ? await unpacked(packed).text() : "";
   if (hash !== location.hash) return;
   if (shown === front) Object.assign(place, { scroll: scrollY, focus: document.activeElement });
   for (const plot of view.querySelectorAll(".js-plotly-plot")) Plotly.purge(plot);
@@ -65,6 +65,10 @@ document.addEventListener("click", ({ target }) => {
   const flame = [...shown.querySelectorAll('[data-chart="flame"]')].at(-1);
   drawerOf(flame).find(target.textContent === "(model)" ? "" : target.textContent);
 });
+// The library takes a second or two, which pass while a reader chooses a run.
+for (const sign of ["pointerover", "focusin"]) {
+  front.addEventListener(sign, ({ target }) => target.matches("a") && (loading ??= loadPlotly()));
+}
 document.addEventListener("toggle", drawAll, true);
 addEventListener("resize", drawAll);
 addEventListener("hashchange", route);

@@ -1,18 +1,17 @@
 // What all charts share: plotly.js itself, the page's colours, and text that stays text.
 
-async function unpacked(element) {
+function unpacked(element) {
   const text = atob(element.textContent);
   const bytes = new Uint8Array(text.length);
   for (let at = 0; at < text.length; at++) bytes[at] = text.charCodeAt(at);
-  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
+  const headers = { "Content-Type": "text/javascript; charset=utf-8" };
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip")), { headers });
 }
 
-let loading;
-function plotlyLoaded() {
-  loading ??= unpacked(document.getElementById("plotly")).then(text => {
-    document.head.append(Object.assign(document.createElement("script"), { text }));
-  });
-  return loading;
+// From an address, a browser compiles a script beside the page's own work. Inline, it would freeze the page meanwhile.
+async function loadPlotly() {
+  const src = URL.createObjectURL(await unpacked(document.getElementById("plotly")).blob());
+  await new Promise(onload => document.head.append(Object.assign(document.createElement("script"), { src, onload })));
 }
 
 // Plotly takes neither variables nor light-dark(), so an element resolves them.

@@ -1,0 +1,26 @@
+"""Run by path, in a process of its own. Imports each library that it is given, and writes a line of JSON about it."""
+
+import json
+import os
+import sys
+from importlib import import_module
+from typing import Any
+
+
+def _facts(name: str) -> dict[str, Any]:
+    try:
+        library = import_module(name)
+        if name == "transformers":  # It imports next to nothing until a class is asked for.
+            _ = library.PreTrainedModel
+    except Exception as error:
+        return {"error": f"{type(error).__name__}: {error}".strip().partition("\n")[0][:300]}
+    if name != "torch":
+        return {}
+    return {"threads": library.get_num_threads(), "cuda": library.version.cuda, "gpu": library.cuda.is_available()}
+
+
+if __name__ == "__main__":
+    with os.fdopen(os.dup(1), "w", buffering=1) as answers:
+        os.dup2(2, 1)  # A library may print.
+        for argument in sys.argv[1:]:
+            answers.write(json.dumps(_facts(argument)) + "\n")

@@ -1,0 +1,95 @@
+"""Measures how much identical runs differ here, and so how small a change `compare` can find."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from math import comb, log
+from pathlib import Path
+from statistics import median, stdev
+
+from benchsuite.analysis import sensitivity
+from benchsuite.machine import nvidia
+from benchsuite.machine.disturbance import Watch
+from benchsuite.machine.finding import Finding
+from benchsuite.results.result import Result
+from benchsuite.results.spec import RunSpec
+from benchsuite.runner import locks
+from benchsuite.runner.measure import Setting, measure
+from benchsuite.runner.pool import Pool
+from benchsuite.zoo import registry
+
+MODEL, RUNS, BUDGET_S, TIMEOUT_S = "resnet18", 4, 0.6, 120
+# A machine on which a change of the whole step has to be larger than this to be found is a noisy one.
+TOLERABLE = 0.10
+REMEDY = (
+    "Use `benchsuite ab`, which cancels drift; raise --processes; or take a quieter machine or an --exclusive node."
+)
+
+
+def lock_keys() -> list[str]:
+    return [locks.cpu_key(), *(gpu.uuid for gpu in nvidia.gpus())]
+
+
+def _runs(device: str, threads: int | None, progress: Callable[[str], None]) -> list[Result]:
+    """Ends with the first that fails. Whatever they and the libraries write goes to a folder that is then removed."""
+    batch_size = 1 if device == "cpu" else registry.metadata_of(MODEL).default_batch_size("eval", device) or 1
+    runs: list[Result] = []
+    with tempfile.TemporaryDirectory() as scratch, Pool() as pool, ExitStack() as held:
+        for key in lock_keys():
+            held.enter_context(locks.device_lock(key, device, pool.stop, progress))
+        spec = RunSpec(
+            model=MODEL,
+            device=device,
+            batch_size=batch_size,
+            weights="random",
+            data="synthetic",
+            threads=threads,
+            budget_s=BUDGET_S,
+            timeout_s=TIMEOUT_S,
+            env=dict.fromkeys(["TMPDIR", "XDG_CACHE_HOME", "CUDA_CACHE_PATH"], scratch),
+        )
+        setting = Setting(log=Path(scratch, "log"), trace=Path(scratch, "trace"), samples_only=True)
+        while len(runs) < RUNS and all(run.timing for run in runs):
+            progress(f"Timing {MODEL}, run {len(runs) + 1} of {RUNS}")
+            runs.append(measure(spec, setting, pool))
+    return runs
+
+
+def _size(share: float | None) -> str:
+    return f"{share:.1%}".replace(".0%", "%") if share else f"over {sensitivity.SIZES[-1]:.0%}"
+
+
+def judged(runs: Sequence[Result]) -> Iterator[Finding]:
+    medians_ms = [median(steps) for run in runs if run.timing for steps in run.timing.samples_ms]
+    spec = runs[0].spec
+    text = (
+        f"{len(medians_ms)} processes took {min(medians_ms):,.2f} to {max(medians_ms):,.2f} ms for a step of"
+        f" {spec.model} on {spec.device}: a standard deviation of {stdev(map(log, medians_ms)):.1%}."
+    )
+    whole = sensitivity.smallest_found(runs, sensitivity.in_every_layer)
+    text += f" The smallest slowdown of a step that `compare` would find is {_size(whole)} if all layers share it"
+    if all(run.layer_samples for run in runs):
+        text += f", and {_size(sensitivity.smallest_found(runs, sensitivity.in_one_layer))} if it is in one layer"
+    noisy = whole is None or whole > TOLERABLE
+    yield Finding("noise", "warning", f"{text}.", REMEDY) if noisy else Finding("noise", "ok", f"{text}.")
+    if alarms := sensitivity.false_alarms(runs):
+        text = f"`compare` took {alarms} of {comb(len(runs), 2)} pairs of identical runs for a change."
+        yield Finding("noise", "warning", text, REMEDY)
+
+
+def measured(device: str, threads: int | None, progress: Callable[[str], None]) -> Iterator[Finding]:
+    """The noise, and any throttling, which only shows under load."""
+    watch = Watch()
+    watch.start()
+    runs = _runs(device, threads, progress)
+    watch.stop(0)
+    if runs[-1].timing is None:
+        cause = str(runs[-1].error).partition(" (log: ")[0]
+        remedy = f"`benchsuite run {MODEL} -d {device}` says more."
+        yield Finding("noise", "unchecked", f"{MODEL} could not be timed: {cause.rstrip('.')}.", remedy)
+        yield Finding("throttling", "unchecked", "It only shows under load.", "Mend the run above.")
+        return
+    yield from judged(runs)
+    yield from watch.throttling()
+    warnings = {warning for run in runs for warning in run.warnings}
+    yield from (finding for finding in nvidia.THROTTLED.values() if any(finding.text in text for text in warnings))

@@ -1,0 +1,77 @@
+"""Whether the libraries belong together: by what they declare, and by importing them, which pip does not try."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+
+from benchsuite.machine import libraries, nvidia, processor
+from benchsuite.machine.finding import Finding
+from benchsuite.runner.channel import Message
+from benchsuite.runner.pool import IMPORT_TIMEOUT_S, SERVER_ENV
+from benchsuite.zoo.assets import PACKAGE
+
+REINSTALL = "Install the release of it that was made for this torch."
+
+
+def _own_requirements() -> list[str]:
+    if (PACKAGE / "models").is_dir():
+        return metadata.requires("benchsuite") or []
+    file = PACKAGE.parent / "requirements.txt"
+    return file.read_text().splitlines() if file.exists() else []
+
+
+def _imported(names: list[str]) -> dict[str, Message]:
+    """If one kills the interpreter, the rest are tried without it."""
+    if not names:
+        return {}
+    with tempfile.TemporaryDirectory() as scratch:
+        env = {**os.environ, **SERVER_ENV, "TMPDIR": scratch, "XDG_CACHE_HOME": scratch}
+        env["PYTORCH_NVML_BASED_CUDA_CHECK"] = "0"  # Only CUDA itself notices that the driver is too old.
+        command = [sys.executable, "-P", str(Path(__file__).with_name("importer.py")), *names]
+        try:
+            done = subprocess.run(
+                command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=IMPORT_TIMEOUT_S, check=False
+            )
+            lines, ending = done.stdout, f"the interpreter died with status {done.returncode}"
+        except subprocess.TimeoutExpired as error:
+            lines, ending = error.stdout or b"", f"it took over {IMPORT_TIMEOUT_S} s"
+    answers = [*map(json.loads, lines.splitlines()), {"error": ending}]
+    return dict(zip(names, answers, strict=False)) | _imported(names[len(answers) :])
+
+
+def _gpu_support(torch: Message) -> Iterator[Finding]:
+    gpus = nvidia.gpus()
+    if not gpus or torch["gpu"] or "CUDA_VISIBLE_DEVICES" in os.environ:
+        return
+    build = f"CUDA {torch['cuda']}" if torch["cuda"] else "the CPU alone"
+    text = f"torch, built for {build}, cannot use the {gpus[0].name} with driver {gpus[0].driver}."
+    yield Finding("libraries", "warning", text, "Install a build of torch for a CUDA that this driver supports.")
+
+
+def checked(threads: int | None, *, importing: bool) -> Iterator[Finding]:
+    """`threads` is the user's own number, if any."""
+    versions = {name: libraries.version_of(name) for name in libraries.LIBRARIES}
+    installed = [name for name, version in versions.items() if version]
+    found = [*libraries.conflicts(), *libraries.unmet("benchsuite", _own_requirements())]
+    if absent := [name for name in versions if name not in installed]:
+        text = f"{', '.join(absent)} is not installed, so the models that need it fail."
+        found.append(Finding("libraries", "warning", text, "Run `pip install -r requirements.txt`."))
+    imports = _imported(installed) if importing else {}
+    torch = imports.get("torch", {})
+    for name, answer in ({"torch": torch} if "error" in torch else imports).items():
+        if "error" in answer:
+            text = f"{name} {versions[name]} fails to import: {answer['error'].rstrip('.')}."
+            found.append(Finding("libraries", "warning", text, "Install it again." if name == "torch" else REINSTALL))
+    found += _gpu_support(torch) if "gpu" in torch else ()
+    listing = ", ".join(f"{name} {versions[name]}" for name in installed)
+    agree = "import together" if importing else "have the versions that they ask for"
+    yield from found or [Finding("libraries", "ok", f"{listing} {agree}.")]
+    if count := threads or torch.get("threads"):
+        yield processor.threads(count)
+    else:
+        yield Finding("threads", "unchecked", "Only torch knows how many threads it takes.", "Give --threads.")

@@ -1,0 +1,41 @@
+"""Whether the installed libraries are the versions that they ask of each other. Nothing is imported."""
+
+from collections.abc import Iterable, Iterator
+from functools import cache
+from importlib import metadata
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.version import InvalidVersion
+
+from benchsuite.machine.finding import Finding
+
+LIBRARIES = ("torch", "torchvision", "torchaudio", "torchtext", "timm", "transformers")
+
+
+def version_of(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def unmet(who: str, requirements: Iterable[str]) -> Iterator[Finding]:
+    """One that is not installed at all is no conflict: it fails plainly, if it is ever needed."""
+    for line in requirements:
+        try:
+            wanted = Requirement(line)
+            found = version_of(wanted.name) if not wanted.marker or wanted.marker.evaluate({"extra": ""}) else None
+            if found is None or wanted.specifier.contains(found, prereleases=True):
+                continue
+        except (InvalidRequirement, InvalidVersion):
+            continue
+        text = f"{who} needs {wanted.name}{wanted.specifier}, but {found} is installed."
+        yield Finding("libraries", "warning", text, "Install releases that were made for each other.")
+
+
+@cache
+def conflicts() -> list[Finding]:
+    installed = {name: version for name in LIBRARIES if (version := version_of(name))}
+    return [
+        finding for name in installed for finding in unmet(f"{name} {installed[name]}", metadata.requires(name) or ())
+    ]

@@ -1,0 +1,49 @@
+"""Whether the processor's settings let it run at a steady speed."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from benchsuite.machine import cgroup
+from benchsuite.machine.finding import Finding
+from benchsuite.machine.host import affinity
+
+CORES = Path("/sys/devices/system/cpu")
+# The second holds a frequency that someone set.
+STEADY_GOVERNORS = {"performance", "userspace"}
+
+
+def _of_each_core(name: str) -> list[str]:
+    """That file's text, for each core that this process may use and that has it."""
+    texts = []
+    for core in affinity() or ():
+        with suppress(OSError):
+            texts.append((CORES / f"cpu{core}" / name).read_text().strip())
+    return texts
+
+
+def governor() -> Finding:
+    names = set(_of_each_core("cpufreq/scaling_governor"))
+    if not names:
+        text = "The kernel shows no frequency governor, as is usual in a virtual machine."
+        return Finding("governor", "unchecked", text, "Ask the host's owner whether its clock is fixed.")
+    if changing := sorted(names - STEADY_GOVERNORS):
+        text = f"The CPU's frequency governor is {' and '.join(changing)}, so its clock follows the load."
+        return Finding("governor", "warning", text, "As root, run `cpupower frequency-set -g performance`.")
+    return Finding("governor", "ok", f"The frequency governor is {' and '.join(sorted(names))}.")
+
+
+def overheatings() -> int | None:
+    """How often heat has slowed those cores since the machine started. Only Intel's drivers count it."""
+    counts = [
+        count for part in ("core", "package") for count in _of_each_core(f"thermal_throttle/{part}_throttle_count")
+    ]
+    return sum(map(int, counts)) if counts else None
+
+
+def threads(count: int) -> Finding:
+    cores, quota = cgroup.usable_cores(), cgroup.cpu_quota_cores()
+    limit = "" if quota is None else f", under a CPU quota of {quota:g}"
+    if count > cores:
+        remedy = f"Use --threads {int(cores)}." if cores >= 1 else "Raise the quota to a whole core."
+        return Finding("threads", "warning", f"{count} threads share {cores:g} cores{limit}.", remedy)
+    return Finding("threads", "ok", f"torch takes {count} thread(s) of {cores:g} usable core(s){limit}.")
