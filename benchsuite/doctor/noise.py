@@ -67,7 +67,9 @@ def judged(runs: Sequence[Result]) -> Iterator[Finding]:
         f" {spec.model} on {spec.device}: a standard deviation of {stdev(map(log, medians_ms)):.1%}."
     )
     whole = sensitivity.smallest_found(runs, sensitivity.in_every_layer)
-    text += f" The smallest slowdown of a step that `compare` would find is {_size(whole)} if all layers share it"
+    text += (
+        f" The smallest slowdown of a step that `compare` would find is roughly {_size(whole)} if all layers share it"
+    )
     if all(run.layer_samples for run in runs):
         text += f", and {_size(sensitivity.smallest_found(runs, sensitivity.in_one_layer))} if it is in one layer"
     noisy = whole is None or whole > TOLERABLE

@@ -15,6 +15,9 @@ import pytest
 from cluster import Cluster, why_not
 from commands import QUICK, ROOT, finish, private_zoo, until
 
+from benchsuite.doctor import site
+from benchsuite.sweep.plan import SlurmOptions
+
 pytestmark = [pytest.mark.slurm, pytest.mark.skipif(bool(why_not()), reason=why_not() or "")]
 
 SLURM = ("--slurm", *QUICK, "--mem", "2G")
@@ -70,6 +73,15 @@ def test_the_baseline_is_compared_by_whoever_sees_the_sweep_end(shell, slurm):
     shell(*night, "--no-wait")
     until(lambda: len(shell.results()) == 2 and not slurm.jobs())
     assert "1 broken" in shell("status", "latest", expect=3).stdout
+    assert "could not convert string to float" in max(shell.folder.glob("results/*/report.html")).read_text()
+
+
+def test_the_doctor_says_whether_jobs_would_start(slurm, monkeypatch):
+    monkeypatch.setenv("SLURM_CONF", slurm.conf)
+    found = [site.slurm(SlurmOptions(partition=name)) for name in (None, "closed", "mian")]
+    usual, closed, misspelt = ((finding.level, finding.text) for [finding] in found)
+    assert usual == ("ok", "Slurm answers: partition main is up, and 2 of its 2 node(s) take jobs.")
+    assert (closed[0], "is down" in closed[1], misspelt[0], "mean main" in misspelt[1]) == ("warning", True) * 2
 
 
 def test_a_gpu_request_site_defaults_set_up_lines_and_a_shared_node(shell, slurm):

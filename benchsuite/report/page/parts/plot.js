@@ -42,6 +42,7 @@ function draw(plot, traces, layout, config = {}) {
   const font = { family: getComputedStyle(document.body).fontFamily, size: 12, color: colour("text") };
   const usual = {
     font,
+    width: plot.clientWidth,
     height: 340,
     margin: { l: 10, r: 10, t: 10, b: 10 },
     paper_bgcolor: colour("panel"),
