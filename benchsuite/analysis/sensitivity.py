@@ -33,12 +33,11 @@ def in_every_layer(result: Result, share: float) -> Result:
 
 
 def in_one_layer(result: Result, share: float) -> Result:
-    """In the layer that the typical millisecond is spent in. A smaller one would show it sooner."""
+    """In the largest, whose own noise hides it best."""
     samples, timing = result.layer_samples, result.timing
     assert samples is not None and timing is not None
     rows = np.array(samples.self_ms)
-    by_size = np.argsort(rows.mean(axis=0))
-    layer = by_size[np.argmax(np.cumsum(rows.mean(axis=0)[by_size]) >= rows.mean(axis=0).sum() / 2)]
+    layer = rows.mean(axis=0).argmax()
     rows[:, layer] *= 1 + share * max(timing.median_ms, median(rows.sum(axis=1))) / rows[:, layer].mean()
     return replace(_with_longer_steps(result, share), layer_samples=replace(samples, self_ms=rows.tolist()))
 
