@@ -1,13 +1,17 @@
 import re
+import shlex
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from commands import QUICK, ROOT, block
+from reported import save_sweep
+from simulated import RELEASED
 
-from benchsuite.cli.aliases import spelled_out
-from benchsuite.cli.run_flags import run_parser
+from benchsuite.cli.parsing import Parser
 from benchsuite.cli.settings import read_settings
+from benchsuite.results import store
 from benchsuite.zoo import registry
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -30,13 +34,47 @@ def test_the_sweep_file_reads(tmp_path):
     assert (settings["time_s"], settings["sbatch"]) == (1800, [("mail-type", "FAIL")])
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_and_run_commands_are_real(page):
+def commands_on(page):
+    """The arguments of each command in its examples, and of each `python run.py` in its text."""
     text = page.read_text()
-    for target in re.findall(r"\]\(([^)#:]+)[)#]", text):
-        assert (page.parent / target).exists()
-    for arguments in re.findall(r"python run\.py ([\w-][^`#>\n]*)", text):
-        assert run_parser().read(list(spelled_out(arguments.split())))
+    lines = [line for example in re.findall(r"```sh\n(.*?)```", text, re.DOTALL) for line in example.splitlines()]
+    lines += re.findall(r"python run\.py [\w-][^`#>\n]*", text)
+    lines = (re.sub(r"^python (run|install)\.py", r"benchsuite \1", line) for line in lines)
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("benchsuite ")]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists()
+        headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+
+
+class Understood(Exception):
+    pass
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands_on(page)], ids=lambda page: page.name)
+def test_commands_on_stored_results_run_and_the_others_parse(page, cli, tmp_path, monkeypatch):
+    [result] = store.read(next((RELEASED.parents[1] / "0.1.0-passes").iterdir()))
+    nights = {"OLD": "2026-01-01", "NEW": "2026-01-02"}
+    for name, day in nights.items():
+        save_sweep(tmp_path / "results", f"{day}-a", [replace(result, id=name, started_at=day)])
+
+    def read_only(parser, arguments, read=Parser.read):
+        read(parser, arguments)
+        raise Understood
+
+    for command, *arguments in commands_on(page):
+        if command in ("show", "report", "compare", "history", "status"):
+            printed = cli(command, *(f"{nights[word]}-a" if word in nights else word for word in arguments))
+            assert (tmp_path / arguments[arguments.index("-o") + 1]).stat().st_size if "-o" in arguments else printed
+        else:
+            with monkeypatch.context() as patch, pytest.raises(Understood):
+                patch.setattr(Parser, "read", read_only)
+                cli(command, *arguments)
 
 
 @pytest.mark.parametrize("name", registry.names())

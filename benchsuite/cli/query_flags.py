@@ -5,9 +5,10 @@ from typing import Any, get_args
 
 from benchsuite.cli import parsing
 from benchsuite.cli.parsing import one_of, whole
+from benchsuite.profiler.exports import SUFFIXES
 from benchsuite.profiler.query.options import View
 
-FORMATS = ("text", "json", "csv", "html", "trace", "pprof", "prof")
+FORMATS = tuple(dict.fromkeys(SUFFIXES.values()))
 
 
 def add_query_flags(add: Callable[..., object]) -> None:

@@ -126,8 +126,8 @@ class _Tree:
         }
 
 
-def _full_name(layer: Layer) -> str:
-    return _shortened(f"{layer.path} ({layer.type})" if layer.path else layer.type)
+def full_name(layer: Layer) -> str:
+    return f"{layer.path} ({layer.type})" if layer.path else layer.type
 
 
 def _most_to_win(profile: ProfileRecord) -> str:
@@ -139,7 +139,7 @@ def _most_to_win(profile: ProfileRecord) -> str:
             flops = _total([layer], "self_forward_flops", "self_backward_flops", "self_recompute_flops") or 0
             rows.append(
                 {
-                    "Layer": _full_name(layer),
+                    "Layer": _shortened(full_name(layer)),
                     "Own ms": number(layer.self_ms, 3),
                     "To win ms": number(layer.self_headroom_ms, 3),
                     "FLOP/s": scaled(1000 * flops / layer.self_ms),
@@ -153,13 +153,13 @@ def _most_to_win(profile: ProfileRecord) -> str:
 
 
 def _top_operators(profile: ProfileRecord) -> str:
-    owned = [(_full_name(layer), operator) for layer in profile.layers for operator in layer.operators or ()]
+    owned = [(full_name(layer), operator) for layer in profile.layers for operator in layer.operators or ()]
     owned += [(f"({name})", op) for name, operators in (profile.outside_operators or {}).items() for op in operators]
     owned.sort(key=lambda pair: pair[1].ms or pair[1].host_ms or 0.0, reverse=True)
     rows = [
         {
             "Operator": _shortened(operator.name),
-            "Layer": owner,
+            "Layer": _shortened(owner),
             "Phase": operator.phase,
             "Calls": f"{operator.calls:g}",
             "ms": number(operator.ms, 3),

@@ -6,7 +6,7 @@ from statistics import geometric_mean
 from benchsuite.report import findings
 from benchsuite.report.tables import table
 from benchsuite.results.comparison import Change, Comparison
-from benchsuite.results.units import number, printable
+from benchsuite.results.units import number, printable, span
 
 SUITE_HEADERS = ("Suite", "Runs", "Geometric mean")
 HISTORY_LAYERS = 3
@@ -41,7 +41,7 @@ def ab_text(comparison: Comparison, labels: Sequence[str], threshold: float) -> 
     lines = [
         printable(f"A: {number(comparison.old_ms, 3):>10} ms  {labels[0]}"),
         printable(f"B: {number(comparison.new_ms, 3):>10} ms  {labels[1]}"),
-        f"Ratio B/A: {comparison.ratio:.3f} (95% interval {findings.interval(comparison)},"
+        f"Ratio B/A: {comparison.ratio:.3f} (95% interval {span(comparison.ci95)},"
         f" from {len(comparison.pairs)} pair(s) of workers)",
         f"Verdict: {comparison.verdict}: {meaning[comparison.verdict]}.",
         *comparison.notes,
@@ -75,7 +75,7 @@ def _group_lines(group: Sequence[Change]) -> Iterable[str]:
         yield (
             f"{printable(findings.label(change))}, from {change.date[:16].replace('T', ' ')}:"
             f" {number(change.old_ms, 3)} → {number(change.new_ms, 3)} ms,"
-            f" ratio {number(change.ratio, 3)} ({findings.interval(change)})"
+            f" ratio {number(change.ratio, 3)} ({span(change.ci95)})"
         )
         own = (findings.difference(fact, printable) for fact in change.differences if fact not in common)
         lines = (*findings.layer_lines(change, printable, HISTORY_LAYERS), *change.notes, *own)

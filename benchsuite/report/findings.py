@@ -6,7 +6,7 @@ from statistics import geometric_mean
 
 from benchsuite.analysis.circumstances import Benchmark
 from benchsuite.results.comparison import Comparison, Difference
-from benchsuite.results.units import MISSING, number, scaled
+from benchsuite.results.units import number, scaled, span
 from benchsuite.zoo import registry
 
 Quote = Callable[[str], str]
@@ -43,14 +43,10 @@ def by_urgency(comparisons: Sequence[Comparison]) -> list[Comparison]:
     return sorted(comparisons, key=lambda one: (_URGENCY.index(one.verdict), -(one.layer_ratio or one.ratio or 0)))
 
 
-def interval(comparison: Comparison) -> str:
-    return " – ".join(number(end, 3) for end in comparison.ci95) if comparison.ci95 else MISSING
-
-
 def ratio_line(comparison: Comparison) -> str | None:
     if comparison.ratio is None:
         return None
-    doubt = f"95% interval {interval(comparison)}" if comparison.ci95 else "no interval"
+    doubt = f"95% interval {span(comparison.ci95)}" if comparison.ci95 else "no interval"
     line = f"{number(comparison.old_ms, 3)} → {number(comparison.new_ms, 3)} ms, ratio {comparison.ratio:.3f} ({doubt})"
     return f"{line}; by layers {comparison.layer_ratio:.3f}" if comparison.layer_ratio else line
 
@@ -59,7 +55,7 @@ def row(comparison: Comparison, quote: Quote) -> list[str]:
     figures = (number(value, 3) for value in (comparison.old_ms, comparison.new_ms, comparison.ratio))
     by_layers = number(comparison.layer_ratio, 3)
     verdict = comparison.verdict + " (by layers)" * comparison.by_layers
-    return [quote(label(comparison)), verdict, *figures, interval(comparison), by_layers]
+    return [quote(label(comparison)), verdict, *figures, span(comparison.ci95), by_layers]
 
 
 def difference(fact: Difference, quote: Quote) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from benchsuite.results.units import MISSING, number, scaled
+from benchsuite.results.units import MISSING, number, scaled, span
 
 
 class Cell(NamedTuple):
@@ -44,7 +44,7 @@ def interval(ends: tuple[float, float] | None) -> Cell:
     """It sorts by its width, as a ratio."""
     if ends is None:
         return EMPTY
-    return figure(ends[1] / ends[0] if ends[0] > 0 else 0, " – ".join(number(end, 3) for end in ends))
+    return figure(ends[1] / ends[0] if ends[0] > 0 else 0, span(ends))
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from benchsuite.report.run import failure_line, peak_bytes, throughput
 from benchsuite.report.tables import table
 from benchsuite.results.result import Result, Timing
 from benchsuite.results.spec import RunSpec
-from benchsuite.results.units import MISSING, number, printable, scaled
+from benchsuite.results.units import MISSING, number, printable, scaled, span
 from benchsuite.sweep.plan import Plan
 
 _RUN_HEADERS = ("Model", "Test", "Device", "Batch", "Precision")
@@ -38,19 +38,17 @@ def result_line(result: Result) -> str:
     return printable(f"{result.spec.label}: ok: {result.timing.median_ms:,.3f} ms{found}")
 
 
-def _interval(timing: Timing) -> str:
-    return " – ".join(number(end, 3) for end in timing.ci95_ms) if timing.ci95_ms else MISSING
-
-
-def _peak(result: Result) -> str:
-    return scaled(peak_bytes(result), "B")
-
-
 def _figures(result: Result) -> list[str]:
     if (timing := result.timing) is None:
         return [MISSING] * 5
     used = f"{result.weights}, {result.data}"
-    return [number(timing.median_ms, 3), _interval(timing), throughput(timing), _peak(result), used]
+    return [
+        number(timing.median_ms, 3),
+        span(timing.ci95_ms),
+        throughput(timing),
+        scaled(peak_bytes(result), "B"),
+        used,
+    ]
 
 
 def _scaling_tables(results: Iterable[Result]) -> Iterator[str]:
@@ -66,11 +64,11 @@ def _scaling_tables(results: Iterable[Result]) -> Iterator[str]:
                 [
                     _batch(result.spec, result),
                     number(timing.median_ms, 3),
-                    _interval(timing),
+                    span(timing.ci95_ms),
                     number(timing.median_ms / result.spec.batch_size, 3),
                     throughput(timing),
                     f"{timing.samples_per_s / runs[0][1].samples_per_s:.2f}×",
-                    _peak(result),
+                    scaled(peak_bytes(result), "B"),
                 ]
                 for result, timing in runs
             ]

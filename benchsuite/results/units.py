@@ -7,6 +7,10 @@ def number(value: float | None, decimals: int = 2) -> str:
     return MISSING if value is None else f"{value:,.{decimals}f}"
 
 
+def span(ends: tuple[float, float] | None) -> str:
+    return " – ".join(number(end, 3) for end in ends) if ends else MISSING
+
+
 def scaled(value: float | None, unit: str = "") -> str:
     """Three significant digits with a decimal prefix, such as 4.09 G or 102 MB."""
     if value is None:

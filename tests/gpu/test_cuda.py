@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import benchsuite
 from benchsuite.compat import torchprof
+from benchsuite.machine import nvidia
 from benchsuite.profiler.devices import wall_ms
 from benchsuite.runner.stopwatch import Stopwatch
 
@@ -221,3 +222,19 @@ def test_torchprof_s_cuda_columns():
         model(inputs)
     cells = [cell.strip() for cell in str(prof).splitlines()[-1].split("|")]
     assert (cells[3] == cells[4] != "0.000us", cells[5:]) == (True, ["0 b", "0 b", "4.00 Mb", "4.00 Mb", "1"])
+
+
+def test_the_memory_curve_is_the_device_s():
+    model = nn.Sequential(nn.ReLU(), nn.ReLU())
+    profile = benchsuite.profile(model, eval_step(model, x(4096, 4096)), device="cuda").to_dict()
+    assert max(profile["memory_curve"]["held_bytes"]) == profile["peak_bytes"] == 128 * MB
+
+
+def test_the_doctor_measures_the_gpu_and_sees_this_process_on_it(shell):
+    held = x(4096, 4096)
+    shell("doctor", "-d", "cuda", "--json", "found")
+    found = json.loads((shell.folder / "found").read_text())
+    assert any("resnet18 on cuda" in finding["text"] for finding in found if finding["check"] == "noise")
+    # In a container, nvidia-smi may list no process at all.
+    listed = nvidia._holders(f"GPU-{torch.cuda.get_device_properties(held.device).uuid}")
+    assert any("hold the" in finding["text"] for finding in found if finding["level"] == "warning") == bool(listed)

@@ -4,9 +4,10 @@ from collections import defaultdict
 from datetime import UTC, datetime
 
 from benchsuite.analysis.trends import Line, Trend
+from benchsuite.profiler.table import full_name
 from benchsuite.report import findings
 from benchsuite.report.overview import tone
-from benchsuite.report.page.flames import Chart, full_name, own_ms, type_colours
+from benchsuite.report.page.flames import Chart, own_ms, type_colours
 from benchsuite.results.comparison import Change
 from benchsuite.results.profile import MemoryCurve, ProfileRecord
 from benchsuite.results.result import Timing

@@ -9,6 +9,7 @@ from typing import Any
 
 from benchsuite.profiler.folding import parents_of
 from benchsuite.profiler.query.layer_views import outside_rows
+from benchsuite.profiler.table import full_name
 from benchsuite.profiler.tally import NS_PER_MS
 from benchsuite.results.comparison import Comparison, LayerSides
 from benchsuite.results.profile import Layer, ProfileRecord
@@ -81,10 +82,6 @@ def _short(path: str) -> str:
     """A bare number says little, so it keeps its holder's name."""
     parts = path.split(".")
     return ".".join(parts[-2:] if parts[-1].isdigit() else parts[-1:])
-
-
-def full_name(layer: Layer) -> str:
-    return f"{layer.path} ({layer.type})" if layer.path else layer.type
 
 
 def own_ms(layer: Layer) -> float:

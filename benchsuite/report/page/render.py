@@ -19,7 +19,7 @@ from benchsuite.report.comparison import cause_line
 from benchsuite.report.page import charts, flames, glyphs, layers, markup
 from benchsuite.report.run import peak_bytes, run_facts, throughput
 from benchsuite.report.subject import Row, Subject
-from benchsuite.results.units import number, scaled
+from benchsuite.results.units import number, scaled, span
 
 PARTS = Path(__file__).with_name("parts")
 SCRIPTS = ("plot.js", "flame.js", "charts.js", "tables.js", "page.js")
@@ -42,6 +42,7 @@ def _environment() -> jinja2.Environment:
     environment.filters |= {
         "number": number,
         "scaled": scaled,
+        "span": span,
         "tone": overview.tone,
         "json": markup.script_data,
         "cells": markup.cells,
