@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from benchsuite.analysis.circumstances import Benchmark
+from benchsuite.analysis.circumstances import Benchmark, agree, settings
 from benchsuite.analysis.index import Index, Run, series_of, stored
 from benchsuite.analysis.matching import Match, matched
 from benchsuite.results.gather import gather, started
@@ -14,17 +14,21 @@ PREVIOUS = "each benchmark's previous run"
 
 
 def with_baseline(
-    results: Sequence[Result], baseline: str, results_dir: Path, skipped: Callable[[str], None]
+    results: Sequence[Result], baseline: str, results_dir: Path, skipped: Callable[[str], None], *, planned: bool
 ) -> list[Match]:
-    """`baseline` is a path, or "latest" for the previous runs in `results_dir`."""
+    """`baseline` is a path, or "latest" for the previous runs in `results_dir`.
+
+    If it was `planned` with the sweep, what has come into its folder since the sweep does not count.
+    """
     if baseline == "latest":
         return with_previous(results, Index.of(results_dir, skipped))
-    own = {result.id for result in results}
-    return matched([result for result in gather(Path(baseline), skipped) if result.id not in own], results)
+    own, end = {result.id for result in results}, max(map(started, results), default=None)
+    old = [result for result in gather(Path(baseline), skipped) if result.id not in own]
+    return matched([result for result in old if not (planned and end and started(result) > end)], results)
 
 
 def with_previous(results: Sequence[Result], index: Index) -> list[Match]:
-    """None of `results` is the baseline of another. A run of the same work wins over a later one of other work."""
+    """None of `results` is the baseline of another. The same work, settings and GPU win over a later run."""
     own = {result.id for result in results}
     runs_of: dict[Benchmark, list[Run]] = defaultdict(list)
     for series, runs in index.runs_by_series().items():
@@ -39,9 +43,11 @@ def with_previous(results: Sequence[Result], index: Index) -> list[Match]:
             for run in runs_of[wanted.benchmark]
             if run.started_s < started_s and wanted.hardware.items() <= index.series[run.series].hardware.items()
         ]
-        if not earlier:
-            return None
-        run = max(earlier, key=lambda run: (index.series[run.series].workload == wanted.workload, run.started_s))
-        return stored(run)
+
+        def likeness(run: Run) -> tuple[bool, bool, bool, float]:
+            same_work = agree(wanted.workload, index.series[run.series].workload)
+            return same_work, run.settings == settings(result.spec), run.device == result.spec.device, run.started_s
+
+        return stored(max(earlier, key=likeness)) if earlier else None
 
     return [(previous(result), result) for result in results]

@@ -1,7 +1,7 @@
 """What a result measured, on what, and with what: the facts that decide whether two can be compared."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from benchsuite.results.comparison import Difference
@@ -111,3 +111,14 @@ def all_facts(result: Result) -> Facts:
 def differences(old: Facts, new: Facts) -> list[Difference]:
     names = (name for name in old | new if old.get(name) != new.get(name))
     return [Difference(name=name, old=old.get(name), new=new.get(name)) for name in names]
+
+
+def agree(one: Facts, other: Facts) -> bool:
+    """In all that both know. A run that failed early knows less."""
+    return all(other.get(name, value) == value for name, value in one.items())
+
+
+def telling_apart(descriptions: Sequence[Sequence[str]]) -> list[str]:
+    """Of each, the phrases that not all have."""
+    shared = set(descriptions[0]).intersection(*descriptions)
+    return [", ".join(phrase for phrase in phrases if phrase not in shared) for phrases in descriptions]

@@ -22,7 +22,7 @@ from benchsuite.results.gather import PLAN, read_checked, result_files, started
 from benchsuite.results.result import Result
 
 # Raise it when a result would be indexed differently.
-FORMAT = 3
+FORMAT = 4
 
 
 class Series(msgspec.Struct, array_like=True):
@@ -49,6 +49,7 @@ class Run(msgspec.Struct, array_like=True, gc=False):
     started_s: float
     series: int
     settings: str
+    device: str
     environment: int
     median_ms: float
     layout: int | None
@@ -63,6 +64,7 @@ class Lapse(msgspec.Struct, array_like=True, gc=False):
     started_s: float
     series: int
     settings: str
+    device: str
     status: str
 
 
@@ -127,8 +129,8 @@ class Index(msgspec.Struct, dict=True):
         return row
 
     def _lapse(self, file: str, result: Result) -> Lapse:
-        series = self._row(self.series, series_of(result))
-        return Lapse(file, result.id, started(result).timestamp(), series, settings(result.spec), result.status)
+        series, spec = self._row(self.series, series_of(result)), result.spec
+        return Lapse(file, result.id, started(result).timestamp(), series, settings(spec), spec.device, result.status)
 
     def _run(self, file: str, result: Result) -> Run:
         assert result.timing is not None
@@ -142,6 +144,7 @@ class Index(msgspec.Struct, dict=True):
             started_s=started(result).timestamp(),
             series=self._row(self.series, series_of(result)),
             settings=settings(result.spec),
+            device=result.spec.device,
             environment=self._row(self.environments, environment(result)),
             median_ms=result.timing.median_ms,
             layout=self._row(self.layouts, layout) if layout else None,

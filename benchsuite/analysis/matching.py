@@ -26,11 +26,6 @@ def _latest(results: Sequence[Result]) -> dict[_Key, Result]:
     return {keys[id(result)]: latest[keys[id(result)]] for result in results}
 
 
-def latest(results: Sequence[Result]) -> list[Result]:
-    """The last run of each benchmark, on each kind of machine and with each choice of settings."""
-    return list(_latest(results).values())
-
-
 def _by(likeness: Callable[[_Key], Hashable], keys: Iterable[_Key]) -> dict[Hashable, list[_Key]]:
     groups = defaultdict(list)
     for key in keys:

@@ -42,11 +42,11 @@ def in_one_layer(result: Result, share: float) -> Result:
     return replace(_with_longer_steps(result, share), layer_samples=replace(samples, self_ms=rows.tolist()))
 
 
-def smallest_found(runs: Sequence[Result], slowed: Callable[[Result, float], Result]) -> float | None:
-    """As a share of the step. None if not even the largest size is found."""
+def smallest_found(runs: Sequence[Result], slowed: Callable[[Result, float], Result], among: int = 1) -> float | None:
+    """As a share of the step, in a sweep of `among` benchmarks. None if not even the largest size is found."""
     pairs = list(permutations(runs, 2))
     for size in SIZES:
-        verdicts = [compare([(old, slowed(new, size))], THRESHOLD)[0].verdict for old, new in pairs]
+        verdicts = [compare([(old, slowed(new, size))], THRESHOLD, among=among)[0].verdict for old, new in pairs]
         if verdicts.count("slower") >= POWER * len(pairs):
             return size
     return None

@@ -35,8 +35,8 @@ LEAST_FOR_SCATTER, MOST_SCATTER = 8, 0.03
 STRETCHES, LEAST_STRETCH = 4, 5
 
 
-def compare(matches: Sequence[Match], threshold: float) -> list[Comparison]:
-    """The chance of any false alarm among them all is at most ALPHA."""
+def compare(matches: Sequence[Match], threshold: float, *, among: int = 1) -> list[Comparison]:
+    """The chance of any false alarm among them all, or `among` so many benchmarks, is at most ALPHA."""
     log_ratios = [
         log(new.timing.median_ms / old.timing.median_ms)
         for old, new in matches
@@ -46,7 +46,7 @@ def compare(matches: Sequence[Match], threshold: float) -> list[Comparison]:
     if len(log_ratios) >= LEAST_FOR_SCATTER:
         middle = median(log_ratios)
         scatter = min(MAD_TO_SD * median(abs(value - middle) for value in log_ratios), MOST_SCATTER)
-    return [_compared(old, new, threshold, ALPHA / max(len(log_ratios), 1), scatter) for old, new in matches]
+    return [_compared(old, new, threshold, ALPHA / max(len(log_ratios), among), scatter) for old, new in matches]
 
 
 def _alike(old: Result, new: Result) -> bool:

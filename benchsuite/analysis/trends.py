@@ -4,10 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from benchsuite.analysis.circumstances import Benchmark, Facts, hardware_name
+from benchsuite.analysis.circumstances import Benchmark, Facts, agree, settings, telling_apart
 from benchsuite.analysis.history import untangled
 from benchsuite.analysis.index import Index, Lapse, Run, Series, series_of, stored
-from benchsuite.analysis.matching import latest
 from benchsuite.results.comparison import Change
 from benchsuite.results.result import Result
 
@@ -19,31 +18,35 @@ class Line:
     name: str
     runs: list[Run]
     environments: list[Facts]
-    changes: list[Change]
 
 
 @dataclass(frozen=True)
 class Trend:
+    """The first line is the result's own, and `changes` are those in it, oldest first. The others give it context."""
+
     lines: list[Line]
+    changes: list[Change]
     lapses: list[Lapse]
 
-    @property
-    def changes(self) -> list[Change]:
-        """Newest first."""
-        return sorted((change for line in self.lines for change in line.changes), key=lambda one: one.date)[::-1]
+
+def _alike(one: Series, other: Series) -> bool:
+    return agree(one.hardware, other.hardware) and agree(one.workload, other.workload)
 
 
 def last_results(index: Index) -> list[Result]:
-    """Of each benchmark, measured or not. Only these files are read."""
+    """Of each series with each choice of settings, measured or not. Only these files are read.
+
+    A failure that came too early to know its machine or its weights stands for the last run that it could be.
+    """
     everything: list[Run | Lapse] = [run for runs in index.runs_by_series().values() for run in runs]
-    everything = sorted([*everything, *index.lapses()], key=lambda run: run.started_s)
-    last = {(run.series, run.settings): run for run in everything}
-    return latest([result for run in last.values() if (result := stored(run))])
-
-
-def _agree(one: Series, other: Series) -> bool:
-    """A run that failed early knows less of its machine."""
-    return all(other.hardware.get(name, value) == value for name, value in one.hardware.items())
+    kept: dict[object, list[Run | Lapse]] = defaultdict(list)
+    for run in sorted([*everything, *index.lapses()], key=lambda run: run.started_s):
+        series = index.series[run.series]
+        rivals = kept[series.benchmark, run.settings, run.device]
+        alike = [other for other in rivals if _alike(series, index.series[other.series])]
+        gone = [other for other in alike if isinstance(other, Lapse) or isinstance(run, Run) or other is alike[-1]]
+        rivals[:] = [*(other for other in rivals if other not in gone), run]
+    return [result for runs in kept.values() for run in runs if (result := stored(run))]
 
 
 class Trends:
@@ -58,25 +61,33 @@ class Trends:
             self._lapses[index.series[lapse.series].benchmark].append(lapse)
 
     def of(self, result: Result) -> Trend | None:
-        """All runs of its benchmark on its kind of machine, whatever their weights, data and settings."""
-        index, wanted = self._index, series_of(result)
-        chains = [runs for runs in self._chains[wanted.benchmark] if _agree(wanted, index.series[runs[0].series])]
-        lapses = [lapse for lapse in self._lapses[wanted.benchmark] if _agree(wanted, index.series[lapse.series])]
-        if not chains or sum(map(len, chains)) + len(lapses) < 2:
+        """With all other runs of its benchmark on its kind of machine, whatever their weights, data and settings."""
+        index, wanted, chosen = self._index, series_of(result), settings(result.spec)
+
+        def is_like(run: Run | Lapse) -> bool:
+            return run.settings == chosen and _alike(wanted, index.series[run.series])
+
+        every = self._chains[wanted.benchmark]
+        own = max(
+            (runs for runs in every if any(map(is_like, runs))), key=lambda runs: runs[-1].started_s, default=None
+        )
+        if own is None:
             return None
-        words = [self._words(runs[-1]) for runs in chains]
-        lines = [
-            Line(
-                ", ".join(word for word in own if not all(word in others for others in words)),
-                runs,
-                [index.environments[run.environment] for run in runs],
-                [self._change_at[run.id] for run in runs if run.id in self._change_at],
-            )
-            for own, runs in zip(words, chains, strict=True)
+        hardware = index.series[own[0].series].hardware
+        chains = [
+            own,
+            *(runs for runs in every if runs is not own and index.series[runs[0].series].hardware == hardware),
         ]
-        return Trend(lines, lapses)
+        lapses = list(filter(is_like, self._lapses[wanted.benchmark]))
+        if sum(map(len, chains)) + len(lapses) < 2:
+            return None
+        names = telling_apart([self._words(runs[-1]) for runs in chains])
+        lines = [
+            Line(name, runs, [index.environments[run.environment] for run in runs])
+            for name, runs in zip(names, chains, strict=True)
+        ]
+        return Trend(lines, [self._change_at[run.id] for run in own if run.id in self._change_at], lapses)
 
     def _words(self, run: Run) -> list[str]:
-        series = self._index.series[run.series]
-        work = (f"{name} {value}" for name, value in series.workload.items())
-        return [*work, hardware_name(series.hardware), run.settings or "default settings"]
+        work = self._index.series[run.series].workload
+        return [*(f"{name} {value}" for name, value in work.items()), run.settings or "default settings"]

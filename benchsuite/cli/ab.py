@@ -38,9 +38,9 @@ def main(arguments: Sequence[str]) -> int:
             a.log.parent.rmdir()
     comparison = conclude(a.result, b.result, pairs, threshold, sequential="processes" not in flags)
     warnings = dict.fromkeys([*a.result.warnings, *b.result.warnings, *contest.warnings])
-    comparison = replace(comparison, warnings=list(warnings))
-    labels = [f"{side.spec.label}  {flags.get(side.name.lower(), '')}".rstrip() for side in (a, b)]
-    print(ab_text(comparison, labels, threshold))
+    label_a, label_b = (f"{side.spec.label}  {flags.get(side.name.lower(), '')}".rstrip() for side in (a, b))
+    comparison = replace(comparison, warnings=list(warnings), sides=(label_a, label_b))
+    print(ab_text(comparison, threshold))
     export(json_file, [comparison])
     return status_of([comparison])
 

@@ -16,4 +16,8 @@ def main(arguments: Sequence[str]) -> int:
     control.cancel(folder)
     cancelled = sum(folder.result(index).status == "cancelled" for index in folder.finished().intersection(unfinished))
     print(f"Cancelled {cancelled} run(s). {command_for('resume --failed', folder)} would redo them.")
+    if len(folder.plan.entries) > 1:
+        from benchsuite.cli.ending import leave_report
+
+        leave_report(folder)
     return 0

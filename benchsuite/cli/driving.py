@@ -1,6 +1,7 @@
 """What `run`, `resume`, `status` and `cancel` share: following a sweep, and its closing words."""
 
 import shlex
+import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -29,7 +30,9 @@ def find_sweep(name: str, given_dir: str | None) -> SweepFolder:
 
 
 def command_for(verb: str, folder: SweepFolder) -> str:
-    return printable(f"`benchsuite {verb} {shlex.quote(str(folder.path))}`")
+    """Whoever started run.py in a checkout may have no `benchsuite` command."""
+    program = ["benchsuite"] if shutil.which("benchsuite") else [sys.executable, "-m", "benchsuite"]
+    return printable(f"`{shlex.join([*program, verb, str(folder.path)])}`")
 
 
 def exit_status(folder: SweepFolder, results: Mapping[int, Result]) -> int:
@@ -43,6 +46,8 @@ def closing_status(folder: SweepFolder, results: Mapping[int, Result]) -> int:
     """Of a sweep that has ended. If it is whole, it is first compared with its baseline, and gets its report."""
     status, plan = exit_status(folder, results), folder.plan
     lone_run = len(plan.entries) == 1 and not (plan.slurm or plan.baseline)
+    if lone_run and status == 0:
+        print(f"{command_for('report', folder)} writes it as a page.")
     if lone_run or len(results) < len(plan.entries):
         return status
     from benchsuite.cli.ending import compare_with_baseline, leave_report

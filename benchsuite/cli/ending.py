@@ -21,7 +21,7 @@ def compare_with_baseline(folder: SweepFolder, results: Sequence[Result]) -> int
     baseline, threshold = folder.plan.baseline, folder.plan.threshold
     assert baseline is not None
     try:
-        matches = with_baseline(results, baseline, folder.path.parent, skipped)
+        matches = with_baseline(results, baseline, folder.path.parent, skipped, planned=True)
     except UsageError as error:
         warn(f"There is no comparison: {error}")
         return 1

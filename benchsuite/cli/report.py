@@ -1,8 +1,8 @@
 """`benchsuite report`."""
 
+import json
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -42,16 +42,16 @@ def _format_of(output: Path | None) -> str:
     return _SUFFIXES[output.suffix.lower()] if output else "html"
 
 
-def _spare(output: Path, source: Path) -> None:
-    from benchsuite.results import store
-    from benchsuite.results.gather import PLAN
-
-    if output.is_file():
-        precious = output.samefile(source) or output.resolve().name == PLAN
-        with suppress(UsageError):
-            precious = precious or bool(store.read(output))
-        if precious:
-            raise UsageError(f"-o: {output} holds stored results, which a report must not replace.")
+def _spare(output: Path) -> None:
+    """Results, plans, comparisons and traces are all JSON. Of JSON files, only an earlier metrics file is replaced."""
+    if not output.is_file():
+        return
+    try:
+        content = json.loads(output.read_bytes())
+    except (ValueError, RecursionError):
+        return
+    if not (isinstance(content, dict) and "metrics" in content):
+        raise UsageError(f"-o: {output} holds stored data, which a report must not replace.")
 
 
 def _rendered(subject: "Subject", form: str) -> str:
@@ -72,7 +72,7 @@ def main(arguments: Sequence[str]) -> int:
     output = output or destination("report.html" if form == "html" else None, "-o")
     path = stored_path(given.path, given.results_dir)
     if output:
-        _spare(output, path)
+        _spare(output)
     baseline = given.baseline
     if baseline not in (None, "latest"):
         baseline = str(stored_path(baseline, given.results_dir))

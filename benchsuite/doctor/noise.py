@@ -19,6 +19,8 @@ from benchsuite.runner.pool import Pool
 from benchsuite.zoo import registry
 
 MODEL, RUNS, BUDGET_S, TIMEOUT_S = "resnet18", 4, 0.6, 120
+# The zoo in eval and train. Each benchmark of a sweep gets only its share of the chance of a false alarm.
+SWEEP = 140
 # A machine on which a change of the whole step has to be larger than this to be found is a noisy one.
 TOLERABLE = 0.10
 REMEDY = (
@@ -26,16 +28,12 @@ REMEDY = (
 )
 
 
-def lock_keys() -> list[str]:
-    return [locks.cpu_key(), *(gpu.uuid for gpu in nvidia.gpus())]
-
-
 def _runs(device: str, threads: int | None, progress: Callable[[str], None]) -> list[Result]:
     """Ends with the first that fails. Whatever they and the libraries write goes to a folder that is then removed."""
     batch_size = 1 if device == "cpu" else registry.metadata_of(MODEL).default_batch_size("eval", device) or 1
     runs: list[Result] = []
     with tempfile.TemporaryDirectory() as scratch, Pool() as pool, ExitStack() as held:
-        for key in lock_keys():
+        for key in [gpu.uuid for gpu in nvidia.visible()] if device.startswith("cuda") else [locks.cpu_key()]:
             held.enter_context(locks.device_lock(key, device, pool.stop, progress))
         spec = RunSpec(
             model=MODEL,
@@ -66,12 +64,12 @@ def judged(runs: Sequence[Result]) -> Iterator[Finding]:
         f"{len(medians_ms)} processes took {min(medians_ms):,.2f} to {max(medians_ms):,.2f} ms for a step of"
         f" {spec.model} on {spec.device}: a standard deviation of {stdev(map(log, medians_ms)):.1%}."
     )
-    whole = sensitivity.smallest_found(runs, sensitivity.in_every_layer)
-    text += (
-        f" The smallest slowdown of a step that `compare` would find is roughly {_size(whole)} if all layers share it"
-    )
-    if all(run.layer_samples for run in runs):
-        text += f", and {_size(sensitivity.smallest_found(runs, sensitivity.in_one_layer))} if it is in one layer"
+    plants = {"all layers alike": sensitivity.in_every_layer}
+    plants |= {"one layer": sensitivity.in_one_layer} if all(run.layer_samples for run in runs) else {}
+    sizes = {name: [sensitivity.smallest_found(runs, plants[name], among) for among in (1, SWEEP)] for name in plants}
+    found = (f"{_size(one)} in {name} ({_size(many)} in a sweep of {SWEEP})" for name, (one, many) in sizes.items())
+    text += f" The smallest slowdown of a step that `compare` would find, roughly: {'; '.join(found)}"
+    whole = sizes["all layers alike"][0]
     noisy = whole is None or whole > TOLERABLE
     yield Finding("noise", "warning", f"{text}.", REMEDY) if noisy else Finding("noise", "ok", f"{text}.")
     if alarms := sensitivity.false_alarms(runs):
@@ -92,6 +90,10 @@ def measured(device: str, threads: int | None, progress: Callable[[str], None]) 
         yield Finding("throttling", "unchecked", "It only shows under load.", "Mend the run above.")
         return
     yield from judged(runs)
+    warnings = sorted({warning for run in runs for warning in run.warnings})
+    if any(warning.startswith("Other processes") for warning in warnings):
+        yield Finding(
+            "noise", "warning", "Other processes were busy while it was measured.", "Stop them and ask again."
+        )
     yield from watch.throttling()
-    warnings = {warning for run in runs for warning in run.warnings}
     yield from (finding for finding in nvidia.THROTTLED.values() if any(finding.text in text for text in warnings))

@@ -45,8 +45,8 @@ def _imported(names: list[str]) -> dict[str, Message]:
 
 
 def _gpu_support(torch: Message) -> Iterator[Finding]:
-    gpus = nvidia.gpus()
-    if not gpus or torch["gpu"] or "CUDA_VISIBLE_DEVICES" in os.environ:
+    gpus = nvidia.visible()
+    if not gpus or torch["gpu"]:
         return
     build = f"CUDA {torch['cuda']}" if torch["cuda"] else "the CPU alone"
     text = f"torch, built for {build}, cannot use the {gpus[0].name} with driver {gpus[0].driver}."

@@ -21,11 +21,14 @@ def _at_rest() -> Iterator[Finding]:
     watch.stop(0)
     yield from watch.load()
     yield processor.governor()
-    if not nvidia.gpus():
+    if not nvidia.visible():
         yield Finding(
-            "gpu", "unchecked", "nvidia-smi is missing, or shows no GPU.", "For -d cuda, run this on a GPU's node."
+            "gpu",
+            "unchecked",
+            "nvidia-smi is missing, or shows no GPU that you may use.",
+            "For -d cuda, run this on a GPU's node.",
         )
-    for gpu in nvidia.gpus():
+    for gpu in nvidia.visible():
         yield from nvidia.at_rest(gpu)
 
 
@@ -39,7 +42,7 @@ def examine(
     progress: Callable[[str], None],
 ) -> Iterator[Finding]:
     """Beside a run that is measuring, it does nothing heavy, which would spoil that run's figures."""
-    busy = any(map(locks.is_taken, noise.lock_keys()))
+    busy = locks.any_is_taken()
     yield from _at_rest()
     yield from software.checked(threads, importing=not busy)
     yield site.assets(models_dir)

@@ -1,5 +1,6 @@
 """NVIDIA's GPUs, through nvidia-smi, so that asking needs no CUDA context."""
 
+import os
 from collections.abc import Iterator
 from functools import cache
 
@@ -35,6 +36,15 @@ def gpus() -> list[Gpu]:
         Gpu(name=name, uuid=uuid, driver=driver, memory_bytes=int(mib) * 2**20 if mib.isdigit() else None)
         for uuid, driver, mib, name in _query("gpu", "uuid,driver_version,memory.total,name") or []
     ]
+
+
+def visible() -> list[Gpu]:
+    """Those that CUDA_VISIBLE_DEVICES leaves, by number or by the start of their UUID."""
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if chosen is None:
+        return gpus()
+    names = list(filter(None, map(str.strip, chosen.split(","))))
+    return [gpu for at, gpu in enumerate(gpus()) if str(at) in names or gpu.uuid.startswith(tuple(names))]
 
 
 def _field(uuid: str, name: str) -> str:

@@ -29,8 +29,8 @@ def comparison_text(comparisons: Sequence[Comparison], threshold: float) -> str:
     return "\n\n".join([*blocks, findings.tally(comparisons, threshold)])
 
 
-def ab_text(comparison: Comparison, labels: Sequence[str], threshold: float) -> str:
-    assert comparison.pairs is not None and comparison.ratio is not None
+def ab_text(comparison: Comparison, threshold: float) -> str:
+    assert comparison.sides and comparison.pairs is not None and comparison.ratio is not None
     limit = f"{100 * threshold:g}%"
     meaning = {
         "slower": f"B takes {comparison.ratio - 1:.1%} longer than A",
@@ -39,8 +39,8 @@ def ab_text(comparison: Comparison, labels: Sequence[str], threshold: float) -> 
         "inconclusive": f"neither a change of {limit} nor its absence is sure. More pairs would narrow the interval",
     }
     lines = [
-        printable(f"A: {number(comparison.old_ms, 3):>10} ms  {labels[0]}"),
-        printable(f"B: {number(comparison.new_ms, 3):>10} ms  {labels[1]}"),
+        printable(f"A: {number(comparison.old_ms, 3):>10} ms  {comparison.sides[0]}"),
+        printable(f"B: {number(comparison.new_ms, 3):>10} ms  {comparison.sides[1]}"),
         f"Ratio B/A: {comparison.ratio:.3f} (95% interval {span(comparison.ci95)},"
         f" from {len(comparison.pairs)} pair(s) of workers)",
         f"Verdict: {comparison.verdict}: {meaning[comparison.verdict]}.",

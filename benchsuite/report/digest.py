@@ -26,7 +26,11 @@ def _findings(subject: Subject) -> Iterator[str]:
     for word, row in overview.troubles(subject) + improved:
         comparison, result = row.comparison, row.result
         lines = [*filter(None, [findings.ratio_line(comparison)]), *details(comparison, common)] if comparison else []
-        if result and result.error and not (comparison and comparison.verdict == "broken"):
+        if (
+            result
+            and result.error
+            and not (comparison and f"New: {result.status}: {result.error}" in comparison.warnings)
+        ):
             lines.append(code(f"{result.status}: {result.error}"))
         yield bullets(f"**{word}**: {code(row.label)}", lines)
     if lines := findings.environment_lines(subject.comparisons, code):
@@ -42,6 +46,7 @@ def _lone_run(row: Row) -> Iterator[str]:
 
 def report_markdown(subject: Subject) -> str:
     blocks = [f"# {overview.headline(subject)}", code(subject.title), *overview.summary(subject, code)]
+    blocks += (line for comparison in subject.comparisons for line in findings.side_lines(comparison, code))
     blocks += [*map(code, subject.notes), *_findings(subject)]
     if subject.changes is not None:
         newest_first = grouped(subject.changes)[::-1]

@@ -25,8 +25,8 @@ def modes_of(benchmark: Benchmark | Comparison, settings: str) -> str:
     return ("compiled " * benchmark.compile + "channels-last " * benchmark.channels_last + settings).rstrip()
 
 
-def label_of(benchmark: Benchmark | Comparison, settings: str) -> str:
-    where = f"{benchmark.device} bs={benchmark.batch_size} {benchmark.precision}"
+def label_of(benchmark: Benchmark | Comparison, settings: str, *, auto_batch: bool = False) -> str:
+    where = f"{benchmark.device} bs={'auto' if auto_batch else benchmark.batch_size} {benchmark.precision}"
     return f"{benchmark.model} {benchmark.test} {where} {modes_of(benchmark, settings)}".rstrip()
 
 
@@ -47,7 +47,8 @@ def ratio_line(comparison: Comparison) -> str | None:
     if comparison.ratio is None:
         return None
     doubt = f"95% interval {span(comparison.ci95)}" if comparison.ci95 else "no interval"
-    line = f"{number(comparison.old_ms, 3)} → {number(comparison.new_ms, 3)} ms, ratio {comparison.ratio:.3f} ({doubt})"
+    ratio = f"{'ratio turn by turn' if comparison.pairs else 'ratio'} {comparison.ratio:.3f}"
+    line = f"{number(comparison.old_ms, 3)} → {number(comparison.new_ms, 3)} ms, {ratio} ({doubt})"
     return f"{line}; by layers {comparison.layer_ratio:.3f}" if comparison.layer_ratio else line
 
 
@@ -77,6 +78,10 @@ def layer_lines(comparison: Comparison, quote: Quote, most: int | None = MOST_LA
 def growth_lines(comparison: Comparison) -> Iterator[str]:
     for growth in comparison.memory_growth:
         yield f"{_PEAKS[growth.name]} grew from {scaled(growth.old_bytes, 'B')} to {scaled(growth.new_bytes, 'B')}"
+
+
+def side_lines(comparison: Comparison, quote: Quote) -> list[str]:
+    return [f"{name}: {quote(side)}" for name, side in zip("AB", comparison.sides or (), strict=False)]
 
 
 def old_warnings(comparison: Comparison) -> list[str]:

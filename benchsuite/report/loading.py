@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
@@ -15,11 +16,14 @@ from benchsuite.analysis.stored import compare
 from benchsuite.analysis.trends import Trends, last_results
 from benchsuite.errors import UsageError
 from benchsuite.report.stored import check_sound
-from benchsuite.report.subject import Row, Subject
+from benchsuite.report.subject import Row, Subject, told_apart
 from benchsuite.results.comparison import THRESHOLD
-from benchsuite.results.gather import PLAN, gather, read_checked, stored_comparisons
+from benchsuite.results.gather import PLAN, gather, read_checked, started, stored_comparisons
 from benchsuite.results.result import Result
 from benchsuite.sweep.folder import SweepFolder
+
+# In a results folder, a benchmark that last ran this long before the newest run is listed, but no longer judged.
+NEWS = timedelta(days=8)
 
 
 @dataclass(kw_only=True)
@@ -42,7 +46,7 @@ class Loader:
             subject = self._sweep(SweepFolder(path.resolve()))
         else:
             subject = self._folder(path) if path.is_dir() else self._file(path)
-        return replace(subject, notes=list(dict.fromkeys(self._notes)))
+        return replace(subject, rows=told_apart(subject.rows), notes=list(dict.fromkeys(self._notes)))
 
     def _skip(self, cause: str) -> None:
         if f"Skipped: {cause}" not in self._notes:
@@ -85,7 +89,7 @@ class Loader:
             return self._as_asked(subject, results_dir)
         try:
             if plan.baseline:
-                matches = with_baseline(subject.results, plan.baseline, results_dir, self._skip)
+                matches = with_baseline(subject.results, plan.baseline, results_dir, self._skip, planned=True)
             else:  # Nobody said that the rest of that folder is results.
                 matches = with_previous(subject.results, Index.of(results_dir, self._skip, sweeps_only=True))
         except UsageError as error:
@@ -101,6 +105,8 @@ class Loader:
         rows = sorted(map(self._row, last_results(index)), key=lambda row: row.benchmark)
         if not rows:
             raise UsageError(f"{path} holds no result.")
+        news_from = max(started(row.result) for row in rows if row.result) - NEWS
+        rows = [replace(row, stale=bool(row.result and started(row.result) < news_from)) for row in rows]
         subject = self._subject(f"History of {path.resolve().name}/", rows, self.usual_threshold)
         subject = replace(subject, every_result=partial(_every_result, index))
         if self.trends:
@@ -117,7 +123,9 @@ class Loader:
     def _as_asked(self, subject: Subject, results_dir: Path) -> Subject:
         if self.baseline is None:
             return subject
-        matches = with_baseline(subject.results, self.baseline, results_dir, self._skip)
+        matches = with_baseline(subject.results, self.baseline, results_dir, self._skip, planned=False)
+        if len(subject.rows) == 1:  # One run against a sweep does not make the rest missing.
+            matches = [(old, new) for old, new in matches if new]
         if not any(old for old, _ in matches):
             raise UsageError(f"--baseline {self.baseline}: there is no other result to compare with.")
         return _compared(subject, matches, self.baseline)
@@ -128,7 +136,7 @@ def _compared(subject: Subject, matches: Sequence[Match], baseline: str) -> Subj
         return subject
     assert subject.threshold is not None
     pairs = list(zip(matches, compare(matches, subject.threshold), strict=True))
-    of_result = {id(new): comparison for (_, new), comparison in pairs if new}
+    of_result = {id(new): comparison for (old, new), comparison in pairs if new and (old or new.timing)}
     rows = [replace(row, comparison=of_result.get(id(row.result))) for row in subject.rows]
     rows += (Row(comparison=comparison) for (_, new), comparison in pairs if not new)
     return replace(subject, rows=rows, against=PREVIOUS if baseline == "latest" else baseline)

@@ -36,6 +36,8 @@ def tone(word: str | None) -> str:
 
 def trouble_of(row: Row) -> str | None:
     comparison, result = row.comparison, row.result
+    if row.stale:
+        return None
     if comparison and comparison.alarming:
         return comparison.verdict
     if result and result.failed:
@@ -59,17 +61,23 @@ def troubles(subject: Subject) -> list[Trouble]:
 
 
 def headline(subject: Subject) -> str:
-    if counts := Counter(trouble.word for trouble in troubles(subject)):
-        phrases = {"more memory": "with more memory", "no result": "with no result"}
-        return ", ".join(f"{number:,} {phrases.get(word, word)}" for word, number in counts.items())
-    if any(comparison.verdict in ("same", "inconclusive", "faster") for comparison in subject.comparisons):
-        return "No regression was found"
-    return "No run failed" if any(result.timing for result in subject.results) else "Nothing was compared or measured"
+    counts = Counter(trouble.word for trouble in troubles(subject))
+    phrases = {"more memory": "with more memory", "no result": "with no result"}
+    verdicts = Counter(comparison.verdict for comparison in subject.comparisons)
+    if counts:
+        text = ", ".join(f"{number:,} {phrases.get(word, word)}" for word, number in counts.items())
+    elif verdicts.keys() & {"same", "inconclusive", "faster"}:
+        text = "No new regression was found" if subject.every_result else "No regression was found"
+        text += f", but {verdicts['incomparable']:,} could not be compared" * bool(verdicts["incomparable"])
+    else:
+        text = "No run failed" if any(result.timing for result in subject.results) else "Nothing was compared"
+    slowdowns = sum(change.verdict == "slower" for change in subject.changes or ())
+    return f"{text}; {slowdowns:,} slowdown{'s' * (slowdowns > 1)} over time" if slowdowns else text
 
 
 def summary(subject: Subject, quote: findings.Quote) -> list[str]:
     lines = []
-    if statuses := Counter(row.status for row in subject.rows if row.status):
+    if statuses := Counter(row.status for row in subject.rows if row.status and not row.stale):
         what = "Each benchmark's last run" if subject.every_result else f"{statuses.total():,} run(s)"
         moments = sorted(map(started, subject.results))
         span = " to ".join(dict.fromkeys(f"{moment:%Y-%m-%d %H:%M}" for moment in moments[:1] + moments[-1:]))
@@ -82,6 +90,8 @@ def summary(subject: Subject, quote: findings.Quote) -> list[str]:
         )
     else:
         lines.append("No earlier result was compared with.")
+    if stale := sum(row.stale for row in subject.rows):
+        lines.append(f"{stale:,} more had not run for over a week by then, and are listed but not judged.")
     return lines
 
 
@@ -114,14 +124,13 @@ def _judged(comparison: Comparison, *, alone: bool) -> dict[str, Cell]:
 
 def _run_cells(row: Row, *, dated: bool) -> dict[str, Cell]:
     benchmark, result = row.benchmark, row.result
-    unknown_batch = row.spec and row.spec.auto_batch and not (result and result.batch_search)
     cells = {
         "Model": words(benchmark.model),
         "Test": words(benchmark.test),
         "Device": words(benchmark.device),
-        "Batch": words("auto") if unknown_batch else count(benchmark.batch_size),
+        "Batch": words("auto") if row.batch_is_unknown else count(benchmark.batch_size),
         "Precision": words(benchmark.precision),
-        "Settings": words(findings.modes_of(benchmark, row.settings)),
+        "Settings": words(findings.modes_of(benchmark, row.remarks)),
     }
     if row.status:
         cells["Status"] = Cell(row.status, own=True, tone=tone(row.status), hint=(result and result.error) or "")

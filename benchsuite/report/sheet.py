@@ -5,6 +5,7 @@ from typing import Any
 
 from benchsuite.report.run import rate
 from benchsuite.report.subject import Row, Subject
+from benchsuite.results.comparison import Change
 from benchsuite.results.sheets import csv_text
 
 COLUMNS = (
@@ -12,7 +13,7 @@ COLUMNS = (
     *("median_ms", "ci95_low_ms", "ci95_high_ms", "device_median_ms", "samples_per_s", "throughput", "throughput_unit"),
     *("cpu_peak_bytes", "device_peak_bytes", "verdict", "old_ms", "new_ms", "ratio", "ratio_low", "ratio_high"),
     *("layer_ratio", "layer", "layer_delta_ms", "weights", "data", "hostname", "cpu", "device_name", "threads"),
-    *("torch", "started_at", "id", "error", "warnings"),
+    *("torch", "started_at", "id", "error", "warnings", "sides"),
 )
 
 
@@ -34,6 +35,9 @@ def _values(row: Row) -> list[Any]:
     if comparison := row.comparison:
         values |= _taken(comparison, "verdict", "old_ms", "new_ms", "ratio", "layer_ratio")
         values["ratio_low"], values["ratio_high"] = comparison.ci95 or (None, None)
+        values["sides"] = comparison.sides and list(comparison.sides)
+        if isinstance(comparison, Change):
+            values["started_at"] = comparison.date
         for layer in comparison.layers[:1]:
             values |= {"layer": layer.path or "(model)", "layer_delta_ms": layer.delta_ms}
     return [values.get(column) for column in COLUMNS]

@@ -3,10 +3,11 @@
 import json
 from collections.abc import Iterator
 
-from benchsuite.analysis.matching import latest
+from benchsuite.analysis.circumstances import Facts, agree, hardware, workload
 from benchsuite.errors import UsageError
 from benchsuite.report.run import GB
 from benchsuite.report.subject import Subject
+from benchsuite.results.gather import started
 from benchsuite.results.result import Result
 from benchsuite.results.spec import RunSpec
 from benchsuite.zoo import registry
@@ -41,16 +42,20 @@ def _metrics(result: Result) -> dict[str, float | str]:
 
 
 def report_torchbench(subject: Subject) -> str:
-    results = latest(subject.results)
+    results = sorted(subject.results, key=started)
     if not results:
         raise UsageError("TorchBench's metrics file needs results, and there is none here.")
     metrics: dict[str, float | str] = {}
+    facts: dict[str, Facts] = {}
     for result in results:
         spec = result.spec
         key = f"model={spec.model}, test={spec.test}, device={spec.device}, bs={_batch(spec)}"
         key += f", extra_args={list(_extra_args(spec))}"
-        if f"{key}, metric=latencies" in metrics:
-            raise UsageError(f"{spec.label} ran on two kinds of machine, which that file cannot hold. Name one sweep.")
+        own = hardware(result) | workload(result)
+        if not agree(own, facts.setdefault(key, own)):
+            raise UsageError(
+                f"{spec.label} ran on two kinds of machine, weights or data, but has one key. Name one sweep."
+            )
         metrics |= {f"{key}, metric={name}": value for name, value in _metrics(result).items()}
     machines = (result.machine for result in results if result.machine and result.machine.packages)
     builds = {((one.packages or {}).get("torch"), (one.torch_build or {}).get("git_version")) for one in machines}

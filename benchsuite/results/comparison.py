@@ -94,6 +94,7 @@ class Comparison:
     warnings: list[str] = field(default_factory=list)
     pairs: list[Pair] | None = None
     layer_times: LayerSides | None = None
+    sides: tuple[str, str] | None = None
 
     @property
     def by_layers(self) -> bool:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from threading import Event
 
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import FileLock, Timeout
 
 from benchsuite.machine.host import affinity
 from benchsuite.runner.pool import POLL_S, Stopped
@@ -18,23 +18,25 @@ def cpu_key() -> str:
     return f"cpu{affinity()}"
 
 
-def _lock(key: str) -> BaseFileLock:
-    name = f"benchsuite-{os.getuid()}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.lock"
-    return FileLock(Path(tempfile.gettempdir(), name))
+def _lock_name(digest: str) -> str:
+    return f"benchsuite-{os.getuid()}-{digest}.lock"
 
 
-def is_taken(key: str) -> bool:
+def any_is_taken() -> bool:
+    """Whether this user is measuring on any device or set of cores."""
     try:
-        with _lock(key).acquire(blocking=False):
-            return False
+        for path in Path(tempfile.gettempdir()).glob(_lock_name("*")):
+            with FileLock(path).acquire(blocking=False):
+                pass
     except Timeout:
         return True
+    return False
 
 
 @contextmanager
 def device_lock(key: str, device: str, stop: Event, note: Callable[[str], None]) -> Iterator[None]:
     """Wait until no other run is using the device. `key` names the hardware, the same in every process."""
-    lock = _lock(key)
+    lock = FileLock(Path(tempfile.gettempdir(), _lock_name(hashlib.sha256(key.encode()).hexdigest()[:16])))
     told = False
     while not lock.is_locked:
         if stop.is_set():

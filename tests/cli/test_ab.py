@@ -31,6 +31,9 @@ def test_a_slower_layer_is_found_sized_and_named(shell):
     assert [(layer["path"], round(layer["delta_ms"])) for layer in found["layers"]] == [("3", 10)]
     assert len(found["pairs"]) <= 9
     assert "$NAP_MS: none → 10" in text
+    shell("report", "out")
+    page = (shell.folder / "report.html").read_text()
+    assert "--env NAP_MS=10" in page and "ratio turn by turn" in page and "3 (Sleeper): " in page
     assert list((shell.folder / "results").iterdir()) == []
 
 

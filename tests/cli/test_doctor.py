@@ -54,7 +54,7 @@ def test_it_measures_with_no_other_program_and_leaves_nothing(shell):
     assert [found[check][0][0] for check in ("gpu", "slurm", "libraries", "assets")] == [
         *("unchecked", "unchecked", "ok", "warning")
     ]
-    assert "12 processes took" in found["noise"][0][1] and "if it is in one layer" in found["noise"][0][1]
+    assert "12 processes took" in found["noise"][0][1] and "in one layer" in found["noise"][0][1]
     left = [path.name for path in shell.folder.rglob("*") if path.suffix != ".lock"]
     assert sorted(left) == ["found", "home", "tmp", "toys.py"]
 
@@ -91,7 +91,7 @@ def test_broken_libraries_and_a_busy_machine_are_findings(shell):
 def test_it_does_not_disturb_a_run_that_is_measuring(shell, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(shell.folder))
     library(shell.folder / "site", "timm", "9", "open('imported', 'w')")
-    with locks.device_lock(locks.cpu_key(), "cpu", Event(), print):
+    with locks.device_lock("other cores", "cpu", Event(), print):
         found = findings_of(shell, TMPDIR=str(shell.folder), PATH="", PYTHONPATH=f"{shell.folder}/site:{shell.root}")
     assert found["noise"] == [("unchecked", "Another benchsuite run is measuring.")]
     assert not (shell.folder / "imported").exists()
@@ -165,6 +165,9 @@ def test_a_gpu_that_torch_cannot_use(monkeypatch):
     [finding] = software._gpu_support({"gpu": False, "cuda": "13.0"})
     assert finding.text == "torch, built for CUDA 13.0, cannot use the H100 with driver 470."
     assert list(software._gpu_support({"gpu": True, "cuda": "13.0"})) == []
+    for chosen, count in {"": 0, "1": 0, "1, 0": 1, "GPU-a": 1}.items():
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", chosen)
+        assert len(list(software._gpu_support({"gpu": False, "cuda": None}))) == count
 
 
 def test_assets_are_counted_until_all_are_there(tmp_path, monkeypatch):

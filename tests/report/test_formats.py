@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -13,6 +14,8 @@ from markdown_it import MarkdownIt
 from reported import SHOWN, forty_nights, hostile_nights, real_profile, save_sweep, two_nights, with_spec
 from simulated import Network, failed, save
 
+from benchsuite.report import overview
+from benchsuite.report.loading import Loader
 from benchsuite.report.page.flames import change_flame, step_flame
 from benchsuite.results import store
 from benchsuite.results.comparison import Comparison, LayerSides
@@ -63,10 +66,60 @@ def test_the_baseline_is_the_flag_s_then_the_plan_s_then_the_sweeps_beside_it(cl
         {"net": one} for one in ("", "same", "slower")
     ]
     assert verdicts(cli, planned, "--baseline", slow) == {"net": "faster"}
-    assert verdicts(cli, plain, "--baseline", fast) == {"net": "slower", "gone": "missing"}
+    assert verdicts(cli, plain, "--baseline", fast) == {"net": "slower"}
+    assert verdicts(cli, two_nights(tmp_path / "more"), "--baseline", slow)["net"] == "missing"
+    save(fast, network.result(change={"*": 4}, night=4))
+    assert verdicts(cli, planned) == {"net": "slower"}
     assert verdicts(cli, planned, "--threshold", "300%") == {"net": "same"}
     fast.rename(tmp_path / "moved")
     assert "There is no comparison" in cli("report", planned, "--format", "md")
+
+
+VARIANTS = {
+    "threads=1": lambda result: with_spec(result, threads=1),
+    "cpu:1": lambda result: with_spec(result, device="cpu:1"),
+    "weights pretrained": lambda result: replace(result, weights="pretrained"),
+    "Xeon": lambda result: replace(result, machine=replace(result.machine, cpu="Xeon")),
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_variants_that_run_side_by_side_are_each_compared_with_themselves(cli, tmp_path, name):
+    network = Network()
+    for night in range(3):
+        variant = VARIANTS[name](network.result(change={"*": 6 if night == 2 else 2}, night=night))
+        save_sweep(tmp_path / "results", f"{night}-a", [variant, network.result(night=night + 0.1)], threshold=0.1)
+    assert [row["verdict"] for row in sheet(cli, "1-a")] == ["same", "same"]
+    text = cli("report", "results", "--format", "md")
+    [slower] = re.findall(r"\*\*slower\*\*: (.*)\n\n- (?:59|60)\.", text)
+    assert text.startswith("# 1 slower\n") and name in slower
+
+
+def test_a_row_has_its_own_trend_and_an_old_failure_is_no_news(tmp_path):
+    network = Network()
+    save(tmp_path, with_spec(failed(network.result()), threads=7))
+    for night in range(12):
+        slow = with_spec(network.result(change={"*": 2 if night > 5 else 1}, night=night), threads=1)
+        save(tmp_path, slow, network.result(night=night + 0.1))
+    subject = Loader(skipped=print, results_dir=tmp_path).load(tmp_path)
+    found = {row.settings: row.trend and (row.trend.lines[0].name, len(row.trend.changes)) for row in subject.rows}
+    assert found == {"threads=7": None, "threads=1": ("threads=1", 1), "": ("default settings", 0)}
+    assert overview.headline(subject) == "No new regression was found; 1 slowdown over time"
+
+
+def test_what_could_not_be_compared_is_not_called_fine(cli, tmp_path):
+    first, second = Network("first"), Network("second")
+    save_sweep(tmp_path / "results", "1-a", [first.result(), second.result()])
+    save_sweep(tmp_path / "results", "2-a", [first.result(night=1), replace(second.result(night=1), data="standard")])
+    assert cli("report", "latest", "--format", "md").startswith(
+        "# No regression was found, but 1 could not be compared"
+    )
+
+
+def test_a_stored_history_keeps_its_days(cli, tmp_path):
+    cli("history", forty_nights(tmp_path / "results"), "--json", "h.json")
+    assert "(from 2026-01-21)" in cli("report", "h.json", "--format", "md")
+    assert [row["started_at"] for row in sheet(cli, "h.json")] == ["2026-01-21T01:00:00Z"]
 
 
 def test_markdown_leads_with_the_findings(cli, tmp_path):
@@ -163,6 +216,7 @@ def test_wrong_usage_writes_nothing_and_spares_results(cli, tmp_path):
         ("c.json", "--format", "torchbench"): "needs results",
         ("c.json", "--format", "csv", "-o", "c.json"): "must not replace",
         (sweep, "--format", "torchbench", "-o", result): "must not replace",
+        (sweep, "--format", "torchbench", "-o", "c.json"): "must not replace",
         (sweep, "--format", "md", "-o", sweep / "plan.sweep"): "must not replace",
         (sweep, "-o", "report.pdf"): "names no format",
         (sweep, "-o", "no/report.html"): "a folder that exists",

@@ -97,7 +97,7 @@ def test_sorting_is_by_value_with_the_unmeasured_last_and_filtering_by_every_wor
     # As text, steady's 1,200 ms would come before slow's 32.
     by_plan = ["steady", "slow", "oom"]
     assert orders == [by_plan, ["slow", "steady", "oom"], by_plan, ["oom", "slow", "steady"]]
-    for words, rows in {"SLOWER train": ["slow"], "s": ["slow", "steady"], "(": [], "": orders[-1]}.items():
+    for words, rows in {"SLOWER train": ["slow"], "s cpu 1": ["slow", "steady"], "(": [], "": orders[-1]}.items():
         table.get_by_role("searchbox").fill(words)
         assert (names(table), table.locator("output").inner_text()) == (rows, f"{len(rows)} of 3 rows")
 
@@ -158,6 +158,10 @@ def test_the_flame_chart_zooms_by_mouse_by_keyboard_and_from_the_table(opened, t
         until_it_says(figure, says)
     assert span_ms(figure) == whole_ms
 
+    section(page, "Layers").get_by_role("searchbox").fill("relu")
+    page.keyboard.press("Enter")
+    until_it_says(figure, "second.act (ReLU)")
+    section(page, "Layers").get_by_role("searchbox").clear()
     section(page, "Layers").get_by_role("button", name="second", exact=True).click()
     until_it_says(figure, "second (Fn)")
     assert span_ms(figure) == pytest.approx(max(layers["second"].forward_ms, layers["second"].backward_ms), abs=1e-5)
@@ -174,7 +178,7 @@ def test_a_comparison_s_flame_has_colour_only_where_layers_changed(opened, cli, 
     )
     meaning = {tuple(re.findall(r"\d+", colour)): name for colour, name in legend}
     colours = (meaning[tuple(re.findall(r"\d+", colour)[:3])] for colour in traces(figure)[0]["marker"]["color"])
-    assert {name: told for name, told in zip(frames(figure), colours, strict=True) if told != "no change found"} == {
+    assert {name: told for name, told in zip(frames(figure), colours, strict=True) if told != "not singled out"} == {
         "The profiled step": "holds a slower layer",
         "block2": "holds a slower layer",
         "block2.1 (BatchNorm2d)": "slower",
@@ -185,7 +189,7 @@ def test_a_comparison_s_flame_has_colour_only_where_layers_changed(opened, cli, 
 
 def test_a_history_has_trends_change_points_and_their_causes(opened, tmp_path):
     page = opened(forty_nights(tmp_path / "results"))
-    assert page.locator("h1").inner_text() == "1 broken"
+    assert page.locator("h1").inner_text() == "1 broken; 1 slowdown over time"
     cause = section(page, "Changes over time").inner_text()
     assert re.search(r"2026-01-21 slower, \+(9|10)\.\d%: BatchNorm2d, 1 model, with torch 2.15.0", cause)
     assert [spark.locator("path").count() for spark in page.locator(".spark").all()] == [0, 1]

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from datetime import UTC, datetime
 
-from benchsuite.analysis.trends import Line, Trend
+from benchsuite.analysis.trends import Trend
 from benchsuite.profiler.table import full_name
 from benchsuite.report import findings
 from benchsuite.report.overview import tone
@@ -60,12 +60,12 @@ def _moment(seconds: float) -> str:
     return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}"
 
 
-def _levels(line: Line) -> list[tuple[str, str, float | None]]:
+def _levels(course: Trend) -> list[tuple[str, str, float | None]]:
     """The start, the end and the median of each stretch between change points."""
-    cuts = {change.new_id for change in line.changes}
-    starts = [0, *(at for at, run in enumerate(line.runs) if run.id in cuts)]
-    times = [_moment(line.runs[at].started_s) for at in (*starts, -1)]
-    medians = [change.old_ms for change in line.changes[:1]] + [change.new_ms for change in line.changes]
+    runs, changes = course.lines[0].runs, course.changes
+    cuts = {change.new_id for change in changes}
+    times = [_moment(run.started_s) for run in (runs[0], *(run for run in runs if run.id in cuts), runs[-1])]
+    medians = [change.old_ms for change in changes[:1]] + [change.new_ms for change in changes]
     return list(zip(times, times[1:], medians, strict=False))
 
 
@@ -86,9 +86,9 @@ def trend(course: Trend) -> Chart:
             "dates": [_moment(run.started_s) for run in line.runs],
             "ms": [round(run.median_ms, 6) for run in line.runs],
             "details": [f"torch {facts.get('torch')} on {facts.get('host')}" for facts in line.environments],
-            "levels": _levels(line),
         }
         for line in course.lines
     ]
     lapses = [[_moment(lapse.started_s), lapse.status] for lapse in course.lapses]
-    return {"kind": "trend", "lines": lines, "lapses": lapses, "changes": list(map(_change_point, course.changes))}
+    changes = list(map(_change_point, course.changes))
+    return {"kind": "trend", "lines": lines, "lapses": lapses, "levels": _levels(course), "changes": changes}

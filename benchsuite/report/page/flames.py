@@ -9,6 +9,7 @@ from typing import Any
 
 from benchsuite.profiler.folding import parents_of
 from benchsuite.profiler.query.layer_views import outside_rows
+from benchsuite.profiler.query.nodes import name_of
 from benchsuite.profiler.table import full_name
 from benchsuite.profiler.tally import NS_PER_MS
 from benchsuite.results.comparison import Comparison, LayerSides
@@ -124,7 +125,7 @@ def step_flame(profile: ProfileRecord) -> Chart:
 
     def frame_of(layer: Layer, phase: str, parent: int) -> _Frame:
         label, name = _short(layer.path) or layer.type, f"{full_name(layer)}, {phase}"
-        return _Frame(parent, label, name, colours.get(layer.type, "other"), layer.path)
+        return _Frame(parent, label, name, colours.get(layer.type, "other"), name_of(layer))
 
     for phase, chain, ms in sorted(_own_times(profile), key=lambda work: work[0] != "forward"):
         number = flame.child(phase, _Frame(0, phase, f"The {phase} pass", "frame"))
@@ -138,6 +139,10 @@ def step_flame(profile: ProfileRecord) -> Chart:
         f"{frame.name}: {frame.ms:,.3f} ms, {frame.ms / profile.step_ms:.1%} of the step" for frame in flame.frames
     ]
     return flame.chart(details, {colour: name for name, colour in colours.items()} | {"other": "other layers"})
+
+
+def names_in(chart: Chart) -> set[str | None]:
+    return set(chart["paths"])
 
 
 def change_flame(comparison: Comparison, sides: LayerSides) -> Chart:
@@ -157,12 +162,13 @@ def change_flame(comparison: Comparison, sides: LayerSides) -> Chart:
         frame, numbers[path] = flame.frames[number], number
         frame.name += f" ({kind})" * bool(path and kind != path)
         flame.charge(number, max(old, new))
-        delta_ms = named.get(path) or (of_kind[kind].delta_ms / of_kind[kind].layers if kind in of_kind else 0.0)
+        # A kind's change already holds that of its layers.
+        part_ms = of_kind[kind].delta_ms / of_kind[kind].layers if kind in of_kind else named.get(path, 0.0)
         for each in flame.lineage(number):
             old_ms[each] += old
             new_ms[each] += new
-            net_ms[each] += delta_ms
-        if delta_ms:
+            net_ms[each] += part_ms
+        if delta_ms := named.get(path, part_ms):
             frame.colour = "slower" if delta_ms > 0 else "faster"
             own = f" Its own time changed beyond doubt, by {delta_ms:+,.3f} ms."
             remarks[number] = own if path in named else f" All {kind} layers changed together."
@@ -174,5 +180,5 @@ def change_flame(comparison: Comparison, sides: LayerSides) -> Chart:
         for number, frame in enumerate(flame.frames)
     ]
     legend = {"slower": "slower", "holds-slower": "holds a slower layer", "faster": "faster"}
-    legend |= {"holds-faster": "holds a faster layer", "other": "no change found"}
+    legend |= {"holds-faster": "holds a faster layer", "other": "not singled out"}
     return flame.chart(details, legend, numbers.get(next(iter(named), ""), 0))

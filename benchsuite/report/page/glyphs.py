@@ -17,16 +17,15 @@ REACHES = (1.05, 1.1, 1.25, 1.5, 2, 4, 10, 100)
 
 
 def sparkline(course: Trend) -> tuple[str, list[tuple[float, str]]] | None:
-    """Of the line that ran last, in a box of 100 by 20: its points, and each change's place and tone."""
-    line = max(course.lines, key=lambda line: line.runs[-1].started_s)
-    runs = line.runs[-SPARK_RUNS:]
+    """Of its own line, in a box of 100 by 20: its points, and each change's place and tone."""
+    runs = course.lines[0].runs[-SPARK_RUNS:]
     if len(runs) < 2:
         return None
     logs = [log(run.median_ms) for run in runs]
     middle, span = (min(logs) + max(logs)) / 2, max(max(logs) - min(logs), log(SPARK_SPAN))
     xs = {run.id: round(100 * at / (len(runs) - 1), 1) for at, run in enumerate(runs)}
     points = " ".join(f"{xs[run.id]},{10 - 18 * (y - middle) / span:.1f}" for run, y in zip(runs, logs, strict=True))
-    return points, [(xs[change.new_id], tone(change.verdict)) for change in line.changes if change.new_id in xs]
+    return points, [(xs[change.new_id], tone(change.verdict)) for change in course.changes if change.new_id in xs]
 
 
 @dataclass(frozen=True)

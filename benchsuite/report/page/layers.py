@@ -55,7 +55,10 @@ def layers_grid(profile: ProfileRecord) -> Grid:
 
 
 def changed_grid(comparison: Comparison) -> Grid:
-    changed = [(f"all {kind.layers} of this kind", kind.kind, kind.delta_ms) for kind in comparison.kinds]
+    changed = [
+        (f"all {kind.layers} of this kind together, any below included", kind.kind, kind.delta_ms)
+        for kind in comparison.kinds
+    ]
     changed += [(layer.path or "the model's own code", layer.kind, layer.delta_ms) for layer in comparison.layers]
     return Grid.of(
         {

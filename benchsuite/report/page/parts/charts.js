@@ -62,9 +62,9 @@ const charts = {
     });
   },
 
-  trend(plot, { lines, lapses, changes }) {
+  trend(plot, { lines, lapses, levels, changes }) {
     const traces = lines.map((line, number) => ({
-      x: line.dates, y: line.ms, name: literal(line.name), showlegend: lines.length > 1, mode: "lines+markers",
+      x: line.dates, y: line.ms, name: literal(line.name) + (number ? "" : " (this one)"), showlegend: lines.length > 1, mode: "lines+markers",
       line: { color: ink(hueOf(number), 0.35), width: 1 }, marker: { color: ink(hueOf(number)), size: line.ms.length > 60 ? 4 : 7 },
       hovertext: line.details.map(literal), hovertemplate: "%{x|%Y-%m-%d %H:%M}: %{y:,.3f} ms<br>%{hovertext}<extra></extra>",
     }));
@@ -72,11 +72,11 @@ const charts = {
       x: column(lapses, 0), y: lapses.map(() => 0.04), yaxis: "y2", mode: "markers", showlegend: false,
       marker: { symbol: "x", color: colour("bad"), size: 8 }, hoverinfo: "text", hovertext: lapses.map(lapse => tooltip(...lapse)),
     };
-    const levels = lines.flatMap(line => line.levels).map(([x0, x1, y]) => rule({ x0, x1, y0: y, y1: y }, { color: colour("text"), width: 2 }));
+    const medians = levels.map(([x0, x1, y]) => rule({ x0, x1, y0: y, y1: y }, { color: colour("text"), width: 2 }));
     return draw(plot, [...traces, crosses], {
       margin: { l: 10, r: 24, t: 26, b: 10 },
       legend: { orientation: "h", x: 0, y: 0, yref: "container", yanchor: "bottom" },
-      shapes: [...levels, ...changes.map(change => rule(upright(change.date), { color: colour(change.colour), dash: "dash" }))],
+      shapes: [...medians, ...changes.map(change => rule(upright(change.date), { color: colour(change.colour), dash: "dash" }))],
       annotations: changes.map(change => ({
         x: change.date, y: 1, yref: "paper", yanchor: "bottom", showarrow: false, font: { color: colour(change.colour) },
         text: literal(change.text), hovertext: tooltip(...change.detail.split("; ")),

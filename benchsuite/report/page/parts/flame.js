@@ -74,15 +74,13 @@ class Flame {
     return this.draw();
   }
 
-  // To a layer's widest frame, among its siblings, which give it a scale. False if it has no frame.
+  // To a layer's widest frame, among its siblings, which give it a scale.
   find(path) {
     const frames = this.paths.flatMap((other, frame) => (other === path ? [frame] : []));
-    if (!frames.length) return false;
     this.selected = frames.reduce((best, frame) => (this.ms[frame] > this.ms[best] ? frame : best));
     this.zoomed = this.children[this.selected].length ? this.selected : this.parents[this.selected];
     this.plot.focus();
     this.draw();
-    return true;
   }
 
   pressed(event) {

@@ -63,7 +63,7 @@ document.getElementById("theme").addEventListener("click", () => {
 document.addEventListener("click", ({ target }) => {
   if (!target.matches(".find") || !window.Plotly) return;
   const flame = [...shown.querySelectorAll('[data-chart="flame"]')].at(-1);
-  drawerOf(flame).find(target.textContent === "(model)" ? "" : target.textContent);
+  drawerOf(flame).find(target.textContent);
 });
 // The library takes a second or two, which pass while a reader chooses a run.
 for (const sign of ["pointerover", "focusin"]) {

@@ -27,13 +27,16 @@ function enliven(grid) {
 
   const input = grid.querySelector("input");
   if (!input) return;
-  // Only cells of words are searched, or "resnet 50" would match every time that holds those digits.
-  const texts = rows.map(row => [...row.cells].filter(cell => !cell.matches(".n")).map(cell => cell.textContent).join(" ").toLowerCase());
+  // Measured figures are not searched, or "resnet 50" would match every time that holds those digits.
+  const searched = cell => !cell.matches(".n") || headers[cell.cellIndex].textContent === "Batch";
+  const textOf = row => [grid.dataset.alike, ...[...row.cells].filter(searched).map(cell => cell.textContent)].join(" ");
+  const texts = rows.map(row => textOf(row).toLowerCase());
   function filter() {
     const wanted = input.value.toLowerCase().split(/\s+/);
     rows.forEach((row, at) => (row.hidden = !wanted.every(word => texts[at].includes(word))));
     grid.querySelector("output").textContent = `${rows.filter(row => !row.hidden).length} of ${rows.length} rows`;
   }
   input.addEventListener("input", filter);
+  input.addEventListener("keydown", ({ key }) => key === "Enter" && body.querySelector("tr:not([hidden]) :is(a, .find)")?.click());
   filter();
 }
