@@ -34,7 +34,8 @@ def judge(ratio: float, step: Estimate | None, layers: Contrast | None, threshol
     # step has to say which it was.
     sides_with_them = blame.well_anchored or (ratio > 1) == (blame.ratio > 1)
     if finding == "same" or not sides_with_them or (step and not _has_room_for(step, blame.ratio)):
-        note = "The layers' shares moved, but the step's time does not bear that out."
+        most = (blame.layers[0].path or "the model's own code") if blame.layers else blame.kinds[0].kind
+        note = f"The layers' shares moved, most that of {most}, but the step's time does not bear that out."
         return Judgement(finding, blame if blame.well_anchored else Blame(), note)
     note = "Found by the layers' shares: the step's time alone does not settle it."
     return Judgement("slower" if blame.ratio > 1 else "faster", blame, note)

@@ -9,7 +9,7 @@ from benchsuite.report.comparison import SUITE_HEADERS
 from benchsuite.results.comparison import Comparison, Difference
 from benchsuite.results.units import printable
 
-_PLAIN = re.compile(r"[A-Z][A-Za-z0-9 .,:'%+-]*")
+_PLAIN = re.compile(r"[A-Z]([A-Za-z0-9 ,'%+-]|[.:](?= |$|[0-9]))*")
 
 
 def _fence(text: str) -> str:
@@ -40,7 +40,7 @@ def bullets(heading: str, lines: Iterable[str]) -> str:
 
 
 def details(comparison: Comparison, shared: Sequence[Difference]) -> list[str]:
-    """The notes are benchsuite's own sentences, unless a stored comparison was edited."""
+    """A note may name a layer."""
     notes = [note if _PLAIN.fullmatch(note) else code(note) for note in comparison.notes]
     return findings.details(replace(comparison, notes=notes), shared, code)
 

@@ -9,6 +9,7 @@ from benchsuite.results.result import Result, Timing
 from benchsuite.results.spec import RunSpec
 from benchsuite.results.units import MISSING, number, printable, scaled, span
 from benchsuite.sweep.plan import Plan
+from benchsuite.zoo.registry import user_file
 
 _RUN_HEADERS = ("Model", "Test", "Device", "Batch", "Precision")
 
@@ -23,8 +24,16 @@ def _run_cells(spec: RunSpec, result: Result | None = None) -> list[object]:
     return [spec.model, spec.test, spec.device, _batch(spec, result), spec.precision]
 
 
+def _sources(spec: RunSpec) -> list[str]:
+    """A user's function brings its own weights and inputs."""
+    return [
+        "custom" if user_file(spec.model) and one in ("random", "synthetic") else one
+        for one in (spec.weights, spec.data)
+    ]
+
+
 def plan_text(plan: Plan, most_rows: int | None = None) -> str:
-    rows = [[*_run_cells(entry.spec), entry.spec.weights, entry.spec.data] for entry in plan.entries[:most_rows]]
+    rows = [[*_run_cells(entry.spec), *_sources(entry.spec)] for entry in plan.entries[:most_rows]]
     left_out = len(plan.entries) - len(rows)
     more = f"\n… and {left_out:,} more; --dry-run lists them all" if left_out else ""
     heading = f"Plan: {len(plan.entries):,} run(s) {'on Slurm' if plan.slurm else 'on this machine'}"

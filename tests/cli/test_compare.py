@@ -178,6 +178,16 @@ def test_names_and_errors_stay_text_in_markdown(text):
         assert part in html
 
 
+def test_a_layer_s_share_is_a_lead_when_the_machine_changed_too_much_for_a_verdict(compare):
+    network = Network()
+    network.paths[7] = "a\x1b"
+    old, new = network.result(), network.result(change=network.adding("a\x1b", 0.1) | {"*": 0.55})
+    new = replace(new, timing=replace(new.timing, samples_ms=[[8], [18], [40]]))
+    text, found = compare([old], [new])
+    assert (found["net"]["verdict"], found["net"]["layers"]) == ("inconclusive", [])
+    assert "most that of a\\x1b, but" in text
+
+
 def test_names_cannot_steer_the_terminal(compare):
     network = Network("\x1b[2Jnet")
     network.paths[0] = "\x1b[31m"

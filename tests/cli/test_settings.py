@@ -94,3 +94,8 @@ def test_slurm_s_ways_of_writing_a_time(days, hours, minutes, seconds):
     assert seconds_in(f"{hours}:{minutes}:{seconds}") == 3600 * hours + 60 * minutes + seconds
     assert seconds_in(f"{days}-{hours}:{minutes}") == 86400 * days + 3600 * hours + 60 * minutes
     assert seconds_in(f"{days}-{hours}") == seconds_in(f"{24 * days + hours}h")
+
+
+def test_a_plan_does_not_call_a_user_s_own_weights_random(cli, tmp_path):
+    (tmp_path / "net.py").touch()
+    assert cli("run", "net.py:make", "--dry-run").split()[-2:] == ["custom", "custom"]
