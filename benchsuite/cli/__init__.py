@@ -1,5 +1,6 @@
 """The command line: arguments in, text out, a file for each command. The commands are public; this code is private."""
 
+import gc
 import io
 import os
 import signal
@@ -26,9 +27,12 @@ COMMANDS = {
     "cancel": "stop a sweep",
 }
 INTERRUPTED = 130
+# Results are millions of objects without cycles. At the usual 700, collecting takes as long as reading them.
+OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # Under cron: a log that can be followed, in any locale.
             stream.reconfigure(line_buffering=True, errors="replace")
