@@ -52,11 +52,18 @@ def write_year(folder):
 
 
 def history(folder):
+    return command(folder, "history", folder / "results", "--json", folder / "out")
+
+
+def command(folder, *arguments):
     """Returns its seconds, its peak in bytes, and what it printed."""
-    command = [sys.executable, "-c", WITH_PEAK, "history", folder / "results", "--json", folder / "out"]
     started = perf_counter()
     done = subprocess.run(
-        command, env=os.environ | {"XDG_CACHE_HOME": str(folder)}, capture_output=True, text=True, check=True
+        [sys.executable, "-c", WITH_PEAK, *arguments],
+        env=os.environ | {"XDG_CACHE_HOME": str(folder)},
+        capture_output=True,
+        text=True,
+        check=True,
     )
     return perf_counter() - started, int(done.stderr), done.stdout
 
@@ -71,6 +78,10 @@ def main():
         print(f"Once indexed, slowest of 3: {seconds:.1f} s ({verdict('time', seconds <= 5)})", end=", ")
         print(f"{peak / 1e6:.0f} MB ({verdict('memory', peak <= 1e9)})")
         changes = json.loads((folder / "out").read_text())
+        seconds, peak, _ = command(folder, "report", folder / "results", "-o", folder / "page.html")
+        print(
+            f"Its page: {seconds:.1f} s, {peak / 1e6:.0f} MB, {(folder / 'page.html').stat().st_size / 1e6:.1f} MB on disk"
+        )
     found = {(one["model"], (datetime.fromisoformat(one["date"]) - FIRST_NIGHT).days) for one in changes}
     print(f"{len(found & planted)} of {len(planted)} changes found on their night; {len(found - planted)} others")
     print(*(line for line in text.splitlines() if "with torch" in line), sep="\n")
