@@ -39,7 +39,7 @@ def commands_on(page):
     text = page.read_text()
     lines = [line for example in re.findall(r"```sh\n(.*?)```", text, re.DOTALL) for line in example.splitlines()]
     lines += re.findall(r"python run\.py [\w-][^`#>\n]*", text)
-    lines = (re.sub(r"^python (run|install)\.py", r"benchsuite \1", line) for line in lines)
+    lines = (re.sub(r"^python (run|install)\.py", r"benchsuite \1", line).removeprefix("python -m ") for line in lines)
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("benchsuite ")]
 
 
