@@ -188,6 +188,15 @@ def test_a_layer_s_share_is_a_lead_when_the_machine_changed_too_much_for_a_verdi
     assert "most that of a\\x1b, but" in text
 
 
+def test_layers_are_not_said_to_move_alike_by_far_less_than_the_step(compare):
+    network = Network()
+    old, new = network.result(), network.result(change={"*": 1.1})
+    steps_ms = [[10 * ms for ms in steps] for steps in new.timing.samples_ms]
+    disturbed = replace(new, timing=replace(new.timing, median_ms=10 * new.timing.median_ms, samples_ms=steps_ms))
+    text, _ = compare([old], [disturbed], expect=3)
+    assert "suspect a disturbed run" in text and "moved alike" not in text
+
+
 def test_names_cannot_steer_the_terminal(compare):
     network = Network("\x1b[2Jnet")
     network.paths[0] = "\x1b[31m"

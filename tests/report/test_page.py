@@ -259,7 +259,7 @@ def test_nothing_overflows_a_phone(opened, tmp_path):
 def test_released_results_have_a_page(opened, path):
     page = opened(path, run=0)
     assert len(frames(page.locator("[data-chart=flame]:visible"))) > 3
-    assert "holds no record" in section(page, "Memory").inner_text()
+    assert ("holds no record" in section(page, "Memory").inner_text()) == (path.name != "0.1.0-curve")
 
 
 def test_a_profile_of_host_times_says_so(opened, tmp_path):
