@@ -79,9 +79,8 @@ def main():
         print(f"{peak / 1e6:.0f} MB ({verdict('memory', peak <= 1e9)})")
         changes = json.loads((folder / "out").read_text())
         seconds, peak, _ = command(folder, "report", folder / "results", "-o", folder / "page.html")
-        print(
-            f"Its page: {seconds:.1f} s, {peak / 1e6:.0f} MB, {(folder / 'page.html').stat().st_size / 1e6:.1f} MB on disk"
-        )
+        size = (folder / "page.html").stat().st_size
+        print(f"Its page: {seconds:.1f} s, {peak / 1e6:.0f} MB, and {size / 1e6:.1f} MB on disk")
     found = {(one["model"], (datetime.fromisoformat(one["date"]) - FIRST_NIGHT).days) for one in changes}
     print(f"{len(found & planted)} of {len(planted)} changes found on their night; {len(found - planted)} others")
     print(*(line for line in text.splitlines() if "with torch" in line), sep="\n")
