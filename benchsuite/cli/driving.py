@@ -47,7 +47,7 @@ def closing_status(folder: SweepFolder, results: Mapping[int, Result]) -> int:
     status, plan = exit_status(folder, results), folder.plan
     lone_run = len(plan.entries) == 1 and not (plan.slurm or plan.baseline)
     if lone_run and status == 0:
-        print(f"{command_for('report', folder)} writes it as a page.")
+        print(f"{command_for('report', folder)} writes it as a page.", file=sys.stderr)
     if lone_run or len(results) < len(plan.entries):
         return status
     from benchsuite.cli.ending import compare_with_baseline, leave_report
