@@ -41,8 +41,8 @@ class Layout(msgspec.Struct, array_like=True):
     sampled: bool
 
 
-class Run(msgspec.Struct, array_like=True, gc=False):
-    """An `ok` result. The whole numbers are rows of the index's tables, and `layer_ms` holds float32s."""
+class Indexed(msgspec.Struct, array_like=True, gc=False):
+    """A result. The whole numbers are rows of the index's tables."""
 
     file: str
     id: str
@@ -50,21 +50,20 @@ class Run(msgspec.Struct, array_like=True, gc=False):
     series: int
     settings: str
     device: str
+
+
+class Run(Indexed):
+    """An `ok` result. `layer_ms` holds float32s."""
+
     environment: int
     median_ms: float
     layout: int | None
     layer_ms: bytes
 
 
-class Lapse(msgspec.Struct, array_like=True, gc=False):
+class Lapse(Indexed):
     """A result that is not `ok`."""
 
-    file: str
-    id: str
-    started_s: float
-    series: int
-    settings: str
-    device: str
     status: str
 
 
@@ -174,7 +173,7 @@ class Index(msgspec.Struct, dict=True):
         return LayerTimes.stacked(parts)
 
 
-def stored(run: Run | Lapse) -> Result | None:
+def stored(run: Indexed) -> Result | None:
     """None if its file has been replaced since."""
     return next((result for result in read_checked(Path(run.file)) if result.id == run.id), None)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from benchsuite.analysis.circumstances import Benchmark, Facts, agree, settings, telling_apart
 from benchsuite.analysis.history import untangled
-from benchsuite.analysis.index import Index, Lapse, Run, Series, series_of, stored
+from benchsuite.analysis.index import Index, Indexed, Lapse, Run, Series, series_of, stored
 from benchsuite.results.comparison import Change
 from benchsuite.results.result import Result
 
@@ -38,8 +38,8 @@ def last_results(index: Index) -> list[Result]:
 
     A failure that came too early to know its machine or its weights stands for the last run that it could be.
     """
-    everything: list[Run | Lapse] = [run for runs in index.runs_by_series().values() for run in runs]
-    kept: dict[object, list[Run | Lapse]] = defaultdict(list)
+    everything: list[Indexed] = [run for runs in index.runs_by_series().values() for run in runs]
+    kept: dict[object, list[Indexed]] = defaultdict(list)
     for run in sorted([*everything, *index.lapses()], key=lambda run: run.started_s):
         series = index.series[run.series]
         rivals = kept[series.benchmark, run.settings, run.device]
@@ -64,7 +64,7 @@ class Trends:
         """With all other runs of its benchmark on its kind of machine, whatever their weights, data and settings."""
         index, wanted, chosen = self._index, series_of(result), settings(result.spec)
 
-        def is_like(run: Run | Lapse) -> bool:
+        def is_like(run: Indexed) -> bool:
             return run.settings == chosen and _alike(wanted, index.series[run.series])
 
         every = self._chains[wanted.benchmark]
