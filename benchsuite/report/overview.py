@@ -79,8 +79,8 @@ def summary(subject: Subject, quote: findings.Quote) -> list[str]:
     lines = []
     if statuses := Counter(row.status for row in subject.rows if row.status and not row.stale):
         what = "Each benchmark's last run" if subject.every_result else f"{statuses.total():,} run(s)"
-        moments = sorted(map(started, subject.results))
-        span = " to ".join(dict.fromkeys(f"{moment:%Y-%m-%d %H:%M}" for moment in moments[:1] + moments[-1:]))
+        moments = sorted(map(run_day, subject.results))
+        span = " to ".join(dict.fromkeys(moments[:1] + moments[-1:]))
         counts = ", ".join(f"{number:,} {status}" for status, number in statuses.most_common())
         lines.append(f"{what}{f', started {span} UTC' if span else ''}: {counts}.")
     if comparisons := subject.comparisons:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from benchsuite.profiler.query.nodes import ROOT
 from benchsuite.report.run import rate
 from benchsuite.report.subject import Row, Subject
 from benchsuite.results.comparison import Change
@@ -39,7 +40,7 @@ def _values(row: Row) -> list[Any]:
         if isinstance(comparison, Change):
             values["started_at"] = comparison.date
         for layer in comparison.layers[:1]:
-            values |= {"layer": layer.path or "(model)", "layer_delta_ms": layer.delta_ms}
+            values |= {"layer": layer.path or ROOT, "layer_delta_ms": layer.delta_ms}
     return [values.get(column) for column in COLUMNS]
 
 

@@ -72,7 +72,7 @@ def read(path: Path) -> list[Result]:
 
 
 def read_comparisons(path: Path) -> list[Comparison]:
-    """As `ab`, `compare` and `history` write them with `--json`. None if the file holds something else."""
+    """As `ab`, `compare` and `history` write them with `--json`. Empty if the file holds something else."""
     items = _items(path)
     if not all(isinstance(item, dict) and "verdict" in item for item in items):
         return []

@@ -4,10 +4,11 @@ from collections import defaultdict
 from datetime import UTC, datetime
 
 from benchsuite.analysis.trends import Trend
+from benchsuite.profiler.query.nodes import total
 from benchsuite.profiler.table import full_name
 from benchsuite.report import findings
 from benchsuite.report.overview import tone
-from benchsuite.report.page.flames import Chart, own_ms, type_colours
+from benchsuite.report.page.flames import Chart, type_colours
 from benchsuite.results.comparison import Change
 from benchsuite.results.profile import MemoryCurve, ProfileRecord
 from benchsuite.results.result import Timing
@@ -20,13 +21,13 @@ def roofline(profile: ProfileRecord) -> Chart | None:
         return None
     colours, points, shown_ms = type_colours(profile.layers), defaultdict(list), 0.0
     for layer in profile.layers:
-        flops = sum(filter(None, (layer.self_forward_flops, layer.self_backward_flops, layer.self_recompute_flops)))
+        flops = total([layer.self_forward_flops, layer.self_backward_flops, layer.self_recompute_flops])
         if flops and layer.self_ms and layer.self_moved_bytes and not layer.uncounted:
             intensity, rate = flops / layer.self_moved_bytes, 1000 * flops / layer.self_ms
             detail = f"{layer.self_ms:,.3f} ms, {scaled(rate, 'FLOP/s')}, {intensity:,.1f} FLOPs a byte"
             name = layer.type if layer.type in colours else "other layers"
             points[name].append([intensity, rate, layer.self_ms / profile.step_ms, full_name(layer), detail])
-            shown_ms += own_ms(layer)
+            shown_ms += layer.self_ms
     if not points:
         return None
     return {

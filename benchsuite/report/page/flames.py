@@ -85,7 +85,7 @@ def _short(path: str) -> str:
     return ".".join(parts[-2:] if parts[-1].isdigit() else parts[-1:])
 
 
-def own_ms(layer: Layer) -> float:
+def _own_ms(layer: Layer) -> float:
     """The device's, or the host's where no kernel times could be read."""
     if layer.self_ms is None:
         return (layer.host_self_forward_ms or 0.0) + (layer.host_self_backward_ms or 0.0)
@@ -96,7 +96,7 @@ def type_colours(layers: Sequence[Layer]) -> dict[str, str]:
     """For the types that take most time, if they take enough to be seen."""
     spent: dict[str, float] = defaultdict(float)
     for layer in layers:
-        spent[layer.type] += own_ms(layer)
+        spent[layer.type] += _own_ms(layer)
     most = nlargest(COLOURS, spent, key=spent.__getitem__)
     return {name: f"c{number}" for number, name in enumerate(most) if spent[name] > 0.01 * sum(spent.values())}
 
