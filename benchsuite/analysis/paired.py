@@ -7,6 +7,7 @@ from statistics import fmean, median, stdev
 from benchsuite.analysis.blame import Blame, Contrast
 from benchsuite.analysis.circumstances import Benchmark, all_facts, differences
 from benchsuite.analysis.estimate import ALPHA, Estimate
+from benchsuite.analysis.gpu_changes import gpu_changes
 from benchsuite.analysis.judgement import FUSED, OTHER_NAMES, WORTH_NAMING
 from benchsuite.analysis.layers import LayerTimes
 from benchsuite.results.comparison import Comparison, Pair
@@ -76,6 +77,7 @@ def conclude(a: Result, b: Result, pairs: Sequence[Pair], threshold: float, *, s
         differences=differences(all_facts(a), all_facts(b)),
         notes=notes,
         pairs=list(pairs),
+        gpu=gpu_changes(a, b, a_ms, (ratio - 1) * a_ms if finding in ("slower", "faster") else 0),
     )
 
 

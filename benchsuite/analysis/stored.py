@@ -18,6 +18,7 @@ from benchsuite.analysis.circumstances import (
     workload,
 )
 from benchsuite.analysis.estimate import ALPHA, Estimate, of_levels
+from benchsuite.analysis.gpu_changes import gpu_changes
 from benchsuite.analysis.growth import memory_growth
 from benchsuite.analysis.judgement import FUSED, NO_OPERATORS, Judgement, explain, judge
 from benchsuite.analysis.layers import LayerTimes
@@ -75,12 +76,15 @@ def _compared(old: Result | None, new: Result | None, threshold: float, alpha: f
     step = _step(old.timing, new.timing, scatter)
     base = replace(base, ratio=new.timing.median_ms / old.timing.median_ms, ci95=step.interval() if step else None)
     if other_hardware:
-        return replace(base, notes=["The hardware differs, so the ratio compares two machines."])
+        note = "The hardware differs, so the ratio compares two machines."
+        return replace(base, notes=[note], gpu=gpu_changes(old, new, old.timing.median_ms, 0))
     judgement = Judgement("same", note="It is one result.") if old == new else _judged(old, new, step, threshold, alpha)
     notes = [judgement.note, None if step else "With one process a run, the step's time has no interval."]
+    change_ms = new.timing.median_ms - old.timing.median_ms if judgement.finding in ("slower", "faster") else 0
     return replace(
         base,
         verdict=judgement.finding,
+        gpu=gpu_changes(old, new, old.timing.median_ms, change_ms),
         layers=judgement.blame.layers,
         kinds=judgement.blame.kinds,
         layer_ratio=judgement.blame.ratio,

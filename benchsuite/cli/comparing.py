@@ -19,7 +19,7 @@ REGRESSION = 3
 
 def add_threshold(add: Callable[..., object]) -> None:
     purpose = f"the least change that counts (default {100 * THRESHOLD:g}%%)"
-    add("--threshold", type=parsing.percentage, default=SUPPRESS, metavar="P%", help=purpose)
+    add("--threshold", type=parsing.percentage, default=SUPPRESS, metavar="PERCENT", help=purpose)
 
 
 def threshold_of(settings: Mapping[str, Any]) -> float:

@@ -27,8 +27,7 @@ class _Decoration:
         self._timing = TimePass(self.tree, self.tree.device(), keep_steps=True)
         self._timing.tracker.open_ended = True
         self.attachments = ExitStack()
-        self.attachments.enter_context(self._timing.tracker.attached())
-        self.attachments.callback(self._timing.abandon)
+        self.attachments.enter_context(self._timing.attached())
         self._timing.begin()
 
     def record(self) -> ProfileRecord:
@@ -57,6 +56,8 @@ def undecorate(model: nn.Module) -> None:
 def _lines(model: nn.Module, decoration: _Decoration, n_samples: int | None) -> Iterator[tuple[str, float]]:
     """Each with its share."""
     record, layer_of = decoration.record(), decoration.tree.layer_of
+    if record.outside_ms is None:
+        raise UsageError(" ".join(record.notes))
     ways = ["forward"] if record.layers[0].backward_ms is None else ["backward", "forward"]
     places_under = defaultdict(list)
     for place in record.samples.places if record.samples else ():

@@ -99,6 +99,8 @@ class Profile:
     def __exit__(self, *_: object) -> None:
         self._recording.close()  # What ran before an exception is kept.
         self.exited = self.entered
+        if self.entered and self._log.failure:
+            warnings.warn(f"The columns of CUDA's times stay empty. {self._log.failure}", stacklevel=2)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._model(*args, **kwargs)
@@ -155,7 +157,8 @@ class Profile:
         for heading in self._headings:
             own = sum(getattr(event, _PAIRS[heading][0]) for event in events)
             pair = wholes[heading] if layer and heading.endswith("Mem") else own, wholes[heading]
-            cells += (_shown(heading, value) if self._on_cuda or "CUDA" not in heading else MISSING for value in pair)
+            unknown = ("CUDA" in heading and not self._on_cuda) or (heading == "CUDA total" and self._log.failure)
+            cells += (MISSING if unknown else _shown(heading, value) for value in pair)
         return [*cells, str(calls)]
 
     def _layer_cells(self, spans: list[Span], events: list[Any]) -> list[str]:

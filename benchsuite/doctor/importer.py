@@ -13,7 +13,8 @@ def _facts(name: str) -> dict[str, Any]:
         if name == "transformers":  # It imports next to nothing until a class is asked for.
             _ = library.PreTrainedModel
     except Exception as error:
-        return {"error": f"{type(error).__name__}: {error}".strip().partition("\n")[0][:300]}
+        summary = f"{type(error).__name__}: {error}".strip().partition("\n")[0][:300]
+        return {"error": summary, "message": f"{error} {error.__cause__}"}
     if name != "torch":
         return {}
     return {"threads": library.get_num_threads(), "cuda": library.version.cuda, "gpu": library.cuda.is_available()}

@@ -96,4 +96,4 @@ def measured(device: str, threads: int | None, progress: Callable[[str], None]) 
             "noise", "warning", "Other processes were busy while it was measured.", "Stop them and ask again."
         )
     yield from watch.throttling()
-    yield from (finding for finding in nvidia.THROTTLED.values() if any(finding.text in text for text in warnings))
+    yield from nvidia.throttling(sorted({cause for run in runs if run.gpu for cause in run.gpu.throttled_by or ()}))

@@ -2,14 +2,16 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
-from benchsuite.machine import libraries, nvidia, processor
+from benchsuite.machine import libraries, nvidia, processor, remedies
 from benchsuite.machine.finding import Finding
 from benchsuite.runner.channel import Message
 from benchsuite.runner.pool import IMPORT_TIMEOUT_S, SERVER_ENV
@@ -53,6 +55,20 @@ def _gpu_support(torch: Message) -> Iterator[Finding]:
     yield Finding("libraries", "warning", text, "Install a build of torch for a CUDA that this driver supports.")
 
 
+def _compiler() -> Iterator[Finding]:
+    """Triton looks for it in the same way."""
+    named = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    # Debian's own scheme points at a folder without the headers.
+    headers = Path(sysconfig.get_path("include", "posix_prefix"), "Python.h")
+    if not any(map(shutil.which, named)):
+        lack = f"There is no C compiler ({' or '.join(named)})."
+    elif not headers.exists():
+        lack = f"Python's headers are missing ({headers})."
+    else:
+        return
+    yield Finding("libraries", "warning", f"{lack} {remedies.NEEDS_COMPILER}", remedies.INSTALL_COMPILER)
+
+
 def checked(threads: int | None, *, importing: bool) -> Iterator[Finding]:
     """`threads` is the user's own number, if any."""
     versions = {name: libraries.version_of(name) for name in libraries.LIBRARIES}
@@ -66,8 +82,10 @@ def checked(threads: int | None, *, importing: bool) -> Iterator[Finding]:
     for name, answer in ({"torch": torch} if "error" in torch else imports).items():
         if "error" in answer:
             text = f"{name} {versions[name]} fails to import: {answer['error'].rstrip('.')}."
-            found.append(Finding("libraries", "warning", text, "Install it again." if name == "torch" else REINSTALL))
+            remedy = remedies.remedy_for(answer.get("message", ""), torch.get("cuda")) or REINSTALL
+            found.append(Finding("libraries", "warning", text, "Install it again." if name == "torch" else remedy))
     found += _gpu_support(torch) if "gpu" in torch else ()
+    found += _compiler() if torch.get("gpu") or nvidia.visible() else ()
     listing = ", ".join(f"{name} {versions[name]}" for name in installed)
     agree = "import together" if importing else "have the versions that they ask for"
     yield from found or [Finding("libraries", "ok", f"{listing} {agree}.")]

@@ -1,22 +1,20 @@
-"""NVIDIA's GPUs, through nvidia-smi, so that asking needs no CUDA context."""
+"""NVIDIA's GPUs, through nvidia-smi. That needs no CUDA context, and can be ended if a failed GPU makes it hang."""
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from functools import cache
 
 from benchsuite.machine.commands import answer_of
 from benchsuite.machine.finding import Finding
 from benchsuite.results.result import Gpu
 
-# The bits of NVML's clock event reasons that mean that a busy GPU is being held back.
-THROTTLED = {
-    bits: Finding("throttling", "warning", f"The GPU was throttled by {cause}.", remedy)
-    for bits, cause, remedy in (
-        (0x04, "its power cap", "For steady figures, lock its clock lower with `nvidia-smi --lock-gpu-clocks`."),
-        (0x08, "a hardware slowdown", "Have its cooling and its power supply checked."),
-        (0x60, "its temperature", "Have its cooling checked."),
-        (0x80, "a power brake", "Have its power supply checked."),
-    )
+# What can hold a busy GPU back: its bits among NVML's clock event reasons, and the remedy.
+_THROTTLING = {
+    "its power cap": (0x04, "For steady figures, lock its clock lower with `nvidia-smi --lock-gpu-clocks`."),
+    "a hardware slowdown": (0x08, "Have its cooling and its power supply checked."),
+    "its temperature": (0x60, "Have its cooling checked."),
+    "a power brake": (0x80, "Have its power supply checked."),
 }
 BUSY_PERCENT = 5
 ALONE = "Give the run a GPU of its own."
@@ -39,12 +37,35 @@ def gpus() -> list[Gpu]:
 
 
 def visible() -> list[Gpu]:
-    """Those that CUDA_VISIBLE_DEVICES leaves, by number or by the start of their UUID."""
+    """Those that CUDA_VISIBLE_DEVICES leaves, by number or by the start of their UUID. A MIG instance counts."""
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
     if chosen is None:
         return gpus()
     names = list(filter(None, map(str.strip, chosen.split(","))))
-    return [gpu for at, gpu in enumerate(gpus()) if str(at) in names or gpu.uuid.startswith(tuple(names))]
+    whole = [gpu for at, gpu in enumerate(gpus()) if str(at) in names or gpu.uuid.startswith(tuple(names))]
+    return whole + [_mig_instance(name) for name in names if name.startswith("MIG-") and gpus()]
+
+
+def _mig_instance(uuid: str) -> Gpu:
+    """`nvidia-smi -L` lists the instances of each GPU below it."""
+    name, parent = "MIG instance", ""
+    for line in (answer_of("nvidia-smi", "-L") or "").splitlines():
+        if gpu := re.match(r"GPU \d+: (.*) \(UUID", line):
+            parent = gpu[1]
+        elif f"UUID: {uuid}" in line:
+            name = f"{parent} MIG {line.split()[1]}"
+    return Gpu(name=name, uuid=uuid, driver=gpus()[0].driver, memory_bytes=None)
+
+
+def throttle_causes(bits: int) -> list[str]:
+    return [cause for cause, (its_bits, _) in _THROTTLING.items() if bits & its_bits]
+
+
+def throttling(causes: Iterable[str]) -> list[Finding]:
+    return [
+        Finding("throttling", "warning", f"The GPU was throttled by {cause}.", _THROTTLING[cause][1])
+        for cause in causes
+    ]
 
 
 def _field(uuid: str, name: str) -> str:
@@ -60,14 +81,17 @@ def at_work(uuid: str) -> Iterator[Finding]:
     """To be asked while exactly one of our own processes holds the GPU."""
     if (others := (_holders(uuid) or 0) - 1) > 0:
         yield Finding("gpu", "warning", f"{others} other process(es) held the GPU.", ALONE)
-    if (mask := _field(uuid, "clocks_throttle_reasons.active")).startswith("0x"):
-        yield from (finding for bits, finding in THROTTLED.items() if int(mask, 16) & bits)
 
 
 def at_rest(gpu: Gpu) -> Iterator[Finding]:
     """While none of ours holds it. A container hides the processes of others, but not the work that they give it."""
     name, others, percent = f"{gpu.name} ({gpu.uuid[:12]})", _holders(gpu.uuid), _field(gpu.uuid, "utilization.gpu")
-    if others:
+    if gpu.uuid.startswith("MIG-"):
+        text = (
+            f"The {name} shares its GPU's power and cooling with other instances. nvidia-smi does not say who holds it."
+        )
+        yield Finding("gpu", "unchecked", text, "For the steadiest figures, use a whole GPU.")
+    elif others:
         yield Finding("gpu", "warning", f"{others} other process(es) hold the {name}.", ALONE)
     elif percent.isdigit() and int(percent) > BUSY_PERCENT:
         yield Finding("gpu", "warning", f"The {name} is {percent}% busy, with processes that are not shown.", ALONE)

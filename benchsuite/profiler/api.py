@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from statistics import fmean, median
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -57,47 +57,50 @@ def profile(
 
     # Counting comes first: it runs compiled code eagerly, and so finds the layers that the other passes cannot see.
     counts = count(tree, step)
-    columns, peak_bytes, curve = measure_memory(tree, step, where)
+    # After a process's first CUDA trace, CUPTI stays attached and makes every launch slower.
+    on_cuda, traced_before = where.type == "cuda", torch_private.has_traced_cuda()
+    clean_ms = [wall_ms(step, where) for _ in range(steps if on_cuda else 0)]
+    memory = measure_memory(tree, step, where)
     timing = TimePass(tree, where, keep_steps=True)
-    # Consecutive steps, so that work which comes every other step is neither always nor never seen. Clean ones lie on
-    # both sides, which cancels a steady drift.
-    clean_ms = [wall_ms(step, where) for _ in range(steps // 2)]
-    with timing.tracker.attached():
-        profiled_ms = [_timed_step_ms(timing, step, where) for _ in range(steps)]
-    clean_ms += [wall_ms(step, where) for _ in range(steps - steps // 2)]
+    # Consecutive steps, so that work which comes every other step is neither always nor never seen. Without CUDA, clean
+    # ones lie on both sides, which cancels a steady drift.
+    clean_ms += [wall_ms(step, where) for _ in range(steps // 2 - len(clean_ms))]
+    with timing.attached():
+        profiled_ms = [timing.run(step) for _ in range(steps)]
+    clean_ms += [wall_ms(step, where) for _ in range(steps - len(clean_ms))]
 
-    record = timing.record(columns | counts.columns(len(tree)))
+    record = timing.record(memory.columns | counts.columns(len(tree)))
     record.clean_step_ms = median(clean_ms)
-    record.slowdown = fmean(profiled_ms) / fmean(clean_ms)
-    if record.step_sd_ms and record.step_sd_ms > UNEVEN_STEPS * record.step_ms:
-        record.notes.append("The steps differ widely. FLOPs and memory are of single steps, and may not be typical.")
-    record.peak_bytes, record.memory_curve = peak_bytes, curve
+    typical = median if on_cuda else fmean  # The first clean step may still record a CUDA graph.
+    record.slowdown = typical(profiled_ms) / typical(clean_ms)
+    record.peak_bytes, record.memory_curve, record.graph_pool_bytes = memory[1:]
+    if memory.peak_bytes is None:
+        record.notes.append(f"Layers have no memory: the allocator of {where} reported nothing to the trace.")
     record.uncounted = sorted(set().union(*counts.uncounted.values()))
     record.threads, record.cores = torch.get_num_threads(), usable_cores()
     _compare_with_limits(record, counts, where)
+    failures: dict[str, str | None] = {}
+    timeline = None
     if stacks:
-        record.frames, record.sites = trace_stacks(tree, step, where, steps)
+        record.frames, record.sites, failures["Python lines"] = trace_stacks(tree, step, where, record.steps)
     if flow:
         record.flow = follow_data(tree, step)
     if call_graph:
         record.call_graph = functions_of(under_cprofile(step)[0])
-    if not operators:
-        return Profile(record)
-    by_owner, timeline = trace_operators(tree, step, where, steps)
-    for index, layer in enumerate(record.layers):
-        layer.operators = None if layer.calls is None else by_owner.get(index, [])
-    record.outside_operators = {owner: rows for owner, rows in by_owner.items() if isinstance(owner, str)}
-    return Profile(record, timeline)
+    if operators:
+        by_owner, timeline, failures["Operators"] = trace_operators(tree, step, where, record.steps)
+        for index, layer in enumerate(record.layers):
+            layer.operators = None if layer.calls is None else by_owner.get(index, [])
+        record.outside_operators = {owner: rows for owner, rows in by_owner.items() if isinstance(owner, str)}
+    record.notes += (f"{what} have no kernel times. {cause}" for what, cause in failures.items() if cause)
 
-
-def _timed_step_ms(timing: TimePass, step: Callable[[], object], device: torch.device) -> float:
-    timing.begin()
-    try:
-        elapsed_ms = wall_ms(step, device)
-        timing.end()
-    finally:
-        timing.abandon()
-    return elapsed_ms
+    made = Profile(record, timeline)
+    made._warnings = record.notes.copy()
+    if record.step_sd_ms and record.step_sd_ms > UNEVEN_STEPS * record.step_ms:
+        record.notes.append("The steps differ widely. FLOPs and memory are of single steps, and may not be typical.")
+    if on_cuda and traced_before:
+        record.notes.append("This process has been traced before, which can make the clean steps slower.")
+    return made
 
 
 def _compare_with_limits(record: ProfileRecord, counts: Counts, device: torch.device) -> None:
@@ -106,11 +109,20 @@ def _compare_with_limits(record: ProfileRecord, counts: Counts, device: torch.de
     floating = [dtype for dtype, _ in counts.flops_by_dtype.most_common() if dtype.is_floating_point]
     dtype = floating[0] if floating and floating[0].itemsize > 1 else torch.float32
     try:
-        record.limits = limits_of(device, dtype)
+        record.limits = limits_of(device, dtype, tf32=dtype == torch.float32 and _is_mostly_tf32(counts, device))
     except torch.OutOfMemoryError:
         record.notes.append("The device had too little free memory to measure its limits.")
     else:
-        record.overhead_ms = add_roofline(record.layers, counts.places, counts.work_by_slot(), record.limits)
+        record.overhead_ms = add_roofline(record, counts.places, counts.work_by_slot(), record.limits)
+
+
+def _is_mostly_tf32(counts: Counts, device: torch.device) -> bool:
+    """torch has one TF32 switch for cuDNN, which is on by default, and another for matrix products."""
+    if device.type != "cuda" or not torch.cuda.is_tf32_supported():
+        return False
+    in_cudnn = 2 * counts.cudnn_flops > counts.flops_by_dtype.total()
+    switch: Any = torch.backends.cudnn.conv if in_cudnn else torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    return bool(switch.fp32_precision == "tf32")
 
 
 class Profiler:
@@ -130,8 +142,7 @@ class Profiler:
         self._timing.tracker.open_ended = True
         self._profile = None
         with ExitStack() as attachments:
-            attachments.enter_context(self._timing.tracker.attached())
-            attachments.callback(self._timing.abandon)
+            attachments.enter_context(self._timing.attached())
             self._timing.begin()
             self._attachments = attachments.pop_all()
         return self

@@ -3,16 +3,16 @@
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from itertools import accumulate
 
 import torch
 
 from benchsuite.profiler import torch_private
-from benchsuite.profiler.devices import synchronizer
 from benchsuite.profiler.events import OperatorCall, Trace
 from benchsuite.profiler.kernels import Charge, charges
 from benchsuite.profiler.spans import Span, spans_of
+from benchsuite.profiler.tracer import Tracer
 from benchsuite.profiler.tracker import MarkingTracker
 from benchsuite.profiler.tree import Tree
 
@@ -37,6 +37,8 @@ class CallLog:
         self._device, self._memory = device, memory
         self._tracker = MarkingTracker(tree)
         self._trace = Trace()
+        # Why the device's times are not known, if they are not.
+        self.failure: str | None = None
         self.calls: dict[int, list[Span]] = defaultdict(list)
         self.kernels: dict[int, list[Charge]] = defaultdict(list)
 
@@ -47,21 +49,24 @@ class CallLog:
         tracker = self._tracker
         tracker.open_ended = True
         tracker.expect_the_usual_calls()
-        with tracker.attached(), torch_private.traced(self._device, memory=self._memory, kernels=True) as self._trace:
+        tracer = Tracer(self._device, self._read, memory=self._memory)
+        with tracker.attached(), closing(tracer):
+            tracer.begin()
             tracker.begin_step()
             yield
-            synchronizer(self._device)()
+            tracer.wait()
             tracker.end_step()
-        self._read()
+            tracer.end()
+        self.failure = tracer.failure
 
-    def _read(self) -> None:
-        tracker, trace = self._tracker, self._trace
+    def _read(self, trace: Trace) -> None:
+        tracker, self._trace = self._tracker, trace
         # A holder such as a ModuleList is never called, but has a span for each call of a child.
         self.called = {place.layer for place, calls in zip(tracker.places, tracker.calls, strict=True) if calls}
         for span in spans_of(trace, tracker.places):
             if span.phase == "forward" and span.layer >= 0:
                 self.calls[span.layer].append(span)
-        launched = charges(trace)
+        launched = charges(trace) if trace.is_complete else []
         for charge in launched:
             self.kernels[charge.kernel.operator_id].append(charge)
         on_host = self._device.type == "cpu"

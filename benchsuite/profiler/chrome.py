@@ -5,7 +5,7 @@ from typing import Any
 
 from benchsuite.profiler.events import Trace
 from benchsuite.profiler.kernels import charges
-from benchsuite.profiler.places import OUTSIDE_NAMES, UNATTRIBUTED, Place
+from benchsuite.profiler.places import OUTSIDE_NAMES, Place
 from benchsuite.profiler.spans import spans_of
 
 HOST, DEVICE = 1, 2
@@ -36,7 +36,7 @@ class Timeline:
             events += self._layer_spans(trace)
             events += (self._span(call.name, "operator", call.start_ns, call.end_ns) for call in trace.calls)
             for kernel, launched_ns, _ in charges(trace):
-                layer = UNATTRIBUTED if launched_ns is None else self.places[trace.slot_at(launched_ns)].layer
+                layer = self.places[trace.slot_at(launched_ns)].layer
                 where = {"pid": DEVICE, "tid": kernel.stream, "args": {"layer": self._name(layer)}}
                 events.append(self._span(kernel.name, "kernel", kernel.start_ns, kernel.end_ns) | where)
         return {"traceEvents": events, "displayTimeUnit": "ms"}

@@ -51,6 +51,8 @@ class Counts:
     work: dict[int, Work] = field(default_factory=lambda: defaultdict(Work))
     uncounted: dict[int, set[str]] = field(default_factory=lambda: defaultdict(set))
     flops_by_dtype: Counter[torch.dtype] = field(default_factory=Counter)
+    # Of convolutions and recurrent layers.
+    cudnn_flops: int = 0
     shapes: dict[int, tuple[list[list[int]], list[list[int]]]] = field(default_factory=dict)
 
     def work_by_slot(self) -> list[Work]:
@@ -120,6 +122,7 @@ class _Counter(Watcher):
         elif flops:
             work.flops += flops
             counts.flops_by_dtype[call.inputs[0].dtype] += flops
+            counts.cudnn_flops += flops if "convolution" in call.name or "rnn" in call.name else 0
         return output
 
 

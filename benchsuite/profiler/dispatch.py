@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from benchsuite.nests import leaves
 from benchsuite.profiler import torch_private
@@ -35,6 +36,8 @@ class Dispatched(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     inputs: list[Tensor]
+    # Columns of zeros that torch added to each attention head, for the sake of its kernel.
+    head_padding: int = 0
 
     @property
     def is_view(self) -> bool:
@@ -58,7 +61,26 @@ class Dispatched(NamedTuple):
             return 0 if holds_no_products(self.operator) else None
         if (self.name == "aten::bmm" and self.inputs[0].is_nested) or any(map(is_sparse, self.inputs)):
             return None
-        return formula(torch_private.named_arguments(self.operator, self.args, self.kwargs), output)
+        arguments = torch_private.named_arguments(self.operator, self.args, self.kwargs)
+        flops = formula(arguments, output)
+        return flops - flops * self.head_padding // arguments["query"].size(-1) if self.head_padding else flops
+
+
+class _PaddedHeads:
+    """On CUDA, scaled_dot_product_attention pads the heads to a multiple of 8 before it calls flash attention."""
+
+    def __init__(self) -> None:
+        self._added_to = WeakIdKeyDictionary()
+
+    def see(self, call: Dispatched, output: Any) -> None:
+        if call.name == "aten::constant_pad_nd" and output.is_cuda and len(sides := call.args[1]) == 2:
+            self._added_to[output.untyped_storage()] = sides[1] if sides[0] == 0 and 0 < sides[1] < 8 else 0
+
+    def padding(self, name: str, args: tuple[Any, ...]) -> int:
+        if not (self._added_to and name.startswith("aten::_scaled_dot_product_flash_attention")):
+            return 0
+        heads = args[1:4] if name.endswith("backward") else args[:3]
+        return int(min(self._added_to.get(tensor.untyped_storage(), 0) for tensor in heads))
 
 
 class Watcher(torch_private.DispatchMode):
@@ -67,6 +89,7 @@ class Watcher(torch_private.DispatchMode):
     def __init__(self, tracker: Tracker) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.tracker = tracker
+        self._padded_heads = _PaddedHeads()
 
     def watch(self, call: Dispatched) -> Any:
         """Runs the operator, and returns its output."""
@@ -90,7 +113,10 @@ class Watcher(torch_private.DispatchMode):
         if name not in FORMULAS and torch_private.is_composite(operator) and not any(t.is_nested for t in inputs):
             with self, torch_private.caller_s_autocast():
                 return torch_private.run_composite(operator, args, kwargs)
-        return self.watch(Dispatched(operator, name, args, kwargs, inputs))
+        call = Dispatched(operator, name, args, kwargs, inputs, self._padded_heads.padding(name, args))
+        output = self.watch(call)
+        self._padded_heads.see(call, output)
+        return output
 
     def slot(self) -> int:
         """Backward runs with gradients off, so an operator with them on is a checkpoint's, though in no module."""

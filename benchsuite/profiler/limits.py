@@ -4,8 +4,8 @@ import hashlib
 import json
 import os
 import platform
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -22,32 +22,52 @@ PRODUCT_MS = 20
 MAX_SIDE = 8192
 COPY_BYTES = 256 * 2**20  # Two of these are well past a last-level cache.
 SMALL_OPERATORS = 200
+# A GPU makes that copy in 0.2 ms. Timed alone, its launch and the wait for it would count as well.
+DEVICE_REPEATS = 8
 
 
-def limits_of(device: torch.device, dtype: torch.dtype) -> Limits:
-    path = _cache_path(device, dtype)
+def limits_of(device: torch.device, dtype: torch.dtype, *, tf32: bool = False) -> Limits:
+    """`tf32` says whether a GPU multiplies float32 in that format."""
+    name = "tf32" if tf32 else str(dtype).removeprefix("torch.")
+    path = _cache_path(device, dtype, name)
     with suppress(OSError, ValueError, TypeError):
         return Limits(**json.loads(path.read_bytes()))
-    with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        limits = _measure(device, dtype)
+    with torch.no_grad(), torch.autocast(device.type, enabled=False), _matmul_in_tf32(tf32):
+        limits = _measure(device, dtype, name)
     with suppress(OSError):  # A read-only home only costs measuring again.
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, json.dumps(asdict(limits)).encode())
     return limits
 
 
-def _cache_path(device: torch.device, dtype: torch.dtype) -> Path:
+@contextmanager
+def _matmul_in_tf32(tf32: bool) -> Iterator[None]:
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
+    if (before == "tf32") == tf32:
+        yield
+        return
+    matmul.fp32_precision = "tf32" if tf32 else "ieee"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
+
+
+def _cache_path(device: torch.device, dtype: torch.dtype, name: str) -> Path:
     """The host's name is in the key, because a cluster's nodes share one home folder."""
     key: list[object] = [platform.node(), torch.__version__, device, dtype, torch.get_num_threads()]
     if device.type == "cuda":
-        key += [torch.cuda.get_device_name(device), torch.backends.cuda.matmul.fp32_precision]
+        key += [torch.cuda.get_device_name(device), name]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return cache / "benchsuite" / f"limits-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.json"
 
 
-def _measure(device: torch.device, dtype: torch.dtype) -> Limits:
+def _measure(device: torch.device, dtype: torch.dtype, name: str) -> Limits:
+    repeats = 1 if device.type == "cpu" else DEVICE_REPEATS
+
     def best_ms(work: Callable[[], object], tries: int = TRIES) -> float:
-        return min(wall_ms(work, device) for _ in range(tries))
+        return min(wall_ms(lambda: [work() for _ in range(repeats)], device) for _ in range(tries)) / repeats
 
     def product_ms(side: int, tries: int) -> float:
         # Varied values, since a GPU multiplies constant ones faster; not random ones, which would move the user's seed.
@@ -66,5 +86,4 @@ def _measure(device: torch.device, dtype: torch.dtype) -> Limits:
 
     small = source[:1].clone()
     operator_ms = best_ms(lambda: [torch.relu(small) for _ in range(SMALL_OPERATORS)]) / SMALL_OPERATORS
-    name = str(dtype).removeprefix("torch.")
     return Limits(dtype=name, flops_per_s=flops_per_s, bytes_per_s=bytes_per_s, operator_ms=operator_ms)

@@ -12,6 +12,15 @@ from benchsuite.results.profile import MemoryCurve
 CURVE_PARTS = 100
 
 
+class StepMemory(NamedTuple):
+    """`graph_pool_bytes` is the part of the peak that CUDA graphs hold."""
+
+    columns: Columns
+    peak_bytes: int | None = None
+    curve: MemoryCurve | None = None
+    graph_pool_bytes: int | None = None
+
+
 class Stretch(NamedTuple):
     """What happened between two marks. `rise` is the highest level, above the level at its start."""
 

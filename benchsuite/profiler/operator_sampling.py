@@ -8,10 +8,10 @@ from statistics import median
 import torch
 
 from benchsuite.profiler import torch_private
-from benchsuite.profiler.devices import synchronizer
 from benchsuite.profiler.events import OperatorCall, Trace
 from benchsuite.profiler.kernels import charges
 from benchsuite.profiler.tally import NS_PER_MS
+from benchsuite.profiler.tracer import trace_steps
 
 BETWEEN = "(between operators)"
 # Inductor numbers its kernels, and one more of them would rename all that follow.
@@ -43,22 +43,24 @@ def own_times(trace: Trace, *, on_host: bool) -> Counter[str]:
 
 
 class OperatorSampler:
+    """`failure` is why steps had no times, if some had none."""
+
     def __init__(self, step: Callable[[], object], device: torch.device) -> None:
         self._step, self._device = step, device
         self._steps: list[Counter[str]] = []
+        self.failure: str | None = None
 
     def sample(self, steps: int) -> None:
-        synchronize = synchronizer(self._device)
+        def marked_step(wait: Callable[[], None]) -> None:
+            torch_private.leave_mark(0)
+            self._step()
+            wait()
+            torch_private.leave_mark(0)
+
         with torch_private.compiled_kernels_named():
-            for _ in range(steps):
-                synchronize()
-                with torch_private.traced(self._device) as trace:
-                    torch_private.leave_mark(0)
-                    self._step()
-                    synchronize()
-                    torch_private.leave_mark(0)
-                if spent := own_times(trace, on_host=self._device.type == "cpu"):
-                    self._steps.append(spent)
+            done, self.failure = trace_steps(marked_step, self._device, steps)
+        spent = (own_times(trace, on_host=self._device.type == "cpu") for trace, _ in done if trace.is_complete)
+        self._steps += filter(None, spent)
 
     def typical(self) -> dict[str, tuple[str, float]]:
         """As `LayerSampler.typical`. An operator is its own kind."""

@@ -70,12 +70,12 @@ def operators_by_owner(
             if (index := enclosing(calls, launched_ns)) is not None:
                 row = rows[index]
             else:  # Launched by no operator, as compiled and hand-written kernels are.
-                row = totals[*owners[trace.slot_at(launched_ns or 0)], kernel.name]
+                row = totals[*owners[trace.slot_at(launched_ns)], kernel.name]
                 row.calls[step] += 1
             row.device_ns[step] += share_ns
             row.kernels.add(kernel.name)
 
-    saw_kernels = any(trace.kernels for trace in traces)
+    saw_kernels = all(trace.is_complete for trace in traces)
     operators: dict[Owner, list[Operator]] = defaultdict(list)
     longest_first = sorted(totals.items(), key=lambda item: (-sum(item[1].device_ns), -sum(item[1].host_ns)))
     for (owner, phase, chain, name), row in longest_first:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from benchsuite.profiler.places import Place
 from benchsuite.profiler.tally import NS_PER_MS
-from benchsuite.results.profile import Bound, Layer, Limits
+from benchsuite.results.profile import Bound, Limits, ProfileRecord
 
 # A layer that spends less than this share of its time inside operators is bound by what lies between them.
 LEAST_SHARE_IN_OPERATORS = 0.5
@@ -21,25 +21,29 @@ class Work:
     operator_ns: int = 0
 
 
-def _bound(layer: Layer, own_ms: float, work: Work, limits: Limits) -> tuple[Bound, float]:
-    """What binds a layer's own work, and the least time that its arithmetic and traffic allow."""
+def _bound(own_ms: float, idle_ms: float | None, work: Work, limits: Limits) -> tuple[Bound, float]:
+    """What binds a layer's own work, and the least time that its arithmetic and traffic allow.
+
+    `idle_ms` is for how long the layer's host code keeps an accelerator idle. While the host is ahead of the device,
+    what it spends costs nothing.
+    """
     compute_ms = 1000 * work.flops / limits.flops_per_s
     memory_ms = 1000 * work.moved_bytes / limits.bytes_per_s
     floor_ms = max(compute_ms, memory_ms)
-    if layer.host_self_forward_ms is None:
+    if idle_ms is None:
         between_operators = work.operator_ns / NS_PER_MS < LEAST_SHARE_IN_OPERATORS * own_ms
-    else:  # The device finishes this layer's kernels sooner than the host can launch them.
-        between_operators = layer.host_self_forward_ms + (layer.host_self_backward_ms or 0.0) > own_ms
-    if between_operators or work.operators * limits.operator_ms >= floor_ms:
-        return "overhead", floor_ms
-    return "compute" if compute_ms >= memory_ms else "memory", floor_ms
+        overhead = between_operators or work.operators * limits.operator_ms >= floor_ms
+    else:
+        overhead = idle_ms > own_ms
+    return "overhead" if overhead else "compute" if compute_ms >= memory_ms else "memory", floor_ms
 
 
-def add_roofline(layers: list[Layer], places: Sequence[Place], work: Sequence[Work], limits: Limits) -> float:
+def add_roofline(profile: ProfileRecord, places: Sequence[Place], work: Sequence[Work], limits: Limits) -> float:
     """Fill in rates, bound and headroom, which stay null where an operator went uncounted.
 
     Returns the headroom of the layers whose own work is bound by overhead.
     """
+    layers, idle_ms = profile.layers, profile.clean_idle_ms_by_owner()
     own_work = [Work() for _ in layers]
     holders: list[tuple[int, ...]] = [(index,) for index in range(len(layers))]
     for place, item in reversed(list(zip(places, work, strict=True))):
@@ -54,10 +58,10 @@ def add_roofline(layers: list[Layer], places: Sequence[Place], work: Sequence[Wo
     time_by_bound: list[dict[Bound, float]] = [{} for _ in layers]
     headroom_ms = [0.0] * len(layers)
     overhead_ms = 0.0
-    for layer, total, chain in zip(layers, own_work, holders, strict=True):
+    for index, (layer, total, chain) in enumerate(zip(layers, own_work, holders, strict=True)):
         if layer.self_ms is None or layer.uncounted:
             continue
-        bound, floor_ms = _bound(layer, layer.self_ms, total, limits)
+        bound, floor_ms = _bound(layer.self_ms, None if idle_ms is None else idle_ms.get(index, 0.0), total, limits)
         layer.self_headroom_ms = max(layer.self_ms - floor_ms, 0.0)
         overhead_ms += layer.self_headroom_ms if bound == "overhead" else 0.0
         for holder in chain:

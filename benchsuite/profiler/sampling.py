@@ -26,21 +26,17 @@ class LayerSampler:
 
     def __init__(self, model: nn.Module, step: Callable[[], object], device: torch.device) -> None:
         self._tree, self._step = Tree(model), step
-        self._timing = TimePass(self._tree, device)
-        self._steps: list[list[int]] = []
+        self._timing = TimePass(self._tree, device, keep_steps=True)
 
     def sample(self, steps: int) -> None:
-        timing = self._timing
-        with timing.tracker.attached():
+        with self._timing.attached():
             for _ in range(steps):
-                timing.begin()
-                try:
-                    self._step()
-                    spent_ns = timing.end()
-                finally:
-                    timing.abandon()
-                if any(spent_ns):
-                    self._steps.append(spent_ns)
+                self._timing.run(self._step)
+
+    @property
+    def failure(self) -> str | None:
+        """Why steps had no times, if some had none."""
+        return self._timing.failure
 
     def typical(self) -> dict[str, tuple[str, float]]:
         """A path, to its kind and its own milliseconds in forward and backward together.
@@ -48,13 +44,14 @@ class LayerSampler:
         That is its median share of a step, times the median step. A stall hits one layer of one step, and a busy spell
         all layers of several; neither moves the median share.
         """
-        tree, count = self._tree, len(self._steps)
-        totals_ns = list(map(sum, self._steps))
+        steps = list(filter(any, self._timing.own_ns))
+        tree, count = self._tree, len(steps)
+        totals_ns = list(map(sum, steps))
         shares: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0] * count)
         for slot, (layer, _, _) in enumerate(self._timing.tracker.places):
             outside = f"({OUTSIDE_NAMES.get(layer, 'unattributed')})"
             name = (tree.paths[layer], kind_of(tree.modules[layer])) if layer >= 0 else (outside, outside)
-            for number, spent_ns in enumerate(self._steps):
+            for number, spent_ns in enumerate(steps):
                 if slot < len(spent_ns) and spent_ns[slot]:
                     shares[name][number] += spent_ns[slot] / totals_ns[number]
         step_ms = median(totals_ns) / NS_PER_MS if totals_ns else 0.0

@@ -97,7 +97,7 @@ def sites_of(timed: Sequence[NotedStep], weighed: NotedStep, *, on_host: bool) -
             if note.remark and not only_here:
                 remarks[key] = note.remark
 
-    saw_kernels = any(step.trace.kernels for step in timed)
+    saw_kernels = all(step.trace.is_complete for step in timed)
     sites = {
         key: Site(
             name=key.name,

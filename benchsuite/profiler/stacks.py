@@ -2,6 +2,8 @@
 
 from bisect import bisect_right
 from collections.abc import Callable
+from functools import partial
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from benchsuite.profiler.dispatch import Dispatched, Watcher, size_bytes, tensor
 from benchsuite.profiler.places import OPTIMIZER, Place
 from benchsuite.profiler.python_stack import Frames
 from benchsuite.profiler.sites import BETWEEN, Note, NotedStep, sites_of
+from benchsuite.profiler.tracer import trace_steps
 from benchsuite.profiler.tracker import Tracker
 from benchsuite.profiler.tree import Tree
 from benchsuite.results.profile import Frame, Site
@@ -63,27 +66,29 @@ class _Noter(Watcher):
 
 
 def _noted_step(
-    tree: Tree, step: Callable[[], object], device: torch.device, frames: Frames, *, memory: bool
-) -> NotedStep:
-    noter, synchronize = _Noter(tree, frames, device), synchronizer(device)
-    synchronize()
-    with torch_private.traced(device, memory=memory) as trace:
-        torch_private.leave_mark(BETWEEN)
-        with noter.watching():
-            step()
-        synchronize()
-    return NotedStep(trace, noter.notes)
+    tree: Tree, step: Callable[[], object], device: torch.device, frames: Frames, wait: Callable[[], None]
+) -> list[Note]:
+    noter = _Noter(tree, frames, device)
+    torch_private.leave_mark(BETWEEN)
+    with noter.watching():
+        step()
+    wait()
+    return noter.notes
 
 
 def trace_stacks(
     tree: Tree, step: Callable[[], object], device: torch.device, steps: int
-) -> tuple[list[Frame], list[Site]]:
+) -> tuple[list[Frame], list[Site], str | None]:
+    """The last is why the lines have no times on the device, if they have none."""
     frames = Frames(_noted_step.__code__)
-    weighed = _noted_step(tree, step, device, frames, memory=True)
-    timed = [_noted_step(tree, step, device, frames, memory=False) for _ in range(steps)]
+    noted_step = partial(_noted_step, tree, step, device, frames)
+    with torch_private.traced(device, memory=True) as trace:
+        weighed = NotedStep(trace, noted_step(synchronizer(device)))
+    done, failure = trace_steps(noted_step, device, steps)
+    timed = list(starmap(NotedStep, done))
     sites = sites_of(timed, weighed, on_host=device.type == "cpu")
     for site in sites:
         # These ran eagerly, so their times say nothing of the compiled code.
         if isinstance(site.owner, int) and tree.opaque.get(site.owner) in ("compiled", "partly compiled"):
             site.ms = site.host_ms = site.layout_ms = site.samples = site.remark = None
-    return frames.frames, sites
+    return frames.frames, sites, failure

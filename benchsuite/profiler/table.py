@@ -3,13 +3,23 @@
 from collections.abc import Sequence
 
 from benchsuite.profiler.folding import Row, fold
-from benchsuite.results.profile import Layer, Operator, ProfileRecord
+from benchsuite.results.profile import Layer, Operator, Owner, ProfileRecord
 from benchsuite.results.units import MISSING, number, printable, scaled
 
 SCREEN_ROWS = 24
 TOP_LAYERS = 5
 TOP_OPERATORS = 10
 NAME_WIDTH = 48
+ACTIVITY_HEADERS = {
+    "Idle ms": "idle_ms",
+    "Longest gap ms": "longest_gap_ms",
+    "Syncs": "synchronizations",
+    "Sync ms": "synchronization_ms",
+    "Copies to GPU": "copies_to_device",
+    "Copies to host": "copies_to_host",
+    "Copy ms": "copy_ms",
+    "Collective ms": "collective_ms",
+}
 _Cells = dict[str, str]
 
 
@@ -17,6 +27,7 @@ def profile_table(profile: ProfileRecord, *, rows: int | None = SCREEN_ROWS, bat
     sections = [
         heading(profile),
         _Tree(profile, batch_size).text(rows),
+        _device_activity(profile, None if rows is None else TOP_LAYERS),
         _most_to_win(profile),
         _top_operators(profile),
         "\n".join(_notes(profile)),
@@ -44,7 +55,10 @@ def heading(profile: ProfileRecord) -> str:
     steps = "1 step" if profile.steps == 1 else f"mean of {profile.steps} steps"
     text = f"Profiled step on {profile.device}: {profile.step_ms:,.3f}{spread} ms ({steps})"
     if profile.clean_step_ms is not None:
-        text += f"; clean median around them {profile.clean_step_ms:,.3f} ms; slowdown {profile.slowdown:.2f}×"
+        when = "before" if profile.device.startswith("cuda") else "around"
+        text += f"; clean median {when} them {profile.clean_step_ms:,.3f} ms; slowdown {profile.slowdown:.2f}×"
+    if profile.device_busy_ms is not None:
+        text += f"; kernels ran for {profile.device_busy_ms:,.3f} ms"
     return text
 
 
@@ -84,9 +98,11 @@ class _Tree:
         cells.append({"Layer": "(step)", **self._shares(profile.step_ms)})
         return _aligned(self.HEADERS, cells, left=("Layer", "Bound"))
 
-    @staticmethod
-    def _weight(layer: Layer) -> float:
-        return layer.total_ms or _total([layer], "host_forward_ms", "host_backward_ms") or 0.0
+    def _weight(self, layer: Layer) -> float:
+        """The host's time, where the device's is not known."""
+        if self._profile.outside_ms is None:
+            return _total([layer], "host_forward_ms", "host_backward_ms") or 0.0
+        return layer.total_ms or 0.0
 
     def _shares(self, ms: float | None) -> _Cells:
         return {
@@ -108,6 +124,8 @@ class _Tree:
             "Saved": scaled(_total(layers, "saved_bytes"), "B"),
             **self._shares(_total(layers, "forward_ms", "backward_ms")),
         }
+        if any(layer.lacks_kernel_times for layer in layers):
+            cells |= self._shares(None) | dict.fromkeys(["Forward ms", "Backward ms", "Recompute ms"], MISSING)
         if not row.folded:
             name = f"{first.path.rpartition('.')[2]} ({first.type})" if first.path else first.type
             cells["Layer"] = row.branch + _shortened(name) + (f" [{first.opaque}]" if first.opaque else "")
@@ -128,6 +146,34 @@ class _Tree:
 
 def full_name(layer: Layer) -> str:
     return f"{layer.path} ({layer.type})" if layer.path else layer.type
+
+
+def owner_name(profile: ProfileRecord, owner: Owner) -> str:
+    return full_name(profile.layers[owner]) if isinstance(owner, int) else f"({owner})"
+
+
+def _device_activity(profile: ProfileRecord, most: int | None) -> str:
+    """The longest idle times, and then as many more that synchronise or transfer."""
+    activity = profile.device_activity or []
+    others = [row for row in activity[most or 0 :] if row.synchronizations or row.copy_ms or row.collective_ms]
+    others.sort(key=lambda row: -((row.synchronization_ms or 0.0) + row.copy_ms + row.collective_ms))
+    chosen = activity[:most] + others[:most] if most else activity
+    rows = [
+        {"Layer": _shortened(owner_name(profile, row.owner))}
+        | {header: _activity_cell(header, getattr(row, name)) for header, name in ACTIVITY_HEADERS.items()}
+        for row in chosen
+    ]
+    if not rows:
+        return ""
+    # Most models never copy or communicate.
+    headers = [header for header, name in ACTIVITY_HEADERS.items() if any(getattr(row, name) for row in chosen)]
+    rest = f"\n… {len(activity) - len(chosen)} more" * (len(activity) > len(chosen))
+    heading = "Whose host code kept the GPU idle, waited for it, or copied data, in the profiled step:"
+    return f"{heading}\n{_aligned(['Layer', *headers], rows, left=['Layer'])}{rest}"
+
+
+def _activity_cell(header: str, value: float | None) -> str:
+    return number(value, 3) if value is None or header.endswith(" ms") else f"{value:g}"
 
 
 def _most_to_win(profile: ProfileRecord) -> str:
@@ -155,7 +201,7 @@ def _most_to_win(profile: ProfileRecord) -> str:
 def _top_operators(profile: ProfileRecord) -> str:
     owned = [(full_name(layer), operator) for layer in profile.layers for operator in layer.operators or ()]
     owned += [(f"({name})", op) for name, operators in (profile.outside_operators or {}).items() for op in operators]
-    owned.sort(key=lambda pair: pair[1].ms or pair[1].host_ms or 0.0, reverse=True)
+    owned.sort(key=lambda pair: (pair[1].ms or 0.0, pair[1].host_ms or 0.0), reverse=True)
     rows = [
         {
             "Operator": _shortened(operator.name),

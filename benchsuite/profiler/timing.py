@@ -1,18 +1,23 @@
 """The time pass: each layer's share of real steps, on the host and, with CUDA, on the device."""
 
-from contextlib import ExitStack
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import fields
-from itertools import pairwise, repeat
+from itertools import repeat
+from time import perf_counter
 from typing import NamedTuple
 
 import torch
 
 from benchsuite.profiler import torch_private
+from benchsuite.profiler.activity import Activity
 from benchsuite.profiler.devices import synchronizer
 from benchsuite.profiler.events import Trace
-from benchsuite.profiler.kernels import device_time
-from benchsuite.profiler.places import FORWARD, Columns, column
+from benchsuite.profiler.kernels import charges, device_time
+from benchsuite.profiler.places import FORWARD, Columns, Place, column
 from benchsuite.profiler.tally import Tally
+from benchsuite.profiler.tracer import Tracer, unsupported
 from benchsuite.profiler.tracker import MarkingTracker, Tracker
 from benchsuite.profiler.tree import Tree
 from benchsuite.results.profile import Layer, PlaceSamples, ProfileRecord, Samples
@@ -22,120 +27,200 @@ _STRUCTURE = ("path", "type", "params", "self_params")
 
 
 class _Step(NamedTuple):
-    """By slot. `calls` is a running total."""
+    """By slot. The calls are running totals."""
 
+    calls_before: list[int]
     calls: list[int]
     host_ns: list[int]
     busy_ns: list[int]
-    idle_ns: int
+    idle_ns: int = 0
+
+
+class _Totals:
+    """Over some steps. The device's times of the slots in `lost` are not known; with None, those of no slot are."""
+
+    def __init__(self, places: list[Place], layers: int, *, keep_steps: bool) -> None:
+        self.on_host, self.on_device = Tally(places, layers), Tally(places, layers)
+        self.kept: list[_Step] | None = [] if keep_steps else None
+        self.lost: set[int] | None = set()
+
+    def add(self, step: _Step) -> None:
+        self.on_host.add(step.host_ns)
+        if self.kept is not None:
+            self.kept.append(step)
+
+
+def _why_no_kernels(tree: Tree, device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return unsupported(device)
+    if len(tree.accelerators) > 1:
+        return f"The model is on several devices ({', '.join(map(str, tree.accelerators))})."
+    return "torch's own profiler is running, and only one can." if torch_private.tracer_is_busy() else None
 
 
 class TimePass:
-    """Attach `tracker`, then put each step between `begin` and `end`."""
+    """Inside `attached`, put each step between `begin` and `end`, or give it to `run`.
+
+    With CUDA, only the steps whose traces are complete count. If there is none, the others give what they can.
+    """
 
     def __init__(self, tree: Tree, device: torch.device, *, keep_steps: bool = False) -> None:
+        self.steps = 0
         self._tree, self._device = tree, device
-        self._synchronize = synchronizer(device)
-        self._traces_kernels = (
-            device.type == "cuda" and len(tree.accelerators) < 2 and not torch_private.tracer_is_busy()
-        )
-        self.tracker = MarkingTracker(tree) if self._traces_kernels else Tracker(tree)
+        self._untraced = _why_no_kernels(tree, device)
+        traces_kernels = device.type == "cuda" and not self._untraced
+        self._tracer = Tracer(device, self._add_trace, operators=False) if traces_kernels else None
+        self._wait = self._tracer.wait if self._tracer else synchronizer(device)
+        self.tracker = MarkingTracker(tree, self._tracer.mark) if self._tracer else Tracker(tree)
         self.tracker.expect_the_usual_calls()
-        self._on_host = Tally(self.tracker.places, len(tree))
-        self._on_device = Tally(self.tracker.places, len(tree))
-        self._saw_kernels = False
-        self._tracing = ExitStack()
-        self._trace = Trace()
+        self._complete, self._incomplete = (
+            _Totals(self.tracker.places, len(tree), keep_steps=keep_steps) for _ in range(2)
+        )
+        self._incomplete.lost = set() if self._tracer else None
+        self._activity = Activity()
+        self._awaiting_trace: deque[_Step] = deque()
         self._calls: list[int] = []
-        self._kept: list[_Step] | None = [] if keep_steps else None
 
-    @property
-    def steps(self) -> int:
-        return self._on_host.steps
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        """A step that is begun and not ended is dropped."""
+        with self.tracker.attached():
+            try:
+                yield
+            finally:
+                self._read_trace()
+
+    def _read_trace(self) -> None:
+        if self._tracer:
+            self._tracer.close()
 
     def begin(self) -> None:
-        self._synchronize()
-        if self._traces_kernels:
-            self._trace = self._tracing.enter_context(torch_private.traced(self._device))
+        if self._tracer:
+            self._tracer.begin()
+        else:
+            self._wait()
         self.tracker.begin_step()
 
-    def end(self) -> list[int]:
-        """Returns each slot's nanoseconds in this step: with CUDA the device's, and none if they cannot be read."""
-        self._synchronize()
-        spent_ns = self.tracker.end_step()
-        self._on_host.add(spent_ns)
-        self._calls = self.tracker.calls.copy()
-        busy_ns, idle_ns = spent_ns if self._device.type == "cpu" else [], 0
-        if self._traces_kernels:
-            self._tracing.close()
-            busy_ns, idle_ns = device_time(self._trace, len(spent_ns))
-            self._on_device.add(busy_ns, idle_ns)
-            self._saw_kernels |= bool(self._trace.kernels)
-        if self._kept is not None:
-            self._kept.append(_Step(self._calls, spent_ns, busy_ns, idle_ns))
-        return busy_ns
+    def end(self) -> None:
+        self._wait()
+        host_ns = self.tracker.end_step()
+        before, self._calls = self._calls, self.tracker.calls.copy()
+        self.steps += 1
+        if self._tracer:
+            self._awaiting_trace.append(_Step(before, self._calls, host_ns, []))
+            self._tracer.end()
+        elif self._untraced:
+            self._incomplete.add(_Step(before, self._calls, host_ns, []))
+        else:
+            self._complete.add(_Step(before, self._calls, host_ns, host_ns))
 
-    def abandon(self) -> None:
-        """Drop the step that was begun, if any."""
-        self._tracing.close()
+    def run(self, step: Callable[[], object]) -> float:
+        """One step. Returns its milliseconds on the wall clock."""
+        self.begin()
+        started = perf_counter()
+        step()
+        self._wait()
+        elapsed_ms = 1000 * (perf_counter() - started)
+        self.end()
+        return elapsed_ms
+
+    def _add_trace(self, trace: Trace) -> None:
+        step, charged = self._awaiting_trace.popleft(), charges(trace)
+        busy_ns, idle_ns = device_time(trace, charged, len(step.host_ns))
+        totals = self._complete if trace.is_complete else self._incomplete
+        totals.add(step._replace(busy_ns=busy_ns, idle_ns=idle_ns))
+        totals.on_device.add(busy_ns, idle_ns)
+        if trace.is_complete:
+            self._activity.add(trace, charged)
+        elif trace.covered and totals.lost is not None:
+            totals.lost.update(trace.slot_at(launch.start_ns) for launch in trace.lost)
+        else:
+            totals.lost = None
 
     def step_has_work(self) -> bool:
         return self.tracker.calls != self._calls
 
+    @property
+    def own_ns(self) -> list[list[int]]:
+        """For each complete step that was kept, each slot's nanoseconds: with CUDA, the device's."""
+        return [step.busy_ns for step in self._complete.kept or ()]
+
+    @property
+    def failure(self) -> str | None:
+        """Why some steps are not complete."""
+        return self._tracer.failure if self._tracer else self._untraced
+
     def record(self, others: Columns) -> ProfileRecord:
         """The profile, with the columns of the other passes beside the times."""
-        backward = self.tracker.saw_backward
-        on_host = self._device.type == "cpu"
-        tally = self._on_host if on_host else self._on_device if self._saw_kernels else None
+        self._read_trace()
+        backward, on_host = self.tracker.saw_backward, self._device.type == "cpu"
+        totals = self._complete if self._complete.on_host.steps else self._incomplete
+        timed = totals.on_host if on_host else totals.on_device
         calls = column(self.tracker.places, self._calls, len(self._tree), FORWARD, own=True)
         model_ran = any(calls)
         columns = (others if model_ran else {}) | self._tree.columns()
         columns["calls"] = [n // self.steps if n % self.steps == 0 else n / self.steps for n in calls]
         if model_ran and not on_host:
-            columns |= self._on_host.columns(backward=backward, host=True)
-        if model_ran and tally:
-            columns |= tally.columns(backward=backward)
-        whole = tally or self._on_host
+            columns |= totals.on_host.columns(backward=backward, host=True)
+        if model_ran and totals.lost is not None:
+            columns |= self._without(totals.lost, timed.columns(backward=backward))
+        whole = timed if totals is self._complete else totals.on_host
         record = ProfileRecord(
             device=str(self._device),
-            steps=self.steps,
+            steps=whole.steps,
             step_ms=whole.step_ms,
             step_sd_ms=whole.step_sd_ms,
             layers=self._layers(columns),
+            lost_kernels=self._tracer.lost_kernels if self._tracer else None,
         )
-        if self._kept and model_ran:
-            record.samples = self._samples(self._kept, timed=tally is not None)
+        if totals.kept and model_ran:
+            record.samples = self._samples(totals.kept, totals.lost)
         if not on_host:
-            record.host_outside_ms = sum(self._on_host.outside_ms().values())
-        if tally:
-            self._itemise_outside(record, tally.outside_ms() if model_ran else {"unattributed": tally.busy_ms})
-        else:
-            record.notes.append(f"No kernel times could be read from {self._device}: layers have host times only.")
+            record.host_outside_ms = sum(totals.on_host.outside_ms().values())
+        if totals is self._complete:
+            self._itemise_outside(record, timed.outside_ms() if model_ran else {"unattributed": timed.busy_ms})
+        if self.failure:
+            record.notes.append(f"{self._loss(totals)} {self.failure}")
         if not model_ran:
             record.notes.append(
                 "The model was never seen running. Call it as model(...), in this thread, outside a compiled function."
             )
         return record
 
-    def _samples(self, steps: list[_Step], *, timed: bool) -> Samples:
+    def _loss(self, totals: _Totals) -> str:
+        if totals is self._complete:
+            return f"The profile leaves out {self._incomplete.on_host.steps} of its {self.steps} steps."
+        if totals.lost is None:
+            return f"No kernel times could be read from {self._device}: layers have host times only."
+        return "Some layers have no kernel times, and so the step has no total."
+
+    def _without(self, lost: set[int], columns: Columns) -> Columns:
+        """A time that lacks a kernel becomes null, in its layer and in all that called the layer."""
+        for layer, _, chain in map(self.tracker.places.__getitem__, lost):
+            for name, values in columns.items():
+                for member in (layer,) if name.startswith("self_") and layer >= 0 else chain:
+                    values[member] = None
+        return columns
+
+    def _samples(self, steps: list[_Step], lost: set[int] | None) -> Samples:
         places = []
-        series = list(zip(*steps, strict=True))[:3]
+        series = list(zip(*steps, strict=True))[:4]
         for slot, place in enumerate(self.tracker.places):
-            calls, host_ns, busy_ns = (
+            calls_before, calls, host_ns, busy_ns = (
                 [values[slot] if slot < len(values) else 0 for values in by_step] for by_step in series
             )
-            if any(host_ns):
+            if any(host_ns) or any(busy_ns):
                 places.append(
                     PlaceSamples(
                         owner=place.owner,
                         phase=place.phase,
                         chain=list(place.chain),
-                        calls=[after - before for before, after in pairwise([0, *calls])],
-                        ns=busy_ns if timed else None,
+                        calls=[after - before for before, after in zip(calls_before, calls, strict=True)],
+                        ns=None if lost is None or slot in lost else busy_ns,
                         host_ns=None if self._device.type == "cpu" else host_ns,
                     )
                 )
-        step_ns = [sum(step.busy_ns) + step.idle_ns if timed else sum(step.host_ns) for step in steps]
+        step_ns = [sum(step.busy_ns) + step.idle_ns if lost == set() else sum(step.host_ns) for step in steps]
         return Samples(step_ns=step_ns, places=places)
 
     def _layers(self, columns: Columns) -> list[Layer]:
@@ -154,5 +239,6 @@ class TimePass:
         record.unattributed_ms = sum(outside.values(), 0.0)
         record.outside_ms = (record.loss_ms or 0.0) + (record.optimizer_ms or 0.0) + record.unattributed_ms
         if self._device.type != "cpu":
-            record.device_idle_ms = record.step_ms - self._on_device.busy_ms
+            record.device_idle_ms = max(record.step_ms - self._complete.on_device.busy_ms, 0.0)
+            record.device_activity = self._activity.by_owner(self.tracker.places)
             record.outside_ms += record.device_idle_ms

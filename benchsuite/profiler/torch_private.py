@@ -2,9 +2,11 @@
 
 import ctypes
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import cache, lru_cache
 from operator import attrgetter, methodcaller
 from types import CodeType, FrameType
 from typing import Any, TypeVar
@@ -17,7 +19,7 @@ from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
 from torch.utils.hooks import RemovableHandle
 
-from benchsuite.profiler.events import MARKER_PREFIX, Allocation, Kernel, Launch, Mark, OperatorCall, Trace
+from benchsuite.profiler.events import MARKER_PREFIX, Allocation, Kernel, Launch, LaunchKind, Mark, OperatorCall, Trace
 from benchsuite.results.profile import Opaque
 
 __all__ = ["DispatchMode", "FakeTensor"]
@@ -26,6 +28,16 @@ _C: Any = torch._C
 _F = TypeVar("_F", bound=Callable[..., Any])
 Function = Callable[..., Any]
 _LOG_ERRORS_ONLY = 2
+_CUPTI_KERNEL_RECORDS = 10
+# On the device's timeline, these are waits and no work.
+_WAITS = frozenset(["Context Sync", "Stream Sync", "Event Sync", "Stream Wait Event", "Unknown Sync", "CUDA_EVENT"])
+# Calls to CUDA's runtime and driver, and to HIP. Kineto says INVALID for a call that is newer than itself.
+_LAUNCH_KINDS: dict[LaunchKind, re.Pattern[str]] = {
+    "graph": re.compile(r"(cuda|cu|hip)GraphLaunch\w*"),
+    "kernel": re.compile(r"(cuda|cu|hip)\w*Launch\w*Kernel\w*"),
+    "synchronization": re.compile(r"(cuda|cu|hip)(\w+Synchronize|Memcpy(WithStream|HtoD|DtoH)?)(_\w+)?"),
+    "other": re.compile(r"(cuda|cu|hip)[A-Z]\w*|INVALID"),
+}
 
 # The number that this thread's next autograd node will get.
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
@@ -91,6 +103,8 @@ NEW_CHECKPOINT = Seam(checkpoint._CheckpointFrame, "__init__")
 # Every optimizer puts its step and its zero_grad inside a named range. Its hooks would make a compiled step recompile.
 ENTER_RANGE = Seam(torch.autograd.profiler.record_function, "__enter__")
 LEAVE_RANGE = Seam(torch.autograd.profiler.record_function, "__exit__")
+# Both torch.compile and a user's own code replay CUDA graphs through this.
+REPLAY_GRAPH = Seam(torch.cuda.CUDAGraph, "replay")
 OPTIMIZER_RANGES = ("Optimizer.step#", "Optimizer.zero_grad#")
 
 
@@ -287,19 +301,49 @@ def _cpp_warnings_hidden() -> Iterator[None]:
         level.value = before
 
 
+def launch_empty_kernel() -> None:
+    """On the current device. It needs no memory."""
+    torch.cuda._sleep(0)
+
+
+def cupti_error() -> str | None:
+    """Why CUPTI refuses to record kernels, if it does. Kineto only writes that to its log."""
+    with suppress(OSError, AttributeError):
+        cupti, name = ctypes.CDLL(None), ctypes.c_char_p()
+        if status := cupti.cuptiActivityEnable(_CUPTI_KERNEL_RECORDS):
+            cupti.cuptiGetResultString(status, ctypes.byref(name))
+            return (name.value or b"").decode() or f"error {status}"
+        cupti.cuptiActivityDisable(_CUPTI_KERNEL_RECORDS)
+    return None
+
+
+def has_traced_cuda() -> bool:
+    return _start_kineto_for_cuda.cache_info().currsize > 0
+
+
+@cache
+def _start_kineto_for_cuda() -> None:
+    """If a process's first trace is for the CPU alone, no later one records kernels (pytorch issue 197005)."""
+    with torch.autograd.profiler.profile(use_kineto=True, use_device="cuda"):
+        pass
+
+
 @contextmanager
-def traced(device: torch.device, *, memory: bool = False, kernels: bool = False) -> Iterator[Trace]:
-    """Record kineto's events: with `memory`, kernels only on request. The trace is filled when the block ends."""
+def traced(
+    device: torch.device, *, memory: bool = False, kernels: bool = False, operators: bool = True
+) -> Iterator[Trace]:
+    """Record kineto's events. The trace is filled when the block ends. Without `operators` it has no marks either."""
     # Kineto reads this once, as it starts; without it every trace logs two lines to standard error.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    if device.type == "cuda" or torch.cuda.is_initialized():
+        _start_kineto_for_cuda()
     trace = Trace()
-    kernels = device.type == "cuda" and (kernels or not memory)
     tracer: Any = torch.autograd.profiler.profile(
-        use_kineto=True, use_device="cuda" if kernels else None, profile_memory=memory
+        use_kineto=True, use_cpu=operators, use_device="cuda" if kernels else None, profile_memory=memory
     )
     with _cpp_warnings_hidden() if memory else nullcontext(), tracer:
         yield trace
-    read_events(tracer.kineto_results.events(), device.type, trace)
+    read_events(tracer.kineto_results.events(), device, trace)
 
 
 def nest_events(events: Any) -> None:
@@ -307,27 +351,34 @@ def nest_events(events: Any) -> None:
     events._build_tree()
 
 
-def read_events(events: list[Any], device_type: str, trace: Trace) -> None:
+@lru_cache(1024)
+def _launch_kind(name: str) -> LaunchKind | None:
+    return next((kind for kind, names in _LAUNCH_KINDS.items() if names.fullmatch(name)), None)
+
+
+def read_events(events: list[Any], device: torch.device, trace: Trace) -> None:
     """Sort kineto's raw events by kind. Building torch's own event objects would cost ten times as much."""
     host = _C._autograd.DeviceType.CPU
-    on_device = device_type != "cpu"
+    on_device = device.type != "cpu"
     for event in events:
         name = event.name()
         if name == "[memory]":
-            if event.device_type().name.lower() == device_type:
-                trace.allocations.append(Allocation(event.start_ns(), event.nbytes()))
+            if event.device_type().name.lower() == device.type:
+                if not on_device or device.index in (None, event.device_index()):
+                    trace.allocations.append(Allocation(event.start_ns(), event.nbytes()))
             elif event.device_type() == host:
                 trace.host_allocations.append(Allocation(event.start_ns(), event.nbytes()))
         elif on_device and event.device_type() != host:
             # A user's record_function is mirrored on the device's timeline, where it is no work.
-            if not event.is_user_annotation():
-                ids = event.correlation_id(), event.linked_correlation_id()
-                trace.kernels.append(Kernel(event.start_ns(), event.end_ns(), name, event.device_resource_id(), *ids))
+            if name not in _WAITS and not event.is_user_annotation():
+                ids = event.device_resource_id(), event.correlation_id(), event.linked_correlation_id()
+                trace.kernels.append(Kernel(event.start_ns(), event.end_ns(), name, *ids, event.device_index()))
         elif name.startswith(MARKER_PREFIX):
             trace.marks.append(Mark(event.start_ns(), int(name.removeprefix(MARKER_PREFIX))))
         elif "::" in name:
             if not name.startswith(("autograd::", "torch::autograd::")) and not event.is_user_annotation():
                 trace.calls.append(OperatorCall(event.start_ns(), event.end_ns(), name, event.correlation_id()))
-        elif on_device and name.startswith(("cu", "hip")):
-            trace.launches.append(Launch(event.start_ns(), event.correlation_id()))
+        elif on_device and (kind := _launch_kind(name)) and not event.is_user_annotation():
+            times = event.start_ns(), event.end_ns()
+            trace.launches.append(Launch(*times, event.correlation_id(), kind, event.device_resource_id()))
     trace.sort()

@@ -300,7 +300,11 @@ class Tracker:
 class MarkingTracker(Tracker):
     """Also writes each switch into the trace that is being recorded."""
 
+    def __init__(self, tree: Tree, mark: Callable[[int], None] = torch_private.leave_mark) -> None:
+        super().__init__(tree)
+        self._mark = mark
+
     @hidden_from_dynamo(callees=True)
     def switch(self, slot: int) -> None:
         Tracker.switch(self, slot)
-        torch_private.leave_mark(slot)
+        self._mark(slot)

@@ -27,6 +27,8 @@ class Profile:
         self, record: ProfileRecord, timeline: Timeline | Path | None = None, spec: RunSpec | None = None
     ) -> None:
         self._record, self._timeline, self._spec = record, timeline, spec
+        # Those of its notes that say that a pass gave less than it should.
+        self._warnings: list[str] = []
 
     def to_dict(self) -> dict[str, Any]:
         """Every figure, as data that JSON can hold."""

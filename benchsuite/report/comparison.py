@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from statistics import geometric_mean
 
-from benchsuite.report import findings
+from benchsuite.report import findings, gpu
 from benchsuite.report.tables import table
 from benchsuite.results.comparison import Change, Comparison
 from benchsuite.results.units import number, printable, span
@@ -16,12 +16,19 @@ def _block(heading: str, lines: Iterable[str]) -> str:
     return "\n".join([heading, *(f"  {line}" for line in lines)])
 
 
+def _gpu_table(comparison: Comparison) -> list[str]:
+    grid = gpu.changes_grid(comparison)
+    return [table(grid.headers, ([cell.text for cell in row] for row in grid.rows))] if grid.rows else []
+
+
 def comparison_text(comparisons: Sequence[Comparison], threshold: float) -> str:
     ordered, common = findings.by_urgency(comparisons), findings.everywhere(comparisons)
     blocks = [table(findings.HEADERS, (findings.row(comparison, str) for comparison in ordered))]
     for comparison in ordered:
         if lines := findings.details(comparison, common, printable):
             blocks.append(_block(f"{printable(findings.label(comparison))}: {comparison.verdict}", lines))
+    if len(comparisons) == 1:
+        blocks += _gpu_table(comparisons[0])
     if lines := findings.environment_lines(comparisons, printable):
         blocks.append(_block("What differs", lines))
     if rows := findings.suite_rows(comparisons):
@@ -50,6 +57,7 @@ def ab_text(comparison: Comparison, threshold: float) -> str:
     blocks = ["\n".join(lines)]
     if layers := list(findings.layer_lines(comparison, printable)):
         blocks.append(_block("Where", layers))
+    blocks += _gpu_table(comparison)
     if comparison.differences:
         blocks.append(_block("What differs", (findings.difference(fact, printable) for fact in comparison.differences)))
     return "\n\n".join(blocks)

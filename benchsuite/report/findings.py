@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from statistics import geometric_mean
 
 from benchsuite.analysis.circumstances import Benchmark
+from benchsuite.report import gpu
 from benchsuite.results.comparison import Comparison, Difference
 from benchsuite.results.units import number, printable, scaled, span
 from benchsuite.zoo import registry
@@ -90,7 +91,7 @@ def old_warnings(comparison: Comparison) -> list[str]:
 
 def details(comparison: Comparison, shared: Sequence[Difference], quote: Quote) -> list[str]:
     """All that the table's row leaves unsaid. Of a run in which nothing happened, its own differences are left out."""
-    lines = [*layer_lines(comparison, quote), *growth_lines(comparison)]
+    lines = [*layer_lines(comparison, quote), *growth_lines(comparison), *gpu.change_lines(comparison, quote)]
     lines += map(printable, comparison.notes)
     if comparison.verdict not in ("same", "inconclusive"):
         lines += map(quote, comparison.warnings)

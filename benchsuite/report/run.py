@@ -1,8 +1,10 @@
 """One result as text. The first lines are TorchBench's, to the letter, since scripts parse them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from benchsuite.profiler.table import SCREEN_ROWS, profile_table
+from benchsuite.report.gpu import gpu_facts
 from benchsuite.report.modes import mode_facts
 from benchsuite.results.result import Result, Timing
 from benchsuite.results.spec import RunSpec
@@ -10,6 +12,11 @@ from benchsuite.results.units import printable
 
 GB = 1e9
 DEFAULT_METRICS = ("cpu_peak_mem", "gpu_peak_mem", "ttfb")
+TF32_HINT = (
+    "fp32 switches TF32 off, but torch's default lets cuDNN use it, which is faster on Ampere and later GPUs."
+    " To match a plain script, add --precision torch_default."
+)
+FP16_HINT = " TorchBench evaluates on CUDA in fp16 by default. To compare, add --precision fp16."
 
 
 def failure_line(result: Result) -> str:
@@ -26,8 +33,14 @@ def run_text(result: Result, rows: int | None = SCREEN_ROWS, *, layers: bool = T
     lines += (f"Warning: {warning}" for warning in result.warnings)
     text = "\n".join(map(printable, lines))
     if result.profile and layers:
-        text += "\n\n" + profile_table(result.profile, rows=rows, batch_size=result.spec.batch_size)
+        profile = replace(result.profile, notes=further_notes(result))
+        text += "\n\n" + profile_table(profile, rows=rows, batch_size=result.spec.batch_size)
     return text
+
+
+def further_notes(result: Result) -> list[str]:
+    """Those of the profile's that are not among the run's warnings."""
+    return [note for note in (result.profile.notes if result.profile else ()) if note not in result.warnings]
 
 
 def rate(timing: Timing) -> float:
@@ -71,7 +84,8 @@ def _torchbench_figures(result: Result, timing: Timing) -> Iterator[tuple[str, s
     if "ttfb" in metrics:
         yield "Time to first batch:", f"{timing.build_ms + timing.first_step_ms:.4f} ms"
     if "gpu_peak_mem" in metrics and memory and memory.device_peak_bytes is not None:
-        yield f"GPU {spec.device.partition(':')[2] or 0} Peak Memory:", f"{memory.device_peak_bytes / GB:.4f} GB"
+        index = (result.machine and result.machine.device_index) or spec.device.partition(":")[2] or 0
+        yield f"GPU {index} Peak Memory:", f"{memory.device_peak_bytes / GB:.4f} GB"
     if "cpu_peak_mem" in metrics and memory and memory.cpu_peak_bytes is not None:
         yield "CPU Peak Memory:", f"{memory.cpu_peak_bytes / GB:.4f} GB"
     if result.compilation:
@@ -91,6 +105,7 @@ def run_facts(result: Result, timing: Timing) -> dict[str, str]:
     facts = {
         "95% interval": interval,
         "Throughput": throughput(timing),
+        **gpu_facts(result),
         **dict(mode_facts(result)),
         "Weights": _source(result.weights, result.weights_source),
         "Data": _source(result.data, result.data_source),
@@ -100,8 +115,8 @@ def run_facts(result: Result, timing: Timing) -> dict[str, str]:
     if machine := result.machine:
         software = f"torch {(machine.packages or {}).get('torch')}, {machine.threads} threads"
         facts["Machine"] = f"{machine.hostname}, {machine.device_name or machine.cpu}, {software}"
-    if result.spec.device_type == "cuda" and (result.spec.test, result.spec.precision) == ("eval", "fp32"):
-        facts["Hint"] = "TorchBench evaluates on CUDA in fp16 by default. To compare, add --precision fp16."
+    if (result.spec.device_type, result.spec.precision) == ("cuda", "fp32"):
+        facts["Hint"] = TF32_HINT + FP16_HINT * (result.spec.test == "eval")
     return facts
 
 

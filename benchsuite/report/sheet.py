@@ -1,12 +1,14 @@
 """A report as CSV: a row for each run, with figures unrounded."""
 
 from collections.abc import Iterable
+from dataclasses import asdict, fields
 from typing import Any
 
 from benchsuite.profiler.query.nodes import ROOT
 from benchsuite.report.run import rate
 from benchsuite.report.subject import Row, Subject
 from benchsuite.results.comparison import Change
+from benchsuite.results.gpu import GpuUse
 from benchsuite.results.sheets import csv_text
 
 COLUMNS = (
@@ -14,7 +16,8 @@ COLUMNS = (
     *("median_ms", "ci95_low_ms", "ci95_high_ms", "device_median_ms", "samples_per_s", "throughput", "throughput_unit"),
     *("cpu_peak_bytes", "device_peak_bytes", "verdict", "old_ms", "new_ms", "ratio", "ratio_low", "ratio_high"),
     *("layer_ratio", "layer", "layer_delta_ms", "weights", "data", "hostname", "cpu", "device_name", "threads"),
-    *("torch", "started_at", "id", "error", "warnings", "sides"),
+    *("torch", "started_at", "id", "error", "warnings", "sides", "device_reserved_bytes"),
+    *(f"gpu_{field.name}" for field in fields(GpuUse)),
 )
 
 
@@ -26,7 +29,8 @@ def _values(row: Row) -> list[Any]:
     values = row.benchmark._asdict() | {"settings": row.settings, "status": row.status}
     if result := row.result:
         values |= _taken(result, "weights", "data", "started_at", "id", "error", "warnings")
-        values |= _taken(result.memory, "cpu_peak_bytes", "device_peak_bytes")
+        values |= _taken(result.memory, "cpu_peak_bytes", "device_peak_bytes", "device_reserved_bytes")
+        values |= {f"gpu_{name}": value for name, value in asdict(result.gpu).items()} if result.gpu else {}
         values |= _taken(result.machine, "hostname", "cpu", "device_name", "threads")
         values["torch"] = result.machine and (result.machine.packages or {}).get("torch")
         if timing := result.timing:

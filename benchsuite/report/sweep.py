@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
+from benchsuite.report.gpu import shown
 from benchsuite.report.run import failure_line, peak_bytes, throughput
 from benchsuite.report.tables import table
 from benchsuite.results.result import Result, Timing
@@ -89,12 +90,16 @@ def sweep_text(plan: Plan, results: Mapping[int, Result], states: Mapping[int, s
     """`states` says how entries without a result stand."""
     rows = []
     counts: Counter[str] = Counter()
+    on_gpu = any(result.gpu for result in results.values())
     for index, entry in enumerate(plan.entries):
         result = results.get(index)
         state = result.status if result else states.get(index, "no result")
         counts[state] += 1
         rows.append([*_run_cells(entry.spec, result), state, *(_figures(result) if result else [MISSING] * 5)])
+        if on_gpu:
+            rows[-1].append(shown("busy_share", result.gpu.busy_share if result and result.gpu else None))
     headers = [*_RUN_HEADERS, "Status", "Median ms", "95% interval", "Throughput", "Peak", "Weights, data"]
+    headers += ["GPU busy"] * on_gpu
     lines = [table(headers, rows), "", *_scaling_tables(results.values())]
     lines += (failure_line(result) for result in results.values() if result.status != "ok")
     if warned := sum(bool(result.warnings) for result in results.values()):

@@ -57,6 +57,16 @@ class MemoryGrowth:
 
 
 @dataclass(frozen=True, kw_only=True)
+class GpuChange:
+    """One metric of the GPU's use on the two sides: of the whole step, or of the own code of `layer`."""
+
+    name: str
+    old: float | None
+    new: float | None
+    layer: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Pair:
     """Two live workers' steps, one figure for each turn. A went first in the even rounds, and B in the odd ones."""
 
@@ -95,6 +105,7 @@ class Comparison:
     pairs: list[Pair] | None = None
     layer_times: LayerSides | None = None
     sides: tuple[str, str] | None = None
+    gpu: list[GpuChange] = field(default_factory=list)
 
     @property
     def by_layers(self) -> bool:

@@ -113,6 +113,21 @@ class MemoryCurve:
     phases: list[Phase]
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
+class DeviceActivity:
+    """How an owner's own code held the device up, or waited for it. All but the longest gap are means per step."""
+
+    owner: Owner
+    idle_ms: float
+    longest_gap_ms: float
+    synchronizations: float | None
+    synchronization_ms: float | None
+    copies_to_device: float
+    copies_to_host: float
+    copy_ms: float
+    collective_ms: float
+
+
 @dataclass(slots=True)
 class Layer:
     """One module. A `self_` figure is its own, and the plain one includes all that it called. Null is not measured."""
@@ -178,6 +193,11 @@ class Layer:
     def self_ms(self) -> float | None:
         return None if self.self_forward_ms is None else self.self_forward_ms + (self.self_backward_ms or 0.0)
 
+    @property
+    def lacks_kernel_times(self) -> bool:
+        """Whether it ran on an accelerator, and its time there is not known."""
+        return self.host_forward_ms is not None and self.forward_ms is None
+
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
@@ -220,3 +240,18 @@ class ProfileRecord:
     flow: list[Flow] | None = None
     call_graph: list[Function] | None = None
     memory_curve: MemoryCurve | None = None
+    device_activity: list[DeviceActivity] | None = None
+    lost_kernels: int | None = None
+    graph_pool_bytes: int | None = None
+
+    @property
+    def device_busy_ms(self) -> float | None:
+        return None if self.device_idle_ms is None else self.step_ms - self.device_idle_ms
+
+    def clean_idle_ms_by_owner(self) -> dict[Owner, float] | None:
+        """Tracing slows the host but not the kernels, so a clean step has the same gaps, but shorter."""
+        if self.device_activity is None or self.device_busy_ms is None:
+            return None
+        clean_idle_ms = max((self.clean_step_ms or self.step_ms) - self.device_busy_ms, 0.0)
+        scale = min(clean_idle_ms / self.device_idle_ms, 1.0) if self.device_idle_ms else 0.0
+        return {row.owner: scale * row.idle_ms for row in self.device_activity}

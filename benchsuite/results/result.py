@@ -6,6 +6,7 @@ Stored results must open in every later release: add fields with defaults, and n
 from dataclasses import dataclass, field
 from typing import Final, Literal
 
+from benchsuite.results.gpu import GpuUse
 from benchsuite.results.modes import Accuracy, BatchSearch, Compilation, Stress
 from benchsuite.results.profile import ProfileRecord
 from benchsuite.results.spec import RunSpec
@@ -42,6 +43,8 @@ class Memory:
     cpu_peak_bytes: int | None
     cpu_baseline_bytes: int | None
     device_peak_bytes: int | None
+    device_reserved_bytes: int | None = None
+    graph_pool_bytes: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +107,7 @@ class Machine:
     device_uuid: str | None = None
     switches: dict[str, str | bool] | None = None
     git_commit: str | None = None
+    device_index: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,6 +139,7 @@ class Result:
     accuracy: Accuracy | None = None
     batch_search: BatchSearch | None = None
     stress: Stress | None = None
+    gpu: GpuUse | None = None
 
     @property
     def failed(self) -> bool:

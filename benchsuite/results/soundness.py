@@ -50,14 +50,16 @@ def _claims(profile: ProfileRecord) -> Iterator[tuple[str, bool]]:
     samples: list[Any] = [operator.samples for operator in operators if operator.samples is not None]
     curve = profile.memory_curve or MemoryCurve(at=[], held_bytes=[], owners=[], phases=[])
     yield "its memory curve is uneven", len(curve.at) == len(curve.held_bytes) == len(curve.owners) == len(curve.phases)
-    figures = [figure for record in (profile, *layers, *operators, *calls) for figure in _figures(record)]
+    activity = profile.device_activity or []
+    figures = [figure for record in (profile, *layers, *operators, *calls, *activity) for figure in _figures(record)]
     figures += (value or 0 for values in (*series, *(row for rows in samples for row in rows)) for value in values)
     figures += (*curve.at, *curve.held_bytes)
     yield "a figure is negative or absurd", all(-1e-6 < figure < _MOST for figure in figures)
     yield "its samples are not one for each step", all(len(each) == profile.steps for each in (*series, *samples))
     yield "an operator's sample is not three figures", all(len(row) == 3 for rows in samples for row in rows)
 
-    owners = (*(place.owner for place in places), *(site.owner for site in sites), *curve.owners)
+    owners = (*(each.owner for each in places), *(each.owner for each in sites), *(each.owner for each in activity))
+    owners += (*curve.owners,)
     named: list[Any] = [owner for owner in owners if owner not in _OUTSIDE]
     named += (index for chain in (*(p.chain for p in places), *(o.chain for o in operators)) for index in chain or ())
     named += (index for flow in profile.flow or () for index in (flow.layer, *flow.inputs))

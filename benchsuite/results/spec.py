@@ -4,10 +4,14 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Test = Literal["eval", "train"]
-Precision = Literal["fp32", "tf32", "fp16", "bf16", "amp", "amp_fp16", "amp_bf16"]
+Precision = Literal["fp32", "tf32", "fp16", "bf16", "amp", "amp_fp16", "amp_bf16", "torch_default"]
 CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 Backend = Literal["inductor", "cudagraph"]
 Metric = Literal["cpu_peak_mem", "gpu_peak_mem", "ttfb", "flops", "model_flops", "none"]
+
+
+def asks_for_cuda_graphs(backend: Backend, compile_mode: CompileMode) -> bool:
+    return backend == "cudagraph" or compile_mode in ("reduce-overhead", "max-autotune")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,9 +17,9 @@ from benchsuite.machine.finding import warnings_in
 from benchsuite.results.modes import Accuracy, Stress
 from benchsuite.results.profile import ProfileRecord
 from benchsuite.results.result import LayerSamples, Machine, Result
-from benchsuite.results.spec import RunSpec
+from benchsuite.results.spec import RunSpec, asks_for_cuda_graphs
 from benchsuite.results.store import new_result
-from benchsuite.runner import batch_search, heap, stress, summary
+from benchsuite.runner import batch_search, gpu_use, heap, stress, summary
 from benchsuite.runner.channel import Message
 from benchsuite.runner.loop import LEAST_STEPS, LEAST_WARMUP_STEPS
 from benchsuite.runner.pool import Pool, RunError, Server, Worker
@@ -159,11 +159,12 @@ class _Run:
         self.result = replace(self.result, **built["used"])
         self.warnings += built["warnings"]
         self._now(f"timing in {process}")
+        gpu = machine.device_uuid if self._spec.device_type == "cuda" else None
         self._watch.start()
-        timed = worker.ask("time")
+        timed = gpu_use.time_with_sensors(worker.ask, gpu) if gpu else worker.ask("time")
         self._watch.stop(timed["cpu_s"])
-        if self._spec.device_type == "cuda" and machine.device_uuid:
-            self.warnings += warnings_in(nvidia.at_work(machine.device_uuid))
+        if gpu:
+            self.warnings += warnings_in(nvidia.at_work(gpu))
         return timed | {"build_ms": built["build_ms"]}
 
     def _stress(self, worker: Worker) -> None:
@@ -190,6 +191,13 @@ class _Run:
         )
         machine = self._learn()
         findings = [*self._watch.findings(), processor.governor(), processor.threads(machine.threads or 1)]
+        if "readings" in processes[0]:
+            use = gpu_use.from_sensors(processes, self._spec.batch_size)
+            self.result = replace(self.result, gpu=use)
+            findings += nvidia.throttling(use.throttled_by or ())
+            graphs_asked_for = asks_for_cuda_graphs(self._spec.backend, self._spec.compile_mode)
+            if graphs_asked_for and any(process["graph_pool_bytes"] is None for process in processes):
+                self.warnings.append(f"No CUDA graph was replayed. torch's reason may be in {self._setting.log}.")
         # With --env PYTHONPATH the workers may have other libraries than this process sees.
         findings += libraries.conflicts() if "PYTHONPATH" not in self._spec.env else []
         self.warnings += summary.warnings(processes) + warnings_in(findings)
@@ -224,7 +232,9 @@ class _Run:
 
         def sampled(of: str) -> LayerSamples | None:
             worker.ask("sample", of=of, steps=steps)
-            self._samples[of].append(worker.ask("typical", of=of)["times"])
+            typical = worker.ask("typical", of=of)
+            self._samples[of].append(typical["times"])
+            self.warnings += typical["warnings"]
             return summary.layer_samples(self._samples[of], steps)
 
         self.result = replace(self.result, layer_samples=sampled("layers"))
@@ -238,11 +248,14 @@ class _Run:
         reply = worker.ask("profile", steps=self._profiled_steps(step_ms, 0.5), trace_file=trace and str(trace))
         profile = msgspec.convert(reply["profile"], ProfileRecord)
         self.result = replace(self.result, profile=profile, trace_file=trace.name if trace else None)
+        self.warnings += reply["warnings"]
+        if (use := self.result.gpu) and (timing := self.result.timing):
+            self.result = replace(self.result, gpu=gpu_use.with_profile(use, profile, timing.median_ms))
 
     def fail(self, error: RunError) -> None:
         log = "" if error.status == "unsupported" else f" (log: {self._setting.log})"
         # The speed of a run that then gave a wrong answer, or broke under stress, is no figure to keep.
-        unmeasured: Message = dict.fromkeys(["timing", "memory", "profile", "layer_samples", "operator_samples"])
+        unmeasured: Message = dict.fromkeys(["timing", "memory", "gpu", "profile", "layer_samples", "operator_samples"])
         self.result = replace(self.result, status=error.status, error=f"{error}{log}", **unmeasured)
         if log:
             with suppress(OSError), self._setting.log.open("a") as output:

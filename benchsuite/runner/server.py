@@ -18,7 +18,7 @@ from multiprocessing.reduction import recv_handle
 from pathlib import Path
 from typing import NoReturn
 
-from benchsuite.errors import one_line
+from benchsuite.machine.remedies import explained
 from benchsuite.runner.channel import Message, receive, send
 from benchsuite.zoo.registry import load_model_by_name
 
@@ -70,7 +70,7 @@ def _preload(model: str | None) -> Message:
         if model:
             load_model_by_name(model)
     except Exception as error:
-        return {"status": "failed", "error": one_line(error), "traceback": traceback.format_exc()}
+        return {"status": "failed", "error": explained(error), "traceback": traceback.format_exc()}
     gc.freeze()  # Or a worker's first full collection would copy every page that holds an object.
     return _software()
 

@@ -68,7 +68,10 @@ def memory(processes: Sequence[Message]) -> Memory:
     return Memory(
         cpu_peak_bytes=highest["cpu_peak_bytes"],
         cpu_baseline_bytes=highest["cpu_baseline_bytes"],
-        device_peak_bytes=max(process["device_peak_bytes"] or 0 for process in processes) or None,
+        **{
+            name: max(process[name] or 0 for process in processes) or None
+            for name in ("device_peak_bytes", "device_reserved_bytes", "graph_pool_bytes")
+        },
     )
 
 

@@ -10,15 +10,18 @@ from statistics import median
 from threading import Event
 from typing import Any
 
+import msgspec
 import psutil
 
 from benchsuite.errors import BenchsuiteError
-from benchsuite.machine import host
+from benchsuite.machine import host, nvidia
+from benchsuite.machine.finding import warnings_in
 from benchsuite.results.comparison import Pair
+from benchsuite.results.profile import ProfileRecord
 from benchsuite.results.result import LayerSamples
 from benchsuite.results.spec import RunSpec
 from benchsuite.results.store import new_result
-from benchsuite.runner import heap, summary
+from benchsuite.runner import gpu_use, heap, summary
 from benchsuite.runner.channel import Message
 from benchsuite.runner.locks import cpu_key, device_lock
 from benchsuite.runner.pool import Pool, RunError, Server, Worker
@@ -29,6 +32,7 @@ CLEAN_MS, LAYERS_MS = 2000.0, 500.0
 # A turn starts with the other side's data in the caches. A step shorter than this would feel it, and so gets one
 # untimed step and then as many as fill this time.
 TURN_MS = 15.0
+GPU_PROFILE_STEPS = 5
 
 
 class SideFailed(BenchsuiteError):
@@ -113,6 +117,23 @@ class _Player:
     def profiled_turn(self, of: str) -> None:
         self.ask("sample", of=of, steps=self._steps)
 
+    def measure_gpu(self, *, profiling: bool) -> list[str]:
+        """A short run by itself, since turns are too short for a GPU's sensors. Returns its warnings."""
+        side, machine = self.side, self.side.result.machine
+        if side.spec.device_type != "cuda" or not (machine and machine.device_uuid):
+            return []
+        timed = gpu_use.time_with_sensors(self.ask, machine.device_uuid)
+        use = gpu_use.from_sensors([timed], side.spec.batch_size)
+        side.result = replace(side.result, gpu=use, memory=summary.memory([timed]))
+        warnings = warnings_in(nvidia.throttling(use.throttled_by or ()))
+        if profiling:
+            reply = self.ask("profile", steps=GPU_PROFILE_STEPS, trace_file=None)
+            profile = msgspec.convert(reply["profile"], ProfileRecord)
+            use = gpu_use.with_profile(use, profile, median(timed["measured_ms"]))
+            side.result = replace(side.result, gpu=use, profile=profile)
+            warnings += reply["warnings"]
+        return warnings
+
 
 def _balanced(players: Sequence[_Player], rounds: int) -> Iterator[_Player]:
     """A B B A A B B A: a steady drift, and the gain of going twice running, fall on both alike."""
@@ -164,12 +185,16 @@ class Match:
             return Pair(a_ms=times_ms[players[0]], b_ms=times_ms[players[1]], layers=layers)
 
     def _layers(self, players: Sequence[_Player], rounds: int) -> LayerSamples | None:
-        if not self._profiling:
-            return None
         try:
+            for player in players if self._pairs == 1 else ():
+                self.warnings += player.measure_gpu(profiling=self._profiling)
+            if not self._profiling:
+                return None
             for player in _balanced(players, rounds):
                 player.profiled_turn(self._parts)
-            return summary.layer_samples([player.ask("typical", of=self._parts)["times"] for player in players], rounds)
+            replies = [player.ask("typical", of=self._parts) for player in players]
+            self.warnings += (warning for reply in replies for warning in reply["warnings"])
+            return summary.layer_samples([reply["times"] for reply in replies], rounds)
         except SideFailed as error:
             self.warnings.append(f"The {self._parts} could not be timed. {error}")
             self._profiling = False

@@ -13,19 +13,19 @@ from functools import cached_property
 from multiprocessing.connection import Connection
 from pathlib import Path
 from resource import RUSAGE_SELF, getrusage
-from time import perf_counter
+from time import monotonic, perf_counter
 from typing import Any
 
 import torch
 
-from benchsuite.errors import one_line
+from benchsuite.machine.remedies import explained
 from benchsuite.profiler.api import profile
 from benchsuite.profiler.operator_sampling import OperatorSampler
 from benchsuite.profiler.sampling import LayerSampler
 from benchsuite.profiler.torch_private import compiler_counts
 from benchsuite.results.result import Status
 from benchsuite.results.spec import RunSpec
-from benchsuite.runner import heap, loop, resident, stress
+from benchsuite.runner import device_memory, heap, loop, resident, stress
 from benchsuite.runner.channel import Message, receive, send
 from benchsuite.runner.stopwatch import EVENT_DEVICES, Stopwatch
 from benchsuite.zoo import accuracy
@@ -62,7 +62,7 @@ def work(connection: Connection) -> None:
                 if status != "unsupported":
                     with suppress(OSError):
                         traceback.print_exc()
-                cause = one_line(error)
+                cause = explained(error)
                 if status == "unsupported":
                     cause = cause.removeprefix(f"{type(error).__name__}: ")
                 reply = {"status": status, "error": cause}
@@ -98,7 +98,12 @@ def _identity(device: torch.device) -> Message:
     if device.type not in ("cuda", "xpu"):
         return {}
     properties = torch.get_device_module(device.type).get_device_properties(device)
-    return {"device_name": properties.name, "device_uuid": f"GPU-{properties.uuid}"}
+    is_instance = " MIG " in properties.name or os.environ.get("CUDA_VISIBLE_DEVICES", "").startswith("MIG-")
+    return {
+        "device_name": properties.name,
+        "device_uuid": f"{'MIG' if is_instance else 'GPU'}-{properties.uuid}",
+        "device_index": torch.accelerator.current_device_index() if device.index is None else device.index,
+    }
 
 
 class Workbench:
@@ -150,6 +155,7 @@ class Workbench:
         self.baseline_bytes = size_bytes and size_bytes - _tensor_bytes()
         started = perf_counter()
         self.model = model = model_class(run.test, str(self.device), run.batch_size, self._options)
+        device_memory.make_cublas_workspaces(model.module, model.device, backward=run.test == "train")
         build_ms = 1000 * (perf_counter() - started)
         resident.settle()
 
@@ -168,7 +174,6 @@ class Workbench:
 
     def time(self) -> Message:
         model, stopwatch = self.model, self._stopwatch
-        has_peak = model.device.type in ("cuda", "xpu")
 
         system_s = 0.0
         first_token_ms: list[float] = []
@@ -188,15 +193,18 @@ class Workbench:
             system_s = getrusage(RUSAGE_SELF).ru_stime
             stopwatch.device_ms.clear()
             first_token_ms.clear()
-            if has_peak:  # cuDNN's search for algorithms borrows all the memory that it can get.
-                torch.accelerator.reset_peak_memory_stats(model.device)
+            # cuDNN's search for algorithms borrows all the memory that it can get.
+            device_memory.reset_peaks(model.device)
+            warm_state["time_s"] = monotonic()
 
         cpu_s = _cpu_seconds()
         samples = loop.run(timed_step, self.spec, warm)
+        measured_between_s = warm_state["time_s"], monotonic()
         peak, baseline = resident.peak_bytes(), self.baseline_bytes
         return {
             "warmup_ms": samples.warmup_ms + scaling_ms,
             "measured_ms": samples.measured_ms,
+            "measured_between_s": measured_between_s,
             "compiler": self._compiler_counts(),
             "compiler_when_warm": warm_state["compiler"],
             "skipped_steps": (model.loss_scale or 0) < (warm_state["loss_scale"] or 0),
@@ -208,8 +216,8 @@ class Workbench:
             "system_ms": 1000 * (getrusage(RUSAGE_SELF).ru_stime - system_s) / len(samples.measured_ms),
             "cpu_peak_bytes": None if peak is None or baseline is None else max(peak - baseline, 0),
             "cpu_baseline_bytes": baseline,
-            "device_peak_bytes": torch.accelerator.max_memory_allocated(model.device) if has_peak else None,
             "finite": model.last_loss is None or bool(model.last_loss.isfinite()),
+            **device_memory.peaks(model.device, model.invoke),
         }
 
     def _compiler_counts(self) -> Message | None:
@@ -259,7 +267,11 @@ class Workbench:
         return {}
 
     def typical(self, of: str) -> Message:
-        return {"times": self._samplers[of].typical()}
+        sampler = self._samplers[of]
+        if times := sampler.typical():
+            return {"times": times, "warnings": []}
+        cause = sampler.failure or "The step did no work on the device."
+        return {"times": times, "warnings": [f"Comparisons cannot name this run's {of}. {cause}"]}
 
     def stress(self, seconds: float) -> Message:
         def timed_step() -> float:
@@ -288,4 +300,4 @@ class Workbench:
         made = profile(model.module, model.invoke, steps, device=model.device, **passes)
         if trace_file:
             made.write_trace(trace_file)
-        return {"profile": made.to_dict()}
+        return {"profile": made.to_dict(), "warnings": made._warnings}

@@ -6,7 +6,9 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from transformers import Cache, EncoderDecoderCache, StaticCache
 
+from benchsuite.results.spec import asks_for_cuda_graphs
 from benchsuite.zoo import compiling
 from benchsuite.zoo.transformers import TransformersModel
 
@@ -18,17 +20,24 @@ class GreedyDecoder(nn.Module):
         super().__init__()
         self.network, self.new_tokens = network, new_tokens
         self.first_token_ms: float | None = None
+        # A CUDA graph needs the cache to stay in one place, and at one size.
+        self.uses_static_cache = False
+        self._static_cache: Cache | None = None
         # transformers renamed it within the releases that are supported.
         self._cache_name = "cache" if "cache" in signature(network.forward).parameters else "past_key_values"
 
     def forward(self, prompt: Tensor, source: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The new tokens, and the logits of the first. An encoder reads `source`, if there is one."""
         started_ns = perf_counter_ns()
+        context: dict[str, Any]
         if source is None:
             key, context = "input_ids", {"logits_to_keep": 1}
         else:
-            key, context = "decoder_input_ids", {"encoder_outputs": self.network.get_encoder()(source)}
-        output = self.network(**{key: prompt}, **context, use_cache=True)
+            key, context = "decoder_input_ids", {"encoder_outputs": self._encoded(source)}
+        first = {key: prompt, **context, "use_cache": True}
+        if self.uses_static_cache:
+            first[self._cache_name] = self._empty_static_cache(first, prompt.size(1))
+        output = self.network(**first)
         first_logits = output.logits[:, -1].clone()  # A CUDA graph's next replay overwrites its outputs.
         tokens = [first_logits.argmax(dim=-1, keepdim=True)]
         tokens[0].cpu()  # A token has come only when the host has it.
@@ -38,6 +47,25 @@ class GreedyDecoder(nn.Module):
             output = self.network(**latest, **context, use_cache=True)
             tokens.append(output.logits[:, -1:].argmax(dim=-1))
         return torch.cat(tokens, dim=1), first_logits
+
+    def _encoded(self, source: Tensor) -> Any:
+        encoded = self.network.get_encoder()(source)
+        if self.uses_static_cache:  # It must outlast the decoder's replays.
+            encoded.last_hidden_state = encoded.last_hidden_state.clone()
+        return encoded
+
+    def _empty_static_cache(self, arguments: dict[str, Any], prompt_length: int) -> Cache:
+        if self._static_cache is None:
+            config = self.network.config.get_text_config(decoder=True)
+            cache: Cache = StaticCache(config, max_cache_len=prompt_length + self.new_tokens)
+            if encoded := arguments.get("encoder_outputs"):
+                cache = EncoderDecoderCache(cache, StaticCache(config, max_cache_len=encoded[0].size(1)))
+            # Its first use allocates it, and that must not happen inside a graph.
+            with torch.compiler.set_stance("force_eager"):
+                self.network(**arguments, **{self._cache_name: cache})
+            self._static_cache = cache
+        self._static_cache.reset()
+        return self._static_cache
 
 
 class Generator(TransformersModel):
@@ -64,7 +92,9 @@ class Generator(TransformersModel):
 
     def _compiled(self, module: nn.Module) -> nn.Module:
         """Compiling the loop would unroll it."""
-        network = self._decoder.network
+        network, options = self._decoder.network, self.options
+        graphed = self.device.type == "cuda" and asks_for_cuda_graphs(options.backend, options.compile_mode)
+        self._decoder.uses_static_cache = graphed
         for part in [network, network.get_encoder()] if network.config.is_encoder_decoder else [network]:
-            part.compile(**compiling.arguments(self.options))
+            part.compile(**compiling.arguments(options))
         return module

@@ -25,7 +25,8 @@ def autocast_dtype(precision: Precision, device: torch.device) -> torch.dtype | 
 def significant_bits(precision: Precision, device: torch.device) -> int:
     """Of the narrowest numbers that it computes with."""
     dtype = CAST_DTYPES.get(precision) or autocast_dtype(precision, device)
-    return 8 if dtype == torch.bfloat16 else 24 if precision == "fp32" else 11
+    exact = precision == "fp32" or (precision == "torch_default" and device.type != "cuda")
+    return 8 if dtype == torch.bfloat16 else 24 if exact else 11
 
 
 def set_switches(precision: Precision) -> None:
@@ -33,7 +34,7 @@ def set_switches(precision: Precision) -> None:
     tf32 = precision == "tf32"
     # These setters keep torch's older and newer flags in step; setting the newer alone makes reading the older raise.
     torch.backends.cuda.matmul.allow_tf32 = tf32
-    torch.backends.cudnn.allow_tf32 = tf32
+    torch.backends.cudnn.allow_tf32 = tf32 or precision == "torch_default"
     torch.backends.cudnn.benchmark = True
 
 

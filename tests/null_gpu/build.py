@@ -1,6 +1,6 @@
 """Builds the null GPU for this interpreter's torch, and runs a command on it.
 
-    python tests/null_gpu/build.py python run.py resnet50 -d cuda
+python tests/null_gpu/build.py python run.py resnet50 -d cuda
 """
 
 import hashlib

@@ -19,7 +19,7 @@ _EXPENSIVE: dict[str, tuple[View, str]] = {
 def _utilization(profile: Profile) -> Iterator[str]:
     record = profile._record
     if record.device != "cpu":
-        busy_ms = record.step_ms - measured(record.device_idle_ms)
+        busy_ms = measured(record.device_busy_ms)
         share = min(busy_ms / (record.clean_step_ms or record.step_ms), 1.0)
         yield f"device: {record.device} {'low ' * (share < LOW_UTILIZATION)}utilization: {share:.2f}"
 

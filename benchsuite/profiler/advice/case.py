@@ -40,7 +40,7 @@ class Case:
     @property
     def idle_ms(self) -> float:
         """Of a clean step. Kernels take as long in it as in a profiled one, and only the gaps differ."""
-        return max(self.step_ms - (self.profile.step_ms - measured(self.profile.device_idle_ms)), 0.0)
+        return max(self.step_ms - measured(self.profile.device_busy_ms), 0.0)
 
     @property
     def headroom_ms(self) -> float:

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from benchsuite.results.spec import RunSpec
+from benchsuite.results.spec import RunSpec, asks_for_cuda_graphs
 
 UNKNOWN_MODEL = "FILE.py:FUNCTION"
 CHANGED_MODEL = "CHANGED.py:FUNCTION"
@@ -48,7 +48,7 @@ class Trials:
 
     def graphed(self) -> str:
         """With CUDA graphs, unless it has them already."""
-        if self.spec.backend == "cudagraph" or self.spec.compile_mode in ("reduce-overhead", "max-autotune"):
+        if asks_for_cuda_graphs(self.spec.backend, self.spec.compile_mode):
             return self.changed_code()
         return self.of("--compile reduce-overhead")
 

@@ -19,12 +19,16 @@ def own_values(layers: Sequence[Layer]) -> dict[str, Any]:
     def summed(*names: str) -> Any:
         return total(getattr(layer, name) for layer in layers for name in names)
 
+    def timed(name: str) -> Any:
+        lacking = (layer.host_self_forward_ms is not None and layer.self_ms is None for layer in layers)
+        return None if any(lacking) else summed(name)
+
     return {
         "layers": len(layers),
         "calls": summed("calls"),
-        "forward_ms": summed("self_forward_ms"),
-        "backward_ms": summed("self_backward_ms"),
-        "total_ms": summed("self_ms"),
+        "forward_ms": timed("self_forward_ms"),
+        "backward_ms": timed("self_backward_ms"),
+        "total_ms": timed("self_ms"),
         "host_ms": summed("host_self_forward_ms", "host_self_backward_ms"),
         "flops": summed("self_forward_flops", "self_backward_flops"),
         "params": summed("self_params"),

@@ -107,7 +107,7 @@ def _own_times(profile: ProfileRecord) -> Iterator[tuple[str, Sequence[int], flo
         for place in profile.samples.places:
             if isinstance(place.owner, int):
                 chain = place.chain + [place.owner] * (place.chain[-1:] != [place.owner])
-                ms = fmean(place.ns or place.host_ns or [0]) / NS_PER_MS
+                ms = fmean((place.host_ns if profile.outside_ms is None else place.ns) or [0]) / NS_PER_MS
                 yield "forward" if place.phase == "forward" else "backward", chain, ms
         return
     parents, side = parents_of(profile.layers), "host_" * (profile.outside_ms is None)

@@ -5,6 +5,7 @@ from heapq import nlargest
 from benchsuite.analysis.circumstances import all_facts
 from benchsuite.profiler.query.layer_views import outside_rows
 from benchsuite.profiler.query.nodes import name_of, total
+from benchsuite.profiler.table import ACTIVITY_HEADERS, owner_name
 from benchsuite.report.grid import Cell, Grid, decimal, figure, size, words
 from benchsuite.results.comparison import Comparison
 from benchsuite.results.profile import Layer, ProfileRecord
@@ -52,6 +53,20 @@ def layers_grid(profile: ProfileRecord) -> Grid:
             {"Layer": words(node.name), "Total ms": decimal(ms), "Own ms": decimal(ms), "Share": _share(ms, profile)}
         )
     return Grid.of(records, _ORDER)
+
+
+def activity_grid(profile: ProfileRecord) -> Grid:
+    """Without the columns that are zero in every row."""
+    activity = (profile.device_activity or [])[:MOST_LAYERS]
+    columns = {header: name for header, name in ACTIVITY_HEADERS.items() if any(getattr(row, name) for row in activity)}
+    return Grid.of(
+        {"Layer": words(owner_name(profile, row.owner))}
+        | {
+            header: (decimal if name.endswith("_ms") else figure)(getattr(row, name))
+            for header, name in columns.items()
+        }
+        for row in activity
+    )
 
 
 def changed_grid(comparison: Comparison) -> Grid:

@@ -14,10 +14,10 @@ from benchsuite.analysis.causes import grouped
 from benchsuite.errors import UsageError
 from benchsuite.profiler.advice.adviser import advise
 from benchsuite.profiler.table import heading
-from benchsuite.report import findings, overview
+from benchsuite.report import findings, gpu, overview
 from benchsuite.report.comparison import cause_line
 from benchsuite.report.page import charts, flames, glyphs, layers, markup
-from benchsuite.report.run import peak_bytes, run_facts, throughput
+from benchsuite.report.run import further_notes, peak_bytes, run_facts, throughput
 from benchsuite.report.subject import Row, Subject
 from benchsuite.results.units import number, scaled, span
 
@@ -47,8 +47,8 @@ def _environment() -> jinja2.Environment:
         "json": markup.script_data,
         "cells": markup.cells,
     }
-    modules = findings, overview, charts, flames, glyphs, layers
-    functions = advise, cause_line, heading, peak_bytes, run_facts, throughput
+    modules = findings, gpu, overview, charts, flames, glyphs, layers
+    functions = advise, cause_line, further_notes, heading, peak_bytes, run_facts, throughput
     environment.globals |= {each.__name__.rpartition(".")[2]: each for each in (*modules, *functions)}
     environment.globals |= {"plain": str, "version": __version__}
     return environment

@@ -1,0 +1,130 @@
+"""Reads a GPU's sensors through NVML while a worker steps.
+
+The thread runs in the controller, which only waits meanwhile. So it never takes the worker's interpreter lock.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import count
+from threading import Event, Thread
+from typing import Any, NamedTuple
+
+# The energy counter moves in jumps, up to 100 ms apart, and the time of a jump is known only as well as this.
+ENERGY_PERIOD_S = 0.02
+# The other sensors are read at every fifth turn.
+OTHERS_EVERY = 5
+# A call to a GPU that has failed can hang. The run then goes on without its sensors.
+MOST_WAIT_S = 10
+
+
+class Reading(NamedTuple):
+    """`time_s` is on the monotonic clock, which all processes share. A sensor that did not answer is None."""
+
+    time_s: float
+    power_w: float | None
+    sm_clock_mhz: float | None
+    memory_clock_mhz: float | None
+    temperature_c: float | None
+    throttle_bits: int | None
+
+
+@dataclass
+class Readings:
+    """`energy` has the counter's joules, each with its time. `no_power` is why there are none, nor any watts."""
+
+    others: list[Reading] = field(default_factory=list)
+    energy: list[tuple[float, float]] = field(default_factory=list)
+    power_limit_w: float | None = None
+    no_power: str | None = "NVML did not answer"
+
+    def between(self, start_s: float, end_s: float) -> "Readings":
+        others = [reading for reading in self.others if start_s <= reading.time_s <= end_s]
+        energy = [reading for reading in self.energy if start_s <= reading[0] <= end_s]
+        return Readings(others, energy, self.power_limit_w, self.no_power)
+
+
+class _Gpu:
+    def __init__(self, nvml: Any, uuid: str) -> None:
+        self._nvml, self.is_shared = nvml, uuid.startswith("MIG-")
+        self._handle = nvml.nvmlDeviceGetHandleByUUID(uuid)
+        if self.is_shared:
+            self._handle = nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(self._handle)
+
+    def _ask(self, *functions: Callable[..., int], of: tuple[int, ...] = ()) -> int | None:
+        """The first answer. NVML has renamed some of its functions, and a driver may know only one of the names."""
+        for function in functions:
+            try:
+                return function(self._handle, *of)
+            except self._nvml.NVMLError:
+                continue
+        return None
+
+    def _whole_units(self, function: Callable[..., int]) -> float | None:
+        """NVML gives power and energy in thousandths, and only for the whole GPU."""
+        value = None if self.is_shared else self._ask(function)
+        return None if value is None else value / 1000
+
+    def power_limit_w(self) -> float | None:
+        return self._whole_units(self._nvml.nvmlDeviceGetEnforcedPowerLimit)
+
+    def energy_j(self) -> float | None:
+        return self._whole_units(self._nvml.nvmlDeviceGetTotalEnergyConsumption)
+
+    def read(self) -> Reading:
+        nvml = self._nvml
+        return Reading(
+            time.monotonic(),
+            self._whole_units(nvml.nvmlDeviceGetPowerUsage),
+            self._ask(nvml.nvmlDeviceGetClockInfo, of=(nvml.NVML_CLOCK_SM,)),
+            self._ask(nvml.nvmlDeviceGetClockInfo, of=(nvml.NVML_CLOCK_MEM,)),
+            self._ask(nvml.nvmlDeviceGetTemperature, nvml.nvmlDeviceGetTemperatureV, of=(nvml.NVML_TEMPERATURE_GPU,)),
+            self._ask(nvml.nvmlDeviceGetCurrentClocksEventReasons, nvml.nvmlDeviceGetCurrentClocksThrottleReasons),
+        )
+
+
+def _open(uuid: str) -> _Gpu | str:
+    """The GPU, or why it cannot be read. NVML stays open for the later runs, since opening it can take a second."""
+    try:
+        import pynvml
+    except ImportError:
+        return "nvidia-ml-py is not installed. Run `pip install nvidia-ml-py`"
+    try:
+        pynvml.nvmlInit()
+        return _Gpu(pynvml, uuid)
+    except pynvml.NVMLError as error:
+        return f"NVML cannot read this GPU ({type(error).__name__.removeprefix('NVMLError_')})"
+
+
+def _sample(uuid: str, readings: Readings, ready: Event, stop: Event) -> None:
+    try:
+        gpu = _open(uuid)
+        if isinstance(gpu, str):
+            readings.no_power = gpu
+            return
+        readings.power_limit_w = gpu.power_limit_w()
+        readings.no_power = "a MIG instance shares its GPU's power sensor" if gpu.is_shared else None
+    finally:
+        ready.set()
+    for turn in count():
+        if (energy_j := gpu.energy_j()) is not None:
+            readings.energy.append((time.monotonic(), energy_j))
+        if turn % OTHERS_EVERY == 0:
+            readings.others.append(gpu.read())
+        if stop.wait(ENERGY_PERIOD_S):
+            return
+
+
+@contextmanager
+def sampling(uuid: str) -> Iterator[Readings]:
+    """The readings grow until the block ends."""
+    readings, ready, stop = Readings(), Event(), Event()
+    thread = Thread(target=_sample, args=(uuid, readings, ready, stop), daemon=True)
+    thread.start()
+    try:
+        ready.wait(MOST_WAIT_S)
+        yield readings
+    finally:
+        stop.set()
+        thread.join(MOST_WAIT_S)
