@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+ON_NULL_GPU := $(BIN)/python tests/null_gpu/build.py --if-possible $(BIN)/python
 
-.PHONY: run test test-zoo lint schema
+.PHONY: run test test-null-gpu test-zoo lint schema
 
 run: .venv/ready
 	-$(BIN)/python install.py resnet50
@@ -9,10 +10,15 @@ run: .venv/ready
 
 # One thread each, or the two processes' threads would spin against each other.
 test: .venv/ready
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --ignore tests/gpu
+	$(MAKE) test-null-gpu
+
+test-null-gpu: .venv/ready
+	OMP_NUM_THREADS=1 $(ON_NULL_GPU) -m pytest tests/gpu --numprocesses 2
 
 test-zoo: .venv/ready
 	$(BIN)/python -m pytest tests/zoo --whole-zoo
+	$(ON_NULL_GPU) -m pytest tests/gpu/test_cuda_zoo.py --whole-zoo
 
 lint: .venv/ready
 	$(BIN)/ruff check .

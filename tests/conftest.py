@@ -54,14 +54,18 @@ def pytest_runtest_setup(item):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+            pytest.skip("needs a CUDA device, or the null GPU: tests/null_gpu/README.md")
+    if item.get_closest_marker("real_gpu") and "NULLGPU" in os.environ:
+        pytest.skip("needs real arithmetic or real times, which the null GPU lacks")
+    if item.get_closest_marker("null_gpu") and "NULLGPU" not in os.environ:
+        pytest.skip("needs the null GPU's settings")
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    """With BENCHSUITE_NO_SKIPS set, as in CI, only a missing GPU is a reason to skip."""
+    """With BENCHSUITE_NO_SKIPS set, as in CI, only the lack of a real GPU is a reason to skip."""
     report = yield
-    if report.skipped and os.environ.get("BENCHSUITE_NO_SKIPS") and not item.get_closest_marker("gpu"):
+    if report.skipped and os.environ.get("BENCHSUITE_NO_SKIPS") and not item.get_closest_marker("real_gpu"):
         report.outcome = "failed"
         report.longrepr = f"skipped, although BENCHSUITE_NO_SKIPS is set: {report.longrepr}"
     return report

@@ -306,14 +306,19 @@ def launch_empty_kernel() -> None:
     torch.cuda._sleep(0)
 
 
+def _linked(name: str) -> Any:
+    """A C function, found as torch's own libraries find it: among the global ones, and then among those they link."""
+    return getattr(ctypes.CDLL(None), name, None) or getattr(ctypes.CDLL(_C.__file__), name)
+
+
 def cupti_error() -> str | None:
     """Why CUPTI refuses to record kernels, if it does. Kineto only writes that to its log."""
     with suppress(OSError, AttributeError):
-        cupti, name = ctypes.CDLL(None), ctypes.c_char_p()
-        if status := cupti.cuptiActivityEnable(_CUPTI_KERNEL_RECORDS):
-            cupti.cuptiGetResultString(status, ctypes.byref(name))
+        if status := _linked("cuptiActivityEnable")(_CUPTI_KERNEL_RECORDS):
+            name = ctypes.c_char_p()
+            _linked("cuptiGetResultString")(status, ctypes.byref(name))
             return (name.value or b"").decode() or f"error {status}"
-        cupti.cuptiActivityDisable(_CUPTI_KERNEL_RECORDS)
+        _linked("cuptiActivityDisable")(_CUPTI_KERNEL_RECORDS)
     return None
 
 

@@ -3,6 +3,7 @@
 python tests/null_gpu/build.py python run.py resnet50 -d cuda
 """
 
+import argparse
 import hashlib
 import os
 import re
@@ -90,7 +91,17 @@ def environment():
     }
 
 
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--if-possible", action="store_true", help="if it cannot be built, run the command without it")
+    parser.add_argument("command", nargs=argparse.PARSER)
+    given = parser.parse_args()
+    if obstacle := why_not():
+        print(obstacle, file=sys.stderr)
+        if not given.if_possible:
+            sys.exit(1)
+    os.execvpe(given.command[0], given.command, os.environ | ({} if obstacle else environment()))
+
+
 if __name__ == "__main__":
-    if len(sys.argv) < 2 or why_not():
-        sys.exit(why_not() or __doc__)
-    os.execvpe(sys.argv[1], sys.argv[1:], os.environ | environment())
+    main()
