@@ -27,8 +27,8 @@ def small_class(name):
     return type("Model", (load_model_by_name(name),), _SHORTER | _OWN.get(name, {}))
 
 
-def small(name, test, batch_size=None, **options):
+def small(name, test, batch_size=None, device="cpu", **options):
     model = small_class(name)
     default = model.metadata.default_batch_size(test, "cpu") or 1
     batch_size = batch_size or (default if name in _LIGHT else min(default, 2))
-    return model(test, "cpu", batch_size, Options(**OFFLINE | options))
+    return model(test, device, batch_size, Options(**OFFLINE | options))

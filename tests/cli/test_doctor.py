@@ -88,6 +88,21 @@ def test_broken_libraries_and_a_busy_machine_are_findings(shell):
     ]
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "raise RuntimeError('Detected that PyTorch and TorchAudio were compiled with different CUDA versions.')",
+        "raise OSError('Could not load this library: torchaudio/lib/a.so') from OSError('libcudart.so.13: cannot open')",
+    ],
+)
+def test_a_library_for_another_cuda_gets_the_command_that_fixes_it(shell, code):
+    library(shell.folder / "site", "torchaudio", "2.11.1", code)
+    env = {"PYTHONPATH": f"{shell.folder / 'site'}:{shell.root}"}
+    found, failed = shell("doctor", "--quick", **env), shell("run", "conformer", *QUICK, expect=1, **env)
+    for printed in (found.stdout, failed.stderr):
+        assert "--no-deps torchaudio --index-url https://download.pytorch.org/whl/" in " ".join(printed.split())
+
+
 def test_it_does_not_disturb_a_run_that_is_measuring(shell, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(shell.folder))
     library(shell.folder / "site", "timm", "9", "open('imported', 'w')")

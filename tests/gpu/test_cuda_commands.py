@@ -181,9 +181,8 @@ def test_two_devices_work_side_by_side_and_each_run_names_its_own(shell):
     for index, result in by_index.items():
         assert result["machine"]["device_uuid"].endswith(str(index + 1))
         assert result["gpu"]["power_w"] == pytest.approx(250 + 100 * index, rel=0.1)
-    assert (
-        "There is no cuda:2" in shell("run", "toys.py:fine", "-d", "cuda:2", *QUICK, expect=1, NULLGPU_COUNT="2").stdout
-    )
+    refused = shell("run", "toys.py:fine", "-d", "cuda:2", *QUICK, expect=1, NULLGPU_COUNT="2")
+    assert "There is no cuda:2" in refused.stderr
 
 
 def test_power_energy_clocks_and_temperature(shell):
@@ -281,7 +280,7 @@ def test_with_no_c_compiler_the_doctor_and_the_error_say_what_to_do(shell, monke
     eager = Path(torch.__path__[0], "_native/ops/bmm_outer_product").exists()
     model = ["net.py:outer_product"] if eager else ["net.py:wide", "--compile"]
     env["TORCHINDUCTOR_CACHE_DIR"] = str(shell.folder / "inductor")
-    printed = shell("run", *model, "-d", "cuda", *QUICK, expect=1, **env).stdout
+    printed = shell("run", *model, "-d", "cuda", *QUICK, expect=1, **env).stderr
     assert "Triton needs a C compiler. Install gcc" in printed
     shell("run", "net.py:outer_product", "-d", "cuda", *QUICK, "--env", "TORCH_DISABLE_NATIVE_JIT=1", **env)
 

@@ -24,15 +24,14 @@ def test_nvidia_smi_s_answers(tmp_path, monkeypatch):
     script.write_text(
         "#!/bin/sh\ncase $1 in\n"
         "*memory.total*) echo 'GPU-a, 580.1, 81559, NVIDIA H100, PCIe'; echo 'GPU-b, 580.1, [N/A], GB10';;\n"
-        "*compute-apps*) echo 'GPU-a, 1'; echo 'GPU-a, 2'; echo 'GPU-b, 3';;\n"
-        "*) echo 'GPU-a, 0x0000000000000020'; echo 'GPU-b, 0x0000000000000001';;\nesac\n"
+        "*compute-apps*) echo 'GPU-a, 1'; echo 'GPU-a, 2'; echo 'GPU-b, 3';;\nesac\n"
     )
     script.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     found = [(gpu.name, gpu.driver, gpu.memory_bytes) for gpu in nvidia.gpus.__wrapped__()]
     assert found == [("NVIDIA H100, PCIe", "580.1", 81559 * 2**20), ("GB10", "580.1", None)]
-    shared, throttled = warnings_in(nvidia.at_work("GPU-a"))
-    assert (shared.startswith("1 other"), "temperature" in throttled, [*nvidia.at_work("GPU-b")]) == (True, True, [])
+    (shared,) = warnings_in(nvidia.at_work("GPU-a"))
+    assert (shared.startswith("1 other"), [*nvidia.at_work("GPU-b")]) == (True, [])
 
 
 def test_the_commit_is_only_that_of_a_checkout_that_tracks_the_code(tmp_path):

@@ -99,3 +99,5 @@ def test_the_greedy_loop_gives_the_library_s_tokens(zoo_name, installed, tmp_pat
     expected = model.module.network.generate(model.example_inputs[-1], do_sample=False, **settings)
     assert tokens.tolist() == expected[:, -8:].tolist()
     assert len(tokens.unique()) > 4
+    model.module.uses_static_cache = True  # As under CUDA graphs. The second step uses the cache again.
+    assert [model.invoke()[0].tolist() for _ in range(2)] == [tokens.tolist()] * 2

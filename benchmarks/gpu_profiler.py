@@ -1,0 +1,117 @@
+"""The profiler on a GPU, on resnet50 at batch 32: what it costs, and whether its sums are right.
+
+Targets: the time pass costs at most 1.10 times the plain step, analysis included; the layers' times add up to within 2%
+of torch.profiler's kernel total; and reading NVML's sensors changes the step by at most 1%.
+"""
+
+import argparse
+import gc
+import os
+import time
+import warnings
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import torch
+import torchvision
+from pairs import conclude, interleave, ratios, verdict, with_interval
+from profiler_overhead import make_step, plain, time_pass, torch_profiler
+
+from benchsuite.profiler.devices import wall_ms
+from benchsuite.results.spec import RunSpec
+from benchsuite.runner.gpu_use import time_with_sensors
+from benchsuite.runner.pool import Pool
+
+CUDA, BATCH = torch.device("cuda"), 32
+# The steps of one use. Opening and closing a trace weighs more on the first, which is the default of `profile`.
+BLOCKS = (5, 40)
+
+
+def timed(work):
+    gc.collect()
+    return wall_ms(work, CUDA)
+
+
+def interval(values):
+    return "{:.3f} ({:.3f}–{:.3f})".format(*with_interval(values))
+
+
+def overhead(test, model, step, steps, untraced_ms, pairs):
+    """CUPTI stays attached after a trace, so the target is judged against steps from before the first one."""
+    sides = {"plain": partial(plain, step, steps), "time": partial(time_pass, model, step, steps)}
+    sides = {name: partial(timed, work) for name, work in sides.items()}
+    sides["time"]()
+    measured = interleave(sides, pairs)
+    reference_ms = median(timed(partial(torch_profiler, step, steps, CUDA)) for _ in range(3))
+    costs = [ms / steps / untraced_ms for ms in measured["time"]]
+    print(
+        f"{test}, {steps} steps of {untraced_ms:.2f} ms: the time pass costs {interval(costs)}: "
+        f"{verdict(f'{test} overhead in {steps} steps', median(costs) <= 1.10)}. Against the plain steps between its "
+        f"uses it costs {interval(ratios(measured, 'time', 'plain'))}. "
+        f"torch.profiler costs {reference_ms / steps / untraced_ms:.2f}."
+    )
+
+
+def sums(test, model, step, pairs, steps=5):
+    def layers_ms():
+        layers = time_pass(model, step, steps).to_dict()["layers"]
+        return sum((layer["self_forward_ms"] or 0) + (layer["self_backward_ms"] or 0) for layer in layers)
+
+    def kernels_ms():
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as reference:
+            wall_ms(partial(plain, step, steps), CUDA)
+        return sum(event.device_time for event in reference.events() if event.device_type.name == "CUDA") / steps / 1e3
+
+    found = ratios(interleave({"layers": layers_ms, "kernels": kernels_ms}, pairs), "layers", "kernels")
+    met = verdict(f"{test} sums", abs(median(found) - 1) <= 0.02)
+    print(f"{test}: the layers' sum over torch.profiler's kernel total is {interval(found)}: {met}.")
+
+
+def sensors(pairs):
+    spec = RunSpec(model="resnet50", device="cuda", batch_size=BATCH, weights="random", data="synthetic", steps=40)
+    with Pool() as pool:
+        server = pool.server({})
+        server.preload(spec.model, Path(os.devnull), lambda: None)
+        with server.worker(Path(os.devnull), time.monotonic() + 600) as worker:
+            uuid = worker.ask("open", spec=asdict(spec), device=spec.device)["device_uuid"]
+            worker.ask("build", file=None, copy=None)
+
+            def sampled():
+                answer = time_with_sensors(worker.ask, uuid)
+                if not answer["readings"].others:
+                    raise SystemExit(f"No sensor was read: {answer['readings'].no_power}")
+                return median(answer["measured_ms"])
+
+            sampled()
+            sides = {"on": sampled, "off": lambda: median(worker.ask("time")["measured_ms"])}
+            found = ratios(interleave(sides, pairs), "on", "off")
+    met = verdict("sensors", abs(median(found) - 1) <= 0.01)
+    print(f"The step with the sensors read, over the step without, is {interval(found)}: {met}.")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pairs", type=int, default=12)
+    pairs = parser.parse_args().pairs
+    warnings.simplefilter("ignore")
+    torch.backends.cudnn.benchmark = True
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    cases = {}
+    for test in ("eval", "train"):
+        model = torchvision.models.resnet50().to(CUDA)
+        step = make_step(model, torch.randn(BATCH, 3, 224, 224, device=CUDA), test)
+        plain(step, 20)
+        cases[test] = model, step, median(timed(partial(plain, step, 20)) for _ in range(pairs)) / 20
+    gc.freeze()
+    for test, (model, step, untraced_ms) in cases.items():
+        for steps in BLOCKS:
+            overhead(test, model, step, steps, untraced_ms, pairs)
+        sums(test, model, step, pairs)
+    sensors(pairs)
+    conclude()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,146 @@
+"""Checks kernel attribution on traces that torch.profiler recorded on real GPUs, given as .json.gz files.
+
+Each trace goes through the profiler's own code. The answers are compared with sums that this file makes directly from
+the JSON, in another way. Targets: they agree to the nanosecond.
+"""
+
+import argparse
+import gzip
+import json
+from collections import Counter
+from decimal import Decimal
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from pairs import conclude, verdict
+from torch.autograd import DeviceType
+
+from benchsuite.profiler.activity import Activity
+from benchsuite.profiler.events import Mark, Trace
+from benchsuite.profiler.kernels import charges, device_time, transfer_of
+from benchsuite.profiler.operators import outermost
+from benchsuite.profiler.places import UNATTRIBUTED, Place
+from benchsuite.profiler.torch_private import read_events
+
+WORK = ("kernel", "gpu_memcpy", "gpu_memset")
+ON_DEVICE = (*WORK, "cuda_sync", "gpu_user_annotation")
+RUNTIME = ("cuda_runtime", "cuda_driver")
+
+
+def load(path):
+    events = json.loads(gzip.decompress(path.read_bytes()), parse_float=Decimal)["traceEvents"]
+    events = [event for event in events if event["ph"] == "X" and event.get("cat") != "Trace"]
+    for event in events:
+        event["start"], event["end"] = int(1000 * event["ts"]), int(1000 * (event["ts"] + event["dur"]))
+    return events
+
+
+def as_kineto_event(event):
+    details, kind = event.get("args", {}), event["cat"]
+    external = details.get("External id", 0)
+    values = {
+        "name": event["name"],
+        "start_ns": event["start"],
+        "end_ns": event["end"],
+        "device_type": DeviceType.CUDA if kind in ON_DEVICE else DeviceType.CPU,
+        "device_index": details.get("device", 0),
+        "device_resource_id": event["tid"],
+        "correlation_id": details.get("correlation", external),
+        "linked_correlation_id": external,
+        "is_user_annotation": kind.endswith("user_annotation"),
+    }
+    return SimpleNamespace(**{name: lambda value=value: value for name, value in values.items()})
+
+
+def marks_of(spans, events):
+    """Slot n is the time in which the n-th span is the innermost one, and slot 0 is the rest."""
+    edges = sorted((time, slot) for slot, span in enumerate(spans, 1) for time in span)
+    marks, running = [Mark(min(event["start"] for event in events), 0)], set()
+    for time, slot in edges:
+        running ^= {slot}
+        marks.append(Mark(time, max(running, key=lambda slot: spans[slot - 1][0], default=0)))
+    return [*marks, Mark(max(event["end"] for event in events), 0)]
+
+
+def union_ns(events):
+    total = reached = 0
+    for event in sorted(events, key=lambda event: event["start"]):
+        total += max(event["end"] - max(event["start"], reached), 0)
+        reached = max(reached, event["end"])
+    return total
+
+
+def wrong_modules(trace, charged, modules, launches):
+    """How many kernels go to another module than the innermost whose Python frame holds their launch."""
+
+    def innermost(time):
+        holding = [(start, slot) for slot, (start, end) in enumerate(modules, 1) if start <= time < end]
+        return max(holding, default=(0, 0))[1]
+
+    expected = (innermost(launches.get(charge.kernel.launch_id, -1)) for charge in charged)
+    return sum(trace.slot_at(charge.launched_ns) != slot for charge, slot in zip(charged, expected, strict=True))
+
+
+def bound_by_overhead(trace, charged, events):
+    """The share of operators with kernels that keep the GPU idle for longer than they keep it busy."""
+    calls = outermost(trace.calls)
+    trace.marks = marks_of([call[:2] for call in calls], events)
+    places = [Place(slot - 1 if slot else UNATTRIBUTED, "forward", ()) for slot in range(len(calls) + 1)]
+    activity = Activity()
+    activity.add(trace, charged)
+    idle_ms = {row.owner: row.idle_ms for row in activity.by_owner(places)}
+    busy_ns = device_time(trace, charged, len(places))[0][1:]
+    labels = [idle_ms.get(index, 0) > ns / 1e6 for index, ns in enumerate(busy_ns) if ns]
+    return sum(labels) / len(labels)
+
+
+def check(path):
+    events = load(path)
+    work = [event for event in events if event["cat"] in WORK]
+    launches = {event["args"]["correlation"]: event["start"] for event in events if event["cat"] in RUNTIME}
+    frames = [event for event in events if event["cat"] == "python_function"]
+    modules = [(event["start"], event["end"]) for event in frames if event["name"].startswith("nn.Module:")]
+
+    trace = Trace(marks=marks_of(modules, events))
+    recorded = [as_kineto_event(event) for event in events if event["cat"] != "python_function"]
+    read_events(recorded, torch.device("cuda"), trace)
+    charged = charges(trace)
+    spent_ns, _ = device_time(trace, charged, len(modules) + 1)
+    by_kind = Counter()
+    for kernel, _, share_ns in charged:
+        by_kind[transfer_of(kernel.name)] += share_ns
+    unlaunched = sum(charge.launched_ns is None for charge in charged)
+
+    answers = {
+        "activities": (len(charged), len(work)),
+        "busy": (sum(spent_ns), union_ns(work)),
+        "compute": (by_kind[None], union_ns(event for event in work if not transfer_of(event["name"]))),
+        "no launch": (unlaunched, sum(event["args"]["correlation"] not in launches for event in work)),
+        "wrong module": (wrong_modules(trace, charged, modules, launches), 0),
+    }
+    differing = {name: pair for name, pair in answers.items() if pair[0] != pair[1]}
+    name = path.name.partition(".")[0]
+    span_ns = max(event["end"] for event in work) - min(event["start"] for event in work)
+    print(
+        f"| {name} | {len(charged):,} | {sum(spent_ns) / 1e6:.3f} | {sum(spent_ns) / span_ns:.0%} "
+        f"| {by_kind[None] / 1e6:.3f} | {by_kind['collective'] / 1e6:.3f} | {unlaunched} | {len(modules)} "
+        f"| {bound_by_overhead(trace, charged, events):.0%} | {verdict(name, not differing)} {differing or ''}|"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("traces", nargs="+", type=Path)
+    paths = parser.parse_args().traces
+    print(
+        "| Trace | Activities | Busy, ms | Of their span | Compute, ms | Collectives alone, ms | With no launch "
+        "| Module calls | Operators bound by overhead | Sums agree |"
+    )
+    for path in paths:
+        check(path)
+    conclude()
+
+
+if __name__ == "__main__":
+    main()
