@@ -1,31 +1,75 @@
 #!/usr/bin/env bash
-# Everything that needs a GPU, meant to fit ten minutes: the GPU tests, the CUDA benchmarks and a sweep.
-# It needs no network. Output goes to $OUT. If .wheels/ exists, whatever the interpreter lacks is installed from there:
-#   pip download -d .wheels --no-deps --only-binary :all: --python-version 3.12 msgspec platformdirs plotly soundfile ...
+# Everything that needs a GPU, with no network. Each part ends within ten minutes, and writes its output to $OUT.
+#
+#   benchmarks/gpu.sh [PART ...]    the parts are speed, profiler, commands and sweep; the default is all of them
+#   benchmarks/gpu.sh wheels        on a machine with a network: fills .wheels/ with the small packages that GPU images
+#                                   usually lack. The parts install what is there into a temporary folder
+# shellcheck disable=SC2317 # The parts are called by name.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 python=${PYTHON:-python3}
 out=${OUT:-results/gpu}
+limit_s=570
 scratch=$(mktemp -d)
-mkdir -p "$out"
+trap 'rm -rf "$scratch"' EXIT
+export PYTHONUNBUFFERED=1
 status=0
 
-for wheel in .wheels/*.whl; do
-    name=$(basename "$wheel")
-    [[ ! -e $wheel ]] || "$python" -m pip install -q --no-index --no-deps --find-links .wheels "${name%%-*}"
-done
-
+# Runs Python for what is left of the part's time. The part's whole output goes into one file.
 step() {
-    local name=$1
-    shift
-    "$python" "$@" 2>&1 | tee "$out/$name.txt" | tail -n 25 || status=1
+    local left_s=$((limit_s - SECONDS))
+    echo "\$ python $*" | tee -a "$out/$part.txt"
+    timeout --kill-after 10 $((left_s > 0 ? left_s : 1)) "$python" "$@" 2>&1 | tee -a "$out/$part.txt" || status=1
 }
 
-step tests -m pytest tests/gpu -q --tb=short --basetemp "$scratch/tests"
-cp "$scratch/tests/cuda-trace.json" "$out/" || status=1
-step timing benchmarks/timing_accuracy.py -d cuda --processes 3 --rounds 70
-step overhead benchmarks/profiler_overhead.py -d cuda --pairs 30
-step sweep run.py --suite core -d cuda --processes 1 --budget 0.5 --results-dir "$scratch/results" --json "$out/sweep.json"
-step report -m benchsuite report "$scratch/results" -o "$out/report.html"
-step doctor -m benchsuite doctor -d cuda
+tests() {
+    step -m pytest -q --tb=short --durations 5 --basetemp "$scratch/tests" "$@"
+}
+
+part_speed() {
+    step benchmarks/gpu_profiler.py
+    step benchmarks/timing_accuracy.py -d cuda --processes 3 --rounds 70
+    step benchmarks/profiler_overhead.py -d cuda --pairs 10
+}
+
+part_profiler() {
+    tests tests/gpu --ignore tests/gpu/test_cuda_commands.py
+    cp "$scratch/tests/cuda-trace.json" "$out/" || status=1
+}
+
+part_commands() {
+    tests tests/gpu/test_cuda_commands.py
+}
+
+part_sweep() {
+    local results=(--results-dir "$scratch/results")
+    step run.py resnet50 -d cuda -t eval,train "${results[@]}" --json "$out/resnet50.json"
+    step -m benchsuite doctor -d cuda
+    step run.py --suite core -d cuda --processes 1 --budget 0.5 "${results[@]}"
+    step -m benchsuite report latest "${results[@]}" -o "$out/report.html"
+}
+
+if [[ $* == wheels ]]; then
+    "$python" -m pip download -q -d .wheels --no-deps --only-binary :all: --python-version "${FOR_PYTHON:-3.12}" \
+        --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
+        cffi msgspec platformdirs plotly pycparser pytest-rerunfailures ruptures soundfile submitit torchtext==0.6.0
+    exit
+fi
+
+(($#)) || set -- speed profiler commands sweep
+for part; do
+    declare -F "part_$part" >/dev/null || { echo "There is no part '$part'. See the top of $0." >&2; exit 2; }
+done
+SECONDS=0
+if compgen -G '.wheels/*.whl' >/dev/null; then
+    "$python" -m pip install -q --no-index --no-deps --no-compile --target "$scratch/site" .wheels/*.whl || exit
+    export PYTHONPATH=$scratch/site${PYTHONPATH:+:$PYTHONPATH}
+fi
+mkdir -p "$out"
+for part; do
+    : >"$out/$part.txt"
+    "part_$part"
+    echo "The part '$part' took $SECONDS s." | tee -a "$out/$part.txt"
+    SECONDS=0
+done
 exit $status

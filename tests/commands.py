@@ -16,6 +16,10 @@ QUICK = ("--processes", "1", "--warmup", "1", "--steps", "2", "--no-profile")
 MARK = "BENCHSUITE_TEST_FOLDER"
 
 
+def python_path(*folders):
+    return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get("PYTHONPATH")]))
+
+
 class Shell:
     """`toys.py` is in its folder. Every process that it starts carries a mark, by which `survivors` finds it."""
 
@@ -30,7 +34,7 @@ class Shell:
         process = subprocess.Popen(
             [sys.executable, "-m", "benchsuite", *map(str, arguments)],
             cwd=self.folder,
-            env={**os.environ, "PYTHONPATH": str(self.root), **self.env, **env},
+            env={**os.environ, "PYTHONPATH": python_path(self.root), **self.env, **env},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,

@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 import torch
-from commands import ROOT
+from commands import ROOT, python_path
 from layers import Fn
 
 from benchsuite.profiler.devices import wall_ms
@@ -51,7 +51,7 @@ def spins(count):
 
 def in_a_new_process(code, monkeypatch, **env):
     """For what depends on a process's first trace, or on its devices. The code asserts."""
-    for name, value in {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}", **env}.items():
+    for name, value in {"PYTHONPATH": python_path(ROOT, ROOT / "tests"), **env}.items():
         monkeypatch.setenv(name, str(value))
     head = "import benchsuite, torch; from torch import nn; from layers import *; from spins import *\n"
     done = subprocess.run([sys.executable, "-c", head + code], capture_output=True, text=True, check=False)

@@ -1,5 +1,5 @@
-// NVML. A device's handle is its index plus one. Its power is constant, and its energy counter moves ten times a second,
-// as a real one does. It is throttled while the file NULLGPU_THROTTLE_FILE exists.
+// NVML. A device's handle is its index plus one. Its power is constant, and its energy counter moves ten times a
+// second, as a real one does. It is throttled while the file NULLGPU_THROTTLE_FILE exists.
 #include <unistd.h>
 
 #include <chrono>
