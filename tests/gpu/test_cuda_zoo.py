@@ -6,7 +6,6 @@ from itertools import count
 
 import pytest
 import torch
-from layers import indexed
 from zoo_models import small
 
 import benchsuite
@@ -14,8 +13,13 @@ from benchsuite.profiler.graph_pools import watch_replays
 from benchsuite.zoo import registry
 
 pytestmark = pytest.mark.gpu
-# The null GPU computes nothing, so it cannot run work that depends on computed values. tests/null_gpu/README.md has why.
-NEED_VALUES = {}
+# The null GPU computes nothing, so it cannot run work that depends on computed values. Its README has each reason.
+NEED_VALUES = {
+    **dict.fromkeys(["conformer", "emformer_rnnt", "tacotron2", "hf_Longformer"], ("eval", "train")),
+    **dict.fromkeys(["vision_fasterrcnn", "vision_maskrcnn", "vision_retinanet"], ("eval", "train")),
+    **dict.fromkeys(["hf_detr", "hubert"], ("train",)),
+    "hf_Reformer": ("eval",),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -25,23 +29,26 @@ def freed():
     torch.cuda.empty_cache()
 
 
-def test_every_layer_that_multiplies_has_its_kernels_time(zoo_name, request):
-    for test in registry.metadata_of(zoo_name).tests:
-        if "NULLGPU" in os.environ and test in NEED_VALUES.get(zoo_name, ()):
-            continue
+def runnable(name):
+    left_out = NEED_VALUES.get(name, ()) if "NULLGPU" in os.environ else ()
+    return [test for test in registry.metadata_of(name).tests if test not in left_out]
+
+
+@pytest.mark.models(that=runnable)
+def test_every_layer_that_multiplies_has_its_kernels_time(zoo_name):
+    for test in runnable(zoo_name):
         model = small(zoo_name, test, device="cuda")
-        profile = indexed(benchsuite.profile(model.module, model.invoke, 1, device=model.device))
-        assert (profile["steps"], profile["lost_kernels"], profile[""]["forward_ms"] > 0) == (1, 0, True)
+        profile = benchsuite.profile(model.module, model.invoke, 1, device=model.device).to_dict()
+        assert (profile["steps"], profile["lost_kernels"], profile["layers"][0]["forward_ms"] > 0) == (1, 0, True)
         assert profile["unattributed_ms"] <= 0.05 * (profile["step_ms"] - profile["device_idle_ms"])
         for layer in profile["layers"]:
             for phase in ("forward", "backward"):
                 assert not layer[f"self_{phase}_flops"] or layer[f"self_{phase}_ms"] > 0, layer["path"]
 
 
-@pytest.mark.parametrize("options", [{"backend": "cudagraph"}])
 @pytest.mark.models(that=lambda name: name.endswith("_generate"))
-def test_a_generating_model_replays_a_cuda_graph_for_each_token(zoo_name, options):
-    model = small(zoo_name, "eval", device="cuda", compile=True, **options)
+def test_a_generating_model_replays_a_cuda_graph_for_each_token(zoo_name):
+    model = small(zoo_name, "eval", device="cuda", compile=True, backend="cudagraph")
     for _ in range(3):
         model.invoke()
     with watch_replays(count().__next__) as replays:
