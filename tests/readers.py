@@ -23,8 +23,7 @@ def _program(name):
 
 @contextmanager
 def browser_page():
-    from playwright.sync_api import sync_playwright
-
+    sync_playwright = pytest.importorskip("playwright.sync_api").sync_playwright
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=_program("chromium")) as browser:
         yield browser.new_page()
 
