@@ -9,20 +9,20 @@ import gc
 import os
 import time
 import warnings
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from statistics import median
 
 import torch
 import torchvision
-from pairs import conclude, interleave, ratios, verdict, with_interval
+from helpers.pairs import conclude, interleave, ratios, verdict, with_interval
 from profiler_overhead import make_step, plain, time_pass, torch_profiler
 
-from benchsuite.profiler.devices import wall_ms
+from benchsuite.profiler.capture.devices import wall_ms
 from benchsuite.results.spec import RunSpec
-from benchsuite.runner.gpu_use import time_with_sensors
-from benchsuite.runner.pool import Pool
+from benchsuite.runner.launch.gpu_use import time_with_sensors
+from benchsuite.runner.launch.pool import Pool
+from benchsuite.runner.messages import Build, Open, Time
 
 CUDA, BATCH = torch.device("cuda"), 32
 # The steps of one use. Opening and closing a trace weighs more on the first, which is the default of `profile`.
@@ -75,17 +75,17 @@ def sensors(pairs):
         server = pool.server({})
         server.preload(spec.model, Path(os.devnull), lambda: None)
         with server.worker(Path(os.devnull), time.monotonic() + 600) as worker:
-            uuid = worker.ask("open", spec=asdict(spec), device=spec.device)["device_uuid"]
-            worker.ask("build", file=None, copy=None)
+            uuid = worker.ask(Open(spec, spec.device)).device_uuid
+            worker.ask(Build())
 
             def sampled():
-                answer = time_with_sensors(worker.ask, uuid)
-                if not answer["readings"].others:
-                    raise SystemExit(f"No sensor was read: {answer['readings'].no_power}")
-                return median(answer["measured_ms"])
+                timed, readings = time_with_sensors(worker.ask, uuid)
+                if not readings.others:
+                    raise SystemExit(f"No sensor was read: {readings.no_power}")
+                return median(timed.measured_ms)
 
             sampled()
-            sides = {"on": sampled, "off": lambda: median(worker.ask("time")["measured_ms"])}
+            sides = {"on": sampled, "off": lambda: median(worker.ask(Time()).measured_ms)}
             found = ratios(interleave(sides, pairs), "on", "off")
     met = verdict("sensors", abs(median(found) - 1) <= 0.01)
     print(f"The step with the sensors read, over the step without, is {interval(found)}: {met}.")

@@ -11,7 +11,7 @@ from pathlib import Path
 from time import perf_counter
 
 import msgspec
-from pairs import ROOT, conclude, verdict
+from helpers.pairs import ROOT, conclude, verdict
 
 sys.path.insert(0, str(ROOT / "tests"))
 from simulated import FIRST_NIGHT, NOISY, Network

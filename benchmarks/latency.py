@@ -10,7 +10,7 @@ import sys
 import tempfile
 from statistics import median
 
-from pairs import ROOT, conclude, seconds, verdict
+from helpers.pairs import ROOT, conclude, seconds, verdict
 
 
 def run(*arguments, **env):

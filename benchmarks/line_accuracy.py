@@ -1,12 +1,12 @@
 """Target: the stacks pass, which runs Python around every operator, times operators within 10% of the operator pass."""
 
 import torch
-from pairs import conclude, interleave, ratios, verdict, with_interval
+from helpers.pairs import conclude, interleave, ratios, verdict, with_interval
 
 from benchsuite import Options, load_model_by_name
-from benchsuite.profiler.passes import trace_operators
-from benchsuite.profiler.stacks import trace_stacks
-from benchsuite.profiler.tree import Tree
+from benchsuite.profiler.capture.tree import Tree
+from benchsuite.profiler.passes.operators import trace_operators
+from benchsuite.profiler.passes.stacks import trace_stacks
 
 PAIRS = 15
 CPU = torch.device("cpu")

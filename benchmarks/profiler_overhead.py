@@ -11,14 +11,14 @@ from statistics import median
 
 import torch
 import torchvision
-from pairs import conclude, interleave, ratios, verdict, with_interval
+from helpers.pairs import conclude, interleave, ratios, verdict, with_interval
 from torch import nn
 from torch.profiler import ProfilerActivity
 
 import benchsuite
-from benchsuite.profiler.devices import wall_ms
-from benchsuite.profiler.passes import trace_operators
-from benchsuite.profiler.tree import Tree
+from benchsuite.profiler.capture.devices import wall_ms
+from benchsuite.profiler.capture.tree import Tree
+from benchsuite.profiler.passes.operators import trace_operators
 
 OPERATOR_TARGET = 0.2
 # The traced passes differ from each other by far more than the noise, so they take part in fewer rounds.

@@ -5,7 +5,7 @@ import tracemalloc
 from functools import partial
 from statistics import median
 
-from pairs import conclude, interleave, ratios, seconds, verdict
+from helpers.pairs import conclude, interleave, ratios, seconds, verdict
 from profiler_overhead import make_step, time_pass, tiny_layers
 
 import benchsuite

@@ -1,11 +1,11 @@
 """Forward FLOPs of every torchvision classifier against its published figure: within 0.5%, or its three decimals."""
 
 import torch
-from pairs import conclude, verdict
+from helpers.pairs import conclude, verdict
 from torchvision import models
 
-from benchsuite.profiler.counting import count
-from benchsuite.profiler.tree import Tree
+from benchsuite.profiler.capture.tree import Tree
+from benchsuite.profiler.passes.counting import count
 
 
 def main():

@@ -13,15 +13,15 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
-from pairs import conclude, verdict
+from helpers.pairs import conclude, verdict
 from torch.autograd import DeviceType
 
-from benchsuite.profiler.activity import Activity
-from benchsuite.profiler.events import Mark, Trace
-from benchsuite.profiler.kernels import charges, device_time, transfer_of
-from benchsuite.profiler.operators import outermost
-from benchsuite.profiler.places import UNATTRIBUTED, Place
-from benchsuite.profiler.torch_private import read_events
+from benchsuite.profiler.capture.torch_private.kineto import read_events
+from benchsuite.profiler.scopes import UNATTRIBUTED, Scope
+from benchsuite.profiler.trace.activity import Activity
+from benchsuite.profiler.trace.events import Mark, Trace
+from benchsuite.profiler.trace.kernels import charges, device_time, transfer_of
+from benchsuite.profiler.trace.operators import outermost
 
 WORK = ("kernel", "gpu_memcpy", "gpu_memset")
 ON_DEVICE = (*WORK, "cuda_sync", "gpu_user_annotation")
@@ -55,11 +55,11 @@ def as_kineto_event(event):
 
 def marks_of(spans, events):
     """Slot n is the time in which the n-th span is the innermost one, and slot 0 is the rest."""
-    edges = sorted((time, slot) for slot, span in enumerate(spans, 1) for time in span)
+    edges = sorted((time, scope_id) for scope_id, span in enumerate(spans, 1) for time in span)
     marks, running = [Mark(min(event["start"] for event in events), 0)], set()
-    for time, slot in edges:
-        running ^= {slot}
-        marks.append(Mark(time, max(running, key=lambda slot: spans[slot - 1][0], default=0)))
+    for time, scope_id in edges:
+        running ^= {scope_id}
+        marks.append(Mark(time, max(running, key=lambda scope_id: spans[scope_id - 1][0], default=0)))
     return [*marks, Mark(max(event["end"] for event in events), 0)]
 
 
@@ -75,22 +75,24 @@ def wrong_modules(trace, charged, modules, launches):
     """How many kernels go to another module than the innermost whose Python frame holds their launch."""
 
     def innermost(time):
-        holding = [(start, slot) for slot, (start, end) in enumerate(modules, 1) if start <= time < end]
+        holding = [(start, scope_id) for scope_id, (start, end) in enumerate(modules, 1) if start <= time < end]
         return max(holding, default=(0, 0))[1]
 
     expected = (innermost(launches.get(charge.kernel.launch_id, -1)) for charge in charged)
-    return sum(trace.slot_at(charge.launched_ns) != slot for charge, slot in zip(charged, expected, strict=True))
+    return sum(
+        trace.scope_id_at(charge.launched_ns) != scope_id for charge, scope_id in zip(charged, expected, strict=True)
+    )
 
 
 def bound_by_overhead(trace, charged, events):
     """The share of operators with kernels that keep the GPU idle for longer than they keep it busy."""
     calls = outermost(trace.calls)
     trace.marks = marks_of([call[:2] for call in calls], events)
-    places = [Place(slot - 1 if slot else UNATTRIBUTED, "forward", ()) for slot in range(len(calls) + 1)]
+    scopes = [Scope(scope_id - 1 if scope_id else UNATTRIBUTED, "forward", ()) for scope_id in range(len(calls) + 1)]
     activity = Activity()
     activity.add(trace, charged)
-    idle_ms = {row.owner: row.idle_ms for row in activity.by_owner(places)}
-    busy_ns = device_time(trace, charged, len(places))[0][1:]
+    idle_ms = {row.owner: row.idle_ms for row in activity.by_owner(scopes)}
+    busy_ns = device_time(trace, charged, len(scopes))[0][1:]
     labels = [idle_ms.get(index, 0) > ns / 1e6 for index, ns in enumerate(busy_ns) if ns]
     return sum(labels) / len(labels)
 

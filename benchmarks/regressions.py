@@ -14,11 +14,11 @@ from pathlib import Path
 from statistics import median
 
 import msgspec
-from pairs import ROOT, conclude, verdict
-from trials import AB_TRIALS, MODELS, NIGHTS, SHARES, Recorder
+from helpers.pairs import ROOT, conclude, verdict
+from helpers.trials import AB_TRIALS, MODELS, NIGHTS, SHARES, Recorder
 
-from benchsuite.analysis import paired
-from benchsuite.analysis.stored import compare
+from benchsuite.analysis.compare import paired
+from benchsuite.analysis.compare.stored import compare
 from benchsuite.results.comparison import THRESHOLD, Comparison
 from benchsuite.results.result import Result
 

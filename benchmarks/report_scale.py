@@ -11,7 +11,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from pairs import ROOT, conclude, seconds, verdict
+from helpers.pairs import ROOT, conclude, seconds, verdict
 
 sys.path.insert(0, str(ROOT / "tests"))
 from readers import browser_page

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from pairs import ROOT, conclude, seconds, verdict
+from helpers.pairs import ROOT, conclude, seconds, verdict
 
 sys.path.insert(0, str(ROOT / "tests"))
 from cluster import Cluster

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from pairs import ROOT, conclude, interleave, seconds, verdict
+from helpers.pairs import ROOT, conclude, interleave, seconds, verdict
 
 MODEL = "import torch\n\ndef make(batch_size):\n    return torch.nn.Linear(4, 4), torch.ones(batch_size, 4)\n"
 FURTHER = 20

@@ -9,15 +9,15 @@ import os
 import subprocess
 import sys
 import time
-from dataclasses import asdict
 from pathlib import Path
 from statistics import median
 
-from pairs import conclude, interleave, ratios, verdict, with_interval
+from helpers.pairs import conclude, interleave, ratios, verdict, with_interval
 
 from benchsuite.results.spec import RunSpec
-from benchsuite.runner import summary
-from benchsuite.runner.pool import Pool
+from benchsuite.runner.launch import summary
+from benchsuite.runner.launch.pool import Pool
+from benchsuite.runner.messages import Build, Open, Time
 
 WARMUP, STEPS = 1, 3
 BARE = f"""
@@ -44,14 +44,14 @@ def pair_of_processes(server, spec, rounds):
         subprocess.Popen([sys.executable, "-c", BARE, spec.device], **pipes) as script,
         server.worker(Path(os.devnull), time.monotonic() + 600) as worker,
     ):
-        worker.ask("open", spec=asdict(spec), device=spec.device)
-        built = worker.ask("build", file=None, copy=None)
+        worker.ask(Open(spec, spec.device))
+        worker.ask(Build())
 
         def bare():
             print(file=script.stdin, flush=True)
             return float(script.stdout.readline())
 
-        sides = {"bare": bare, "reported": lambda: summary.timing([built | worker.ask("time")], 1).median_ms}
+        sides = {"bare": bare, "reported": lambda: summary.timing([worker.ask(Time())], spec).median_ms}
         interleave(sides, 2)
         return ratios(interleave(sides, rounds), "reported", "bare")
 

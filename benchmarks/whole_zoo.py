@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 import psutil
-from pairs import ROOT, conclude, verdict
+from helpers.pairs import ROOT, conclude, verdict
 
 sys.path.insert(0, str(ROOT / "tests"))
 from cluster import Cluster

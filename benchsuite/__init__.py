@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from benchsuite.profiler.api import Profiler, profile
-    from benchsuite.profiler.view import Profile
+    from benchsuite.profiler.finished import Profile
     from benchsuite.report.stored import load_profile
-    from benchsuite.zoo.options import Options
+    from benchsuite.results.spec import Options
     from benchsuite.zoo.registry import load_model_by_name
 
 __version__ = "0.1.0"
@@ -19,8 +19,8 @@ __all__ = ["Options", "Profile", "Profiler", "load_model_by_name", "load_profile
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
-    "Options": "zoo.options",
-    "Profile": "profiler.view",
+    "Options": "results.spec",
+    "Profile": "profiler.finished",
     "Profiler": "profiler.api",
     "load_model_by_name": "zoo.registry",
     "load_profile": "report.stored",

@@ -1,4 +1,3 @@
-import inspect
 import os
 import signal
 import subprocess
@@ -10,8 +9,9 @@ from hypothesis import HealthCheck, settings
 from zoo_models import SPREAD
 
 from benchsuite.cli import main
-from benchsuite.zoo import installer, registry
-from benchsuite.zoo.download import Downloader
+from benchsuite.zoo import registry
+from benchsuite.zoo.loading import installer
+from benchsuite.zoo.loading.download import Downloader
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
@@ -43,9 +43,9 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(items):
-    """A stall of the machine can lengthen a known sleep, so such tests are retried. A wrong figure fails each time."""
+    """A stall of the machine can lengthen a known sleep, so such tests are retried. A wrong time fails every try."""
     for item in items:
-        if any(word in inspect.getsource(item.function) for word in ("slept(", '"unattributed_ms"', '"bound"')):
+        if item.get_closest_marker("reads_the_clock"):
             item.add_marker(pytest.mark.flaky(reruns=2))
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import benchsuite
-from benchsuite.nests import leaves
+from benchsuite.pytree import leaves
 
 
 class Fn(nn.Module):

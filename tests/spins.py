@@ -9,7 +9,7 @@ import torch
 from commands import ROOT, python_path
 from layers import Fn
 
-from benchsuite.profiler.devices import wall_ms
+from benchsuite.profiler.capture.devices import wall_ms
 
 CUDA = torch.device("cuda")
 CYCLES = 40_000_000

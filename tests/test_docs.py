@@ -9,15 +9,17 @@ from commands import QUICK, ROOT, block
 from reported import save_sweep
 from simulated import RELEASED
 
-from benchsuite.cli.parsing import Parser
-from benchsuite.cli.settings import read_settings
+from benchsuite.cli.flags.files import read_settings
+from benchsuite.cli.flags.parser import Parser
 from benchsuite.results import store
 from benchsuite.zoo import registry
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 
 
-@pytest.mark.parametrize("page", ["docs/profiler.md", "docs/models.md", "docs/queries.md", "docs/other-tools.md"])
+@pytest.mark.parametrize(
+    "page", ["docs/profiling/profiler.md", "docs/models.md", "docs/profiling/queries.md", "docs/other-tools.md"]
+)
 def test_the_python_example_runs(page, tmp_path):
     done = subprocess.run([sys.executable, "-c", block(page, "python")], cwd=tmp_path, capture_output=True, check=False)
     assert (done.returncode, done.stderr) == (0, b"")

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from benchsuite.analysis.circumstances import Benchmark, agree, settings
-from benchsuite.analysis.index import Index, Run, series_of, stored
-from benchsuite.analysis.matching import Match, matched
+from benchsuite.analysis.compare.matching import Match, matched
+from benchsuite.analysis.environment import Benchmark, agree, settings
+from benchsuite.analysis.history.index import Index, Run, series_of, stored
 from benchsuite.results.gather import gather, started
 from benchsuite.results.result import Result
 

@@ -14,18 +14,25 @@ from benchsuite.errors import BenchsuiteError, UsageError, did_you_mean
 from benchsuite.results.units import printable
 
 COMMANDS = {
-    "run": "benchmark and profile models, here or on Slurm",
+    "run": "benchmark and profile models, on this machine or on Slurm",
     "install": "download the models' weights and datasets",
-    "show": "print a stored result again, or question its profile",
-    "ab": "compare two settings now, step by step",
+    "show": "print a stored result, or another view of its profile",
+    "ab": "measure two settings side by side, and say which is faster",
     "compare": "compare stored results or sweeps",
-    "history": "find when and where each benchmark changed",
-    "report": "write a page, Markdown or CSV about a run, a sweep or a history",
-    "doctor": "say whether this machine can give trustworthy figures",
-    "status": "say how a sweep stands",
-    "resume": "run what a sweep has left undone",
+    "history": "find when each benchmark changed, and in which layer",
+    "report": "write results as an HTML page, Markdown or CSV",
+    "doctor": "check whether this machine gives reliable measurements",
+    "status": "show the progress of a sweep",
+    "resume": "run the rest of a sweep that has stopped",
     "cancel": "stop a sweep",
 }
+HELP = """Examples:
+  benchsuite install resnet50
+  benchsuite run resnet50 -d cuda -t eval
+  benchsuite ab resnet50 --b=--compile
+
+usage: benchsuite COMMAND [--help] ...
+"""
 INTERRUPTED = 130
 # Results are millions of objects without cycles. At the usual 700, collecting takes as long as reading them.
 OBJECTS_BETWEEN_COLLECTIONS = 200_000
@@ -72,11 +79,11 @@ def _dispatch(arguments: list[str]) -> int:
     if command == "--version":
         print(f"benchsuite {__version__}")
         return 0
-    if command in (None, "-h", "--help"):
-        print("usage: benchsuite COMMAND [--help] ...\n")
+    if command in (None, "-h", "--help", "--help-all"):
+        print(HELP)
         print("\n".join(f"  {name:<9}{purpose}" for name, purpose in COMMANDS.items()))
         return 0 if command else UsageError.exit_status
     if command not in COMMANDS:
         raise UsageError(f"There is no command {command!r}.{did_you_mean(arguments[0], COMMANDS)} See --help.")
-    status: int = import_module(f"benchsuite.cli.{command}").main(arguments[1:])
+    status: int = import_module(f"benchsuite.cli.commands.{command}").main(arguments[1:])
     return status

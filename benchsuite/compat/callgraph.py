@@ -13,8 +13,8 @@ from typing import Any
 import pandas
 
 from benchsuite.errors import UsageError
-from benchsuite.profiler.call_tree import REFERENCE, Branch, arranged, blocks_of, is_entry
-from benchsuite.profiler.calls import functions_of, under_cprofile
+from benchsuite.profiler.query.call_tree import REFERENCE, Branch, arranged, blocks_of, is_entry
+from benchsuite.profiler.trace.cprofile import functions_of, under_cprofile
 from benchsuite.results.profile import Calls, Function
 from benchsuite.results.units import printable
 

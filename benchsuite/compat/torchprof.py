@@ -12,10 +12,10 @@ from torch import nn
 from torch.autograd.profiler_util import EventList, FunctionEvent
 
 from benchsuite.errors import UsageError, did_you_mean
-from benchsuite.profiler.call_log import CallLog
-from benchsuite.profiler.spans import Span
-from benchsuite.profiler.torch_private import nest_events
-from benchsuite.profiler.tree import Tree
+from benchsuite.profiler.capture.call_log import CallLog
+from benchsuite.profiler.capture.torch_private.kineto import nest_events
+from benchsuite.profiler.capture.tree import Tree
+from benchsuite.profiler.trace.spans import Span
 from benchsuite.results.units import MISSING, printable
 
 __all__ = ["Profile", "Trace"]

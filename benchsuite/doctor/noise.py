@@ -7,15 +7,15 @@ from math import comb, log
 from pathlib import Path
 from statistics import median, stdev
 
-from benchsuite.analysis import sensitivity
+from benchsuite.analysis.compare import sensitivity
 from benchsuite.machine import nvidia
 from benchsuite.machine.disturbance import Watch
 from benchsuite.machine.finding import Finding
 from benchsuite.results.result import Result
 from benchsuite.results.spec import RunSpec
-from benchsuite.runner import locks
-from benchsuite.runner.measure import Setting, measure
-from benchsuite.runner.pool import Pool
+from benchsuite.runner.launch import locks
+from benchsuite.runner.launch.measure import RunContext, measure
+from benchsuite.runner.launch.pool import Pool
 from benchsuite.zoo import registry
 
 MODEL, RUNS, BUDGET_S, TIMEOUT_S = "resnet18", 4, 0.6, 120
@@ -46,10 +46,10 @@ def _runs(device: str, threads: int | None, progress: Callable[[str], None]) -> 
             timeout_s=TIMEOUT_S,
             env=dict.fromkeys(["TMPDIR", "XDG_CACHE_HOME", "CUDA_CACHE_PATH"], scratch),
         )
-        setting = Setting(log=Path(scratch, "log"), trace=Path(scratch, "trace"), samples_only=True)
+        context = RunContext(log=Path(scratch, "log"), trace=Path(scratch, "trace"), samples_only=True)
         while len(runs) < RUNS and all(run.timing for run in runs):
             progress(f"Timing {MODEL}, run {len(runs) + 1} of {RUNS}")
-            runs.append(measure(spec, setting, pool))
+            runs.append(measure(spec, context, pool))
     return runs
 
 
@@ -90,8 +90,7 @@ def measured(device: str, threads: int | None, progress: Callable[[str], None]) 
         yield Finding("throttling", "unchecked", "It only shows under load.", "Mend the run above.")
         return
     yield from judged(runs)
-    warnings = sorted({warning for run in runs for warning in run.warnings})
-    if any(warning.startswith("Other processes") for warning in warnings):
+    if any("load" in run.warning_codes for run in runs):
         yield Finding(
             "noise", "warning", "Other processes were busy while it was measured.", "Stop them and ask again."
         )

@@ -10,11 +10,11 @@ import tempfile
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from benchsuite.machine import libraries, nvidia, processor, remedies
 from benchsuite.machine.finding import Finding
-from benchsuite.runner.channel import Message
-from benchsuite.runner.pool import IMPORT_TIMEOUT_S, SERVER_ENV
+from benchsuite.runner.launch.pool import IMPORT_TIMEOUT_S, SERVER_ENV
 from benchsuite.zoo.assets import PACKAGE
 
 REINSTALL = "Install the release of it that was made for this torch."
@@ -27,7 +27,7 @@ def _own_requirements() -> list[str]:
     return file.read_text().splitlines() if file.exists() else []
 
 
-def _imported(names: list[str]) -> dict[str, Message]:
+def _imported(names: list[str]) -> dict[str, dict[str, Any]]:
     """If one kills the interpreter, the rest are tried without it."""
     if not names:
         return {}
@@ -46,7 +46,7 @@ def _imported(names: list[str]) -> dict[str, Message]:
     return dict(zip(names, answers, strict=False)) | _imported(names[len(answers) :])
 
 
-def _gpu_support(torch: Message) -> Iterator[Finding]:
+def _gpu_support(torch: dict[str, Any]) -> Iterator[Finding]:
     gpus = nvidia.visible()
     if not gpus or torch["gpu"]:
         return

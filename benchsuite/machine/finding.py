@@ -4,16 +4,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from benchsuite.results.warnings import Check, RunWarning
+
 
 @dataclass(frozen=True)
 class Finding:
     """`unchecked` means that the facility is missing or did not answer, which says nothing either way."""
 
-    check: str
+    check: Check
     level: Literal["ok", "warning", "unchecked"]
     text: str
     remedy: str | None = None
 
 
-def warnings_in(findings: Iterable[Finding]) -> list[str]:
-    return [f"{finding.text} {finding.remedy}" for finding in findings if finding.level == "warning"]
+def warnings_in(findings: Iterable[Finding]) -> list[RunWarning]:
+    return [RunWarning(one.check, f"{one.text} {one.remedy}") for one in findings if one.level == "warning"]

@@ -1,27 +1,24 @@
-"""The profiler's two entrances: `profile`, which runs every pass, and `Profiler`, which times the caller's loop."""
+"""`profile`, which runs the passes, and `Profiler`, which times the caller's own loop."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from statistics import fmean, median
-from typing import Any, Self
+from importlib import import_module
+from statistics import fmean
+from traceback import walk_tb
+from typing import Self
 
 import torch
 from torch import nn
 
+from benchsuite.errors import one_line
 from benchsuite.machine.cgroup import usable_cores
-from benchsuite.profiler import torch_private
-from benchsuite.profiler.calls import functions_of, under_cprofile
-from benchsuite.profiler.counting import Counts, count
-from benchsuite.profiler.devices import wall_ms
-from benchsuite.profiler.flow import follow_data
-from benchsuite.profiler.limits import limits_of
-from benchsuite.profiler.passes import measure_memory, trace_operators
-from benchsuite.profiler.roofline import add_roofline
-from benchsuite.profiler.stacks import trace_stacks
-from benchsuite.profiler.timing import TimePass
-from benchsuite.profiler.tree import Tree
-from benchsuite.profiler.view import Profile
-from benchsuite.results.profile import ProfileRecord
+from benchsuite.profiler.capture.torch_private import kineto
+from benchsuite.profiler.capture.tree import Tree
+from benchsuite.profiler.finished import Profile
+from benchsuite.profiler.passes import PASSES, Pass
+from benchsuite.profiler.passes.context import Context
+from benchsuite.profiler.passes.timing import TimePass
+from benchsuite.results.profile import Layer, ProfileRecord
 
 # Steps whose standard deviation is over this share of their mean probably do different work.
 UNEVEN_STEPS = 0.5
@@ -37,92 +34,71 @@ def profile(
     flow: bool = False,
     call_graph: bool = False,
     device: torch.device | str | None = None,
+    **passes: bool,
 ) -> Profile:
     """Time, FLOPs and memory for each module of `model`.
 
-    `step` does one step of work with the model. It is called `2 * steps + 4` times, since no two passes share a step.
-    Each further pass calls it again: `operators` adds each layer's operators and a trace; `stacks`, the Python lines
-    that issued them; `flow`, which layers feed which; and `call_graph`, cProfile's figures. `device` is where the work
-    runs, if that is not where the model's parameters are.
+    `step` does one step of work with the model. It is called `2 * steps + 4` times, because no two passes share a step.
+    Each optional pass calls it again. `operators` adds each layer's operators and a trace. `stacks` adds the Python
+    lines that called them. `flow` adds which layer reads the output of which. `call_graph` adds cProfile's times.
+    `device` is where the work runs, if the model's parameters are somewhere else.
+
+    If a pass fails, the profile lacks only that pass's values, and has a note with the cause.
     """
+    for name in passes.keys() - {each.name for each in PASSES if each.optional}:
+        raise TypeError(f"profile() got an unexpected keyword argument {name!r}")
     if not callable(step) or isinstance(step, nn.Module):
         raise TypeError(f"step must be a function that runs the model, such as lambda: model(x); got {type(step)}")
     if steps < 1:
         raise ValueError(f"steps must be at least 1, not {steps}")
-    if torch_private.tracer_is_busy():
+    if kineto.tracer_is_busy():
         raise RuntimeError("torch's own profiler is running, and only one can: call benchsuite.profile outside it")
     tree = Tree(model)
-    where = tree.device() if device is None else torch.device(device)
-    step()  # Whatever is compiled or set up on first use happens here, with nothing attached.
+    context = Context(tree, step, tree.device() if device is None else torch.device(device), steps)
+    step()  # Compiling and other work of the first call happens here, with nothing attached.
+    traced_before = context.device.type == "cuda" and kineto.has_traced_cuda()
+    passes |= {"operators": operators, "stacks": stacks, "flow": flow, "call_graph": call_graph}
+    for each in PASSES:
+        if not each.optional or passes.get(each.name):
+            _run(each, context)
 
-    # Counting comes first: it runs compiled code eagerly, and so finds the layers that the other passes cannot see.
-    counts = count(tree, step)
-    # After a process's first CUDA trace, CUPTI stays attached and makes every launch slower.
-    on_cuda, traced_before = where.type == "cuda", torch_private.has_traced_cuda()
-    clean_ms = [wall_ms(step, where) for _ in range(steps if on_cuda else 0)]
-    memory = measure_memory(tree, step, where)
-    timing = TimePass(tree, where, keep_steps=True)
-    # Consecutive steps, so that work which comes every other step is neither always nor never seen. Without CUDA, clean
-    # ones lie on both sides, which cancels a steady drift.
-    clean_ms += [wall_ms(step, where) for _ in range(steps // 2 - len(clean_ms))]
-    with timing.attached():
-        profiled_ms = [timing.run(step) for _ in range(steps)]
-    clean_ms += [wall_ms(step, where) for _ in range(steps - len(clean_ms))]
-
-    record = timing.record(memory.columns | counts.columns(len(tree)))
-    record.clean_step_ms = median(clean_ms)
-    typical = median if on_cuda else fmean  # The first clean step may still record a CUDA graph.
-    record.slowdown = typical(profiled_ms) / typical(clean_ms)
-    record.peak_bytes, record.memory_curve, record.graph_pool_bytes = memory[1:]
-    if memory.peak_bytes is None:
-        record.notes.append(f"Layers have no memory: the allocator of {where} reported nothing to the trace.")
-    record.uncounted = sorted(set().union(*counts.uncounted.values()))
-    record.threads, record.cores = torch.get_num_threads(), usable_cores()
-    _compare_with_limits(record, counts, where)
-    failures: dict[str, str | None] = {}
-    timeline = None
-    if stacks:
-        record.frames, record.sites, failures["Python lines"] = trace_stacks(tree, step, where, record.steps)
-    if flow:
-        record.flow = follow_data(tree, step)
-    if call_graph:
-        record.call_graph = functions_of(under_cprofile(step)[0])
-    if operators:
-        by_owner, timeline, failures["Operators"] = trace_operators(tree, step, where, record.steps)
-        for index, layer in enumerate(record.layers):
-            layer.operators = None if layer.calls is None else by_owner.get(index, [])
-        record.outside_operators = {owner: rows for owner, rows in by_owner.items() if isinstance(owner, str)}
-    record.notes += (f"{what} have no kernel times. {cause}" for what, cause in failures.items() if cause)
-
-    made = Profile(record, timeline)
-    made._warnings = record.notes.copy()
+    record = context.record = context.record or _without_times(context)
+    context.fields.update(threads=torch.get_num_threads(), cores=usable_cores(), notes=context.warnings.copy())
+    context.update_record()
     if record.step_sd_ms and record.step_sd_ms > UNEVEN_STEPS * record.step_ms:
         record.notes.append("The steps differ widely. FLOPs and memory are of single steps, and may not be typical.")
-    if on_cuda and traced_before:
+    if traced_before:
         record.notes.append("This process has been traced before, which can make the clean steps slower.")
+    made = Profile(record, context.timeline)
+    made._warnings = context.warnings
     return made
 
 
-def _compare_with_limits(record: ProfileRecord, counts: Counts, device: torch.device) -> None:
-    if record.outside_ms is None:
-        return
-    floating = [dtype for dtype, _ in counts.flops_by_dtype.most_common() if dtype.is_floating_point]
-    dtype = floating[0] if floating and floating[0].itemsize > 1 else torch.float32
+def _run(each: Pass, context: Context) -> None:
+    """An error of the user's step is raised. Any other error only costs this pass."""
     try:
-        record.limits = limits_of(device, dtype, tf32=dtype == torch.float32 and _is_mostly_tf32(counts, device))
-    except torch.OutOfMemoryError:
-        record.notes.append("The device had too little free memory to measure its limits.")
+        import_module(f"benchsuite.profiler.passes.{each.name}").run(context)
+    except Exception as error:
+        modules = (str(frame.f_globals.get("__name__")) for frame, _ in walk_tb(error.__traceback__))
+        outside_torch = [name for name in modules if name.partition(".")[0] not in ("torch", "importlib", "contextlib")]
+        if not outside_torch[-1].startswith("benchsuite.profiler."):
+            raise
+        failure = one_line(error)
     else:
-        record.overhead_ms = add_roofline(record, counts.places, counts.work_by_slot(), record.limits)
+        context.update_record()
+        return
+    context.step()  # The profiler's frames also surround torch's own modules, so the step may still be at fault.
+    context.warnings.append(f"The profile has no {each.gives}, because the {each.name} pass failed: {failure}")
 
 
-def _is_mostly_tf32(counts: Counts, device: torch.device) -> bool:
-    """torch has one TF32 switch for cuDNN, which is on by default, and another for matrix products."""
-    if device.type != "cuda" or not torch.cuda.is_tf32_supported():
-        return False
-    in_cudnn = 2 * counts.cudnn_flops > counts.flops_by_dtype.total()
-    switch: Any = torch.backends.cudnn.conv if in_cudnn else torch.backends.cuda.matmul  # type: ignore[attr-defined]
-    return bool(switch.fp32_precision == "tf32")
+def _without_times(context: Context) -> ProfileRecord:
+    """The record that the time pass would have made, with the layers' names and parameters only."""
+    context.time_clean_steps(context.steps)
+    columns = context.tree.columns()
+    layers = [Layer(**dict(zip(columns, values, strict=True))) for values in zip(*columns.values(), strict=True)]
+    return ProfileRecord(
+        device=str(context.device), steps=context.steps, step_ms=fmean(context.clean_ms), layers=layers
+    )
 
 
 class Profiler:
@@ -139,7 +115,7 @@ class Profiler:
             raise RuntimeError("this Profiler is already running")
         tree = Tree(self._model)
         self._timing = TimePass(tree, tree.device() if self._device is None else torch.device(self._device))
-        self._timing.tracker.open_ended = True
+        self._timing.tracker.backward.ends_round = True
         self._profile = None
         with ExitStack() as attachments:
             attachments.enter_context(self._timing.attached())
@@ -151,7 +127,7 @@ class Profiler:
         """End one step and begin the next. Without it, the whole block is one step."""
         if self._attachments is None or self._timing is None:
             raise RuntimeError("step() belongs inside the Profiler's with block")
-        self._timing.tracker.open_ended = False
+        self._timing.tracker.backward.ends_round = False
         self._timing.end()
         self._timing.begin()
 
@@ -170,5 +146,5 @@ class Profiler:
         if self._timing.steps == 0:
             raise RuntimeError("there is no profile: the block raised before a step was complete")
         if self._profile is None:
-            self._profile = Profile(self._timing.record({}))
+            self._profile = Profile(self._timing.record())
         return self._profile

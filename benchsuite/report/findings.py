@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from statistics import geometric_mean
 
-from benchsuite.analysis.circumstances import Benchmark
-from benchsuite.report import gpu
+from benchsuite.analysis.environment import Benchmark
+from benchsuite.report import metrics
 from benchsuite.results.comparison import Comparison, Difference
 from benchsuite.results.units import number, printable, scaled, span
 from benchsuite.zoo import registry
@@ -86,12 +86,14 @@ def side_lines(comparison: Comparison, quote: Quote) -> list[str]:
 
 
 def old_warnings(comparison: Comparison) -> list[str]:
-    return [warning for warning in comparison.warnings if warning.startswith("Old: ")]
+    return [
+        text for text, code in zip(comparison.warnings, comparison.warning_codes, strict=False) if code[:4] == "old:"
+    ]
 
 
 def details(comparison: Comparison, shared: Sequence[Difference], quote: Quote) -> list[str]:
     """All that the table's row leaves unsaid. Of a run in which nothing happened, its own differences are left out."""
-    lines = [*layer_lines(comparison, quote), *growth_lines(comparison), *gpu.change_lines(comparison, quote)]
+    lines = [*layer_lines(comparison, quote), *growth_lines(comparison), *metrics.change_lines(comparison, quote)]
     lines += map(printable, comparison.notes)
     if comparison.verdict not in ("same", "inconclusive"):
         lines += map(quote, comparison.warnings)

@@ -7,16 +7,16 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
-from benchsuite.analysis import pelt
 from benchsuite.analysis.baseline import PREVIOUS, with_baseline, with_previous
-from benchsuite.analysis.history import changes
-from benchsuite.analysis.index import Index
-from benchsuite.analysis.matching import Match
-from benchsuite.analysis.stored import compare
-from benchsuite.analysis.trends import Trends, last_results
+from benchsuite.analysis.compare.matching import Match
+from benchsuite.analysis.compare.stored import compare
+from benchsuite.analysis.history import pelt
+from benchsuite.analysis.history.changes import changes
+from benchsuite.analysis.history.index import Index
+from benchsuite.analysis.history.trends import Trends, last_results
 from benchsuite.errors import UsageError
+from benchsuite.report.data import Row, Subject, told_apart
 from benchsuite.report.stored import check_sound
-from benchsuite.report.subject import Row, Subject, told_apart
 from benchsuite.results.comparison import THRESHOLD
 from benchsuite.results.gather import PLAN, gather, read_checked, started, stored_comparisons
 from benchsuite.results.result import Result

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from benchsuite.analysis.baseline import PREVIOUS
-from benchsuite.report import findings, gpu
+from benchsuite.report import findings, metrics
+from benchsuite.report.data import Row, Subject
 from benchsuite.report.grid import EMPTY, Cell, Grid, count, decimal, figure, interval, size, words
-from benchsuite.report.run import peak_bytes, rate, throughput
-from benchsuite.report.subject import Row, Subject
+from benchsuite.report.text.run import peak_bytes, rate, throughput
 from benchsuite.results.comparison import Comparison
 from benchsuite.results.gather import started
-from benchsuite.results.gpu import GpuUse
 from benchsuite.results.result import Result
 
 _TONES = {
@@ -105,10 +104,9 @@ def _measured(result: Result) -> dict[str, Cell]:
     timing = result.timing
     if timing is None:
         return {}
-    use = result.gpu or GpuUse()
     return {
-        "GPU busy": figure(use.busy_share, gpu.shown("busy_share", use.busy_share)),
-        "Energy per sample": figure(use.energy_per_sample_j, gpu.shown("energy_per_sample_j", use.energy_per_sample_j)),
+        "GPU busy": metrics.cell("busy_share", result),
+        "Energy per sample": metrics.cell("energy_per_sample_j", result),
         "Median ms": decimal(timing.median_ms),
         "95% interval": interval(timing.ci95_ms),
         "Throughput": Cell(throughput(timing), rate(timing)),

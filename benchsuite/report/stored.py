@@ -4,7 +4,7 @@ from os import PathLike
 from pathlib import Path
 
 from benchsuite.errors import UsageError
-from benchsuite.profiler.view import Profile
+from benchsuite.profiler.finished import Profile
 from benchsuite.results import store
 from benchsuite.results.result import Result
 from benchsuite.results.soundness import damage_in

@@ -57,8 +57,8 @@ class MemoryGrowth:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GpuChange:
-    """One metric of the GPU's use on the two sides: of the whole step, or of the own code of `layer`."""
+class MetricChange:
+    """One metric on the two sides. It is of the whole step, or of `layer` without its children."""
 
     name: str
     old: float | None
@@ -105,7 +105,9 @@ class Comparison:
     pairs: list[Pair] | None = None
     layer_times: LayerSides | None = None
     sides: tuple[str, str] | None = None
-    gpu: list[GpuChange] = field(default_factory=list)
+    metrics: list[MetricChange] = field(default_factory=list)
+    # One for each of `warnings`. Between stored runs, each starts with "old:" or "new:".
+    warning_codes: list[str] = field(default_factory=list)
 
     @property
     def by_layers(self) -> bool:

@@ -1,4 +1,4 @@
-"""The record of how a run used its GPU. docs/gpu.md defines each field."""
+"""The record of how a run used its GPU. docs/profiling/gpu.md defines each field."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""The record of a per-layer profile. docs/profiler.md defines each field."""
+"""The record of a per-layer profile. docs/profiling/profiler.md defines each field."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -84,7 +84,7 @@ class Function:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class PlaceSamples:
+class ScopeSamples:
     """An owner's calls and own nanoseconds in each step, when the layers of `chain` were running."""
 
     owner: Owner
@@ -100,7 +100,7 @@ class Samples:
     """The steps behind the layers' means."""
 
     step_ns: list[int]
-    places: list[PlaceSamples]
+    places: list[ScopeSamples]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -140,6 +140,8 @@ class Result:
     batch_search: BatchSearch | None = None
     stress: Stress | None = None
     gpu: GpuUse | None = None
+    # One for each of `warnings`. Results of release 0.1.0 have none.
+    warning_codes: list[str] = field(default_factory=list)
 
     @property
     def failed(self) -> bool:

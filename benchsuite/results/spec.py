@@ -1,33 +1,51 @@
 """Every setting of one run."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Literal
 
 Test = Literal["eval", "train"]
 Precision = Literal["fp32", "tf32", "fp16", "bf16", "amp", "amp_fp16", "amp_bf16", "torch_default"]
 CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
-Backend = Literal["inductor", "cudagraph"]
-Metric = Literal["cpu_peak_mem", "gpu_peak_mem", "ttfb", "flops", "model_flops", "none"]
-
-
-def asks_for_cuda_graphs(backend: Backend, compile_mode: CompileMode) -> bool:
-    return backend == "cudagraph" or compile_mode in ("reduce-overhead", "max-autotune")
+BackendName = Literal["inductor", "cudagraph"]
+TorchBenchLine = Literal["cpu_peak_mem", "gpu_peak_mem", "ttfb", "flops", "model_flops", "none"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunSpec:
-    """What was asked for. Null for `warmup`, `steps` or `threads` leaves the number to the run."""
+class Options:
+    """The settings that change a model's work, apart from its test, device and batch size.
 
-    model: str
-    test: Test = "eval"
-    device: str = "cpu"
-    batch_size: int = 1
+    Each has the meaning of the `run` flag of the same name.
+    """
+
     precision: Precision = "fp32"
     compile: bool = False
     channels_last: bool = False
     weights: str = "auto"
     data: str = "auto"
     seed: int = 0
+    compile_mode: CompileMode = "default"
+    dynamic_shapes: bool = False
+    backend: BackendName = "inductor"
+
+
+def compiler_settings(options: Options) -> dict[str, str | bool]:
+    """Those that differ from their defaults."""
+    names = ("compile_mode", "backend", "dynamic_shapes")
+    return {name: getattr(options, name) for name in names if getattr(options, name) != getattr(Options, name)}
+
+
+def asks_for_cuda_graphs(options: Options) -> bool:
+    return options.backend == "cudagraph" or options.compile_mode in ("reduce-overhead", "max-autotune")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSpec(Options):
+    """What the user asked for. If `warmup`, `steps` or `threads` is null, the run chooses the number."""
+
+    model: str
+    test: Test = "eval"
+    device: str = "cpu"
+    batch_size: int = 1
     processes: int = 3
     warmup: int | None = None
     steps: int | None = None
@@ -36,30 +54,30 @@ class RunSpec:
     timeout_s: float = 1800.0
     env: dict[str, str] = field(default_factory=dict)
     profile: Literal["none", "layers", "operators"] = "layers"
-    compile_mode: CompileMode = "default"
-    dynamic_shapes: bool = False
-    backend: Backend = "inductor"
     accuracy: bool = False
-    # In a plan, `batch_size` is then where the search starts; in a result, what it found.
+    # `--bs auto`. In a plan, `batch_size` is then the first size to try. In a result, it is the size that was found.
     auto_batch: bool = False
     stress_s: float | None = None
     # Which of TorchBench's optional lines are printed. Null means its default ones.
-    metrics: list[Metric] | None = None
-    # The profile's further passes.
+    metrics: list[TorchBenchLine] | None = None
+    # The profiler's optional passes. `passes` names those that have no field here.
     stacks: bool = False
     flow: bool = False
     call_graph: bool = False
+    passes: list[str] = field(default_factory=list)
     models_dir: str | None = None
+
+    @property
+    def options(self) -> Options:
+        return Options(**{field.name: getattr(self, field.name) for field in fields(Options)})
+
+    @property
+    def optional_passes(self) -> list[str]:
+        return [*(name for name in ("stacks", "flow", "call_graph") if getattr(self, name)), *self.passes]
 
     @property
     def device_type(self) -> str:
         return self.device.partition(":")[0]
-
-    @property
-    def compiling(self) -> dict[str, str | bool]:
-        """The compiler's settings that are not the default ones."""
-        names = ("compile_mode", "backend", "dynamic_shapes")
-        return {name: getattr(self, name) for name in names if getattr(self, name) != getattr(RunSpec, name)}
 
     @property
     def label(self) -> str:

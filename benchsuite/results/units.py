@@ -1,6 +1,7 @@
 """Figures and users' text, as they are printed."""
 
 MISSING = "-"
+NS_PER_MS = 1_000_000
 
 
 def number(value: float | None, decimals: int = 2) -> str:

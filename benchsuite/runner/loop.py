@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from math import floor, sqrt
 from statistics import median
-from typing import NamedTuple
 
 from benchsuite.results.spec import RunSpec
 
@@ -19,16 +18,9 @@ LEAST_MEASURED_MS = 500.0
 MOST_STEPS = 2000
 
 
-class Samples(NamedTuple):
-    warmup_ms: list[float]
-    measured_ms: list[float]
-
-
-def run(timed_step: Callable[[], float], spec: RunSpec, warm: Callable[[], None]) -> Samples:
-    """`timed_step` does one step and returns its milliseconds. `warm` is called between the two phases."""
-    warmup_ms = warm_up(timed_step, spec)
-    warm()
-    return Samples(warmup_ms, _repeat(timed_step, spec.steps, lambda times: _is_enough(times, 1000 * spec.budget_s)))
+def measure(timed_step: Callable[[], float], spec: RunSpec) -> list[float]:
+    """`timed_step` does one step and returns its milliseconds."""
+    return _repeat(timed_step, spec.steps, lambda times: _is_enough(times, 1000 * spec.budget_s))
 
 
 def warm_up(timed_step: Callable[[], float], spec: RunSpec) -> list[float]:

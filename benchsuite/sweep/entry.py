@@ -9,8 +9,8 @@ from typing import Protocol
 from benchsuite.machine import host, libraries, nvidia
 from benchsuite.results.result import Result, Status
 from benchsuite.results.store import new_result
-from benchsuite.runner.measure import Setting, measure
-from benchsuite.runner.pool import Pool
+from benchsuite.runner.launch.measure import RunContext, measure
+from benchsuite.runner.launch.pool import Pool
 from benchsuite.sweep import memory
 from benchsuite.sweep.folder import SweepFolder
 from benchsuite.sweep.plan import Entry
@@ -53,7 +53,7 @@ def run_entry(
     if shortfall := _shortfall(entry):
         return new_result(spec, "unsupported", shortfall)
     copy = folder.model_copy_path(entry.model_file) if entry.model_file and plan.slurm else None
-    setting = Setting(
+    context = RunContext(
         log=folder.log_path(index),
         trace=folder.trace_path(index),
         device=device,
@@ -62,7 +62,7 @@ def run_entry(
         git_commit=commit,
         ends_by=ends_by,
     )
-    return measure(spec, setting, pool, progress)
+    return measure(spec, context, pool, progress)
 
 
 def _shortfall(entry: Entry) -> str | None:

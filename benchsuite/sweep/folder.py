@@ -128,7 +128,7 @@ class SweepFolder:
             path.rename(self.path / "logs" / f"{path.stem}.{store.new_id()}.attempt")
 
     @contextmanager
-    def driven(self, wait_s: float = 0) -> Iterator[None]:
+    def locked(self, wait_s: float = 0) -> Iterator[None]:
         """One process at a time starts runs or judges jobs. The system frees the lock if that process dies."""
         lock = FileLock(self.path / ".lock")
         try:

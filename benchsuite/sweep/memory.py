@@ -3,7 +3,7 @@
 from math import ceil
 
 from benchsuite.results.spec import RunSpec
-from benchsuite.zoo.metadata import Metadata
+from benchsuite.zoo.loading.metadata import Metadata
 
 GIB = 2**30
 LEAST_REQUEST_GB = 4

@@ -15,9 +15,9 @@ from benchsuite.results.spec import Precision, RunSpec, Test
 from benchsuite.results.store import new_id, now
 from benchsuite.sweep import memory
 from benchsuite.zoo import assets, registry
-from benchsuite.zoo.hooks import Needs
-from benchsuite.zoo.named import pins
-from benchsuite.zoo.sources import choose_data, choose_weights
+from benchsuite.zoo.loading import pins
+from benchsuite.zoo.loading.hooks import Needs
+from benchsuite.zoo.loading.sources import choose_data, choose_weights
 
 MAX_ENTRIES = 100_000
 COMPILE_MINUTES = 20

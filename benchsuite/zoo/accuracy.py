@@ -14,12 +14,11 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from benchsuite.nests import leaves, map_leaves
+from benchsuite.pytree import leaves, map_leaves
 from benchsuite.results.modes import Accuracy, Deviation
-from benchsuite.results.spec import Test
+from benchsuite.results.spec import Options, Test
 from benchsuite.zoo import precision
 from benchsuite.zoo.model import Model
-from benchsuite.zoo.options import Options
 from benchsuite.zoo.rounding import BITS, Widened, round_in_place
 
 Observed = dict[str, Tensor]

@@ -10,14 +10,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from benchsuite.nests import leaves, map_leaves
-from benchsuite.results.spec import Test
-from benchsuite.zoo import compiling, precision
-from benchsuite.zoo.checkpoints import StateDict, load_into, read_state_dict
-from benchsuite.zoo.hooks import Needs, read_hook
-from benchsuite.zoo.metadata import Metadata, read_metadata
-from benchsuite.zoo.options import Options
-from benchsuite.zoo.sources import choose_data, choose_weights
+from benchsuite.pytree import leaves, map_leaves
+from benchsuite.results.spec import Options, Test
+from benchsuite.zoo import precision
+from benchsuite.zoo.backends import backend_of
+from benchsuite.zoo.loading.checkpoints import StateDict, load_into, read_state_dict
+from benchsuite.zoo.loading.hooks import Needs, read_hook
+from benchsuite.zoo.loading.metadata import Metadata, read_metadata
+from benchsuite.zoo.loading.sources import choose_data, choose_weights
 
 Inputs = tuple[Any, ...] | dict[str, Any]
 # The same batch is learnt over and over. At a usual rate the loss would reach zero and the gradients turn denormal,
@@ -66,7 +66,8 @@ class Model(ABC):
             raise NotImplementedError(f"{self.name} cannot train on a batch of under {self.least_train_batch_size}.")
         check_device(self.device)
         precision.check_supported(self.options.precision, self.device)
-        compiling.check_supported(self.options, self.device)
+        self._backend = backend_of(self.options)
+        self._backend.check(self.options, self.device)
         self.weights = choose_weights(self.options.weights, self.name, self.needs)
         self.data = choose_data(self.options.data, self.name, self.needs)
         self.warnings: list[str] = []
@@ -142,9 +143,7 @@ class Model(ABC):
         return self._compiled(module) if self.options.compile else module
 
     def _compiled(self, module: nn.Module) -> nn.Module:
-        compiled: Any = torch.compile(module, **compiling.arguments(self.options))
-        assert isinstance(compiled, nn.Module)
-        return compiled
+        return self._backend.compiled(module, self.options)
 
     def _placed(self, tensor: Tensor) -> Tensor:
         dtype = precision.CAST_DTYPES.get(self.options.precision) if tensor.is_floating_point() else None

@@ -11,9 +11,9 @@ from zlib import crc32
 
 from benchsuite.errors import UsageError, did_you_mean
 from benchsuite.zoo.assets import PACKAGE
-from benchsuite.zoo.hooks import Needs, read_hook
-from benchsuite.zoo.metadata import OF_USER_MODEL, Metadata, read_metadata
-from benchsuite.zoo.named import pins
+from benchsuite.zoo.loading import pins
+from benchsuite.zoo.loading.hooks import Needs, read_hook
+from benchsuite.zoo.loading.metadata import OF_USER_MODEL, Metadata, read_metadata
 
 if TYPE_CHECKING:
     from benchsuite.zoo.model import Model

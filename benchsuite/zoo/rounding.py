@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchsuite.nests import leaves, map_leaves
+from benchsuite.pytree import leaves, map_leaves
 
 # The bits of a significand, with the one that is implied.
 BITS = {torch.float64: 53, torch.float32: 24}

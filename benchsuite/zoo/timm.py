@@ -6,7 +6,7 @@ import timm
 import torch
 from torch import nn
 
-from benchsuite.zoo.images import ImageClassifier
+from benchsuite.zoo.inputs.images import ImageClassifier
 
 LEARNING_RATE = 1e-5
 

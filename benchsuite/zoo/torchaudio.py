@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import ctc_loss
 
-from benchsuite.zoo.audio import SAMPLE_RATE, AudioModel
+from benchsuite.zoo.inputs.audio import SAMPLE_RATE, AudioModel
 from benchsuite.zoo.model import Inputs
 
 __all__ = ["SAMPLE_RATE", "SpeechRecognizer"]

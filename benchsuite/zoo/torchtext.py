@@ -7,8 +7,8 @@ from torch import Tensor
 from torchtext.data.utils import get_tokenizer
 from torchtext.vocab import Vocab
 
+from benchsuite.zoo.inputs.text import TextModel
 from benchsuite.zoo.model import Inputs
-from benchsuite.zoo.text import TextModel
 
 
 class WordLanguageModel(TextModel):

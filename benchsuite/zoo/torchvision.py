@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.models import get_model
 
-from benchsuite.zoo.images import ImageClassifier
+from benchsuite.zoo.inputs.images import ImageClassifier
 
 
 class Classifier(ImageClassifier):

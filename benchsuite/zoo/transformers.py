@@ -8,9 +8,9 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from benchsuite.zoo.checkpoints import StateDict, check_fit
+from benchsuite.zoo.inputs.text import TextModel
+from benchsuite.zoo.loading.checkpoints import StateDict, check_fit
 from benchsuite.zoo.model import Inputs, Model
-from benchsuite.zoo.text import TextModel
 
 MASKED_SHARE = 0.15
 IGNORED = -100

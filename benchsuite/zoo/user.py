@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from benchsuite.errors import BenchsuiteError, UsageError, did_you_mean, one_line
-from benchsuite.nests import leaves
-from benchsuite.zoo.metadata import OF_USER_MODEL
+from benchsuite.pytree import leaves
+from benchsuite.zoo.loading.metadata import OF_USER_MODEL
 from benchsuite.zoo.model import Inputs, Model
 from benchsuite.zoo.precision import CAST_DTYPES
 

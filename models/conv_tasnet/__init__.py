@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity
 from torchaudio.models import conv_tasnet_base
 
-from benchsuite.zoo.audio import AudioModel
+from benchsuite.zoo.inputs.audio import AudioModel
 from benchsuite.zoo.model import Inputs
 
 

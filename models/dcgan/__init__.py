@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from benchsuite.zoo.images import ImageModel
+from benchsuite.zoo.inputs.images import ImageModel
 from benchsuite.zoo.model import Inputs
 
 LATENT, WIDTHS = 100, (64, 128, 256, 512)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torchvision.models.segmentation import deeplabv3_resnet50
 
-from benchsuite.zoo.images import ImageModel
+from benchsuite.zoo.inputs.images import ImageModel
 from benchsuite.zoo.model import Inputs
 
 CLASSES = 21

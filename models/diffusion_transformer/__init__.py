@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import layer_norm, mse_loss, pixel_shuffle, scaled_dot_product_attention, silu
 
 from benchsuite.zoo import model
-from benchsuite.zoo.diffusion import noised, timestep_features
+from benchsuite.zoo.families.diffusion import noised, timestep_features
 
 CHANNELS, SIDE, PATCH, CLASSES = 4, 32, 2, 1000
 WIDTH, HEADS, LAYERS, FREQUENCIES = 384, 6, 12, 256

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss, scaled_dot_product_attention, silu
 
-from benchsuite.zoo.diffusion import noised, timestep_features
-from benchsuite.zoo.images import ImageModel
+from benchsuite.zoo.families.diffusion import noised, timestep_features
+from benchsuite.zoo.inputs.images import ImageModel
 from benchsuite.zoo.model import Inputs
 
 WIDTHS, ATTENDING_LEVEL, TIME_WIDTH = (128, 256, 256, 256), 1, 512

@@ -8,7 +8,7 @@ from torchaudio.functional import rnnt_loss
 from torchaudio.models import emformer_rnnt_base
 from torchaudio.transforms import MelSpectrogram
 
-from benchsuite.zoo.audio import AudioModel
+from benchsuite.zoo.inputs.audio import AudioModel
 from benchsuite.zoo.model import Inputs
 
 BLANK = 4096

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 from torch.nn.functional import l1_loss
 from torchaudio.models import hdemucs_high
 
-from benchsuite.zoo.audio import AudioModel
+from benchsuite.zoo.inputs.audio import AudioModel
 from benchsuite.zoo.model import Inputs
 
 SOURCES = ["drums", "bass", "other", "vocals"]

@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import LlamaForCausalLM
 
-from benchsuite.zoo.generation import Generator
+from benchsuite.zoo.families.generation import Generator
 from benchsuite.zoo.model import Inputs
 from benchsuite.zoo.registry import load_model_by_name
 from benchsuite.zoo.transformers import LanguageModel

@@ -3,7 +3,7 @@
 import torch
 from transformers import T5ForConditionalGeneration
 
-from benchsuite.zoo.generation import Generator
+from benchsuite.zoo.families.generation import Generator
 from benchsuite.zoo.model import Inputs
 from benchsuite.zoo.transformers import LanguageModel
 

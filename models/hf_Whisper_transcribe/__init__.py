@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from benchsuite.zoo.generation import Generator
+from benchsuite.zoo.families.generation import Generator
+from benchsuite.zoo.families.whisper import Whisper
 from benchsuite.zoo.model import Inputs
 from benchsuite.zoo.registry import load_model_by_name
-from benchsuite.zoo.whisper import Whisper
 
 Tiny: Any = load_model_by_name("hf_Whisper")
 # Start, English, transcribe, no timestamps.

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torchvision.ops import box_convert
 from transformers import DetrConfig, DetrForObjectDetection
 
-from benchsuite.zoo.detection import COCO_CLASSES, OBJECTS, seeded_boxes, tame_residuals
-from benchsuite.zoo.images import ImageModel
+from benchsuite.zoo.families.detection import COCO_CLASSES, OBJECTS, seeded_boxes, tame_residuals
+from benchsuite.zoo.inputs.images import ImageModel
 from benchsuite.zoo.model import Inputs
 from benchsuite.zoo.transformers import TransformersModel
 

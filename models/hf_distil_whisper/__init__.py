@@ -2,7 +2,7 @@
 
 from transformers import WhisperConfig
 
-from benchsuite.zoo.whisper import Whisper
+from benchsuite.zoo.families.whisper import Whisper
 
 
 class Model(Whisper):

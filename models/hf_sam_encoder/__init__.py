@@ -2,7 +2,7 @@
 
 from transformers import SamVisionConfig, SamVisionModel
 
-from benchsuite.zoo.images import ImageModel
+from benchsuite.zoo.inputs.images import ImageModel
 from benchsuite.zoo.model import Inputs
 from benchsuite.zoo.transformers import TransformersModel
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from transformers import DeiTConfig, TrOCRConfig, VisionEncoderDecoderConfig, VisionEncoderDecoderModel
 
-from benchsuite.zoo.images import ImageModel
+from benchsuite.zoo.inputs.images import ImageModel
+from benchsuite.zoo.inputs.text import TextModel
 from benchsuite.zoo.model import Inputs
-from benchsuite.zoo.text import TextModel
 from benchsuite.zoo.transformers import TransformersModel, shifted
 
 VOCABULARY, LINE_TOKENS, START = 64_044, 32, 2

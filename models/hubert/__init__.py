@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torchaudio.models import hubert_pretrain_base
 
-from benchsuite.zoo.audio import AudioModel
+from benchsuite.zoo.inputs.audio import AudioModel
 from benchsuite.zoo.model import Inputs
 
 CLUSTERS = 100

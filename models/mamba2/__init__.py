@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu, softplus
 
+from benchsuite.zoo.inputs.text import TextModel
 from benchsuite.zoo.model import Inputs
-from benchsuite.zoo.text import TextModel
 
 VOCABULARY, WIDTH, LAYERS = 50_288, 768, 24
 STATE, HEAD_WIDTH, KERNEL, CHUNK = 128, 64, 4, 64

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torchtext.data.utils import get_tokenizer, ngrams_iterator
 
+from benchsuite.zoo.inputs.text import TextModel
 from benchsuite.zoo.model import Inputs
-from benchsuite.zoo.text import TextModel
 
 BUCKETS, WIDTH, CLASSES = 1_000_000, 32, 4
 NGRAMS = 128

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.models.optical_flow import raft_large
 
-from benchsuite.zoo.images import ImageModel
+from benchsuite.zoo.inputs.images import ImageModel
 from benchsuite.zoo.model import Inputs
 
 RIGHT, DOWN = 5, 3

@@ -6,7 +6,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, mse_loss
 from torchaudio.models import Tacotron2
 from torchaudio.transforms import MelSpectrogram
 
-from benchsuite.zoo.audio import AudioModel
+from benchsuite.zoo.inputs.audio import AudioModel
 from benchsuite.zoo.model import Inputs
 
 SYMBOLS, SYMBOLS_PER_SECOND = 148, 16

@@ -3,7 +3,7 @@
 from torch import nn
 from torchvision.models.detection import FasterRCNN
 
-from benchsuite.zoo.detection import TwoStageDetector
+from benchsuite.zoo.families.detection import TwoStageDetector
 
 
 class Model(TwoStageDetector):

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.models.detection import MaskRCNN
 
-from benchsuite.zoo.detection import TwoStageDetector
+from benchsuite.zoo.families.detection import TwoStageDetector
 
 
 class Model(TwoStageDetector):

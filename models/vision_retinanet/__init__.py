@@ -4,7 +4,7 @@ from torch import nn
 from torchvision.models.detection import RetinaNet
 from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
-from benchsuite.zoo.detection import COCO_CLASSES, Detector, pyramid
+from benchsuite.zoo.families.detection import COCO_CLASSES, Detector, pyramid
 
 
 class Model(Detector):

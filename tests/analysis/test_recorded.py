@@ -11,8 +11,8 @@ import msgspec
 import pytest
 from simulated import TEMPLATE
 
-from benchsuite.analysis import paired
-from benchsuite.analysis.stored import compare
+from benchsuite.analysis.compare import paired
+from benchsuite.analysis.compare.stored import compare
 from benchsuite.results.comparison import Pair
 from benchsuite.results.result import Result
 

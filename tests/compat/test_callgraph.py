@@ -58,6 +58,7 @@ def test_six_nodes_and_ten_rows(stats):
     assert rows[4]["tall"] + rows[8]["tall"] == pytest.approx(rows[0]["tall"])
 
 
+@pytest.mark.reads_the_clock
 def test_three_nodes_with_recursion():
     def f0(seconds):
         return time.sleep(seconds) if seconds < 0.03 else f0(seconds / 2)

@@ -46,6 +46,7 @@ def test_linear_relu_linear_forward_and_backward(decorated, capsys):
     assert rows[0][1] == pytest.approx(rows[0][3] / 1000, abs=0.006)
 
 
+@pytest.mark.reads_the_clock
 def test_times_go_on_adding_up_until_it_is_decorated_again(decorated, capsys):
     model = decorated(nn.Sequential(nn.Sequential(Sleeper(20, 40))))
     for rounds in (1, 2):
@@ -77,6 +78,7 @@ def test_nothing_to_print(decorated):
         profiler.print(decorated(nn.ReLU()))
 
 
+@pytest.mark.reads_the_clock
 def test_a_shared_module_has_under_each_holder_the_calls_made_there(decorated, capsys):
     shared = Sleeper(20)
     model = decorated(nn.Sequential(nn.Sequential(shared, shared), nn.Sequential(shared)))

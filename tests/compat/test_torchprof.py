@@ -59,6 +59,7 @@ def test_raw(alexnet):
     assert "aten::conv2d" in str(call) and "756.25 K" in call.key_averages().table()
 
 
+@pytest.mark.reads_the_clock
 def test_listed_paths_sum_over_calls_and_leave_backward_out():
     model = nn.Sequential(nn.Sequential(*(Fn(lambda _, x: dawdle(x, 10, 30)) for _ in "ab")), nn.ReLU())
     with torchprof.Profile(model, paths=[("Sequential", "0"), ("Sequential", "0", "1")]) as prof:

@@ -243,7 +243,7 @@ def compared(shell, model):
     return zip(printed, (stored(shell, name)[0] for name in ("ab", "compare")), strict=True)
 
 
-@pytest.mark.flaky(reruns=2)
+@pytest.mark.reads_the_clock
 def test_ab_and_compare_name_a_layer_by_its_kernels(shell):
     for printed, found in compared(shell, "net.py:spins"):
         assert (found["ratio"], found["layers"][0]["path"]) == (pytest.approx(1.2, abs=0.05), "2")
@@ -251,7 +251,7 @@ def test_ab_and_compare_name_a_layer_by_its_kernels(shell):
         assert busy["new"] / busy["old"] == pytest.approx(1.2, abs=0.05) and "GPU busy time" in printed
 
 
-@pytest.mark.flaky(reruns=2)
+@pytest.mark.reads_the_clock
 def test_ab_and_compare_name_a_layer_that_stalls_the_gpu(shell):
     for printed, found in compared(shell, "net.py:stalls"):
         of_layers = {(change["name"], change["layer"]): change for change in found["gpu"] if change["layer"]}
@@ -268,7 +268,7 @@ def test_the_doctor_measures_the_gpu_and_sees_this_process_on_it(shell):
     assert any("resnet18 on cuda" in finding["text"] for finding in found if finding["check"] == "noise")
     assert "C compiler" not in str(found)
     # In a container, nvidia-smi may list no process at all.
-    listed = nvidia._holders(f"GPU-{torch.cuda.get_device_properties(held.device).uuid}")
+    listed = nvidia._ancestors(f"GPU-{torch.cuda.get_device_properties(held.device).uuid}")
     assert any("hold the" in finding["text"] for finding in found if finding["level"] == "warning") == bool(listed)
 
 

@@ -17,11 +17,10 @@ from torch.utils.checkpoint import checkpoint
 
 import benchsuite
 from benchsuite.compat import decorate, torchprof
-from benchsuite.profiler.devices import wall_ms
-from benchsuite.runner.stopwatch import Stopwatch
+from benchsuite.profiler.capture.devices import wall_ms
+from benchsuite.runner.worker.stopwatch import Stopwatch
 
 pytestmark = pytest.mark.gpu
-reads_the_clock = pytest.mark.flaky(reruns=2)
 
 
 def activity(profile):
@@ -32,7 +31,7 @@ def activity(profile):
     }
 
 
-@reads_the_clock
+@pytest.mark.reads_the_clock
 def test_a_step_is_timed_to_the_device_s_end():
     stopwatch = Stopwatch(lambda: torch.cuda._sleep(CYCLES), CUDA)
     torch.cuda._sleep(5 * CYCLES)
@@ -53,7 +52,7 @@ def test_kernels_go_to_their_layers_with_no_waiting_between_them(profile_with):
     assert profile[""]["host_forward_ms"] < profile[""]["forward_ms"] / 2
 
 
-@reads_the_clock
+@pytest.mark.reads_the_clock
 def test_idle_time_and_recomputation():
     block = nn.Sequential(spinner(forward=1), nn.Tanh())
     model = Fn(lambda m, t: (time.sleep(0.05), checkpoint(m.block, t, use_reentrant=True))[1], block=block)
@@ -74,6 +73,7 @@ def test_the_device_s_time_is_torch_profiler_s():
 
 
 @pytest.mark.real_gpu
+@pytest.mark.reads_the_clock
 def test_a_large_product_is_bound_by_compute_and_near_the_peak():
     model = nn.Linear(8192, 8192).to(CUDA)
     profile = profiled(model, eval_step(model, x(8192, 8192)), steps=3)
@@ -124,7 +124,7 @@ def test_the_padding_of_attention_heads_is_not_counted(backend, head_size):
         assert flops(CUDA, torch.float16) == on_cpu
 
 
-@reads_the_clock
+@pytest.mark.reads_the_clock
 def test_an_idle_gap_goes_to_the_layer_whose_host_code_made_it():
     """The second sleep is hidden behind the kernel before it."""
     sleeper = lambda seconds: Fn(lambda _, t: (time.sleep(seconds), t)[1])  # noqa: E731
@@ -134,7 +134,7 @@ def test_an_idle_gap_goes_to_the_layer_whose_host_code_made_it():
     assert (next(iter(rows)), "3" in rows, "4" in rows) == ("1", False, False)
 
 
-@reads_the_clock
+@pytest.mark.reads_the_clock
 def test_synchronisations_and_copies_by_layer():
     fetch = Fn(lambda _, t: (t.sum().item(), t.cpu(), t)[2])
     send = Fn(lambda _, t: t + torch.ones(2, 4).to(CUDA))
@@ -151,7 +151,7 @@ def test_synchronisations_and_copies_by_layer():
     assert "Copies to host" in profile.table()
 
 
-@reads_the_clock
+@pytest.mark.reads_the_clock
 def test_no_layer_of_a_busy_device_is_bound_by_overhead():
     """The host takes longer than the device over each small layer, but is so far ahead that the device never waits."""
     small = [Fn(lambda _, t: (time.sleep(0.0005), t + 1)[1]) for _ in range(10)]
@@ -179,6 +179,7 @@ def test_kernels_on_two_streams_share_their_time():
     assert profile[""]["forward_ms"] <= profile["step_ms"] and profile[""]["forward_ms"] < 1.6 * 2 * spins(1).expected
 
 
+@pytest.mark.reads_the_clock
 def test_another_thread_s_kernels_go_to_no_layer():
     def forward(_, t):
         thread = threading.Thread(target=torch.cuda._sleep, args=(CYCLES,))

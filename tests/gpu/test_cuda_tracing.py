@@ -11,7 +11,8 @@ from torch import nn
 
 import benchsuite
 from benchsuite.compat import torchprof
-from benchsuite.profiler import torch_private, tracer
+from benchsuite.profiler.capture import tracer
+from benchsuite.profiler.capture.torch_private import kineto
 
 pytestmark = pytest.mark.gpu
 
@@ -25,8 +26,8 @@ def untried_gpu(monkeypatch):
 @pytest.fixture
 def traces(monkeypatch):
     """Grows by the options of each trace that is opened."""
-    opened, traced = [], torch_private.traced
-    monkeypatch.setattr(torch_private, "traced", lambda device, **how: (opened.append(how), traced(device, **how))[1])
+    opened, traced = [], kineto.traced
+    monkeypatch.setattr(kineto, "traced", lambda device, **how: (opened.append(how), traced(device, **how))[1])
     return opened
 
 
@@ -89,7 +90,7 @@ def test_many_steps_share_a_trace_and_a_long_loop_has_several(traces, monkeypatc
     assert loop(50) == 1
     monkeypatch.setattr(tracer, "TRACE_S", 0)
     assert loop(5) == 6
-    assert not torch_private.tracer_is_busy()
+    assert not kineto.tracer_is_busy()
 
 
 def test_a_step_that_raises_ends_the_trace_and_keeps_the_steps_before():
@@ -100,7 +101,7 @@ def test_a_step_that_raises_ends_the_trace_and_keeps_the_steps_before():
         eval_step(model, x())()
         raise KeyError
     profile = indexed(profiler.profile)
-    assert (profile["steps"], profile["0"]["forward_ms"], torch_private.tracer_is_busy()) == (1, spins(1), False)
+    assert (profile["steps"], profile["0"]["forward_ms"], kineto.tracer_is_busy()) == (1, spins(1), False)
 
 
 def test_where_the_clocks_differ_the_marks_go_into_the_trace(traces, monkeypatch):

@@ -9,7 +9,7 @@ import torch
 from zoo_models import small
 
 import benchsuite
-from benchsuite.profiler.graph_pools import watch_replays
+from benchsuite.profiler.capture.graph_pools import watch_replays
 from benchsuite.zoo import registry
 
 pytestmark = pytest.mark.gpu
@@ -35,6 +35,7 @@ def runnable(name):
 
 
 @pytest.mark.models(that=runnable)
+@pytest.mark.reads_the_clock
 def test_every_layer_that_multiplies_has_its_kernels_time(zoo_name):
     for test in runnable(zoo_name):
         model = small(zoo_name, test, device="cuda")

@@ -1,17 +1,21 @@
 import random
 from itertools import chain, repeat
 from statistics import median
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from benchsuite.results.spec import RunSpec
-from benchsuite.runner import loop, summary
+from benchsuite.runner import loop
+from benchsuite.runner.launch import summary
+from benchsuite.runner.messages import Timed
 
 
 def run(times, **settings):
-    return loop.run(iter(times).__next__, RunSpec(model="m", **settings), lambda: None)
+    step, spec = iter(times).__next__, RunSpec(model="m", **settings)
+    return SimpleNamespace(warmup_ms=loop.warm_up(step, spec), measured_ms=loop.measure(step, spec))
 
 
 def noisy(ms, spread, seed=0):
@@ -20,20 +24,18 @@ def noisy(ms, spread, seed=0):
 
 
 def process(times):
-    return {
-        "measured_ms": times,
-        "warmup_ms": [99.0],
-        "device_ms": [],
-        "first_token_ms": [],
-        "compiler": None,
-        "compiler_when_warm": None,
-        "skipped_steps": False,
-        "unit": "images",
-        "units_per_sample": 1,
-        "build_ms": 1.0,
-        "system_ms": 0.5,
-        "finite": True,
-    }
+    return Timed(
+        warmup_ms=[99.0],
+        measured_ms=times,
+        measured_between_s=(0, 1),
+        metrics={"median_ms": median(times), "build_ms": 1.0},
+        unit="images",
+        units_per_sample=1,
+        cpu_s=1,
+        cpu_baseline_bytes=None,
+        compiler=None,
+        warnings=[],
+    )
 
 
 def test_warm_up_lasts_until_the_times_settle():
@@ -75,15 +77,17 @@ def test_the_interval_holds_the_reported_median(medians):
 
 
 def test_each_process_has_one_vote_however_many_steps_it_made():
-    timing = summary.timing([process([10.0] * 100), process([20.0] * 3), process([40.0] * 3)], batch_size=8)
+    timing = summary.timing(
+        [process([10.0] * 100), process([20.0] * 3), process([40.0] * 3)], RunSpec(model="m", batch_size=8)
+    )
     assert (timing.median_ms, timing.samples_per_s, timing.first_step_ms) == (20, 400, 99)
     assert timing.device_median_ms is None
-    assert summary.timing([process([1.0, 2.0])], 1).ci95_ms is None
+    assert summary.timing([process([1.0, 2.0])], RunSpec(model="m")).ci95_ms is None
 
 
 def test_warnings_for_drift_and_disagreement_and_none_for_steady_times():
     falling, steady = process([20.0 - step for step in range(9)]), process([16.0] * 9)
-    assert summary.warnings([steady, steady]) == summary.warnings([falling, steady]) == []
-    assert "never settled" in summary.warnings([falling, falling])[0]
-    assert "25% apart" in summary.warnings([steady, process([20.0] * 9)])[0]
-    assert "not finite" in summary.warnings([steady | {"finite": False}])[0]
+    cases = [steady, steady], [falling, steady], [falling, falling], [steady, process([20.0] * 9)]
+    found = [dict(summary.warnings(processes)) for processes in cases]
+    assert list(map(list, found)) == [[], [], ["drift"], ["spread"]]
+    assert "25% apart" in found[3]["spread"]

@@ -20,6 +20,7 @@ def checksums(parameters):
 
 
 @pytest.mark.parametrize("test", ["eval", "train"])
+@pytest.mark.reads_the_clock
 def test_builds_steps_and_is_wholly_attributed(zoo_name, test):
     about = registry.metadata_of(zoo_name)
     if test not in about.tests:

@@ -7,8 +7,8 @@ from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
 from zoo_models import OFFLINE, small_class
 
 from benchsuite import Options
-from benchsuite.profiler.counting import count
-from benchsuite.profiler.tree import Tree
+from benchsuite.profiler.capture.tree import Tree
+from benchsuite.profiler.passes.counting import count
 from models import graphsage, mamba2
 
 

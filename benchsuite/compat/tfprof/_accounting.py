@@ -10,8 +10,8 @@ from benchsuite.compat.tfprof._options import WORDS, Options
 from benchsuite.compat.tfprof._records import FIGURES
 from benchsuite.compat.tfprof._views import Entry
 from benchsuite.errors import UsageError
-from benchsuite.profiler.query.nodes import largest, total
 from benchsuite.profiler.query.options import some_of
+from benchsuite.profiler.render.nodes import largest, total
 
 Figures = dict[str, Any]
 

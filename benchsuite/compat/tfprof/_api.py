@@ -13,8 +13,8 @@ from benchsuite.compat.tfprof._options import Options, ProfileOptionBuilder, mea
 from benchsuite.compat.tfprof._output import deliver, record_of
 from benchsuite.compat.tfprof._records import AdviceProto, Checker, GraphNodeProto, MultiGraphNodeProto, OpLogProto
 from benchsuite.errors import UsageError
+from benchsuite.profiler.finished import Profile
 from benchsuite.profiler.query.options import choice
-from benchsuite.profiler.view import Profile
 from benchsuite.results.profile import ProfileRecord
 from benchsuite.results.units import printable
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 from benchsuite.errors import UsageError
 from benchsuite.profiler.advice.case import MOST_EVIDENCE, measured
+from benchsuite.profiler.finished import Profile
 from benchsuite.profiler.query.options import View
-from benchsuite.profiler.view import Profile
 
 LOW_UTILIZATION = 0.5
 _FASTER_FORMS = ("layout_conversions", "unfused_attention", "host_synchronisation", "gradients_in_eval")

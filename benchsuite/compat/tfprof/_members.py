@@ -11,8 +11,8 @@ from benchsuite.compat.tfprof._options import TRAINABLE
 from benchsuite.compat.tfprof._records import OpLogProto
 from benchsuite.errors import UsageError, did_you_mean
 from benchsuite.profiler.query.layer_views import own_values
-from benchsuite.profiler.query.nodes import ROOT, largest, name_of, total
 from benchsuite.profiler.query.operator_views import frame_name, operators_of, sites_of
+from benchsuite.profiler.render.nodes import ROOT, largest, name_of, total
 from benchsuite.results.profile import ProfileRecord
 
 PARAMETER, LOGGED = "Parameter", "(op_log)"

@@ -10,8 +10,8 @@ from torch import nn
 from benchsuite.compat.tfprof import _members
 from benchsuite.compat.tfprof._api import record_for
 from benchsuite.compat.tfprof._records import CodeDef, CodeTrace, OpLogEntry, OpLogProto
-from benchsuite.profiler.query.nodes import ROOT, name_of
-from benchsuite.profiler.view import Profile
+from benchsuite.profiler.finished import Profile
+from benchsuite.profiler.render.nodes import ROOT, name_of
 from benchsuite.results.atomic import write_output
 from benchsuite.results.profile import ProfileRecord
 

@@ -10,8 +10,8 @@ from benchsuite.compat.tfprof._members import Member
 from benchsuite.compat.tfprof._options import WORDS, Options
 from benchsuite.compat.tfprof._records import FIGURES, GraphNodeProto, MultiGraphNodeProto
 from benchsuite.profiler.query.flames import chrome_trace, pprof_profile
-from benchsuite.profiler.query.nodes import Node, own_part
-from benchsuite.profiler.query.text import cell
+from benchsuite.profiler.render.nodes import Node, own_part
+from benchsuite.profiler.render.text import cell
 from benchsuite.results.atomic import write_output
 from benchsuite.results.units import MISSING, printable, scaled
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from benchsuite.compat.tfprof._members import PARAMETER, Member
 from benchsuite.profiler.query.layer_views import flow_of
-from benchsuite.profiler.query.nodes import ROOT, name_of
+from benchsuite.profiler.render.nodes import ROOT, name_of
 from benchsuite.results.profile import ProfileRecord
 
 TOP = "_TFProfRoot"

@@ -5,8 +5,8 @@ from dataclasses import replace
 from benchsuite.errors import UsageError
 from benchsuite.profiler.advice import of_layers, of_operators
 from benchsuite.profiler.advice.case import Case
+from benchsuite.profiler.advice.commands import UNKNOWN_MODEL, Trials
 from benchsuite.profiler.advice.findings import Advice
-from benchsuite.profiler.advice.trials import UNKNOWN_MODEL, Trials
 from benchsuite.results.profile import ProfileRecord
 from benchsuite.results.spec import RunSpec
 

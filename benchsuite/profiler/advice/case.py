@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from benchsuite.errors import UsageError
-from benchsuite.profiler.advice.trials import Trials
+from benchsuite.profiler.advice.commands import Trials
 from benchsuite.results.profile import ProfileRecord
 
 _T = TypeVar("_T")

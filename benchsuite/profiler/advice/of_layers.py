@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from benchsuite.profiler.advice.case import COSTLY_SHARE, MOST_EVIDENCE, Case, measured
 from benchsuite.profiler.advice.findings import Finding
-from benchsuite.profiler.query.nodes import name_of
+from benchsuite.profiler.render.nodes import name_of
 from benchsuite.results.profile import Layer
 from benchsuite.results.units import scaled
 

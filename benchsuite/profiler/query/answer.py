@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from benchsuite.errors import UsageError
-from benchsuite.profiler.folding import parents_of
 from benchsuite.profiler.query import layer_views, operator_views
-from benchsuite.profiler.query.nodes import Node, name_of, pruned, total, walk
 from benchsuite.profiler.query.options import DEFAULT_COLUMNS, NESTED_VIEWS, Query, pattern, some_of
 from benchsuite.profiler.query.repeats import folded
 from benchsuite.profiler.query.steps import at_step
 from benchsuite.profiler.query.table import Table
+from benchsuite.profiler.render.folding import parents_of
+from benchsuite.profiler.render.nodes import Node, name_of, pruned, total, walk
 from benchsuite.results.profile import ProfileRecord, Site
 
 _HEADINGS = {
@@ -38,21 +38,21 @@ class _Scope:
         layers = profile.layers
         self.is_everything = query.type is None and query.within is None
         types = _matching("type", query.type, (layer.type for layer in layers), notes)
-        holders = _matching("within", query.within, map(name_of, layers), notes)
+        ancestors = _matching("within", query.within, map(name_of, layers), notes)
         parents = parents_of(layers)
         inside: set[str] = set()
         for layer in layers:
-            if name_of(layer) in holders or parents.get(layer.path) in inside:
+            if name_of(layer) in ancestors or parents.get(layer.path) in inside:
                 inside.add(layer.path)
         self._typed = {index for index, layer in enumerate(layers) if layer.type in types}
-        self._holders = {index for index, layer in enumerate(layers) if name_of(layer) in holders}
+        self._ancestors = {index for index, layer in enumerate(layers) if name_of(layer) in ancestors}
         self.layers = {index for index in self._typed if layers[index].path in inside}
 
     def has(self, site: Site) -> bool:
         """By who called it, so that a shared module's operators go with the block that ran them."""
         if self.is_everything or site.chain is None:
             return self.is_everything or site.owner in self.layers
-        return site.owner in self._typed and not self._holders.isdisjoint(site.chain)
+        return site.owner in self._typed and not self._ancestors.isdisjoint(site.chain)
 
 
 def _view(profile: ProfileRecord, query: Query, scope: _Scope) -> tuple[list[Node], float | None]:

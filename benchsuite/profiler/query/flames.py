@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from benchsuite.errors import UsageError
-from benchsuite.profiler.chrome import span_times
-from benchsuite.profiler.query.nodes import Node, walk
-from benchsuite.profiler.tally import NS_PER_MS
+from benchsuite.profiler.render.chrome import span_times
+from benchsuite.profiler.render.nodes import Node, walk
+from benchsuite.results.units import NS_PER_MS
 
 # A column, to pprof's name and unit for it and the factor to that unit. Viewers open the first.
 _SAMPLE_TYPES = {

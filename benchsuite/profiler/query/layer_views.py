@@ -5,9 +5,9 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 from benchsuite.errors import UsageError
-from benchsuite.profiler.folding import parents_of
-from benchsuite.profiler.query.nodes import Node, largest, name_of, own_part, total
 from benchsuite.profiler.query.options import COLUMNS
+from benchsuite.profiler.render.folding import parents_of
+from benchsuite.profiler.render.nodes import Node, largest, name_of, own_part, total
 from benchsuite.results.profile import Flow, Layer, ProfileRecord
 
 INPUT = "(input)"
@@ -49,10 +49,10 @@ def called_from_elsewhere(profile: ProfileRecord) -> list[str]:
     """The layers that ran inside a module that does not hold them by their path."""
     layers = profile.layers
     names = (
-        layers[place.owner].path
-        for place in (profile.samples.places if profile.samples else ())
-        if isinstance(place.owner, int)
-        and not all(f"{layers[place.owner].path}.".startswith(f"{layers[caller].path}.") for caller in place.chain[1:])
+        layers[scope.owner].path
+        for scope in (profile.samples.places if profile.samples else ())
+        if isinstance(scope.owner, int)
+        and not all(f"{layers[scope.owner].path}.".startswith(f"{layers[caller].path}.") for caller in scope.chain[1:])
     )
     return list(dict.fromkeys(names))
 

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from benchsuite.errors import UsageError
-from benchsuite.profiler.query.nodes import Node, largest, own_part, total
+from benchsuite.profiler.render.nodes import Node, largest, own_part, total
 from benchsuite.results.profile import Frame, Operator, Owner, ProfileRecord, Site
 
 NO_LINE = "(no Python line)"

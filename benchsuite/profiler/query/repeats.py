@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from itertools import groupby
 from typing import Any
 
-from benchsuite.profiler.query.nodes import Node, largest, walk
+from benchsuite.profiler.render.nodes import Node, largest, walk
 
 _ALIKE = ("type", "params", "opaque", "input_shapes", "output_shapes")
 

@@ -4,9 +4,9 @@ from dataclasses import fields, replace
 from typing import Any, TypeVar
 
 from benchsuite.errors import UsageError
-from benchsuite.profiler.places import DURING_BACKWARD, FORWARD, RECOMPUTE, UNATTRIBUTED, Columns, Place, column
-from benchsuite.profiler.tally import NS_PER_MS
-from benchsuite.results.profile import Layer, Operator, PlaceSamples, ProfileRecord
+from benchsuite.profiler.scopes import DURING_BACKWARD, FORWARD, RECOMPUTE, UNATTRIBUTED, Columns, Scope, column
+from benchsuite.results.profile import Layer, Operator, ProfileRecord, ScopeSamples
+from benchsuite.results.units import NS_PER_MS
 
 _O = TypeVar("_O", bound=Operator)
 _OF_MEANS = [field.name for field in fields(Layer) if field.name.endswith(("_sd_ms", "_per_s", "headroom_ms", "bound"))]
@@ -19,18 +19,18 @@ def _operator(operator: _O, index: int) -> _O:
     return replace(operator, calls=calls or 0, ms=ms, host_ms=host_ms)
 
 
-def _columns(samples: list[PlaceSamples], index: int, layers: int) -> Columns:
-    places = [Place(s.owner if isinstance(s.owner, int) else UNATTRIBUTED, s.phase, tuple(s.chain)) for s in samples]
-    columns = {"calls": column(places, [sample.calls[index] for sample in samples], layers, FORWARD, own=True)}
+def _columns(samples: list[ScopeSamples], index: int, layers: int) -> Columns:
+    scopes = [Scope(s.owner if isinstance(s.owner, int) else UNATTRIBUTED, s.phase, tuple(s.chain)) for s in samples]
+    columns = {"calls": column(scopes, [sample.calls[index] for sample in samples], layers, FORWARD, own=True)}
     for side, series in (("", [s.ns for s in samples]), ("host_", [s.host_ns for s in samples])):
         ms = [ns[index] / NS_PER_MS if ns else 0.0 for ns in series]
         for name, phases in (("forward", FORWARD), ("backward", DURING_BACKWARD), ("recompute", RECOMPUTE)):
-            columns[f"{side}{name}_ms"] = column(places, ms, layers, phases)
-            columns[f"{side}self_{name}_ms"] = column(places, ms, layers, phases, own=True)
+            columns[f"{side}{name}_ms"] = column(scopes, ms, layers, phases)
+            columns[f"{side}self_{name}_ms"] = column(scopes, ms, layers, phases, own=True)
     return columns
 
 
-def _outside(profile: ProfileRecord, samples: list[PlaceSamples], index: int, step_ms: float) -> dict[str, Any]:
+def _outside(profile: ProfileRecord, samples: list[ScopeSamples], index: int, step_ms: float) -> dict[str, Any]:
     if profile.outside_ms is None:
         return {}
     outside = {name: 0.0 for name in ("loss_ms", "optimizer_ms") if getattr(profile, name) is not None}

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from html import escape
 from typing import TYPE_CHECKING, Any
 
-from benchsuite.profiler.exports import Exportable
 from benchsuite.profiler.query.flames import chrome_trace, pprof_profile
-from benchsuite.profiler.query.nodes import Node, walk
-from benchsuite.profiler.query.text import Grid
+from benchsuite.profiler.render.exports import Exportable
+from benchsuite.profiler.render.nodes import Node, walk
+from benchsuite.profiler.render.text import Grid
 from benchsuite.results.sheets import csv_text
 from benchsuite.results.units import printable
 

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from datetime import UTC, datetime
 
-from benchsuite.analysis.trends import Trend
-from benchsuite.profiler.query.nodes import total
-from benchsuite.profiler.table import full_name
+from benchsuite.analysis.history.trends import Trend
+from benchsuite.profiler.render.nodes import total
+from benchsuite.profiler.render.summary import full_name
 from benchsuite.report import findings
 from benchsuite.report.overview import tone
 from benchsuite.report.page.flames import Chart, type_colours

@@ -7,13 +7,13 @@ from heapq import nlargest
 from statistics import fmean
 from typing import Any
 
-from benchsuite.profiler.folding import parents_of
 from benchsuite.profiler.query.layer_views import outside_rows
-from benchsuite.profiler.query.nodes import name_of
-from benchsuite.profiler.table import full_name
-from benchsuite.profiler.tally import NS_PER_MS
+from benchsuite.profiler.render.folding import parents_of
+from benchsuite.profiler.render.nodes import name_of
+from benchsuite.profiler.render.summary import full_name
 from benchsuite.results.comparison import Comparison, LayerSides
 from benchsuite.results.profile import Layer, ProfileRecord
+from benchsuite.results.units import NS_PER_MS
 
 Chart = dict[str, Any]
 

@@ -6,7 +6,7 @@ from math import exp, log
 from statistics import median
 from typing import Self
 
-from benchsuite.analysis.trends import Trend
+from benchsuite.analysis.history.trends import Trend
 from benchsuite.report.overview import tone
 from benchsuite.results.comparison import Comparison
 

@@ -2,10 +2,10 @@
 
 from heapq import nlargest
 
-from benchsuite.analysis.circumstances import all_facts
+from benchsuite.analysis.environment import all_facts
 from benchsuite.profiler.query.layer_views import outside_rows
-from benchsuite.profiler.query.nodes import name_of, total
-from benchsuite.profiler.table import ACTIVITY_HEADERS, owner_name
+from benchsuite.profiler.render.nodes import name_of, total
+from benchsuite.profiler.render.summary import ACTIVITY_HEADERS, owner_name
 from benchsuite.report.grid import Cell, Grid, decimal, figure, size, words
 from benchsuite.results.comparison import Comparison
 from benchsuite.results.profile import Layer, ProfileRecord

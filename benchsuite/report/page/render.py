@@ -10,15 +10,15 @@ import jinja2
 from markupsafe import Markup
 
 from benchsuite import __version__
-from benchsuite.analysis.causes import grouped
+from benchsuite.analysis.history.causes import grouped
 from benchsuite.errors import UsageError
 from benchsuite.profiler.advice.adviser import advise
-from benchsuite.profiler.table import heading
-from benchsuite.report import findings, gpu, overview
-from benchsuite.report.comparison import cause_line
+from benchsuite.profiler.render.summary import heading
+from benchsuite.report import findings, metrics, overview
+from benchsuite.report.data import Row, Subject
 from benchsuite.report.page import charts, flames, glyphs, layers, markup
-from benchsuite.report.run import further_notes, peak_bytes, run_facts, throughput
-from benchsuite.report.subject import Row, Subject
+from benchsuite.report.text.comparison import cause_line
+from benchsuite.report.text.run import further_notes, peak_bytes, run_facts, throughput
 from benchsuite.results.units import number, scaled, span
 
 PARTS = Path(__file__).with_name("parts")
@@ -47,7 +47,7 @@ def _environment() -> jinja2.Environment:
         "json": markup.script_data,
         "cells": markup.cells,
     }
-    modules = findings, gpu, overview, charts, flames, glyphs, layers
+    modules = findings, metrics, overview, charts, flames, glyphs, layers
     functions = advise, cause_line, further_notes, heading, peak_bytes, run_facts, throughput
     environment.globals |= {each.__name__.rpartition(".")[2]: each for each in (*modules, *functions)}
     environment.globals |= {"plain": str, "version": __version__}

@@ -13,10 +13,10 @@ from benchsuite.machine import cgroup, host
 from benchsuite.machine.commands import answer_of
 from benchsuite.results import store
 from benchsuite.results.result import SlurmJob
-from benchsuite.runner.pool import Pool, Stopped
+from benchsuite.runner.launch.pool import Pool, Stopped
+from benchsuite.settings.durations import seconds_in
 from benchsuite.sweep.entry import run_entry
 from benchsuite.sweep.folder import SweepFolder
-from benchsuite.sweep.slurm.durations import seconds_in
 
 # When Slurm ends a job, it may signal the worker a moment before this process.
 SIGNAL_SPREAD_S = 3

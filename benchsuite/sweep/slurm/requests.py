@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from math import ceil
 
 from benchsuite.errors import UsageError, did_you_mean
+from benchsuite.settings.durations import seconds_in
 from benchsuite.sweep.memory import shortfall
 from benchsuite.sweep.plan import Entry, Plan, SlurmOptions
 from benchsuite.sweep.slurm import client
 from benchsuite.sweep.slurm.client import Node
-from benchsuite.sweep.slurm.durations import seconds_in
 
 # Following the jobs depends on these sbatch options.
 RESERVED = ("array", "job-name", "output", "error", "wrap", "wait", "parsable", "quiet", "test-only")

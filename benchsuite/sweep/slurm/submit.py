@@ -11,10 +11,10 @@ from submitit import SlurmExecutor
 from submitit.core.utils import FailedJobError
 
 from benchsuite.errors import UsageError
+from benchsuite.settings.durations import seconds_in
 from benchsuite.sweep.folder import SweepFolder
 from benchsuite.sweep.plan import SlurmOptions
 from benchsuite.sweep.slurm import client, ledger
-from benchsuite.sweep.slurm.durations import seconds_in
 from benchsuite.sweep.slurm.job import run_job
 from benchsuite.sweep.slurm.ledger import Array
 from benchsuite.sweep.slurm.requests import RESERVED, Request

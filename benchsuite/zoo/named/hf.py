@@ -10,13 +10,14 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 
 from benchsuite.errors import BenchsuiteError
-from benchsuite.zoo.audio import AudioModel
 from benchsuite.zoo.datasets import IMAGENETTE, LIBRISPEECH, WIKITEXT_2
-from benchsuite.zoo.hooks import Needs
-from benchsuite.zoo.images import ImageModel
+from benchsuite.zoo.families.whisper import Whisper
+from benchsuite.zoo.inputs.audio import AudioModel
+from benchsuite.zoo.inputs.images import ImageModel
+from benchsuite.zoo.inputs.text import TextModel
+from benchsuite.zoo.loading import pins
+from benchsuite.zoo.loading.hooks import Needs
 from benchsuite.zoo.model import Inputs, Model
-from benchsuite.zoo.named import pins
-from benchsuite.zoo.text import TextModel
 from benchsuite.zoo.transformers import (
     CausalLanguageModel,
     LanguageModel,
@@ -25,7 +26,6 @@ from benchsuite.zoo.transformers import (
     TransformersModel,
 )
 from benchsuite.zoo.user import mean_square
-from benchsuite.zoo.whisper import Whisper
 
 MOST_TOKENS = 512
 # An implementation may be named by a repository of kernels, which transformers would fetch and run.

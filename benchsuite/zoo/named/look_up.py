@@ -8,8 +8,8 @@ from importlib import import_module
 
 from benchsuite.errors import BenchsuiteError, one_line
 from benchsuite.zoo.assets import PACKAGE
-from benchsuite.zoo.hooks import Needs
-from benchsuite.zoo.named import pins
+from benchsuite.zoo.loading import pins
+from benchsuite.zoo.loading.hooks import Needs
 
 
 def look_up(name: str) -> Needs:

@@ -4,7 +4,7 @@ import timm
 
 from benchsuite.errors import UsageError, did_you_mean
 from benchsuite.zoo.datasets import IMAGENETTE
-from benchsuite.zoo.hooks import Needs
+from benchsuite.zoo.loading.hooks import Needs
 from benchsuite.zoo.model import Model
 from benchsuite.zoo.timm import Classifier
 

@@ -6,7 +6,7 @@ from torchvision.models import get_model_weights, list_models
 from benchsuite.errors import UsageError, did_you_mean
 from benchsuite.zoo.assets import published
 from benchsuite.zoo.datasets import IMAGENETTE
-from benchsuite.zoo.hooks import Needs
+from benchsuite.zoo.loading.hooks import Needs
 from benchsuite.zoo.model import Model
 from benchsuite.zoo.torchvision import Classifier
 

@@ -1,0 +1,91 @@
+"""Three models whose step takes about 30 ms on two cores, and real extra work to plant in one of their layers.
+
+regressions.py copies this file, and writes a plant beside the copy: NAME.plant, beside NAME.py, gives each model a
+layer and a number of matrix rows. To benchsuite that is a change in the model's source.
+"""
+
+import json
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+
+import torch
+from torch import nn
+
+TESTS = {"resnet": "eval", "mobilenet": "eval", "transformer": "train"}
+WIDTH = 256
+PLANT = Path(__file__).with_suffix(".plant")
+
+
+def plant(layer, rows):
+    """The layer also multiplies two matrices. Returns the list that the seconds of each product go to."""
+    left, right, product = torch.randn(rows, WIDTH), torch.randn(WIDTH, WIDTH), torch.empty(rows, WIDTH)
+    forward, seconds = layer.forward, []
+
+    def slower(*args, **kwargs):
+        started = perf_counter()
+        torch.mm(left, right, out=product)
+        seconds.append(perf_counter() - started)
+        return forward(*args, **kwargs)
+
+    layer.forward = slower
+    return seconds
+
+
+def as_planted(name, module, inputs):
+    if PLANT.exists():
+        path, rows = json.loads(PLANT.read_text())[name]
+        plant(module.get_submodule(path), rows)
+    return module, inputs
+
+
+def resnet(batch_size):
+    from torchvision.models import resnet18
+
+    return as_planted("resnet", resnet18(), torch.randn(batch_size, 3, 144, 144))
+
+
+def mobilenet(batch_size):
+    from torchvision.models import mobilenet_v3_large
+
+    return as_planted("mobilenet", mobilenet_v3_large(), torch.randn(batch_size, 3, 224, 224))
+
+
+def transformer(batch_size):
+    blocks = (nn.TransformerEncoderLayer(128, 4, 512, batch_first=True) for _ in range(3))
+    return as_planted("transformer", nn.Sequential(*blocks), torch.randn(batch_size, 112, 128))
+
+
+def calibrate(name, shares):
+    """The leaves that run once a step, and for each share of the step, the rows that cost so much inside the model."""
+    from benchsuite.runner.worker import heap
+    from benchsuite.zoo.user import load_user_model
+
+    heap.hold()
+    model = load_user_model(Path(__file__), name)(TESTS[name], "cpu")
+    calls = []
+    leaves = {path: layer for path, layer in model.module.named_modules() if not list(layer.children())}
+    hooks = [layer.register_forward_hook(lambda called, *_: calls.append(called)) for layer in leaves.values()]
+    model.invoke()
+    for hook in hooks:
+        hook.remove()
+    once = [path for path, layer in leaves.items() if calls.count(layer) == 1]
+
+    def measured_share(rows):
+        found = []
+        for path in once[:: len(once) // 8]:
+            extra = plant(leaves[path], rows)
+            for _ in range(12):
+                started = perf_counter()
+                model.invoke()
+                found.append(extra[-1] / (perf_counter() - started - extra[-1]))
+            del leaves[path].forward
+        return median(found)
+
+    sizes = {}
+    for share in shares:
+        rows = int(10_000 * share)
+        for _ in range(3):
+            rows = round(rows * share / measured_share(rows))
+        sizes[str(share)] = rows
+    return {"layers": once, "rows": sizes}

@@ -1,0 +1,1 @@
+"""Compares two runs: stored ones, or interleaved ones."""

@@ -1,0 +1,140 @@
+"""What a result measured, on what, and with what: the facts that decide whether two can be compared."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from benchsuite.results.comparison import Difference
+from benchsuite.results.result import Result
+from benchsuite.results.spec import Precision, RunSpec, Test
+from benchsuite.settings.setting import Role
+from benchsuite.settings.table import SETTINGS
+
+Facts = dict[str, str]
+_DEFAULTS = RunSpec(model="")
+
+
+class Benchmark(NamedTuple):
+    """Runs that agree in these are runs of one benchmark."""
+
+    model: str
+    test: Test
+    device: str
+    batch_size: int
+    precision: Precision
+    compile: bool
+    channels_last: bool
+
+    @classmethod
+    def of(cls, spec: RunSpec) -> "Benchmark":
+        model = os.path.normpath(spec.model) if ".py:" in spec.model else spec.model
+        return cls(model, spec.test, spec.device, spec.batch_size, spec.precision, spec.compile, spec.channels_last)
+
+
+def changed_settings(spec: RunSpec, *roles: Role) -> dict[str, Any]:
+    """The settings with these roles that differ from their defaults, in the order of the table of settings."""
+    values = {name: getattr(spec, name) for name, setting in SETTINGS.items() if setting.role in roles}
+    return {name: value for name, value in values.items() if value != getattr(_DEFAULTS, name)}
+
+
+def _beyond_benchmark(spec: RunSpec, *roles: Role) -> dict[str, Any]:
+    return {name: value for name, value in changed_settings(spec, *roles).items() if name not in Benchmark._fields}
+
+
+def settings(spec: RunSpec) -> str:
+    """What the user chose apart from the benchmark. Comparisons store this text, so its order must not change."""
+    chosen = _beyond_benchmark(spec, "work", "speed")
+    env = sorted(chosen.pop("env", {}).items())
+    threads_first = sorted(chosen.items(), key=lambda item: item[0] != "threads")
+    return " ".join(f"{name}={value}" for name, value in (*threads_first, *env))
+
+
+def _known(facts: Mapping[str, object]) -> Facts:
+    return {name: str(value) for name, value in facts.items() if value is not None}
+
+
+def workload(result: Result) -> Facts:
+    """The work that a step does. Values count as well as shapes: they decide sparsity, routing and denormals."""
+    benchmark = Benchmark.of(result.spec)
+    return _known(
+        {
+            "model": benchmark.model,
+            "test": benchmark.test,
+            "batch size": benchmark.batch_size,
+            "precision": benchmark.precision,
+            "workload version": result.workload_version,
+            "weights": result.weights,
+            "data": result.data,
+            **_beyond_benchmark(result.spec, "work"),
+        }
+    )
+
+
+def hardware(result: Result) -> Facts:
+    """The kind of machine. Nodes of one kind stand in for each other, so the host's name is no part of it."""
+    machine = result.machine
+    if machine is None:
+        return {}
+    device = machine.device_name or (None if result.spec.device_type == "cpu" else result.spec.device_type)
+    return _known({"device": device, "cpu": machine.cpu, "cores": machine.logical_cores})
+
+
+def hardware_name(facts: Facts) -> str:
+    host = f"{facts.get('cpu', 'unknown CPU')} × {facts.get('cores', '?')}"
+    return f"{facts['device']} on {host}" if "device" in facts else host
+
+
+def environment(result: Result) -> Facts:
+    """What may change the speed of the same work on the same kind of machine, the likeliest cause first."""
+    spec, machine = result.spec, result.machine
+    # The machine's record has the threads and variables that were really used.
+    chosen = {name: value for name, value in _beyond_benchmark(spec, "speed").items() if name not in ("threads", "env")}
+    facts: dict[str, object] = {"compile": spec.compile, **chosen, "channels-last": spec.channels_last}
+    if machine:
+        build = machine.torch_build or {}
+        drivers = {gpu.driver for gpu in machine.gpus or []} if spec.device_type == "cuda" else ()
+        facts |= machine.packages or {}
+        facts |= {
+            "torch commit": build.get("git_version"),
+            "driver": ", ".join(sorted(drivers)) or None,
+            "cuda": build.get("cuda"),
+            "hip": build.get("hip"),
+            "threads": machine.threads,
+            "interop threads": machine.interop_threads,
+            "usable cores": machine.affinity and len(machine.affinity),
+            "cpu quota": machine.cpu_quota_cores,
+            "cpu capability": build.get("cpu_capability"),
+            "python": machine.python,
+            "os": machine.os,
+            **(machine.switches or {}),
+            **{f"${name}": value for name, value in (machine.env | spec.env).items()},
+        }
+    facts |= {
+        "weights source": result.weights_source if result.weights_source != spec.model else None,
+        "data source": result.data_source if result.data_source != spec.model else None,
+        **{name: getattr(spec, name) for name, setting in SETTINGS.items() if setting.role == "listed"},
+        "benchsuite": result.benchsuite_version,
+        "benchsuite commit": machine and machine.git_commit,
+        "host": machine and machine.hostname,
+    }
+    return _known(facts)
+
+
+def all_facts(result: Result) -> Facts:
+    return workload(result) | hardware(result) | environment(result)
+
+
+def differences(old: Facts, new: Facts) -> list[Difference]:
+    names = (name for name in old | new if old.get(name) != new.get(name))
+    return [Difference(name=name, old=old.get(name), new=new.get(name)) for name in names]
+
+
+def agree(one: Facts, other: Facts) -> bool:
+    """In all that both know. A run that failed early knows less."""
+    return all(other.get(name, value) == value for name, value in one.items())
+
+
+def telling_apart(descriptions: Sequence[Sequence[str]]) -> list[str]:
+    """Of each, the phrases that not all have."""
+    shared = set(descriptions[0]).intersection(*descriptions)
+    return [", ".join(phrase for phrase in phrases if phrase not in shared) for phrases in descriptions]

@@ -1,0 +1,1 @@
+"""Finds the changes in many stored runs."""

@@ -1,0 +1,184 @@
+"""What a history needs of each result under a folder, cached. Only new and changed files are read."""
+
+import hashlib
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+from platformdirs import user_cache_path
+
+from benchsuite import __version__
+from benchsuite.analysis.environment import Benchmark, Facts, environment, hardware, settings, workload
+from benchsuite.analysis.layers import LayerTimes
+from benchsuite.errors import UsageError
+from benchsuite.results.atomic import write_atomically
+from benchsuite.results.gather import PLAN, read_checked, result_files, started
+from benchsuite.results.result import Result
+
+# Raise it when a result would be indexed differently.
+FORMAT = 4
+
+
+class Series(msgspec.Struct, array_like=True):
+    """Runs that can be compared with each other."""
+
+    benchmark: Benchmark
+    hardware: Facts
+    workload: Facts
+
+
+class Layout(msgspec.Struct, array_like=True):
+    """`sampled` is false for the layers of a profile, which are timed differently."""
+
+    paths: list[str]
+    kinds: list[str]
+    sampled: bool
+
+
+class Indexed(msgspec.Struct, array_like=True, gc=False):
+    """A result. The whole numbers are rows of the index's tables."""
+
+    file: str
+    id: str
+    started_s: float
+    series: int
+    settings: str
+    device: str
+
+
+class Run(Indexed):
+    """An `ok` result. `layer_ms` holds float32s."""
+
+    environment: int
+    median_ms: float
+    layout: int | None
+    layer_ms: bytes
+
+
+class Lapse(Indexed):
+    """A result that is not `ok`."""
+
+    status: str
+
+
+class _File(msgspec.Struct, array_like=True, gc=False):
+    stamp: tuple[int, int, int]
+    runs: list[Run]
+    lapses: tuple[Lapse, ...]
+
+
+class Index(msgspec.Struct, dict=True):
+    files: dict[str, _File] = {}
+    series: list[Series] = []
+    environments: list[Facts] = []
+    layouts: list[Layout] = []
+
+    @classmethod
+    def of(cls, folder: Path, skipped: Callable[[str], None], *, sweeps_only: bool = False) -> Self:
+        """Brought up to date. A damaged file is reported to `skipped`, every time.
+
+        `sweeps_only` reads nothing but the sweeps directly in the folder, which may then be anyone's home.
+        """
+        folder = folder.resolve()
+        key = hashlib.sha256(os.fsencode(f"{FORMAT} {__version__} {folder}")).hexdigest()[:24]
+        cache = user_cache_path("benchsuite") / f"index-{key}.msgpack"
+        try:
+            index = msgspec.msgpack.decode(cache.read_bytes(), type=cls)
+        except (OSError, ValueError, msgspec.DecodeError):
+            index = cls()
+        tops = sorted(plan.parent for plan in folder.glob(f"*/{PLAN}")) if sweeps_only else [folder]
+        if index._update((name for top in tops for name in result_files(top, skipped)), skipped):
+            with suppress(OSError, UnicodeEncodeError):  # Without a cache the answer is the same, only later.
+                cache.parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(cache, msgspec.msgpack.encode(index))
+        return index
+
+    def _update(self, names: Iterable[str], skipped: Callable[[str], None]) -> bool:
+        known, self.files, changed = self.files, {}, False
+        self._rows: dict[int, dict[bytes, int]] = {}
+        for name in names:
+            try:
+                status = os.stat(name)  # noqa: PTH116 - making 50,000 Paths would take longer than reading the index
+                stamp = status.st_mtime_ns, status.st_ctime_ns, status.st_size
+                file = known.get(name)
+                if file is None or file.stamp != stamp:
+                    results = read_checked(Path(name))
+                    runs = [self._run(name, result) for result in results if result.timing]
+                    lapses = tuple(self._lapse(name, result) for result in results if not result.timing)
+                    file, changed = _File(stamp, runs, lapses), True
+                self.files[name] = file
+            except UsageError as error:
+                skipped(str(error))
+            except OSError as error:
+                skipped(f"{name} cannot be read: {error.strerror}")
+        return changed or len(known) != len(self.files)
+
+    def _row(self, table: list[Any], value: object) -> int:
+        if id(table) not in self._rows:
+            self._rows[id(table)] = {msgspec.msgpack.encode(item): row for row, item in enumerate(table)}
+        row = self._rows[id(table)].setdefault(msgspec.msgpack.encode(value), len(table))
+        if row == len(table):
+            table.append(value)
+        return row
+
+    def _lapse(self, file: str, result: Result) -> Lapse:
+        series, spec = self._row(self.series, series_of(result)), result.spec
+        return Lapse(file, result.id, started(result).timestamp(), series, settings(spec), spec.device, result.status)
+
+    def _run(self, file: str, result: Result) -> Run:
+        assert result.timing is not None
+        samples = (result.operator_samples if result.spec.compile else None) or result.layer_samples
+        profile = result.profile
+        layers = LayerTimes.of_samples(samples) if samples else profile and LayerTimes.of_profile(profile)
+        layout = layers and Layout(list(layers.paths), list(layers.kinds), samples is not None)
+        return Run(
+            file=file,
+            id=result.id,
+            started_s=started(result).timestamp(),
+            series=self._row(self.series, series_of(result)),
+            settings=settings(result.spec),
+            device=result.spec.device,
+            environment=self._row(self.environments, environment(result)),
+            median_ms=result.timing.median_ms,
+            layout=self._row(self.layouts, layout) if layout else None,
+            layer_ms=layers.ms.mean(axis=0).astype(np.float32).tobytes() if layers else b"",
+        )
+
+    def runs_by_series(self) -> dict[int, list[Run]]:
+        """Oldest first. A result that was also exported into the folder counts once."""
+        runs: dict[int, dict[tuple[float, str], Run]] = defaultdict(dict)
+        for file in self.files.values():
+            for run in file.runs:
+                runs[run.series][run.started_s, run.id] = run
+        return {series: [unique[key] for key in sorted(unique)] for series, unique in runs.items()}
+
+    def lapses(self) -> list[Lapse]:
+        """Oldest first, each once."""
+        unique = {(lapse.started_s, lapse.id): lapse for file in self.files.values() for lapse in file.lapses}
+        return [unique[key] for key in sorted(unique)]
+
+    def layers_of(self, runs: Iterable[Run]) -> LayerTimes:
+        parts = []
+        for number, alike in groupby(runs, lambda run: run.layout):
+            assert number is not None
+            layout = self.layouts[number]
+            ms: Any = np.frombuffer(b"".join(run.layer_ms for run in alike), np.float32)
+            parts.append(LayerTimes(layout.paths, layout.kinds, ms.reshape(-1, len(layout.paths))))
+        return LayerTimes.stacked(parts)
+
+
+def stored(run: Indexed) -> Result | None:
+    """None if its file has been replaced since."""
+    return next((result for result in read_checked(Path(run.file)) if result.id == run.id), None)
+
+
+def series_of(result: Result) -> Series:
+    """Which of several GPUs of one kind it was makes no difference."""
+    benchmark = Benchmark.of(result.spec)._replace(device=result.spec.device_type)
+    return Series(benchmark, hardware(result), workload(result))

@@ -1,0 +1,44 @@
+"""`benchsuite compare`."""
+
+from collections.abc import Sequence
+
+from benchsuite.cli.flags.files import destination, with_site
+from benchsuite.cli.flags.parser import Parser, common
+from benchsuite.cli.flags.stored import WHERE_SWEEPS_ARE
+from benchsuite.cli.output.comparisons import export, status_of, stored_results, threshold_of
+from benchsuite.results.atomic import write_output
+from benchsuite.settings.setting import Setting
+from benchsuite.settings.table import SETTINGS
+
+EXAMPLES = """
+    compare old.json new.json
+    compare results/20260101-020000-1a2b3c4d latest --threshold 5%
+    compare main/ branch/ --markdown comment.md
+"""
+FLAGS = common(
+    Setting("old", "a result file, a folder of results, a sweep's id, or `latest`", "OLD"),
+    Setting("new", "the results to compare with OLD, in any of the same forms", "NEW"),
+    SETTINGS["threshold"],
+    SETTINGS["json"].but("also write the list of comparisons to this file"),
+    Setting("--markdown", "also write the comparison as Markdown, for a pull request", "FILE"),
+    WHERE_SWEEPS_ARE,
+)
+
+
+def main(arguments: Sequence[str]) -> int:
+    flags = Parser("compare", "OLD NEW [flags]", EXAMPLES, {"arguments": FLAGS}).read(arguments)
+    json_file, markdown_file = destination(flags.get("json")), destination(flags.get("markdown"), "--markdown")
+    threshold = threshold_of(with_site(flags))
+
+    from benchsuite.analysis.compare.matching import matched
+    from benchsuite.analysis.compare.stored import compare
+    from benchsuite.report.export.markdown import comparison_markdown
+    from benchsuite.report.text.comparison import comparison_text
+
+    old, new = (stored_results(flags[side], flags) for side in ("old", "new"))
+    comparisons = compare(matched(old, new), threshold)
+    print(comparison_text(comparisons, threshold))
+    export(json_file, comparisons)
+    if markdown_file:
+        write_output(markdown_file, comparison_markdown(comparisons, threshold).encode())
+    return status_of(comparisons) or int(not any(comparison.new_ms for comparison in comparisons))

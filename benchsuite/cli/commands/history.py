@@ -1,0 +1,64 @@
+"""`benchsuite history`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from benchsuite.cli.flags.files import destination, results_dir, with_site
+from benchsuite.cli.flags.parser import Parser, common
+from benchsuite.cli.output.comparisons import export, skipped, threshold_of
+from benchsuite.errors import UsageError, did_you_mean
+from benchsuite.settings import values
+from benchsuite.settings.setting import Setting
+from benchsuite.settings.table import SETTINGS
+
+if TYPE_CHECKING:
+    from benchsuite.analysis.history.index import Index, Run
+
+EXAMPLES = """
+    history
+    history results --model resnet50 --since 2026-01-01
+"""
+FLAGS = common(
+    Setting("results_dir", "searched with all its subfolders (default: results)", "RESULTS_DIR", nargs="?"),
+    Setting("--model", "only this model; you can repeat this flag", "MODEL", action="append"),
+    Setting("--since", "only changes on or after this day", "YYYY-MM-DD", values.day),
+    SETTINGS["threshold"],
+    SETTINGS["json"].but("also write the list of changes to this file"),
+)
+
+
+def main(arguments: Sequence[str]) -> int:
+    flags = Parser("history", "[RESULTS_DIR] [flags]", EXAMPLES, {"arguments": FLAGS}).read(arguments)
+    json_file, settings, since = destination(flags.get("json")), with_site(flags), flags.get("since", "")
+    folder, threshold = results_dir(settings), threshold_of(settings)
+    if not folder.is_dir():
+        raise UsageError(f"There is no folder {folder}. Name the one that holds the results.")
+
+    from benchsuite.analysis.history import pelt
+
+    with pelt.started() as search:
+        from benchsuite.analysis.history.causes import grouped
+        from benchsuite.analysis.history.changes import changes
+        from benchsuite.analysis.history.index import Index
+        from benchsuite.report.text.comparison import history_text
+
+        index = Index.of(folder, skipped)
+        series = _chosen(index, flags.get("model", []), folder)
+        found = [change for change in changes(index, series, threshold, search) if change.date >= since]
+    if found:
+        print(history_text(grouped(found)) + "\n")
+    results = sum(map(len, series.values()))
+    print(f"{len(found):,} change(s) of {100 * threshold:g}% or more in {results:,} results of {len(series):,} series.")
+    export(json_file, found)
+    return 0
+
+
+def _chosen(index: "Index", wanted: Sequence[str], folder: Path) -> "dict[int, list[Run]]":
+    series = index.runs_by_series()
+    if not series:
+        raise UsageError(f"{folder} holds no measured result.")
+    models = {number: index.series[number].benchmark.model for number in series}
+    for name in set(wanted) - set(models.values()):
+        raise UsageError(f"{folder} holds no result of {name!r}.{did_you_mean(name, models.values())}")
+    return {number: runs for number, runs in series.items() if not wanted or models[number] in wanted}

@@ -1,0 +1,100 @@
+"""`benchsuite report`."""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from benchsuite.cli.flags.files import destination, results_dir, with_site
+from benchsuite.cli.flags.parser import Parser, common
+from benchsuite.cli.flags.stored import WHERE_SWEEPS_ARE, stored_path
+from benchsuite.cli.output.comparisons import skipped, threshold_of
+from benchsuite.errors import UsageError
+from benchsuite.results.atomic import write_output
+from benchsuite.results.units import printable
+from benchsuite.settings import values
+from benchsuite.settings.setting import Setting
+from benchsuite.settings.table import SETTINGS
+
+if TYPE_CHECKING:
+    from benchsuite.report.data import Subject
+
+FORMATS = ("html", "md", "csv", "torchbench")
+_SUFFIXES = {".html": "html", ".htm": "html", ".md": "md", ".markdown": "md", ".csv": "csv"}
+EXAMPLES = """
+    report latest
+    report results -o history.html
+    report latest --baseline old.json -o report.md
+"""
+FLAGS = common(
+    Setting("path", "a result file, a sweep, `latest`, a results folder, or the --json file of a comparison", "PATH"),
+    Setting("-o --output", "a .html, .md or .csv file (default: report.html)", "FILE"),
+    Setting(
+        "--format", "html, md, csv or torchbench; without -o, all but html are printed", "F", values.one_of(FORMATS)
+    ),
+    Setting("--baseline", "results to compare with (default: the sweep's baseline, or the previous runs)", "OLD"),
+    SETTINGS["threshold"],
+    WHERE_SWEEPS_ARE,
+)
+
+
+def _format_of(output: Path | None) -> str:
+    if output and output.suffix.lower() not in _SUFFIXES:
+        raise UsageError(f"{output.name} names no format. End it with .html, .md or .csv, or give --format torchbench.")
+    return _SUFFIXES[output.suffix.lower()] if output else "html"
+
+
+def _spare(output: Path) -> None:
+    """Results, plans, comparisons and traces are all JSON. Of JSON files, only an earlier metrics file is replaced."""
+    if not output.is_file():
+        return
+    try:
+        content = json.loads(output.read_bytes())
+    except (ValueError, RecursionError):
+        return
+    if not (isinstance(content, dict) and "metrics" in content):
+        raise UsageError(f"-o: {output} holds stored data, which a report must not replace.")
+
+
+def _rendered(subject: "Subject", form: str) -> str:
+    from benchsuite.report.export.markdown_report import report_markdown
+    from benchsuite.report.export.spreadsheet import report_csv
+    from benchsuite.report.export.torchbench import report_torchbench
+    from benchsuite.report.page.render import report_html
+
+    return {"html": report_html, "md": report_markdown, "csv": report_csv, "torchbench": report_torchbench}[form](
+        subject
+    )
+
+
+def main(arguments: Sequence[str]) -> int:
+    flags = Parser("report", "PATH [flags]", EXAMPLES, {"arguments": FLAGS}).read(arguments)
+    output = destination(flags.get("output"), "-o")
+    form = flags.get("format") or _format_of(output)
+    output = output or destination("report.html" if form == "html" else None, "-o")
+    path = stored_path(flags["path"], flags)
+    if output:
+        _spare(output)
+    baseline = flags.get("baseline")
+    if baseline not in (None, "latest"):
+        baseline = str(stored_path(str(baseline), flags))
+    settings = with_site(flags)
+
+    from benchsuite.report.loading import Loader
+
+    loader = Loader(
+        skipped=skipped,
+        results_dir=results_dir(settings) if baseline == "latest" else path,
+        baseline=baseline,
+        threshold=flags.get("threshold"),
+        usual_threshold=threshold_of(settings),
+        trends=form in ("html", "md"),
+    )
+    text = _rendered(loader.load(path), form)
+    if output is None:
+        sys.stdout.write(text)
+    else:
+        write_output(output, text.encode())
+        print(printable(f"Report: {output}"), file=sys.stdout if output.is_file() else sys.stderr)
+    return 0

@@ -1,0 +1,33 @@
+"""`benchsuite resume`."""
+
+from collections.abc import Sequence
+
+from benchsuite.cli.flags.files import destination
+from benchsuite.cli.flags.parser import Parser, common
+from benchsuite.cli.flags.stored import SWEEP, WHERE_SWEEPS_ARE, find_sweep
+from benchsuite.cli.output.sweeps import run_and_report
+from benchsuite.errors import UsageError
+from benchsuite.settings.setting import SWITCH, Setting
+from benchsuite.settings.table import SETTINGS
+from benchsuite.sweep.control import executor_of
+
+EXAMPLES = """
+    resume latest
+    resume latest --failed
+"""
+FLAGS = common(
+    SWEEP,
+    Setting("--failed", "also repeat the runs that failed, timed out or were cancelled", action=SWITCH),
+    Setting("--no-wait", "return once the Slurm jobs are submitted", action=SWITCH),
+    SETTINGS["json"],
+    WHERE_SWEEPS_ARE,
+)
+
+
+def main(arguments: Sequence[str]) -> int:
+    flags = Parser("resume", "SWEEP [flags]", EXAMPLES, {"arguments": FLAGS}).read(arguments)
+    if "json" in flags and "no_wait" in flags:
+        raise UsageError("--json needs the results, so it is not allowed with --no-wait.")
+    executor, json_file = executor_of(find_sweep(flags["sweep"], flags)), destination(flags.get("json"))
+    wait = "no_wait" not in flags
+    return run_and_report(executor, brief=True, json_file=json_file, wait=wait, redo_failed="failed" in flags)

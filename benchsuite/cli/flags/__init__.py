@@ -1,0 +1,1 @@
+"""Reads flags and TOML files, and turns them into runs."""

@@ -1,0 +1,72 @@
+"""Turns settings into the runs that they describe."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from benchsuite.errors import UsageError
+from benchsuite.profiler.passes import PASSES
+from benchsuite.results.spec import RunSpec, Test
+from benchsuite.zoo import registry
+
+if TYPE_CHECKING:
+    from benchsuite.sweep.plan import Axes
+
+
+def models_dir_of(settings: Mapping[str, Any]) -> Path | None:
+    return Path(settings["models_dir"]).expanduser().absolute() if settings.get("models_dir") else None
+
+
+def without(models: Sequence[str], skipped: Sequence[str], models_dir: Path | None) -> list[str]:
+    """Each model once. A wrong name is an error, also in `skipped`."""
+    for name in (*models, *skipped):
+        registry.metadata_of(name, models_dir)
+    chosen = [name for name in dict.fromkeys(models) if name not in skipped]
+    if not chosen:
+        raise UsageError("--skip leaves no model.")
+    return chosen
+
+
+def fields_of(record: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {field.name: settings[field.name] for field in fields(record) if field.name in settings}
+
+
+def axes_of(models: Sequence[str], settings: Mapping[str, Any], default_tests: Sequence[Test]) -> "Axes":
+    from benchsuite.sweep.plan import Axes
+
+    return Axes(
+        models=models,
+        tests=settings.get("test", default_tests),
+        devices=settings.get("device", ["cpu"]),
+        batch_sizes=settings.get("bs", []),
+        precisions=settings.get("precision", ["fp32"]),
+        models_dir=models_dir_of(settings),
+    )
+
+
+def template_of(settings: Mapping[str, Any]) -> RunSpec:
+    """The settings that all runs of a sweep share."""
+    shared = {key: value for key, value in settings.items() if key not in ("test", "device", "precision")}
+    shared["profile"] = {None: "layers", True: "operators", False: "none"}[settings.get("profile")]
+    optional = [each.name for each in PASSES if each.optional and settings.get(each.name)]
+    shared["passes"] = [name for name in optional if not hasattr(RunSpec, name)]
+    template = RunSpec(**fields_of(RunSpec, shared | {"model": ""}))
+    if template.backend == "cudagraph" and template.compile_mode != "default":
+        raise UsageError(f"{template.compile_mode} is a mode of inductor, and cannot go with --backend cudagraph.")
+    if template.profile == "none" and {"flops", "model_flops"} & set(template.metrics or ()):
+        raise UsageError("--metrics: FLOPs are counted by the profile, so they cannot go with --no-profile.")
+    for name in optional if template.profile == "none" else ():
+        raise UsageError(f"--{name.replace('_', '-')} is a pass of the profile, so it cannot go with --no-profile.")
+    return template
+
+
+def passes_for_views(settings: Mapping[str, Any]) -> dict[str, bool]:
+    """The settings that a run needs for the views that were asked for."""
+    view, advise = settings.get("view"), settings.get("advise")
+    needs = {
+        "profile": advise or view == "operator",
+        "stacks": advise or view in ("operator", "line", "stack"),
+        "flow": view == "flow",
+    }
+    return {name: True for name, needed in needs.items() if needed}

@@ -1,0 +1,82 @@
+"""Shows a sweep as it goes: a live bar on a terminal, and plain lines elsewhere."""
+
+import sys
+from threading import Lock
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from benchsuite.report.text.run import run_text
+from benchsuite.report.text.sweep import result_line
+from benchsuite.results.result import Result
+from benchsuite.results.units import printable
+from benchsuite.sweep.folder import SweepFolder
+
+
+class Display:
+    """It draws only when told something: a thread that kept redrawing would disturb the timing."""
+
+    def __init__(self, folder: SweepFolder, *, brief: bool, layers: bool) -> None:
+        self._folder, self._brief, self._layers = folder, brief, layers
+        self._lock = Lock()
+        self._bar = Progress(
+            BarColumn(bar_width=20),
+            MofNCompleteColumn(),
+            TextColumn("{task.description}", markup=False),
+            console=Console(stderr=True),
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._live = sys.stderr.isatty()
+        self._task = self._bar.add_task("", total=len(folder.plan.entries))
+        self._to_come: set[int] = set()
+
+    def begun(self, indices: list[int]) -> None:
+        with self._lock:
+            self._to_come = set(indices)
+            self._draw()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._bar.stop()
+
+    def _count(self) -> int:
+        return len(self._folder.plan.entries) - len(self._to_come)
+
+    def _draw(self, description: str = "") -> None:
+        if self._live:
+            self._bar.update(self._task, description=description, completed=self._count())
+            self._bar.start()
+            self._bar.refresh()
+
+    def _print(self, text: str, *, to_stderr: bool = False) -> None:
+        with self._lock:
+            self.__exit__()
+            print(text, file=sys.stderr if to_stderr else sys.stdout)
+            self._draw()
+
+    def activity(self, index: int, text: str) -> None:
+        line = printable(f"{self._folder.plan.entries[index].spec.label}: {text}")
+        if self._live:
+            with self._lock:
+                self._draw(line)
+        elif not self._brief and text.startswith(("timing", "profiling")):
+            self._print(line, to_stderr=True)
+
+    def finished(self, index: int, result: Result) -> None:
+        self._to_come.discard(index)
+        if self._brief:
+            self._print(f"[{self._count()}/{len(self._folder.plan.entries)}] {result_line(result)}")
+        elif result.timing or result.accuracy:
+            self._print(run_text(result, layers=self._layers) + "\n")
+        else:
+            self._print(run_text(result), to_stderr=True)
+
+    def note(self, text: str) -> None:
+        self._print(printable(text), to_stderr=not self._folder.plan.slurm)

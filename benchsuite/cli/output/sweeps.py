@@ -1,0 +1,88 @@
+"""What `run`, `resume`, `status` and `cancel` share: following a sweep, and its closing words."""
+
+import shlex
+import shutil
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from benchsuite.cli.output.progress import Display
+from benchsuite.report.text.sweep import sweep_text
+from benchsuite.results import store
+from benchsuite.results.result import Result
+from benchsuite.results.units import printable
+from benchsuite.sweep import control
+from benchsuite.sweep.executor import Executor
+from benchsuite.sweep.folder import Busy, SweepFolder
+
+
+def command_for(verb: str, folder: SweepFolder) -> str:
+    """Whoever started run.py in a checkout may have no `benchsuite` command."""
+    program = ["benchsuite"] if shutil.which("benchsuite") else [sys.executable, "-m", "benchsuite"]
+    return printable(f"`{shlex.join([*program, verb, str(folder.path)])}`")
+
+
+def exit_status(folder: SweepFolder, results: Mapping[int, Result]) -> int:
+    """Success is every entry done, none failed, and something measured."""
+    measured = any(result.status == "ok" for result in results.values())
+    failed = any(result.failed for result in results.values())
+    return 0 if measured and not failed and len(results) == len(folder.plan.entries) else 1
+
+
+def closing_status(folder: SweepFolder, results: Mapping[int, Result]) -> int:
+    """Of a sweep that has ended. If it is whole, it is first compared with its baseline, and gets its report."""
+    status, plan = exit_status(folder, results), folder.plan
+    lone_run = len(plan.entries) == 1 and not (plan.slurm or plan.baseline)
+    if lone_run and status == 0:
+        print(f"{command_for('report', folder)} writes it as a page.", file=sys.stderr)
+    if lone_run or len(results) < len(plan.entries):
+        return status
+    from benchsuite.cli.output.sweep_end import compare_with_baseline, leave_report
+
+    if plan.baseline:
+        status = max(status, compare_with_baseline(folder, list(results.values())))
+    leave_report(folder)
+    return status
+
+
+def run_and_report(
+    executor: Executor,
+    *,
+    brief: bool,
+    json_file: Path | None,
+    wait: bool = True,
+    redo_failed: bool = False,
+    layers: bool = True,
+) -> int:
+    """Without `layers`, a run's report leaves out its profile."""
+    folder = executor.folder
+    several = len(folder.plan.entries) > 1
+    if several or folder.plan.slurm:
+        print(printable(f"Sweep: {folder.path}"))
+    try:
+        with Display(folder, brief=brief, layers=layers) as display:
+            control.run(executor, display, wait=wait, redo_failed=redo_failed)
+    except Busy:
+        raise
+    except BaseException:
+        if folder.plan.slurm:
+            print(f"Jobs that were submitted go on. {command_for('cancel', folder)} ends them.", file=sys.stderr)
+        print(f"Finished runs are stored. {command_for('resume', folder)} does the rest.", file=sys.stderr)
+        raise
+    if folder.plan.slurm and not wait:
+        print(f"{command_for('status', folder)} says how it stands.")
+        return 0
+
+    results = folder.results()
+    if several or brief:
+        print(f"\n{sweep_text(folder.plan, results, {})}")
+        print(printable(f"Results: {folder.path}"))
+    elif results and results[0].status == "ok":
+        print(printable(f"Result: {folder.result_path(0)}"))
+        if results[0].trace_file:
+            print(printable(f"Trace: {folder.trace_path(0)}"))
+    elif results and results[0].status == "cancelled" and not folder.plan.slurm:
+        print("The run was cancelled.", file=sys.stderr)
+    if json_file:
+        store.export(json_file, results.values())
+    return closing_status(folder, results)

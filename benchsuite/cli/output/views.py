@@ -1,0 +1,143 @@
+"""What was asked of profiles, checked before any work, and its answers."""
+
+import json
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from benchsuite.cli.flags.files import destination
+from benchsuite.cli.flags.runs import fields_of
+from benchsuite.errors import BenchsuiteError, UsageError
+from benchsuite.profiler.advice.findings import Advice
+from benchsuite.profiler.finished import Profile
+from benchsuite.profiler.query.call_tree import CallGraph
+from benchsuite.profiler.query.options import Query, pattern
+from benchsuite.profiler.query.table import Table
+from benchsuite.profiler.render.exports import Exportable, format_of
+from benchsuite.profiler.render.text import wants_color
+from benchsuite.report.stored import profile_of
+from benchsuite.results.atomic import write_output
+from benchsuite.results.result import Result
+from benchsuite.results.units import printable
+from benchsuite.settings.setting import Settings
+from benchsuite.sweep.folder import SweepFolder
+
+_BINARY = ("pprof", "prof")
+
+
+@dataclass(frozen=True)
+class Views:
+    asked: dict[type[Exportable], Callable[[Profile], Exportable]]
+    query: Query | None
+    output: Path | None
+    format: str
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self | None:
+        options = {name: value for name, value in fields_of(Query, settings).items() if value is not False}
+        output = destination(settings.get("output"), "--output")
+        asked: dict[type[Exportable], Callable[[Profile], Exportable]] = {}
+        min_ms = options.pop("min_ms") if settings.get("call_graph") and set(options) == {"min_ms"} else None
+        others = settings.get("advise") or settings.get("call_graph")
+        if options or (not others and (output or settings.get("format"))):
+            asked[Table] = lambda profile: profile.query(**options)
+        if settings.get("advise"):
+            asked[Advice] = Profile.advise
+        if settings.get("call_graph"):
+            asked[CallGraph] = lambda profile: profile.call_graph(min_ms=min_ms)
+        if not asked:
+            return None
+        format = format_of(output, settings.get("format"), next(iter(asked))._FORMATS)
+        if format != "text" and len(asked) > 1:
+            raise UsageError(f"Only one of a query, --advise and --call-graph can be written as {format} at a time.")
+        if (format == "prof" and min_ms is not None) or (format in ("trace", "pprof") and "columns" in options):
+            raise UsageError(
+                f"{'--min-ms' if format == 'prof' else '--columns'} does not apply to the format {format}."
+            )
+        if format in _BINARY and not output:
+            raise UsageError(f"{format} is a binary format. Name a file with --output.")
+        return cls(asked, Query(**options) if Table in asked else None, output, format)
+
+    def _check_count(self, results: int) -> None:
+        if results > 1 and self.format == "prof":
+            raise UsageError(f"A .prof file holds one run, and here are {results}.")
+
+    def check_before(self, runs: int, steps: int | None, *, wait: bool) -> None:
+        """Before a night's work, not after it."""
+        self._check_count(runs)
+        if not wait and (self.output or list(self.asked) != [CallGraph]):
+            raise UsageError(
+                "Queries and --advise need the results, so they cannot go with --no-wait."
+                " Run with --profile, --stacks or --flow, and ask with `benchsuite show` later."
+            )
+        if self.format != "text" and not self.output:
+            raise UsageError("A run prints its report, so --format needs a file. Name one with --output.")
+        for option, regex in self.query.regexes.items() if self.query else ():
+            pattern(option, regex)
+        if self.query and steps and (self.query.step or 0) > steps:
+            raise UsageError(f"--only-step {self.query.step} is past the last of --steps {steps}.")
+
+    def answer_after(self, folder: SweepFolder) -> int:
+        """Of a run's own results. Returns an exit status, which must not hide that of a regression."""
+        results = {index: result for index, result in folder.results().items() if result.status == "ok"}
+        for index, result in results.items():
+            if result.profile and result.profile.call_graph:
+                profile_of(result).call_graph().write(folder.prof_path(index))
+                print(printable(f"cProfile: {folder.prof_path(index)}"))
+        print()
+        try:
+            if results:
+                self.answer(list(results.values()), several=len(folder.plan.entries) > 1)
+        except BenchsuiteError as error:
+            print(printable(f"benchsuite: {error} The results are stored, for `benchsuite show`."), file=sys.stderr)
+            return error.exit_status
+        return 0
+
+    def _answers(self, results: Sequence[Result]) -> dict[str, list[Exportable]]:
+        """Among several results, one that cannot answer is reported and left out."""
+        answers: dict[str, list[Exportable]] = {}
+        for result in results:
+            label = result.spec.label + f" ({result.id})" * (result.spec.label in answers)
+            try:
+                profile = profile_of(result)
+                answers[label] = [ask(profile) for ask in self.asked.values()]
+            except UsageError as error:
+                if len(results) == 1:
+                    raise
+                print(
+                    printable(f"Left out {label}: {str(error).removeprefix(result.spec.label).strip()}"),
+                    file=sys.stderr,
+                )
+        if not answers:
+            raise BenchsuiteError("No result has a profile that can answer.")
+        return answers
+
+    def _encoded(self, answers: dict[str, list[Exportable]], *, several: bool) -> bytes:
+        each = {label: answer for label, (answer,) in answers.items()}
+        tables = {label: answer for label, answer in each.items() if isinstance(answer, Table)}
+        if several and not tables:
+            entries = [{"benchmark": label, **answer._data()} for label, answer in each.items()]
+            return f"{json.dumps(entries)}\n".encode()
+        whole = Table._joined(tables) if several else next(iter(each.values()))
+        for note in whole.notes if isinstance(whole, Table) else ():
+            print(printable(note), file=sys.stderr)
+        return whole._encoded(self.format)
+
+    def answer(self, results: Sequence[Result], *, several: bool) -> None:
+        """With `several`, rows and entries name their benchmark, however many could answer."""
+        self._check_count(len(results))
+        answers = self._answers(results)
+        if self.format == "text":
+            color = self.output is None and wants_color(sys.stdout)
+            texts = {label: "\n\n".join(part.text(color=color) for part in parts) for label, parts in answers.items()}
+            content = "\n".join(f"{printable(label)}\n{text}\n" for label, text in texts.items())
+            if self.output:
+                write_output(self.output, content.encode())
+            else:
+                print(content, end="")
+        elif self.output:
+            write_output(self.output, self._encoded(answers, several=several))
+        else:
+            print(self._encoded(answers, several=several).decode(), end="")

@@ -1,0 +1,53 @@
+"""The `benchsuite ab` commands that would test a finding."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+
+from benchsuite.results.spec import Options, RunSpec, asks_for_cuda_graphs
+
+UNKNOWN_MODEL = "FILE.py:FUNCTION"
+CHANGED_MODEL = "CHANGED.py:FUNCTION"
+_SHORT_FLAGS = {"device": "-d", "test": "-t", "batch_size": "--bs"}
+_SETTINGS = (*(field.name for field in fields(Options)), "threads", "models_dir")
+
+
+@dataclass(frozen=True)
+class Trials:
+    """Side A is always the run that was profiled."""
+
+    spec: RunSpec
+
+    def _settings(self) -> Iterator[str]:
+        spec = self.spec
+        for name, flag in _SHORT_FLAGS.items():
+            if (name, spec.model) != ("batch_size", UNKNOWN_MODEL):
+                yield from [flag, str(getattr(spec, name))]
+        for name in _SETTINGS:
+            if (value := getattr(spec, name)) != getattr(RunSpec, name):
+                yield f"--{name.replace('_', '-')}{'' if value is True else f'={value}'}"
+        for name, value in spec.env.items():
+            yield f"--env={name}={value}"
+
+    def of(self, flags: str) -> str:
+        return f"{shlex.join(['benchsuite', 'ab', self.spec.model, *self._settings()])} --b={shlex.quote(flags)}"
+
+    def changed_code(self) -> str:
+        return self.of(f"--model {CHANGED_MODEL}")
+
+    def compiled(self) -> str:
+        """The next step up from how it ran."""
+        if not self.spec.compile:
+            return self.of("--compile")
+        if self.spec.backend == "inductor" and not self.spec.compile_mode.startswith("max-autotune"):
+            return self.of("--compile max-autotune")
+        return self.changed_code()
+
+    def graphed(self) -> str:
+        """With CUDA graphs, unless it has them already."""
+        if asks_for_cuda_graphs(self.spec):
+            return self.changed_code()
+        return self.of("--compile reduce-overhead")
+
+    def other_layout(self) -> str:
+        return self.of("--no-channels-last" if self.spec.channels_last else "--channels-last")

@@ -1,0 +1,1 @@
+"""Watches a running step, with hooks on torch and with Kineto."""

@@ -1,0 +1,104 @@
+"""In backward, switches the clock to the layer whose forward made the running autograd node."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from threading import get_ident
+from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from benchsuite.profiler.capture.clock import IN_LOSS, IN_PROFILER, TOP, Clock
+from benchsuite.profiler.capture.node_scopes import find_switches
+from benchsuite.profiler.capture.torch_private import hooks
+from benchsuite.profiler.capture.torch_private.hooks import Function, hidden_from_dynamo
+from benchsuite.profiler.capture.tree import Tree
+from benchsuite.profiler.scopes import UNATTRIBUTED, Scope
+
+
+class Backward:
+    def __init__(self, clock: Clock, tree: Tree) -> None:
+        self.ran = False
+        self.creating_graph = False
+        # Set for a loop that does not mark its steps. Each backward pass then counts as one round of `NodeScopes`.
+        self.ends_round = False
+        self._clock, self._tree = clock, tree
+        # The scope that made a node, to the hook for that node.
+        self._node_hooks: dict[int, Callable[[Any], None]] = {}
+
+    def wrap(self, run: Function) -> Function:
+        @hidden_from_dynamo(callees=False)
+        def backward(roots: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
+            if get_ident() != self._clock.thread:
+                return run(roots, *args, **kwargs)
+            outer, was_creating = self._clock.scope_id, self.creating_graph
+            self.creating_graph = hooks.creates_graph(args)
+            handles = self._add_hooks(roots)
+            try:
+                # An accelerator's backward would otherwise run in another thread, which has other node numbers.
+                with torch.autograd.set_multithreading_enabled(False):
+                    return run(roots, *args, **kwargs)
+            finally:
+                self._remove_hooks(handles, TOP if outer == IN_LOSS and not self.creating_graph else outer)
+                self.creating_graph = was_creating
+
+        return backward
+
+    @hidden_from_dynamo(callees=True)
+    def _add_hooks(self, roots: Sequence[Any]) -> list[RemovableHandle]:
+        clock, tree, known = self._clock, self._tree, self._node_hooks
+        outer, scopes = clock.scope_id, clock.scopes
+        clock.switch(IN_PROFILER)
+        self.ran = True
+        nodes = list({root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots} - {None})
+        found = find_switches(nodes, clock.node_scopes, scopes, tree.owners)
+        handles = [node.register_prehook(known.get(maker) or self._node_hook(maker)) for node, maker in found.entries]
+        for node, maker in found.checkpoints:  # Each runs forward again, and then a backward pass of its own.
+            handles.append(node.register_prehook(self._switcher(scopes[maker]._replace(phase="recompute"))))
+        for node, owner in found.accumulations.items():
+            layer = tree.hidden.get(owner, owner)
+            scope_id = clock.id_of(Scope(layer, "backward", tree.extend((), layer)))
+            handles += [node.register_prehook(partial(clock.enter, scope_id)), node.register_hook(clock.leave)]
+        # What follows the last node, such as the wait for other ranks' gradients, is not that node's work.
+        after = scopes[outer] if scopes[outer].layer >= 0 else Scope(UNATTRIBUTED, "backward", ())
+        handles += [hooks.call_after_graph(node, self._switcher(after)) for node in nodes]
+        del found
+        clock.switch(outer)
+        return handles
+
+    @hidden_from_dynamo(callees=True)
+    def _remove_hooks(self, handles: list[RemovableHandle], then: int) -> None:
+        self._clock.switch(IN_PROFILER)
+        while handles:
+            handles.pop().remove()
+        if self.ends_round and self._clock.scopes[then].phase == "forward":
+            self._clock.end_round()
+        self._clock.switch(then)
+
+    def _node_hook(self, maker: int) -> Callable[[Any], None]:
+        layer, _, chain = self._clock.scopes[maker]
+        hook = self._node_hooks[maker] = self._switcher(Scope(layer, "backward", chain))
+        return hook
+
+    def _switcher(self, scope: Scope) -> Callable[[Any], None]:
+        return partial(self._clock.switch_in_thread, self._clock.id_of(scope))
+
+    def wrap_checkpoint(self, run: Function) -> Function:
+        """The first node that needs a checkpoint's results starts the recomputation, but it is the caller's work."""
+
+        @hidden_from_dynamo(callees=True)
+        def initialise(checkpoint: Any, recompute: Function, /, *args: Any) -> Any:
+            if get_ident() == self._clock.thread:
+                recompute = partial(self._run_in, self._clock.scope._replace(phase="recompute"), recompute)
+            return run(checkpoint, recompute, *args)
+
+        return initialise
+
+    @hidden_from_dynamo(callees=False)
+    def _run_in(self, scope: Scope, function: Function, /, *args: Any) -> Any:
+        outer = self._clock.scope_id
+        self._clock.switch(self._clock.id_of(scope))
+        try:
+            return function(*args)
+        finally:
+            self._clock.switch(outer)

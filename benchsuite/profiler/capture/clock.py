@@ -1,0 +1,95 @@
+"""Knows the scope that is running, and adds up each scope's time and calls."""
+
+from collections.abc import Callable
+from threading import get_ident
+from time import perf_counter_ns
+from typing import Any
+
+from benchsuite.profiler.capture.node_scopes import NodeScopes
+from benchsuite.profiler.capture.torch_private.hooks import hidden_from_dynamo, next_node_number
+from benchsuite.profiler.scopes import LOSS, OPTIMIZER, OTHER_MODEL, PROFILER, UNATTRIBUTED, Scope
+
+# The ids of the scopes outside the model. A step starts in TOP.
+TOP, IN_LOSS, IN_OPTIMIZER, IN_OTHER_MODEL, IN_PROFILER = range(5)
+
+
+class Clock:
+    """`scope_id` is the running scope. `scopes`, `spent_ns` and `calls` have one item for each id.
+
+    `mark` is called with the new id at each switch, to write it into a trace.
+    """
+
+    def __init__(self, mark: Callable[[int], None] | None = None) -> None:
+        self.scopes = [Scope(layer, "forward", ()) for layer in (UNATTRIBUTED, LOSS, OPTIMIZER, OTHER_MODEL, PROFILER)]
+        self.spent_ns, self.calls = [0] * len(self.scopes), [0] * len(self.scopes)
+        self.scope_id = TOP
+        self.node_scopes = NodeScopes()
+        self.thread = get_ident()
+        self._mark = mark
+        self._ids = {scope: scope_id for scope_id, scope in enumerate(self.scopes)}
+        self._interrupted: list[int] = []
+        self._since_ns = perf_counter_ns()
+        self._node_number = next_node_number()
+
+    @property
+    def scope(self) -> Scope:
+        return self.scopes[self.scope_id]
+
+    def id_of(self, scope: Scope) -> int:
+        scope_id = self._ids.setdefault(scope, len(self.scopes))
+        if scope_id == len(self.scopes):
+            self.scopes.append(scope)
+            self.spent_ns.append(0)
+            self.calls.append(0)
+        return scope_id
+
+    @hidden_from_dynamo(callees=True)
+    def switch(self, scope_id: int) -> None:
+        """Give the time and the autograd nodes since the last switch to the running scope, and start another."""
+        now = perf_counter_ns()
+        old = self.scope_id
+        self.spent_ns[old] += now - self._since_ns
+        self._since_ns = now
+        self.scope_id = scope_id
+        number = next_node_number()
+        if number != self._node_number:
+            self.node_scopes.starts.append(self._node_number)
+            self.node_scopes.scope_ids.append(old)
+            self._node_number = number
+        if self._mark:
+            self._mark(scope_id)
+
+    @hidden_from_dynamo(callees=True)
+    def switch_in_thread(self, scope_id: int, _gradients: Any = None) -> None:
+        """Like `enter` and `leave`, it can be an autograd hook, and it ignores other threads."""
+        if get_ident() == self.thread:
+            self.switch(scope_id)
+
+    @hidden_from_dynamo(callees=True)
+    def enter(self, scope_id: int, *_: Any) -> None:
+        if get_ident() == self.thread:
+            self._interrupted.append(self.scope_id)
+            self.switch(scope_id)
+
+    @hidden_from_dynamo(callees=True)
+    def leave(self, *_: Any) -> None:
+        if get_ident() == self.thread and self._interrupted:
+            self.switch(self._interrupted.pop())
+
+    def begin_step(self) -> None:
+        self.thread = get_ident()
+        self._interrupted.clear()
+        self.scope_id = TOP
+        self.switch(TOP)
+        self.spent_ns[TOP] = 0
+
+    def end_step(self) -> list[int]:
+        """Each scope's nanoseconds in this step. The profiler's own work on the autograd graph is left out."""
+        self.switch(TOP)
+        spent, self.spent_ns = self.spent_ns, [0] * len(self.scopes)
+        spent[IN_PROFILER] = 0
+        self.end_round()
+        return spent
+
+    def end_round(self) -> None:
+        self.node_scopes.end_round(self._node_number)

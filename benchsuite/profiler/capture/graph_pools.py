@@ -1,0 +1,51 @@
+"""The memory of CUDA graphs. A replay allocates nothing: its tensors lie in a pool that the capture set aside."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from benchsuite.profiler.capture.devices import Pool, pool_sizes
+from benchsuite.profiler.capture.torch_private import hooks
+from benchsuite.profiler.scopes import Scope
+from benchsuite.profiler.trace.memory import StepMemory
+
+
+@contextmanager
+def watch_replays(scope_id: Callable[[], int] = int) -> Iterator[dict[Pool, set[int]]]:
+    """Each pool whose graphs are replayed in the block, with the slots that replayed them."""
+    replays: dict[Pool, set[int]] = defaultdict(set)
+
+    def wrap(replay: hooks.Function) -> hooks.Function:
+        @hooks.hidden_from_dynamo(callees=True)
+        def watched(graph: Any) -> Any:
+            replays[tuple(graph.pool())].add(scope_id())
+            return replay(graph)
+
+        return watched
+
+    with hooks.REPLAY_GRAPH.wrapped(wrap):
+        yield replays
+
+
+def add_graph_pools(memory: StepMemory, replays: dict[Pool, set[int]], scopes: Sequence[Scope]) -> StepMemory:
+    """A pool counts towards the peak of each layer that holds all its replays.
+
+    Of a layer that holds only some, the peak is not known. Nor is what any of them allocates inside a graph.
+    """
+    sizes, columns = pool_sizes(), memory.columns
+    for pool, scope_ids in replays.items():
+        chains = [set(scopes[scope_id].chain) for scope_id in scope_ids]
+        owners = {scopes[scope_id].layer for scope_id in scope_ids}
+        for name, values in columns.items():
+            own = name.startswith("self_")
+            whole = (owners if len(owners) == 1 else set()) if own else set.intersection(*chains)
+            for layer in (owners if own else set.union(*chains)) if "saved" not in name else ():
+                if layer >= 0 and values[layer] is not None:
+                    known = name in ("peak_bytes", "self_peak_bytes") and layer in whole
+                    values[layer] = values[layer] + sizes[pool] if known else None
+    pool_bytes = sum(sizes[pool] for pool in replays)
+    assert memory.curve and memory.peak_bytes is not None
+    curve = replace(memory.curve, held_bytes=[level + pool_bytes for level in memory.curve.held_bytes])
+    return StepMemory(columns, memory.peak_bytes + pool_bytes, curve, pool_bytes)

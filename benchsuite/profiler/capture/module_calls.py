@@ -1,0 +1,114 @@
+"""Switches the clock to a module's scope while that module is called."""
+
+import sys
+from collections import defaultdict
+from functools import partial
+from threading import get_ident
+from typing import Any
+
+import torch
+from torch import nn
+
+from benchsuite.profiler.capture.clock import IN_LOSS, IN_OTHER_MODEL, TOP, Clock
+from benchsuite.profiler.capture.torch_private import hooks
+from benchsuite.profiler.capture.torch_private.hooks import Function, call_of, hidden_from_dynamo
+from benchsuite.profiler.capture.tree import Tree
+from benchsuite.profiler.scopes import LOSS, UNATTRIBUTED, Scope
+from benchsuite.results.profile import Phase
+
+
+class ModuleCalls:
+    def __init__(self, clock: Clock, tree: Tree) -> None:
+        self._clock, self._tree = clock, tree
+        # The caller's scope and the id() of a module, to the scope of that call.
+        self._callees: dict[int, dict[int, int]] = defaultdict(dict)
+
+    def expect_the_usual_calls(self) -> None:
+        """Make each child's scope now. Inside the step it costs far more, because the kernels empty the caches."""
+        tree = self._tree
+        # For each layer: its chain, and the scopes from which its children are called.
+        parents: dict[int, tuple[tuple[int, ...], list[int]]] = {-1: ((), [TOP, IN_LOSS])}
+        for layer, module in enumerate(tree.modules):
+            if layer in tree.hidden:
+                continue
+            chain, callers = parents[tree.parents[layer][0] if layer else -1]
+            chain += (layer,)
+            if type(module) is not nn.ModuleList:
+                scope_id = self._clock.id_of(Scope(layer, "forward", chain))
+                for caller in callers:
+                    self._callees[caller][id(module)] = scope_id
+                callers = [scope_id]
+            parents[layer] = chain, callers
+
+    def wrap(self, run: Function) -> Function:
+        clock, callees, calls, switch = self._clock, self._callees, self._clock.calls, self._clock.switch
+        innermost = run is hooks.plain_call
+
+        @hidden_from_dynamo(callees=False)
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if get_ident() != clock.thread:
+                return run(module, *args, **kwargs)
+            outer = clock.scope_id
+            scope_id = callees[outer].get(id(module)) or self._find_callee(outer, module)
+            if not scope_id:
+                return run(module, *args, **kwargs)
+            # The same as plain_call, but without its frame and without packing the arguments again.
+            function = call_of(module) if innermost else partial(run, module)
+            calls[scope_id] += 1
+            switch(scope_id)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                switch(outer or self._after_top_call(scope_id))
+
+        return call
+
+    @hidden_from_dynamo(callees=True)
+    def _find_callee(self, outer: int, module: nn.Module) -> int | None:
+        """The scope for a module that is called from `outer`, or None if the work stays with the caller."""
+        tree = self._tree
+        caller, phase, chain = self._clock.scopes[outer]
+        if caller in tree.opaque and tree.opaque[caller] != "partly compiled" and phase != "backward":
+            return None
+        layer = tree.layer_of.get(id(module))
+        if layer is None:
+            layer = tree.layer_of.get(id(hooks.compiled_original(module)))
+            if layer is None:
+                # A module without parameters is a function, such as a loss. One with parameters is another model.
+                other_model = caller in (UNATTRIBUTED, LOSS) and next(module.parameters(), None) is not None
+                return IN_OTHER_MODEL if other_model and phase == "forward" else None
+            self._mark_compiled(layer)
+        elif tree.hidden.get(layer) == caller and self._called_from_compiled_code(stop_at_caller=False):
+            return None
+        elif self._called_from_compiled_code(stop_at_caller=True):
+            if caller >= 0:
+                tree.opaque.setdefault(caller, "partly compiled")
+                tree.hide_inside(layer, behind=caller)
+                return None
+            self._mark_compiled(layer)
+        if phase == "backward":
+            # Another library's checkpoint. The node that started the recomputation is not the caller.
+            chain = ()
+        callee_phase: Phase = "forward" if phase == "forward" else "recompute"
+        scope_id = self._clock.id_of(Scope(layer, callee_phase, tree.extend(chain, layer)))
+        if module is tree.modules[layer]:  # Another object's id could be reused.
+            self._callees[outer][id(module)] = scope_id
+        return scope_id
+
+    def _called_from_compiled_code(self, *, stop_at_caller: bool) -> bool:
+        call = sys._getframe(2)
+        return hooks.inside_compiled_function(call.f_back, stop_at=call.f_code if stop_at_caller else None)
+
+    def _mark_compiled(self, layer: int) -> None:
+        if self._tree.opaque.get(layer) != "compiled":
+            self._tree.opaque[layer] = "compiled"
+            self._tree.hide_inside(layer, behind=layer)
+            for scope_id, callees in self._callees.items():
+                if self._clock.scopes[scope_id].layer == layer:
+                    callees.clear()
+
+    @hidden_from_dynamo(callees=True)
+    def _after_top_call(self, scope_id: int) -> int:
+        """The work between the model's return and backward is the loss."""
+        self._clock.node_scopes.trim()
+        return IN_LOSS if self._clock.scopes[scope_id].layer == 0 and torch.is_grad_enabled() else TOP

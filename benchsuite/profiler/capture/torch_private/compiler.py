@@ -1,0 +1,45 @@
+"""torch.compile's counters, and the names of its kernels."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+
+def compiler_counts() -> dict[str, Any]:
+    """What torch.compile has done in this process so far."""
+    from torch._dynamo.utils import calculate_time_spent, counters
+
+    inductor = counters["inductor"]
+    return {
+        "seconds": calculate_time_spent()["total_wall_time"],
+        "graphs": counters["stats"]["unique_graphs"],
+        "breaks": dict(counters["graph_break"]),
+        "hits": inductor["fxgraph_cache_hit"],
+        "misses": inductor["fxgraph_cache_miss"] + inductor["fxgraph_cache_bypass"],
+    }
+
+
+@contextmanager
+def compiled_kernels_named() -> Iterator[None]:
+    """Makes each of inductor's C++ kernels show in a trace. Its own switch for that would compile other code."""
+
+    def named(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            with torch._C._profiler._RecordFunctionFast(f"inductor::{name}"):
+                return kernel(*args)
+
+        return call
+
+    cache = sys.modules.get("torch._inductor.codecache")
+    spaces = [vars(module) for module in set(cache.PyCodeCache.modules)] if cache else []
+    kernels = [(space, name, item) for space in spaces for name, item in space.items() if name.startswith("cpp_")]
+    for space, name, kernel in kernels:
+        space[name] = named(name, kernel)
+    try:
+        yield
+    finally:
+        for space, name, kernel in kernels:
+            space[name] = kernel

@@ -1,0 +1,156 @@
+"""Patches on module calls and on autograd. Every pass needs these."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from operator import attrgetter, methodcaller
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.utils import checkpoint
+from torch.utils.hooks import RemovableHandle
+
+from benchsuite.results.profile import Opaque
+
+_C: Any = torch._C
+_F = TypeVar("_F", bound=Callable[..., Any])
+Function = Callable[..., Any]
+# The number that this thread's next autograd node will get.
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+call_of: Callable[[nn.Module], Function] = attrgetter("_call_impl")
+node_number: Callable[[Any], int] = methodcaller("_sequence_nr")
+AccumulateGrad: type = _C._functions.AccumulateGrad
+ReentrantCheckpoint: type = checkpoint.CheckpointFunction._backward_cls
+
+
+def hidden_from_dynamo(*, callees: bool) -> Callable[[_F], _F]:
+    """Keep torch.compile from tracing a function that runs inside a compiled one, and optionally all that it calls."""
+    frames = _C._dynamo.eval_frame
+    action = frames._FrameAction
+
+    def mark(function: _F) -> _F:
+        strategy = frames._FrameExecStrategy(action.SKIP, action.SKIP if callees else action.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+        return function
+
+    return mark
+
+
+class Patch:
+    """An attribute of torch that profilers wrap while they run. They may come and go in any order."""
+
+    def __init__(self, owner: Any, name: str, default: Function | None = None) -> None:
+        self._owner, self._name, self._default = owner, name, default
+        self._original: Function | None = None
+        self._wrappers: list[Callable[[Function], Function]] = []
+
+    @contextmanager
+    def wrapped(self, wrap: Callable[[Function], Function]) -> Iterator[None]:
+        if not self._wrappers:
+            self._original = getattr(self._owner, self._name)
+        self._wrappers.append(wrap)
+        self._rebuild()
+        try:
+            yield
+        finally:
+            self._wrappers.remove(wrap)
+            self._rebuild()
+
+    def _rebuild(self) -> None:
+        function: Any = (self._original or self._default) if self._wrappers else self._original
+        for wrap in self._wrappers:
+            function = wrap(function)
+        setattr(self._owner, self._name, function)
+
+
+@hidden_from_dynamo(callees=False)
+def plain_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return call_of(module)(*args, **kwargs)
+
+
+# Module.__call__ defers to `_compiled_call_impl` when that is set. Setting it on the class beats global hooks: it costs
+# a fraction of their slow path, encloses the module's own hooks, sees every way out of forward, and is invisible to
+# dynamo's guards, to fused fast paths, to pickle and to deepcopy.
+MODULE_CALL = Patch(nn.Module, "_compiled_call_impl", default=plain_call)
+# Both torch.autograd.backward and torch.autograd.grad end here.
+RUN_BACKWARD = Patch(torch.autograd, "_engine_run_backward")
+# Takes the function with which a non-reentrant checkpoint will run forward again.
+NEW_CHECKPOINT = Patch(checkpoint._CheckpointFrame, "__init__")
+# Every optimizer puts its step and its zero_grad inside a named range. Its hooks would make a compiled step recompile.
+ENTER_RANGE = Patch(torch.autograd.profiler.record_function, "__enter__")
+LEAVE_RANGE = Patch(torch.autograd.profiler.record_function, "__exit__")
+# Both torch.compile and a user's own code replay CUDA graphs through this.
+REPLAY_GRAPH = Patch(torch.cuda.CUDAGraph, "replay")
+OPTIMIZER_RANGES = ("Optimizer.step#", "Optimizer.zero_grad#")
+
+
+@contextmanager
+def compiled_call_wrapped(module: nn.Module, wrap: Callable[[Function], Function]) -> Iterator[None]:
+    """`module.compile()` sets on the instance what MODULE_CALL sets on the class, so such a module needs its own."""
+    attributes = vars(module)
+    original = attributes["_compiled_call_impl"]
+
+    @hidden_from_dynamo(callees=False)
+    def unbound(_: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs)
+
+    attributes["_compiled_call_impl"] = wrap(unbound).__get__(module)
+    try:
+        yield
+    finally:
+        attributes["_compiled_call_impl"] = original
+
+
+def compiled_in_place(module: nn.Module) -> bool:
+    return vars(module).get("_compiled_call_impl") is not None
+
+
+def compiled_original(module: nn.Module) -> nn.Module | None:
+    """The module that torch.compile wrapped to make this one."""
+    return module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401
+
+
+def inspect(module: nn.Module) -> tuple[dict[str, nn.Module | None], dict[str, nn.Parameter | None], Opaque | None]:
+    """A module's children, its own parameters, and why its inside cannot be seen, if it cannot."""
+    attributes = vars(module)
+    children = attributes["_modules"]
+    if isinstance(module, torch.jit.ScriptModule):
+        return dict(children.items()), dict(attributes["_parameters"].items()), "script"
+    compiled = (
+        attributes.get("_compiled_call_impl") is not None
+        or "_orig_mod" in children
+        or hasattr(attributes.get("forward") or type(module).forward, "_torchdynamo_orig_callable")
+    )
+    return children, attributes["_parameters"], "compiled" if compiled else None
+
+
+def inside_compiled_function(frame: FrameType | None, stop_at: CodeType | None) -> bool:
+    """Whether torch.compile's wrapper is among the callers of `frame`, below the nearest frame that runs `stop_at`."""
+    while frame is not None and frame.f_code is not stop_at:
+        if frame.f_code.co_name == "compile_wrapper" and "_dynamo" in frame.f_code.co_filename:
+            return True
+        frame = frame.f_back
+    return False
+
+
+@hidden_from_dynamo(callees=True)
+def creates_graph(arguments: tuple[Any, ...]) -> bool:
+    """`create_graph`, from the arguments after the first of the function behind RUN_BACKWARD."""
+    return bool(arguments[2])
+
+
+def call_after_graph(root: Any, callback: Function) -> RemovableHandle:
+    """Once the last node has run, and before the callbacks that later nodes queue."""
+
+    @hidden_from_dynamo(callees=True)
+    def queue(_gradients: Any) -> None:
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+    handle: RemovableHandle = root.register_prehook(queue)
+    return handle
+
+
+def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Without coalescing them, as `values()` would demand."""
+    return tensor._values()

@@ -1,0 +1,146 @@
+"""Records and reads Kineto's events."""
+
+import ctypes
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+
+from benchsuite.profiler.trace.events import (
+    MARKER_PREFIX,
+    Allocation,
+    Kernel,
+    Launch,
+    LaunchKind,
+    Mark,
+    OperatorCall,
+    Trace,
+)
+
+_C: Any = torch._C
+_LOG_ERRORS_ONLY = 2
+_CUPTI_KERNEL_RECORDS = 10
+# On the device's timeline, these are waits and no work.
+_WAITS = frozenset(["Context Sync", "Stream Sync", "Event Sync", "Stream Wait Event", "Unknown Sync", "CUDA_EVENT"])
+# Calls to CUDA's runtime and driver, and to HIP. Kineto says INVALID for a call that is newer than itself.
+_LAUNCH_KINDS: dict[LaunchKind, re.Pattern[str]] = {
+    "graph": re.compile(r"(cuda|cu|hip)GraphLaunch\w*"),
+    "kernel": re.compile(r"(cuda|cu|hip)\w*Launch\w*Kernel\w*"),
+    "synchronization": re.compile(r"(cuda|cu|hip)(\w+Synchronize|Memcpy(WithStream|HtoD|DtoH)?)(_\w+)?"),
+    "other": re.compile(r"(cuda|cu|hip)[A-Z]\w*|INVALID"),
+}
+
+
+def leave_mark(scope_id: int) -> None:
+    """Write into the running trace, on its own clock, which slot the work from here on belongs to."""
+    with _C._profiler._RecordFunctionFast(f"{MARKER_PREFIX}{scope_id}"):
+        pass
+
+
+def tracer_is_busy() -> bool:
+    return bool(getattr(_C._autograd, "_profiler_enabled", bool)())
+
+
+@contextmanager
+def _cpp_warnings_hidden() -> Iterator[None]:
+    """The allocator warns of each block that is older than the trace, which the memory pass allows for."""
+    level = ctypes.c_int()
+    with suppress(OSError, ValueError):
+        level = ctypes.c_int.in_dll(ctypes.CDLL(_C.__file__), "FLAGS_caffe2_log_level")
+    before, level.value = level.value, max(level.value, _LOG_ERRORS_ONLY)
+    try:
+        yield
+    finally:
+        level.value = before
+
+
+def launch_empty_kernel() -> None:
+    """On the current device. It needs no memory."""
+    torch.cuda._sleep(0)
+
+
+def _linked(name: str) -> Any:
+    """A C function, found as torch's own libraries find it: among the global ones, and then among those they link."""
+    return getattr(ctypes.CDLL(None), name, None) or getattr(ctypes.CDLL(_C.__file__), name)
+
+
+def cupti_error() -> str | None:
+    """Why CUPTI refuses to record kernels, if it does. Kineto only writes that to its log."""
+    with suppress(OSError, AttributeError):
+        if status := _linked("cuptiActivityEnable")(_CUPTI_KERNEL_RECORDS):
+            name = ctypes.c_char_p()
+            _linked("cuptiGetResultString")(status, ctypes.byref(name))
+            return (name.value or b"").decode() or f"error {status}"
+        _linked("cuptiActivityDisable")(_CUPTI_KERNEL_RECORDS)
+    return None
+
+
+def has_traced_cuda() -> bool:
+    return _start_kineto_for_cuda.cache_info().currsize > 0
+
+
+@cache
+def _start_kineto_for_cuda() -> None:
+    """If a process's first trace is for the CPU alone, no later one records kernels (pytorch issue 197005)."""
+    with torch.autograd.profiler.profile(use_kineto=True, use_device="cuda"):
+        pass
+
+
+@contextmanager
+def traced(
+    device: torch.device, *, memory: bool = False, kernels: bool = False, operators: bool = True
+) -> Iterator[Trace]:
+    """Record kineto's events. The trace is filled when the block ends. Without `operators` it has no marks either."""
+    # Kineto reads this once, as it starts; without it every trace logs two lines to standard error.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    if device.type == "cuda" or torch.cuda.is_initialized():
+        _start_kineto_for_cuda()
+    trace = Trace()
+    tracer: Any = torch.autograd.profiler.profile(
+        use_kineto=True, use_cpu=operators, use_device="cuda" if kernels else None, profile_memory=memory
+    )
+    with _cpp_warnings_hidden() if memory else nullcontext(), tracer:
+        yield trace
+    read_events(tracer.kineto_results.events(), device, trace)
+
+
+def nest_events(events: Any) -> None:
+    """Give each event of one of torch's EventLists its children, without which it has no self time."""
+    events._build_tree()
+
+
+@lru_cache(1024)
+def _launch_kind(name: str) -> LaunchKind | None:
+    return next((kind for kind, names in _LAUNCH_KINDS.items() if names.fullmatch(name)), None)
+
+
+def read_events(events: list[Any], device: torch.device, trace: Trace) -> None:
+    """Sort kineto's raw events by kind. Building torch's own event objects would cost ten times as much."""
+    host = _C._autograd.DeviceType.CPU
+    on_device = device.type != "cpu"
+    for event in events:
+        name = event.name()
+        if name == "[memory]":
+            if event.device_type().name.lower() == device.type:
+                if not on_device or device.index in (None, event.device_index()):
+                    trace.allocations.append(Allocation(event.start_ns(), event.nbytes()))
+            elif event.device_type() == host:
+                trace.host_allocations.append(Allocation(event.start_ns(), event.nbytes()))
+        elif on_device and event.device_type() != host:
+            # A user's record_function is mirrored on the device's timeline, where it is no work.
+            if name not in _WAITS and not event.is_user_annotation():
+                ids = event.device_resource_id(), event.correlation_id(), event.linked_correlation_id()
+                trace.kernels.append(Kernel(event.start_ns(), event.end_ns(), name, *ids, event.device_index()))
+        elif name.startswith(MARKER_PREFIX):
+            trace.marks.append(Mark(event.start_ns(), int(name.removeprefix(MARKER_PREFIX))))
+        elif "::" in name:
+            if not name.startswith(("autograd::", "torch::autograd::")) and not event.is_user_annotation():
+                trace.calls.append(OperatorCall(event.start_ns(), event.end_ns(), name, event.correlation_id()))
+        elif on_device and (kind := _launch_kind(name)) and not event.is_user_annotation():
+            times = event.start_ns(), event.end_ns()
+            trace.launches.append(Launch(*times, event.correlation_id(), kind, event.device_resource_id()))
+    trace.sort()

@@ -1,0 +1,204 @@
+"""Records steps with Kineto, and gives a trace for each. With CUDA, many steps share one of Kineto's traces."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+from benchsuite.profiler.capture.devices import synchronizer
+from benchsuite.profiler.capture.torch_private import kineto
+from benchsuite.profiler.trace.events import Mark, Trace
+from benchsuite.profiler.trace.splitting import RETURNED, STEP_END, STEP_START, empty_kernels, split
+
+_T = TypeVar("_T")
+# A CUDA trace is closed after the step that passes this time. Kineto's buffers hold only a few seconds of launches.
+TRACE_S = 0.5
+# How long a CUDA trace stays open before its first kernel and after its last, until one is found that loses neither.
+MARGINS_S = (0.001, 0.03, 0.5)
+CPU_FIRST = (
+    "Kineto records no CUDA activity. That happens if the process's first trace was for the CPU alone, be it"
+    " torch.profiler's or benchsuite's. Give that first trace ProfilerActivity.CUDA, or profile in a new process."
+)
+REFUSED = (
+    "CUPTI refuses to trace the GPU ({}). Stop any other profiler, such as Nsight or DCGM's, or ask the machine's owner"
+    " to allow profiling."
+)
+LOST = (
+    "Kineto drops kernels when CUPTI gives them wrong time stamps, and when a step has too many for its buffers. Try a"
+    " shorter step, or a newer CUDA."
+)
+
+
+@dataclass
+class _Abilities:
+    """What tracing can do on one GPU in this process.
+
+    `same_clock` says that launches are stamped by the clock that Python reads, so that marks need no CPU trace.
+    """
+
+    margin_s: float = MARGINS_S[0]
+    same_clock: bool = False
+    keeps_kernels: bool = False
+    failure: str | None = None
+
+    def learn(self, whole: Trace) -> bool:
+        """Whether the trace has both its empty kernels. The error of their time stamps sets the next margin."""
+        errors_ns = [
+            abs(kernel.start_ns - launch.start_ns) for launch, kernel in empty_kernels(whole) if launch and kernel
+        ]
+        if len(errors_ns) == 2:
+            self.margin_s = min(MARGINS_S[0] + 2 * max(errors_ns) / 1e9, 2 * MARGINS_S[-1])
+        return len(errors_ns) == 2
+
+
+_abilities: dict[torch.device, _Abilities] = {}
+
+
+def _launch_empty_kernel(device: torch.device) -> tuple[int, int]:
+    """Returns the times just before and just after its launch."""
+    with torch.cuda.device(device):
+        before_ns = time.time_ns()
+        kineto.launch_empty_kernel()
+        after_ns = time.time_ns()
+    torch.cuda.synchronize(device)
+    return before_ns, after_ns
+
+
+def _try_tracing(device: torch.device) -> _Abilities:
+    """Short traces with no step in them."""
+    abilities = _Abilities()
+    _launch_empty_kernel(device)  # The first launch loads the kernel.
+    for margin_s in MARGINS_S:
+        with kineto.traced(device, kernels=True, operators=False) as whole:
+            time.sleep(margin_s)
+            _, (before_ns, after_ns) = _launch_empty_kernel(device), _launch_empty_kernel(device)
+            time.sleep(margin_s)
+        _, (launch, _) = empty_kernels(whole)
+        if launch is None:
+            error = kineto.cupti_error()
+            return _Abilities(failure=REFUSED.format(error) if error else CPU_FIRST)
+        abilities.same_clock = before_ns <= launch.start_ns <= launch.end_ns <= after_ns
+        if abilities.learn(whole):
+            abilities.keeps_kernels = True
+            break
+    return abilities
+
+
+def unsupported(device: torch.device) -> str | None:
+    return None if device.type in ("cpu", "cuda") else f"Kernels are traced only on CUDA, not on {device.type}."
+
+
+class Tracer:
+    """Put each step between `begin` and `end`, with `wait` once its own code has returned. `close` ends the trace.
+
+    `deliver` is given each step's trace, in order, at the latest by `close`. Without `operators` a CUDA trace has only
+    the device's activity and the marks that `mark` leaves, and costs about a third as much.
+    """
+
+    def __init__(
+        self, device: torch.device, deliver: Callable[[Trace], None], *, operators: bool = True, memory: bool = False
+    ) -> None:
+        self.lost_kernels = 0
+        self._device, self._deliver, self._operators, self._memory = device, deliver, operators, memory
+        self._on_cuda, self._synchronize = device.type == "cuda", synchronizer(device)
+        self._open = ExitStack()
+        self._whole: Trace | None = None
+        self._host_marks: list[Mark] | None = None
+        self._opened_s = 0.0
+        self._incomplete = False
+        self._refusal = unsupported(device)
+
+    @property
+    def failure(self) -> str | None:
+        """Why some of the traces are not complete."""
+        if self._refusal or not self._incomplete:
+            return self._refusal
+        return f"The trace lost {f'{self.lost_kernels:,}' if self.lost_kernels else 'some'} kernel(s). {LOST}"
+
+    def mark(self, scope_id: int) -> None:
+        if self._host_marks is None:
+            kineto.leave_mark(scope_id)
+        else:
+            self._host_marks.append(Mark(time.time_ns(), scope_id))
+
+    def begin(self) -> None:
+        self._synchronize()
+        if self._whole is None and self._on_cuda:
+            self._open_for_cuda()
+        elif self._whole is None:
+            self._whole = self._open.enter_context(kineto.traced(self._device, memory=self._memory))
+        if self._on_cuda:
+            self.mark(STEP_START)
+
+    def wait(self) -> None:
+        if self._on_cuda:
+            self.mark(RETURNED)
+        self._synchronize()
+
+    def end(self) -> None:
+        if self._on_cuda:
+            self.mark(STEP_END)
+        if not self._on_cuda or time.monotonic() - self._opened_s > TRACE_S:
+            self.close()
+
+    def _open_for_cuda(self) -> None:
+        if self._device not in _abilities:
+            _abilities[self._device] = _try_tracing(self._device)
+        self._abilities = abilities = _abilities[self._device]
+        self._refusal = abilities.failure
+        operators = self._operators or not abilities.same_clock
+        self._host_marks = None if operators else []
+        tracing = kineto.traced(self._device, kernels=True, operators=operators, memory=self._memory)
+        self._whole = self._open.enter_context(tracing)
+        time.sleep(abilities.margin_s)
+        _launch_empty_kernel(self._device)
+        self._opened_s = time.monotonic()
+
+    def close(self) -> None:
+        whole, self._whole = self._whole, None
+        if whole is None:
+            return
+        with self._open:
+            if self._on_cuda:
+                self._synchronize()
+                _launch_empty_kernel(self._device)
+                time.sleep(self._abilities.margin_s)
+        if not self._on_cuda:
+            whole.covered = self._device.type == "cpu"
+            self._deliver(whole)
+            return
+        whole.marks = whole.marks if self._host_marks is None else self._host_marks
+        if not self._abilities.learn(whole) and self._abilities.keeps_kernels:
+            _abilities.pop(self._device, None)  # The next trace may need a wider margin.
+        for trace in split(whole):
+            self.lost_kernels += len(trace.lost)
+            self._incomplete |= not trace.is_complete
+            self._deliver(trace)
+
+
+def trace_steps(
+    step: Callable[[Callable[[], None]], _T], device: torch.device, steps: int
+) -> tuple[list[tuple[Trace, _T]], str | None]:
+    """So many traces with operators, each with what its step returned; and the cause, if some are not complete.
+
+    `step` leaves the marks, and is given the function with which it waits for the device. If only some of the steps
+    lose kernels, as many more are tried once.
+    """
+    traces: list[Trace] = []
+    tracer, returned = Tracer(device, traces.append), []
+
+    def run(count: int) -> int:
+        with closing(tracer):
+            for _ in range(count):
+                tracer.begin()
+                returned.append(step(tracer.wait))
+                tracer.end()
+        return sum(trace.is_complete for trace in traces)
+
+    if 0 < (complete := run(steps)) < steps:
+        complete = run(steps - complete)
+    done = sorted(zip(traces, returned, strict=True), key=lambda pair: not pair[0].is_complete)[:steps]
+    return done, tracer.failure if complete < steps else None

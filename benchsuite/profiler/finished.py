@@ -1,0 +1,77 @@
+"""A finished profile, as a program or a reader meets it."""
+
+import json
+import shutil
+from dataclasses import asdict, fields
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from benchsuite.errors import UsageError
+from benchsuite.profiler.advice.adviser import advise
+from benchsuite.profiler.advice.findings import Advice
+from benchsuite.profiler.query.answer import answer
+from benchsuite.profiler.query.call_tree import CallGraph
+from benchsuite.profiler.query.options import Query, View, choice
+from benchsuite.profiler.query.table import Table
+from benchsuite.profiler.render.chrome import Timeline
+from benchsuite.profiler.render.summary import SCREEN_ROWS, profile_table
+from benchsuite.results.profile import ProfileRecord
+from benchsuite.results.spec import RunSpec
+
+
+class Profile:
+    """Made by `benchsuite.profile`, `benchsuite.Profiler` and `benchsuite.load_profile`. Print it, or query it."""
+
+    def __init__(
+        self, record: ProfileRecord, timeline: Timeline | Path | None = None, spec: RunSpec | None = None
+    ) -> None:
+        self._record, self._timeline, self._spec = record, timeline, spec
+        # Those of its notes that say that a pass gave less than it should.
+        self._warnings: list[str] = []
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every figure, as data that JSON can hold."""
+        return asdict(self._record)
+
+    def table(self, *, rows: int | None = SCREEN_ROWS, batch_size: int | None = None) -> str:
+        """The layer tree, folded to about `rows` rows or whole for None; with a batch size, times per sample too."""
+        return profile_table(self._record, rows=rows, batch_size=batch_size)
+
+    def query(self, view: View = "tree", **options: Any) -> Table:
+        """Rows by "tree", "type", "operator", "line", "stack" or "flow".
+
+        `type` and `within` choose the layers that are looked at. `name`, `hide`, `depth`, `min_ms`, `min_bytes`,
+        `min_flops`, `min_params` and `top` choose the rows. The other options are `order_by`, `columns`, `step` and
+        `fold`. docs/profiling/queries.md describes each.
+        """
+        for option in options:
+            choice("option of a query", option, (field.name for field in fields(Query)))
+        return answer(self._record, Query(view=view, **options))
+
+    def advise(self) -> Advice:
+        """Findings, each with its evidence, the most that it could save, and the command that would test it."""
+        return advise(self._record, self._spec)
+
+    def call_graph(self, *, min_ms: float | None = None) -> CallGraph:
+        """One step's Python calls as a tree, without those that took under `min_ms`."""
+        if self._record.call_graph is None:
+            raise UsageError("This profile has no call graph. Make it with call_graph=True, or run with --call-graph.")
+        return CallGraph(self._record.call_graph, min_ms)
+
+    def write_trace(self, path: str | PathLike[str]) -> None:
+        """Write a Chrome trace, for ui.perfetto.dev or chrome://tracing."""
+        if self._timeline is None:
+            raise ValueError("this profile holds no trace: make it with benchsuite.profile(..., operators=True)")
+        if isinstance(self._timeline, Path):
+            shutil.copyfile(self._timeline, path)
+        else:
+            Path(path).write_text(json.dumps(self._timeline.to_chrome()), encoding="utf-8")
+
+    def _repr_html_(self) -> str:
+        return self.query(fold=True, top=SCREEN_ROWS).to_html()
+
+    def __str__(self) -> str:
+        return self.table()
+
+    __repr__ = __str__

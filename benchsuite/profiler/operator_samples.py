@@ -1,0 +1,72 @@
+"""Each operator's typical time in one process: what comparisons name where compiling has fused the layers."""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from statistics import median
+
+import torch
+
+from benchsuite.profiler.capture.torch_private import compiler, kineto
+from benchsuite.profiler.capture.tracer import trace_steps
+from benchsuite.profiler.trace.events import OperatorCall, Trace
+from benchsuite.profiler.trace.kernels import charges
+from benchsuite.results.units import NS_PER_MS
+
+BETWEEN = "(between operators)"
+# Inductor numbers its kernels, and one more of them would rename all that follow.
+_SERIAL_NUMBER = re.compile(r"^((?:inductor::cpp|triton)_\w*?)_\d+$")
+
+
+def _plain(name: str) -> str:
+    return _SERIAL_NUMBER.sub(r"\1", name)
+
+
+def own_times(trace: Trace, *, on_host: bool) -> Counter[str]:
+    """Nanoseconds by name: of each kernel on a device, and on the host of each operator without those that it calls."""
+    spent: Counter[str] = Counter()
+    if not on_host:
+        for kernel, _, share_ns in charges(trace):
+            spent[_plain(kernel.name)] += share_ns
+        return spent
+    spent[BETWEEN] = trace.marks[-1].start_ns - trace.marks[0].start_ns
+    running: list[OperatorCall] = []
+    for call in trace.calls:
+        while running and running[-1].end_ns <= call.start_ns:
+            running.pop()
+        if running and call.end_ns > running[-1].end_ns:
+            continue  # It is on another thread, beside the call that has this time.
+        spent[_plain(call.name)] += call.end_ns - call.start_ns
+        spent[_plain(running[-1].name) if running else BETWEEN] -= call.end_ns - call.start_ns
+        running.append(call)
+    return +spent
+
+
+class OperatorSampler:
+    """`failure` is why steps had no times, if some had none."""
+
+    def __init__(self, step: Callable[[], object], device: torch.device) -> None:
+        self._step, self._device = step, device
+        self._steps: list[Counter[str]] = []
+        self.failure: str | None = None
+
+    def sample(self, steps: int) -> None:
+        def marked_step(wait: Callable[[], None]) -> None:
+            kineto.leave_mark(0)
+            self._step()
+            wait()
+            kineto.leave_mark(0)
+
+        with compiler.compiled_kernels_named():
+            done, self.failure = trace_steps(marked_step, self._device, steps)
+        spent = (own_times(trace, on_host=self._device.type == "cpu") for trace, _ in done if trace.is_complete)
+        self._steps += filter(None, spent)
+
+    def typical(self) -> dict[str, tuple[str, float]]:
+        """As `LayerSampler.typical`. An operator is its own kind."""
+        totals_ns = [step.total() for step in self._steps]
+        typical = {}
+        for name in sorted(set().union(*self._steps)):
+            share = median(step[name] / total_ns for step, total_ns in zip(self._steps, totals_ns, strict=True))
+            typical[name] = name, round(share * median(totals_ns) / NS_PER_MS, 6)
+        return typical

@@ -1,0 +1,34 @@
+"""The passes of `benchsuite.profile`. Each runs steps of its own, so that no pass disturbs what another measures.
+
+This file imports no torch, because the command line makes flags from it.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Pass:
+    """The module `name` of this package, which defines `run(context: Context) -> None`.
+
+    `gives` says what a profile lacks if the pass fails. An `optional` pass runs only if `benchsuite.profile` gets its
+    name as a keyword. With `help`, `run` has a flag of that name.
+    """
+
+    name: str
+    gives: str
+    optional: bool = False
+    help: str | None = None
+
+
+# In the order in which they run. Counting comes first: it runs compiled code eagerly, and so finds the layers that the
+# other passes cannot see.
+PASSES = (
+    Pass("counting", "FLOPs or shapes"),
+    Pass("memory", "memory by layer"),
+    Pass("timing", "times by layer"),
+    Pass("roofline", "bottlenecks"),
+    Pass("stacks", "Python lines", optional=True, help="also record the Python line that called each operator"),
+    Pass("flow", "data flow", optional=True, help="also record which layer reads the output of which"),
+    Pass("call_graph", "call graph", optional=True),
+    Pass("operators", "operators", optional=True),
+)

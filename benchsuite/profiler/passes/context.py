@@ -1,0 +1,56 @@
+"""What a pass is given, and where it puts what it measured."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from benchsuite.profiler.capture.devices import wall_ms
+from benchsuite.profiler.capture.tree import Tree
+from benchsuite.profiler.render.chrome import Timeline
+from benchsuite.profiler.scopes import Columns
+from benchsuite.profiler.trace.work import Counts
+from benchsuite.results.profile import ProfileRecord
+
+
+@dataclass
+class Context:
+    tree: Tree
+    step: Callable[[], object]
+    device: torch.device
+    steps: int
+    # A pass adds fields of each `Layer` to `columns`, and fields of the `ProfileRecord` to `fields`.
+    columns: Columns = field(default_factory=dict)
+    fields: dict[str, Any] = field(default_factory=dict)
+    # Each says what a pass could not measure, and why.
+    warnings: list[str] = field(default_factory=list)
+
+    # What later passes read from earlier ones. The time pass makes the record.
+    record: ProfileRecord | None = None
+    counts: Counts | None = None
+    timeline: Timeline | None = None
+    clean_ms: list[float] = field(default_factory=list)
+
+    @property
+    def recorded_steps(self) -> int:
+        """Fewer than `steps`, if the time pass had to leave some out."""
+        return self.record.steps if self.record else self.steps
+
+    def time_clean_steps(self, total: int) -> None:
+        """Run steps with nothing attached, until `clean_ms` has `total` times."""
+        self.clean_ms += [wall_ms(self.step, self.device) for _ in range(total - len(self.clean_ms))]
+
+    def update_record(self) -> None:
+        """Move `columns` and `fields` into the record, once there is one. Layers that were not seen get no values."""
+        if self.record is None:
+            return
+        layers = self.record.layers
+        never_ran = layers[0].calls is not None and not any(layer.calls for layer in layers)
+        for name, values in () if never_ran else self.columns.items():
+            for layer, value in zip(layers, values, strict=True):
+                if layer.calls is not None or layers[0].calls is None:
+                    setattr(layer, name, value)
+        for name, value in self.fields.items():
+            setattr(self.record, name, value)
+        self.columns, self.fields = {}, {}

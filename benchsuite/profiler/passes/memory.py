@@ -1,0 +1,74 @@
+"""The memory pass: what each layer allocates and saves for backward, and its peak."""
+
+from collections.abc import Callable
+
+import torch
+
+from benchsuite.profiler.capture.graph_pools import add_graph_pools, watch_replays
+from benchsuite.profiler.capture.saved import SavedTensors
+from benchsuite.profiler.capture.torch_private import kineto
+from benchsuite.profiler.capture.tracker import Tracker
+from benchsuite.profiler.capture.tree import Tree
+from benchsuite.profiler.passes.context import Context
+from benchsuite.profiler.scopes import FORWARD, Columns, both_columns
+from benchsuite.profiler.trace.memory import StepMemory, memory_columns, memory_curve, step_peak_bytes
+
+Step = Callable[[], object]
+_SECOND_STEP = -1  # A mark that is no slot.
+
+
+def measure_memory(tree: Tree, step: Step, device: torch.device) -> StepMemory:
+    """Each layer's memory, and the step's peak and curve, from the second of two steps.
+
+    torch knows the size of a released block only if the same trace saw it allocated, hence the first step. That one
+    counts the saved tensors, whose hooks could change when memory is released.
+    """
+    tracker = Tracker(tree, kineto.leave_mark)
+    saved = SavedTensors(tracker)
+    columns: Columns = {}
+    with (
+        tracker.attached(),
+        watch_replays(lambda: tracker.scope_id) as replays,
+        kineto.traced(device, memory=True) as trace,
+    ):
+        tracker.begin_step()
+        if _step_with(saved, step) and (tracker.backward.ran or saved.bytes_by_scope):
+            by_scope = [saved.bytes_by_scope[scope_id] for scope_id in range(len(tracker.scopes))]
+            columns = both_columns("saved_bytes", tracker.scopes, by_scope, len(tree), FORWARD)
+        kineto.leave_mark(_SECOND_STEP)
+        tracker.begin_step()
+        step()
+        tracker.end_step()
+    if not trace.allocations and not replays and device.type != "cpu":
+        return StepMemory(columns)  # This device's allocator does not report to the trace.
+    start = next(index for index, mark in enumerate(trace.marks) if mark.scope_id == _SECOND_STEP) + 1
+    del trace.marks[:start]
+    trace.allocations = [event for event in trace.allocations if event.start_ns >= trace.marks[0].start_ns]
+    columns |= memory_columns(trace, tracker.scopes, len(tree), tracker.called_layers)
+    memory = StepMemory(columns, step_peak_bytes(trace), memory_curve(trace, tracker.scopes))
+    return add_graph_pools(memory, replays, tracker.scopes) if replays else memory
+
+
+def _step_with(saved: SavedTensors, step: Step) -> bool:
+    """False if the step cannot run under saved-tensor hooks, as torch.func's transforms cannot."""
+    try:
+        with saved:
+            step()
+    except RuntimeError as error:
+        if "saved tensor hooks" not in str(error):
+            raise
+        step()
+        return False
+    return True
+
+
+def run(context: Context) -> None:
+    if context.device.type == "cuda":  # After a process's first CUDA trace, CUPTI makes every launch slower.
+        context.time_clean_steps(context.steps)
+    memory = measure_memory(context.tree, context.step, context.device)
+    context.columns |= memory.columns
+    context.fields.update(
+        peak_bytes=memory.peak_bytes, memory_curve=memory.curve, graph_pool_bytes=memory.graph_pool_bytes
+    )
+    if memory.peak_bytes is None:
+        context.warnings.append(f"Layers have no memory: the allocator of {context.device} reported nothing.")

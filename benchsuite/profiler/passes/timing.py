@@ -1,0 +1,259 @@
+"""The time pass: each layer's share of real steps, on the host and, with CUDA, on the device."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from itertools import repeat
+from statistics import fmean, median
+from time import perf_counter
+from typing import NamedTuple
+
+import torch
+
+from benchsuite.profiler.capture.devices import synchronizer
+from benchsuite.profiler.capture.torch_private import kineto
+from benchsuite.profiler.capture.tracer import Tracer, unsupported
+from benchsuite.profiler.capture.tracker import Tracker
+from benchsuite.profiler.capture.tree import Tree
+from benchsuite.profiler.passes.context import Context
+from benchsuite.profiler.passes.totals import Totals
+from benchsuite.profiler.scopes import FORWARD, Columns, Scope, column
+from benchsuite.profiler.trace.activity import Activity
+from benchsuite.profiler.trace.events import Trace
+from benchsuite.profiler.trace.kernels import charges, device_time
+from benchsuite.results.profile import Layer, ProfileRecord, Samples, ScopeSamples
+
+_FIELDS = [field.name for field in fields(Layer)]
+_STRUCTURE = ("path", "type", "params", "self_params")
+
+
+class _Step(NamedTuple):
+    """By slot. The calls are running totals."""
+
+    calls_before: list[int]
+    calls: list[int]
+    host_ns: list[int]
+    busy_ns: list[int]
+    idle_ns: int = 0
+
+
+class _Steps:
+    """Over some steps. The device's times of the slots in `lost` are not known; with None, those of no slot are."""
+
+    def __init__(self, scopes: list[Scope], layers: int, *, keep_steps: bool) -> None:
+        self.on_host, self.on_device = Totals(scopes, layers), Totals(scopes, layers)
+        self.kept: list[_Step] | None = [] if keep_steps else None
+        self.lost: set[int] | None = set()
+
+    def add(self, step: _Step) -> None:
+        self.on_host.add(step.host_ns)
+        if self.kept is not None:
+            self.kept.append(step)
+
+
+def _why_no_kernels(tree: Tree, device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return unsupported(device)
+    if len(tree.accelerators) > 1:
+        return f"The model is on several devices ({', '.join(map(str, tree.accelerators))})."
+    return "torch's own profiler is running, and only one can." if kineto.tracer_is_busy() else None
+
+
+class TimePass:
+    """Inside `attached`, put each step between `begin` and `end`, or give it to `run`.
+
+    With CUDA, only the steps whose traces are complete count. If there is none, the others give what they can.
+    """
+
+    def __init__(self, tree: Tree, device: torch.device, *, keep_steps: bool = False) -> None:
+        self.steps = 0
+        self._tree, self._device = tree, device
+        self._untraced = _why_no_kernels(tree, device)
+        traces_kernels = device.type == "cuda" and not self._untraced
+        self._tracer = Tracer(device, self._add_trace, operators=False) if traces_kernels else None
+        self._wait = self._tracer.wait if self._tracer else synchronizer(device)
+        self.tracker = Tracker(tree, self._tracer.mark if self._tracer else None)
+        self.tracker.modules.expect_the_usual_calls()
+        self._complete, self._incomplete = (
+            _Steps(self.tracker.scopes, len(tree), keep_steps=keep_steps) for _ in range(2)
+        )
+        self._incomplete.lost = set() if self._tracer else None
+        self._activity = Activity()
+        self._awaiting_trace: deque[_Step] = deque()
+        self._calls: list[int] = []
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        """A step that is begun and not ended is dropped."""
+        with self.tracker.attached():
+            try:
+                yield
+            finally:
+                self._read_trace()
+
+    def _read_trace(self) -> None:
+        if self._tracer:
+            self._tracer.close()
+
+    def begin(self) -> None:
+        if self._tracer:
+            self._tracer.begin()
+        else:
+            self._wait()
+        self.tracker.begin_step()
+
+    def end(self) -> None:
+        self._wait()
+        host_ns = self.tracker.end_step()
+        before, self._calls = self._calls, self.tracker.calls.copy()
+        self.steps += 1
+        if self._tracer:
+            self._awaiting_trace.append(_Step(before, self._calls, host_ns, []))
+            self._tracer.end()
+        elif self._untraced:
+            self._incomplete.add(_Step(before, self._calls, host_ns, []))
+        else:
+            self._complete.add(_Step(before, self._calls, host_ns, host_ns))
+
+    def run(self, step: Callable[[], object]) -> float:
+        """One step. Returns its milliseconds on the wall clock."""
+        self.begin()
+        started = perf_counter()
+        step()
+        self._wait()
+        elapsed_ms = 1000 * (perf_counter() - started)
+        self.end()
+        return elapsed_ms
+
+    def _add_trace(self, trace: Trace) -> None:
+        step, charged = self._awaiting_trace.popleft(), charges(trace)
+        busy_ns, idle_ns = device_time(trace, charged, len(step.host_ns))
+        totals = self._complete if trace.is_complete else self._incomplete
+        totals.add(step._replace(busy_ns=busy_ns, idle_ns=idle_ns))
+        totals.on_device.add(busy_ns, idle_ns)
+        if trace.is_complete:
+            self._activity.add(trace, charged)
+        elif trace.covered and totals.lost is not None:
+            totals.lost.update(trace.scope_id_at(launch.start_ns) for launch in trace.lost)
+        else:
+            totals.lost = None
+
+    def step_has_work(self) -> bool:
+        return self.tracker.calls != self._calls
+
+    @property
+    def own_ns(self) -> list[list[int]]:
+        """For each complete step that was kept, each slot's nanoseconds: with CUDA, the device's."""
+        return [step.busy_ns for step in self._complete.kept or ()]
+
+    @property
+    def failure(self) -> str | None:
+        """Why some steps are not complete."""
+        return self._tracer.failure if self._tracer else self._untraced
+
+    def record(self) -> ProfileRecord:
+        self._read_trace()
+        backward, on_host = self.tracker.backward.ran, self._device.type == "cpu"
+        totals = self._complete if self._complete.on_host.steps else self._incomplete
+        timed = totals.on_host if on_host else totals.on_device
+        calls = column(self.tracker.scopes, self._calls, len(self._tree), FORWARD, own=True)
+        model_ran = any(calls)
+        columns = self._tree.columns()
+        columns["calls"] = [n // self.steps if n % self.steps == 0 else n / self.steps for n in calls]
+        if model_ran and not on_host:
+            columns |= totals.on_host.columns(backward=backward, host=True)
+        if model_ran and totals.lost is not None:
+            columns |= self._without(totals.lost, timed.columns(backward=backward))
+        whole = timed if totals is self._complete else totals.on_host
+        record = ProfileRecord(
+            device=str(self._device),
+            steps=whole.steps,
+            step_ms=whole.step_ms,
+            step_sd_ms=whole.step_sd_ms,
+            layers=self._layers(columns),
+            lost_kernels=self._tracer.lost_kernels if self._tracer else None,
+        )
+        if totals.kept and model_ran:
+            record.samples = self._samples(totals.kept, totals.lost)
+        if not on_host:
+            record.host_outside_ms = sum(totals.on_host.outside_ms().values())
+        if totals is self._complete:
+            self._itemise_outside(record, timed.outside_ms() if model_ran else {"unattributed": timed.busy_ms})
+        if self.failure:
+            record.notes.append(f"{self._loss(totals)} {self.failure}")
+        if not model_ran:
+            record.notes.append(
+                "The model was never seen running. Call it as model(...), in this thread, outside a compiled function."
+            )
+        return record
+
+    def _loss(self, totals: _Steps) -> str:
+        if totals is self._complete:
+            return f"The profile leaves out {self._incomplete.on_host.steps} of its {self.steps} steps."
+        if totals.lost is None:
+            return f"No kernel times could be read from {self._device}: layers have host times only."
+        return "Some layers have no kernel times, and so the step has no total."
+
+    def _without(self, lost: set[int], columns: Columns) -> Columns:
+        """A time that lacks a kernel becomes null, in its layer and in all that called the layer."""
+        for layer, _, chain in map(self.tracker.scopes.__getitem__, lost):
+            for name, values in columns.items():
+                for member in (layer,) if name.startswith("self_") and layer >= 0 else chain:
+                    values[member] = None
+        return columns
+
+    def _samples(self, steps: list[_Step], lost: set[int] | None) -> Samples:
+        scopes = []
+        series = list(zip(*steps, strict=True))[:4]
+        for scope_id, scope in enumerate(self.tracker.scopes):
+            calls_before, calls, host_ns, busy_ns = (
+                [values[scope_id] if scope_id < len(values) else 0 for values in by_step] for by_step in series
+            )
+            if any(host_ns) or any(busy_ns):
+                scopes.append(
+                    ScopeSamples(
+                        owner=scope.owner,
+                        phase=scope.phase,
+                        chain=list(scope.chain),
+                        calls=[after - before for before, after in zip(calls_before, calls, strict=True)],
+                        ns=None if lost is None or scope_id in lost else busy_ns,
+                        host_ns=None if self._device.type == "cpu" else host_ns,
+                    )
+                )
+        step_ns = [sum(step.busy_ns) + step.idle_ns if lost == set() else sum(step.host_ns) for step in steps]
+        return Samples(step_ns=step_ns, places=scopes)
+
+    def _layers(self, columns: Columns) -> list[Layer]:
+        called = (scope.chain for scope, calls in zip(self.tracker.scopes, self._calls, strict=False) if calls)
+        unseen = self._tree.hidden.keys() - set().union(*called) if self._tree.hidden else ()
+        # By position: matching some forty keywords for each layer would cost as much as the rest of the analysis.
+        layers = list(map(Layer, *(columns.get(name, repeat(None)) for name in _FIELDS)))
+        for index in unseen:
+            layers[index] = Layer(**{name: columns[name][index] for name in _STRUCTURE})
+        return layers
+
+    def _itemise_outside(self, record: ProfileRecord, outside: dict[str, float]) -> None:
+        if self.tracker.backward.ran:
+            record.loss_ms = outside.pop("loss", None)
+        record.optimizer_ms = outside.pop("optimizer", None)
+        record.unattributed_ms = sum(outside.values(), 0.0)
+        record.outside_ms = (record.loss_ms or 0.0) + (record.optimizer_ms or 0.0) + record.unattributed_ms
+        if self._device.type != "cpu":
+            record.device_idle_ms = max(record.step_ms - self._complete.on_device.busy_ms, 0.0)
+            record.device_activity = self._activity.by_owner(self.tracker.scopes)
+            record.outside_ms += record.device_idle_ms
+
+
+def run(context: Context) -> None:
+    """The profiled steps follow each other, so that work which happens every second step is seen in half of them."""
+    timing = TimePass(context.tree, context.device, keep_steps=True)
+    # Clean steps before and after cancel a steady drift. On CUDA, the memory pass has already run them all.
+    context.time_clean_steps(context.steps // 2)
+    with timing.attached():
+        profiled_ms = [timing.run(context.step) for _ in range(context.steps)]
+    context.time_clean_steps(context.steps)
+    context.record = record = timing.record()
+    typical = median if context.device.type == "cuda" else fmean  # The first clean step may still capture a CUDA graph.
+    record.clean_step_ms, record.slowdown = median(context.clean_ms), typical(profiled_ms) / typical(context.clean_ms)
+    context.warnings += record.notes

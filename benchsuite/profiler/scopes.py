@@ -1,0 +1,67 @@
+"""Where work can be charged. Each pass numbers the places that it meets; a place's number is its slot."""
+
+from collections.abc import Container, Sequence
+from typing import Any, NamedTuple
+
+from benchsuite.results.profile import Owner, Phase
+
+FORWARD: tuple[Phase, ...] = ("forward",)
+BACKWARD: tuple[Phase, ...] = ("backward",)
+RECOMPUTE: tuple[Phase, ...] = ("recompute",)
+DURING_BACKWARD = BACKWARD + RECOMPUTE
+EVERY_PHASE = FORWARD + DURING_BACKWARD
+
+# Layers are numbered from 0, in the order of named_modules(). These stand for what is outside the model.
+UNATTRIBUTED, LOSS, OPTIMIZER, OTHER_MODEL, PROFILER = -1, -2, -3, -4, -5
+OUTSIDE_NAMES = {UNATTRIBUTED: "unattributed", LOSS: "loss", OPTIMIZER: "optimizer", OTHER_MODEL: "unattributed"}
+
+# A field of the layer record, to its value for each layer.
+Columns = dict[str, list[Any]]
+
+
+class Scope(NamedTuple):
+    """A layer, as reached by one chain of callers.
+
+    `chain` holds every layer whose inclusive figures take this work, outermost first and each once. That is what makes
+    a shared module count towards the block that called it, and a recursive one count once.
+    """
+
+    layer: int
+    phase: Phase
+    chain: tuple[int, ...]
+
+    @property
+    def owner(self) -> Owner:
+        return self.layer if self.layer >= 0 else OUTSIDE_NAMES.get(self.layer, "unattributed")
+
+
+def column(
+    scopes: Sequence[Scope], values: Sequence[Any], layers: int, phases: Container[Phase], *, own: bool = False
+) -> list[Any]:
+    """Add a value per slot up to a value per layer."""
+    totals = [0] * layers
+    for (layer, phase, chain), value in zip(scopes, values, strict=False):
+        if value and layer >= 0 and phase in phases:
+            for member in (layer,) if own else chain:
+                totals[member] += value
+    return totals
+
+
+def both_columns(
+    name: str, scopes: Sequence[Scope], values: Sequence[Any], layers: int, phases: Container[Phase]
+) -> Columns:
+    """The inclusive column and its `self_` twin."""
+    return {
+        name: column(scopes, values, layers, phases),
+        f"self_{name}": column(scopes, values, layers, phases, own=True),
+    }
+
+
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """How many leading items two chains have in common."""
+    length = 0
+    for left, right in zip(first, second, strict=False):
+        if left != right:
+            break
+        length += 1
+    return length

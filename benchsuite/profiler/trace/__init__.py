@@ -1,0 +1,1 @@
+"""Pure functions of recorded events. They need neither torch nor the device that was traced."""

@@ -1,0 +1,93 @@
+"""A traced step as plain data, so that attribution needs neither torch nor the device that it ran on."""
+
+from bisect import bisect_right
+from dataclasses import dataclass, field
+from operator import itemgetter
+from typing import Literal, NamedTuple
+
+MARKER_PREFIX = "benchsuite slot "
+LaunchKind = Literal["kernel", "graph", "synchronization", "other"]
+
+
+class Mark(NamedTuple):
+    """From this moment until the next mark, the host works for this slot."""
+
+    start_ns: int
+    scope_id: int
+
+
+class OperatorCall(NamedTuple):
+    start_ns: int
+    end_ns: int
+    name: str
+    operator_id: int
+
+
+class Launch(NamedTuple):
+    """The host's call to the device's runtime. A call of kind "other" may or may not start work on the device."""
+
+    start_ns: int
+    end_ns: int
+    launch_id: int
+    kind: LaunchKind = "kernel"
+    thread: int = 0
+
+
+class Kernel(NamedTuple):
+    """A kernel, copy or fill on the device. `operator_id` is 0 if the trace links it to no operator."""
+
+    start_ns: int
+    end_ns: int
+    name: str
+    stream: int
+    launch_id: int
+    operator_id: int
+    device: int = 0
+
+
+class Allocation(NamedTuple):
+    """Negative for a release."""
+
+    start_ns: int
+    size_bytes: int
+
+
+@dataclass
+class Trace:
+    """One step. Its first and last marks are the step's ends."""
+
+    marks: list[Mark] = field(default_factory=list)
+    calls: list[OperatorCall] = field(default_factory=list)
+    launches: list[Launch] = field(default_factory=list)
+    kernels: list[Kernel] = field(default_factory=list)
+    allocations: list[Allocation] = field(default_factory=list)
+    # Beside an accelerator's.
+    host_allocations: list[Allocation] = field(default_factory=list)
+    # When the step's own code returned, and the profiler began to wait for the device.
+    returned_ns: int | None = None
+    # The thread that ran the step, if other threads' launches can be told from its own.
+    thread: int | None = None
+    # Launches whose kernels the trace lacks.
+    lost: list[Launch] = field(default_factory=list)
+    # False if the trace did not record the device from the step's start to its end. Any kernel may then be missing.
+    covered: bool = True
+
+    @property
+    def is_complete(self) -> bool:
+        return self.covered and not self.lost
+
+    def sort(self) -> None:
+        """By time alone: events at one instant stay in the order in which they were recorded."""
+        for events in (self.marks, self.calls, self.launches, self.kernels, self.allocations, self.host_allocations):
+            events.sort(key=_START)
+
+    def mark_at(self, time_ns: int) -> int:
+        """The index of the mark that holds then."""
+        return max(bisect_right(self.marks, time_ns, key=_START) - 1, 0)
+
+    def scope_id_at(self, time_ns: int | None) -> int:
+        """For no time, the slot in which the step starts, which is no layer's."""
+        return self.marks[0 if time_ns is None else self.mark_at(time_ns)].scope_id
+
+
+_START = itemgetter(0)

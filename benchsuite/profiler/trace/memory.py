@@ -1,0 +1,107 @@
+"""Each layer's allocations and peaks. A pure function of the trace, linear in its events."""
+
+from collections.abc import Container, Iterator, Sequence
+from itertools import accumulate, groupby, pairwise
+from typing import NamedTuple
+
+from benchsuite.profiler.scopes import DURING_BACKWARD, FORWARD, Columns, Scope, both_columns, column, shared_length
+from benchsuite.profiler.trace.events import Trace
+from benchsuite.results.profile import MemoryCurve
+
+# Of each of so many equal parts of a step, the curve keeps the lowest, the highest and the last level.
+CURVE_PARTS = 100
+
+
+class StepMemory(NamedTuple):
+    """`graph_pool_bytes` is the part of the peak that CUDA graphs hold."""
+
+    columns: Columns
+    peak_bytes: int | None = None
+    curve: MemoryCurve | None = None
+    graph_pool_bytes: int | None = None
+
+
+class Stretch(NamedTuple):
+    """What happened between two marks. `rise` is the highest level, above the level at its start."""
+
+    scope_id: int
+    allocated: int
+    net: int
+    rise: int
+
+
+def stretches(trace: Trace) -> Iterator[Stretch]:
+    allocations = iter(trace.allocations)
+    allocation = next(allocations, None)
+    for mark, following in pairwise(trace.marks):
+        allocated = net = rise = 0
+        while allocation is not None and allocation.start_ns < following.start_ns:
+            allocated += max(allocation.size_bytes, 0)
+            net += allocation.size_bytes
+            rise = max(rise, net)
+            allocation = next(allocations, None)
+        yield Stretch(mark.scope_id, allocated, net, rise)
+
+
+def step_peak_bytes(trace: Trace) -> int:
+    """The largest rise within the step. It is taken from the lowest level, since a step starts by freeing gradients."""
+    lowest = peak = 0
+    for level in accumulate(allocation.size_bytes for allocation in trace.allocations):
+        lowest = min(lowest, level)
+        peak = max(peak, level - lowest)
+    return peak
+
+
+def memory_curve(trace: Trace, scopes: Sequence[Scope]) -> MemoryCurve:
+    start_ns, end_ns = trace.marks[0].start_ns, trace.marks[-1].start_ns
+    times_ns = [start_ns, *(min(event.start_ns, end_ns) for event in trace.allocations), end_ns]
+    levels = [0, *accumulate([*(event.size_bytes for event in trace.allocations), 0])]
+    at = [(time_ns - start_ns) / max(end_ns - start_ns, 1) for time_ns in times_ns]
+    kept = [0]
+    for _, group in groupby(range(1, len(at)), lambda event: int(CURVE_PARTS * at[event])):
+        part = list(group)
+        kept += sorted({min(part, key=levels.__getitem__), max(part, key=levels.__getitem__), part[-1]})
+    lowest, running = min(levels), [scopes[trace.scope_id_at(times_ns[event])] for event in kept]
+    return MemoryCurve(
+        at=[round(at[event], 4) for event in kept],
+        held_bytes=[levels[event] - lowest for event in kept],
+        owners=[scope.owner for scope in running],
+        phases=[scope.phase for scope in running],
+    )
+
+
+def memory_columns(trace: Trace, scopes: Sequence[Scope], layers: int, called: Container[int]) -> Columns:
+    allocated, net = [0] * len(scopes), [0] * len(scopes)
+    forward_peaks, backward_peaks, self_peaks = [0] * layers, [0] * layers, [0] * layers
+    # The layers that are running, and the level at which each was entered.
+    running: list[int] = []
+    entered_at: list[int] = []
+    level = 0
+    was_forward = True
+    for stretch in stretches(trace):
+        layer, phase, chain = scopes[stretch.scope_id]
+        forward = phase == "forward"
+        keep = shared_length(running, chain) if forward == was_forward else 0
+        if keep == len(chain) and forward == was_forward:
+            # A holder that is never called, such as a ModuleList, lasts from one of its children to the next.
+            while keep < len(running) and running[keep] not in called:
+                keep += 1
+        running[keep:] = chain[keep:]
+        entered_at[keep:] = [level] * len(chain[keep:])
+        peaks = forward_peaks if forward else backward_peaks
+        for member, base in zip(chain, entered_at, strict=False):
+            peaks[member] = max(peaks[member], level + stretch.rise - base)
+        if forward and layer >= 0:
+            self_peaks[layer] = max(self_peaks[layer], stretch.rise)
+        allocated[stretch.scope_id] += stretch.allocated
+        net[stretch.scope_id] += stretch.net
+        level += stretch.net
+        was_forward = forward
+
+    columns: Columns = {"peak_bytes": forward_peaks, "self_peak_bytes": self_peaks}
+    columns |= both_columns("allocated_bytes", scopes, allocated, layers, FORWARD)
+    columns |= both_columns("net_bytes", scopes, net, layers, FORWARD)
+    if any(scope.phase == "backward" for scope in scopes):
+        columns["backward_peak_bytes"] = backward_peaks
+        columns["backward_allocated_bytes"] = column(scopes, allocated, layers, DURING_BACKWARD)
+    return columns

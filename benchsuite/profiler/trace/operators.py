@@ -1,0 +1,84 @@
+"""The operators under each layer. A pure function of the traces."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from benchsuite.profiler.scopes import Scope
+from benchsuite.profiler.trace.events import OperatorCall, Trace
+from benchsuite.profiler.trace.kernels import charges
+from benchsuite.results.profile import Operator, Owner, Phase
+from benchsuite.results.units import NS_PER_MS
+
+
+class Totals:
+    """An operator's calls and nanoseconds in each step."""
+
+    __slots__ = ("calls", "device_ns", "host_ns", "kernels")
+
+    def __init__(self, steps: int) -> None:
+        self.calls, self.host_ns, self.device_ns = [0] * steps, [0] * steps, [0] * steps
+        self.kernels: set[str] = set()
+
+    def figures(self, *, on_host: bool, saw_kernels: bool) -> dict[str, Any]:
+        """The fields of an `Operator` that are measured."""
+
+        def as_recorded(calls: float, host_ns: float, device_ns: float) -> list[float | None]:
+            if on_host:
+                return [calls, host_ns / NS_PER_MS, None]
+            return [calls, device_ns / NS_PER_MS if saw_kernels else None, host_ns / NS_PER_MS]
+
+        series = self.calls, self.host_ns, self.device_ns
+        calls, ms, host_ms = as_recorded(*[sum(values) / len(values) for values in series])
+        samples = list(map(as_recorded, *series))
+        return {"calls": calls, "ms": ms, "host_ms": host_ms, "kernels": sorted(self.kernels), "samples": samples}
+
+
+def outermost(calls: Sequence[OperatorCall]) -> list[OperatorCall]:
+    """An operator that calls operators counts once, with all that it called."""
+    outer = []
+    busy_until_ns = 0
+    for call in calls:
+        if call.start_ns >= busy_until_ns:
+            outer.append(call)
+            busy_until_ns = call.end_ns
+    return outer
+
+
+def enclosing(calls: Sequence[OperatorCall], time_ns: int | None) -> int | None:
+    """Which of the `outermost` calls was running then."""
+    if time_ns is None:
+        return None
+    index = bisect_right(calls, time_ns, key=lambda call: call.start_ns) - 1
+    return index if index >= 0 and time_ns <= calls[index].end_ns else None
+
+
+def operators_by_owner(
+    traces: Sequence[Trace], scopes: Sequence[Scope], *, on_host: bool
+) -> dict[Owner, list[Operator]]:
+    """Each owner's operators, longest first."""
+    totals: dict[tuple[Owner, Phase, tuple[int, ...], str], Totals] = defaultdict(lambda: Totals(len(traces)))
+    owners = [(scope.owner, scope.phase, scope.chain) for scope in scopes]
+    for step, trace in enumerate(traces):
+        calls = outermost(trace.calls)
+        rows = [totals[*owners[trace.scope_id_at(call.start_ns)], call.name] for call in calls]
+        for call, row in zip(calls, rows, strict=True):
+            row.calls[step] += 1
+            row.host_ns[step] += call.end_ns - call.start_ns
+        for kernel, launched_ns, share_ns in charges(trace):
+            if (index := enclosing(calls, launched_ns)) is not None:
+                row = rows[index]
+            else:  # Launched by no operator, as compiled and hand-written kernels are.
+                row = totals[*owners[trace.scope_id_at(launched_ns)], kernel.name]
+                row.calls[step] += 1
+            row.device_ns[step] += share_ns
+            row.kernels.add(kernel.name)
+
+    saw_kernels = all(trace.is_complete for trace in traces)
+    operators: dict[Owner, list[Operator]] = defaultdict(list)
+    longest_first = sorted(totals.items(), key=lambda item: (-sum(item[1].device_ns), -sum(item[1].host_ns)))
+    for (owner, phase, chain, name), row in longest_first:
+        figures = row.figures(on_host=on_host, saw_kernels=saw_kernels)
+        operators[owner].append(Operator(name=name, phase=phase, chain=list(chain), **figures))
+    return operators

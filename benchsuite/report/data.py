@@ -1,0 +1,99 @@
+"""What a report is about, whichever form it takes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from benchsuite.analysis.environment import Benchmark, hardware, hardware_name, settings, telling_apart, workload
+from benchsuite.analysis.history.trends import Trend
+from benchsuite.report import findings
+from benchsuite.results.comparison import Change, Comparison
+from benchsuite.results.result import Result
+from benchsuite.results.spec import RunSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """One benchmark. With `spec` alone it was planned and has no result; a stored comparison comes with neither.
+
+    `tag` sets it apart from rows that would have the same label. A `stale` run is too old to be news.
+    """
+
+    spec: RunSpec | None = None
+    result: Result | None = None
+    comparison: Comparison | None = None
+    trend: Trend | None = None
+    tag: str = ""
+    stale: bool = False
+
+    @property
+    def benchmark(self) -> Benchmark:
+        if self.spec:
+            return Benchmark.of(self.spec)
+        return Benchmark(*(getattr(self.comparison, name) for name in Benchmark._fields))
+
+    @property
+    def settings(self) -> str:
+        return settings(self.spec) if self.spec else getattr(self.comparison, "settings", "")
+
+    @property
+    def batch_is_unknown(self) -> bool:
+        return bool(self.spec and self.spec.auto_batch and not (self.result and self.result.batch_search))
+
+    @property
+    def remarks(self) -> str:
+        return " ".join(filter(None, [self.settings, self.tag and f"({self.tag})"]))
+
+    @property
+    def label(self) -> str:
+        return findings.label_of(self.benchmark, self.remarks, auto_batch=self.batch_is_unknown)
+
+    @property
+    def status(self) -> str | None:
+        return self.result.status if self.result else "no result" if self.spec else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    """`against` names the baseline. `changes` is null unless a history was searched, and `notes` say what is left out.
+
+    A results folder's rows are each benchmark's last run, and `every_result` reads all the others too.
+    """
+
+    title: str
+    rows: list[Row]
+    threshold: float | None
+    against: str | None = None
+    changes: list[Change] | None = None
+    notes: list[str] = field(default_factory=list)
+    every_result: Callable[[], Iterator[Result]] | None = None
+
+    @property
+    def results(self) -> list[Result]:
+        return [row.result for row in self.rows if row.result and not row.stale]
+
+    @property
+    def comparisons(self) -> list[Comparison]:
+        return [row.comparison for row in self.rows if row.comparison]
+
+
+def _description(row: Row) -> list[str]:
+    if isinstance(row.comparison, Change):
+        return [row.comparison.hardware]
+    if row.result is None:
+        return []
+    return [hardware_name(hardware(row.result)), *(f"{name} {value}" for name, value in workload(row.result).items())]
+
+
+def told_apart(rows: Sequence[Row]) -> list[Row]:
+    """With tags: a change has its day, and rows of one label what differs in their machines or their work."""
+    namesakes = defaultdict(list)
+    for at, row in enumerate(rows):
+        namesakes[row.label].append(at)
+    tagged = list(rows)
+    for places in namesakes.values():
+        for at, tag in zip(places, telling_apart([_description(rows[at]) for at in places]), strict=True):
+            change = rows[at].comparison
+            day = f"from {change.date[:10]}" if isinstance(change, Change) else ""
+            tagged[at] = replace(rows[at], tag=", ".join(filter(None, [day, tag])))
+    return tagged

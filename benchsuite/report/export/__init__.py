@@ -1,0 +1,1 @@
+"""Reports as Markdown, CSV and TorchBench's metrics file."""

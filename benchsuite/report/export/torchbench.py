@@ -1,0 +1,69 @@
+"""A report as the metrics file that TorchBench's dashboards read."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from benchsuite.analysis.environment import Facts, agree, changed_settings, hardware, workload
+from benchsuite.errors import UsageError
+from benchsuite.report.data import Subject
+from benchsuite.report.text.run import GB
+from benchsuite.results.gather import started
+from benchsuite.results.result import Result
+from benchsuite.results.spec import RunSpec
+from benchsuite.settings.table import SETTINGS
+from benchsuite.zoo import registry
+
+
+def _batch(spec: RunSpec) -> int | None:
+    """None means TorchBench's default, which ours is on an accelerator but not on a CPU."""
+    if spec.device_type == "cpu" or spec.auto_batch or spec.model not in registry.names():
+        return spec.batch_size
+    usual = registry.metadata_of(spec.model).default_batch_size(spec.test, spec.device)
+    return None if spec.batch_size == usual else spec.batch_size
+
+
+def _extra_args(spec: RunSpec) -> Iterator[str]:
+    """Each setting that makes a separate series. The precision is always there."""
+    chosen: dict[str, Any] = {"precision": spec.precision} | changed_settings(spec, "work", "speed")
+    for name, value in chosen.items():
+        setting = SETTINGS[name]
+        for text in [f"{key}={item}" for key, item in sorted(value.items())] if setting.pairs else [str(value)]:
+            yield from [setting.flag] if value is True else [setting.flag, text]
+
+
+def _metrics(result: Result) -> dict[str, float | str]:
+    names = ["latencies", "cpu_peak_mem", *["gpu_peak_mem"] * (result.spec.device_type != "cpu")]
+    if result.timing is None:
+        return dict.fromkeys(names, f"{result.status}: {result.error}")
+    memory = result.memory
+    peaks = zip(names[1:], (memory.cpu_peak_bytes, memory.device_peak_bytes) if memory else (), strict=False)
+    return {"latencies": result.timing.median_ms, **{name: peak / GB for name, peak in peaks if peak is not None}}
+
+
+def report_torchbench(subject: Subject) -> str:
+    results = sorted(subject.results, key=started)
+    if not results:
+        raise UsageError("TorchBench's metrics file needs results, and there is none here.")
+    metrics: dict[str, float | str] = {}
+    facts: dict[str, Facts] = {}
+    for result in results:
+        spec = result.spec
+        key = f"model={spec.model}, test={spec.test}, device={spec.device}, bs={_batch(spec)}"
+        key += f", extra_args={list(_extra_args(spec))}"
+        own = hardware(result) | workload(result)
+        if not agree(own, facts.setdefault(key, own)):
+            raise UsageError(
+                f"{spec.label} ran on two kinds of machine, weights or data, but has one key. Name one sweep."
+            )
+        metrics |= {f"{key}, metric={name}": value for name, value in _metrics(result).items()}
+    machines = (result.machine for result in results if result.machine and result.machine.packages)
+    builds = {((one.packages or {}).get("torch"), (one.torch_build or {}).get("git_version")) for one in machines}
+    if len(builds) > 1:
+        versions = ", ".join(sorted(str(version) for version, _ in builds))
+        raise UsageError(
+            f"These runs had different builds of torch ({versions}), but that file has one. Name one sweep."
+        )
+    version, commit = builds.pop() if builds else (None, None)
+    environ = {"pytorch_git_version": commit, "pytorch_version": version}
+    return json.dumps({"name": "benchsuite", "environ": environ, "metrics": metrics}, indent=1) + "\n"

@@ -1,0 +1,1 @@
+"""Results, plans and comparisons as text for a terminal."""

@@ -1,0 +1,50 @@
+"""The lines of a result that only some models and modes have."""
+
+from collections.abc import Iterator
+
+from benchsuite.results.modes import BatchSearch, Compilation, Stress
+from benchsuite.results.result import Result
+from benchsuite.results.spec import compiler_settings
+from benchsuite.results.units import scaled
+
+MOST_REASONS = 3
+
+
+def mode_facts(result: Result) -> Iterator[tuple[str, str]]:
+    """Labels, and their texts."""
+    if result.batch_search:
+        yield "Batch", _batch(result.batch_search)
+    if compilation := result.compilation:
+        settings = "".join(f"; {name}={value}" for name, value in compiler_settings(result.spec).items())
+        yield "Compiling", _compiling(compilation) + settings
+        if reasons := list(compilation.break_reasons.items())[:MOST_REASONS]:
+            yield "Graph breaks", "; ".join(f"{count} × {reason}" for reason, count in reasons)
+    if result.accuracy:
+        yield "Checked", result.accuracy.summary
+    if result.stress:
+        yield "Stress", _stress(result.stress)
+
+
+def _batch(search: BatchSearch) -> str:
+    if search.limit != "memory":
+        return f"{search.fitted[-1]:,}, the largest that ran; memory was not found to be the limit"
+    within = f" in {scaled(search.memory_bytes, 'B')}" if search.memory_bytes else ""
+    return f"{search.fitted[-1]:,}, the largest that fits{within}"
+
+
+def _compiling(compilation: Compilation) -> str:
+    text = f"{compilation.graphs} graph(s) in {compilation.seconds:,.1f} s"
+    if compilation.cache:
+        text += f", {compilation.cache}"
+    if compilation.cached_s is not None and compilation.cache != "cached":
+        text += f"; {compilation.cached_s:,.1f} s once cached"
+    return text
+
+
+def _stress(stress: Stress) -> str:
+    first, last = stress.stretches[0], stress.stretches[-1]
+    held = (scaled(one.device_bytes or one.resident_bytes, "B") for one in (first, last))
+    return (
+        f"{sum(one.steps for one in stress.stretches):,} steps in {stress.seconds:,.1f} s;"
+        f" from {first.median_ms:,.3f} to {last.median_ms:,.3f} ms, and from {' to '.join(held)}"
+    )

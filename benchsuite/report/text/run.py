@@ -1,0 +1,124 @@
+"""One result as text. The first lines are TorchBench's, to the letter, since scripts parse them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from benchsuite.profiler.render.summary import SCREEN_ROWS, profile_table
+from benchsuite.report.metrics import metric_lines
+from benchsuite.report.text.modes import mode_facts
+from benchsuite.results.result import Result, Timing
+from benchsuite.results.spec import RunSpec
+from benchsuite.results.units import printable
+
+GB = 1e9
+DEFAULT_METRICS = ("cpu_peak_mem", "gpu_peak_mem", "ttfb")
+TF32_HINT = (
+    "fp32 switches TF32 off, but torch's default lets cuDNN use it, which is faster on Ampere and later GPUs."
+    " To match a plain script, add --precision torch_default."
+)
+FP16_HINT = " TorchBench evaluates on CUDA in fp16 by default. To compare, add --precision fp16."
+
+
+def failure_line(result: Result) -> str:
+    return printable(f"{result.spec.label}: {result.status}: {result.error}")
+
+
+def run_text(result: Result, rows: int | None = SCREEN_ROWS, *, layers: bool = True) -> str:
+    if result.timing is None:
+        verdict = [_heading(result.spec), _aligned("Accuracy:", "fail_accuracy")] if result.accuracy else []
+        return "\n".join([*map(printable, verdict), failure_line(result)])
+    figures = (_aligned(*figure) for figure in _torchbench_figures(result, result.timing))
+    lines = [_heading(result.spec), *figures, ""]
+    lines += (f"{label + ':':<14}{value}" for label, value in run_facts(result, result.timing).items())
+    lines += (f"Warning: {warning}" for warning in result.warnings)
+    text = "\n".join(map(printable, lines))
+    if result.profile and layers:
+        profile = replace(result.profile, notes=further_notes(result))
+        text += "\n\n" + profile_table(profile, rows=rows, batch_size=result.spec.batch_size)
+    return text
+
+
+def further_notes(result: Result) -> list[str]:
+    """Those of the profile's that are not among the run's warnings."""
+    return [note for note in (result.profile.notes if result.profile else ()) if note not in result.warnings]
+
+
+def rate(timing: Timing) -> float:
+    return timing.samples_per_s if timing.throughput is None else timing.throughput
+
+
+def throughput(timing: Timing) -> str:
+    return f"{rate(timing):,.{2 if rate(timing) >= 1 else 4}f} {timing.throughput_unit or 'samples'}/s"
+
+
+def peak_bytes(result: Result) -> int | None:
+    """On the run's own device."""
+    if result.memory is None:
+        return None
+    return result.memory.cpu_peak_bytes if result.spec.device_type == "cpu" else result.memory.device_peak_bytes
+
+
+def _heading(spec: RunSpec) -> str:
+    mode = "eager" if not spec.compile else "dynamo inductor" if spec.backend == "inductor" else spec.backend
+    return (
+        f"Running {spec.test} method from {spec.model} on {spec.device} in {mode} mode"
+        f" with input batch size {spec.batch_size} and precision {spec.precision}."
+    )
+
+
+def _aligned(label: str, value: str) -> str:
+    return f"{label:<20} {value:>20}"
+
+
+def _torchbench_figures(result: Result, timing: Timing) -> Iterator[tuple[str, str]]:
+    spec, memory = result.spec, result.memory
+    metrics = DEFAULT_METRICS if spec.metrics is None else spec.metrics
+    if timing.device_median_ms is not None:
+        yield "GPU Time per batch:", f"{timing.device_median_ms:.3f} milliseconds"
+    for label in ("CPU Wall Time per batch:", "CPU Wall Time:"):
+        yield label, f"{timing.median_ms:.3f} milliseconds"
+    if {"flops", "model_flops"} & set(metrics) and result.profile and result.profile.layers[0].forward_flops:
+        root = result.profile.layers[0]
+        flops = (root.forward_flops or 0) + (root.backward_flops or 0)
+        yield "Model Flops:", f"{flops / timing.median_ms / 1e9:.4f} TFLOPs per second"
+    if "ttfb" in metrics:
+        yield "Time to first batch:", f"{timing.build_ms + timing.first_step_ms:.4f} ms"
+    if "gpu_peak_mem" in metrics and memory and memory.device_peak_bytes is not None:
+        index = (result.machine and result.machine.device_index) or spec.device.partition(":")[2] or 0
+        yield f"GPU {index} Peak Memory:", f"{memory.device_peak_bytes / GB:.4f} GB"
+    if "cpu_peak_mem" in metrics and memory and memory.cpu_peak_bytes is not None:
+        yield "CPU Peak Memory:", f"{memory.cpu_peak_bytes / GB:.4f} GB"
+    if result.compilation:
+        yield "PT2 Compilation time:", f"{result.compilation.seconds:.3f} seconds"
+        yield "PT2 Graph Breaks:", str(result.compilation.graph_breaks)
+    if result.accuracy:
+        yield "Accuracy:", "pass"
+
+
+def run_facts(result: Result, timing: Timing) -> dict[str, str]:
+    steps = f"{sum(map(len, timing.samples_ms))} steps"
+    interval = f"none, since {steps} in one process say nothing of the next"
+    if timing.ci95_ms:
+        interval = (
+            f"{timing.ci95_ms[0]:.3f} to {timing.ci95_ms[1]:.3f} ms ({steps} in {len(timing.samples_ms)} processes)"
+        )
+    facts = {
+        "95% interval": interval,
+        "Throughput": throughput(timing),
+        **metric_lines(result),
+        **dict(mode_facts(result)),
+        "Weights": _source(result.weights, result.weights_source),
+        "Data": _source(result.data, result.data_source),
+    }
+    if timing.throughput not in (None, timing.samples_per_s):
+        facts["Throughput"] += f" ({timing.samples_per_s:,.2f} samples/s)"
+    if machine := result.machine:
+        software = f"torch {(machine.packages or {}).get('torch')}, {machine.threads} threads"
+        facts["Machine"] = f"{machine.hostname}, {machine.device_name or machine.cpu}, {software}"
+    if (result.spec.device_type, result.spec.precision) == ("cuda", "fp32"):
+        facts["Hint"] = TF32_HINT + FP16_HINT * (result.spec.test == "eval")
+    return facts
+
+
+def _source(kind: str | None, name: str | None) -> str:
+    return f"{kind} ({name})" if name else f"{kind} (seeded)"

@@ -1,0 +1,108 @@
+"""Plans and sweeps as text."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+
+from benchsuite.report.metrics import cell
+from benchsuite.report.text.run import failure_line, peak_bytes, throughput
+from benchsuite.report.text.tables import table
+from benchsuite.results.result import Result, Timing
+from benchsuite.results.spec import RunSpec
+from benchsuite.results.units import MISSING, number, printable, scaled, span
+from benchsuite.sweep.plan import Plan
+from benchsuite.zoo.registry import user_file
+
+_RUN_HEADERS = ("Model", "Test", "Device", "Batch", "Precision")
+
+
+def _batch(spec: RunSpec, result: Result | None) -> str:
+    if result and result.batch_search:
+        return f"{result.spec.batch_size} (auto)"
+    return "auto" if spec.auto_batch else str(spec.batch_size)
+
+
+def _run_cells(spec: RunSpec, result: Result | None = None) -> list[object]:
+    return [spec.model, spec.test, spec.device, _batch(spec, result), spec.precision]
+
+
+def _sources(spec: RunSpec) -> list[str]:
+    """A user's function brings its own weights and inputs."""
+    return [
+        "custom" if user_file(spec.model) and one in ("random", "synthetic") else one
+        for one in (spec.weights, spec.data)
+    ]
+
+
+def plan_text(plan: Plan, most_rows: int | None = None) -> str:
+    rows = [[*_run_cells(entry.spec), *_sources(entry.spec)] for entry in plan.entries[:most_rows]]
+    left_out = len(plan.entries) - len(rows)
+    more = f"\n… and {left_out:,} more; --dry-run lists them all" if left_out else ""
+    heading = f"Plan: {len(plan.entries):,} run(s) {'on Slurm' if plan.slurm else 'on this machine'}"
+    return f"{heading}\n{table([*_RUN_HEADERS, 'Weights', 'Data'], rows)}{more}"
+
+
+def result_line(result: Result) -> str:
+    if result.timing is None:
+        return failure_line(result)
+    found = f" at a batch of {result.spec.batch_size:,}" if result.batch_search else ""
+    return printable(f"{result.spec.label}: ok: {result.timing.median_ms:,.3f} ms{found}")
+
+
+def _figures(result: Result) -> list[str]:
+    if (timing := result.timing) is None:
+        return [MISSING] * 5
+    used = f"{result.weights}, {result.data}"
+    return [
+        number(timing.median_ms, 3),
+        span(timing.ci95_ms),
+        throughput(timing),
+        scaled(peak_bytes(result), "B"),
+        used,
+    ]
+
+
+def _scaling_tables(results: Iterable[Result]) -> Iterator[str]:
+    """One for each benchmark that was measured at several batch sizes."""
+    groups: dict[str, list[tuple[Result, Timing]]] = defaultdict(list)
+    for result in sorted(results, key=lambda result: result.spec.batch_size):
+        if result.timing:
+            spec = result.spec
+            groups[f"{spec.model} {spec.test} {spec.device} {spec.precision}"].append((result, result.timing))
+    for name, runs in sorted(groups.items()):
+        if len(runs) > 1:
+            rows = [
+                [
+                    _batch(result.spec, result),
+                    number(timing.median_ms, 3),
+                    span(timing.ci95_ms),
+                    number(timing.median_ms / result.spec.batch_size, 3),
+                    throughput(timing),
+                    f"{timing.samples_per_s / runs[0][1].samples_per_s:.2f}×",
+                    scaled(peak_bytes(result), "B"),
+                ]
+                for result, timing in runs
+            ]
+            headers = ["Batch", "Median ms", "95% interval", "ms/sample", "Throughput", "Gain", "Peak"]
+            yield f"{printable(f'Scaling of {name}')}\n{table(headers, rows)}\n"
+
+
+def sweep_text(plan: Plan, results: Mapping[int, Result], states: Mapping[int, str]) -> str:
+    """`states` says how entries without a result stand."""
+    rows = []
+    counts: Counter[str] = Counter()
+    on_gpu = any(result.gpu for result in results.values())
+    for index, entry in enumerate(plan.entries):
+        result = results.get(index)
+        state = result.status if result else states.get(index, "no result")
+        counts[state] += 1
+        rows.append([*_run_cells(entry.spec, result), state, *(_figures(result) if result else [MISSING] * 5)])
+        if on_gpu:
+            rows[-1].append(cell("busy_share", result).text if result else MISSING)
+    headers = [*_RUN_HEADERS, "Status", "Median ms", "95% interval", "Throughput", "Peak", "Weights, data"]
+    headers += ["GPU busy"] * on_gpu
+    lines = [table(headers, rows), "", *_scaling_tables(results.values())]
+    lines += (failure_line(result) for result in results.values() if result.status != "ok")
+    if warned := sum(bool(result.warnings) for result in results.values()):
+        lines.append(f"{warned} run(s) have warnings, which `benchsuite show FILE` prints.")
+    lines.append(printable(", ".join(f"{count} {state}" for state, count in counts.most_common())))
+    return "\n".join(lines)

@@ -1,0 +1,244 @@
+"""The controller's side of fork servers and their workers. Whatever happens, closing them leaves no process."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import send_handle
+from pathlib import Path
+from threading import Event
+from typing import Any, Self, get_args
+
+import msgspec
+import psutil
+
+from benchsuite.machine import cgroup
+from benchsuite.results.result import Status
+from benchsuite.runner.messages import Failure, Fork, Preload, Reap, Reply, Request, Software
+from benchsuite.runner.worker import boot
+from benchsuite.zoo.assets import home
+
+POLL_S = 0.2
+IMPORT_TIMEOUT_S = 900  # A cold import from a cluster's shared disk can take minutes.
+STACK_DUMP_S = 0.2
+SERVER_ENV = {
+    "HF_HUB_OFFLINE": "1",  # A run never touches the network.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Lets a library ask for CUDA as it is imported, and the fork still use it.
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+
+class RunError(Exception):
+    """The run ended with this status, and no figures."""
+
+    def __init__(self, status: Status, cause: str, traceback: str = "") -> None:
+        super().__init__(cause)
+        self.status: Status = status
+        self.traceback = traceback
+
+
+class Stopped(Exception):
+    """The controller was told to stop. It says nothing about the model."""
+
+
+def _receive(connection: Connection, request: Request[Reply]) -> Reply:
+    """The reply to `request`. Raises RunError for a failure, and EOFError if the other process has gone."""
+    try:
+        message = json.loads(connection.recv_bytes())
+    except OSError:
+        raise EOFError from None
+    if "failure" in message:
+        failure = msgspec.convert(message["failure"], Failure)
+        raise RunError(failure.status, failure.error, failure.traceback)
+    request_type: Any = type(request)
+    reply: Reply = msgspec.convert(message["reply"], *get_args(request_type.__orig_bases__[0]))
+    return reply
+
+
+def _wait(connection: Connection, alive: Callable[[], bool], stop: Event, deadline: float) -> None:
+    """Raises EOFError if the process died. A child of that process may keep the connection open."""
+    while not connection.poll(POLL_S):
+        if stop.is_set():
+            raise Stopped
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        if not alive() and not connection.poll():
+            raise EOFError
+
+
+def _kill_tree(pid: int) -> None:
+    with suppress(psutil.Error):
+        for process in psutil.Process(pid).children(recursive=True):
+            with suppress(psutil.Error):
+                process.kill()
+
+
+def _death(who: str, exit_code: int) -> str:
+    if exit_code >= 0:
+        return f"{who} exited with status {exit_code} before it was done"
+    name = signal.Signals(-exit_code).name if -exit_code in set(signal.Signals) else f"signal {-exit_code}"
+    return f"{who} was killed by {name} ({signal.strsignal(-exit_code)})"
+
+
+class Server:
+    def __init__(self, env: Mapping[str, str], stop: Event, python: str) -> None:
+        self.stop = stop
+        self._connection, theirs = Pipe()
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        with theirs:
+            self._process = subprocess.Popen(
+                [python, "-P", "-u", boot.__file__, str(theirs.fileno())],
+                env={**os.environ, **SERVER_ENV, **env},
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=self._output,
+                start_new_session=True,  # Ctrl-C reaches the controller alone, which ends the rest in order.
+            )
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def preload(self, model: str | None, log: Path, meanwhile: Callable[[], object]) -> Software:
+        """Import torch and a zoo model while `meanwhile` runs here. Returns the versions of the software."""
+        try:
+            return self._ask(Preload(model), meanwhile)
+        except RunError as error:
+            with suppress(OSError), log.open("a") as output:
+                output.write(error.traceback)
+            raise
+
+    @contextmanager
+    def worker(self, log: Path, deadline: float) -> Iterator["Worker"]:
+        ours, theirs = Pipe()
+        with ours:
+            with theirs:
+                pid = self._ask(Fork(str(log)), lambda: send_handle(self._connection, theirs.fileno(), 0))
+            worker = Worker(self, pid, ours, deadline)
+            try:
+                yield worker
+            finally:
+                worker.end()
+
+    def reap(self, pid: int) -> int | None:
+        """Kill a worker and its process group, and return how it ended; None if this server has died too."""
+        with suppress(OSError, EOFError):
+            self._connection.send(request := Reap(pid))
+            return _receive(self._connection, request)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(pid, signal.SIGKILL)
+        return None
+
+    def _ask(self, request: Request[Reply], then: Callable[[], object]) -> Reply:
+        try:
+            self._connection.send(request)
+            then()
+            _wait(self._connection, lambda: self.alive, self.stop, time.monotonic() + IMPORT_TIMEOUT_S)
+            return _receive(self._connection, request)
+        except TimeoutError:
+            self.close()
+            raise RunError("timeout", f"importing the libraries took over {IMPORT_TIMEOUT_S} s") from None
+        except (EOFError, ConnectionError):
+            exit_code = self._process.wait()
+            self._output.seek(0)
+            last_words = self._output.read().decode(errors="replace").strip().splitlines()[-1:]
+            raise RunError("crashed", ": ".join([_death("the fork server", exit_code), *last_words])) from None
+
+    def close(self) -> None:
+        if self.alive:
+            _kill_tree(self._process.pid)
+            self._process.kill()
+        self._process.wait()
+        self._connection.close()
+        self._output.close()
+
+
+class Worker:
+    def __init__(self, server: Server, pid: int, connection: Connection, deadline: float) -> None:
+        self._server, self._pid, self._connection, self.deadline = server, pid, connection, deadline
+        self._oom_kills = cgroup.oom_kills()
+        self._ended = False
+
+    def _alive(self) -> bool:
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(self._pid).status() != psutil.STATUS_ZOMBIE
+        return False
+
+    def ask(self, request: Request[Reply]) -> Reply:
+        """Raises RunError if the worker fails or dies, and TimeoutError at the deadline."""
+        self.send(request)
+        return self.reply_to(request)
+
+    def send(self, request: Request[Any]) -> None:
+        with suppress(ConnectionError):  # `reply_to` finds out how it died.
+            self._connection.send(request)
+
+    def reply_to(self, request: Request[Reply]) -> Reply:
+        try:
+            _wait(self._connection, self._alive, self._server.stop, self.deadline)
+            return _receive(self._connection, request)
+        except TimeoutError:
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGUSR1)
+                time.sleep(STACK_DUMP_S)
+            raise
+        except (EOFError, ConnectionError):
+            exit_code = self.end()
+            if exit_code is None:
+                raise RunError("crashed", "the worker and its fork server were killed") from None
+            if exit_code == -signal.SIGKILL and cgroup.oom_kills() > self._oom_kills:
+                raise RunError("oom", "the worker ran out of memory and the kernel killed it") from None
+            raise RunError("crashed", _death("the worker", exit_code)) from None
+
+    def pause(self) -> None:
+        self._signal(signal.SIGSTOP)
+
+    def resume(self) -> None:
+        self._signal(signal.SIGCONT)
+
+    def _signal(self, number: int) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self._pid, number)
+
+    def end(self) -> int | None:
+        if self._ended:
+            return None
+        self._ended = True
+        _kill_tree(self._pid)
+        return self._server.reap(self._pid)
+
+
+class Pool:
+    """Keeps the server of the last environment that was asked for. Setting `stop` ends every wait with `Stopped`."""
+
+    def __init__(self, stop: Event | None = None, assets: Path | None = None) -> None:
+        self.stop = stop or Event()
+        self._assets = assets or home()
+        self._server: Server | None = None
+        self._started_with: tuple[Mapping[str, str], str | None] = {}, None
+
+    def server(self, env: Mapping[str, str], python: str | None = None) -> Server:
+        """Libraries read their environment as they are imported, so another one needs another server."""
+        if self._server is None or (env, python) != self._started_with or not self._server.alive:
+            self.close()
+            self._server = Server({"BENCHSUITE_HOME": str(self._assets), **env}, self.stop, python or sys.executable)
+            self._started_with = env, python
+        return self._server
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close()
+            self._server = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,122 @@
+"""Combines the replies of a run's workers into the records of its result."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from math import exp, log, sqrt
+from statistics import fmean, median, stdev
+from typing import Any
+
+from benchsuite.results.metrics import METRICS
+from benchsuite.results.modes import CacheUse, Compilation
+from benchsuite.results.result import LayerSamples, Memory, Result, Timing
+from benchsuite.results.spec import RunSpec
+from benchsuite.results.warnings import RunWarning
+from benchsuite.runner.loop import drift
+from benchsuite.runner.messages import Built, CompilerCounts, PartTimes, Timed
+
+# Times that moved by this share, the same way in every process, never settled.
+DRIFT_LIMIT = 0.10
+# Processes whose medians lie this far apart were disturbed.
+SPREAD_LIMIT = 0.15
+
+
+def interval(medians_ms: Sequence[float]) -> tuple[float, float] | None:
+    """Student's 95% interval on the logarithms of the processes' medians. One process says nothing of the next."""
+    if len(medians_ms) < 2:
+        return None
+    from scipy.special import stdtrit
+
+    logs = [log(value) for value in medians_ms]
+    margin = float(stdtrit(len(logs) - 1, 0.975)) * stdev(logs) / sqrt(len(logs))
+    middle = median(medians_ms)
+    return min(exp(fmean(logs) - margin), middle), max(exp(fmean(logs) + margin), middle)
+
+
+def _combined(processes: Sequence[Timed], record: str) -> dict[str, Any]:
+    """The metrics of one record that the workers measure. A metric that no worker measured is null."""
+    combined = {}
+    for metric in METRICS.values():
+        if metric.record == record and metric.combine:
+            values = [value for one in processes if (value := one.metrics.get(metric.name)) is not None]
+            combined[metric.name] = metric.combine(values) if values else None
+    return combined
+
+
+def timing(processes: Sequence[Timed], spec: RunSpec) -> Timing:
+    metrics = _combined(processes, "timing")
+    first_steps_ms = [(process.warmup_ms or process.measured_ms)[0] for process in processes]
+    samples_per_s = 1000 * spec.batch_size / metrics["median_ms"]
+    return Timing(
+        **metrics,
+        ci95_ms=interval([median(process.measured_ms) for process in processes]),
+        samples_ms=[process.measured_ms for process in processes],
+        samples_per_s=samples_per_s,
+        # The first process compiles, and the others find its work in the cache.
+        first_step_ms=first_steps_ms[0] if spec.compile else median(first_steps_ms),
+        warmup_steps=[len(process.warmup_ms) for process in processes],
+        throughput=samples_per_s * processes[0].units_per_sample,
+        throughput_unit=processes[0].unit,
+    )
+
+
+def memory(processes: Sequence[Timed]) -> Memory:
+    highest = max(processes, key=lambda process: process.metrics.get("cpu_peak_bytes") or 0)
+    return Memory(**_combined(processes, "memory"), cpu_baseline_bytes=highest.cpu_baseline_bytes)
+
+
+def with_machine(result: Result, **facts: Any) -> Result:
+    assert result.machine is not None
+    return replace(result, machine=replace(result.machine, **facts))
+
+
+def with_build(result: Result, built: Built) -> Result:
+    result = with_machine(result, threads=built.threads, interop_threads=built.interop_threads, switches=built.switches)
+    result = replace(result, weights=built.weights, weights_source=built.weights_source)
+    return replace(result, data=built.data, data_source=built.data_source, workload_version=built.workload_version)
+
+
+def compilation(processes: Sequence[Timed]) -> Compilation | None:
+    first, *later = (process.compiler for process in processes)
+    if first is None:
+        return None
+    reasons: Counter[str] = Counter()
+    for reason, count in first.breaks.items():
+        reasons[reason.strip().partition("\n")[0][:200]] += count
+    cached_s = [counts.seconds for counts in later if counts and _cache_use(counts) == "cached"]
+    return Compilation(
+        seconds=first.seconds,
+        cache=_cache_use(first),
+        cached_s=median(cached_s) if cached_s else None,
+        graphs=first.graphs,
+        graph_breaks=reasons.total(),
+        break_reasons=dict(reasons.most_common()),
+    )
+
+
+def _cache_use(counts: CompilerCounts) -> CacheUse | None:
+    if counts.hits:
+        return "partly cached" if counts.misses else "cached"
+    return "cold" if counts.misses else None
+
+
+def layer_samples(processes: Sequence[PartTimes], steps: int) -> LayerSamples | None:
+    """From each process's map of a path to its kind and time. A layer that did not run in one took no time there."""
+    if not processes or not all(processes):
+        return None
+    kinds = {path: kind for process in processes for path, (kind, _) in process.items()}
+    self_ms = [[process[path][1] if path in process else 0.0 for path in kinds] for process in processes]
+    return LayerSamples(paths=list(kinds), kinds=list(kinds.values()), self_ms=self_ms, steps=steps)
+
+
+def warnings(processes: Sequence[Timed]) -> Iterator[RunWarning]:
+    drifts = [drift(process.measured_ms) or 0.0 for process in processes]
+    if min(drifts) > DRIFT_LIMIT or max(drifts) < -DRIFT_LIMIT:
+        text = f"The step time changed by {median(drifts):+.0%} while it was measured. Raise --warmup."
+        yield RunWarning("drift", text)
+    medians_ms = [median(process.measured_ms) for process in processes]
+    if (spread := max(medians_ms) / min(medians_ms) - 1) > SPREAD_LIMIT:
+        text = f"The medians of the processes are {spread:.0%} apart. Stop other work, or raise --processes."
+        yield RunWarning("spread", text)
+    for process in processes:
+        yield from process.warnings

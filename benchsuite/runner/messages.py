@@ -1,0 +1,195 @@
+"""The requests that the controller sends to a fork server or a worker, and their replies.
+
+A request is pickled. A reply is JSON, so that no object of torch's can reach the controller, which checks its type.
+"""
+
+import json
+from dataclasses import asdict, dataclass
+from multiprocessing.connection import Connection
+from typing import Generic, Literal, TypeVar
+
+from benchsuite.results.modes import Accuracy, Stress
+from benchsuite.results.profile import ProfileRecord
+from benchsuite.results.result import DataKind, Status, WeightsKind
+from benchsuite.results.spec import RunSpec
+from benchsuite.results.warnings import RunWarning
+
+Reply = TypeVar("Reply")
+Parts = Literal["layers", "operators"]
+# The path of a layer or the name of an operator, to its kind and its milliseconds.
+PartTimes = dict[str, tuple[str, float]]
+
+
+class Request(Generic[Reply]):
+    """The type argument is the type of the reply."""
+
+
+@dataclass
+class Failure:
+    """Sent in place of any reply."""
+
+    status: Status
+    error: str
+    traceback: str = ""
+
+
+def send_reply(connection: Connection, reply: object) -> None:
+    key = "failure" if isinstance(reply, Failure) else "reply"
+    connection.send_bytes(json.dumps({key: reply}, default=asdict).encode())
+
+
+@dataclass
+class Software:
+    python: str
+    packages: dict[str, str]
+    torch_build: dict[str, str | None]
+
+
+@dataclass
+class DeviceIdentity:
+    device_name: str | None = None
+    device_uuid: str | None = None
+    device_index: int | None = None
+
+
+@dataclass(kw_only=True)
+class Built:
+    weights: WeightsKind
+    weights_source: str | None
+    data: DataKind
+    data_source: str | None
+    workload_version: int | None
+    threads: int
+    interop_threads: int
+    switches: dict[str, str | bool]
+    warnings: list[RunWarning]
+
+
+@dataclass
+class CompilerCounts:
+    """What torch.compile has done in a process so far."""
+
+    seconds: float
+    graphs: int
+    breaks: dict[str, int]
+    hits: int
+    misses: int
+
+
+@dataclass(kw_only=True)
+class Timed:
+    """One process's clean steps. The keys of `metrics` are those of results/metrics.py."""
+
+    warmup_ms: list[float]
+    measured_ms: list[float]
+    measured_between_s: tuple[float, float]
+    metrics: dict[str, int | float | None]
+    unit: str
+    units_per_sample: float
+    cpu_s: float
+    cpu_baseline_bytes: int | None
+    compiler: CompilerCounts | None
+    warnings: list[RunWarning]
+
+
+@dataclass
+class Preload(Request[Software]):
+    """To the server: import torch, and a model of the zoo."""
+
+    model: str | None
+
+
+@dataclass
+class Fork(Request[int]):
+    """To the server, followed by the new worker's connection. The reply is the worker's pid."""
+
+    log: str
+
+
+@dataclass
+class Reap(Request[int]):
+    """To the server: kill a worker. The reply is its exit code."""
+
+    pid: int
+
+
+class ListGpus(Request[list[DeviceIdentity]]):
+    """In torch's order, which can differ from nvidia-smi's."""
+
+
+@dataclass
+class Open(Request[DeviceIdentity]):
+    """Set the process up. `device` replaces the spec's `cuda` with one GPU, such as `cuda:1`.
+
+    `model_file` is the user's own file, if the model is not in the zoo, and `model_copy` is its snapshot.
+    """
+
+    spec: RunSpec
+    device: str
+    model_file: str | None = None
+    model_copy: str | None = None
+
+
+@dataclass
+class LimitMemory(Request[int | None]):
+    """The reply is the limit in bytes on the run's device."""
+
+    host_bytes: int
+
+
+class Build(Request[Built]):
+    """Build the model and its batch."""
+
+
+class Time(Request[Timed]):
+    """Warm up, and then measure."""
+
+
+class WarmUp(Request[list[float]]):
+    """The reply has each step's milliseconds."""
+
+
+@dataclass
+class RunSteps(Request[list[float]]):
+    steps: int
+
+
+class HoldHeap(Request[None]):
+    """Keep freed memory from now on."""
+
+
+@dataclass
+class MoveToCore(Request[None]):
+    """Continue on this core, if it is allowed. The thread is not pinned there."""
+
+    core: int
+
+
+@dataclass
+class Sample(Request[None]):
+    """Time each layer or operator for some more steps."""
+
+    parts: Parts
+    steps: int
+
+
+@dataclass
+class TypicalTimes(Request[tuple[PartTimes, list[RunWarning]]]):
+    """Of all steps that were sampled."""
+
+    parts: Parts
+
+
+@dataclass
+class RunStress(Request[Stress]):
+    seconds: float
+
+
+class CheckAccuracy(Request[Accuracy]):
+    """Compare the model's outputs and gradients with those of a higher precision."""
+
+
+@dataclass
+class MakeProfile(Request[tuple[ProfileRecord, list[RunWarning]]]):
+    steps: int
+    trace_file: str | None = None

@@ -1,0 +1,13 @@
+"""Starts a fork server from this copy of benchsuite, whatever the interpreter has installed or finds on its path."""
+
+import sys
+from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+
+if __name__ == "__main__":
+    spec = spec_from_file_location("benchsuite", Path(__file__).parents[2] / "__init__.py")
+    assert spec is not None and spec.loader is not None
+    sys.modules["benchsuite"] = module_from_spec(spec)
+    spec.loader.exec_module(sys.modules["benchsuite"])
+    import_module("benchsuite.runner.worker.server").serve(int(sys.argv.pop()))

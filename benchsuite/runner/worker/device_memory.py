@@ -1,0 +1,53 @@
+"""A worker's memory on its accelerator."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from benchsuite.profiler.capture.devices import pool_sizes
+
+# Devices whose allocators keep statistics.
+COUNTING_DEVICES = ("cuda", "xpu")
+
+
+def make_cublas_workspaces(module: nn.Module, device: torch.device, *, backward: bool) -> None:
+    """Before the first step, if the module has a matrix.
+
+    torch allocates a workspace at a thread's first matrix product, and keeps it. In the middle of a step it is cut from
+    a large free block, which can then never be used whole again: a batch that fits would run out of memory.
+    """
+    if device.type == "cuda" and any(parameter.dim() == 2 for parameter in module.parameters()):
+        matrix = torch.ones(16, 16, device=device, requires_grad=backward)
+        product = nn.functional.linear(matrix @ matrix, matrix, matrix[0])
+        if backward:
+            product.sum().backward()
+
+
+def reset_peaks(device: torch.device) -> None:
+    if device.type in COUNTING_DEVICES:
+        torch.accelerator.reset_peak_memory_stats(device)
+
+
+def peaks(device: torch.device, step: Callable[[], object]) -> dict[str, int | None]:
+    """Since `reset_peaks`. If there are CUDA graphs, it takes two more steps to see which of them are in use."""
+    if device.type not in COUNTING_DEVICES:
+        return {}
+    peak_bytes, pool_bytes = torch.accelerator.max_memory_allocated(device), None
+    reserved_bytes = torch.accelerator.max_memory_reserved(device)
+    if device.type == "cuda" and pool_sizes():
+        from benchsuite.profiler.capture.graph_pools import watch_replays  # It needs private interfaces of torch.
+
+        step()  # A step that captures a graph allocates in its pool, which would then count twice.
+        reset_peaks(device)
+        with watch_replays() as replays:
+            step()
+        sizes, free = pool_sizes(), pool_sizes(free_only=True)
+        if replays:
+            peak_bytes = torch.accelerator.max_memory_allocated(device) + sum(free[pool] for pool in replays)
+            pool_bytes = sum(sizes[pool] for pool in replays)
+    return {
+        "device_peak_bytes": peak_bytes or None,
+        "device_reserved_bytes": max(reserved_bytes, torch.accelerator.max_memory_reserved(device)) or None,
+        "graph_pool_bytes": pool_bytes,
+    }

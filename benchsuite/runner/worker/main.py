@@ -1,0 +1,244 @@
+"""A worker: one process that builds one model and answers the controller's requests.
+
+The profiler and the accuracy check are imported on first use. They need private interfaces of torch, and timing must
+work without them.
+"""
+
+import errno
+import faulthandler
+import gc
+import os
+import re
+import signal
+import traceback
+from contextlib import suppress
+from functools import singledispatchmethod
+from multiprocessing.connection import Connection
+from pathlib import Path
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from benchsuite.machine.remedies import explained
+from benchsuite.results.modes import Accuracy, Stress
+from benchsuite.results.profile import ProfileRecord
+from benchsuite.results.result import Status
+from benchsuite.results.warnings import RunWarning
+from benchsuite.runner import messages
+from benchsuite.runner.worker import device_memory, heap, resident, stress
+from benchsuite.runner.worker.stopwatch import EVENT_DEVICES
+from benchsuite.runner.worker.timing import Timer
+from benchsuite.zoo.model import Model, check_device
+from benchsuite.zoo.precision import read_switches, set_switches
+from benchsuite.zoo.registry import load_model_by_name, user_file
+from benchsuite.zoo.user import load_user_model
+
+if TYPE_CHECKING:
+    from benchsuite.profiler.layer_samples import LayerSampler
+    from benchsuite.profiler.operator_samples import OperatorSampler
+
+OUT_OF_MEMORY_PHRASES = ("can't allocate memory", "out of memory", "std::bad_alloc", "not enough memory")
+# How torch says that a device has no kernel for an operator in a narrow precision.
+LACKING_KERNEL = re.compile(
+    r"(not implemented for '|doesn't support tensors of type: |Unsupported dtype )(Half|BFloat16)"
+)
+# Of a GPU's free memory, what the search for a batch size may use. The rest is for libraries and fragments.
+DEVICE_SHARE = 0.95
+
+
+def work(connection: Connection) -> None:
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)  # Before the controller kills a worker that hangs, it asks for its stack.
+    worker = Worker()
+    with suppress(EOFError, ConnectionError):
+        while True:
+            request = connection.recv()
+            try:
+                reply = worker.answer(request)
+            except BaseException as error:  # A model that calls sys.exit() has failed too.
+                reply = messages.Failure(_status_of(error, request), explained(error))
+                if reply.status == "unsupported":
+                    reply.error = reply.error.removeprefix(f"{type(error).__name__}: ")
+                else:
+                    with suppress(OSError):
+                        traceback.print_exc()
+            messages.send_reply(connection, reply)
+
+
+def _status_of(error: BaseException, request: object) -> Status:
+    building = isinstance(request, messages.Open | messages.Build | messages.CheckAccuracy)
+    if building and isinstance(error, NotImplementedError):
+        return "unsupported"
+    if isinstance(error, RuntimeError) and LACKING_KERNEL.search(str(error)):
+        return "unsupported"
+    if (
+        isinstance(error, MemoryError | torch.OutOfMemoryError)
+        or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
+        or (isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in OUT_OF_MEMORY_PHRASES))
+    ):
+        return "oom"
+    return "failed"
+
+
+def _tensor_bytes() -> int:
+    """In this process's own tensors. The server's objects are frozen, and so are not listed."""
+    tensors = (item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter))
+    storages = [tensor.untyped_storage() for tensor in tensors if tensor.is_cpu and tensor.layout == torch.strided]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages if not storage.filename}.values())
+
+
+def _identity(device: torch.device) -> messages.DeviceIdentity:
+    if device.type not in ("cuda", "xpu"):
+        return messages.DeviceIdentity()
+    properties = torch.get_device_module(device.type).get_device_properties(device)
+    is_instance = " MIG " in properties.name or os.environ.get("CUDA_VISIBLE_DEVICES", "").startswith("MIG-")
+    index = torch.accelerator.current_device_index() if device.index is None else device.index
+    return messages.DeviceIdentity(properties.name, f"{'MIG' if is_instance else 'GPU'}-{properties.uuid}", index)
+
+
+class Worker:
+    """messages.py describes each request."""
+
+    def __init__(self) -> None:
+        self._samplers: dict[messages.Parts, LayerSampler | OperatorSampler] = {}
+
+    @singledispatchmethod
+    def answer(self, request: object) -> Any:
+        raise TypeError(f"A worker cannot answer {request}.")
+
+    @answer.register
+    def _list_gpus(self, _: messages.ListGpus) -> list[messages.DeviceIdentity]:
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        return [_identity(torch.device("cuda", index)) for index in range(count)]
+
+    @answer.register
+    def _open(self, request: messages.Open) -> messages.DeviceIdentity:
+        self._opened, self._spec, self._device = request, request.spec, torch.device(request.device)
+        check_device(self._device)
+        if self._device.index is not None:
+            torch.accelerator.set_device_index(self._device)
+        if self._spec.threads:
+            torch.set_num_threads(self._spec.threads)
+        set_switches(self._spec.precision)
+        return _identity(self._device)
+
+    def _model_class(self) -> type[Model]:
+        name, file, copy = self._spec.model, self._opened.model_file, self._opened.model_copy
+        torch.manual_seed(self._spec.seed)
+        if file and user_file(name):
+            return load_user_model(Path(file), name.rpartition(":")[2], Path(copy) if copy else None)
+        source = copy if copy and Path(copy).is_file() else file  # A large folder has no copy.
+        return load_model_by_name(name, Path(source).parents[1] if source else None)
+
+    @answer.register
+    def _limit_memory(self, request: messages.LimitMemory) -> int | None:
+        if self._device.type == "cpu":
+            resident.limit_growth(request.host_bytes)
+            return request.host_bytes
+        if self._device.type != "cuda":
+            return None
+        free_bytes, total_bytes = torch.cuda.mem_get_info()
+        torch.cuda.set_per_process_memory_fraction(DEVICE_SHARE * free_bytes / total_bytes)
+        return int(DEVICE_SHARE * free_bytes)
+
+    @answer.register
+    def _build(self, _: messages.Build) -> messages.Built:
+        spec, model_class = self._spec, self._model_class()
+        size_bytes = resident.settle()
+        # A user's file may build its module when it is imported. Those tensors count as the model's memory.
+        baseline_bytes = size_bytes and size_bytes - _tensor_bytes()
+        started = perf_counter()
+        self._model = model = model_class(spec.test, str(self._device), spec.batch_size, spec.options)
+        device_memory.make_cublas_workspaces(model.module, model.device, backward=spec.test == "train")
+        self._timer = Timer(model, spec, 1000 * (perf_counter() - started), baseline_bytes)
+        resident.settle()
+
+        sources: dict[str, Any] = {}
+        for name, source in (("weights", model.weights), ("data", model.data)):
+            from_function = user_file(spec.model) and source.path is None
+            sources[name], sources[f"{name}_source"] = (
+                ("custom", spec.model) if from_function else (source.kind, source.name)
+            )
+        return messages.Built(
+            **sources,
+            workload_version=model.metadata.workload_version,
+            threads=torch.get_num_threads(),
+            interop_threads=torch.get_num_interop_threads(),
+            switches=read_switches(),
+            warnings=[RunWarning("model", text) for text in model.warnings],
+        )
+
+    @answer.register
+    def _time(self, _: messages.Time) -> messages.Timed:
+        return self._timer.time()
+
+    @answer.register
+    def _warm_up(self, _: messages.WarmUp) -> list[float]:
+        return self._timer.warm_up()
+
+    @answer.register
+    def _run_steps(self, request: messages.RunSteps) -> list[float]:
+        return [self._timer.stopwatch() for _ in range(request.steps)]
+
+    @answer.register
+    def _hold_heap(self, _: messages.HoldHeap) -> None:
+        heap.hold()
+
+    @answer.register
+    def _move_to_core(self, request: messages.MoveToCore) -> None:
+        allowed = os.sched_getaffinity(0)
+        if request.core in allowed:
+            os.sched_setaffinity(0, {request.core})
+            os.sched_setaffinity(0, allowed)
+
+    @answer.register
+    def _sample(self, request: messages.Sample) -> None:
+        if request.parts not in self._samplers:
+            from benchsuite.profiler.layer_samples import LayerSampler
+            from benchsuite.profiler.operator_samples import OperatorSampler
+
+            model = self._model
+            self._samplers[request.parts] = (
+                LayerSampler(model.module, model.invoke, model.device)
+                if request.parts == "layers"
+                else OperatorSampler(model.invoke, model.device)
+            )
+        self._samplers[request.parts].sample(request.steps)
+
+    @answer.register
+    def _typical_times(self, request: messages.TypicalTimes) -> tuple[messages.PartTimes, list[RunWarning]]:
+        sampler = self._samplers[request.parts]
+        if times := sampler.typical():
+            return times, []
+        cause = sampler.failure or "The step did no work on the device."
+        return {}, [RunWarning("incomplete_profile", f"Comparisons cannot name this run's {request.parts}. {cause}")]
+
+    @answer.register
+    def _run_stress(self, request: messages.RunStress) -> Stress:
+        def timed_step() -> float:
+            self._timer.stopwatch.device_ms.clear()
+            return self._timer.stopwatch()
+
+        def device_bytes() -> int | None:
+            return torch.accelerator.memory_allocated(self._device) if self._device.type in EVENT_DEVICES else None
+
+        return stress.run(timed_step, request.seconds, device_bytes)
+
+    @answer.register
+    def _check_accuracy(self, _: messages.CheckAccuracy) -> Accuracy:
+        from benchsuite.zoo import accuracy
+
+        spec = self._spec
+        return accuracy.check(self._model_class(), spec.test, str(self._device), spec.batch_size, spec.options)
+
+    @answer.register
+    def _make_profile(self, request: messages.MakeProfile) -> tuple[ProfileRecord, list[RunWarning]]:
+        from benchsuite.profiler.api import profile
+
+        model = self._model
+        passes = dict.fromkeys(self._spec.optional_passes, True) | {"operators": request.trace_file is not None}
+        made = profile(model.module, model.invoke, request.steps, device=model.device, **passes)
+        if request.trace_file and made._timeline:
+            made.write_trace(request.trace_file)
+        return made._record, [RunWarning("incomplete_profile", text) for text in made._warnings]

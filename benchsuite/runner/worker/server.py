@@ -1,0 +1,139 @@
+"""The fork server: it pays for the imports once, and each worker starts as a copy of it.
+
+It must never compute or touch CUDA: neither OpenMP's threads nor a CUDA context survive a fork.
+"""
+
+import ctypes
+import gc
+import os
+import platform
+import signal
+import sys
+import traceback
+from contextlib import suppress
+from functools import cache
+from importlib import import_module, metadata
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+from pathlib import Path
+from typing import NoReturn
+
+from benchsuite.machine.remedies import explained
+from benchsuite.runner.messages import Failure, Fork, Preload, Reap, Software, send_reply
+from benchsuite.zoo.registry import load_model_by_name
+
+PACKAGES = ("torch", "torchvision", "torchaudio", "torchtext", "timm", "transformers", "numpy", "triton")
+# Imported here to save each worker the time. Optimizers import dynamo on first use, inside the first step.
+OPTIONAL_IMPORTS = ("torch._dynamo", "benchsuite.profiler.api", "benchsuite.profiler.layer_samples")
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def serve(descriptor: int) -> NoReturn:
+    """Answers requests until the controller closes its end or dies, and then leaves no worker behind."""
+    connection = Connection(descriptor)
+    os.set_inheritable(descriptor, False)
+    _prctl(PR_SET_CHILD_SUBREAPER, 1)  # What a worker starts becomes this process's child when the worker dies.
+    workers: set[int] = set()
+    try:
+        with suppress(EOFError, ConnectionError):
+            while True:
+                match connection.recv():
+                    case Preload(model):
+                        send_reply(connection, _preload(model))
+                    case Fork(log):
+                        workers.add(pid := _fork(connection, log))
+                        send_reply(connection, pid)
+                    case Reap(pid):
+                        workers.remove(pid)
+                        exit_code = _reap(pid)
+                        _reap_orphans(workers)
+                        send_reply(connection, exit_code)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        for pid in workers:
+            _reap(pid)
+        _reap_orphans(set())
+        os._exit(0)
+
+
+def _preload(model: str | None) -> Software | Failure:
+    """A user's file is never preloaded: it may compute as it is imported."""
+    try:
+        import_module("benchsuite.runner.worker.main")
+        for module in OPTIONAL_IMPORTS:
+            with suppress(Exception):
+                import_module(module)
+        if model:
+            load_model_by_name(model)
+    except Exception as error:
+        return Failure("failed", explained(error), traceback.format_exc())
+    gc.freeze()  # Or a worker's first full collection would copy every page that holds an object.
+    return _software()
+
+
+@cache
+def _software() -> Software:
+    import torch
+
+    packages = {}
+    for name in PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            packages[name] = metadata.version(name)
+    packages["torch"] = str(torch.__version__)
+    build = {
+        "git_version": torch.version.git_version,
+        "cuda": torch.version.cuda,
+        "hip": torch.version.hip,
+        "cpu_capability": torch.backends.cpu.get_cpu_capability(),
+    }
+    return Software(platform.python_version(), packages, build)
+
+
+def _fork(connection: Connection, log: str) -> int:
+    descriptor = recv_handle(connection)
+    os.set_inheritable(descriptor, False)
+    if pid := os.fork():
+        with suppress(OSError):
+            os.setpgid(pid, pid)
+        os.close(descriptor)
+        return pid
+    try:
+        connection.close()
+        os.setpgid(0, 0)
+        _prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        with suppress(OSError):  # When memory runs out, the kernel should take the worker and spare the sweep.
+            Path("/proc/self/oom_score_adj").write_text("1000")
+        with suppress(OSError), Path(log).open("ab") as output:
+            os.dup2(output.fileno(), 1)
+            os.dup2(output.fileno(), 2)
+        import_module("benchsuite.runner.worker.main").work(Connection(descriptor))
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+def _reap(pid: int) -> int:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def _reap_orphans(workers: set[int]) -> None:
+    """Those that left their worker's process group. Killing one may hand over its own children."""
+    while orphans := _children() - workers:
+        for pid in orphans:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+
+
+def _children() -> set[int]:
+    with suppress(OSError):
+        return set(map(int, Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()))
+    return set()

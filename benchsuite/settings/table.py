@@ -1,0 +1,136 @@
+"""The table of settings: every flag of `run`. Other commands take the rows that they share with it.
+
+A setting whose name is a field of `RunSpec` or `SlurmOptions` reaches that record by itself, and has its default there.
+In the help, `{default}` stands for that default.
+"""
+
+from typing import get_args
+
+from benchsuite.profiler.passes import PASSES
+from benchsuite.profiler.query.options import View
+from benchsuite.profiler.render.exports import FORMATS
+from benchsuite.results.comparison import THRESHOLD
+from benchsuite.results.spec import BackendName, CompileMode, Precision, Test, TorchBenchLine
+from benchsuite.settings import values
+from benchsuite.settings.setting import ON_OFF, SWITCH, Setting
+from benchsuite.settings.values import amount, one_of, seconds, several, supported, whole
+
+MODEL_HELP = "a zoo model, timm:NAME, torchvision:NAME, hf:REPO or FILE.py:FUNCTION"
+_PRECISIONS, _MODES, _LINES, _VIEWS = map(get_args, (Precision, CompileMode, TorchBenchLine, View))
+_SOURCES = ("auto", "pretrained", "random", "standard", "synthetic")
+_COMPILE = {"compile": True}
+_INDUCTOR = {"compile": True, "backend": "inductor"}
+
+# fmt: off
+MODELS = (
+    Setting("models", MODEL_HELP, "MODEL", nargs="*", common=True),
+    Setting("--all", "every model of the zoo", action=SWITCH, common=True),
+    Setting("--suite", "smoke, core, large, or a domain such as vision", "NAME", common=True),
+    Setting("--skip", "leave these models out", "MODEL", nargs="+", action="extend"),
+    Setting("--sweep", "read models and flags from a TOML file", "FILE", in_files=False),
+    Setting("--list", "list the models, and run nothing", action=SWITCH, in_files=False, common=True),
+)
+# The two sides of `ab` can differ in the settings of WORK and WORKERS.
+WORK = (
+    Setting("-d --device", "cpu (default), cuda, cuda:N, xpu or mps", "D", several(values.device), common=True),
+    Setting("-t --test", "eval (default) or train; a suite runs both", "T", several(one_of(get_args(Test))),
+            common=True),
+    Setting("--bs --batch-size", "batch size, or auto for the largest that fits", "N", several(values.batch_size),
+            common=True),
+    Setting("--precision", f"{', '.join(_PRECISIONS)} (default: {{default}})", "P", several(one_of(_PRECISIONS)),
+            role="work", common=True),
+    Setting("--amp", "the same as --precision amp", action=SWITCH, implies={"precision": ["amp"]}),
+    Setting("--compile", "use torch.compile; a compile mode may follow", action=ON_OFF, role="speed", common=True),
+    Setting("--channels-last", "use the channels-last memory format", action=ON_OFF, role="speed"),
+    Setting("--compile-mode --inductor-compile-mode", ", ".join(_MODES), "MODE", one_of(_MODES), role="speed",
+            implies=_COMPILE),
+    Setting("--backend", f"compile with {' or '.join(get_args(BackendName))} (default: {{default}})", "NAME",
+            supported(get_args(BackendName)), role="speed", implies=_COMPILE),
+    Setting("--dynamic-shapes", "compile for inputs of any shape", action=SWITCH, role="speed", implies=_COMPILE),
+    Setting("--inductor", "the same as --compile", action=SWITCH, implies=_INDUCTOR),
+    Setting("--torchdynamo", "the same as --compile", "inductor", supported(["inductor"]), implies=_INDUCTOR),
+    Setting("--weights", "pretrained, random, or a file (default: pretrained if they are installed)", "W",
+            path_unless=_SOURCES),
+    Setting("--data", "standard, synthetic, or a path to your images, audio or text (default: standard if it is"
+            " installed)", "D", path_unless=_SOURCES),
+    Setting("--seed", "seed for random weights and for choosing data (default: {default})", "N", whole(0, 2**32),
+            role="listed"),
+    Setting("--models-dir", "a folder of your own models, added to the zoo", "DIR", path_unless=()),
+)
+WORKERS = (
+    Setting("--warmup", "steps to run before measuring (default: until the times are steady)", "N", whole(0, 10**6)),
+    Setting("--threads", "CPU threads (default: torch's choice)", "N", whole(1, 4096), role="speed", common=True),
+    Setting("--timeout", "time limit of each run in seconds (default: {default})", "S", seconds, dest="timeout_s"),
+    Setting("--env", "set an environment variable for the workers", "NAME=VALUE", values.variable, action="append",
+            pairs=True, role="speed"),
+)
+MEASURING = (
+    Setting("--processes", "how many processes measure, one after another (default: {default})", "N", whole(1, 1000)),
+    Setting("--steps", "steps per process (default: until the interval is narrow or --budget runs out)", "N",
+            whole(1, 10**6)),
+    Setting("--budget", "seconds to measure in each process (default: {default})", "S", seconds, dest="budget_s"),
+    Setting("--profile", "also record operators and a trace; --no-profile times only the whole step", action=ON_OFF,
+            common=True),
+    *(Setting(f"--{each.name.replace('_', '-')}", each.help, action=SWITCH) for each in PASSES if each.help),
+    Setting("--accuracy", "also compare outputs and gradients with those of a higher precision", action=ON_OFF),
+    Setting("--stress", "then keep running for S seconds, to find slowdowns and leaks", "S", seconds, dest="stress_s"),
+)
+OUTPUT = (
+    Setting("--results-dir", "where results are stored (default: results)", "DIR", path_unless=()),
+    Setting("--json", "also write the list of results to this file", "FILE", path_unless=(), common=True),
+    Setting("--profile-folder", "like --profile, and copy each trace to this folder", "DIR", path_unless=(),
+            implies={"profile": True}),
+    Setting("--metrics", f"which TorchBench lines to print: {', '.join(_LINES)}", "A,B", several(one_of(_LINES))),
+    Setting("--baseline", "compare with these results; `latest` means each benchmark's last good run", "PATH",
+            path_unless=("latest",), common=True),
+    Setting("--threshold", f"ignore changes smaller than this (default: {THRESHOLD:.0%})", "PERCENT",
+            values.percentage),
+    Setting("--dry-run", "print the plan, and run nothing", action=SWITCH, in_files=False),
+)
+VIEWS = (
+    Setting("--view", f"group the rows by {', '.join(_VIEWS)} (default: tree)", "VIEW", one_of(_VIEWS), common=True),
+    Setting("--within", "count only these layers and their children", "REGEX"),
+    Setting("--type", "count only layers of these types", "REGEX"),
+    Setting("--name", "show only rows whose whole name matches", "REGEX"),
+    Setting("--hide", "hide rows whose whole name matches", "REGEX"),
+    Setting("--depth", "show only N levels below the model", "N", whole(0, 10**6)),
+    Setting("--min-ms", "show only rows with at least this time", "N", amount(scaled=False)),
+    *(Setting(f"--min-{name}", f"show only rows with at least {what}", "N", amount(scaled=True))
+      for name, what in (("bytes", "this peak memory"), ("flops", "N FLOPs"), ("params", "N parameters"))),
+    Setting("--order-by", "sort by this column: numbers from the largest, text from A", "COLUMN"),
+    Setting("--top", "show only the N largest rows", "N", whole(1, 10**9)),
+    Setting("--columns", "the columns to show; give a wrong name to list them all", "A,B", several(str)),
+    Setting("--only-step", "show profiled step N instead of the mean", "N", whole(1, 10**6), dest="step"),
+    Setting("--fold", "merge repeated blocks into one row", action=SWITCH),
+    Setting("--advise", "suggest what could make the step faster", action=SWITCH, common=True),
+    Setting("--call-graph", "show the step's Python calls, measured with cProfile", action=SWITCH),
+    Setting("-o --output", "write to a file: .txt, .json, .csv, .html, .trace.json, .pb.gz or .prof", "FILE",
+            path_unless=()),
+    Setting("--format", f"{', '.join(FORMATS)} (default: from the file's suffix, or text)", "FORMAT", one_of(FORMATS)),
+)
+SLURM = (
+    Setting("--slurm", "submit each run as a Slurm job", action=ON_OFF, common=True),
+    *(Setting(f"--{name}", f"passed to sbatch as --{name}", "NAME", values.line)
+      for name in ("partition", "account", "qos", "constraint")),
+    Setting("--gpus", "GPUs per job (default: one for -d cuda)", "[TYPE:]N", values.gpus),
+    Setting("--cpus", "CPUs per job (default: what the model needs)", "N", whole(1, 4096)),
+    Setting("--mem", "memory per job, such as 16G (default: what the model needs)", "SIZE", values.memory),
+    Setting("--time", "time limit per job (default: what the model needs)", "T", values.duration, dest="time_s"),
+    Setting("--exclusive", "do not share nodes with other jobs", action=ON_OFF),
+    Setting("--array-parallelism", "run at most N jobs at once", "N", whole(1, 10**6)),
+    Setting("--setup", "a shell line that each job runs first", "LINE", action="append"),
+    Setting("--sbatch", "any other sbatch option", "OPTION[=VALUE]", values.sbatch_option, action="append", pairs=True),
+    Setting("--deadline", "cancel jobs that are not done after this time (default: 24h)", "T", values.duration,
+            dest="deadline_s"),
+    Setting("--wait", "wait for the jobs (default), or return once they are submitted", action=ON_OFF),
+)
+# fmt: on
+GROUPS = {
+    "models": MODELS,
+    "what to run (separate values with commas; every combination is run)": WORK,
+    "how to measure": (*MEASURING, *WORKERS),
+    "output": OUTPUT,
+    "profile views": VIEWS,
+    "Slurm": SLURM,
+}
+SETTINGS = {setting.name: setting for group in GROUPS.values() for setting in group}

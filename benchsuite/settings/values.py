@@ -1,0 +1,128 @@
+"""Parsers for the values of flags. Each raises argparse.ArgumentTypeError for text that it cannot read."""
+
+import argparse
+import math
+import re
+from collections.abc import Callable, Sequence
+from datetime import date
+from typing import NoReturn, TypeVar
+
+from benchsuite.settings.durations import seconds_in
+
+_T = TypeVar("_T")
+_SECRET_WORDS = {"TOKEN", "SECRET", "PASSWORD", "PASSWD", "KEY", "APIKEY", "CREDENTIAL", "CREDENTIALS", "AUTH", "JWT"}
+
+
+def _refuse(text: str, expected: str) -> NoReturn:
+    raise argparse.ArgumentTypeError(f"expected {expected}, not {text!r}")
+
+
+def whole(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"[0-9]{1,20}", text.strip()) or not least <= int(text) <= most:
+            _refuse(text, f"a whole number from {least} to {most:,}")
+        return int(text)
+
+    return parse
+
+
+def seconds(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    return value if 0 < value <= 10**7 else _refuse(text, "a number of seconds above 0 and up to 10,000,000")
+
+
+def amount(*, scaled: bool) -> Callable[[str], float]:
+    """If `scaled`, as tables print it: 1.5M, 20 kB."""
+
+    def parse(text: str) -> float:
+        match = re.fullmatch(
+            r"((?:[0-9]{1,20}\.?[0-9]*|\.[0-9]+)(?:E-?[0-9]{1,2})?) ?([KMGT]?)(B?)", text.strip().upper()
+        )
+        # 1B may mean a billion.
+        if not match or (match[3] and not match[2]) or (match[2] and not scaled):
+            _refuse(text, "a number, perhaps with k, M, G or T" if scaled else "a number")
+        return float(match[1]) * float(1000 ** " KMGT".index(match[2] or " "))
+
+    return parse
+
+
+def percentage(text: str) -> float:
+    """As a share. People write 5%, 5 and 0.05 for the same thing, but 0.5 could be either."""
+    match = re.fullmatch(r"([0-9]{1,4}(?:\.[0-9]*)?|\.[0-9]+) ?(%?)", text.strip())
+    if not match:
+        _refuse(text, "a percentage, such as 5%")
+    value = float(match[1])
+    if not match[2] and 0.25 < value < 1:
+        raise argparse.ArgumentTypeError(f"{text} is ambiguous: write {value:g}% or {100 * value:g}%")
+    return value / 100 if match[2] or value >= 1 else value
+
+
+def day(text: str) -> str:
+    try:
+        return date.fromisoformat(text).isoformat()
+    except ValueError:
+        _refuse(text, "a date, such as 2026-01-31")
+
+
+def one_of(choices: Sequence[str]) -> Callable[[str], str]:
+    return lambda text: text if text in choices else _refuse(text, " or ".join(choices))
+
+
+def supported(choices: Sequence[str]) -> Callable[[str], str]:
+    """For a flag that has more choices in TorchBench."""
+
+    def parse(text: str) -> str:
+        if text not in choices:
+            raise argparse.ArgumentTypeError(f"{text!r} is not supported. Use {' or '.join(choices)}")
+        return text
+
+    return parse
+
+
+def batch_size(text: str) -> int | str:
+    return text if text == "auto" else whole(1, 2**31)(text)
+
+
+def several(parse: Callable[[str], _T]) -> Callable[[str], list[_T]]:
+    """Values separated by commas. A value that is given twice counts once."""
+    return lambda text: list(dict.fromkeys(parse(part.strip()) for part in text.split(",")))
+
+
+def matching(pattern: str, expected: str) -> Callable[[str], str]:
+    return lambda text: text if re.fullmatch(pattern, text) and text.isprintable() else _refuse(text, expected)
+
+
+device = matching(r"cpu|mps|(cuda|xpu)(:(0|[1-9][0-9]?))?", "cpu, cuda, cuda:N, xpu, xpu:N or mps")
+line = matching(r".+", "one line of text")
+gpus = matching(r"([\w.-]+:)?[0-9]+", "a number, or TYPE:NUMBER")
+
+
+def memory(text: str) -> str:
+    """A bare number is megabytes to Slurm, but a small one was surely meant as gigabytes."""
+    match = re.fullmatch(r"([0-9]{1,12}) ?(?:([KMGT])I?B?)?", text.upper())
+    if not match or (not match[2] and 0 < int(match[1]) < 1000):
+        _refuse(text, "a size with its unit, such as 16G or 500M")
+    return match[1] + (match[2] or "")
+
+
+def duration(text: str) -> int:
+    return seconds_in(text) or _refuse(text, "minutes, HH:MM:SS, D-HH:MM:SS, or a number with s, m, h or d")
+
+
+def variable(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (equals and re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name)) or "\0" in value:
+        _refuse(text, "NAME=VALUE")
+    if _SECRET_WORDS.intersection(name.upper().split("_")):
+        raise argparse.ArgumentTypeError(f"{name} looks like a secret, and results store --env. Export it instead")
+    return name, value
+
+
+def sbatch_option(text: str) -> tuple[str, str]:
+    key, _, value = text.removeprefix("--").partition("=")
+    if not re.fullmatch(r"[a-z][a-z0-9_-]+", key) or not value.isprintable():
+        _refuse(text, "OPTION or OPTION=VALUE on one line, with sbatch's long name for the option")
+    return key.replace("_", "-"), value

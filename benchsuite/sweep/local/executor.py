@@ -1,0 +1,88 @@
+"""Runs a plan on this machine."""
+
+import os
+import time
+from collections.abc import Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from threading import Event
+
+from benchsuite.runner.launch.locks import cpu_key, device_lock
+from benchsuite.runner.launch.pool import IMPORT_TIMEOUT_S, POLL_S, Pool, RunError, Stopped
+from benchsuite.runner.messages import DeviceIdentity, ListGpus
+from benchsuite.sweep.entry import Observer, run_entry
+from benchsuite.sweep.executor import Executor, SweepState
+from benchsuite.sweep.folder import SweepFolder
+from benchsuite.sweep.local.lanes import Lane, stages
+
+
+class LocalExecutor(Executor):
+    def run(self, observer: Observer, redo: set[int], *, wait: bool) -> None:
+        """If this is interrupted or cancelled, the entries that were running get no result."""
+        folder, stop = self.folder, Event()
+        for index in redo:
+            folder.set_aside(index)
+        devices = {index: folder.plan.entries[index].spec.device for index in folder.unfinished()}
+        for index in devices:
+            folder.start_note_path(index).unlink(missing_ok=True)
+        with Pool(stop, Path(folder.plan.assets)) as pool:
+            gpus = _gpus(folder, pool) if any(device.startswith("cuda") for device in devices.values()) else []
+            for lanes in stages(devices, gpus, cpu_key=cpu_key()):
+                _run_stage(folder, lanes, pool, observer)
+
+    def state(self, *, locked: bool, busy: bool) -> SweepState:
+        states = dict.fromkeys(self.folder.unfinished(), "to come" if busy else "no result")
+        running = (index for index in states if busy and self.folder.start_note_path(index).exists())
+        return SweepState(states | dict.fromkeys(running, "running"), live=busy)
+
+    def cancel(self) -> None:
+        """The process that held the lock has already ended its workers."""
+
+
+def _gpus(folder: SweepFolder, pool: Pool) -> list[DeviceIdentity]:
+    """If torch cannot say, each run will meet the same trouble and report it."""
+    with suppress(RunError, TimeoutError):
+        server = pool.server(folder.plan.entries[0].spec.env)
+        server.preload(None, Path(os.devnull), lambda: None)
+        with server.worker(Path(os.devnull), time.monotonic() + IMPORT_TIMEOUT_S) as worker:
+            return worker.ask(ListGpus())
+    return []
+
+
+def _run_stage(folder: SweepFolder, lanes: Sequence[Lane], first_pool: Pool, observer: Observer) -> None:
+    stop = first_pool.stop
+    pools = [first_pool, *(Pool(stop, Path(folder.plan.assets)) for _ in lanes[1:])]
+    try:
+        with ThreadPoolExecutor(len(lanes)) as threads:
+            try:
+                futures = [
+                    threads.submit(_run_lane, folder, *pair, observer) for pair in zip(lanes, pools, strict=True)
+                ]
+                while True:
+                    done, running = wait(futures, POLL_S, FIRST_EXCEPTION)
+                    for future in done:
+                        future.result()
+                    if not running:
+                        break
+                    if folder.cancel_request.exists():
+                        stop.set()
+            except BaseException:
+                stop.set()
+                raise
+    finally:
+        for pool in pools[1:]:
+            pool.close()
+
+
+def _run_lane(folder: SweepFolder, lane: Lane, pool: Pool, observer: Observer) -> None:
+    with suppress(Stopped):
+        for index in lane:
+            with device_lock(lane.key, lane.device, pool.stop, observer.note):
+                folder.start_note_path(index).touch()
+                result = run_entry(folder, index, pool, partial(observer.activity, index), device=lane.device)
+            try:
+                folder.store(index, result)
+            finally:  # Even on a full disk, the figures are shown.
+                observer.finished(index, result)

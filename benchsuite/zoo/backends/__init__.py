@@ -1,0 +1,59 @@
+"""The back ends that compile a model. Each is a module here, named as in `--backend`, that defines `BACKEND`."""
+
+from abc import ABC, abstractmethod
+from importlib import import_module
+from typing import Any, get_args
+
+import torch
+from torch import nn
+
+from benchsuite.results.spec import BackendName, CompileMode, Options, asks_for_cuda_graphs, compiler_settings
+
+
+class Backend(ABC):
+    @abstractmethod
+    def check(self, options: Options, device: torch.device) -> None:
+        """Raises NotImplementedError, with the reason, if it cannot run with these options on this device."""
+
+    @abstractmethod
+    def compiled(self, module: nn.Module, options: Options) -> nn.Module:
+        """The module that a step calls in place of `module`."""
+
+    def compile_in_place(self, module: nn.Module, options: Options) -> None:
+        """For a model that generates. Its loop stays in Python, and calls the compiled parts."""
+        raise NotImplementedError(f"The {options.backend} back end cannot run a model that generates.")
+
+
+class TorchCompile(Backend):
+    """`name` is the back end's name in torch.compile."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def check(self, options: Options, device: torch.device) -> None:
+        # torch would compile without the graphs, and the result would claim a mode that did not run.
+        if device.type != "cuda" and asks_for_cuda_graphs(options) and options.compile_mode != "max-autotune":
+            name = "The cudagraph back end" if options.backend == "cudagraph" else options.compile_mode
+            raise NotImplementedError(f"{name} replays CUDA graphs, which do not exist on {device.type}.")
+
+    def _arguments(self, options: Options) -> dict[str, Any]:
+        mode = None if options.compile_mode == "default" else options.compile_mode
+        return {"backend": self._name, "mode": mode, "dynamic": options.dynamic_shapes or None}
+
+    def compiled(self, module: nn.Module, options: Options) -> nn.Module:
+        compiled: Any = torch.compile(module, **self._arguments(options))
+        assert isinstance(compiled, nn.Module)
+        return compiled
+
+    def compile_in_place(self, module: nn.Module, options: Options) -> None:
+        module.compile(**self._arguments(options))
+
+
+def backend_of(options: Options) -> Backend:
+    for name, choices in (("compile_mode", get_args(CompileMode)), ("backend", get_args(BackendName))):
+        if getattr(options, name) not in choices:
+            raise ValueError(f"{name} must be one of {', '.join(choices)}, not {getattr(options, name)!r}")
+    if compiler_settings(options) and not options.compile:
+        raise ValueError("compile_mode, dynamic_shapes and backend need compile=True")
+    backend: Backend = import_module(f"{__name__}.{options.backend}").BACKEND
+    return backend

@@ -1,0 +1,1 @@
+"""Base classes that a few models of the zoo share."""

@@ -1,0 +1,1 @@
+"""Base classes for models whose inputs are images, audio or text."""

@@ -1,0 +1,1 @@
+"""Reads a model's metadata, and downloads, installs and loads its weights and data."""

@@ -1,0 +1,82 @@
+"""What planning knows of a library's model. `install` looks its weights up once, and pins them in a file."""
+
+import json
+import re
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from benchsuite.errors import BenchsuiteError, UsageError
+from benchsuite.results.atomic import write_atomically
+from benchsuite.zoo.assets import Asset, File, home
+from benchsuite.zoo.datasets import IMAGENETTE, LIBRISPEECH, WIKITEXT_2
+from benchsuite.zoo.loading.hooks import Needs
+from benchsuite.zoo.loading.metadata import Metadata, of_unknown_model
+
+_WORD = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}"
+# A prefix, what may follow it, and an example.
+_FORMS = {
+    "timm": (_WORD, "convnext_atto"),
+    "torchvision": (_WORD, "regnet_y_400mf"),
+    "hf": (f"({_WORD}/)?{_WORD}", "openai-community/gpt2"),
+}
+_DATASETS = {dataset.medium: dataset for dataset in (IMAGENETTE, LIBRISPEECH, WIKITEXT_2)}
+
+
+def is_library_name(name: str) -> bool:
+    prefix, colon, _ = name.partition(":")
+    return bool(colon) and prefix in _FORMS
+
+
+def split(name: str) -> tuple[str, str]:
+    """Each library would also take a URL or another host's prefix, and fetch it."""
+    prefix, _, within = name.partition(":")
+    pattern, example = _FORMS[prefix]
+    if not re.fullmatch(pattern, within):
+        raise UsageError(f"{name!r} is no name of a model. Write one like {prefix}:{example}.")
+    return prefix, within
+
+
+def metadata_of(name: str) -> Metadata:
+    prefix, within = split(name)
+    about = of_unknown_model(within, "transformers") if prefix == "hf" else of_unknown_model(within, prefix, 2, 32)
+    return replace(about, workload_version=1)
+
+
+def path_of(name: str) -> Path:
+    return home() / "pins" / f"{quote(name, safe='')}.json"
+
+
+def needs_from(pin: dict[str, Any]) -> Needs:
+    weights = pin["weights"]
+    asset = weights and Asset(name=weights["name"], files=tuple(File(**file) for file in weights["files"]))
+    return Needs(asset, _DATASETS.get(pin["medium"]))
+
+
+def needs_of(name: str) -> Needs:
+    path = path_of(name)
+    if not path.exists():
+        return Needs(dataset=None if split(name)[0] == "hf" else IMAGENETTE)
+    try:
+        return needs_from(json.loads(path.read_bytes()))
+    except (ValueError, KeyError, TypeError):
+        raise BenchsuiteError(f"{path} is damaged. Delete it, and run `benchsuite install {name}`.") from None
+
+
+def require_config(name: str) -> Path:
+    """Even random weights need a repository's config.json."""
+    weights = needs_of(name).weights
+    if weights is None or not (weights.folder / "config.json").is_file():
+        raise BenchsuiteError(f"{name} is not installed. Run `benchsuite install {name}` first.")
+    return weights.folder / "config.json"
+
+
+def pin_of(needs: Needs) -> dict[str, Any]:
+    weights = needs.weights and {"name": needs.weights.name, "files": list(map(asdict, needs.weights.files))}
+    return {"weights": weights, "medium": needs.dataset and needs.dataset.medium}
+
+
+def write(name: str, needs: Needs) -> None:
+    path_of(name).parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path_of(name), json.dumps(pin_of(needs), indent=1).encode())

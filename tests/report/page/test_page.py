@@ -1,0 +1,297 @@
+"""The page, in headless Chromium. Every test also fails on a console message, a dialog or a network request."""
+
+import json
+import re
+from dataclasses import replace
+
+import pytest
+from readers import browser_page
+from reported import SHOWN, forty_nights, hostile_nights, real_profile, save_sweep, two_nights
+from simulated import RELEASED, Network, save
+
+from benchsuite.report.page import flames, render
+
+READY = "body[aria-busy=false]"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with browser_page() as page:
+        yield page.context.browser
+
+
+@pytest.fixture
+def opened(browser, cli, tmp_path):
+    """Writes the report of a path, and opens it."""
+    trouble = []
+    context = browser.new_context(offline=True, viewport={"width": 1280, "height": 900})
+
+    def open_page(*arguments, run=None):
+        cli("report", *arguments, "-o", "report.html")
+        page = context.new_page()
+        for event in ("console", "pageerror", "dialog"):
+            page.on(event, lambda what: trouble.append(what))  # noqa: PLW0108 - playwright tags its handlers
+        page.on(
+            "request", lambda request: re.match(r"file:.*report.html|blob:", request.url) or trouble.append(request)
+        )
+        page.goto((tmp_path / "report.html").as_uri() + ("" if run is None else f"#run-{run}"))
+        page.wait_for_selector(READY)
+        return page
+
+    yield open_page
+    context.close()
+    assert trouble == []
+
+
+def section(page, title):
+    return page.locator("section:visible", has=page.locator("h2", has_text=re.compile(f"^{title}")))
+
+
+def names(table):
+    return table.locator("tbody tr:visible th").all_inner_texts()
+
+
+def traces(figure):
+    return figure.locator(".plot").evaluate("plot => plot.data")
+
+
+def frames(figure):
+    """The width of each frame that is drawn, by the name in its tooltip."""
+    bars = traces(figure)[0]
+    return {text.partition(":")[0]: width for text, width in zip(bars["hovertext"], bars["x"], strict=True)}
+
+
+def span_ms(figure):
+    return figure.locator(".plot").evaluate("plot => plot.layout.xaxis.range[1]")
+
+
+def until_it_says(figure, text):
+    figure.locator("output", has_text=text).wait_for()
+
+
+def lone_run(tmp_path, profile=None):
+    return next(save(tmp_path / "run", replace(Network().result(), profile=profile or real_profile())).iterdir())
+
+
+def test_a_sweep_has_what_broke_or_regressed_then_the_table_then_the_machines(opened, tmp_path):
+    page = opened(two_nights(tmp_path / "results"))
+    assert page.locator("h1").inner_text() == "1 broken, 1 slower"
+    titles = [title.split(" all ")[0] for title in page.locator("h2").all_inner_texts()]
+    assert titles == ["Needs attention", "What differs from the baseline", "Benchmarks", "Machines"]
+    broken, slower = page.locator(".card").all_inner_texts()
+    assert "oom train" in broken and "it ran out of memory" in broken
+    assert re.search(r"\+[23]\.\d+ ms in block2\.1 \(BatchNorm2d\)", slower) and "torch: 2.14.1 → 2.15.0" in slower
+    headers = section(page, "Benchmarks").locator("thead").inner_text()
+    assert all(header in headers for header in ("95% interval", "Throughput", "Peak memory", "Ratio's interval"))
+    bars = section(page, "Benchmarks").locator("svg.ratio circle:not(.layers)")
+    steady, slow = (float(dot.get_attribute("cx").rstrip("%")) for dot in bars.all())
+    assert abs(steady - 50) < 10 < slow - 50
+
+
+def test_sorting_is_by_value_with_the_unmeasured_last_and_filtering_by_every_word(opened, tmp_path):
+    table = section(opened(two_nights(tmp_path / "results")), "Benchmarks")
+    orders = []
+    for header in ("Median ms", "Median ms", "Median ms", "Model"):
+        table.get_by_role("button", name=header).click()
+        orders.append(names(table))
+    # As text, steady's 1,200 ms would come before slow's 32.
+    by_plan = ["steady", "slow", "oom"]
+    assert orders == [by_plan, ["slow", "steady", "oom"], by_plan, ["oom", "slow", "steady"]]
+    for words, rows in {"SLOWER train": ["slow"], "s cpu 1": ["slow", "steady"], "(": [], "": orders[-1]}.items():
+        table.get_by_role("searchbox").fill(words)
+        assert (names(table), table.locator("output").inner_text()) == (rows, f"{len(rows)} of 3 rows")
+
+
+def test_the_keyboard_reaches_a_run_and_returns_to_its_place(opened, tmp_path):
+    page = opened(two_nights(tmp_path / "results"))
+    for key in ("Tab", "Tab", "Tab", "Enter"):
+        page.keyboard.press(key)
+    figure = page.locator("#view [data-chart=flame]")
+    until_it_says(figure, "block2.1 (BatchNorm2d)")
+    assert page.evaluate("document.activeElement.textContent").startswith("slow train")
+    page.go_back()
+    page.locator("#front").wait_for()
+    assert page.evaluate("document.activeElement.textContent") == "slow train cpu bs=1 fp32"
+
+
+def test_a_run_s_charts_hold_its_figures(opened, tmp_path):
+    profile = real_profile()
+    page = opened(lone_run(tmp_path))
+    by_path = {layer.path: layer for layer in profile.layers}
+    widths = frames(page.locator("[data-chart=flame]"))
+    assert widths["The profiled step"] == pytest.approx(profile.step_ms, abs=1e-5)
+    assert widths["first (Fn), forward"] == pytest.approx(by_path["first"].forward_ms, abs=1e-5)
+    assert widths["second (Fn), backward"] == pytest.approx(by_path["second"].backward_ms, abs=1e-5)
+
+    roof, linear = traces(page.locator("[data-chart=roofline]"))
+    own = by_path["first.own"]
+    flops = 2 * 2 * 512 * 64 * 256  # Forward, and the weights' gradient.
+    assert max(roof["y"]) == pytest.approx(profile.limits.flops_per_s)
+    assert (linear["x"][0], linear["y"][0]) == pytest.approx((flops / own.moved_bytes, 1000 * flops / own.total_ms))
+
+    *parts, curve = traces(page.locator("[data-chart=memory]"))
+    assert [part["name"] for part in parts][:2] == ["forward", "backward"] and max(curve["y"]) == profile.peak_bytes
+    [stored] = (json.loads(file.read_text()) for file in (tmp_path / "run").iterdir())
+    drawn = [trace["y"] for trace in traces(page.locator("[data-chart=samples]"))]
+    assert drawn == [pytest.approx(steps) for steps in stored["timing"]["samples_ms"]]
+    assert names(section(page, "Layers"))[:3] == ["(model)", "first", "first.own"]
+    assert "Not checked: costly_operators" in section(page, "Advice").inner_text()
+
+
+def test_the_flame_chart_zooms_by_mouse_by_keyboard_and_from_the_table(opened, tmp_path):
+    page, layers = opened(lone_run(tmp_path)), {layer.path: layer for layer in real_profile().layers}
+    figure = page.locator("[data-chart=flame]")
+    whole_ms = span_ms(figure)
+    figure.scroll_into_view_if_needed()
+    box = figure.locator(".bars .point").nth(list(frames(figure)).index("The backward pass")).bounding_box()
+    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+    figure.locator(".hovertext").wait_for()
+    page.mouse.down()
+    page.mouse.up()
+    until_it_says(figure, "The backward pass")
+    assert span_ms(figure) == pytest.approx(layers[""].backward_ms, abs=1e-5)
+    assert "The forward pass" not in frames(figure)
+
+    figure.locator(".plot").focus()
+    for key, says in (("ArrowLeft", "The forward pass"), ("ArrowDown", "Fn, forward"), ("Escape", "The profiled step")):
+        page.keyboard.press(key)
+        until_it_says(figure, says)
+    assert span_ms(figure) == whole_ms
+
+    section(page, "Layers").get_by_role("searchbox").fill("relu")
+    page.keyboard.press("Enter")
+    until_it_says(figure, "second.act (ReLU)")
+    section(page, "Layers").get_by_role("searchbox").clear()
+    section(page, "Layers").get_by_role("button", name="second", exact=True).click()
+    until_it_says(figure, "second (Fn)")
+    assert span_ms(figure) == pytest.approx(max(layers["second"].forward_ms, layers["second"].backward_ms), abs=1e-5)
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_comparison_s_flame_has_colour_only_where_layers_changed(opened, cli, tmp_path, stored):
+    new = two_nights(tmp_path / "results")
+    cli("compare", "1-a", "2-b", "--json", "c.json", expect=3)
+    page = opened("c.json", run=1) if stored else opened(new, "--baseline", "1-a", run=1)
+    figure = page.locator("#view [data-chart=flame]")
+    legend = figure.locator(".legend li").evaluate_all(
+        "items => items.map(item => [getComputedStyle(item.firstChild).backgroundColor, item.textContent])"
+    )
+    meaning = {tuple(re.findall(r"\d+", colour)): name for colour, name in legend}
+    colours = (meaning[tuple(re.findall(r"\d+", colour)[:3])] for colour in traces(figure)[0]["marker"]["color"])
+    assert {name: told for name, told in zip(frames(figure), colours, strict=True) if told != "not singled out"} == {
+        "The profiled step": "holds a slower layer",
+        "block2": "holds a slower layer",
+        "block2.1 (BatchNorm2d)": "slower",
+        "block5": "holds a faster layer",
+        "block5.0 (Conv2d)": "faster",
+    }
+
+
+def test_a_history_has_trends_change_points_and_their_causes(opened, tmp_path):
+    page = opened(forty_nights(tmp_path / "results"))
+    assert page.locator("h1").inner_text() == "1 broken; 1 slowdown over time"
+    cause = section(page, "Changes over time").inner_text()
+    assert re.search(r"2026-01-21 slower, \+(9|10)\.\d%: BatchNorm2d, 1 model, with torch 2.15.0", cause)
+    assert [spark.locator("path").count() for spark in page.locator(".spark").all()] == [0, 1]
+    section(page, "Changes over time").get_by_role("link").click()
+    until_it_says(page.locator("#view [data-chart=flame]"), "block2.1")
+    figure = page.locator("#view [data-chart=trend]")
+    line, crosses = traces(figure)
+    assert (len(line["y"]), [date[:10] for date in crosses["x"]]) == (38, ["2026-01-06", "2026-02-09"])
+    shapes = figure.locator(".plot").evaluate("plot => plot.layout.shapes")
+    assert [shape["y0"] for shape in shapes[:2]] == pytest.approx([30, 33], rel=0.01)
+    assert shapes[2]["x0"].startswith("2026-01-21")
+
+
+@pytest.mark.parametrize("whole", [False, True], ids=["sweep", "history"])
+def test_names_and_errors_stay_text(opened, tmp_path, whole):
+    sweep = hostile_nights(tmp_path / "results")
+    page = opened(sweep.parent if whole else sweep)
+    assert SHOWN in names(section(page, "Benchmarks")) and f"failed: {SHOWN}" in page.locator("#front").inner_text()
+    section(page, "Benchmarks").get_by_role("link", name="onerror").click()
+    page.wait_for_selector("#view [data-chart=samples] svg")
+    assert SHOWN in names(section(page, "Layers")) and page.locator("#view h1").inner_text().startswith(SHOWN)
+    for figure in page.locator("#view [data-chart=flame], #view [data-chart=roofline]").all():
+        figure.locator(".plot").evaluate("""plot => {
+            const curveNumber = plot.data.findIndex(trace => trace.hovertext);
+            const pointNumber = plot.data[curveNumber].hovertext.findIndex(text => text.includes("onerror"));
+            Plotly.Fx.hover(plot, [{curveNumber, pointNumber}]);
+        }""")
+        assert SHOWN in figure.locator(".hovertext").text_content()
+    assert page.locator("img, svg a, a[href*='//']").count() == 0
+
+
+CONTRAST = """() => {
+    const probe = document.body.appendChild(document.createElement("i"));
+    const light = name => {
+        probe.style.color = `var(--${name})`;
+        const parts = getComputedStyle(probe).color.match(/\\d+/g).map(part => ((part / 255 + 0.055) / 1.055) ** 2.4);
+        return 0.2126 * parts[0] + 0.7152 * parts[1] + 0.0722 * parts[2] + 0.05;
+    };
+    const fills = "frame other slower faster holds-slower holds-faster c0 c1 c2 c3 c4 c5 c6".split(" ");
+    const inks = "text muted link bad good doubt".split(" ");
+    const pairs = [...fills.map(fill => ["text", fill]), ...inks.flatMap(ink => [[ink, "page"], [ink, "panel"]])];
+    return pairs.filter(([one, other]) => Math.max(light(one) / light(other), light(other) / light(one)) < 4.5);
+}"""
+
+
+def test_light_and_dark_both_have_wcag_s_contrast_and_the_charts_follow(opened, tmp_path):
+    page, grounds = opened(lone_run(tmp_path)), []
+    for switch in (lambda: None, lambda: page.emulate_media(color_scheme="dark"), page.locator("#theme").click):
+        switch()
+        page.wait_for_function(
+            """() => [...document.querySelectorAll(".plot")].every(plot => plot.layout.paper_bgcolor.includes(
+                getComputedStyle(plot.closest("section")).backgroundColor.match(/\\d+/g).join()))"""
+        )
+        grounds.append(page.locator("body").evaluate("body => getComputedStyle(body).backgroundColor"))
+        assert page.evaluate(CONTRAST) == []
+    assert grounds[0] == grounds[2] != grounds[1]
+
+
+def test_nothing_overflows_a_phone(opened, tmp_path):
+    page = opened(two_nights(tmp_path / "results"), run=0)
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.wait_for_function("document.body.ariaBusy == 'false' && document.documentElement.scrollWidth <= 390")
+    assert all(200 < plot.bounding_box()["width"] < 390 for plot in page.locator(".plot > div").all())
+
+
+@pytest.mark.parametrize("path", [RELEASED, *RELEASED.parents[1].iterdir()], ids=lambda path: path.name)
+def test_released_results_have_a_page(opened, path):
+    page = opened(path, run=0)
+    assert len(frames(page.locator("[data-chart=flame]:visible"))) > 3
+    assert ("holds no record" in section(page, "Memory").inner_text()) == (path.name != "0.1.0-curve")
+
+
+@pytest.mark.reads_the_clock
+def test_a_profile_of_host_times_says_so(opened, tmp_path):
+    profile = real_profile()
+    times = [name for name in profile.layers[0].__slots__ if name.endswith("_ms") and "host" not in name]
+    layers = [
+        replace(layer, **dict.fromkeys(times), host_self_forward_ms=2.0, host_self_backward_ms=1.0)
+        for layer in profile.layers
+    ]
+    outside = dict.fromkeys(["outside_ms", "loss_ms", "optimizer_ms", "unattributed_ms", "limits", "samples"])
+    on_mps = replace(profile, device="mps", layers=layers, step_ms=20, host_outside_ms=2.0, **outside)
+    figure = opened(lone_run(tmp_path, on_mps)).locator("[data-chart=flame]")
+    assert figure.locator("figcaption").inner_text().startswith("Host times")
+    assert [frames(figure)[name] for name in ("The profiled step", "first (Fn), forward")] == [20, 4]
+
+
+def test_limits_keep_a_large_sweep_s_page_small(opened, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(render, "MOST_VIEWS", 2)
+    sweep = two_nights(tmp_path / "results")
+    page = opened(sweep)
+    assert section(page, "Benchmarks").get_by_role("link").all_inner_texts() == ["slow", "oom"]
+    assert "Only 2 runs have a view" in section(page, "Benchmarks").inner_text()
+    monkeypatch.setattr(flames, "MOST_FRAMES", 4)
+    chart = flames.step_flame(real_profile())
+    assert len(chart["ms"]) <= 4 and chart["ms"][0] == pytest.approx(real_profile().step_ms, abs=1e-5)
+    monkeypatch.setattr(render, "MOST_ROWS", 2)
+    assert "at most 2 runs, not 3" in cli("report", sweep, expect=2)
+
+
+def test_an_unfinished_sweep_says_what_has_no_result(opened, tmp_path):
+    result = Network().result()
+    page = opened(save_sweep(tmp_path / "results", "1-a", [result, replace(result.spec, model="later")]))
+    assert page.locator("h1").inner_text() == "1 with no result"
+    assert "later" in page.locator(".card").inner_text()

@@ -1,0 +1,315 @@
+"""Sweeps on a real, private Slurm cluster: two nodes with four CPUs and two pretend GPUs each."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from cluster import Cluster, why_not
+from commands import QUICK, ROOT, finish, private_zoo, until
+
+from benchsuite.doctor import site
+from benchsuite.sweep.plan import SlurmOptions
+
+pytestmark = [pytest.mark.slurm, pytest.mark.skipif(bool(why_not()), reason=why_not() or "")]
+
+SLURM = ("--slurm", *QUICK, "--mem", "2G")
+EXTRA = "MaxArraySize=3\nPartitionName=short Nodes=ALL MaxTime=5\nPartitionName=closed Nodes=ALL State=DOWN"
+
+
+@pytest.fixture(scope="module")
+def plain():
+    """Without accounting, and with a controller that forgets jobs within seconds."""
+    with Cluster(port=16817, extra=f"{EXTRA}\nMinJobAge=2") as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def accounting():
+    with Cluster(port=16827, extra=EXTRA, accounting=True) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def slurm(request, shell):
+    cluster = request.getfixturevalue(getattr(request, "param", "plain"))
+    shell.env["SLURM_CONF"] = cluster.conf
+    yield cluster
+    cluster("scancel", "--me")
+    until(lambda: not cluster.jobs())
+
+
+either = pytest.mark.parametrize("slurm", ["plain", "accounting"], indirect=True)
+
+
+def test_with_no_flag_it_works_and_spreads_over_the_nodes(shell, slurm):
+    printed = shell("run", "resnet18", "-t", "eval,train", "--slurm", *QUICK[:-1], "--json", "out.json").stdout
+    assert printed.startswith("Plan: 2 run(s) on Slurm")
+    assert "2 job(s) with --cpus-per-task=4 --time=10 --mem=4096M" in printed
+    assert "partition main has GPUs" in printed
+    results = shell.results()
+    assert json.loads((shell.folder / "out.json").read_text()) == results
+    jobs = [result["machine"]["slurm"] for result in results]
+    assert sorted((job["node"], job["partition"], job["shared_node"]) for job in jobs) == [
+        ("node1", "main", False),
+        ("node2", "main", False),
+    ]
+    assert [job["job_id"][-2:] for job in jobs] == ["_0", "_1"]
+    assert all(result["status"] == "ok" and result["profile"] for result in results)
+    assert slurm.jobs() == {}
+
+
+def test_the_baseline_is_compared_by_whoever_sees_the_sweep_end(shell, slurm):
+    night = ("run", "toys.py:naps", *SLURM, "--baseline", "latest")
+    assert "1 added" in shell(*night).stdout
+    (shell.folder / "NAP_MS").write_text("no number")
+    shell(*night, "--no-wait")
+    until(lambda: len(shell.results()) == 2 and not slurm.jobs())
+    assert "1 broken" in shell("status", "latest", expect=3).stdout
+    assert "could not convert string to float" in max(shell.folder.glob("results/*/report.html")).read_text()
+
+
+def test_the_doctor_says_whether_jobs_would_start(slurm, monkeypatch):
+    monkeypatch.setenv("SLURM_CONF", slurm.conf)
+    found = [site.slurm(SlurmOptions(partition=name)) for name in (None, "closed", "mian")]
+    usual, closed, misspelt = ((finding.level, finding.text) for [finding] in found)
+    assert usual == ("ok", "Slurm answers: partition main is up, and 2 of its 2 node(s) take jobs.")
+    assert (closed[0], "is down" in closed[1], misspelt[0], "mean main" in misspelt[1]) == ("warning", True) * 2
+
+
+def test_a_gpu_request_site_defaults_set_up_lines_and_a_shared_node(shell, slurm):
+    (shell.folder / "benchsuite.toml").write_text(
+        'partition = "urgent"\n[slurm]\ncpus = 1\nsetup = ["export OMP_PLACES=cores"]'
+    )
+    slurm("sbatch", "-p", "urgent", "-w", "node2", "-o", os.devnull, "--wrap=sleep 300")
+    comment = 'it\'s $(touch pwned) "a" `b`; c'
+    flags = ["-d", "cuda,cpu", "--sbatch", "nodelist=node2", "--sbatch", f"comment={comment}", "--no-wait"]
+    shell("run", "toys.py:waits", *SLURM, *flags, SBATCH_PARTITION="closed")
+    shell.reached("waiting")
+    assert comment in slurm("squeue", "-h", "-o", "%k")
+    (shell.folder / "go").touch()
+    until(lambda: len(shell.results()) == 2)
+    on_gpu, on_cpu = (result["machine"] for result in shell.results())
+    assert (on_gpu["env"]["CUDA_VISIBLE_DEVICES"], on_cpu["env"]["OMP_PLACES"]) == ("0", "cores")
+    assert (on_cpu["threads"], on_cpu["slurm"]["partition"], on_cpu["slurm"]["shared_node"]) == (1, "urgent", True)
+    assert any("shared the node" in warning for warning in shell.results()[1]["warnings"])
+    assert not (shell.folder / "pwned").exists()
+    # The GPUs are pretend ones. A job that cannot use the GPU it was given must not pass the night unnoticed.
+    shell("status", "latest", expect=0 if on_gpu["device_name"] else 1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "message"),
+    [
+        (["--partition", "mian"], 2, "Did you mean main"),
+        (["--cpus", "99"], 1, "Slurm refuses"),
+        (["--gpus", "3"], 1, "Slurm refuses"),
+        (["--sbatch", "nodes=3"], 1, "Slurm refuses"),
+        (["--sbatch", "no-such-option"], 1, "no-such-option"),
+        (["--partition", "short", "--time", "1h"], 2, "time limit"),
+        (["--results-dir", "100%j"], 2, "cannot use"),
+    ],
+)
+def test_an_impossible_request_is_refused_at_submission(shell, slurm, flags, status, message):
+    assert message in shell("run", "toys.py:fine", *SLURM, *flags, expect=status).stderr
+    assert (slurm.jobs(), (shell.folder / "results").exists()) == ({}, False)
+
+
+def test_defaults_are_cut_down_to_the_partition(shell, slurm):
+    printed = shell("run", "hf_Bert", "--bs", "64", "--slurm", "--partition", "short", "--dry-run").stdout
+    assert "--time=5 --mem=16384M" in printed
+
+
+@either
+def test_sigkill_and_scancel_of_one_pending_element(shell, slurm):
+    sweep = shell.start("run", "toys.py:waits", "toys.py:fine", "toys.py:plain", *SLURM, "--array-parallelism", "1")
+    worker = psutil.Process(shell.reached("waiting"))
+    slurm("scancel", next(job for job in slurm.jobs() if job.endswith("_1")))
+    worker.parent().parent().kill()
+    finish(sweep, 1)
+    killed, cancelled, _ = shell.results()
+    assert shell.statuses() == ["crashed", "cancelled", "ok"]
+    assert killed["machine"]["slurm"]["job_id"].endswith("_0")
+    assert os.path.exists(re.search(r"\(log: (.*)\)", killed["error"])[1])  # noqa: PTH110
+    assert (cancelled["machine"], cancelled["timing"]) == (None, None)
+
+
+def test_a_preempted_job_is_requeued_and_yields_one_result(shell, slurm):
+    sweep = shell.start("run", "toys.py:waits", *SLURM)
+    worker = shell.reached("waiting")
+    slurm("sbatch", "-p", "urgent", "-N", "2", "--exclusive", "-o", os.devnull, "--wrap=sleep 4")
+    until(lambda: not psutil.pid_exists(worker))
+    (shell.folder / "go").touch()
+    finish(sweep)
+    (result,) = shell.results()
+    assert (result["status"], result["machine"]["slurm"]["restarts"]) == ("ok", 1)
+
+
+@either
+def test_the_time_limit_with_no_one_watching(shell, slurm):
+    shell("run", "toys.py:waits", *SLURM, "--no-wait")
+    shell.reached("waiting")
+    assert "1 running" in shell("status", "latest").stdout
+    # Slurm's shortest limit is a minute. Moving the job's end forward brings the same fate sooner.
+    slurm("scontrol", "update", f"job={next(iter(slurm.jobs()))}", "EndTime=now+2seconds")
+    until(lambda: not slurm.jobs())
+    assert "reached its time limit" in shell("status", "latest", expect=1).stdout
+    assert shell.statuses() == ["timeout"]
+
+
+@either
+def test_a_job_that_slurm_has_forgotten_still_gets_its_cause(shell, slurm):
+    shell("run", "toys.py:waits", *SLURM, "--no-wait")
+    shell.reached("waiting")
+    slurm("scancel", "--me")
+    until(lambda: not slurm.jobs())
+    forgetful = shell.folder / "bin" / "squeue"
+    forgetful.parent.mkdir()
+    forgetful.symlink_to(shutil.which("true"))
+    time.sleep(2)  # The accounts are written in the background.
+    shell("status", "latest", expect=1, PATH=f"{forgetful.parent}:{os.environ['PATH']}")
+    assert shell.statuses() == ["cancelled"]
+
+
+def test_the_controller_down_for_a_while(shell, slurm):
+    sweep = shell.start("run", "toys.py:waits", "toys.py:fine", *SLURM, "--array-parallelism", "1")
+    shell.reached("waiting")
+    with slurm.controller_down():
+        while "Slurm does not answer" not in (line := sweep.stdout.readline()):
+            assert line
+        assert shell.results() == []
+    (shell.folder / "go").touch()
+    finish(sweep)
+    assert shell.statuses() == ["ok", "ok"]
+
+
+def test_the_submitter_killed_and_the_sweep_resumed(shell, slurm):
+    sweep = shell.start("run", "toys.py:waits", "toys.py:fine", *SLURM, "--array-parallelism", "1")
+    shell.reached("waiting")
+    sweep.send_signal(signal.SIGKILL)
+    running, pending = sorted(slurm.jobs())
+    slurm("scancel", pending)
+    resumed = shell.start("resume", "latest")
+    while "Submitted 1 job(s)" not in (line := resumed.stdout.readline()):
+        assert line
+    (shell.folder / "go").touch()
+    finish(resumed)
+    assert (shell.statuses(), shell.results()[0]["machine"]["slurm"]["job_id"]) == (["ok", "ok"], running)
+
+
+def test_two_sweeps_in_one_folder_one_submitted_from_inside_an_array_job(shell, slurm):
+    command = [sys.executable, str(ROOT / "run.py"), "toys.py:plain", *SLURM, "--cpus", "2"]
+    inside = ["--array=1", "-c", "1", "--gres=gpu:1", "-o", "outer.log", f"--wrap={shlex.join(command)} && touch done"]
+    subprocess.run(["sbatch", *inside], cwd=shell.folder, env=os.environ | shell.env, check=True)
+    shell("run", "toys.py:fine", *SLURM, "--cpus", "2")
+    until(lambda: not slurm.jobs())
+    assert (shell.folder / "done").exists(), (shell.folder / "outer.log").read_text()
+    results = {result["spec"]["model"]: result for result in shell.results()}
+    assert (sorted(results), shell.statuses()) == (["toys.py:fine", "toys.py:plain"], ["ok", "ok"])
+    inner = results["toys.py:plain"]["machine"]
+    assert ("_" in inner["slurm"]["job_id"], inner["slurm"]["cpus"]) == (False, 2)
+    assert "CUDA_VISIBLE_DEVICES" not in inner["env"]
+
+
+def test_jobs_run_the_code_as_it_was_submitted(shell, slurm):
+    shell.root = shell.folder
+    for name in ("benchsuite", "models"):
+        shutil.copytree(ROOT / name, shell.folder / name)
+    (shell.folder / "mine.py").write_text("from toys import fine")
+    shell("run", "mine.py:fine", *SLURM, "--no-wait", "--sbatch", "hold", "--results-dir", "it's a night")
+    for name in ("mine.py", "toys.py", "benchsuite/runner/worker/main.py", "benchsuite/sweep/entry.py"):
+        (shell.folder / name).write_text("raise SystemExit('pulled')")
+    slurm("scontrol", "release", *slurm.jobs())
+    until(lambda: not slurm.jobs())
+    (result,) = shell.folder.glob("it's a night/*/*.json")
+    assert json.loads(result.read_text())["status"] == "ok"
+
+
+def test_a_private_zoo_is_snapshot_and_what_no_node_could_hold_is_not_submitted(shell, slurm):
+    model = private_zoo(shell.folder)
+    with (model / "metadata.toml").open("a") as metadata:
+        metadata.write("memory_gb = { train = 17, eval = 1 }")
+    flags = "--models-dir", "mine", "--slurm", *QUICK, "--no-wait", "--sbatch", "hold"
+    shell("run", "mlp", "-t", "eval,train", *flags)
+    (job,) = slurm.jobs()
+    shutil.rmtree(model.parent)
+    slurm("scontrol", "release", job)
+    until(lambda: not slurm.jobs())
+    shell("status", "latest")
+    assert shell.statuses() == ["ok", "unsupported"]
+    assert shell.results()[1]["error"] == "mlp needs 17 GiB to train, and the largest node has 16 GiB."
+
+
+def test_another_torch_than_was_planned_fails_and_says_so(shell, slurm):
+    other = shell.folder / "other" / "torch-1.13.0.dist-info"
+    other.mkdir(parents=True)
+    (other / "METADATA").write_text("Name: torch\nVersion: 1.13.0\n")
+    done = shell("run", "toys.py:fine", *SLURM, "--setup", f"export PYTHONPATH={other.parent}", expect=1)
+    assert "but this run found 1.13.0" in done.stderr
+
+
+def test_a_failing_set_up_line(shell, slurm):
+    assert (
+        "a set-up line failed"
+        in shell("run", "toys.py:fine", *SLURM, "--setup", "# a comment", "--setup", "false", expect=1).stderr
+    )
+
+
+def test_a_failed_result_stands_until_its_new_job_is_accepted(shell, slurm):
+    shell("run", "toys.py:fine", *SLURM, "--partition", "short", "--setup", "test -e go", expect=1)
+    before = shell.results()
+    slurm("scontrol", "update", "partition=short", "state=drain")
+    assert "Slurm refuses" in shell("resume", "latest", "--failed", expect=1).stderr
+    slurm("scontrol", "update", "partition=short", "state=up")
+    assert shell.results() == before
+    (shell.folder / "go").touch()
+    shell("resume", "latest", "--failed")
+    assert shell.statuses() == ["ok"]
+
+
+def test_runs_stop_themselves_just_before_the_time_limit(shell, slurm):
+    names = "toys.py:hangs", "toys.py:stalls_under_the_profiler"
+    shell("run", *names, "--slurm", *QUICK[:-1], "--cpus", "1", "--time", "1", expect=1)
+    hung, stalled = shell.results()
+    assert (hung["status"], "job's time limit" in hung["error"]) == ("timeout", True)
+    assert (stalled["status"], stalled["profile"], len(stalled["timing"]["samples_ms"][0])) == ("ok", None, 2)
+
+
+def test_jobs_that_wait_are_reported_with_the_reason_and_given_up_at_the_deadline(shell, slurm):
+    done = shell("run", "toys.py:fine", "--bs", "1,2", *SLURM, "--sbatch", "hold", "--deadline", "4s", expect=1)
+    assert "2 job(s) wait. Slurm's reason: JobHeldUser" in done.stdout
+    assert all("deadline. Slurm's reason: JobHeldUser" in result["error"] for result in shell.results())
+    assert (shell.statuses(), slurm.jobs()) == (["timeout"] * 2, {})
+
+
+def test_a_job_that_can_never_start(shell, slurm):
+    failing = slurm("sbatch", "--parsable", "--hold", "-o", os.devnull, "--wrap=false")
+    sweep = shell.start("run", "toys.py:fine", *SLURM, "--sbatch", f"dependency=afterok:{failing}")
+    until(lambda: len(slurm.jobs()) == 2)
+    slurm("scontrol", "release", failing)
+    assert "can never start. Slurm's reason: DependencyNeverSatisfied" in finish(sweep, 1).stderr
+    assert slurm.jobs() == {}
+
+
+def test_arrays_are_split_at_the_limit_polled_together_and_cancelled_together(shell, slurm):
+    spy = shell.folder / "bin" / "squeue"
+    spy.parent.mkdir()
+    spy.write_text(f'#!/bin/sh\necho "$*" >> {shell.folder}/calls\nexec {shutil.which("squeue")} "$@"\n')
+    spy.chmod(0o755)
+    flags = ["--bs", "1,2,3,4,5,6,7", "-d", "cuda", "--array-parallelism", "1", "--setup", "touch started; sleep 300"]
+    sweep = shell.start("run", "toys.py:fine", *SLURM, *flags, PATH=f"{spy.parent}:{os.environ['PATH']}")
+    until(lambda: (shell.folder / "started").exists() and (shell.folder / "calls").exists())
+    time.sleep(2)
+    jobs = slurm.jobs()
+    assert (len(jobs), len({job.partition("_")[0] for job in jobs}), list(jobs.values()).count("RUNNING")) == (7, 3, 1)
+    assert all(call.count("benchsuite-") == 3 for call in (shell.folder / "calls").read_text().splitlines())
+    assert "Cancelled 7 run(s)" in shell("cancel", "latest").stdout
+    finish(sweep, 1)
+    assert (shell.statuses(), slurm.jobs()) == (["cancelled"] * 7, {})
