@@ -2,11 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 ON_NULL_GPU := $(BIN)/python tests/null_gpu/build.py --if-possible $(BIN)/python
 
-.PHONY: run test test-null-gpu test-zoo lint schema
+.PHONY: run check test test-null-gpu test-zoo lint schema
 
 run: .venv/ready
 	-$(BIN)/python install.py resnet50
 	$(BIN)/python run.py resnet50
+
+# Before each commit.
+check: lint
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --quiet -m 'not slow'
 
 # One thread each, or the two processes' threads would spin against each other.
 test: .venv/ready
@@ -28,7 +32,7 @@ lint: .venv/ready
 
 .venv/ready: requirements.txt pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
 schema: .venv/ready

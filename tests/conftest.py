@@ -13,6 +13,9 @@ from benchsuite.zoo import registry
 from benchsuite.zoo.loading import installer
 from benchsuite.zoo.loading.download import Downloader
 
+# They start workers, a browser or a download, or build the zoo's models. `make check` leaves such tests out.
+SLOW_FIXTURES = {"shell", "pool", "browser", "page", "installed", "zoo_name"}
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
@@ -42,9 +45,12 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("zoo_name", list(filter(only and only.kwargs["that"], names)))
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A stall of the machine can lengthen a known sleep, so such tests are retried. A wrong time fails every try."""
     for item in items:
+        if SLOW_FIXTURES.intersection(item.fixturenames) or any(map(item.get_closest_marker, ("gpu", "slurm", "hub"))):
+            item.add_marker(pytest.mark.slow)
+        # A stall of the machine can lengthen a known sleep. A wrong time fails every try.
         if item.get_closest_marker("reads_the_clock"):
             item.add_marker(pytest.mark.flaky(reruns=2))
 

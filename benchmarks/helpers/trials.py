@@ -24,7 +24,7 @@ class Recorder:
         self.folder = folder
         folder.mkdir(parents=True, exist_ok=True)
         for name in ("nightly.py", "plain.py", "slowed.py"):
-            shutil.copy(ROOT / "benchmarks" / "planted.py", folder / name)
+            shutil.copy(ROOT / "benchmarks" / "helpers" / "planted.py", folder / name)
         sizes = folder / "sizes.json"
         if not sizes.exists():
             script = f"import json, plain; print(json.dumps({{n: plain.calibrate(n, {SHARES}) for n in {[*MODELS]}}}))"

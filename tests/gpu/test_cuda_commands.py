@@ -247,14 +247,14 @@ def compared(shell, model):
 def test_ab_and_compare_name_a_layer_by_its_kernels(shell):
     for printed, found in compared(shell, "net.py:spins"):
         assert (found["ratio"], found["layers"][0]["path"]) == (pytest.approx(1.2, abs=0.05), "2")
-        (busy,) = (change for change in found["gpu"] if change["name"] == "busy_ms")
+        (busy,) = (change for change in found["metrics"] if change["name"] == "busy_ms")
         assert busy["new"] / busy["old"] == pytest.approx(1.2, abs=0.05) and "GPU busy time" in printed
 
 
 @pytest.mark.reads_the_clock
 def test_ab_and_compare_name_a_layer_that_stalls_the_gpu(shell):
     for printed, found in compared(shell, "net.py:stalls"):
-        of_layers = {(change["name"], change["layer"]): change for change in found["gpu"] if change["layer"]}
+        of_layers = {(change["name"], change["layer"]): change for change in found["metrics"] if change["layer"]}
         assert set(of_layers) == {("idle_ms", "1"), ("synchronizations", "1"), ("copies_to_host", "1")}
         assert 8 < of_layers["idle_ms", "1"]["new"] < 15 and "Synchronisations in 1" in printed
     shell("report", "2", "--baseline", "1", "-o", "change.html")

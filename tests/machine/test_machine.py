@@ -31,7 +31,7 @@ def test_nvidia_smi_s_answers(tmp_path, monkeypatch):
     found = [(gpu.name, gpu.driver, gpu.memory_bytes) for gpu in nvidia.gpus.__wrapped__()]
     assert found == [("NVIDIA H100, PCIe", "580.1", 81559 * 2**20), ("GB10", "580.1", None)]
     (shared,) = warnings_in(nvidia.at_work("GPU-a"))
-    assert (shared.startswith("1 other"), [*nvidia.at_work("GPU-b")]) == (True, [])
+    assert (shared.text.startswith("1 other"), [*nvidia.at_work("GPU-b")]) == (True, [])
 
 
 def test_the_commit_is_only_that_of_a_checkout_that_tracks_the_code(tmp_path):

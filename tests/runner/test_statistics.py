@@ -1,7 +1,7 @@
 import random
+from collections import namedtuple
 from itertools import chain, repeat
 from statistics import median
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -12,10 +12,12 @@ from benchsuite.runner import loop
 from benchsuite.runner.launch import summary
 from benchsuite.runner.messages import Timed
 
+Samples = namedtuple("Samples", "warmup_ms measured_ms")
+
 
 def run(times, **settings):
     step, spec = iter(times).__next__, RunSpec(model="m", **settings)
-    return SimpleNamespace(warmup_ms=loop.warm_up(step, spec), measured_ms=loop.measure(step, spec))
+    return Samples(loop.warm_up(step, spec), loop.measure(step, spec))
 
 
 def noisy(ms, spread, seed=0):

@@ -28,6 +28,7 @@ def _ends(series: list[Array]) -> list[list[int]]:
 def _leave_signals_to_the_parent() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 
 def _prepare() -> None:
@@ -36,6 +37,12 @@ def _prepare() -> None:
 
 @contextmanager
 def started() -> Iterator[Pelt]:
-    with multiprocessing.get_context("fork").Pool(1, _leave_signals_to_the_parent) as pool:
+    # The pool ends its process with SIGTERM. If that came before the process had dropped our handler, it would be lost.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        pool = multiprocessing.get_context("fork").Pool(1, _leave_signals_to_the_parent)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    with pool:
         pool.apply_async(_prepare)
         yield lambda series: pool.apply_async(_ends, (series,)).get

@@ -256,4 +256,4 @@ def run(context: Context) -> None:
     context.record = record = timing.record()
     typical = median if context.device.type == "cuda" else fmean  # The first clean step may still capture a CUDA graph.
     record.clean_step_ms, record.slowdown = median(context.clean_ms), typical(profiled_ms) / typical(context.clean_ms)
-    context.warnings += record.notes
+    context.warnings[:0] = record.notes  # The most important ones come first.

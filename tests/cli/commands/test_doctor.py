@@ -130,12 +130,14 @@ def test_the_governor_and_the_quota_warn_the_doctor_and_a_run_alike(tmp_path, mo
     monkeypatch.setattr(cgroup, "ROOT", tmp_path)
     monkeypatch.setattr(cgroup, "MEMBERSHIP", tmp_path / "self")
     expected = warnings_in([processor.governor(), processor.threads(2)])
-    assert "is powersave" in expected[0] and "2 threads share 0.5 cores, under a CPU quota of 0.5" in expected[1]
+    assert (
+        "is powersave" in expected[0].text and "2 threads share 0.5 cores, under a CPU quota of 0.5" in expected[1].text
+    )
     spec = RunSpec(model="toys.py:fine", processes=1, warmup=0, steps=1, threads=2, profile="none")
     toys = str(ROOT / "tests" / "toys.py")
     with Pool() as pool:
         result = measure(spec, RunContext(log=tmp_path / "log", trace=tmp_path / "trace", model_file=toys), pool)
-    assert set(expected) <= set(result.warnings)
+    assert set(expected) <= set(zip(result.warning_codes, result.warnings, strict=True))
 
 
 def test_throttling_counts_only_what_happened_during_the_watch(tmp_path, monkeypatch):

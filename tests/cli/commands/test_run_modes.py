@@ -5,10 +5,11 @@ import re
 
 import pytest
 from commands import QUICK, private_zoo
+from public.interface import parser_of
 
 from benchsuite.cli.flags.aliases import spelled_out
 from benchsuite.cli.flags.files import merged
-from benchsuite.cli.flags.runs import run_parser, template_of
+from benchsuite.cli.flags.runs import template_of
 
 SLOW_TO_START = """
 import time, torch, transformers
@@ -142,7 +143,7 @@ def test_a_model_that_needs_more_memory_than_there_is_is_not_tried(shell):
 
 
 def read(*layers):
-    return merged(*(vars(run_parser().read(list(spelled_out(layer.split())))) for layer in layers))
+    return merged(*(parser_of("run").read(list(spelled_out(layer.split()))) for layer in layers))
 
 
 @pytest.mark.parametrize(

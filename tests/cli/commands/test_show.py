@@ -137,7 +137,9 @@ def test_a_sweep_file_may_ask(shell):
 
 @pytest.mark.parametrize("page", ["queries.md", "advice.md"])
 def test_the_docs_show_commands_run(night, cli, page):
-    commands = re.findall(r"^benchsuite show latest ([^#\n]*)", (ROOT / "docs" / page).read_text(), re.MULTILINE)
+    commands = re.findall(
+        r"^benchsuite show latest ([^#\n]*)", (ROOT / "docs" / "profiling" / page).read_text(), re.MULTILINE
+    )
     assert commands
     for flags in commands:
         cli("show", night.file, *flags.split())

@@ -349,7 +349,7 @@ class Tangled(nn.Sequential):
         max_leaves=8,
     )
 )
-def test_every_node_runs_in_its_maker_s_slot_although_few_have_hooks(recipe):
+def test_every_node_runs_in_its_maker_s_scope_although_few_have_hooks(recipe):
     model = build((Tangled, [recipe]), nn.Linear(4, 4))
     tracker, wrong = Tracker(Tree(model)), []
 
@@ -365,7 +365,7 @@ def test_every_node_runs_in_its_maker_s_slot_although_few_have_hooks(recipe):
         for node in nodes:
             nodes += {following for following, _ in node.next_functions if following and following not in nodes}
             if not hasattr(node, "variable"):
-                maker = tracker._authorship.scope_ids[tracker._authorship.stretch_of(node._sequence_nr())]
+                maker = tracker.node_scopes.scope_ids[tracker.node_scopes.range_of(node._sequence_nr())]
                 node.register_hook(partial(check, tracker.scopes[maker].layer))
         for parameter in model.parameters():
             parameter.register_post_accumulate_grad_hook(partial(check, tracker.tree.owners[id(parameter)]))

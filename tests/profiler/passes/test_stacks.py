@@ -40,7 +40,10 @@ def test_a_line_has_its_operators_time_and_that_of_their_gradients():
     assert slept(first["forward_ms"], 20) and slept(first["backward_ms"], 60)
     assert slept(second["forward_ms"], 40) and slept(second["backward_ms"], 0)
     assert (product["flops"], product["peak_bytes"]) == (2 * (2 * 4 * 8 * 8), 8 * 8 * 4)
-    assert product["name"] == f"tests/profiler/test_stacks.py:{Lines.forward.__code__.co_firstlineno + 1}:Lines.forward"
+    assert (
+        product["name"]
+        == f"tests/profiler/passes/test_stacks.py:{Lines.forward.__code__.co_firstlineno + 1}:Lines.forward"
+    )
 
 
 def test_the_gradient_of_a_change_in_place_to_a_view_goes_to_its_own_line():

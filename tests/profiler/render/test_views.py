@@ -12,7 +12,7 @@ from benchsuite.profiler.passes import limits
 from benchsuite.profiler.passes.roofline import add_roofline
 from benchsuite.profiler.scopes import Scope
 from benchsuite.profiler.trace.work import Work
-from benchsuite.results.profile import Layer, Limits
+from benchsuite.results.profile import Layer, Limits, ProfileRecord
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +90,8 @@ def test_bounds_and_headroom_from_known_limits():
         layer.forward_flops, layer.moved_bytes = its_work.flops, its_work.moved_bytes
     layers[0].forward_ms, layers[0].self_forward_ms = 40, 0
     scopes = [Scope(index, "forward", (0, index) if index else (0,)) for index in range(len(work))]
-    add_roofline(layers, scopes, work, Limits(dtype="float32", flops_per_s=1e9, bytes_per_s=1e8, operator_ms=0.01))
+    record = ProfileRecord(device="cpu", steps=1, step_ms=40, layers=layers)
+    add_roofline(record, scopes, work, Limits(dtype="float32", flops_per_s=1e9, bytes_per_s=1e8, operator_ms=0.01))
     assert [layer.bound for layer in layers] == ["overhead", "compute", "memory", "overhead", "overhead"]
     assert [layer.headroom_ms for layer in layers] == pytest.approx([34, 6, 9, 10, 9], abs=0.001)
     assert (layers[1].flops_per_s, layers[2].bytes_per_s) == (4e8, 1e7)

@@ -24,7 +24,7 @@ WEIGHTS_PATH = "/us/tiny/resolve/0123456789/model.safetensors"
 DATA_PATH = "/photos.tgz"
 MODEL = """
 from torch import nn
-from benchsuite.zoo.images import ImageClassifier
+from benchsuite.zoo.inputs.images import ImageClassifier
 
 class Model(ImageClassifier):
     def build(self):
