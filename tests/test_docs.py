@@ -20,6 +20,7 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 @pytest.mark.parametrize(
     "page", ["docs/profiling/profiler.md", "docs/models.md", "docs/profiling/queries.md", "docs/other-tools.md"]
 )
+@pytest.mark.slow
 def test_the_python_example_runs(page, tmp_path):
     done = subprocess.run([sys.executable, "-c", block(page, "python")], cwd=tmp_path, capture_output=True, check=False)
     assert (done.returncode, done.stderr) == (0, b"")

@@ -54,7 +54,7 @@ class Row:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Subject:
+class ReportData:
     """`against` names the baseline. `changes` is null unless a history was searched, and `notes` say what is left out.
 
     A results folder's rows are each benchmark's last run, and `every_result` reads all the others too.

@@ -15,7 +15,7 @@ from benchsuite.analysis.history.changes import changes
 from benchsuite.analysis.history.index import Index
 from benchsuite.analysis.history.trends import Trends, last_results
 from benchsuite.errors import UsageError
-from benchsuite.report.data import Row, Subject, told_apart
+from benchsuite.report.data import ReportData, Row, told_apart
 from benchsuite.report.stored import check_sound
 from benchsuite.results.comparison import THRESHOLD
 from benchsuite.results.gather import PLAN, gather, read_checked, started, stored_comparisons
@@ -41,12 +41,12 @@ class Loader:
     trends: bool = True
     _notes: list[str] = field(default_factory=list)
 
-    def load(self, path: Path) -> Subject:
+    def load(self, path: Path) -> ReportData:
         if (path / PLAN).is_file():
-            subject = self._sweep(SweepFolder(path.resolve()))
+            report = self._sweep(SweepFolder(path.resolve()))
         else:
-            subject = self._folder(path) if path.is_dir() else self._file(path)
-        return replace(subject, rows=told_apart(subject.rows), notes=list(dict.fromkeys(self._notes)))
+            report = self._folder(path) if path.is_dir() else self._file(path)
+        return replace(report, rows=told_apart(report.rows), notes=list(dict.fromkeys(self._notes)))
 
     def _skip(self, cause: str) -> None:
         if f"Skipped: {cause}" not in self._notes:
@@ -61,22 +61,24 @@ class Loader:
             result = replace(result, profile=None)
         return Row(spec=result.spec, result=result)
 
-    def _subject(self, title: str, rows: list[Row], usual_threshold: float) -> Subject:
-        return Subject(title=title, rows=rows, threshold=usual_threshold if self.threshold is None else self.threshold)
+    def _subject(self, title: str, rows: list[Row], usual_threshold: float) -> ReportData:
+        return ReportData(
+            title=title, rows=rows, threshold=usual_threshold if self.threshold is None else self.threshold
+        )
 
-    def _file(self, path: Path) -> Subject:
+    def _file(self, path: Path) -> ReportData:
         if comparisons := stored_comparisons(path):
             if self.baseline or self.threshold is not None:
                 raise UsageError(f"{path} holds finished comparisons, so --baseline and --threshold cannot apply.")
-            return Subject(title=path.name, rows=[Row(comparison=one) for one in comparisons], threshold=None)
+            return ReportData(title=path.name, rows=[Row(comparison=one) for one in comparisons], threshold=None)
         results = gather(path, self._skip)
         for result in results:
             check_sound(result)
-        subject = self._subject(path.name, [Row(spec=one.spec, result=one) for one in results], self.usual_threshold)
+        report = self._subject(path.name, [Row(spec=one.spec, result=one) for one in results], self.usual_threshold)
         beside = path.resolve().parent
-        return self._as_asked(subject, beside.parent if (beside / PLAN).is_file() else self.results_dir)
+        return self._as_asked(report, beside.parent if (beside / PLAN).is_file() else self.results_dir)
 
-    def _sweep(self, folder: SweepFolder) -> Subject:
+    def _sweep(self, folder: SweepFolder) -> ReportData:
         plan = folder.plan
         rows = [Row(spec=entry.spec) for entry in plan.entries]
         for index in sorted(folder.finished()):
@@ -84,62 +86,62 @@ class Loader:
                 rows[index] = self._row(gather(folder.result_path(index), self._skip)[0])
             except UsageError as error:
                 self._skip(str(error))
-        subject, results_dir = self._subject(f"Sweep {plan.id}", rows, plan.threshold), folder.path.parent
+        report, results_dir = self._subject(f"Sweep {plan.id}", rows, plan.threshold), folder.path.parent
         if self.baseline:
-            return self._as_asked(subject, results_dir)
+            return self._as_asked(report, results_dir)
         try:
             if plan.baseline:
-                matches = with_baseline(subject.results, plan.baseline, results_dir, self._skip, planned=True)
+                matches = with_baseline(report.results, plan.baseline, results_dir, self._skip, planned=True)
             else:  # Nobody said that the rest of that folder is results.
-                matches = with_previous(subject.results, Index.of(results_dir, self._skip, sweeps_only=True))
+                matches = with_previous(report.results, Index.of(results_dir, self._skip, sweeps_only=True))
         except UsageError as error:
             self._notes.append(f"There is no comparison: {error}")
-            return subject
+            return report
         # A sweep may be a part of its baseline on purpose.
         if absent := sum(new is None for _, new in matches):
             self._notes.append(f"{absent} benchmark(s) of the baseline have no result in this sweep.")
-        return _compared(subject, [(old, new) for old, new in matches if new], plan.baseline or "latest")
+        return _compared(report, [(old, new) for old, new in matches if new], plan.baseline or "latest")
 
-    def _folder(self, path: Path) -> Subject:
+    def _folder(self, path: Path) -> ReportData:
         index = Index.of(path, self._skip)
         rows = sorted(map(self._row, last_results(index)), key=lambda row: row.benchmark)
         if not rows:
             raise UsageError(f"{path} holds no result.")
         news_from = max(started(row.result) for row in rows if row.result) - NEWS
         rows = [replace(row, stale=bool(row.result and started(row.result) < news_from)) for row in rows]
-        subject = self._subject(f"History of {path.resolve().name}/", rows, self.usual_threshold)
-        subject = replace(subject, every_result=partial(_every_result, index))
+        report = self._subject(f"History of {path.resolve().name}/", rows, self.usual_threshold)
+        report = replace(report, every_result=partial(_every_result, index))
         if self.trends:
-            assert subject.threshold is not None
+            assert report.threshold is not None
             with pelt.started() as search:
-                found = changes(index, index.runs_by_series(), subject.threshold, search)
+                found = changes(index, index.runs_by_series(), report.threshold, search)
             trends = Trends(index, found)
             rows = [replace(row, trend=trends.of(row.result) if row.result else None) for row in rows]
-            subject = replace(subject, rows=rows, changes=found)
+            report = replace(report, rows=rows, changes=found)
         if self.baseline in (None, "latest"):
-            return _compared(subject, with_previous(subject.results, index), "latest")
-        return self._as_asked(subject, path)
+            return _compared(report, with_previous(report.results, index), "latest")
+        return self._as_asked(report, path)
 
-    def _as_asked(self, subject: Subject, results_dir: Path) -> Subject:
+    def _as_asked(self, report: ReportData, results_dir: Path) -> ReportData:
         if self.baseline is None:
-            return subject
-        matches = with_baseline(subject.results, self.baseline, results_dir, self._skip, planned=False)
-        if len(subject.rows) == 1:  # One run against a sweep does not make the rest missing.
+            return report
+        matches = with_baseline(report.results, self.baseline, results_dir, self._skip, planned=False)
+        if len(report.rows) == 1:  # One run against a sweep does not make the rest missing.
             matches = [(old, new) for old, new in matches if new]
         if not any(old for old, _ in matches):
             raise UsageError(f"--baseline {self.baseline}: there is no other result to compare with.")
-        return _compared(subject, matches, self.baseline)
+        return _compared(report, matches, self.baseline)
 
 
-def _compared(subject: Subject, matches: Sequence[Match], baseline: str) -> Subject:
+def _compared(report: ReportData, matches: Sequence[Match], baseline: str) -> ReportData:
     if not any(old for old, _ in matches):
-        return subject
-    assert subject.threshold is not None
-    pairs = list(zip(matches, compare(matches, subject.threshold), strict=True))
+        return report
+    assert report.threshold is not None
+    pairs = list(zip(matches, compare(matches, report.threshold), strict=True))
     of_result = {id(new): comparison for (old, new), comparison in pairs if new and (old or new.timing)}
-    rows = [replace(row, comparison=of_result.get(id(row.result))) for row in subject.rows]
+    rows = [replace(row, comparison=of_result.get(id(row.result))) for row in report.rows]
     rows += (Row(comparison=comparison) for (_, new), comparison in pairs if not new)
-    return replace(subject, rows=rows, against=PREVIOUS if baseline == "latest" else baseline)
+    return replace(report, rows=rows, against=PREVIOUS if baseline == "latest" else baseline)
 
 
 def _every_result(index: Index) -> Iterator[Result]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from benchsuite.analysis.baseline import PREVIOUS
 from benchsuite.report import findings, metrics
-from benchsuite.report.data import Row, Subject
+from benchsuite.report.data import ReportData, Row
 from benchsuite.report.grid import EMPTY, Cell, Grid, count, decimal, figure, interval, size, words
 from benchsuite.report.text.run import peak_bytes, rate, throughput
 from benchsuite.results.comparison import Comparison
@@ -50,9 +50,9 @@ def trouble_of(row: Row) -> str | None:
     return "no result" if row.status == "no result" else None
 
 
-def troubles(subject: Subject) -> list[Trouble]:
+def troubles(report: ReportData) -> list[Trouble]:
     """The gravest first, and of the slower the most so."""
-    found = [Trouble(word, row) for row in subject.rows if (word := trouble_of(row))]
+    found = [Trouble(word, row) for row in report.rows if (word := trouble_of(row))]
 
     def gravity(trouble: Trouble) -> tuple[int, float]:
         comparison = trouble.row.comparison
@@ -61,37 +61,37 @@ def troubles(subject: Subject) -> list[Trouble]:
     return sorted(found, key=gravity)
 
 
-def headline(subject: Subject) -> str:
-    counts = Counter(trouble.word for trouble in troubles(subject))
+def headline(report: ReportData) -> str:
+    counts = Counter(trouble.word for trouble in troubles(report))
     phrases = {"more memory": "with more memory", "no result": "with no result"}
-    verdicts = Counter(comparison.verdict for comparison in subject.comparisons)
+    verdicts = Counter(comparison.verdict for comparison in report.comparisons)
     if counts:
         text = ", ".join(f"{number:,} {phrases.get(word, word)}" for word, number in counts.items())
     elif verdicts.keys() & {"same", "inconclusive", "faster"}:
-        text = "No new regression was found" if subject.every_result else "No regression was found"
+        text = "No new regression was found" if report.every_result else "No regression was found"
         text += f", but {verdicts['incomparable']:,} could not be compared" * bool(verdicts["incomparable"])
     else:
-        text = "No run failed" if any(result.timing for result in subject.results) else "Nothing was compared"
-    slowdowns = sum(change.verdict == "slower" for change in subject.changes or ())
+        text = "No run failed" if any(result.timing for result in report.results) else "Nothing was compared"
+    slowdowns = sum(change.verdict == "slower" for change in report.changes or ())
     return f"{text}; {slowdowns:,} slowdown{'s' * (slowdowns > 1)} over time" if slowdowns else text
 
 
-def summary(subject: Subject, quote: findings.Quote) -> list[str]:
+def summary(report: ReportData, quote: findings.Quote) -> list[str]:
     lines = []
-    if statuses := Counter(row.status for row in subject.rows if row.status and not row.stale):
-        what = "Each benchmark's last run" if subject.every_result else f"{statuses.total():,} run(s)"
-        moments = sorted(map(run_day, subject.results))
+    if statuses := Counter(row.status for row in report.rows if row.status and not row.stale):
+        what = "Each benchmark's last run" if report.every_result else f"{statuses.total():,} run(s)"
+        moments = sorted(map(run_day, report.results))
         span = " to ".join(dict.fromkeys(moments[:1] + moments[-1:]))
         counts = ", ".join(f"{number:,} {status}" for status, number in statuses.most_common())
         lines.append(f"{what}{f', started {span} UTC' if span else ''}: {counts}.")
-    if comparisons := subject.comparisons:
-        against = subject.against and (subject.against if subject.against == PREVIOUS else quote(subject.against))
+    if comparisons := report.comparisons:
+        against = report.against and (report.against if report.against == PREVIOUS else quote(report.against))
         lines.append(
-            f"{f'Against {against}' if against else 'Verdicts'}: {findings.tally(comparisons, subject.threshold)}."
+            f"{f'Against {against}' if against else 'Verdicts'}: {findings.tally(comparisons, report.threshold)}."
         )
     else:
         lines.append("No earlier result was compared with.")
-    if stale := sum(row.stale for row in subject.rows):
+    if stale := sum(row.stale for row in report.rows):
         lines.append(f"{stale:,} more had not run for over a week by then, and are listed but not judged.")
     return lines
 
@@ -148,9 +148,9 @@ def _run_cells(row: Row, *, dated: bool) -> dict[str, Cell]:
     return cells
 
 
-def runs_grid(subject: Subject) -> Grid:
-    """A row for each of the subject's, in their order."""
-    return Grid.of((_run_cells(row, dated=bool(subject.every_result)) for row in subject.rows), _RUN_COLUMNS)
+def runs_grid(report: ReportData) -> Grid:
+    """A row for each of the report's, in their order."""
+    return Grid.of((_run_cells(row, dated=bool(report.every_result)) for row in report.rows), _RUN_COLUMNS)
 
 
 def machines_grid(results: Sequence[Result]) -> Grid:

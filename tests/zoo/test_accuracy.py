@@ -16,6 +16,8 @@ from benchsuite.zoo.model import Model
 from benchsuite.zoo.rounding import round_in_place
 from benchsuite.zoo.user import mean_square
 
+pytestmark = pytest.mark.slow
+
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 

@@ -11,6 +11,8 @@ from benchsuite.profiler.capture.tree import Tree
 from benchsuite.profiler.passes.counting import count
 from models import graphsage, mamba2
 
+pytestmark = pytest.mark.slow
+
 
 def test_mamba2_s_mixer_computes_what_transformers_does():
     torch.manual_seed(0)

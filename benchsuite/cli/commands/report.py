@@ -18,7 +18,7 @@ from benchsuite.settings.setting import Setting
 from benchsuite.settings.table import SETTINGS
 
 if TYPE_CHECKING:
-    from benchsuite.report.data import Subject
+    from benchsuite.report.data import ReportData
 
 FORMATS = ("html", "md", "csv", "torchbench")
 _SUFFIXES = {".html": "html", ".htm": "html", ".md": "md", ".markdown": "md", ".csv": "csv"}
@@ -57,14 +57,14 @@ def _spare(output: Path) -> None:
         raise UsageError(f"-o: {output} holds stored data, which a report must not replace.")
 
 
-def _rendered(subject: "Subject", form: str) -> str:
+def _rendered(report: "ReportData", form: str) -> str:
     from benchsuite.report.export.markdown_report import report_markdown
     from benchsuite.report.export.spreadsheet import report_csv
     from benchsuite.report.export.torchbench import report_torchbench
     from benchsuite.report.page.render import report_html
 
     return {"html": report_html, "md": report_markdown, "csv": report_csv, "torchbench": report_torchbench}[form](
-        subject
+        report
     )
 
 

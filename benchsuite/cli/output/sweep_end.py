@@ -42,8 +42,8 @@ def leave_report(folder: SweepFolder) -> None:
         if not folder.report_is_current():
             from benchsuite.report.page.render import report_html
 
-            subject = Loader(skipped=lambda _: None, results_dir=folder.path.parent).load(folder.path)
-            write_atomically(folder.report, report_html(subject).encode())
+            report = Loader(skipped=lambda _: None, results_dir=folder.path.parent).load(folder.path)
+            write_atomically(folder.report, report_html(report).encode())
     except (BenchsuiteError, OSError, ImportError) as error:
         warn(f"There is no report: {one_line(error)}")
     else:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from benchsuite.analysis.history.causes import grouped
 from benchsuite.report import findings, overview
-from benchsuite.report.data import Row, Subject
+from benchsuite.report.data import ReportData, Row
 from benchsuite.report.export.markdown import bullets, code, details, fenced, table
 from benchsuite.report.grid import Grid
 from benchsuite.report.stored import profile_of
@@ -16,20 +16,20 @@ def _grid(grid: Grid) -> str:
     return table(grid.headers, ([cell.text if cell.own else code(cell.text) for cell in row] for row in grid.rows))
 
 
-def _findings(subject: Subject) -> Iterator[str]:
-    common = findings.everywhere(subject.comparisons)
+def _findings(report: ReportData) -> Iterator[str]:
+    common = findings.everywhere(report.comparisons)
     improved = [
         overview.Trouble(row.comparison.verdict, row)
-        for row in subject.rows
+        for row in report.rows
         if row.comparison and row.comparison.verdict == "faster" and not overview.trouble_of(row)
     ]
-    for word, row in overview.troubles(subject) + improved:
+    for word, row in overview.troubles(report) + improved:
         comparison, result = row.comparison, row.result
         lines = [*filter(None, [findings.ratio_line(comparison)]), *details(comparison, common)] if comparison else []
         if result and result.error and not (comparison and f"new:{result.status}" in comparison.warning_codes):
             lines.append(code(f"{result.status}: {result.error}"))
         yield bullets(f"**{word}**: {code(row.label)}", lines)
-    if lines := findings.environment_lines(subject.comparisons, code):
+    if lines := findings.environment_lines(report.comparisons, code):
         yield bullets("**What differs**", lines)
 
 
@@ -40,16 +40,16 @@ def _lone_run(row: Row) -> Iterator[str]:
             yield fenced(profile_of(result).advise().text())
 
 
-def report_markdown(subject: Subject) -> str:
-    blocks = [f"# {overview.headline(subject)}", code(subject.title), *overview.summary(subject, code)]
-    blocks += (line for comparison in subject.comparisons for line in findings.side_lines(comparison, code))
-    blocks += [*map(code, subject.notes), *_findings(subject)]
-    if subject.changes is not None:
-        newest_first = grouped(subject.changes)[::-1]
+def report_markdown(report: ReportData) -> str:
+    blocks = [f"# {overview.headline(report)}", code(report.title), *overview.summary(report, code)]
+    blocks += (line for comparison in report.comparisons for line in findings.side_lines(comparison, code))
+    blocks += [*map(code, report.notes), *_findings(report)]
+    if report.changes is not None:
+        newest_first = grouped(report.changes)[::-1]
         blocks += ["## Changes over time", fenced(history_text(newest_first)) if newest_first else "None was found."]
-    blocks += ["## Benchmarks", _grid(overview.runs_grid(subject))]
-    if len(subject.rows) == 1:
-        blocks += _lone_run(subject.rows[0])
-    if (machines := overview.machines_grid(subject.results)).rows:
+    blocks += ["## Benchmarks", _grid(overview.runs_grid(report))]
+    if len(report.rows) == 1:
+        blocks += _lone_run(report.rows[0])
+    if (machines := overview.machines_grid(report.results)).rows:
         blocks += ["## Machines", _grid(machines)]
     return "\n\n".join(blocks) + "\n"

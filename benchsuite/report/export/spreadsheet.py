@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from benchsuite.profiler.render.nodes import ROOT
-from benchsuite.report.data import Row, Subject
+from benchsuite.report.data import ReportData, Row
 from benchsuite.report.text.run import rate
 from benchsuite.results.comparison import Change
 from benchsuite.results.metrics import METRICS
@@ -48,10 +48,10 @@ def _values(row: Row) -> list[Any]:
     return [values.get(column) for column in COLUMNS]
 
 
-def report_csv(subject: Subject) -> str:
+def report_csv(report: ReportData) -> str:
     """For a results folder it has every run, of which each benchmark's last has its verdict."""
-    rows: Iterable[Row] = subject.rows
-    if subject.every_result:
-        last = {row.result.id: row for row in subject.rows if row.result}
-        rows = (last.get(result.id) or Row(spec=result.spec, result=result) for result in subject.every_result())
+    rows: Iterable[Row] = report.rows
+    if report.every_result:
+        last = {row.result.id: row for row in report.rows if row.result}
+        rows = (last.get(result.id) or Row(spec=result.spec, result=result) for result in report.every_result())
     return csv_text(COLUMNS, map(_values, rows))

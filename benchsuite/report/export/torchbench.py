@@ -6,7 +6,7 @@ from typing import Any
 
 from benchsuite.analysis.environment import Facts, agree, changed_settings, hardware, workload
 from benchsuite.errors import UsageError
-from benchsuite.report.data import Subject
+from benchsuite.report.data import ReportData
 from benchsuite.report.text.run import GB
 from benchsuite.results.gather import started
 from benchsuite.results.result import Result
@@ -41,8 +41,8 @@ def _metrics(result: Result) -> dict[str, float | str]:
     return {"latencies": result.timing.median_ms, **{name: peak / GB for name, peak in peaks if peak is not None}}
 
 
-def report_torchbench(subject: Subject) -> str:
-    results = sorted(subject.results, key=started)
+def report_torchbench(report: ReportData) -> str:
+    results = sorted(report.results, key=started)
     if not results:
         raise UsageError("TorchBench's metrics file needs results, and there is none here.")
     metrics: dict[str, float | str] = {}

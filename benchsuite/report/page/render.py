@@ -15,7 +15,7 @@ from benchsuite.errors import UsageError
 from benchsuite.profiler.advice.adviser import advise
 from benchsuite.profiler.render.summary import heading
 from benchsuite.report import findings, metrics, overview
-from benchsuite.report.data import Row, Subject
+from benchsuite.report.data import ReportData, Row
 from benchsuite.report.page import charts, flames, glyphs, layers, markup
 from benchsuite.report.text.comparison import cause_line
 from benchsuite.report.text.run import further_notes, peak_bytes, run_facts, throughput
@@ -64,43 +64,41 @@ def _policy(script: str) -> str:
     return f"default-src 'none'; script-src {scripts}; style-src 'unsafe-inline'; img-src data: blob:"
 
 
-def _with_views(subject: Subject) -> list[Row]:
-    troubled = [trouble.row for trouble in overview.troubles(subject)]
-    changed = [row for row in subject.rows if row.trend and row.trend.changes]
-    rows = {id(row): row for row in (*troubled, *changed, *subject.rows) if row.result or row.comparison}
+def _with_views(report: ReportData) -> list[Row]:
+    troubled = [trouble.row for trouble in overview.troubles(report)]
+    changed = [row for row in report.rows if row.trend and row.trend.changes]
+    rows = {id(row): row for row in (*troubled, *changed, *report.rows) if row.result or row.comparison}
     return list(rows.values())[:MOST_VIEWS]
 
 
-def report_html(subject: Subject) -> str:
-    if len(subject.rows) > MOST_ROWS:
-        raise UsageError(
-            f"A page holds at most {MOST_ROWS:,} runs, not {len(subject.rows):,}. A .csv holds any number."
-        )
+def report_html(report: ReportData) -> str:
+    if len(report.rows) > MOST_ROWS:
+        raise UsageError(f"A page holds at most {MOST_ROWS:,} runs, not {len(report.rows):,}. A .csv holds any number.")
     environment = _environment()
     run_view = environment.get_template("run.html")
-    first, views = subject.rows[0], {}
-    if len(subject.rows) == 1 and (first.result or first.comparison):
-        front = run_view.render(subject=subject, row=first, alone=True)
+    first, views = report.rows[0], {}
+    if len(report.rows) == 1 and (first.result or first.comparison):
+        front = run_view.render(report=report, row=first, alone=True)
     else:
-        chosen = set(map(id, _with_views(subject)))
-        links = {id(row): f"run-{at}" for at, row in enumerate(subject.rows) if id(row) in chosen}
-        for row in filter(lambda row: id(row) in links, subject.rows):
-            views[links[id(row)]] = _packed(run_view.render(subject=subject, row=row, alone=False))
+        chosen = set(map(id, _with_views(report)))
+        links = {id(row): f"run-{at}" for at, row in enumerate(report.rows) if id(row) in chosen}
+        for row in filter(lambda row: id(row) in links, report.rows):
+            views[links[id(row)]] = _packed(run_view.render(report=report, row=row, alone=False))
         of_change = {
-            change.new_id: links.get(id(row)) for row in subject.rows if row.trend for change in row.trend.changes
+            change.new_id: links.get(id(row)) for row in report.rows if row.trend for change in row.trend.changes
         }
         front = environment.get_template("overview.html").render(
-            subject=subject,
-            links=[links.get(id(row)) for row in subject.rows],
+            report=report,
+            links=[links.get(id(row)) for row in report.rows],
             link_of=lambda row: links.get(id(row)),
             of_change=of_change,
-            causes=None if subject.changes is None else grouped(subject.changes)[::-1],
-            most_views=MOST_VIEWS if len(links) == MOST_VIEWS < len(subject.rows) else None,
+            causes=None if report.changes is None else grouped(report.changes)[::-1],
+            most_views=MOST_VIEWS if len(links) == MOST_VIEWS < len(report.rows) else None,
         )
     plotly = (files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
     script = "\n".join((PARTS / name).read_text(encoding="utf-8") for name in SCRIPTS)
     return environment.get_template("page.html").render(
-        title=first.label if len(subject.rows) == 1 else subject.title,
+        title=first.label if len(report.rows) == 1 else report.title,
         policy=_policy(script),
         style=Markup((PARTS / "page.css").read_text(encoding="utf-8")),
         front=Markup(front),

@@ -162,7 +162,7 @@ def read(*layers):
 )
 def test_ways_to_ask_for_compiling(layers, compiling):
     spec = template_of(merged(read(*layers)))
-    assert (spec.compile, spec.compiling) == (compiling is not None, compiling or {})
+    assert (spec.compile, compiler_settings(spec)) == (compiling is not None, compiling or {})
 
 
 def test_amp_overrules_an_earlier_precision_and_yields_to_a_later():

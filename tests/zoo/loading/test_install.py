@@ -20,6 +20,8 @@ from safetensors.torch import save
 from benchsuite.zoo.assets import File
 from benchsuite.zoo.loading import download
 
+pytestmark = pytest.mark.slow
+
 WEIGHTS_PATH = "/us/tiny/resolve/0123456789/model.safetensors"
 DATA_PATH = "/photos.tgz"
 MODEL = """

@@ -18,6 +18,8 @@ from benchsuite.zoo import registry
 from benchsuite.zoo.loading import pins
 from benchsuite.zoo.named import hf as named
 
+pytestmark = pytest.mark.slow
+
 COMMIT = "0123456789" * 4
 TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
 TEXT = TINY | {"vocab_size": 50, "max_position_embeddings": 24}
