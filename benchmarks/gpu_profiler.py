@@ -25,7 +25,7 @@ from benchsuite.runner.launch.pool import Pool
 from benchsuite.runner.messages import Build, Open, Time
 
 CUDA, BATCH = torch.device("cuda"), 32
-# The steps of one use. Opening and closing a trace weighs more on the first, which is the default of `profile`.
+# The steps per profile. 5 is the default of `profile`, where starting and stopping the trace matters more.
 BLOCKS = (5, 40)
 
 
@@ -48,8 +48,8 @@ def overhead(test, model, step, steps, untraced_ms, pairs):
     costs = [ms / steps / untraced_ms for ms in measured["time"]]
     print(
         f"{test}, {steps} steps of {untraced_ms:.2f} ms: the time pass costs {interval(costs)}: "
-        f"{verdict(f'{test} overhead in {steps} steps', median(costs) <= 1.10)}. Against the plain steps between its "
-        f"uses it costs {interval(ratios(measured, 'time', 'plain'))}. "
+        f"{verdict(f'{test} overhead in {steps} steps', median(costs) <= 1.10)}. Against the plain steps between the "
+        f"profiles it costs {interval(ratios(measured, 'time', 'plain'))}. "
         f"torch.profiler costs {reference_ms / steps / untraced_ms:.2f}."
     )
 
@@ -66,7 +66,7 @@ def sums(test, model, step, pairs, steps=5):
 
     found = ratios(interleave({"layers": layers_ms, "kernels": kernels_ms}, pairs), "layers", "kernels")
     met = verdict(f"{test} sums", abs(median(found) - 1) <= 0.02)
-    print(f"{test}: the layers' sum over torch.profiler's kernel total is {interval(found)}: {met}.")
+    print(f"{test}: the layers' sum divided by torch.profiler's kernel total is {interval(found)}: {met}.")
 
 
 def sensors(pairs):
@@ -88,7 +88,7 @@ def sensors(pairs):
             sides = {"on": sampled, "off": lambda: median(worker.ask(Time()).measured_ms)}
             found = ratios(interleave(sides, pairs), "on", "off")
     met = verdict("sensors", abs(median(found) - 1) <= 0.01)
-    print(f"The step with the sensors read, over the step without, is {interval(found)}: {met}.")
+    print(f"The ratio of the step time with and without reading the sensors is {interval(found)}: {met}.")
 
 
 def main():

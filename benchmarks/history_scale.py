@@ -29,8 +29,8 @@ print(peak_bytes(), file=sys.stderr)
 
 
 def write_year(folder):
-    """Every benchmark gains 5% in a layer twice, and nine lose in their depthwise layers with a new torch."""
-    draw, planted = random.Random(0), set()
+    """Each benchmark gets 5% slower in one layer, twice. In nine, a new torch slows the depthwise layers."""
+    draw, added = random.Random(0), set()
     for number in range(BENCHMARKS):
         network, change = Network(f"net{number}", LAYERS, seed=number), {}
         nights = draw.randrange(10, 180), draw.randrange(220, 355)
@@ -39,7 +39,7 @@ def write_year(folder):
         }
         if number < UPGRADE_MODELS:
             events[UPGRADE_NIGHT] = {"depthwise Conv2d": 1.4}
-        planted |= {(network.name, night) for night in events}
+        added |= {(network.name, night) for night in events}
         for night in range(NIGHTS):
             change |= events.get(night, {})
             torch = "2.15.0" if night >= UPGRADE_NIGHT else "2.14.1"
@@ -48,7 +48,7 @@ def write_year(folder):
             )
             (folder / str(night)).mkdir(parents=True, exist_ok=True)
             (folder / str(night) / f"{number}.json").write_bytes(msgspec.json.encode(result))
-    return planted
+    return added
 
 
 def history(folder):
@@ -71,7 +71,7 @@ def command(folder, *arguments):
 def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        planted = write_year(folder / "results")
+        added = write_year(folder / "results")
         seconds, peak, _ = history(folder)
         print(f"Indexing {BENCHMARKS * NIGHTS:,} results: {seconds:.0f} s, {peak / 1e6:.0f} MB")
         seconds, peak, text = map(max, zip(*(history(folder) for _ in range(3)), strict=True))
@@ -82,7 +82,7 @@ def main():
         size = (folder / "page.html").stat().st_size
         print(f"Its page: {seconds:.1f} s, {peak / 1e6:.0f} MB, and {size / 1e6:.1f} MB on disk")
     found = {(one["model"], (datetime.fromisoformat(one["date"]) - FIRST_NIGHT).days) for one in changes}
-    print(f"{len(found & planted)} of {len(planted)} changes found on their night; {len(found - planted)} others")
+    print(f"{len(found & added)} of {len(added)} changes found on their night; {len(found - added)} others")
     print(*(line for line in text.splitlines() if "with torch" in line), sep="\n")
     conclude()
 

@@ -1,7 +1,7 @@
-"""What the profiler costs, as a multiple of the plain step, beside torch.profiler with `with_stack`.
+"""The profiler's cost as a multiple of the plain step, compared with torch.profiler with `with_stack`.
 
-Each measurement is a whole use: attaching, a block of steps, and all analysis up to the finished records. A block is
-the default five steps for the two small models, and fewer for the large ones, where the fixed cost weighs more.
+Each measurement includes attaching the profiler, a block of steps, and all analysis. A block is the default five steps
+for the two small models. The large models use fewer steps, which makes the fixed cost count more.
 """
 
 import argparse

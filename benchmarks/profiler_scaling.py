@@ -1,4 +1,4 @@
-"""Targets: ten times the layers or steps cost at most 12 times as much; 10,000 steps hold no more than 100."""
+"""Targets: ten times the layers or steps cost at most 12 times as much; 10,000 steps use no more memory than 100."""
 
 import gc
 import tracemalloc
@@ -47,7 +47,7 @@ def main():
             ratio = median(ratios(measured, "large", "small"))
             print(f"{name}, ten times the {what}: {ratio:.1f}×: {verdict(f'{name} {what}', ratio <= 12)}", flush=True)
     short, long = held_bytes()
-    print(f"held after 100 steps: {short:,} B; after 10,000: {long:,} B: {verdict('memory', long <= short)}")
+    print(f"memory after 100 steps: {short:,} B; after 10,000: {long:,} B: {verdict('memory', long <= short)}")
     conclude()
 
 

@@ -1,4 +1,4 @@
-"""Forward FLOPs of every torchvision classifier against its published figure: within 0.5%, or its three decimals."""
+"""Target: the forward FLOPs of each torchvision classifier match the published value to 0.5% or three decimals."""
 
 import torch
 from helpers.pairs import conclude, verdict

@@ -54,7 +54,7 @@ def as_kineto_event(event):
 
 
 def marks_of(spans, events):
-    """Slot n is the time in which the n-th span is the innermost one, and slot 0 is the rest."""
+    """Scope n is the time in which span n is the innermost span. Scope 0 is all other time."""
     edges = sorted((time, scope_id) for scope_id, span in enumerate(spans, 1) for time in span)
     marks, running = [Mark(min(event["start"] for event in events), 0)], set()
     for time, scope_id in edges:
@@ -72,7 +72,7 @@ def union_ns(events):
 
 
 def wrong_modules(trace, charged, modules, launches):
-    """How many kernels go to another module than the innermost whose Python frame holds their launch."""
+    """Counts the kernels that are not attributed to the innermost module whose Python frame contains their launch."""
 
     def innermost(time):
         holding = [(start, scope_id) for scope_id, (start, end) in enumerate(modules, 1) if start <= time < end]

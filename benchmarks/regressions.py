@@ -1,6 +1,6 @@
-"""How often `ab` and `compare` cry wolf, and how often they find real extra work and name its layer.
+"""How often `ab` and `compare` raise a false alarm, and how often they find extra work and name its layer.
 
-Recording takes about 80 minutes on an otherwise idle machine. Stop it at any time: the same command goes on.
+Recording takes about 80 minutes on an idle machine. You can stop it at any time, and the same command resumes it.
 """
 
 import argparse
@@ -39,34 +39,34 @@ def rate(what, hits, *, least=None, most=None):
 
 
 def score(command, trials, least_found):
-    """Each trial is its planted share, its layer, the comparison, and the ratio of two single medians."""
+    """Each trial is its share of extra work, its layer, the comparison, and the ratio of two single medians."""
     print(f"{command}, identical sides")
     same = [trial for trial in trials if not trial[0]]
     verdict(f"{command}: 40 identical trials", len(same) >= 40)
     rate(f"{command}'s false alarms", (found.verdict in CHANGES for _, _, found, _ in same), most=0.05)
-    rate("intervals that hold 1", (found.ci95[0] <= 1 <= found.ci95[1] for _, _, found, _ in same))
+    rate("intervals that contain 1.0", (found.ci95[0] <= 1 <= found.ci95[1] for _, _, found, _ in same))
     rate("the 7% rule's false alarms", (abs(single - 1) > 0.07 for *_, single in same))
     for share in SHARES:
-        planted = [trial for trial in trials if trial[0] == share]
-        finds = [(layer, found) for _, layer, found, _ in planted if found.verdict == "slower"]
+        slowed = [trial for trial in trials if trial[0] == share]
+        finds = [(layer, found) for _, layer, found, _ in slowed if found.verdict == "slower"]
         aim = share == 0.05
-        print(f"{command}, {share:.0%} planted")
+        print(f"{command}, {share:.0%} extra work")
         rate(
             f"{command} finds it",
-            (trial[2].verdict == "slower" for trial in planted),
+            (trial[2].verdict == "slower" for trial in slowed),
             least=least_found if aim else None,
         )
         right = ([change.path for change in found.layers[:1]] == [layer] for layer, found in finds)
         rate(f"{command} names its layer first", right, least=0.9 if aim else None)
-        rate("the 7% rule finds it", (single > 1.07 for *_, single in planted))
+        rate("the 7% rule finds it", (single > 1.07 for *_, single in slowed))
         for model in MODELS:
-            if ones := [found for _, _, found, _ in planted if found.model.endswith(model)]:
+            if ones := [found for _, _, found, _ in slowed if found.model.endswith(model)]:
                 sizes = median(one.ratio for one in ones), median(one.layer_ratio or 1 for one in ones)
                 print(f"  {model}: median ratio {sizes[0]:.3f}, by layers {sizes[1]:.3f}")
 
 
 def is_same_at(pairs, threshold):
-    """Whether `ab` would have said `same`, had it met these pairs with another threshold."""
+    """Whether `ab` would have said `same` for these pairs with another threshold."""
     for count in paired.LOOKS:
         if count <= len(pairs) and paired.is_clear(pairs[:count], threshold):
             return paired.estimate(pairs[:count]).is_within(threshold, paired.LOOK_ALPHA)
@@ -106,7 +106,7 @@ def night_trials(nights):
 
 
 def with_added(result, layer, share):
-    """The recording, as if this layer had taken `share` of the step longer."""
+    """The recorded result, changed so that this layer takes longer by `share` of the step."""
     samples, timing = result.layer_samples, result.timing
     column = samples.paths.index(layer)
     rows = [[ms + share * sum(row) * (at == column) for at, ms in enumerate(row)] for row in samples.self_ms]
@@ -118,25 +118,25 @@ def with_added(result, layer, share):
 def score_sweeps(unchanged, trials):
     draw = random.Random(0)
 
-    def sweep(planted=()):
-        rest = [draw.sample(draw.choice(unchanged), 2) for _ in range(SWEEP_SIZE - len(planted))]
-        return compare([*planted, *rest], THRESHOLD)
+    def sweep(slowed=()):
+        rest = [draw.sample(draw.choice(unchanged), 2) for _ in range(SWEEP_SIZE - len(slowed))]
+        return compare([*slowed, *rest], THRESHOLD)
 
     print(f"Sweeps of {SWEEP_SIZE}, resampled")
     alarms = (any(found.verdict in CHANGES for found in sweep()) for _ in range(SWEEPS))
     rate("unchanged sweeps with any alarm", alarms, most=0.05)
     for share in SHARES:
-        planted = [(old, new) for size, _, old, new in trials if size == share]
+        slowed = [(old, new) for size, _, old, new in trials if size == share]
         rate(
             f"{share:.0%} of real work is found",
-            (found.verdict == "slower" for found in sweep(planted)[: len(planted)]),
+            (found.verdict == "slower" for found in sweep(slowed)[: len(slowed)]),
         )
     for share in (0.02, 0.025, 0.03, 0.04, 0.05):
         found = []
         for _ in range(20):
             pairs = [draw.sample(draw.choice(unchanged), 2) for _ in range(10)]
-            planted = [(old, with_added(new, draw.choice(new.layer_samples.paths), share)) for old, new in pairs]
-            found += sweep(planted)[:10]
+            slowed = [(old, with_added(new, draw.choice(new.layer_samples.paths), share)) for old, new in pairs]
+            found += sweep(slowed)[:10]
         rate(f"{share:.1%} added to a recorded layer is found", (one.verdict == "slower" for one in found))
 
 
@@ -144,18 +144,18 @@ def score_compare(nights):
     nights = [night | {"results": msgspec.convert(night["results"], list[Result])} for night in nights]
     trials = list(night_trials(nights))
     alone = partial(compare, threshold=THRESHOLD)
-    score("compare", [(*plant, alone([(old, new)])[0], single_ratio(old, new)) for *plant, old, new in trials], 0.8)
+    score("compare", [(*extra, alone([(old, new)])[0], single_ratio(old, new)) for *extra, old, new in trials], 0.8)
     unchanged = list(zip(*(night["results"] for night in nights if not night["share"]), strict=True))
     every = [alone([pair])[0] for runs in unchanged for pair in combinations(runs, 2)]
     print("compare, every two unchanged nights")
     rate("false alarms", (found.verdict in CHANGES for found in every))
-    rate("intervals that hold 1", (found.ci95[0] <= 1 <= found.ci95[1] for found in every))
+    rate("intervals that contain 1.0", (found.ci95[0] <= 1 <= found.ci95[1] for found in every))
     rate("false reports of memory growth", (bool(found.memory_growth) for found in every))
     score_sweeps(unchanged, trials)
 
 
 def export(records, path):
-    """For the tests: without profiles, with layers only where 5% was planted or a night ran, and to a microsecond."""
+    """For the tests: without profiles, with layers only where 5% was added or a night ran, and to a microsecond."""
     for record in records:
         for result in record.get("results", ()):
             result["profile"] = None

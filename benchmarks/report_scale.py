@@ -1,6 +1,6 @@
 """The page of a 140-run sweep: the time to write it, its size, and the time to open it.
 
-With no argument, ten real runs are made and stored 14 times over on each of two nights. Or name a sweep's folder.
+With no argument, it makes ten real runs and stores 14 copies of each for two nights. Or give it a sweep's folder.
 """
 
 import os
@@ -19,7 +19,7 @@ from reported import save_sweep, with_spec
 
 from benchsuite.results import store
 
-# Between them they have about as many layers as the zoo's models have on average.
+# On average they have about as many layers as the zoo's models.
 MODELS = ("resnet50", "densenet121", "mobilenet_v2", "timm_vision_transformer", "hf_MiniLM")
 COPIES, TRIES = 14, 3
 READY = "body[aria-busy=false]"
@@ -54,7 +54,7 @@ def second_night(folder):
 
 
 def opening(browser, file):
-    """The seconds until the page is whole, then until a first run's charts are drawn, and then another's."""
+    """The seconds to load the page, to draw the charts of the first run, and to draw those of a second run."""
     page = browser.new_page()
     times = [seconds(lambda: (page.goto(file.as_uri()), page.wait_for_selector(READY)))]
     for link in page.locator("tbody a").all()[:2]:

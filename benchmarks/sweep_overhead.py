@@ -1,4 +1,4 @@
-"""What each further run of a local sweep costs beyond building and stepping its model. Target: under 1 s.
+"""What each additional run of a local sweep costs beyond building and stepping its model. Target: under 1 s.
 
 The runs have the default three processes and a profile. The model is so small that all its time is counted as cost.
 """
@@ -27,7 +27,7 @@ def main():
         measured = interleave({"one": sweep(1), "many": sweep(1 + FURTHER)}, 3)
     each_s = median((many - one) / FURTHER for one, many in zip(measured["one"], measured["many"], strict=True))
     print(f"a run in a fresh interpreter: {median(measured['one']):.1f} s")
-    print(f"each further run: {each_s:.2f} s: {verdict('further run', each_s < 1)}")
+    print(f"each additional run: {each_s:.2f} s: {verdict('further run', each_s < 1)}")
     conclude()
 
 

@@ -1,7 +1,7 @@
-"""Is the reported median that of a bare timing loop? Target: within 2%.
+"""Target: the reported median is within 2% of the median of a bare timing loop.
 
-A real worker and a separate script that knows nothing of benchsuite take turns on resnet18. Both are started afresh
-many times, since one process can differ from the next by more than the target.
+A real worker and a separate script without benchsuite run interleaved steps of resnet18. Both are restarted many times,
+because two processes can differ by more than the target.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 unattributed; and operators whose FLOPs are not counted take under 5% of each step.
 
 It starts a private cluster, so it needs root, and uses one node that has this machine's memory. The first argument is
-a results folder, and the rest go to run.py. With no more arguments than a sweep's folder, it judges that sweep.
+a results folder, and the rest go to run.py. Given only a sweep's folder, it checks that sweep.
 """
 
 import os
@@ -27,7 +27,7 @@ def sweep(folder, flags):
 
 
 def uncounted_share(profile):
-    """With --stacks, of all operators' time. Otherwise a bound: the own time of their layers, and the loss."""
+    """Exact with --stacks. Otherwise an upper bound: the own time of those operators' layers, plus the loss."""
     if profile.sites:
         return sum(site.ms for site in profile.sites if site.flops is None) / sum(site.ms for site in profile.sites)
     around_ms = sum(layer.self_ms for layer in profile.layers if layer.uncounted)

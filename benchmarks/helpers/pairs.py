@@ -18,7 +18,7 @@ def seconds(work):
 
 
 def interleave(sides, rounds):
-    """Each side is a function that returns a measurement. The order turns round every round."""
+    """Each side is a function that returns a measurement. The order is reversed in every second round."""
     measured = {name: [] for name in sides}
     for number in range(rounds):
         for name in list(sides)[:: -1 if number % 2 else 1]:

@@ -11,9 +11,9 @@ from helpers.pairs import ROOT
 
 MODELS = {"resnet": "eval", "mobilenet": "eval", "transformer": "train"}
 SHARES = (0.02, 0.05, 0.1)
-# The share that is planted in each night or trial, in the order of recording. A night runs every model once.
-_PLANTED = (0.05, 0.02, 0.05, 0.1) * 3 + (0.05, 0.05)
-NIGHTS = [share for planted in _PLANTED for share in (0, planted)] + [0]
+# The extra work in each night or trial, as a share of the step, in recording order. A night runs every model once.
+_ADDED = (0.05, 0.02, 0.05, 0.1) * 3 + (0.05, 0.05)
+NIGHTS = [share for added in _ADDED for share in (0, added)] + [0]
 AB_TRIALS = [0, 0.05, 0, 0, 0.05, 0, 0.02, 0, 0.05, 0, 0, 0.05, 0, 0.1, 0, 0, 0.05] * 4
 # Identical sides use up most of any budget, and the error rate does not depend on its size.
 IDENTICAL_BUDGET_S = 45
@@ -24,7 +24,7 @@ class Recorder:
         self.folder = folder
         folder.mkdir(parents=True, exist_ok=True)
         for name in ("nightly.py", "plain.py", "slowed.py"):
-            shutil.copy(ROOT / "benchmarks" / "helpers" / "planted.py", folder / name)
+            shutil.copy(ROOT / "benchmarks" / "helpers" / "extra_work.py", folder / name)
         sizes = folder / "sizes.json"
         if not sizes.exists():
             script = f"import json, plain; print(json.dumps({{n: plain.calibrate(n, {SHARES}) for n in {[*MODELS]}}}))"
@@ -38,8 +38,8 @@ class Recorder:
             sys.exit(done.stdout + done.stderr)
         return done
 
-    def plant(self, file, share, seed):
-        """Returns each model's layer, which the seed draws."""
+    def add_work(self, file, share, seed):
+        """Writes the extra work for `file`. Returns each model's layer, chosen at random with `seed`."""
         path = self.folder / f"{file}.plant"
         path.unlink(missing_ok=True)
         if not share:
@@ -49,7 +49,7 @@ class Recorder:
         return layers
 
     def keep(self, name, record):
-        """Under its name only once it is whole."""
+        """Writes the record atomically."""
         partial = self.folder / "partial"
         partial.write_text(json.dumps(record))
         partial.rename(self.folder / name)
@@ -59,7 +59,7 @@ class Recorder:
         name = f"night-{number:03}.trial"
         if (self.folder / name).exists():
             return
-        layers, results = self.plant("nightly", NIGHTS[number], name), []
+        layers, results = self.add_work("nightly", NIGHTS[number], name), []
         for test in ("eval", "train"):
             models = [f"nightly.py:{model}" for model in MODELS if MODELS[model] == test]
             self.python("-m", "benchsuite", "run", *models, "-t", test, "--json", "output")
@@ -71,9 +71,9 @@ class Recorder:
         if (self.folder / name).exists():
             return
         share, model = AB_TRIALS[number], list(MODELS)[number % len(MODELS)]
-        layer = self.plant("slowed", share, name)[model]
+        layer = self.add_work("slowed", share, name)[model]
         sides = [f"plain.py:{model}", f"--b=--model slowed.py:{model}", "-t", MODELS[model]]
-        if number % 2:  # An environment of its own gives side A a server of its own.
+        if number % 2:  # A different environment gives side A a separate fork server.
             sides.append("--a=--env UNUSED=1")
         if not share:
             sides.append(f"--budget={IDENTICAL_BUDGET_S}")

@@ -1,1 +1,1 @@
-"""Private. The checks of `benchsuite doctor` that a run does not make for itself."""
+"""Runs the checks of `benchsuite doctor`: load, libraries, assets, Slurm and timing noise."""

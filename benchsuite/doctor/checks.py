@@ -1,4 +1,4 @@
-"""Every check, in an order in which none disturbs the next."""
+"""Runs all checks, in an order in which no check disturbs the next one."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ from benchsuite.sweep.plan import SlurmOptions
 IDLE_S = 1.0
 
 
-def _at_rest() -> Iterator[Finding]:
+def _idle_checks() -> Iterator[Finding]:
     watch = Watch()
     watch.start()
     time.sleep(IDLE_S)
@@ -26,7 +26,7 @@ def _at_rest() -> Iterator[Finding]:
             "gpu",
             "unchecked",
             "nvidia-smi is missing, or shows no GPU that you may use.",
-            "For -d cuda, run this on a GPU's node.",
+            "For -d cuda, run this on a node with a GPU.",
         )
     for gpu in nvidia.visible():
         yield from nvidia.at_rest(gpu)
@@ -41,15 +41,15 @@ def examine(
     slurm: SlurmOptions,
     progress: Callable[[str], None],
 ) -> Iterator[Finding]:
-    """Beside a run that is measuring, it does nothing heavy, which would spoil that run's figures."""
+    """While another run is measuring, this skips the heavy checks, which would disturb that run."""
     busy = locks.any_is_taken()
-    yield from _at_rest()
+    yield from _idle_checks()
     yield from software.checked(threads, importing=not busy)
     yield site.assets(models_dir)
     yield from site.slurm(slurm)
     if busy or quick:
         cause = "Another benchsuite run is measuring." if busy else "It is not measured with --quick."
-        remedy = "Ask again when it is done." if busy else "Leave that out."
+        remedy = "Try again when it is done." if busy else "Run without --quick."
         yield Finding("noise", "unchecked", cause, remedy)
         yield Finding("throttling", "unchecked", cause, remedy)
     else:

@@ -1,4 +1,4 @@
-"""Run by path, in a process of its own. Imports each library that it is given, and writes a line of JSON about it."""
+"""Imports each given library and prints one line of JSON about it. It runs as a script in a separate process."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from typing import Any
 def _facts(name: str) -> dict[str, Any]:
     try:
         library = import_module(name)
-        if name == "transformers":  # It imports next to nothing until a class is asked for.
+        if name == "transformers":  # It imports almost nothing until a class is used.
             _ = library.PreTrainedModel
     except Exception as error:
         summary = f"{type(error).__name__}: {error}".strip().partition("\n")[0][:300]

@@ -19,17 +19,15 @@ from benchsuite.runner.launch.pool import Pool
 from benchsuite.zoo import registry
 
 MODEL, RUNS, BUDGET_S, TIMEOUT_S = "resnet18", 4, 0.6, 120
-# The zoo in eval and train. Each benchmark of a sweep gets only its share of the chance of a false alarm.
+# The size of a sweep of the zoo in eval and train. The benchmarks of a sweep share one false alarm rate.
 SWEEP = 140
-# A machine on which a change of the whole step has to be larger than this to be found is a noisy one.
-TOLERABLE = 0.10
-REMEDY = (
-    "Use `benchsuite ab`, which cancels drift; raise --processes; or take a quieter machine or an --exclusive node."
-)
+# The machine is noisy if `compare` cannot detect a slowdown of this size in all layers.
+NOISY_ABOVE = 0.10
+REMEDY = "Use `benchsuite ab`, which cancels drift; raise --processes; or use a quieter machine or an --exclusive node."
 
 
 def _runs(device: str, threads: int | None, progress: Callable[[str], None]) -> list[Result]:
-    """Ends with the first that fails. Whatever they and the libraries write goes to a folder that is then removed."""
+    """Stops at the first run that fails. All files go to a temporary folder."""
     batch_size = 1 if device == "cpu" else registry.metadata_of(MODEL).default_batch_size("eval", device) or 1
     runs: list[Result] = []
     with tempfile.TemporaryDirectory() as scratch, Pool() as pool, ExitStack() as held:
@@ -64,35 +62,33 @@ def judged(runs: Sequence[Result]) -> Iterator[Finding]:
         f"{len(medians_ms)} processes took {min(medians_ms):,.2f} to {max(medians_ms):,.2f} ms for a step of"
         f" {spec.model} on {spec.device}: a standard deviation of {stdev(map(log, medians_ms)):.1%}."
     )
-    plants = {"all layers alike": sensitivity.in_every_layer}
-    plants |= {"one layer": sensitivity.in_one_layer} if all(run.layer_samples for run in runs) else {}
-    sizes = {name: [sensitivity.smallest_found(runs, plants[name], among) for among in (1, SWEEP)] for name in plants}
+    slowdowns = {"all layers equally": sensitivity.in_every_layer}
+    slowdowns |= {"one layer": sensitivity.in_one_layer} if all(run.layer_samples for run in runs) else {}
+    sizes = {name: [sensitivity.smallest_found(runs, add, n) for n in (1, SWEEP)] for name, add in slowdowns.items()}
     found = (f"{_size(one)} in {name} ({_size(many)} in a sweep of {SWEEP})" for name, (one, many) in sizes.items())
-    text += f" The smallest slowdown of a step that `compare` would find, roughly: {'; '.join(found)}"
-    whole = sizes["all layers alike"][0]
-    noisy = whole is None or whole > TOLERABLE
+    text += f" The smallest slowdown of a step that `compare` can detect is about: {'; '.join(found)}"
+    whole = sizes["all layers equally"][0]
+    noisy = whole is None or whole > NOISY_ABOVE
     yield Finding("noise", "warning", f"{text}.", REMEDY) if noisy else Finding("noise", "ok", f"{text}.")
     if alarms := sensitivity.false_alarms(runs):
-        text = f"`compare` took {alarms} of {comb(len(runs), 2)} pairs of identical runs for a change."
+        text = f"`compare` reported a change in {alarms} of {comb(len(runs), 2)} pairs of identical runs."
         yield Finding("noise", "warning", text, REMEDY)
 
 
 def measured(device: str, threads: int | None, progress: Callable[[str], None]) -> Iterator[Finding]:
-    """The noise, and any throttling, which only shows under load."""
+    """Measures the noise. It also checks for throttling, which appears only under load."""
     watch = Watch()
     watch.start()
     runs = _runs(device, threads, progress)
     watch.stop(0)
     if runs[-1].timing is None:
         cause = str(runs[-1].error).partition(" (log: ")[0]
-        remedy = f"`benchsuite run {MODEL} -d {device}` says more."
+        remedy = f"Run `benchsuite run {MODEL} -d {device}` for details."
         yield Finding("noise", "unchecked", f"{MODEL} could not be timed: {cause.rstrip('.')}.", remedy)
-        yield Finding("throttling", "unchecked", "It only shows under load.", "Mend the run above.")
+        yield Finding("throttling", "unchecked", "Throttling appears only under load.", "Fix the failed run above.")
         return
     yield from judged(runs)
     if any("load" in run.warning_codes for run in runs):
-        yield Finding(
-            "noise", "warning", "Other processes were busy while it was measured.", "Stop them and ask again."
-        )
+        yield Finding("noise", "warning", "Other processes were busy during the timing.", "Stop them and try again.")
     yield from watch.throttling()
     yield from nvidia.throttling(sorted({cause for run in runs if run.gpu for cause in run.gpu.throttled_by or ()}))

@@ -1,4 +1,4 @@
-"""What a night's sweep relies on: the installed assets, and Slurm."""
+"""Checks what a nightly sweep needs: the installed assets, and Slurm."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +16,7 @@ MODELS_NAMED = 3
 
 
 def assets(models_dir: Path | None) -> Finding:
-    """Those of a bare install. Their checksums take minutes, and are left to `install --check-only`."""
+    """Checks that the default assets exist. Checksums take minutes, so only `install --check-only` verifies them."""
     try:
         needs = {
             model: registry.needs_of(model, models_dir).assets for model in registry.installed_by_default(models_dir)
@@ -24,7 +24,7 @@ def assets(models_dir: Path | None) -> Finding:
         every = {asset for wanted in needs.values() for asset in wanted}
         missing = {asset for asset in every if not asset.is_installed()}
     except (UsageError, OSError) as error:
-        return Finding("assets", "warning", str(error), "Mend it, or runs will fail on it too.")
+        return Finding("assets", "warning", str(error), "Fix this error, or runs will fail with it too.")
     if not missing:
         return Finding("assets", "ok", f"All {len(every)} sets of weights and data are installed in {home()}.")
     models = [model for model, wanted in needs.items() if missing.intersection(wanted)]
@@ -38,7 +38,7 @@ def assets(models_dir: Path | None) -> Finding:
 
 
 def slurm(options: SlurmOptions) -> Iterator[Finding]:
-    """It submits nothing."""
+    """Checks Slurm and the partition, without submitting a job."""
     try:
         client.require_slurm()
     except client.SlurmError:
@@ -48,7 +48,7 @@ def slurm(options: SlurmOptions) -> Iterator[Finding]:
         chosen = dict.fromkeys(node.partition for node in partition_nodes(options))
         partitions = client.partitions()
     except client.SlurmError as error:
-        remedy = "For --slurm, check SLURM_CONF, and ask whether the controller is up (`scontrol ping`)."
+        remedy = "For --slurm, check SLURM_CONF, and check that the controller is up (`scontrol ping`)."
         yield Finding("slurm", "warning", f"Slurm does not answer: {str(error).rstrip('.')}.", remedy)
         return
     except UsageError as error:

@@ -1,4 +1,4 @@
-"""Whether the libraries belong together: by what they declare, and by importing them, which pip does not try."""
+"""Checks that the libraries work together. It compares their declared requirements, and it imports them."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from benchsuite.machine.finding import Finding
 from benchsuite.runner.launch.pool import IMPORT_TIMEOUT_S, SERVER_ENV
 from benchsuite.zoo.assets import PACKAGE
 
-REINSTALL = "Install the release of it that was made for this torch."
+REINSTALL = "Install the version that matches this torch."
 
 
 def _own_requirements() -> list[str]:
@@ -28,7 +28,7 @@ def _own_requirements() -> list[str]:
 
 
 def _imported(names: list[str]) -> dict[str, dict[str, Any]]:
-    """If one kills the interpreter, the rest are tried without it."""
+    """Imports the libraries in a subprocess. If one crashes it, the rest are tried in a new subprocess."""
     if not names:
         return {}
     with tempfile.TemporaryDirectory() as scratch:
@@ -50,27 +50,27 @@ def _gpu_support(torch: dict[str, Any]) -> Iterator[Finding]:
     gpus = nvidia.visible()
     if not gpus or torch["gpu"]:
         return
-    build = f"CUDA {torch['cuda']}" if torch["cuda"] else "the CPU alone"
+    build = f"CUDA {torch['cuda']}" if torch["cuda"] else "the CPU only"
     text = f"torch, built for {build}, cannot use the {gpus[0].name} with driver {gpus[0].driver}."
-    yield Finding("libraries", "warning", text, "Install a build of torch for a CUDA that this driver supports.")
+    yield Finding("libraries", "warning", text, "Install torch for a CUDA version that this driver supports.")
 
 
 def _compiler() -> Iterator[Finding]:
-    """Triton looks for it in the same way."""
+    """Looks for a C compiler in the same way as Triton."""
     named = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
-    # Debian's own scheme points at a folder without the headers.
+    # Debian's default scheme points to a folder without the headers.
     headers = Path(sysconfig.get_path("include", "posix_prefix"), "Python.h")
     if not any(map(shutil.which, named)):
-        lack = f"There is no C compiler ({' or '.join(named)})."
+        problem = f"There is no C compiler ({' or '.join(named)})."
     elif not headers.exists():
-        lack = f"Python's headers are missing ({headers})."
+        problem = f"Python's headers are missing ({headers})."
     else:
         return
-    yield Finding("libraries", "warning", f"{lack} {remedies.NEEDS_COMPILER}", remedies.INSTALL_COMPILER)
+    yield Finding("libraries", "warning", f"{problem} {remedies.NEEDS_COMPILER}", remedies.INSTALL_COMPILER)
 
 
 def checked(threads: int | None, *, importing: bool) -> Iterator[Finding]:
-    """`threads` is the user's own number, if any."""
+    """`threads` is the value of `--threads`, if it was given."""
     versions = {name: libraries.version_of(name) for name in libraries.LIBRARIES}
     installed = [name for name, version in versions.items() if version]
     found = [*libraries.conflicts(), *libraries.unmet("benchsuite", _own_requirements())]
@@ -87,9 +87,9 @@ def checked(threads: int | None, *, importing: bool) -> Iterator[Finding]:
     found += _gpu_support(torch) if "gpu" in torch else ()
     found += _compiler() if torch.get("gpu") or nvidia.visible() else ()
     listing = ", ".join(f"{name} {versions[name]}" for name in installed)
-    agree = "import together" if importing else "have the versions that they ask for"
+    agree = "import without errors" if importing else "have compatible versions"
     yield from found or [Finding("libraries", "ok", f"{listing} {agree}.")]
     if count := threads or torch.get("threads"):
         yield processor.threads(count)
     else:
-        yield Finding("threads", "unchecked", "Only torch knows how many threads it takes.", "Give --threads.")
+        yield Finding("threads", "unchecked", "torch was not imported to count its threads.", "Give --threads.")

@@ -1,1 +1,1 @@
-"""Private. What the machine is, and what else it was doing."""
+"""Describes the machine, and detects other work or throttling that disturbs a measurement."""

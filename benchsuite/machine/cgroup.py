@@ -15,7 +15,7 @@ def _read(path: Path) -> str:
 
 
 def _each(name: str, controller: str = "") -> list[str]:
-    """The file of that name in this group and in each that holds it. Version 1 has a tree for each `controller`."""
+    """The text of that file in this group and in each parent group. cgroup v1 has one tree per `controller`."""
     lines = (line.split(":", 2) for line in _read(MEMBERSHIP).splitlines())
     own = Path(next((path for _, controllers, path in lines if controller in controllers.split(",")), "").lstrip("/"))
     return [text for group in (own, *own.parents) if (text := _read(ROOT / controller / group / name))]
@@ -46,5 +46,5 @@ def throttled_periods() -> int:
 
 
 def oom_kills() -> int:
-    """Processes killed for memory: in the nearest group that counts them, or else on the whole machine."""
+    """The number of out-of-memory kills in the nearest group that counts them, or else on the whole machine."""
     return _counter(next(iter(_each("memory.events")), _read(Path("/proc/vmstat"))), "oom_kill")

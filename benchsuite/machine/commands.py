@@ -1,4 +1,4 @@
-"""Asking another program about the machine, where no answer is an answer too."""
+"""Runs a program that reports on the machine. The program may be missing."""
 
 import subprocess
 

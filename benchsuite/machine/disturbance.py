@@ -1,4 +1,4 @@
-"""What else used the machine, or held it back, over a stretch of time."""
+"""Measures the load from other processes, and CPU throttling, over a period of time."""
 
 import time
 from collections.abc import Iterator
@@ -9,15 +9,15 @@ from benchsuite.machine import cgroup, processor
 from benchsuite.machine.finding import Finding
 from benchsuite.machine.host import affinity
 
-# The kernel counts CPU time in ticks of 10 ms, so a shorter watch says nothing.
-LEAST_WATCH_S = 0.5
+# The kernel counts CPU time in ticks of 10 ms, so a shorter period is too imprecise.
+MIN_WATCH_S = 0.5
 # Other work matters once it takes this share of the cores that the run may use.
 BUSY_SHARE = 0.15
 STOLEN_SHARE = 0.05
 
 
 class Watch:
-    """Adds up over any number of `start` and `stop` pairs."""
+    """Sums the counters over all periods between `start` and `stop`."""
 
     def __init__(self) -> None:
         self._cores = affinity() or range(psutil.cpu_count() or 1)
@@ -28,7 +28,7 @@ class Watch:
         cores = [every_core[core] for core in self._cores if core < len(every_core)]
         busy_s = sum(core.user + core.nice + core.system for core in cores)
         stolen_s = sum(getattr(core, "steal", 0.0) for core in cores)
-        return [time.monotonic(), busy_s, stolen_s, cgroup.throttled_periods(), processor.overheatings() or 0]
+        return [time.monotonic(), busy_s, stolen_s, cgroup.throttled_periods(), processor.thermal_throttle_count() or 0]
 
     def start(self) -> None:
         self._started = self._read()
@@ -39,7 +39,7 @@ class Watch:
         self._totals[1] -= own_cpu_s
 
     def findings(self) -> list[Finding]:
-        return [*self.load(), *self.throttling()] if self._totals[0] >= LEAST_WATCH_S else []
+        return [*self.load(), *self.throttling()] if self._totals[0] >= MIN_WATCH_S else []
 
     def load(self) -> Iterator[Finding]:
         wall_s, others_s, *_ = self._totals
@@ -49,16 +49,17 @@ class Watch:
         yield Finding("load", "warning", text, "Stop them and rerun.") if busy else Finding("load", "ok", text)
 
     def throttling(self) -> Iterator[Finding]:
-        """A hypervisor can only take time from cores that want it, so this too needs them to be at work."""
+        """Use this under load. A hypervisor steals time only from cores that are busy."""
         wall_s, _, stolen_s, throttled, overheated = self._totals
         if stolen := stolen_s > STOLEN_SHARE * len(self._cores) * wall_s:
             text = f"The hypervisor gave {stolen_s / wall_s / len(self._cores):.0%} of the CPU's time to other guests."
-            yield Finding("throttling", "warning", text, "Use a machine with cores of its own.")
+            yield Finding("throttling", "warning", text, "Use a machine with dedicated cores.")
         if throttled:
             remedy = "Use fewer --threads, or raise the quota."
             yield Finding("throttling", "warning", "The container's CPU quota throttled the run.", remedy)
         if overheated:
-            yield Finding("throttling", "warning", "Heat slowed the CPU.", "Check its cooling, or use fewer --threads.")
+            yield Finding("throttling", "warning", "The CPU overheated.", "Check its cooling, or use fewer --threads.")
         if not (stolen or throttled or overheated):
-            heat = "The kernel does not say whether heat did." if processor.overheatings() is None else "Nor did heat."
-            yield Finding("throttling", "ok", f"No quota or hypervisor held the CPU back. {heat}")
+            counted = processor.thermal_throttle_count() is not None
+            heat = "It did not overheat." if counted else "The kernel does not report overheating."
+            yield Finding("throttling", "ok", f"No quota or hypervisor throttled the CPU. {heat}")

@@ -9,7 +9,7 @@ from benchsuite.results.warnings import Check, RunWarning
 
 @dataclass(frozen=True)
 class Finding:
-    """`unchecked` means that the facility is missing or did not answer, which says nothing either way."""
+    """`unchecked` means that the tool for the check is missing or did not answer, so the outcome is unknown."""
 
     check: Check
     level: Literal["ok", "warning", "unchecked"]

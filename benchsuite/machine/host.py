@@ -14,7 +14,7 @@ from benchsuite.machine import cgroup, nvidia
 from benchsuite.machine.commands import answer_of
 from benchsuite.results.result import Machine, SlurmJob
 
-# An allow-list: the environment also holds credentials, and results get shared.
+# Only these variables are stored, because the environment also contains credentials and results get shared.
 SPEED_VARIABLES = re.compile(
     r"""
     (OMP|MKL|OPENBLAS|NUMEXPR|VECLIB_MAXIMUM)_(NUM_)?THREADS | OMP_(PROC_BIND|PLACES|SCHEDULE|WAIT_POLICY|DYNAMIC)
@@ -34,7 +34,7 @@ SPEED_VARIABLES = re.compile(
 
 @cache
 def cpu_name() -> str | None:
-    """Takes about a second the first time, in a process of py-cpuinfo's own."""
+    """The first call takes about a second, because py-cpuinfo starts a process."""
     import cpuinfo
 
     name: str | None = cpuinfo.get_cpu_info().get("brand_raw")
@@ -46,7 +46,7 @@ def affinity() -> list[int] | None:
 
 
 def memory_limit_bytes() -> int:
-    """The machine's memory, or what a container or a Slurm job has of it."""
+    """The machine's memory, or the lower limit of a container or a Slurm job."""
     env = os.environ
     per_cpu_mb = int(env.get("SLURM_MEM_PER_CPU", "0")) * int(env.get("SLURM_CPUS_ON_NODE", "0"))
     job_mb = int(env.get("SLURM_MEM_PER_NODE", "0")) or per_cpu_mb
@@ -54,7 +54,7 @@ def memory_limit_bytes() -> int:
 
 
 def free_memory_bytes() -> int:
-    """What one more process could have, within that limit. This process and its children count against it."""
+    """The memory that a new process could use: the limit, minus what this process and its children use."""
     own = psutil.Process()
     held_bytes = 0
     for process in (own, *own.children(recursive=True)):
@@ -72,7 +72,7 @@ def git_commit(folder: Path) -> str | None:
 
 
 def describe(env: Mapping[str, str], git_commit: str | None) -> Machine:
-    """`env` is what the workers get on top of this process's environment."""
+    """`env` has the extra environment variables of the workers."""
     memory = psutil.virtual_memory()
     return Machine(
         hostname=platform.node(),

@@ -1,4 +1,4 @@
-"""Whether the installed libraries are the versions that they ask of each other. Nothing is imported."""
+"""Checks that the installed libraries meet each other's version requirements, without importing them."""
 
 from collections.abc import Iterable, Iterator
 from functools import cache
@@ -20,7 +20,7 @@ def version_of(name: str) -> str | None:
 
 
 def unmet(who: str, requirements: Iterable[str]) -> Iterator[Finding]:
-    """One that is not installed at all is no conflict: it fails plainly, if it is ever needed."""
+    """Ignores a package that is not installed. Importing it gives a clear error anyway."""
     for line in requirements:
         try:
             wanted = Requirement(line)
@@ -30,7 +30,7 @@ def unmet(who: str, requirements: Iterable[str]) -> Iterator[Finding]:
         except (InvalidRequirement, InvalidVersion):
             continue
         text = f"{who} needs {wanted.name}{wanted.specifier}, but {found} is installed."
-        yield Finding("libraries", "warning", text, "Install releases that were made for each other.")
+        yield Finding("libraries", "warning", text, "Install compatible versions.")
 
 
 @cache

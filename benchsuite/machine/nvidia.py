@@ -1,4 +1,4 @@
-"""NVIDIA's GPUs, through nvidia-smi. That needs no CUDA context, and can be ended if a failed GPU makes it hang."""
+"""Queries GPUs with nvidia-smi. It needs no CUDA context, and can be killed if a broken GPU makes it hang."""
 
 import os
 import re
@@ -9,15 +9,15 @@ from benchsuite.machine.commands import answer_of
 from benchsuite.machine.finding import Finding
 from benchsuite.results.result import Gpu
 
-# What can hold a busy GPU back: its bits among NVML's clock event reasons, and the remedy.
+# Each cause of throttling, with its bits in NVML's clock event reasons and its remedy.
 _THROTTLING = {
-    "its power cap": (0x04, "For steady figures, lock its clock lower with `nvidia-smi --lock-gpu-clocks`."),
-    "a hardware slowdown": (0x08, "Have its cooling and its power supply checked."),
-    "its temperature": (0x60, "Have its cooling checked."),
-    "a power brake": (0x80, "Have its power supply checked."),
+    "its power cap": (0x04, "For stable times, lock its clock lower with `nvidia-smi --lock-gpu-clocks`."),
+    "a hardware slowdown": (0x08, "Check its cooling and its power supply."),
+    "its temperature": (0x60, "Check its cooling."),
+    "a power brake": (0x80, "Check its power supply."),
 }
 BUSY_PERCENT = 5
-ALONE = "Give the run a GPU of its own."
+USE_IDLE_GPU = "Use a GPU that no other process uses."
 
 
 def _query(kind: str, fields: str) -> list[list[str]] | None:
@@ -37,7 +37,7 @@ def gpus() -> list[Gpu]:
 
 
 def visible() -> list[Gpu]:
-    """Those that CUDA_VISIBLE_DEVICES leaves, by number or by the start of their UUID. A MIG instance counts."""
+    """The GPUs and MIG instances that CUDA_VISIBLE_DEVICES selects, by index or by the start of the UUID."""
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
     if chosen is None:
         return gpus()
@@ -72,30 +72,29 @@ def _field(uuid: str, name: str) -> str:
     return next((value for its_uuid, value in _query("gpu", f"uuid,{name}") or [] if its_uuid == uuid), "")
 
 
-def _holders(uuid: str) -> int | None:
+def _process_count(uuid: str) -> int | None:
     rows = _query("compute-apps", "gpu_uuid,pid")
     return None if rows is None else sum(row[0] == uuid for row in rows)
 
 
 def at_work(uuid: str) -> Iterator[Finding]:
-    """To be asked while exactly one of our own processes holds the GPU."""
-    if (others := (_holders(uuid) or 0) - 1) > 0:
-        yield Finding("gpu", "warning", f"{others} other process(es) held the GPU.", ALONE)
+    """Warns of other processes on the GPU. Call it while exactly one of our processes uses the GPU."""
+    if (others := (_process_count(uuid) or 0) - 1) > 0:
+        yield Finding("gpu", "warning", f"{others} other process(es) used the GPU.", USE_IDLE_GPU)
 
 
 def at_rest(gpu: Gpu) -> Iterator[Finding]:
-    """While none of ours holds it. A container hides the processes of others, but not the work that they give it."""
-    name, others, percent = f"{gpu.name} ({gpu.uuid[:12]})", _holders(gpu.uuid), _field(gpu.uuid, "utilization.gpu")
+    """Checks that the GPU is idle. A container hides other processes, so this also reads the utilization."""
+    name = f"{gpu.name} ({gpu.uuid[:12]})"
+    others, percent = _process_count(gpu.uuid), _field(gpu.uuid, "utilization.gpu")
     if gpu.uuid.startswith("MIG-"):
-        text = (
-            f"The {name} shares its GPU's power and cooling with other instances. nvidia-smi does not say who holds it."
-        )
-        yield Finding("gpu", "unchecked", text, "For the steadiest figures, use a whole GPU.")
+        text = f"The {name} shares power and cooling with other instances. nvidia-smi does not list its processes."
+        yield Finding("gpu", "unchecked", text, "For the most stable times, use a whole GPU.")
     elif others:
-        yield Finding("gpu", "warning", f"{others} other process(es) hold the {name}.", ALONE)
+        yield Finding("gpu", "warning", f"{others} other process(es) are using the {name}.", USE_IDLE_GPU)
     elif percent.isdigit() and int(percent) > BUSY_PERCENT:
-        yield Finding("gpu", "warning", f"The {name} is {percent}% busy, with processes that are not shown.", ALONE)
+        yield Finding("gpu", "warning", f"The {name} is {percent}% busy with hidden processes.", USE_IDLE_GPU)
     elif others is None:
-        yield Finding("gpu", "unchecked", f"nvidia-smi does not say who holds the {name}.", "Ask the node's owner.")
+        yield Finding("gpu", "unchecked", f"nvidia-smi cannot list processes on the {name}.", "Ask the node's owner.")
     else:
-        yield Finding("gpu", "ok", f"No process holds the {name}.")
+        yield Finding("gpu", "ok", f"No process is using the {name}.")

@@ -1,4 +1,4 @@
-"""Whether the processor's settings let it run at a steady speed."""
+"""Checks that the CPU's settings let it run at a constant speed."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -8,12 +8,12 @@ from benchsuite.machine.finding import Finding
 from benchsuite.machine.host import affinity
 
 CORES = Path("/sys/devices/system/cpu")
-# The second holds a frequency that someone set.
+# `userspace` keeps a fixed frequency that an administrator set.
 STEADY_GOVERNORS = {"performance", "userspace"}
 
 
 def _of_each_core(name: str) -> list[str]:
-    """That file's text, for each core that this process may use and that has it."""
+    """The text of that sysfs file for each core that this process may use, where the file exists."""
     texts = []
     for core in affinity() or ():
         with suppress(OSError):
@@ -27,13 +27,13 @@ def governor() -> Finding:
         text = "The kernel shows no frequency governor, as is usual in a virtual machine."
         return Finding("governor", "unchecked", text, "Ask the host's owner whether its clock is fixed.")
     if changing := sorted(names - STEADY_GOVERNORS):
-        text = f"The CPU's frequency governor is {' and '.join(changing)}, so its clock follows the load."
+        text = f"The CPU's frequency governor is {' and '.join(changing)}, so its clock changes with the load."
         return Finding("governor", "warning", text, "As root, run `cpupower frequency-set -g performance`.")
     return Finding("governor", "ok", f"The frequency governor is {' and '.join(sorted(names))}.")
 
 
-def overheatings() -> int | None:
-    """How often heat has slowed those cores since the machine started. Only Intel's drivers count it."""
+def thermal_throttle_count() -> int | None:
+    """How often the usable cores were throttled by heat since boot. Only Intel's drivers count this."""
     counts = [
         count for part in ("core", "package") for count in _of_each_core(f"thermal_throttle/{part}_throttle_count")
     ]
@@ -46,4 +46,4 @@ def threads(count: int) -> Finding:
     if count > cores:
         remedy = f"Use --threads {int(cores)}." if cores >= 1 else "Raise the quota to a whole core."
         return Finding("threads", "warning", f"{count} threads share {cores:g} cores{limit}.", remedy)
-    return Finding("threads", "ok", f"torch takes {count} thread(s) of {cores:g} usable core(s){limit}.")
+    return Finding("threads", "ok", f"torch uses {count} thread(s) on {cores:g} usable core(s){limit}.")

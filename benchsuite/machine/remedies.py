@@ -1,4 +1,4 @@
-"""Errors that come from how a machine is set up, and what to do about each. It needs only the standard library."""
+"""Suggests fixes for errors that come from a machine's setup. It needs only the standard library."""
 
 import re
 import sys
@@ -12,7 +12,7 @@ INSTALL_COMPILER = (
 )
 NEEDS_COMPILER = "On a GPU, torch builds some kernels with Triton, even in eager mode, and Triton needs a C compiler."
 _NO_COMPILER = re.compile(r"Failed to find C compiler|Python\.h: No such file|cuda_utils.*returned non-zero exit")
-# A library's own check, or the loader's error for a CUDA runtime that this torch does not bring.
+# Matches a library's own version check, or the loader's error for a CUDA runtime that torch does not ship.
 _OTHER_CUDA = re.compile(r"compiled with different CUDA|libcudart\.so\.\d+: cannot open")
 _LIBRARY = re.compile(r"torch(audio|vision)", re.IGNORECASE)
 

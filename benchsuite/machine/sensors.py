@@ -1,6 +1,6 @@
-"""Reads a GPU's sensors through NVML while a worker steps.
+"""Reads a GPU's sensors through NVML while a worker runs its steps.
 
-The thread runs in the controller, which only waits meanwhile. So it never takes the worker's interpreter lock.
+The thread runs in the controller, which is idle at that time. So it never takes the worker's GIL.
 """
 
 import time
@@ -11,12 +11,12 @@ from itertools import count
 from threading import Event, Thread
 from typing import Any, NamedTuple
 
-# The energy counter moves in jumps, up to 100 ms apart, and the time of a jump is known only as well as this.
+# The energy counter is updated up to 100 ms apart. This period limits how exactly an update can be timed.
 ENERGY_PERIOD_S = 0.02
-# The other sensors are read at every fifth turn.
+# The other sensors are read once per this many energy readings.
 OTHERS_EVERY = 5
-# A call to a GPU that has failed can hang. The run then goes on without its sensors.
-MOST_WAIT_S = 10
+# A call to a broken GPU can hang. After this time, the run continues without the sensors.
+MAX_WAIT_S = 10
 
 
 class Reading(NamedTuple):
@@ -32,7 +32,7 @@ class Reading(NamedTuple):
 
 @dataclass
 class Readings:
-    """`energy` has the counter's joules, each with its time. `no_power` is why there are none, nor any watts."""
+    """`energy` has pairs of time and joules. `no_power` says why energy and power are missing, if they are."""
 
     others: list[Reading] = field(default_factory=list)
     energy: list[tuple[float, float]] = field(default_factory=list)
@@ -53,7 +53,7 @@ class _Gpu:
             self._handle = nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(self._handle)
 
     def _ask(self, *functions: Callable[..., int], of: tuple[int, ...] = ()) -> int | None:
-        """The first answer. NVML has renamed some of its functions, and a driver may know only one of the names."""
+        """Returns the first call that succeeds. NVML renamed some functions, and a driver may know only one name."""
         for function in functions:
             try:
                 return function(self._handle, *of)
@@ -61,22 +61,22 @@ class _Gpu:
                 continue
         return None
 
-    def _whole_units(self, function: Callable[..., int]) -> float | None:
-        """NVML gives power and energy in thousandths, and only for the whole GPU."""
+    def _watts_or_joules(self, function: Callable[..., int]) -> float | None:
+        """NVML reports milliwatts and millijoules, and only for a whole GPU."""
         value = None if self.is_shared else self._ask(function)
         return None if value is None else value / 1000
 
     def power_limit_w(self) -> float | None:
-        return self._whole_units(self._nvml.nvmlDeviceGetEnforcedPowerLimit)
+        return self._watts_or_joules(self._nvml.nvmlDeviceGetEnforcedPowerLimit)
 
     def energy_j(self) -> float | None:
-        return self._whole_units(self._nvml.nvmlDeviceGetTotalEnergyConsumption)
+        return self._watts_or_joules(self._nvml.nvmlDeviceGetTotalEnergyConsumption)
 
     def read(self) -> Reading:
         nvml = self._nvml
         return Reading(
             time.monotonic(),
-            self._whole_units(nvml.nvmlDeviceGetPowerUsage),
+            self._watts_or_joules(nvml.nvmlDeviceGetPowerUsage),
             self._ask(nvml.nvmlDeviceGetClockInfo, of=(nvml.NVML_CLOCK_SM,)),
             self._ask(nvml.nvmlDeviceGetClockInfo, of=(nvml.NVML_CLOCK_MEM,)),
             self._ask(nvml.nvmlDeviceGetTemperature, nvml.nvmlDeviceGetTemperatureV, of=(nvml.NVML_TEMPERATURE_GPU,)),
@@ -107,10 +107,10 @@ def _sample(uuid: str, readings: Readings, ready: Event, stop: Event) -> None:
         readings.no_power = "a MIG instance shares its GPU's power sensor" if gpu.is_shared else None
     finally:
         ready.set()
-    for turn in count():
+    for index in count():
         if (energy_j := gpu.energy_j()) is not None:
             readings.energy.append((time.monotonic(), energy_j))
-        if turn % OTHERS_EVERY == 0:
+        if index % OTHERS_EVERY == 0:
             readings.others.append(gpu.read())
         if stop.wait(ENERGY_PERIOD_S):
             return
@@ -118,13 +118,13 @@ def _sample(uuid: str, readings: Readings, ready: Event, stop: Event) -> None:
 
 @contextmanager
 def sampling(uuid: str) -> Iterator[Readings]:
-    """The readings grow until the block ends."""
+    """Collects readings until the block ends."""
     readings, ready, stop = Readings(), Event(), Event()
     thread = Thread(target=_sample, args=(uuid, readings, ready, stop), daemon=True)
     thread.start()
     try:
-        ready.wait(MOST_WAIT_S)
+        ready.wait(MAX_WAIT_S)
         yield readings
     finally:
         stop.set()
-        thread.join(MOST_WAIT_S)
+        thread.join(MAX_WAIT_S)

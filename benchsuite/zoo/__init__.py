@@ -1,1 +1,1 @@
-"""The model contract, the registry, and weights and data. Only the names that docs/models.md lists are public."""
+"""Defines the base classes of models, finds models by name, and loads their weights and data."""

@@ -1,7 +1,7 @@
 """Checks a mode's outputs and gradients against an eager reference of higher precision.
 
-How far rounding may move a tensor depends on the model as much as on the precision. So the reference runs twice, once
-exactly and once with the mode's rounding simulated, and the mode may err by a few times what that did.
+The size of a rounding error depends on the model as much as on the precision. So the reference runs twice: once
+exactly, and once with the mode's rounding simulated. The mode's error may be a few times the simulated error.
 """
 
 from collections.abc import Iterator
@@ -19,14 +19,14 @@ from benchsuite.results.modes import Accuracy, Deviation
 from benchsuite.results.spec import Options, Test
 from benchsuite.zoo import precision
 from benchsuite.zoo.model import Model
-from benchsuite.zoo.rounding import BITS, Widened, round_in_place
+from benchsuite.zoo.rounding import BITS, UpcastMode, round_in_place
 
 Observed = dict[str, Tensor]
-SIMULATED_ERRORS = 4
-# With it, one number's error exceeds its tolerance by chance once in a hundred times, and not once in six.
-LUCK = 15
-# A tensor that rounding alone may move this far can show nothing, except by not being finite.
-MOST_TOLERANCE = 0.5
+TOLERANCE_FACTOR = 4
+# Widens the tolerance of small tensors. A scalar then fails by chance 1 time in 100, instead of 1 time in 6.
+SMALL_TENSOR_MARGIN = 15
+# A tensor that would need a larger tolerance is only checked for being finite.
+MAX_TOLERANCE = 0.5
 WORST_KEPT = 5
 FIRST_LOSS_SCALE = 2.0**16
 GRADIENT = "gradient of "
@@ -36,53 +36,54 @@ def check(model_class: type[Model], test: Test, device: str, batch_size: int, op
     bits = precision.significant_bits(options.precision, torch.device(device))
     dtype = torch.float64 if bits == BITS[torch.float32] else torch.float32
     if dtype == torch.float64 and device == "mps":
-        raise NotImplementedError("The reference for fp32 is fp64, which mps lacks.")
+        raise NotImplementedError("The reference for fp32 is fp64, which mps does not support.")
     plain = replace(Options(), weights=options.weights, data=options.data, seed=options.seed)
     with _without_dropout():
         precision.set_switches("fp32")
         reference = model_class(test, device, batch_size, plain)
-        drawn_in = precision.CAST_DTYPES.get(options.precision, torch.float32)
-        expected = _observe_widened(reference, dtype, drawn_in, None)
-        simulated = _errors(_observe_widened(reference, dtype, drawn_in, bits), expected)
+        random_dtype = precision.CAST_DTYPES.get(options.precision, torch.float32)
+        expected = _observe_upcast(reference, dtype, random_dtype, None)
+        simulated = _errors(_observe_upcast(reference, dtype, random_dtype, bits), expected)
         precision.set_switches(options.precision)
-        # A user's function may return one module every time, which building the candidate would then cast.
+        # A user's function may return the same module every time. Building the candidate would then cast it.
         starting = [tensor.data for tensor in _state(reference)]
         del reference
         candidate = model_class(test, device, batch_size, options)
         _start_from(candidate, starting)
         errors = _errors(_observe_scaled(candidate, starting), expected)
-    # The error of a few numbers can be small by luck, which that of many cannot.
-    widened = {name: error * (1 + LUCK / max(expected[name].numel(), 1) ** 2) for name, error in simulated.items()}
-    return _judged(errors, widened, bits, dtype)
+    # The simulated error of a small tensor can be low by chance.
+    for name in simulated:
+        simulated[name] *= 1 + SMALL_TENSOR_MARGIN / max(expected[name].numel(), 1) ** 2
+    return _apply_tolerances(errors, simulated, bits, dtype)
 
 
 @contextmanager
 def _without_dropout() -> Iterator[None]:
-    """No two kernels drop the same elements. Other random numbers are to be the same, compiled or not."""
+    """Turns dropout off, since each kernel drops different elements. Other random numbers match eager mode's."""
     from torch._inductor import config
 
-    def kept(input: Tensor, *_: object, **__: object) -> Tensor:
+    def identity(input: Tensor, *_: object, **__: object) -> Tensor:
         return input
 
-    with patch.object(nn.functional, "dropout", kept), config.patch(fallback_random=True):
+    with patch.object(nn.functional, "dropout", identity), config.patch(fallback_random=True):
         yield
 
 
 def _state(model: Model) -> list[Tensor]:
-    """All that a step reads."""
+    """Every tensor that a step reads."""
     batch = leaves((model.example_inputs, model.target), Tensor)
     return list(chain(model.module.parameters(), model.module.buffers(), batch))
 
 
 def _start_from(model: Model, state: list[Tensor]) -> None:
-    """A user's function need not make the same weights and inputs twice."""
+    """Copies `state` into the model. A user's function may make different weights and inputs on each call."""
     for mine, theirs in zip(_state(model), state, strict=True):
         if mine.layout == torch.strided and not torch.equal(mine, theirs.to(mine.dtype)):
             mine.data.copy_(theirs)
 
 
 def _observe(model: Model, loss_scale: float = 1.0) -> Observed:
-    """One step, short of the optimizer."""
+    """The outputs, loss and gradients of one step, without the optimizer."""
     for module in model.module.modules():
         for name, value in vars(module).items():
             if isinstance(value, float) and ("drop" in name or (name == "p" and "Dropout" in type(module).__name__)):
@@ -105,10 +106,10 @@ def _observe(model: Model, loss_scale: float = 1.0) -> Observed:
     return seen
 
 
-def _observe_widened(model: Model, dtype: torch.dtype, drawn_in: torch.dtype, bits: int | None) -> Observed:
-    """Leaves the model as it found it."""
+def _observe_upcast(model: Model, dtype: torch.dtype, random_dtype: torch.dtype, bits: int | None) -> Observed:
+    """Runs `_observe` in `dtype`, and then restores the model."""
 
-    def widened(tensor: Tensor) -> Tensor:
+    def upcast(tensor: Tensor) -> Tensor:
         copy = tensor.detach().to(dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
         if bits and copy.layout == torch.strided:
             round_in_place(copy, bits)
@@ -118,9 +119,9 @@ def _observe_widened(model: Model, dtype: torch.dtype, drawn_in: torch.dtype, bi
     batch = model.example_inputs, model.target
     try:
         for tensor, original in originals:
-            tensor.data = widened(original)
-        model.example_inputs, model.target = map_leaves(widened, batch, Tensor)
-        with Widened(dtype, drawn_in, [weight.data for weight in model.module.parameters()], bits):
+            tensor.data = upcast(original)
+        model.example_inputs, model.target = map_leaves(upcast, batch, Tensor)
+        with UpcastMode(dtype, random_dtype, [weight.data for weight in model.module.parameters()], bits):
             return _observe(model)
     finally:
         model.example_inputs, model.target = batch
@@ -129,7 +130,7 @@ def _observe_widened(model: Model, dtype: torch.dtype, drawn_in: torch.dtype, bi
 
 
 def _observe_scaled(model: Model, starting: list[Tensor]) -> Observed:
-    """With the largest loss scale that does not overflow, which is the one that training settles on."""
+    """Runs `_observe` with the largest loss scale that does not overflow, as training would."""
     scale = FIRST_LOSS_SCALE if model.loss_scale else 1.0
     while True:
         seen = _observe(model, scale)
@@ -140,7 +141,7 @@ def _observe_scaled(model: Model, starting: list[Tensor]) -> Observed:
 
 
 def _errors(seen: Observed, expected: Observed) -> dict[str, float]:
-    """Infinite for a tensor that is missing, of another shape, or not finite where its reference is."""
+    """The relative errors. A tensor that is missing, has the wrong shape or is wrongly non-finite gets infinity."""
     errors = {}
     for name, reference in expected.items():
         finite = reference.isfinite()
@@ -151,20 +152,20 @@ def _errors(seen: Observed, expected: Observed) -> dict[str, float]:
             float(values.where(finite, 0).norm(dtype=torch.float32 if values.is_mps else torch.float64))
             for values in (seen[name].to(reference.dtype) - reference, reference)
         )
-        # Against a reference of zero there is no scale: such a tensor counts as wholly moved, and so goes unjudged.
+        # A reference of zero has no relative error. 1.0 is above MAX_TOLERANCE, so the tensor is not judged.
         errors[name] = distance / norm if norm else 1.0
     return errors
 
 
-def _judged(errors: dict[str, float], simulated: dict[str, float], bits: int, dtype: torch.dtype) -> Accuracy:
+def _apply_tolerances(errors: dict[str, float], simulated: dict[str, float], bits: int, dtype: torch.dtype) -> Accuracy:
     deviations = []
     for name, error in errors.items():
-        # Rounding flips some of a network's gates, and that moves a gradient by about the root of an output's error.
+        # Rounding flips some ReLUs, so a gradient's error is about the square root of an output's error.
         floor = 2 ** (-bits / (4 if name.startswith(GRADIENT) else 2))
-        tolerance = max(floor, SIMULATED_ERRORS * simulated[name])
-        if tolerance <= MOST_TOLERANCE or (error == inf and simulated[name] < inf):
+        tolerance = max(floor, TOLERANCE_FACTOR * simulated[name])
+        if tolerance <= MAX_TOLERANCE or (error == inf and simulated[name] < inf):
             deviation = Deviation(
-                tensor=name, error=error if isfinite(error) else None, tolerance=min(tolerance, MOST_TOLERANCE)
+                tensor=name, error=error if isfinite(error) else None, tolerance=min(tolerance, MAX_TOLERANCE)
             )
             deviations.append((error / deviation.tolerance, deviation))
     deviations.sort(key=lambda pair: -pair[0])

@@ -1,4 +1,4 @@
-"""Weights and datasets as install hooks declare them, and where they lie once installed."""
+"""The weights and datasets that a model's install.py declares, and where they are installed."""
 
 import os
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ Medium = Literal["images", "audio", "text"]
 
 
 def home() -> Path:
-    """A checkout keeps its assets inside it, so that a copy of the tree is complete wherever it is put."""
+    """The folder of the assets. In a checkout it is inside the tree, so a copy of the tree includes them."""
     if chosen := os.environ.get("BENCHSUITE_HOME"):
         return Path(chosen).expanduser().absolute()
     if not (PACKAGE / "models").is_dir():
@@ -23,7 +23,7 @@ def home() -> Path:
 
 @dataclass(frozen=True)
 class File:
-    """`checksum` is `algorithm:digits`, where the digits may be only the first of the digest. `git` is a blob's id."""
+    """`checksum` is `algorithm:digits`. The digits may be a prefix of the digest. `git` means a git blob id."""
 
     url: str
     checksum: str
@@ -36,7 +36,7 @@ class File:
 
 @dataclass(frozen=True, kw_only=True)
 class Asset:
-    """`name` changes whenever the content does. With `member`, the file is an archive and that folder is kept."""
+    """`name` changes whenever the content does. With `member`, the file is an archive and only that folder is kept."""
 
     name: str
     files: tuple[File, ...]
@@ -65,7 +65,7 @@ class Asset:
         return sum(file.size_bytes for file in self.files)
 
     def is_installed(self) -> bool:
-        """Files and folders get their names only once they are whole and checked."""
+        """A file or folder gets its final name only after it is complete and verified."""
         return self.path.is_dir() if self.member else all((self.folder / file.name).is_file() for file in self.files)
 
 

@@ -1,4 +1,4 @@
-"""The standard dataset of each medium."""
+"""The standard datasets for images, audio and text."""
 
 from benchsuite.zoo.assets import Asset, File
 

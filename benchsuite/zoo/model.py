@@ -1,4 +1,4 @@
-"""The contract between a model and the harness."""
+"""The base class of every model."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -20,15 +20,15 @@ from benchsuite.zoo.loading.metadata import Metadata, read_metadata
 from benchsuite.zoo.loading.sources import choose_data, choose_weights
 
 Inputs = tuple[Any, ...] | dict[str, Any]
-# The same batch is learnt over and over. At a usual rate the loss would reach zero and the gradients turn denormal,
-# which changes a CPU's speed; a step costs the same at any rate.
+# Every step trains on the same batch. At a usual rate, the loss would reach zero and the gradients would become
+# denormal, which changes a CPU's speed. The rate does not change the work of a step.
 LEARNING_RATE = 1e-6
 
 
 class Model(ABC):
-    """One model, one batch and one kind of step. A setting that it lacks raises NotImplementedError.
+    """A model with one batch and one test, train or eval. An unsupported setting raises NotImplementedError.
 
-    A subclass gives `build`, `make_batch` and `loss`. Its folder's metadata.toml and install.py give the rest.
+    A subclass defines `build`, `make_batch` and `loss`. The rest comes from metadata.toml and install.py in its folder.
     """
 
     name: ClassVar[str]
@@ -36,7 +36,7 @@ class Model(ABC):
     needs: ClassVar[Needs] = Needs()
     DEFAULT_TRAIN_BSIZE: ClassVar[int | None]
     DEFAULT_EVAL_BSIZE: ClassVar[int | None]
-    # What its throughput counts.
+    # The unit of its throughput.
     unit: ClassVar[str] = "samples"
     least_train_batch_size: ClassVar[int] = 1
 
@@ -63,7 +63,7 @@ class Model(ABC):
         if self.batch_size < 1:
             raise ValueError(f"batch_size must be at least 1, not {batch_size}")
         if test == "train" and self.batch_size < self.least_train_batch_size:
-            raise NotImplementedError(f"{self.name} cannot train on a batch of under {self.least_train_batch_size}.")
+            raise NotImplementedError(f"{self.name} needs a batch of at least {self.least_train_batch_size} to train.")
         check_device(self.device)
         precision.check_supported(self.options.precision, self.device)
         self._backend = backend_of(self.options)
@@ -76,7 +76,7 @@ class Model(ABC):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.options.seed)
             module = self.build() if self.weights.path is None else self.build_from(read_state_dict(self.weights.path))
-            # Again, so that the batch is the same whichever weights are used.
+            # Seed again, so that the batch does not depend on which weights are used.
             torch.default_generator.manual_seed(self.options.seed + 1)
             inputs, target = self.make_batch()
         self.module = self._prepared(module)
@@ -117,16 +117,16 @@ class Model(ABC):
 
     @property
     def first_token_ms(self) -> float | None:
-        """How long the latest step took to its first token, if the model generates."""
+        """The time to the first token in the latest step, if the model generates."""
         return None
 
     @property
     def loss_scale(self) -> float | None:
-        """What the loss is multiplied by, if it is scaled. A step that overflows lowers it, and skips the optimizer."""
+        """The GradScaler's scale, if it is enabled. A step that overflows lowers it and skips the optimizer."""
         return self._scaler.get_scale() if self.test == "train" and self._scaler.is_enabled() else None
 
     def comparable(self, output: Any) -> Any:
-        """The part of an eval output that `--accuracy` checks: one that rounding moves only a little."""
+        """The part of an eval output that `--accuracy` checks. Rounding should change it only a little."""
         return output
 
     def make_optimizer(self) -> torch.optim.Optimizer:
@@ -138,7 +138,7 @@ class Model(ABC):
         module.to(self.device, precision.CAST_DTYPES.get(self.options.precision)).train(self.test == "train")
         if self.options.channels_last:
             if not any(parameter.dim() == 4 for parameter in module.parameters()):
-                raise NotImplementedError(f"{self.name} has no 2-D convolution for channels-last to apply to.")
+                raise NotImplementedError(f"{self.name} has no 2-D convolution, so channels-last does not apply.")
             module.to(memory_format=torch.channels_last)
         return self._compiled(module) if self.options.compile else module
 

@@ -1,4 +1,4 @@
-"""What each precision means."""
+"""The dtypes and torch settings of each `--precision`."""
 
 from typing import get_args
 
@@ -23,7 +23,7 @@ def autocast_dtype(precision: Precision, device: torch.device) -> torch.dtype | 
 
 
 def significant_bits(precision: Precision, device: torch.device) -> int:
-    """Of the narrowest numbers that it computes with."""
+    """The significand bits of the least precise dtype that this precision uses."""
     dtype = CAST_DTYPES.get(precision) or autocast_dtype(precision, device)
     exact = precision == "fp32" or (precision == "torch_default" and device.type != "cuda")
     return 8 if dtype == torch.bfloat16 else 24 if exact else 11
@@ -32,7 +32,7 @@ def significant_bits(precision: Precision, device: torch.device) -> int:
 def set_switches(precision: Precision) -> None:
     """Set the process-wide switches that change the arithmetic. By default torch lets cuDNN use TF32 for fp32."""
     tf32 = precision == "tf32"
-    # These setters keep torch's older and newer flags in step; setting the newer alone makes reading the older raise.
+    # These setters update both torch's old and new flags. If only a new flag is set, reading the old one raises.
     torch.backends.cuda.matmul.allow_tf32 = tf32
     torch.backends.cudnn.allow_tf32 = tf32 or precision == "torch_default"
     torch.backends.cudnn.benchmark = True

@@ -28,21 +28,21 @@ def _folders_in(zoo: Path) -> dict[str, Path]:
 
 @cache
 def _folders(models_dir: Path | None) -> dict[str, Path]:
-    """`models_dir`, here and below, is a private zoo that adds to ours."""
+    """The folder of each model. `models_dir` is a private zoo, whose models are added to the built-in ones."""
     ours = _folders_in(MODELS)
     if models_dir is None:
         return ours
     private = _folders_in(models_dir)
     if not private:
-        hint = " Name the folder above this model's." if (models_dir / "metadata.toml").exists() else ""
-        raise UsageError(f"--models-dir: {models_dir} holds no folder with a metadata.toml.{hint}")
+        hint = " Give the folder above the model's folder." if (models_dir / "metadata.toml").exists() else ""
+        raise UsageError(f"--models-dir: {models_dir} contains no folder with a metadata.toml.{hint}")
     for name, folder in private.items():
         if name in ours:
-            raise UsageError(f"--models-dir: the zoo already has a {name}. Rename {folder}, so that results differ.")
+            raise UsageError(f"--models-dir: the zoo already has a {name}. Rename {folder}.")
         if not re.fullmatch(r"\w[\w.-]*", name):
-            raise UsageError(f"--models-dir: rename {folder}. A model's name holds letters, digits, _, - and . only.")
+            raise UsageError(f"--models-dir: rename {folder}. Use only letters, digits, _, - and . in its name.")
         if not (folder / "__init__.py").is_file():
-            raise UsageError(f"--models-dir: {folder} lacks the __init__.py that defines its class Model.")
+            raise UsageError(f"--models-dir: {folder} needs an __init__.py that defines a class Model.")
     return ours | private
 
 
@@ -68,7 +68,7 @@ def user_file(name: str) -> Path | None:
 
 
 def own_file(name: str, models_dir: Path | None) -> Path | None:
-    """The user's file that defines a model, in either way."""
+    """The user's file that defines a model, for a private zoo or for FILE.py:FUNCTION."""
     private = name in _folders(models_dir) and name not in _folders(None)
     return folder_of(name, models_dir) / "__init__.py" if private else user_file(name)
 
@@ -91,7 +91,7 @@ def installed_by_default(models_dir: Path | None = None) -> list[str]:
 
 
 def suite(name: str, models_dir: Path | None = None) -> list[str]:
-    """A domain is a suite too."""
+    """The models of a suite. Each domain is also a suite."""
     about = {model: metadata_of(model, models_dir) for model in names(models_dir)}
     suites = {model: [*map(str.casefold, [metadata.domain, *metadata.suites])] for model, metadata in about.items()}
     members = [model for model, its_suites in suites.items() if name.casefold() in its_suites]
@@ -104,18 +104,18 @@ def suite(name: str, models_dir: Path | None = None) -> list[str]:
 def load_model_by_name(name: str, models_dir: Path | str | None = None) -> "type[Model]":
     """The class of a model: call it as `Model(test, device, batch_size=None, options=None)`.
 
-    `name` is that of a model in the zoo or in `models_dir`, or timm:NAME, torchvision:NAME or hf:REPO.
+    `name` is a model in the zoo or in `models_dir`, or timm:NAME, torchvision:NAME or hf:REPO.
     """
     if pins.is_library_name(name):
-        library, within = pins.split(name)
-        model: type[Model] = import_module(f"benchsuite.zoo.named.{library}").model_class(within)
+        library, library_model = pins.split(name)
+        model: type[Model] = import_module(f"benchsuite.zoo.named.{library}").model_class(library_model)
         model._declare(name, pins.metadata_of(name), pins.needs_of(name))
         return model
     folder = folder_of(name, Path(models_dir).expanduser().absolute() if models_dir else None)
     module_name = f"benchsuite_models_{name}"
     if folder.parent != MODELS:
         module_name = f"benchsuite_models_{crc32(bytes(folder))}"
-        if str(folder.parent) not in sys.path:  # For what a private zoo's models share. Last, so that it hides nothing.
+        if str(folder.parent) not in sys.path:  # For code that its models share. Added last, to shadow nothing.
             sys.path.append(str(folder.parent))
     if module_name not in sys.modules:
         spec = spec_from_file_location(module_name, folder / "__init__.py")
@@ -128,5 +128,5 @@ def load_model_by_name(name: str, models_dir: Path | str | None = None) -> "type
             raise
     defined: type[Model] | None = getattr(sys.modules[module_name], "Model", None)
     if defined is None or getattr(defined, "name", None) != name:
-        raise UsageError(f"{folder / '__init__.py'} must define a class Model, derived from one of benchsuite's.")
+        raise UsageError(f"{folder / '__init__.py'} must define a class Model, derived from a benchsuite model.")
     return defined

@@ -9,13 +9,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchsuite.pytree import leaves, map_leaves
 
-# The bits of a significand, with the one that is implied.
+# The bits of the significand, including the implicit leading bit.
 BITS = {torch.float64: 53, torch.float32: 24}
 _AS_INTEGERS = {torch.float64: torch.int64, torch.float32: torch.int32}
 
 
 def round_in_place(tensor: Tensor, bits: int) -> None:
-    """To the nearest number of so many significant bits. The range stays the tensor's own."""
+    """Rounds to `bits` significant bits. The exponent range does not change."""
     dropped = BITS.get(tensor.dtype, 0) - bits
     if dropped > 0:
         integers = tensor.view(_AS_INTEGERS[tensor.dtype])
@@ -23,16 +23,17 @@ def round_in_place(tensor: Tensor, bits: int) -> None:
         tensor.copy_(rounded.where(rounded.isfinite() & tensor.isfinite(), tensor))
 
 
-class Widened(TorchDispatchMode):
-    """Computes in `dtype`, even where a model makes narrower tensors of its own.
+class UpcastMode(TorchDispatchMode):
+    """Computes in `dtype`, even where a model creates tensors of lower precision.
 
-    Random numbers are drawn in `drawn_in`, since one seed gives other numbers in another type. With `bits`, whatever
-    derives from `weights` is rounded to so many after each operator. Positions and masks, which do not, stay exact.
+    Random numbers are generated in `random_dtype`, because the same seed gives different numbers in another dtype. With
+    `bits`, every tensor computed from `weights` is rounded to that many bits after each operator. Other tensors, such
+    as positions and masks, stay exact.
     """
 
-    def __init__(self, dtype: torch.dtype, drawn_in: torch.dtype, weights: list[Tensor], bits: int | None) -> None:
+    def __init__(self, dtype: torch.dtype, random_dtype: torch.dtype, weights: list[Tensor], bits: int | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._dtype, self._drawn_in, self._bits = dtype, drawn_in, bits
+        self._dtype, self._random_dtype, self._bits = dtype, random_dtype, bits
         self._derived = WeakSet(weight.untyped_storage() for weight in weights)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -41,9 +42,9 @@ class Widened(TorchDispatchMode):
         if func._schema.name in ("aten::rand", "aten::randn", "aten::rand_like", "aten::randn_like"):
             asked = kwargs.get("dtype") or (operands[0].dtype if operands else None)
             if asked == self._dtype:
-                return func(*args, **kwargs | {"dtype": self._drawn_in}).to(self._dtype)
+                return func(*args, **kwargs | {"dtype": self._random_dtype}).to(self._dtype)
         if not func._schema.is_mutable and any(operand.dtype == self._dtype for operand in operands):
-            args, kwargs = map_leaves(self._widened, (args, kwargs), Tensor)
+            args, kwargs = map_leaves(self._upcast, (args, kwargs), Tensor)
         output = func(*args, **kwargs)
         if self._bits and not func.is_view and any(one.untyped_storage() in self._derived for one in operands):
             for tensor in filter(_is_dense, leaves(output, Tensor)):
@@ -51,7 +52,7 @@ class Widened(TorchDispatchMode):
                 round_in_place(torch.view_as_real(tensor) if tensor.is_complex() else tensor, self._bits)
         return output
 
-    def _widened(self, tensor: Tensor) -> Tensor:
+    def _upcast(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._dtype) if tensor.is_floating_point() else tensor
 
 

@@ -11,8 +11,8 @@ from benchsuite.zoo.inputs.images import ImageClassifier
 LEARNING_RATE = 1e-5
 
 
-def _awakened(module: nn.Module) -> nn.Module:
-    """timm starts some gains and heads at zero. Every gradient behind them would be zero, unlike a model's in use."""
+def _with_nonzero_weights(module: nn.Module) -> nn.Module:
+    """timm initialises some gains and heads to zero. That would make the gradients of earlier layers zero."""
     for name, parameter in module.named_parameters():
         if name.endswith(("weight", "gain")) and not parameter.any():
             nn.init.normal_(parameter, mean=0.1 if parameter.dim() < 2 else 0.0, std=0.02)
@@ -29,7 +29,7 @@ class Classifier(ImageClassifier):
         # A backbone that was published without a head returns its features.
         self.classes = module.num_classes or getattr(module, "head_hidden_size", module.num_features)
         assert isinstance(module, nn.Module)
-        return _awakened(module)
+        return _with_nonzero_weights(module)
 
     def make_optimizer(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.module.parameters(), lr=LEARNING_RATE, momentum=0.9)

@@ -24,7 +24,7 @@ class SpeechRecognizer(AudioModel):
         return (waveforms,)
 
     def make_batch(self) -> tuple[Inputs, Tensor]:
-        """Targets are seeded characters: the cost of CTC follows their number, which must not depend on the data."""
+        """The targets are random characters. Their number sets the cost of CTC, so it must not depend on the data."""
         target = torch.randint(1, self.characters, (self.batch_size, self.seconds * CHARACTERS_PER_SECOND))
         return self.features(self.waveforms()), target
 

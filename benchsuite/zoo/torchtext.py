@@ -12,7 +12,7 @@ from benchsuite.zoo.model import Inputs
 
 
 class WordLanguageModel(TextModel):
-    """Predicts each next word. The module's size follows `vocabulary_size`, never the text."""
+    """Predicts each next word. The module's size depends on `vocabulary_size`, not on the text."""
 
     unit = "words"
     vocabulary_size: ClassVar[int]

@@ -20,7 +20,7 @@ class Classifier(ImageClassifier):
         return module
 
     def rename(self, key: str) -> str:
-        """DenseNet's checkpoints date from when a module's name could hold a dot."""
+        """DenseNet's checkpoints use old module names, which contain a dot."""
         return re.sub(r"(denselayer\d+\.(?:norm|conv))\.([12])\.", r"\1\2.", key)
 
     def loss(self, output: Tensor | tuple[Tensor, ...], target: Tensor) -> Tensor:

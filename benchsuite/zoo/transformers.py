@@ -17,7 +17,7 @@ IGNORED = -100
 
 
 class TransformersModel(Model):
-    """Set `architecture` to a model class, and `config` unless that class's default one will do."""
+    """Set `architecture` to a model class. Set `config` too, unless you want that class's default config."""
 
     architecture: ClassVar[type[PreTrainedModel]]
     config: ClassVar[PreTrainedConfig | None] = None
@@ -29,7 +29,7 @@ class TransformersModel(Model):
         return config
 
     def around(self, network: Any) -> nn.Module:
-        """The module that a step calls, if it is more than the library's own."""
+        """The module that a step calls. Override this to wrap the library's model."""
         assert isinstance(network, nn.Module)
         return network
 
@@ -37,13 +37,13 @@ class TransformersModel(Model):
         return self.around(self.architecture(self._config()))
 
     def build_from(self, state: StateDict) -> nn.Module:
-        """The library knows the older names in published checkpoints, and which weights are tied."""
+        """Uses `from_pretrained`, which handles old checkpoint keys and tied weights."""
         loaded: Any = self.architecture.from_pretrained(
             None, config=self._config(), state_dict=state, dtype=torch.float32, output_loading_info=True
         )
         module: nn.Module = loaded[0]
         check_fit(loaded[1]["missing_keys"])
-        # They still lie in the mapped file, at any alignment; a model in use has them in torch's own memory.
+        # The parameters are still memory-mapped and may be unaligned. Copy them into memory that torch allocates.
         for parameter in module.parameters():
             parameter.data = parameter.data.clone()
         return self.around(module)
@@ -78,7 +78,7 @@ class LanguageModel(TransformersModel, TextModel):
 
 
 class MaskedLanguageModel(LanguageModel):
-    """Restores 15% of the tokens, which `mask_token_id` replaces."""
+    """Replaces 15% of the tokens with `mask_token_id`, and predicts them."""
 
     mask_token_id: ClassVar[int]
 
@@ -97,7 +97,7 @@ class CausalLanguageModel(LanguageModel):
 
 
 class SequenceToSequenceModel(LanguageModel):
-    """Reads a passage, and predicts the passage of the same length that follows it. The predicted tokens count."""
+    """Reads a passage and predicts the next passage of the same length. Throughput counts the predicted tokens."""
 
     start_token_id: ClassVar[int]
 
@@ -107,5 +107,5 @@ class SequenceToSequenceModel(LanguageModel):
 
 
 def shifted(target: Tensor, start_token_id: int) -> Tensor:
-    """What a decoder reads while it learns to predict `target`."""
+    """The decoder's input in training: `target` shifted right by one token."""
     return torch.cat([torch.full_like(target[:, :1], start_token_id), target[:, :-1]], dim=1)

@@ -18,7 +18,7 @@ from benchsuite.zoo.precision import CAST_DTYPES
 
 
 def _import(file: Path, copy: Path | None) -> ModuleType:
-    """With `copy`, run that snapshot of the file and prefer its siblings. `__file__` still leads to the user's data."""
+    """With `copy`, runs that snapshot and imports from its folder first. `__file__` stays the original path."""
     module = ModuleType(f"benchsuite_user_{file.stem.replace('.', '_')}")
     module.__file__ = str(file)
     sys.modules[module.__name__] = module
@@ -28,11 +28,11 @@ def _import(file: Path, copy: Path | None) -> ModuleType:
     return module
 
 
-def _doubts(module: nn.Module, inputs: Any, batch_size: int, precision: str) -> Iterator[str]:
-    """Where the function did not do as it was asked, so that the result's labels may mislead."""
+def _mismatch_warnings(module: nn.Module, inputs: Any, batch_size: int, precision: str) -> Iterator[str]:
+    """Warns if the function ignored the batch size or the precision, because the result's labels would be wrong."""
     shapes = [tensor.shape for tensor in leaves(inputs, Tensor) if not tensor.is_nested]
     if shapes and not any(batch_size in shape for shape in shapes):
-        yield f"No input has a dimension of {batch_size}, the batch size, which the figures per sample assume."
+        yield f"No input has a dimension of {batch_size}, the batch size. The values per sample may be wrong."
     dtypes = {parameter.dtype for parameter in module.parameters() if parameter.is_floating_point()}
     if precision not in CAST_DTYPES and (others := dtypes - {torch.float32}):
         yield f"The precision is {precision}, but the module has weights in {', '.join(sorted(map(str, others)))}."
@@ -58,13 +58,13 @@ def load_user_model(file: Path, function_name: str, copy: Path | None = None) ->
         def build(self) -> nn.Module:
             try:
                 made = defined[function_name](self.batch_size)
-            except NotImplementedError as error:  # From a zoo model this would mean an unsupported setting.
+            except NotImplementedError as error:  # Do not let it be reported as an unsupported setting.
                 raise BenchsuiteError(one_line(error)) from error
             if not (isinstance(made, tuple | list) and len(made) == 2 and isinstance(made[0], nn.Module)):
                 raise UsageError(f"{self.name} must return (module, inputs), but returned a {type(made).__name__}.")
             module: nn.Module = made[0]
             self._inputs = made[1]
-            self.warnings += _doubts(module, made[1], self.batch_size, self.options.precision)
+            self.warnings += _mismatch_warnings(module, made[1], self.batch_size, self.options.precision)
             return module
 
         def make_batch(self) -> tuple[Inputs, None]:

@@ -33,7 +33,7 @@ class Model(model.Model):
         return ActorCritic()
 
     def make_batch(self) -> tuple[model.Inputs, tuple[Tensor, ...]]:
-        """Experience as a uniformly random policy would have gathered it."""
+        """Rollout data as a uniformly random policy would collect it."""
         actions = torch.randint(ACTIONS, (self.batch_size, 1))
         advantages, returns = torch.randn(2, self.batch_size, 1)
         return (torch.rand(self.batch_size, FRAMES, SIDE, SIDE),), (actions, advantages, returns)

@@ -21,7 +21,7 @@ class Model(AudioModel):
         return (speakers.sum(dim=1, keepdim=True),), speakers
 
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
-        """Minus the scale-invariant signal-to-noise ratio, for the better order of the speakers."""
+        """The negative scale-invariant signal-to-noise ratio, for the better permutation of the speakers."""
         centred = output.float() - output.float().mean(dim=-1, keepdim=True)
         signal = cosine_similarity(centred, torch.stack([target, target.flip(1)]), dim=-1).square()
         decibels = 10 * torch.log10((signal + 1e-4) / (1 - signal + 1e-4))

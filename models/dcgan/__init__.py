@@ -13,7 +13,7 @@ LATENT, WIDTHS = 100, (64, 128, 256, 512)
 
 
 class GAN(nn.Module):
-    """In eval it only generates. In training both players move at once, from one backward pass."""
+    """In eval only the generator runs. In training one backward pass updates the generator and the discriminator."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class GAN(nn.Module):
         fake: Tensor = self.generator(noise)
         if not self.training:
             return fake
-        # The same images with the gradient's sign turned, so that the generator climbs what its opponent descends.
+        # The same images with the gradient reversed, so the generator maximises the discriminator's loss.
         return self.discriminator(real), self.discriminator(2 * fake.detach() - fake)
 
 

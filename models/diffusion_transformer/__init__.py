@@ -16,7 +16,7 @@ def modulated(tokens: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
 
 
 class Block(nn.Module):
-    """The paper starts the modulation at zero. That is left out, since no gradient would reach the other weights."""
+    """The paper initialises the modulation to zero. This does not, because the other weights would get no gradient."""
 
     def __init__(self) -> None:
         super().__init__()

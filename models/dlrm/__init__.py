@@ -41,7 +41,7 @@ class Model(model.Model):
         return DLRM()
 
     def make_batch(self) -> tuple[model.Inputs, Tensor]:
-        """Rows are looked up by Zipf's law, as popular items are."""
+        """The embedding indices follow Zipf's law, like the popularity of real items."""
         sparse = [(ROWS ** torch.rand(self.batch_size, LOOKUPS)).long() - 1 for _ in range(TABLES)]
         return (torch.randn(self.batch_size, DENSE), sparse), torch.rand(self.batch_size, 1).round()
 
@@ -49,5 +49,5 @@ class Model(model.Model):
         return binary_cross_entropy_with_logits(output.float(), target)
 
     def make_optimizer(self) -> torch.optim.Optimizer:
-        """It touches only the rows that the batch used."""
+        """Sparse SGD updates only the embedding rows that the batch used."""
         return torch.optim.SGD(self.module.parameters(), lr=1e-3)

@@ -18,7 +18,7 @@ SEGMENT, LOOK_AHEAD = 16, 4
 
 
 class Transducer(nn.Module):
-    """It trains on whole utterances. In eval it streams, and emits one token for each segment, whatever it hears."""
+    """Trains on whole utterances. In eval it streams, and always emits one token per segment."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -37,7 +37,7 @@ class GraphSAGE(nn.Module):
 
 
 class Model(model.Model):
-    """A sample is a seeded graph, in which a few nodes have many edges."""
+    """A sample is a random graph, in which a few nodes have many edges."""
 
     unit = "nodes"
 

@@ -19,7 +19,7 @@ class Model(AudioModel):
         return module
 
     def make_batch(self) -> tuple[Inputs, Tensor]:
-        """Each channel of each source is a recording of its own."""
+        """Each channel of each source is a separate recording."""
         sources = self.waveforms(2 * len(SOURCES)).view(self.batch_size, len(SOURCES), 2, -1)
         return (sources.sum(dim=1),), sources
 

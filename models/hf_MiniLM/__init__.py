@@ -24,7 +24,7 @@ class SentenceEncoder(nn.Module):
 
 
 class Model(LanguageModel):
-    """In training a sample is two sentences in a row, which are to lie closer together than any others."""
+    """In training a sample is two consecutive sentences. A contrastive loss pulls their embeddings together."""
 
     architecture = BertModel
     config = BertConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536)

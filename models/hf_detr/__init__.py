@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torchvision.ops import box_convert
 from transformers import DetrConfig, DetrForObjectDetection
 
-from benchsuite.zoo.families.detection import COCO_CLASSES, OBJECTS, seeded_boxes, tame_residuals
+from benchsuite.zoo.families.detection import COCO_CLASSES, OBJECTS, scale_down_residuals, seeded_boxes
 from benchsuite.zoo.inputs.images import ImageModel
 from benchsuite.zoo.model import Inputs
 from benchsuite.zoo.transformers import TransformersModel
@@ -19,7 +19,7 @@ class Model(TransformersModel, ImageModel):
     image_side = 800
 
     def build(self) -> nn.Module:
-        return tame_residuals(super().build())
+        return scale_down_residuals(super().build())
 
     def make_batch(self) -> tuple[Inputs, list[dict[str, Tensor]]]:
         labels = torch.randint(COCO_CLASSES, (self.batch_size, OBJECTS))
@@ -27,7 +27,7 @@ class Model(TransformersModel, ImageModel):
         return {"pixel_values": self.images()}, objects
 
     def loss(self, output: Any, target: list[dict[str, Tensor]]) -> Tensor:
-        """The library's own: classes, L1 and GIoU, after a Hungarian matching on the host."""
+        """The library's loss: classification, L1 and GIoU, after Hungarian matching on the CPU."""
         network: Any = self.module
         logits, boxes = output.logits.float(), output.pred_boxes.float()
         loss: Tensor = network.loss_function(logits, target, self.device, boxes, network.config)[0]

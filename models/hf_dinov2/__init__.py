@@ -20,7 +20,7 @@ class Model(TransformersModel, ImageModel):
     config = Dinov2Config(hidden_size=WIDTH, num_attention_heads=6, image_size=518, patch_size=PATCH)
 
     def make_batch(self) -> tuple[Inputs, Tensor]:
-        """The student sees masked patches in training, and learns a seeded teacher's distribution for each token."""
+        """The student sees masked patches in training, and learns a random teacher distribution for each token."""
         patches = (self.image_side // PATCH) ** 2
         teacher = torch.randn(self.batch_size * (1 + patches), WIDTH).softmax(dim=-1)
         masked = torch.rand(self.batch_size, patches) < MASKED_SHARE

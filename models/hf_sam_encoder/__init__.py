@@ -9,7 +9,7 @@ from benchsuite.zoo.transformers import TransformersModel
 
 class Model(TransformersModel, ImageModel):
     architecture = SamVisionModel
-    # The library's default of 1e-10 would have random weights compute on denormal numbers.
+    # With the library's default of 1e-10, random weights would produce denormal numbers.
     config = SamVisionConfig(initializer_range=0.02)
     image_side = 1024
 

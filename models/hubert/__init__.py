@@ -35,6 +35,6 @@ class Model(AudioModel):
         return (self.waveforms(), clusters, torch.full((self.batch_size,), samples)), None
 
     def loss(self, output: tuple[Tensor, Tensor, Tensor], target: None) -> Tensor:
-        """The network puts each masked frame's true cluster first."""
+        """In the network's logits, index 0 is the true cluster of each masked frame."""
         masked, _, penalty = output
         return cross_entropy(masked, masked.new_zeros(len(masked), dtype=torch.long)) + PENALTY_WEIGHT * penalty

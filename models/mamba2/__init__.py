@@ -74,7 +74,7 @@ class Mamba2(nn.Module):
 
 
 class Model(TextModel):
-    """transformers has this model too, but without its authors' CUDA packages it holds gigabytes for each layer."""
+    """transformers has this model too, but without the authors' CUDA packages it needs gigabytes per layer."""
 
     unit = "tokens"
     length = 512

@@ -38,5 +38,5 @@ class Model(TextModel):
         return cross_entropy(output, target)
 
     def make_optimizer(self) -> torch.optim.Optimizer:
-        """It touches only the rows that the batch used."""
+        """Sparse SGD updates only the embedding rows that the batch used."""
         return torch.optim.SGD(self.module.parameters(), lr=1e-2)

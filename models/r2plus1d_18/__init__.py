@@ -21,7 +21,7 @@ class Model(ImageModel):
         return module
 
     def make_batch(self) -> tuple[Inputs, Tensor]:
-        """A clip pans across an image, by a pixel a frame."""
+        """A clip pans across an image, by one pixel per frame."""
         labels, images = torch.randint(KINETICS_CLASSES, (self.batch_size,)), self.images()
         frames = [images[..., shift : shift - FRAMES, shift : shift - FRAMES] for shift in range(FRAMES)]
         return (torch.stack(frames, dim=2),), labels

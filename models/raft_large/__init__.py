@@ -23,7 +23,7 @@ class Model(ImageModel):
         return module
 
     def make_batch(self) -> tuple[Inputs, Tensor]:
-        """The second frame is the first, moved."""
+        """The second frame is a shifted copy of the first."""
         first = self.images()
         return (first, first.roll((DOWN, RIGHT), dims=(2, 3))), torch.tensor([RIGHT, DOWN]).view(2, 1, 1)
 

@@ -12,7 +12,7 @@ class Model(TwoStageDetector):
         return self.assemble(MaskRCNN)
 
     def objects(self) -> dict[str, Tensor]:
-        """Each is the ellipse that fills its box."""
+        """Each mask is the ellipse that fills its box."""
         objects = super().objects()
         left, top, right, bottom = objects["boxes"].T[..., None, None]
         pixels = torch.arange(self.image_side)

@@ -9,7 +9,7 @@ from benchsuite.zoo.families.detection import COCO_CLASSES, Detector, pyramid
 
 class Model(Detector):
     def build(self) -> nn.Module:
-        # With no threshold, each level's best 1,000 boxes enter the suppression, whatever the weights.
+        # With no threshold, the best 1,000 boxes of each level enter NMS, for any weights.
         backbone = pyramid(range(2, 5), LastLevelP6P7(256, 256))
         module: nn.Module = RetinaNet(backbone, COCO_CLASSES, score_thresh=0.0, **self.sizes())
         return module

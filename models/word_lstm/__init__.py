@@ -22,7 +22,7 @@ class WordLSTM(nn.Module):
 
 
 class Model(WordLanguageModel):
-    vocabulary_size = 33_278  # WikiText-2's.
+    vocabulary_size = 33_278  # As in WikiText-2.
     length = 35
 
     def build(self) -> nn.Module:

@@ -19,7 +19,7 @@ def test_the_tightest_quota_of_nested_groups_and_the_nearest_kill_count(tmp_path
     assert (cgroup.cpu_quota_cores(), cgroup.oom_kills()) == (1.5, 2)
 
 
-def test_nvidia_smi_s_answers(tmp_path, monkeypatch):
+def test_the_output_of_nvidia_smi_is_parsed(tmp_path, monkeypatch):
     script = tmp_path / "nvidia-smi"
     script.write_text(
         "#!/bin/sh\ncase $1 in\n"

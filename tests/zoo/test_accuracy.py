@@ -1,4 +1,4 @@
-"""`--accuracy` passes what is right, and catches what is planted."""
+"""`--accuracy` passes correct models, and catches errors that were added on purpose."""
 
 import numpy as np
 import pytest
@@ -39,7 +39,7 @@ def check(make, test, precision):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16", "amp_bf16", "amp_fp16"])
-def test_a_right_model_passes_and_a_planted_error_fails(precision):
+def test_a_correct_model_passes_and_an_added_error_fails(precision):
     dtype = DTYPES[precision.removeprefix("amp_")]
     for test, tensors in (("eval", 1), ("train", 7)):
         right = check(lambda n: around(Wrong(lambda _: False), n), test, precision)
@@ -111,7 +111,7 @@ def test_real_models_pass(name, test, precision):
 
 
 @given(st.floats(width=32))
-def test_simulated_rounding_is_the_real_one_but_for_ties(value):
+def test_simulated_rounding_matches_real_rounding_except_for_ties(value):
     exact = torch.tensor([value])
     simulated, real = exact.clone(), exact.bfloat16().float()
     round_in_place(simulated, 8)

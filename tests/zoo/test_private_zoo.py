@@ -53,14 +53,14 @@ def test_a_folder_without_the_class(model):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("damage", "message"),
     [
         (lambda model: model.rename(model.with_name("resnet18")), "already has a resnet18"),
-        (lambda model: model.rename(model.with_name("my net; ls")), "holds letters, digits"),
-        (lambda model: (model / "__init__.py").unlink(), "lacks the __init__.py"),
-        (lambda model: (model / "metadata.toml").unlink(), "holds no folder with a metadata.toml"),
+        (lambda model: model.rename(model.with_name("my net; ls")), "only letters, digits"),
+        (lambda model: (model / "__init__.py").unlink(), "needs an __init__.py"),
+        (lambda model: (model / "metadata.toml").unlink(), "contains no folder with a metadata.toml"),
         (lambda model: (model / "metadata.toml").rename(model.parent / "metadata.toml"), "the folder above"),
-        (lambda model: (model / "metadata.toml").write_text('domain = "x"'), "lacks description, library"),
+        (lambda model: (model / "metadata.toml").write_text('domain = "x"'), "is missing description, library"),
         (lambda model: (model / "metadata.toml").write_text("memory = 4"), "Did you mean memory_gb"),
         (lambda model: (model / "metadata.toml").write_text('cpus = "4"'), "cpus must be a whole number"),
         (lambda model: (model / "metadata.toml").write_text("batch_size = 4"), "batch_size must be cpu and"),
@@ -70,6 +70,6 @@ def test_a_folder_without_the_class(model):
         (lambda model: (model / "install.py").write_text("import nowhere"), "No module named 'nowhere'"),
     ],
 )
-def test_a_mistake_is_named(cli, model, spoil, message):
-    spoil(model)
+def test_a_mistake_is_named(cli, model, damage, message):
+    damage(model)
     assert message in cli("run", "--list", "--models-dir", "mine", expect=2)

@@ -1,4 +1,4 @@
-"""The zoo's declarations against published figures. The contract test holds each built model to its declaration."""
+"""Compares the zoo's metadata with published values. test_contract.py compares the models with the metadata."""
 
 import pytest
 from torchvision.models import get_model_weights, list_models

@@ -17,10 +17,10 @@ class Backend(ABC):
 
     @abstractmethod
     def compiled(self, module: nn.Module, options: Options) -> nn.Module:
-        """The module that a step calls in place of `module`."""
+        """Returns the module that a step calls instead of `module`."""
 
     def compile_in_place(self, module: nn.Module, options: Options) -> None:
-        """For a model that generates. Its loop stays in Python, and calls the compiled parts."""
+        """Compiles one part of a model that generates. The generation loop stays in Python."""
         raise NotImplementedError(f"The {options.backend} back end cannot run a model that generates.")
 
 
@@ -31,7 +31,7 @@ class TorchCompile(Backend):
         self._name = name
 
     def check(self, options: Options, device: torch.device) -> None:
-        # torch would compile without the graphs, and the result would claim a mode that did not run.
+        # torch would compile without CUDA graphs, and the result would name a mode that did not run.
         if device.type != "cuda" and asks_for_cuda_graphs(options) and options.compile_mode != "max-autotune":
             name = "The cudagraph back end" if options.backend == "cudagraph" else options.compile_mode
             raise NotImplementedError(f"{name} replays CUDA graphs, which do not exist on {device.type}.")

@@ -1,4 +1,4 @@
-"""Object detectors. Their work depends on values, so the numbers of objects, proposals and detections are fixed."""
+"""Object detectors. The numbers of objects, proposals and detections are fixed, so the work is constant."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from benchsuite.zoo.model import Inputs
 
 COCO_CLASSES = 91
 OBJECTS = 32
-# Of each image's boxes, so many enter the last suppression.
+# The number of boxes per image that enter the final non-maximum suppression (NMS).
 CANDIDATES = 1000
 SAMPLED_PROPOSALS = 512
 
@@ -25,7 +25,7 @@ def seeded_boxes() -> Tensor:
     return torch.cat([corners, corners + sizes], dim=1)
 
 
-def tame_residuals(module: nn.Module) -> nn.Module:
+def scale_down_residuals(module: nn.Module) -> nn.Module:
     """Frozen batch norm does not normalise, so with random weights each residual block would double the variance."""
     for name, buffer in module.named_buffers():
         if name.endswith("bn3.weight"):
@@ -34,11 +34,11 @@ def tame_residuals(module: nn.Module) -> nn.Module:
 
 
 def pyramid(stages: range, extra_blocks: nn.Module | None = None) -> nn.Module:
-    """ResNet-50 as the published detectors have it: with frozen batch norm, and a frozen stem and first stage."""
+    """The ResNet-50 FPN backbone of the published detectors. Its batch norm, stem and first stage are frozen."""
     body = resnet50(norm_layer=lambda channels: FrozenBatchNorm2d(channels, eps=0.0))
     for frozen in (body.conv1, body.layer1):
         frozen.requires_grad_(False)
-    tame_residuals(body)
+    scale_down_residuals(body)
     returned = {f"layer{stage}": str(index) for index, stage in enumerate(stages)}
     backbone: nn.Module = BackboneWithFPN(body, returned, [128 << stage for stage in stages], 256, extra_blocks)
     return backbone
@@ -64,7 +64,7 @@ class Detector(ImageModel):
         return torch.stack(list(output.values())).sum()
 
     def comparable(self, output: list[dict[str, Tensor]]) -> list[Tensor]:
-        """Rounding reorders boxes of nearly one score, but leaves the sorted scores as they are."""
+        """Rounding can reorder boxes with almost equal scores, but the sorted scores stay the same."""
         return [detections["scores"] for detections in output]
 
     def make_optimizer(self) -> torch.optim.Optimizer:
@@ -81,7 +81,7 @@ class TwoStageDetector(Detector):
         heads, batch_size = detector.roi_heads, self.batch_size
 
         def set_threshold(_module: nn.Module, _inputs: Any, output: tuple[Tensor, Tensor]) -> None:
-            """A fixed one would pass no box with random weights, and the heads after it would have nothing to do."""
+            """With random weights, no box would pass a fixed threshold, and the later heads would have no work."""
             scores = output[0].softmax(dim=-1)[:, 1:].flatten()
             least = scores.topk(min(CANDIDATES * batch_size, len(scores)), sorted=False).values.min()
             heads.score_thresh = torch.nextafter(least, torch.zeros_like(least))

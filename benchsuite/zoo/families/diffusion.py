@@ -16,7 +16,7 @@ def timestep_features(timesteps: Tensor, width: int) -> Tensor:
 
 
 def noised(clean: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each sample at a seeded timestep of the linear schedule of Ho et al. (2020), that timestep, and its noise."""
+    """Adds noise with the linear schedule of Ho et al. (2020). Returns the noisy samples, timesteps and noise."""
     timesteps = torch.randint(TIMESTEPS, (len(clean),))
     kept = (1 - torch.linspace(1e-4, 0.02, TIMESTEPS)).cumprod(dim=0)[timesteps].view(-1, 1, 1, 1)
     noise = torch.randn_like(clean)

@@ -1,4 +1,4 @@
-"""Greedy generation of a fixed number of tokens with a cache of keys and values."""
+"""Greedy generation of a fixed number of tokens, with a KV cache."""
 
 from inspect import signature
 from time import perf_counter_ns
@@ -13,16 +13,16 @@ from benchsuite.zoo.transformers import TransformersModel
 
 
 class GreedyDecoder(nn.Module):
-    """It never stops at an end-of-text token, so the work is the same whatever the weights."""
+    """Does not stop at an end-of-text token, so the work does not depend on the weights."""
 
     def __init__(self, network: Any, new_tokens: int) -> None:
         super().__init__()
         self.network, self.new_tokens = network, new_tokens
         self.first_token_ms: float | None = None
-        # A CUDA graph needs the cache to stay in one place, and at one size.
+        # A CUDA graph needs a cache with a fixed address and size.
         self.uses_static_cache = False
         self._static_cache: Cache | None = None
-        # transformers renamed it within the releases that are supported.
+        # The name of this argument differs between the supported releases of transformers.
         self._cache_name = "cache" if "cache" in signature(network.forward).parameters else "past_key_values"
 
     def forward(self, prompt: Tensor, source: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -39,7 +39,7 @@ class GreedyDecoder(nn.Module):
         output = self.network(**first)
         first_logits = output.logits[:, -1].clone()  # A CUDA graph's next replay overwrites its outputs.
         tokens = [first_logits.argmax(dim=-1, keepdim=True)]
-        tokens[0].cpu()  # A token has come only when the host has it.
+        tokens[0].cpu()  # The first token counts only when it has reached the CPU.
         self.first_token_ms = (perf_counter_ns() - started_ns) / 1e6
         while len(tokens) < self.new_tokens:
             latest = {key: tokens[-1], self._cache_name: output[self._cache_name]}
@@ -49,7 +49,7 @@ class GreedyDecoder(nn.Module):
 
     def _encoded(self, source: Tensor) -> Any:
         encoded = self.network.get_encoder()(source)
-        if self.uses_static_cache:  # It must outlast the decoder's replays.
+        if self.uses_static_cache:  # The decoder's graph replays must not overwrite it.
             encoded.last_hidden_state = encoded.last_hidden_state.clone()
         return encoded
 
@@ -59,7 +59,7 @@ class GreedyDecoder(nn.Module):
             cache: Cache = StaticCache(config, max_cache_len=prompt_length + self.new_tokens)
             if encoded := arguments.get("encoder_outputs"):
                 cache = EncoderDecoderCache(cache, StaticCache(config, max_cache_len=encoded[0].size(1)))
-            # Its first use allocates it, and that must not happen inside a graph.
+            # The first call allocates the cache, which must not happen inside a CUDA graph.
             with torch.compiler.set_stance("force_eager"):
                 self.network(**arguments, **{self._cache_name: cache})
             self._static_cache = cache
@@ -86,11 +86,11 @@ class Generator(TransformersModel):
         return self._decoder.first_token_ms
 
     def comparable(self, output: tuple[Tensor, Tensor]) -> Tensor:
-        """After one close choice, two right answers have nothing more in common."""
+        """Only the first logits. After one near tie between tokens, two correct runs generate different text."""
         return output[1]
 
     def _compiled(self, module: nn.Module) -> nn.Module:
-        """Compiling the loop would unroll it."""
+        """Compiles the network but not the loop, which torch.compile would unroll."""
         network, options = self._decoder.network, self.options
         graphed = self.device.type == "cuda" and asks_for_cuda_graphs(options)
         self._decoder.uses_static_cache = graphed

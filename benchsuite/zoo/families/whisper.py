@@ -11,12 +11,12 @@ from benchsuite.zoo.inputs.text import TextModel
 from benchsuite.zoo.model import Inputs
 from benchsuite.zoo.transformers import TransformersModel, shifted
 
-# Speech is seldom as loud as its peak allows. Whisper's features, unlike others', keep the level.
+# A typical amplitude of speech. Whisper's features depend on the amplitude, unlike those of other models.
 LEVEL = 0.05
 
 
 class Whisper(TransformersModel, AudioModel):
-    """Hears 30 seconds, and predicts each next token of a seeded transcript."""
+    """Takes 30 seconds of audio, and predicts each next token of a random transcript."""
 
     architecture = WhisperForConditionalGeneration
     seconds = 30

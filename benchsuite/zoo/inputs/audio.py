@@ -1,4 +1,4 @@
-"""Recordings as a batch. They are read with soundfile: torchaudio.load needs FFmpeg."""
+"""Makes batches of audio. Files are read with soundfile, because torchaudio.load needs FFmpeg."""
 
 from pathlib import Path
 from typing import ClassVar
@@ -36,7 +36,7 @@ class AudioModel(Model):
         return self.seconds
 
     def waveforms(self, per_sample: int = 1) -> Tensor:
-        """A row for each recording, of zero mean and unit variance. Synthetic ones are white noise."""
+        """One row per recording, with zero mean and unit variance. Synthetic recordings are white noise."""
         count = self.batch_size * per_sample
         if self.data.path is None:
             waveforms = torch.randn(count, self.seconds * self.sample_rate)

@@ -1,4 +1,4 @@
-"""Images as a batch, and what torchvision's and timm's classifiers have in common."""
+"""Makes batches of images, and defines the base class of torchvision's and timm's classifiers."""
 
 from pathlib import Path
 from typing import ClassVar
@@ -30,10 +30,10 @@ IMAGENETTE_CLASSES = {
 
 
 def read_image(path: Path, side: int) -> Tensor:
-    """The upright centre of an image in any colour mode, as 3 × side × side values from 0 to 1."""
+    """The centre crop of an image after EXIF rotation, as 3 × side × side RGB values from 0 to 1."""
     with Image.open(path) as opened:
         image = ImageOps.exif_transpose(opened)
-    if image.mode.startswith("I;16"):  # Converting these clips them instead of scaling.
+    if image.mode.startswith("I;16"):  # Converting a 16-bit image to RGB would clip its values, not scale them.
         image = image.convert("I").point(lambda level: level / 257)
     kept = CROP * min(image.size)
     left, top = (image.width - kept) / 2, (image.height - kept) / 2
@@ -68,7 +68,7 @@ class ImageClassifier(ImageModel):
     classes: int = CLASSES
 
     def make_batch(self) -> tuple[Inputs, Tensor]:
-        """Labels are ImageNet's for Imagenette's folders, and seeded ones for any other image."""
+        """Images in Imagenette's folders get their ImageNet labels. Other images get random labels."""
         labels = torch.randint(self.classes, (self.batch_size,))
         images, files = self._images_and_files()
         for index, file in enumerate(files if self.classes == CLASSES else []):

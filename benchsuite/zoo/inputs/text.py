@@ -1,4 +1,4 @@
-"""Text as rows of tokens."""
+"""Makes batches of tokens from text."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -11,12 +11,12 @@ from benchsuite.errors import UsageError
 from benchsuite.zoo.loading.files import find
 from benchsuite.zoo.model import Model
 
-# No more of a text is read than this many characters for each token that is needed, whatever the file's size.
+# Read at most this many characters for each token that is needed, however large the file is.
 CHARACTERS_PER_TOKEN = 32
 
 
 def read_text(path: Path, characters: int) -> str:
-    """The start of a file, or of a folder's files, with each run of white space as one space."""
+    """The start of a file, or of the files in a folder. Consecutive white space becomes one space."""
     text = ""
     for file in find(path, "text"):
         try:
@@ -35,15 +35,15 @@ def read_text(path: Path, characters: int) -> str:
 
 class TextModel(Model):
     def token_rows(self, length: int, vocabulary_size: int, encode: Callable[[str], list[int]]) -> Tensor:
-        """A batch of consecutive runs of `length` tokens. A text that is too short is repeated."""
+        """A batch of consecutive sequences of `length` tokens. A text that is too short is repeated."""
         needed = self.batch_size * length
         if self.data.path is None:
             return torch.randint(vocabulary_size, (self.batch_size, length))
         tokens = encode(read_text(self.data.path, CHARACTERS_PER_TOKEN * needed))
         if not tokens:
-            raise UsageError(f"--data: {self.data.path} holds no text.")
+            raise UsageError(f"--data: {self.data.path} contains no text.")
         if len(tokens) < needed:
-            self.warnings.append(f"{self.data.path} gave {len(tokens)} tokens, repeated to fill the batch's {needed}.")
+            self.warnings.append(f"{self.data.path} gave {len(tokens)} tokens, repeated to fill a batch of {needed}.")
         return torch.tensor(tokens)[torch.arange(needed) % len(tokens)].view(self.batch_size, length)
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""Fetches one file and checks it."""
+"""Downloads one file and verifies its checksum."""
 
 import hashlib
 import os
@@ -18,7 +18,7 @@ READ_TIMEOUT_S = 15
 ATTEMPTS = 3
 RETRY_PAUSE_S = 0.5
 CHUNK_BYTES = 2**20
-# A server that sends this many times the declared size is sending something else.
+# A download of this many times the declared size must be the wrong file.
 OVERSIZE_FACTOR = 2
 
 
@@ -40,7 +40,7 @@ class UnreachableError(DownloadError):
 
 
 def sources_of(asset: Asset, file: File) -> list[str]:
-    """Where to look, in order. A mirror may hold a dataset's file at its top, or in a folder of the dataset's name."""
+    """The locations to try, in order. A mirror may have a dataset's file in its root or in a subfolder."""
     if asset.is_dataset and (mirror := os.environ.get("BENCHSUITE_MIRROR", "").rstrip("/")):
         try:
             parts = urlsplit(mirror)
@@ -55,7 +55,7 @@ def sources_of(asset: Asset, file: File) -> list[str]:
 
 
 def shown(source: str) -> str:
-    """A source without the password that a mirror's URL may hold."""
+    """The source without the user name and password that a mirror's URL may contain."""
     credentials, at, _ = urlsplit(source).netloc.rpartition("@")
     return source.replace(credentials + at, "", 1) if at else source
 
@@ -69,13 +69,13 @@ def matches_checksum(path: Path, file: File) -> bool:
 
 
 class Downloader:
-    """Remembers the hosts that did not answer, so that each costs its time-out once."""
+    """Remembers the hosts that did not answer, so that it waits for each of them only once."""
 
     def __init__(self) -> None:
         self._unreachable: dict[str, UnreachableError] = {}
 
     def fetch(self, sources: list[str], file: File, target: Path, progress: Callable[[int], None]) -> None:
-        """Write `target` only once all of the file has come and matches its checksum."""
+        """Writes `target` only after the whole file has arrived and matches its checksum."""
         host = urlsplit(sources[0]).netloc
         if host in self._unreachable:
             raise self._unreachable[host]
@@ -103,7 +103,7 @@ class Downloader:
             try:
                 return _fetch_once(source, file, target, progress)
             except DownloadError as error:
-                # A host that fell silent after a broken answer still gave a broken download.
+                # If the host sent a bad download and then stopped answering, report the bad download.
                 if broken is None or not isinstance(error, UnreachableError):
                     broken = error
                 if not error.retry:
@@ -118,7 +118,7 @@ def _fetch_once(source: str, file: File, target: Path, progress: Callable[[int],
             output.write(chunk)
             progress(output.tell())
             if output.tell() > OVERSIZE_FACTOR * file.size_bytes + CHUNK_BYTES:
-                raise DownloadError(f"{shown(source)} is far longer than {file.size_bytes:,} bytes", retry=False)
+                raise DownloadError(f"{shown(source)} is far over {file.size_bytes:,} bytes", retry=False)
     if not matches_checksum(target, file):
         raise DownloadError(f"{shown(source)} has the wrong checksum; expected {file.checksum}")
 
@@ -150,9 +150,9 @@ def _from_web(url: str) -> Iterator[bytes]:
     with response:
         if not response.ok:
             message = f"{shown(url)} answered {response.status_code} {response.reason}"
-            passing = response.status_code in (408, 429) or response.status_code >= 500
-            raise DownloadError(message) if passing else NotThereError(message)
+            temporary = response.status_code in (408, 429) or response.status_code >= 500
+            raise DownloadError(message) if temporary else NotThereError(message)
         try:
             yield from response.iter_content(CHUNK_BYTES)
         except requests.RequestException:
-            raise DownloadError(f"the download of {shown(url)} broke off") from None
+            raise DownloadError(f"the download of {shown(url)} was interrupted") from None

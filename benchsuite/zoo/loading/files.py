@@ -1,4 +1,4 @@
-"""Finds the images, recordings or text that a dataset or a user's path holds."""
+"""Finds the image, audio or text files in a dataset or at a user's path."""
 
 import os
 import random
@@ -15,14 +15,14 @@ SUFFIXES: dict[Medium, tuple[str, ...]] = {
     "audio": (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff", ".au"),
     "text": (".txt", ".md"),
 }
-# A batch is drawn from the files among this many names, so that a folder of any size costs little.
+# Look at no more than this many file names, so that a very large folder is still fast.
 MAX_NAMES = 100_000
 _T = TypeVar("_T")
 
 
 @cache
 def find(path: Path, medium: Medium) -> list[Path]:
-    """A file itself, or the files of that medium under a folder, in a fixed order. Hidden ones are left out."""
+    """The file itself, or the files of that medium under a folder, in a fixed order. Hidden files are skipped."""
     if path.is_file():
         return [path]
     if not path.is_dir():
@@ -45,14 +45,14 @@ def find(path: Path, medium: Medium) -> list[Path]:
 def draw(
     path: Path, medium: Medium, count: int, read: Callable[[Path], _T], seed: int, warnings: list[str]
 ) -> list[tuple[Path, _T]]:
-    """`count` files with what `read` made of each. Damaged ones are skipped, and too few are repeated."""
+    """Picks and reads `count` random files. Damaged files are skipped. If there are too few, files are repeated."""
     files = find(path, medium)
     drawn: list[tuple[Path, _T]] = []
     skipped = []
     for file in random.Random(seed).sample(files, len(files)):
         try:
             drawn.append((file, read(file)))
-        except Exception as error:  # Decoders raise all kinds for a damaged file.
+        except Exception as error:  # Decoders raise many error types for a damaged file.
             skipped.append(f"{file} ({one_line(error)})")
         if len(drawn) == count:
             break

@@ -1,4 +1,4 @@
-"""A model's install.py: it declares WEIGHTS and DATASET, and installs nothing itself."""
+"""Reads a model's install.py, which declares WEIGHTS and DATASET but installs nothing itself."""
 
 import runpy
 from dataclasses import dataclass
@@ -20,13 +20,13 @@ class Needs:
 
     @property
     def tokenizer(self) -> Path | None:
-        """Where the tokenizer lies once installed, if the model reads its text through one."""
+        """The path of the installed tokenizer, if the model uses one."""
         return self.weights.folder / "tokenizer.json" if self.weights and self.weights.has_tokenizer else None
 
 
 @cache
 def read_hook(folder: Path) -> Needs:
-    """Run by path, because importing it as part of its package would import torch."""
+    """Runs install.py by its path. Importing it from its package would import torch."""
     path = folder / "install.py"
     try:
         declared = runpy.run_path(str(path)) if path.exists() else {}
@@ -34,5 +34,5 @@ def read_hook(folder: Path) -> Needs:
         raise UsageError(f"{path} failed: {one_line(error)}") from None
     for name in ("WEIGHTS", "DATASET"):
         if not isinstance(declared.get(name), Asset | None):
-            raise UsageError(f"{path}: {name} must be an Asset, such as `hub` makes, not {declared[name]!r}.")
+            raise UsageError(f"{path}: {name} must be an Asset, as made by `hub`, not {declared[name]!r}.")
     return Needs(declared.get("WEIGHTS"), declared.get("DATASET"))

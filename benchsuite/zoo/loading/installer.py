@@ -1,4 +1,4 @@
-"""Installs assets. Any number of installs may run at once or be interrupted: an asset is whole, or is not there."""
+"""Installs assets atomically, so installs may run at the same time or be interrupted."""
 
 import shutil
 import tarfile
@@ -25,21 +25,21 @@ class Outcome(NamedTuple):
 
 
 def check(asset: Asset) -> Outcome:
-    """Reads every installed file, and changes nothing. An archive was checked before it was unpacked."""
+    """Verifies the checksums of the installed files. An archive is verified earlier, before it is unpacked."""
     if not asset.is_installed():
         return Outcome("not installed")
-    damaged = [] if asset.member else [file.name for file in asset.files if not _is_whole(asset, file)]
+    damaged = [] if asset.member else [file.name for file in asset.files if not _is_intact(asset, file)]
     return Outcome("damaged", f"wrong checksum: {', '.join(damaged)}") if damaged else Outcome("already installed")
 
 
-def _is_whole(asset: Asset, file: File) -> bool:
+def _is_intact(asset: Asset, file: File) -> bool:
     path = asset.folder / file.name
     return path.is_file() and matches_checksum(path, file)
 
 
 def install(asset: Asset, downloader: Downloader, progress: Callable[[File, int], None]) -> Outcome:
     try:
-        # Before taking the lock, so that this works on a read-only tree.
+        # Check before taking the lock, so that this works in a read-only folder.
         if check(asset).usable:
             return Outcome("already installed")
         asset.folder.mkdir(parents=True, exist_ok=True)
@@ -47,9 +47,9 @@ def install(asset: Asset, downloader: Downloader, progress: Callable[[File, int]
             if check(asset).usable:
                 return Outcome("already installed")
             for file in asset.files:
-                if not _is_whole(asset, file):
+                if not _is_intact(asset, file):
                     target = asset.folder / file.name
-                    target.unlink(missing_ok=True)  # A damaged file must not be used, even if no new one comes.
+                    target.unlink(missing_ok=True)  # Do not keep a damaged file, even if the download fails.
                     downloader.fetch(sources_of(asset, file), file, target, partial(progress, file))
             if asset.member:
                 _unpack(asset.folder / asset.files[0].name, asset.member, asset.path)
@@ -69,7 +69,7 @@ def _unpack(archive: Path, member: str, target: Path) -> None:
         with tarfile.open(archive) as tar:
             for entry in tar:
                 name = Path(entry.name)
-                # Plain files only, with our own permissions: an archive's may not let other users read them.
+                # Regular files only, with default permissions. The archive's permissions may lock other users out.
                 if name.is_relative_to(member) and ".." not in name.parts and entry.isfile():
                     (staging / name).parent.mkdir(parents=True, exist_ok=True)
                     tar.makefile(entry, str(staging / name))

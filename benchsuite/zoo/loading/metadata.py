@@ -1,4 +1,4 @@
-"""A model's metadata.toml: all that planning needs to know without importing the model."""
+"""Reads a model's metadata.toml, which lets a sweep be planned without importing the model."""
 
 import tomllib
 from dataclasses import MISSING, dataclass, field, fields
@@ -9,7 +9,7 @@ from benchsuite.errors import UsageError, did_you_mean
 from benchsuite.results.spec import Test
 
 MAX_FILE_BYTES = 2**20
-# What a Slurm job allows a model that declares no need.
+# The memory of a Slurm job for a model that does not set memory_gb.
 UNDECLARED_MEMORY_GB = 6
 
 
@@ -33,7 +33,7 @@ class Metadata:
         return sorted(self.batch_size["cpu"])
 
     def default_batch_size(self, test: Test, device: str) -> int | None:
-        """None if the model lacks this test."""
+        """None if the model does not have this test."""
         return self.batch_size["cpu" if device.startswith("cpu") else "accelerator"].get(test)
 
     def memory_need_gb(self, test: Test) -> int:
@@ -76,7 +76,7 @@ def _is_per_device(value: Any) -> bool:
     return devices and all(map(_is_per_test, value.values())) and value["cpu"].keys() == value["accelerator"].keys()
 
 
-# By hand, since a worker reads this file with nothing but the standard library.
+# Validated here, because a worker must read this file with only the standard library.
 _EXPECTED = {
     **dict.fromkeys(["description", "domain", "library"], (_is_text, "text")),
     **dict.fromkeys(["workload_version", "parameters", "cpus", "minutes"], (_is_count, "a whole number above 0")),
@@ -101,6 +101,6 @@ def read_metadata(folder: Path) -> Metadata:
         if not is_valid(value):
             raise UsageError(f"{path}: {key} must be {expected}, not {value!r}.")
     required = [item.name for item in fields(Metadata) if item.default is item.default_factory is MISSING]
-    if lacking := [key for key in required if key not in table]:
-        raise UsageError(f"{path} lacks {', '.join(lacking)}.")
+    if missing := [key for key in required if key not in table]:
+        raise UsageError(f"{path} is missing {', '.join(missing)}.")
     return Metadata(**table)

@@ -1,4 +1,4 @@
-"""What planning knows of a library's model. `install` looks its weights up once, and pins them in a file."""
+"""The metadata and weights of a library's model. `install` looks up the weights once and pins them in a file."""
 
 import json
 import re
@@ -15,7 +15,7 @@ from benchsuite.zoo.loading.hooks import Needs
 from benchsuite.zoo.loading.metadata import Metadata, of_unknown_model
 
 _WORD = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}"
-# A prefix, what may follow it, and an example.
+# For each prefix: the pattern of the name after it, and an example.
 _FORMS = {
     "timm": (_WORD, "convnext_atto"),
     "torchvision": (_WORD, "regnet_y_400mf"),
@@ -30,17 +30,17 @@ def is_library_name(name: str) -> bool:
 
 
 def split(name: str) -> tuple[str, str]:
-    """Each library would also take a URL or another host's prefix, and fetch it."""
-    prefix, _, within = name.partition(":")
+    """Splits PREFIX:NAME. It refuses a URL or a second prefix as NAME, because the library would download it."""
+    prefix, _, model = name.partition(":")
     pattern, example = _FORMS[prefix]
-    if not re.fullmatch(pattern, within):
-        raise UsageError(f"{name!r} is no name of a model. Write one like {prefix}:{example}.")
-    return prefix, within
+    if not re.fullmatch(pattern, model):
+        raise UsageError(f"{name!r} is not a valid model name. Write one like {prefix}:{example}.")
+    return prefix, model
 
 
 def metadata_of(name: str) -> Metadata:
-    prefix, within = split(name)
-    about = of_unknown_model(within, "transformers") if prefix == "hf" else of_unknown_model(within, prefix, 2, 32)
+    prefix, model = split(name)
+    about = of_unknown_model(model, "transformers") if prefix == "hf" else of_unknown_model(model, prefix, 2, 32)
     return replace(about, workload_version=1)
 
 

@@ -1,4 +1,4 @@
-"""Decides which weights and data a run uses: the best that is installed, unless told otherwise. Never the network."""
+"""Chooses a run's weights and data. By default it uses the best that is installed. It never downloads."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,12 +19,12 @@ class Source:
 
     @property
     def choice(self) -> str:
-        """The flag's value that selects this source and no other."""
+        """The value of `--weights` or `--data` that selects exactly this source."""
         return str(self.path) if self.kind == "custom" else self.kind
 
 
 def _not_installed(what: str, model: str) -> BenchsuiteError:
-    return BenchsuiteError(f"{model} lacks {what}. Run `benchsuite install {model}` first.")
+    return BenchsuiteError(f"{model} needs {what}. Run `benchsuite install {model}` first.")
 
 
 def choose_weights(choice: str, model: str, needs: Needs) -> Source:
@@ -58,5 +58,5 @@ def choose_data(choice: str, model: str, needs: Needs) -> Source:
         find(path, dataset.medium)
         source = Source("custom", str(path), path)
     if not readable:
-        raise _not_installed("the tokenizer that it reads text with", model)
+        raise _not_installed("its tokenizer to read text", model)
     return source

@@ -1,1 +1,1 @@
-"""The libraries' other models, by their own names: timm:NAME, torchvision:NAME and hf:REPO."""
+"""Builds library models that are not in the zoo, from the names timm:NAME, torchvision:NAME and hf:REPO."""

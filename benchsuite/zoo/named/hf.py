@@ -1,4 +1,4 @@
-"""hf:REPO. Only transformers' own classes are built: nothing in a repository is ever run."""
+"""Builds hf:REPO from the classes in transformers. It never runs code from the repository."""
 
 import json
 from inspect import signature
@@ -27,9 +27,9 @@ from benchsuite.zoo.transformers import (
 )
 from benchsuite.zoo.user import mean_square
 
-MOST_TOKENS = 512
-# An implementation may be named by a repository of kernels, which transformers would fetch and run.
-_NEVER_OBEYED = ("auto_map", "custom_pipelines", "_implementation", "_internal", "dtype", "use_pretrained_backbone")
+MAX_TOKENS = 512
+# A `*_implementation` key can name a repository of kernels, which transformers would download and run.
+_IGNORED_KEYS = ("auto_map", "custom_pipelines", "_implementation", "_internal", "dtype", "use_pretrained_backbone")
 
 
 class _Unlabelled(TransformersModel):
@@ -62,14 +62,14 @@ _BY_HEAD = (
 _BY_INPUT = {"input_ids": _TextEncoder, "pixel_values": _ImageEncoder, "input_values": _AudioEncoder}
 
 
-def _harmless(settings: Any) -> Any:
+def _sanitized(settings: Any) -> Any:
     if not isinstance(settings, dict):
         return settings
-    return {key: _harmless(value) for key, value in settings.items() if not key.endswith(_NEVER_OBEYED)}
+    return {key: _sanitized(value) for key, value in settings.items() if not key.endswith(_IGNORED_KEYS)}
 
 
 def _without_layer_drop(config: PreTrainedConfig) -> None:
-    """It skips layers at random, and so changes the work from step to step."""
+    """LayerDrop skips layers at random, so the work would change from step to step."""
     for name, value in vars(config).items():
         if name.endswith("layerdrop"):
             setattr(config, name, 0.0)
@@ -85,10 +85,10 @@ def _architecture(repo: str, settings: dict[str, Any]) -> Any:
     name = settings["architectures"][0]
     found: Any = getattr(transformers, name, None)
     is_model = isinstance(found, type) and issubclass(found, PreTrainedModel)
-    # A repository's own class may bear the name of one of the library's, and be another model.
+    # A repository's own class may be a different model with the same name as a class in transformers.
     if not is_model or ("auto_map" in settings and found.config_class.model_type != settings.get("model_type")):
         raise BenchsuiteError(
-            f"{repo} needs a class {name} that transformers {transformers.__version__} lacks,"
+            f"{repo} needs a class {name} that is not in transformers {transformers.__version__},"
             " and benchsuite never runs a repository's own code."
         )
     return found
@@ -96,7 +96,7 @@ def _architecture(repo: str, settings: dict[str, Any]) -> Any:
 
 def _class_from(repo: str, settings: dict[str, Any]) -> type[Model]:
     architecture = _architecture(repo, settings)
-    config = architecture.config_class.from_dict(_harmless(settings))
+    config = architecture.config_class.from_dict(_sanitized(settings))
     _without_layer_drop(config)
     family: Any = next((family for names, family in _BY_HEAD if architecture.__name__ in names.values()), None)
     if architecture is Whisper.architecture:
@@ -110,7 +110,7 @@ def _class_from(repo: str, settings: dict[str, Any]) -> type[Model]:
     attributes = {
         "architecture": architecture,
         "config": config,
-        **dict.fromkeys(["train_length", "eval_length"], positions if 0 < positions < MOST_TOKENS else MOST_TOKENS),
+        **dict.fromkeys(["train_length", "eval_length"], positions if 0 < positions < MAX_TOKENS else MAX_TOKENS),
         "mask_token_id": getattr(config, "mask_token_id", None) or 0,
         "start_token_id": getattr(config, "decoder_start_token_id", None) or 0,
         "image_side": side if isinstance(side, int) else ImageModel.image_side,
@@ -123,8 +123,8 @@ def model_class(repo: str) -> type[Model]:
 
 
 def look_up(repo: str) -> Needs:
-    """Refuses a model that could not be built, before its weights are fetched."""
-    from benchsuite.zoo.named.hub import Repository  # A worker need not have its libraries.
+    """Refuses a model that cannot be built, before its weights are downloaded."""
+    from benchsuite.zoo.named.hub import Repository  # A worker may not have huggingface_hub.
 
     repository = Repository(repo)
     config = repository.file("config.json")

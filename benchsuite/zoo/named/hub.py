@@ -1,4 +1,4 @@
-"""Asks the Hugging Face hub what a repository holds today."""
+"""Looks up the current files of a repository on the Hugging Face hub."""
 
 import json
 import os
@@ -17,7 +17,7 @@ INDEX = "model.safetensors.index.json"
 
 
 class Repository:
-    """At the commit that was its newest when it was first asked."""
+    """The first request fixes the commit. All later requests use the same one."""
 
     def __init__(self, repo: str) -> None:
         self._repo, self._revision = repo, "main"
@@ -43,14 +43,14 @@ class Repository:
         return json.loads(response.content)
 
     def weights(self, *others: File | None) -> Asset:
-        """Its safetensors, whole or in shards, or else a file that torch can read without running code."""
+        """The safetensors file or its shards, or else pytorch_model.bin."""
         first = self.file("model.safetensors") or self.file(INDEX) or self.file("pytorch_model.bin")
         if first is None:
             raise BenchsuiteError(f"The hub has no {self._repo} with a model.safetensors or a pytorch_model.bin.")
         names = sorted(set(self.read_json(INDEX)["weight_map"].values())) if first.name == INDEX else []
         shards = [self.file(name) if name.endswith(".safetensors") and "/" not in name else None for name in names]
         if not all(shards):
-            raise BenchsuiteError(f"{self._repo} lacks some of the files that its {INDEX} names.")
+            raise BenchsuiteError(f"{self._repo} is missing some of the files listed in its {INDEX}.")
         return Asset(name=f"{self._repo}@{self._revision[:8]}", files=tuple(filter(None, (first, *shards, *others))))
 
     def _url(self, name: str) -> str:

@@ -1,4 +1,4 @@
-"""Asks a library where a model's weights are. That imports torch, and so takes a process of its own."""
+"""Asks a library where a model's weights are. This imports torch, so it runs in a separate process."""
 
 import json
 import os
@@ -23,17 +23,17 @@ def look_up(name: str) -> Needs:
         check=False,
     )
     if done.returncode:
-        raise BenchsuiteError("".join(done.stderr.strip().splitlines()[-1:]) or f"Looking {name} up crashed.")
+        raise BenchsuiteError("".join(done.stderr.strip().splitlines()[-1:]) or f"The lookup of {name} crashed.")
     return pins.needs_from(json.loads(done.stdout.splitlines()[-1]))
 
 
 def _answer(name: str) -> None:
-    library, within = pins.split(name)
+    library, model = pins.split(name)
     try:
-        needs = import_module(f"benchsuite.zoo.named.{library}").look_up(within)
+        needs = import_module(f"benchsuite.zoo.named.{library}").look_up(model)
     except BenchsuiteError as error:
         sys.exit(str(error))
-    except Exception as error:  # The network's, or the library's at a config that it cannot use.
+    except Exception as error:  # A network error, or a config that the library cannot use.
         sys.exit(f"{name} cannot be looked up: {one_line(error)}")
     sys.stdout.write(f"\n{json.dumps(pins.pin_of(needs))}\n")
 

@@ -17,11 +17,11 @@ def model_class(name: str) -> type[Model]:
 
 
 def look_up(name: str) -> Needs:
-    from benchsuite.zoo.named.hub import Repository  # A worker need not have its libraries.
+    from benchsuite.zoo.named.hub import Repository  # A worker may not have huggingface_hub.
 
     model_class(name)
     settings = timm.models.get_pretrained_cfg(name)
     repo = settings and settings.hf_hub_id
-    # Those with a file name of their own are another library's checkpoints, which timm converts as it loads them.
+    # A custom file name means a checkpoint from another library, which timm converts while loading.
     usable = repo and settings and not settings.hf_hub_filename
     return Needs(Repository(repo).weights() if repo and usable else None, IMAGENETTE)

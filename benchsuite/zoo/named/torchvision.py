@@ -17,7 +17,7 @@ def model_class(name: str) -> type[Model]:
         hint = " For its other kinds of model, write FILE.py:FUNCTION." if name in list_models() else ""
         raise UsageError(f"torchvision has no image classifier {name!r}.{hint or did_you_mean(name, classifiers)}")
     side = get_model_weights(name).DEFAULT.transforms().crop_size[0]
-    # What the library itself sets when it loads their weights.
+    # torchvision sets these arguments when it loads the pretrained weights.
     arguments: dict[str, object] = {"image_size": side} if name.startswith("vit_") else {}
     if name in ("googlenet", "inception_v3"):
         arguments = {"init_weights": False, "transform_input": True}

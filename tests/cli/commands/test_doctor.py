@@ -153,21 +153,21 @@ def test_throttling_counts_only_what_happened_during_the_watch(tmp_path, monkeyp
         watch.stop(0)
         texts.append([finding.text for finding in watch.throttling()])
     assert texts[1:] == [
-        ["No quota or hypervisor held the CPU back. Nor did heat."],
-        ["The container's CPU quota throttled the run.", "Heat slowed the CPU."],
+        ["No quota or hypervisor throttled the CPU. It did not overheat."],
+        ["The container's CPU quota throttled the run.", "The CPU overheated."],
     ]
 
 
 @pytest.mark.parametrize(
     ("apps", "percent", "level", "text"),
     [
-        ("echo 'GPU-a, 7'; echo 'GPU-b, 8'", "0", "warning", "1 other process(es) hold the H100"),
+        ("echo 'GPU-a, 7'; echo 'GPU-b, 8'", "0", "warning", "1 other process(es) are using the H100"),
         ("echo 'GPU-b, 8'", "80", "warning", "80% busy"),
-        ("exit 3", "[N/A]", "unchecked", "does not say"),
-        ("true", "0", "ok", "No process holds"),
+        ("exit 3", "[N/A]", "unchecked", "cannot list processes"),
+        ("true", "0", "ok", "No process is using"),
     ],
 )
-def test_who_holds_a_gpu(tmp_path, monkeypatch, apps, percent, level, text):
+def test_other_processes_on_a_gpu(tmp_path, monkeypatch, apps, percent, level, text):
     script = f"#!/bin/sh\ncase $1 in *compute-apps*) {apps};; *) echo 'GPU-a, {percent}';; esac\n"
     write(tmp_path, {"nvidia-smi": script})
     (tmp_path / "nvidia-smi").chmod(0o755)
@@ -199,14 +199,14 @@ def test_assets_are_counted_until_all_are_there(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("machine", "level"), [(QUIET, "ok"), (NOISY, "warning")])
 def test_the_smallest_change_is_one_that_compare_then_finds(machine, level):
     network = Network()
-    visits = [[network.result(machine) for _ in range(noise.RUNS)] for _ in range(9)]
-    assert {next(noise.judged(runs)).level for runs in visits} == {level}
+    trials = [[network.result(machine) for _ in range(noise.RUNS)] for _ in range(9)]
+    assert {next(noise.judged(runs)).level for runs in trials} == {level}
     largest = network.paths[network.ms.argmax()]
     for slowed, change in (
         (sensitivity.in_every_layer, lambda share: {"*": 1 + share}),
         (sensitivity.in_one_layer, lambda share: network.adding(largest, share)),
     ):
-        size = median(sensitivity.smallest_found(runs, slowed) for runs in visits)
+        size = median(sensitivity.smallest_found(runs, slowed) for runs in trials)
 
         def found(share, change=change):
             pairs = ((network.result(machine), network.result(machine, change(share))) for _ in range(40))

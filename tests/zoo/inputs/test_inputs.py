@@ -40,7 +40,7 @@ def test_a_folder_of_mixed_images_and_stray_files(tmp_path, photographs):
     assert "5 sample(s), repeated" in model.warnings[1]
 
 
-def test_a_turned_or_deep_image_reads_as_the_plain_one(tmp_path, photographs):
+def test_a_rotated_or_16_bit_image_reads_like_the_plain_one(tmp_path, photographs):
     grey = Image.open(photographs / "chelsea.png").convert("L")
     grey.save(tmp_path / "plain.png")
     exif = Image.Exif()
@@ -87,7 +87,7 @@ def test_shapes_do_not_depend_on_the_text(tmp_path):
     [
         ("word_lstm", "a.txt", "café".encode("utf-16"), "not UTF-8"),
         ("word_lstm", "a.txt", "café".encode("cp1252"), "not UTF-8"),
-        ("word_lstm", "a.txt", b" \n", "holds no text"),
+        ("word_lstm", "a.txt", b" \n", "contains no text"),
         ("resnet18", "a.txt", b"words", "no images found"),
         ("resnet18", "a.png", b"words", "none of the files"),
         ("conformer", "a.wav", b"", "none of the files"),
@@ -99,7 +99,7 @@ def test_unusable_data_is_named(model, name, content, message, tmp_path):
         build(model, data=str(tmp_path))
 
 
-def test_a_folder_that_links_to_itself_is_given_up_on(tmp_path, monkeypatch):
+def test_the_search_stops_in_a_folder_that_links_to_itself(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "MAX_NAMES", 50)
     for name in "ab":
         (tmp_path / name).symlink_to(tmp_path)

@@ -120,16 +120,16 @@ def test_installs_once_and_then_uses_no_network(shell, tree, server):
 
 
 @pytest.mark.parametrize("fault", [503, "cut", "corrupt"])
-def test_a_passing_fault_is_retried(shell, tree, server, fault):
+def test_a_temporary_fault_is_retried(shell, tree, server, fault):
     server.faults[DATA_PATH] = [fault]
     shell("install")
     assert server.requests.count(DATA_PATH) == 2
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"), [(404, "404"), (503, "503"), ("cut", "broke off"), ("corrupt", "checksum")]
+    ("fault", "cause"), [(404, "404"), (503, "503"), ("cut", "was interrupted"), ("corrupt", "checksum")]
 )
-def test_a_lasting_fault_fails_but_everything_else_is_tried(shell, tree, server, fault, cause):
+def test_a_permanent_fault_fails_but_everything_else_is_tried(shell, tree, server, fault, cause):
     server.faults[WEIGHTS_PATH] = [fault] * 9
     assert cause in shell("install", expect=1).stderr
     assert files_in(tree) == ["1.png"]

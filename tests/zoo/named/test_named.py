@@ -26,7 +26,7 @@ TEXT = TINY | {"vocab_size": 50, "max_position_embeddings": 24}
 
 
 class Hub(BaseHTTPRequestHandler):
-    """As the real one, it names a weights file by its SHA-256 and a small one by its git id."""
+    """Like the real hub, it identifies a weights file by its SHA-256 and a small file by its git id."""
 
     def do_HEAD(self):
         self.server.requests.append(self.path)
@@ -132,7 +132,7 @@ def test_a_repository_is_refused_before_its_weights_are_asked_for(hub, settings,
 def test_a_repository_that_lacks_something(hub):
     folder = publish(hub, hf.BertModel(hf.BertConfig(**TEXT)), shard_size="4kB")
     for lost, message in [
-        (next(folder.glob("*.safetensors")), "lacks some of the files"),
+        (next(folder.glob("*.safetensors")), "is missing some of the files"),
         (folder / "model.safetensors.index.json", "no us/tiny with a model.safetensors"),
         (folder / "config.json", "no us/tiny with a config.json"),
         (folder, "does not exist, or needs a token"),
@@ -173,9 +173,9 @@ def test_a_name_that_the_library_lacks(name, message):
 
 
 @pytest.mark.parametrize("name", ["timm:hf-hub:us/net", "hf:../up", "hf:a/b/c", "hf:", "torchvision:$(id)", "hf:a/.."])
-def test_a_name_that_is_no_name(cli, name):
-    assert "is no name of a model" in cli("install", name, expect=2)
-    assert "is no name of a model" in cli("run", name, expect=2)
+def test_an_invalid_name(cli, name):
+    assert "is not a valid model name" in cli("install", name, expect=2)
+    assert "is not a valid model name" in cli("run", name, expect=2)
 
 
 @pytest.mark.hub

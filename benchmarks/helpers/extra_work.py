@@ -1,7 +1,7 @@
-"""Three models whose step takes about 30 ms on two cores, and real extra work to plant in one of their layers.
+"""Three models whose step takes about 30 ms on two cores, and extra work to add to one of their layers.
 
-regressions.py copies this file, and writes a plant beside the copy: NAME.plant, beside NAME.py, gives each model a
-layer and a number of matrix rows. To benchsuite that is a change in the model's source.
+regressions.py copies this file to NAME.py and writes NAME.plant next to it. For each model, that file names a layer and
+a number of matrix rows. benchsuite sees this as a change in the model's source.
 """
 
 import json
@@ -14,11 +14,11 @@ from torch import nn
 
 TESTS = {"resnet": "eval", "mobilenet": "eval", "transformer": "train"}
 WIDTH = 256
-PLANT = Path(__file__).with_suffix(".plant")
+EXTRA_WORK_FILE = Path(__file__).with_suffix(".plant")
 
 
-def plant(layer, rows):
-    """The layer also multiplies two matrices. Returns the list that the seconds of each product go to."""
+def add_work(layer, rows):
+    """Makes the layer also multiply two matrices. Returns a list that collects the seconds of each product."""
     left, right, product = torch.randn(rows, WIDTH), torch.randn(WIDTH, WIDTH), torch.empty(rows, WIDTH)
     forward, seconds = layer.forward, []
 
@@ -32,32 +32,32 @@ def plant(layer, rows):
     return seconds
 
 
-def as_planted(name, module, inputs):
-    if PLANT.exists():
-        path, rows = json.loads(PLANT.read_text())[name]
-        plant(module.get_submodule(path), rows)
+def with_extra_work(name, module, inputs):
+    if EXTRA_WORK_FILE.exists():
+        path, rows = json.loads(EXTRA_WORK_FILE.read_text())[name]
+        add_work(module.get_submodule(path), rows)
     return module, inputs
 
 
 def resnet(batch_size):
     from torchvision.models import resnet18
 
-    return as_planted("resnet", resnet18(), torch.randn(batch_size, 3, 144, 144))
+    return with_extra_work("resnet", resnet18(), torch.randn(batch_size, 3, 144, 144))
 
 
 def mobilenet(batch_size):
     from torchvision.models import mobilenet_v3_large
 
-    return as_planted("mobilenet", mobilenet_v3_large(), torch.randn(batch_size, 3, 224, 224))
+    return with_extra_work("mobilenet", mobilenet_v3_large(), torch.randn(batch_size, 3, 224, 224))
 
 
 def transformer(batch_size):
     blocks = (nn.TransformerEncoderLayer(128, 4, 512, batch_first=True) for _ in range(3))
-    return as_planted("transformer", nn.Sequential(*blocks), torch.randn(batch_size, 112, 128))
+    return with_extra_work("transformer", nn.Sequential(*blocks), torch.randn(batch_size, 112, 128))
 
 
 def calibrate(name, shares):
-    """The leaves that run once a step, and for each share of the step, the rows that cost so much inside the model."""
+    """Finds the leaf layers that run once per step, and the number of rows that costs each share of the step."""
     from benchsuite.runner.worker import heap
     from benchsuite.zoo.user import load_user_model
 
@@ -74,7 +74,7 @@ def calibrate(name, shares):
     def measured_share(rows):
         found = []
         for path in once[:: len(once) // 8]:
-            extra = plant(leaves[path], rows)
+            extra = add_work(leaves[path], rows)
             for _ in range(12):
                 started = perf_counter()
                 model.invoke()
