@@ -1,4 +1,4 @@
-"""Results from a make-believe machine whose noise and true changes are known."""
+"""Results from a simulated machine whose noise and true changes are known."""
 
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
@@ -77,7 +77,7 @@ class Network:
         )
 
     def pair(self, change=None, sd=0.03):
-        """The machine's speed swings widely from round to round, alike for both sides."""
+        """The machine's speed varies widely from round to round, equally for both sides."""
         draw, changed = self.random.lognormal, self._changed(change or {})
         speed = draw(0, 0.2, 10)
         b_ms = changed.sum() * speed * draw(0, sd)

@@ -1,1 +1,1 @@
-"""Private. From measurements to verdicts: did the step change, when, and in which layer."""
+"""Turns measurements into verdicts: whether the step time changed, when, and in which layer."""

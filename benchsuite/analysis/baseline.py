@@ -1,4 +1,4 @@
-"""Finds what new results are compared with: named ones, or each one's last `ok` run on the same kind of hardware."""
+"""Finds the baseline of new results: given results, or the last `ok` run on the same kind of hardware."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ def with_baseline(
 ) -> list[Match]:
     """`baseline` is a path, or "latest" for the previous runs in `results_dir`.
 
-    If it was `planned` with the sweep, what has come into its folder since the sweep does not count.
+    If the baseline was `planned` with the sweep, results that started after the sweep are ignored.
     """
     if baseline == "latest":
         return with_previous(results, Index.of(results_dir, skipped))
@@ -28,7 +28,7 @@ def with_baseline(
 
 
 def with_previous(results: Sequence[Result], index: Index) -> list[Match]:
-    """None of `results` is the baseline of another. The same work, settings and GPU win over a later run."""
+    """Prefers a run with the same work, settings and GPU to a later one. Never chooses one of `results`."""
     own = {result.id for result in results}
     runs_of: dict[Benchmark, list[Run]] = defaultdict(list)
     for series, runs in index.runs_by_series().items():
@@ -37,17 +37,17 @@ def with_previous(results: Sequence[Result], index: Index) -> list[Match]:
     def previous(result: Result) -> Result | None:
         wanted, started_s = series_of(result), started(result).timestamp()
         if result.machine and not result.machine.device_name and not result.timing:
-            wanted.hardware.pop("device", None)  # It failed before it saw its device.
+            wanted.hardware.pop("device", None)  # The run failed before it identified its device.
         earlier = [
             run
             for run in runs_of[wanted.benchmark]
             if run.started_s < started_s and wanted.hardware.items() <= index.series[run.series].hardware.items()
         ]
 
-        def likeness(run: Run) -> tuple[bool, bool, bool, float]:
+        def similarity(run: Run) -> tuple[bool, bool, bool, float]:
             same_work = agree(wanted.workload, index.series[run.series].workload)
             return same_work, run.settings == settings(result.spec), run.device == result.spec.device, run.started_s
 
-        return stored(max(earlier, key=likeness)) if earlier else None
+        return stored(max(earlier, key=similarity)) if earlier else None
 
     return [(previous(result), result) for result in results]

@@ -1,4 +1,4 @@
-"""What a result measured, on what, and with what: the facts that decide whether two can be compared."""
+"""The workload, hardware and environment of a result. They decide whether two results can be compared."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ _DEFAULTS = RunSpec(model="")
 
 
 class Benchmark(NamedTuple):
-    """Runs that agree in these are runs of one benchmark."""
+    """Runs with the same values in these fields belong to one benchmark."""
 
     model: str
     test: Test
@@ -42,7 +42,7 @@ def _beyond_benchmark(spec: RunSpec, *roles: Role) -> dict[str, Any]:
 
 
 def settings(spec: RunSpec) -> str:
-    """What the user chose apart from the benchmark. Comparisons store this text, so its order must not change."""
+    """The user's settings that are not part of `Benchmark`. Comparisons store this text, so keep its order."""
     chosen = _beyond_benchmark(spec, "work", "speed")
     env = sorted(chosen.pop("env", {}).items())
     threads_first = sorted(chosen.items(), key=lambda item: item[0] != "threads")
@@ -54,7 +54,7 @@ def _known(facts: Mapping[str, object]) -> Facts:
 
 
 def workload(result: Result) -> Facts:
-    """The work that a step does. Values count as well as shapes: they decide sparsity, routing and denormals."""
+    """The work that a step does. Tensor values matter too, because they affect sparsity, routing and denormals."""
     benchmark = Benchmark.of(result.spec)
     return _known(
         {
@@ -71,7 +71,7 @@ def workload(result: Result) -> Facts:
 
 
 def hardware(result: Result) -> Facts:
-    """The kind of machine. Nodes of one kind stand in for each other, so the host's name is no part of it."""
+    """The kind of machine. Nodes of one kind are interchangeable, so the host name is left out."""
     machine = result.machine
     if machine is None:
         return {}
@@ -130,11 +130,11 @@ def differences(old: Facts, new: Facts) -> list[Difference]:
 
 
 def agree(one: Facts, other: Facts) -> bool:
-    """In all that both know. A run that failed early knows less."""
+    """Whether the facts that both have are equal. A run that failed early has fewer facts."""
     return all(other.get(name, value) == value for name, value in one.items())
 
 
 def telling_apart(descriptions: Sequence[Sequence[str]]) -> list[str]:
-    """Of each, the phrases that not all have."""
+    """For each description, the phrases that are not in all descriptions."""
     shared = set(descriptions[0]).intersection(*descriptions)
     return [", ".join(phrase for phrase in phrases if phrase not in shared) for phrases in descriptions]

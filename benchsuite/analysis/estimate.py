@@ -11,22 +11,22 @@ from scipy.special import ndtri, stdtrit
 Array = NDArray[np.float64]
 Finding = Literal["slower", "faster", "same", "inconclusive"]
 
-# The most that one command's chance of a false alarm may be, over all that it tests.
+# The upper limit for a command's chance of any false alarm, over all its tests.
 ALPHA = 0.05
-# The variance of a median over that of a mean, on normal noise: 1.35 for three values, and 1.57 for many.
+# The variance of a median divided by that of a mean, for normal noise: 1.35 for three values, and 1.57 for many.
 MEDIAN_VARIANCE = 1.5
 
 
 def margin(error: Array | float, freedom: float, known_sd: float, alpha: float) -> Array:
-    """How far a two-sided interval reaches, from a measured standard error and an assumed one.
+    """The half-width of a two-sided interval, from a measured standard error and an assumed one.
 
-    Each gets its own quantile. Satterthwaite's joint one is far too bold where a few replicates agree by luck.
+    Each gets its own quantile. Satterthwaite's joint quantile is far too small if a few replicates agree by chance.
     """
     return np.asarray(np.hypot(stdtrit(freedom, alpha / 2) * error, ndtri(alpha / 2) * known_sd))
 
 
 def is_large(ratio: float, threshold: float) -> bool:
-    """On the logarithm, so that swapping the sides swaps the verdict."""
+    """Symmetric, so that swapping the sides swaps the verdict."""
     return max(ratio, 1 / ratio) >= 1 + threshold
 
 
@@ -49,8 +49,8 @@ class Estimate:
         return float(margin(self.error, self.freedom, self.known_sd, alpha))
 
     def interval(self, alpha: float = ALPHA) -> tuple[float, float]:
-        reach = min(self._margin(alpha), 100)  # Or exp overflows.
-        return exp(self.log_ratio - reach), exp(self.log_ratio + reach)
+        half_width = min(self._margin(alpha), 100)  # The limit keeps exp from overflowing.
+        return exp(self.log_ratio - half_width), exp(self.log_ratio + half_width)
 
     def is_within(self, threshold: float, alpha: float) -> bool:
         return abs(self.log_ratio) + self._margin(alpha) < log1p(threshold)
@@ -59,14 +59,14 @@ class Estimate:
         return abs(self.log_ratio) - self._margin(alpha) > log1p(threshold)
 
     def finding(self, threshold: float, alpha: float, same_alpha: float = ALPHA) -> Finding:
-        """A change needs significance and size. `same` needs evidence too: no change of that size fits the data."""
+        """A change must be significant and half_width the threshold. `same` needs the whole interval within it."""
         if self.is_beyond(0, alpha) and is_large(self.ratio, threshold):
             return "slower" if self.log_ratio > 0 else "faster"
         return "same" if self.is_within(threshold, same_alpha) else "inconclusive"
 
 
 def pooled_variance(*groups: Array) -> tuple[Array, int]:
-    """Of the rows around their own group's mean, for each column; and its degrees of freedom."""
+    """Each column's variance around the mean of each group, and its degrees of freedom."""
     freedom = sum(len(group) - 1 for group in groups)
     squares = sum(np.square(group - group.mean(axis=0)).sum(axis=0) for group in groups)
     return np.asarray(squares) / max(freedom, 1), freedom
@@ -77,8 +77,8 @@ def of_levels(
 ) -> Estimate | None:
     """The ratio of two medians of replicates. None if neither side has two.
 
-    Each side's level is taken to wander by `drift` times the replicates' variance, which no further replicate removes.
-    `known_sd` is any other doubt about the ratio, and `least_variance` other evidence of the replicates' own.
+    Each side is assumed to drift by `drift` times the replicates' variance. More replicates do not reduce this part.
+    `known_sd` is any other uncertainty of the ratio. `least_variance` is a lower limit for the replicates' variance.
     """
     old, new = np.log(old_ms), np.log(new_ms)
     variance, freedom = pooled_variance(old, new)

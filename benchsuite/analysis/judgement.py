@@ -1,4 +1,4 @@
-"""One verdict from the step's times and the layers', for measurements that were made at different times."""
+"""Combines step times and layer times into one verdict, for runs that were made at different times."""
 
 from dataclasses import dataclass, field
 from math import log
@@ -6,11 +6,11 @@ from math import log
 from benchsuite.analysis.blame import Blame, Contrast
 from benchsuite.analysis.estimate import ALPHA, Estimate, Finding, is_large
 
-# Of the threshold: once there is a change, a layer that explains this much of it is worth naming.
+# A layer is reported if its change is at least this share of the threshold.
 WORTH_NAMING = 0.25
-OTHER_NAMES = "Most layers have other names on the two sides, so none can be compared."
-FUSED = "Compiling fuses layers, so operators and kernels stand in for them."
-NO_OPERATORS = "Compiling fuses layers. To have operators and kernels named instead, run the eager side with --profile."
+OTHER_NAMES = "Most layers have different names on the two sides, so layers are not compared."
+FUSED = "Compiling fuses layers, so operators and kernels are compared instead."
+NO_OPERATORS = "Compiling fuses layers. To compare operators and kernels instead, run the eager side with --profile."
 
 
 @dataclass(frozen=True)
@@ -30,19 +30,19 @@ def judge(ratio: float, step: Estimate | None, layers: Contrast | None, threshol
     blame = layers.by_shares(alpha / 2, WORTH_NAMING * threshold)
     if blame.ratio is None or not is_large(blame.ratio, threshold):
         return Judgement(finding)
-    # To shares, some layers getting faster is the same as the rest getting slower. Unless the rest are many, the
-    # step has to say which it was.
-    sides_with_them = blame.well_anchored or (ratio > 1) == (blame.ratio > 1)
-    if finding == "same" or not sides_with_them or (step and not _has_room_for(step, blame.ratio)):
+    # From shares alone, faster layers look the same as a slowdown of all the others. Unless the others are many, the
+    # step time must decide.
+    step_agrees = blame.well_anchored or (ratio > 1) == (blame.ratio > 1)
+    if finding == "same" or not step_agrees or (step and not _allows(step, blame.ratio)):
         most = (blame.layers[0].path or "the model's own code") if blame.layers else blame.kinds[0].kind
-        note = f"The layers' shares moved, most that of {most}, but the step's time does not bear that out."
+        note = f"The layers' shares changed, most of all for {most}, but the step time does not confirm a change."
         return Judgement(finding, blame if blame.well_anchored else Blame(), note)
-    note = "Found by the layers' shares: the step's time alone does not settle it."
+    note = "The change was found in the layers' shares of the step. The step time alone is inconclusive."
     return Judgement("slower" if blame.ratio > 1 else "faster", blame, note)
 
 
-def _has_room_for(step: Estimate, layer_ratio: float) -> bool:
-    """For at least half of that change. On an accelerator a slower kernel may only fill time that was idle."""
+def _allows(step: Estimate, layer_ratio: float) -> bool:
+    """Whether the step's interval allows half of that change. On a GPU, a slower kernel may only use up idle time."""
     low, high = step.interval(ALPHA / 10)
     return bool(high > layer_ratio**0.5 if layer_ratio > 1 else low < layer_ratio**0.5)
 
@@ -52,12 +52,12 @@ def explain(finding: Finding, step: Estimate, layers: Contrast, threshold: float
         return Judgement(finding, note=OTHER_NAMES)
     blame = layers.explaining(step, ALPHA, WORTH_NAMING * threshold)
     if blame.bulk_ratio is None:
-        return Judgement(finding, blame, "There are too few layers to tell their change from the machine's.")
+        return Judgement(finding, blame, "There are too few layers to separate their change from machine noise.")
     rest = step.ratio / (blame.ratio or 1), blame.bulk_ratio
     if not (min(rest) >= 1 + threshold or max(rest) <= 1 / (1 + threshold)):
         return Judgement(finding, blame)
     if abs(log(blame.bulk_ratio)) < abs(log(rest[0])) / 2:
-        return Judgement(finding, blame, "No layer accounts for most of it beyond doubt: suspect a disturbed run.")
+        return Judgement(finding, blame, "No layer clearly explains most of the change. A run may have been disturbed.")
     which = "The other layers" if blame.ratio else "All layers"
-    note = f"{which} moved alike, by {blame.bulk_ratio - 1:+.1%}: suspect the machine, or a setting for the whole run."
+    note = f"{which} changed by about {blame.bulk_ratio - 1:+.1%}. The likely cause is the machine or a global setting."
     return Judgement(finding, blame, note)

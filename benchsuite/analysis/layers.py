@@ -13,7 +13,7 @@ from benchsuite.analysis.estimate import Array
 from benchsuite.results.profile import ProfileRecord
 from benchsuite.results.result import LayerSamples
 
-# Of the step. Added to every time, so that one which is missing has a logarithm, and the clock's ticks are no change.
+# This share of the step is added to every time. Then a missing time has a logarithm, and timer ticks do not matter.
 NEGLIGIBLE_SHARE = 2e-4
 
 
@@ -53,7 +53,7 @@ class LayerTimes:
 
     @classmethod
     def stacked(cls, parts: Sequence[Self]) -> Self:
-        """All the rows, over all the paths. A layer that a part lacks took no time there."""
+        """All the rows, over all the paths. A layer that a part lacks gets a time of 0 there."""
         if all(part.paths is parts[0].paths for part in parts):
             return cls(parts[0].paths, parts[-1].kinds, np.concatenate([part.ms for part in parts]))
         layouts = {id(part.paths): part for part in parts}
@@ -71,7 +71,7 @@ class LayerTimes:
         return type(self)(self.paths, self.kinds, self.ms[which])
 
     def renamings(self) -> list[int]:
-        """The rows in which most layers have other names than in the row before."""
+        """The rows in which most layers have different names than in the previous row."""
         return [1 + int(row) for row in np.flatnonzero(~overlapping(self.ms[:-1], self.ms[1:]))]
 
     def groups(self) -> dict[str, NDArray[np.intp]]:

@@ -1,1 +1,1 @@
-"""Private. Results as text."""
+"""Presents results and comparisons as terminal text, an HTML page, or files for other tools."""

@@ -1,4 +1,4 @@
-"""What a report is about, whichever form it takes."""
+"""The data of a report, for all output formats."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -14,9 +14,9 @@ from benchsuite.results.spec import RunSpec
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
-    """One benchmark. With `spec` alone it was planned and has no result; a stored comparison comes with neither.
+    """One benchmark. A planned run without a result has only `spec`, and a stored comparison only `comparison`.
 
-    `tag` sets it apart from rows that would have the same label. A `stale` run is too old to be news.
+    `tag` distinguishes rows that would have the same label. A `stale` run is too old to get a verdict.
     """
 
     spec: RunSpec | None = None
@@ -55,7 +55,7 @@ class Row:
 
 @dataclass(frozen=True, kw_only=True)
 class ReportData:
-    """`against` names the baseline. `changes` is null unless a history was searched, and `notes` say what is left out.
+    """`against` names the baseline. `changes` is None unless a history was searched, and `notes` say what is left out.
 
     A results folder's rows are each benchmark's last run, and `every_result` reads all the others too.
     """
@@ -85,13 +85,13 @@ def _description(row: Row) -> list[str]:
     return [hardware_name(hardware(row.result)), *(f"{name} {value}" for name, value in workload(row.result).items())]
 
 
-def told_apart(rows: Sequence[Row]) -> list[Row]:
-    """With tags: a change has its day, and rows of one label what differs in their machines or their work."""
-    namesakes = defaultdict(list)
+def with_tags(rows: Sequence[Row]) -> list[Row]:
+    """Adds tags. A change gets its date, and rows with the same label get their differences in machine or work."""
+    by_label = defaultdict(list)
     for at, row in enumerate(rows):
-        namesakes[row.label].append(at)
+        by_label[row.label].append(at)
     tagged = list(rows)
-    for places in namesakes.values():
+    for places in by_label.values():
         for at, tag in zip(places, telling_apart([_description(rows[at]) for at in places]), strict=True):
             change = rows[at].comparison
             day = f"from {change.date[:10]}" if isinstance(change, Change) else ""

@@ -1,4 +1,4 @@
-"""The words for a comparison's findings, for the terminal and Markdown alike. `quote` wraps the user's text."""
+"""The text of a comparison's findings, for the terminal and Markdown. `quote` wraps the user's text."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +18,7 @@ _URGENCY = ("broken", "slower", "missing", "faster", "fixed", "added", "incompar
 _PEAKS = {
     "cpu_peak_bytes": "Resident memory",
     "device_peak_bytes": "Device memory",
-    "step_peak_bytes": "A step's tensors",
+    "step_peak_bytes": "Tensor memory of a step",
 }
 
 
@@ -36,7 +36,7 @@ def label(comparison: Comparison) -> str:
 
 
 def size(comparison: Comparison) -> float | None:
-    """The best ratio for a change: the layers', where only they show it."""
+    """The best estimate of a change: the layers' ratio if only the layers show it, or else the step's."""
     return comparison.layer_ratio if comparison.by_layers else comparison.ratio
 
 
@@ -47,17 +47,17 @@ def by_urgency(comparisons: Sequence[Comparison]) -> list[Comparison]:
 def ratio_line(comparison: Comparison) -> str | None:
     if comparison.ratio is None:
         return None
-    doubt = f"95% interval {span(comparison.ci95)}" if comparison.ci95 else "no interval"
-    ratio = f"{'ratio turn by turn' if comparison.pairs else 'ratio'} {comparison.ratio:.3f}"
-    line = f"{number(comparison.old_ms, 3)} → {number(comparison.new_ms, 3)} ms, {ratio} ({doubt})"
+    interval = f"95% interval {span(comparison.ci95)}" if comparison.ci95 else "no interval"
+    ratio = f"{'paired ratio' if comparison.pairs else 'ratio'} {comparison.ratio:.3f}"
+    line = f"{number(comparison.old_ms, 3)} → {number(comparison.new_ms, 3)} ms, {ratio} ({interval})"
     return f"{line}; by layers {comparison.layer_ratio:.3f}" if comparison.layer_ratio else line
 
 
 def row(comparison: Comparison, quote: Quote) -> list[str]:
-    figures = (number(value, 3) for value in (comparison.old_ms, comparison.new_ms, comparison.ratio))
+    numbers = (number(value, 3) for value in (comparison.old_ms, comparison.new_ms, comparison.ratio))
     by_layers = number(comparison.layer_ratio, 3)
     verdict = comparison.verdict + " (by layers)" * comparison.by_layers
-    return [quote(label(comparison)), verdict, *figures, span(comparison.ci95), by_layers]
+    return [quote(label(comparison)), verdict, *numbers, span(comparison.ci95), by_layers]
 
 
 def difference(fact: Difference, quote: Quote) -> str:
@@ -92,7 +92,7 @@ def old_warnings(comparison: Comparison) -> list[str]:
 
 
 def details(comparison: Comparison, shared: Sequence[Difference], quote: Quote) -> list[str]:
-    """All that the table's row leaves unsaid. Of a run in which nothing happened, its own differences are left out."""
+    """The lines below the table. Environment differences are listed only if something changed."""
     lines = [*layer_lines(comparison, quote), *growth_lines(comparison), *metrics.change_lines(comparison, quote)]
     lines += map(printable, comparison.notes)
     if comparison.verdict not in ("same", "inconclusive"):
@@ -103,7 +103,7 @@ def details(comparison: Comparison, shared: Sequence[Difference], quote: Quote) 
 
 
 def shared_differences(comparisons: Sequence[Comparison]) -> dict[Difference, int]:
-    """Those to state once for all, each with the number of runs that have it. A host or two among many are not."""
+    """The differences to list once, each with its number of runs. A host is listed only if most runs have it."""
     paired = sum(bool(comparison.old_id and comparison.new_id) for comparison in comparisons)
     counts = Counter(fact for comparison in comparisons for fact in comparison.differences)
     return {fact: count for fact, count in counts.items() if fact.name != "host" or count > paired / 2}

@@ -1,4 +1,4 @@
-"""A table as data, for a page and for Markdown alike."""
+"""A table as data, for the page and for Markdown."""
 
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from benchsuite.results.units import MISSING, number, scaled, span
 
 
 class Cell(NamedTuple):
-    """`key` sorts it, and makes its column one of figures. `own` marks our words, as against a user's text."""
+    """`key` is the sort value, and makes the column numeric. `own` marks our own text, which needs no quoting."""
 
     text: str
     key: float | None = None
@@ -24,35 +24,35 @@ def words(text: object) -> Cell:
     return EMPTY if text is None or text == "" else Cell(str(text))
 
 
-def figure(value: float | None, text: str | None = None) -> Cell:
+def numeric(value: float | None, text: str | None = None) -> Cell:
     return EMPTY if value is None else Cell(text or f"{value:,g}", value, own=True)
 
 
 def count(value: int | None) -> Cell:
-    return figure(value, number(value, 0))
+    return numeric(value, number(value, 0))
 
 
 def decimal(value: float | None) -> Cell:
-    return figure(value, number(value, 3))
+    return numeric(value, number(value, 3))
 
 
 def size(value: float | None, unit: str = "") -> Cell:
-    return figure(value, scaled(value, unit))
+    return numeric(value, scaled(value, unit))
 
 
 def interval(ends: tuple[float, float] | None) -> Cell:
     """It sorts by its width, as a ratio."""
     if ends is None:
         return EMPTY
-    return figure(ends[1] / ends[0] if ends[0] > 0 else 0, span(ends))
+    return numeric(ends[1] / ends[0] if ends[0] > 0 else 0, span(ends))
 
 
 @dataclass(frozen=True)
 class Grid:
-    """`figures` says of each column whether it holds them."""
+    """`is_numeric` has an entry for each column."""
 
     headers: list[str]
-    figures: list[bool]
+    is_numeric: list[bool]
     rows: list[list[Cell]]
 
     @classmethod
@@ -62,13 +62,13 @@ class Grid:
         named = dict.fromkeys([*order, *(header for record in records for header in record)])
         columns = {header: [record.get(header, EMPTY) for record in records] for header in named}
         columns = {header: cells for header, cells in columns.items() if any(cell is not EMPTY for cell in cells)}
-        figures = [any(cell.key is not None for cell in cells) for cells in columns.values()]
-        return cls(list(columns), figures, [list(row) for row in zip(*columns.values(), strict=True)])
+        is_numeric = [any(cell.key is not None for cell in cells) for cells in columns.values()]
+        return cls(list(columns), is_numeric, [list(row) for row in zip(*columns.values(), strict=True)])
 
     def without_alike(self, headers: Container[str]) -> tuple["Grid", list[str]]:
-        """Less those of these columns in which all rows agree; and what they agree on."""
+        """Drops each of these columns that has one value in all rows. Also returns those values."""
         columns = enumerate(zip(*self.rows, strict=True))
         alike = {at: cells[0].text for at, cells in columns if self.headers[at] in headers and len(set(cells)) == 1}
         kept = [at for at in range(len(self.headers)) if at not in alike]
         rest = [[row[at] for at in kept] for row in self.rows]
-        return Grid([self.headers[at] for at in kept], [self.figures[at] for at in kept], rest), [*alike.values()]
+        return Grid([self.headers[at] for at in kept], [self.is_numeric[at] for at in kept], rest), [*alike.values()]

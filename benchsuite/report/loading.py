@@ -1,4 +1,4 @@
-"""Reads what a report is about: a run, a list of runs, a sweep, a results folder, or stored comparisons."""
+"""Loads a report's data: a run, a list of runs, a sweep, a results folder, or stored comparisons."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -15,22 +15,22 @@ from benchsuite.analysis.history.changes import changes
 from benchsuite.analysis.history.index import Index
 from benchsuite.analysis.history.trends import Trends, last_results
 from benchsuite.errors import UsageError
-from benchsuite.report.data import ReportData, Row, told_apart
+from benchsuite.report.data import ReportData, Row, with_tags
 from benchsuite.report.stored import check_sound
 from benchsuite.results.comparison import THRESHOLD
 from benchsuite.results.gather import PLAN, gather, read_checked, started, stored_comparisons
 from benchsuite.results.result import Result
 from benchsuite.sweep.folder import SweepFolder
 
-# In a results folder, a benchmark that last ran this long before the newest run is listed, but no longer judged.
-NEWS = timedelta(days=8)
+# In a results folder, a benchmark that last ran this long before the newest run is listed without a verdict.
+STALE_AFTER = timedelta(days=8)
 
 
 @dataclass(kw_only=True)
 class Loader:
-    """`baseline` is a path or "latest". It and `threshold` are null unless the user gave them for this report.
+    """`baseline` is a path or "latest". It and `threshold` are None unless the user gave them for this report.
 
-    `skipped` hears of each file that is left out. Without `trends`, a history is not searched for changes.
+    `skipped` is called for each file that is left out. Without `trends`, a history is not searched for changes.
     """
 
     skipped: Callable[[str], None]
@@ -46,7 +46,7 @@ class Loader:
             report = self._sweep(SweepFolder(path.resolve()))
         else:
             report = self._folder(path) if path.is_dir() else self._file(path)
-        return replace(report, rows=told_apart(report.rows), notes=list(dict.fromkeys(self._notes)))
+        return replace(report, rows=with_tags(report.rows), notes=list(dict.fromkeys(self._notes)))
 
     def _skip(self, cause: str) -> None:
         if f"Skipped: {cause}" not in self._notes:
@@ -61,7 +61,7 @@ class Loader:
             result = replace(result, profile=None)
         return Row(spec=result.spec, result=result)
 
-    def _subject(self, title: str, rows: list[Row], usual_threshold: float) -> ReportData:
+    def _report(self, title: str, rows: list[Row], usual_threshold: float) -> ReportData:
         return ReportData(
             title=title, rows=rows, threshold=usual_threshold if self.threshold is None else self.threshold
         )
@@ -74,9 +74,9 @@ class Loader:
         results = gather(path, self._skip)
         for result in results:
             check_sound(result)
-        report = self._subject(path.name, [Row(spec=one.spec, result=one) for one in results], self.usual_threshold)
+        report = self._report(path.name, [Row(spec=one.spec, result=one) for one in results], self.usual_threshold)
         beside = path.resolve().parent
-        return self._as_asked(report, beside.parent if (beside / PLAN).is_file() else self.results_dir)
+        return self._with_given_baseline(report, beside.parent if (beside / PLAN).is_file() else self.results_dir)
 
     def _sweep(self, folder: SweepFolder) -> ReportData:
         plan = folder.plan
@@ -86,18 +86,18 @@ class Loader:
                 rows[index] = self._row(gather(folder.result_path(index), self._skip)[0])
             except UsageError as error:
                 self._skip(str(error))
-        report, results_dir = self._subject(f"Sweep {plan.id}", rows, plan.threshold), folder.path.parent
+        report, results_dir = self._report(f"Sweep {plan.id}", rows, plan.threshold), folder.path.parent
         if self.baseline:
-            return self._as_asked(report, results_dir)
+            return self._with_given_baseline(report, results_dir)
         try:
             if plan.baseline:
                 matches = with_baseline(report.results, plan.baseline, results_dir, self._skip, planned=True)
-            else:  # Nobody said that the rest of that folder is results.
+            else:  # The rest of that folder may hold other files than results.
                 matches = with_previous(report.results, Index.of(results_dir, self._skip, sweeps_only=True))
         except UsageError as error:
             self._notes.append(f"There is no comparison: {error}")
             return report
-        # A sweep may be a part of its baseline on purpose.
+        # A sweep may deliberately run only a part of its baseline.
         if absent := sum(new is None for _, new in matches):
             self._notes.append(f"{absent} benchmark(s) of the baseline have no result in this sweep.")
         return _compared(report, [(old, new) for old, new in matches if new], plan.baseline or "latest")
@@ -107,9 +107,9 @@ class Loader:
         rows = sorted(map(self._row, last_results(index)), key=lambda row: row.benchmark)
         if not rows:
             raise UsageError(f"{path} holds no result.")
-        news_from = max(started(row.result) for row in rows if row.result) - NEWS
-        rows = [replace(row, stale=bool(row.result and started(row.result) < news_from)) for row in rows]
-        report = self._subject(f"History of {path.resolve().name}/", rows, self.usual_threshold)
+        stale_before = max(started(row.result) for row in rows if row.result) - STALE_AFTER
+        rows = [replace(row, stale=bool(row.result and started(row.result) < stale_before)) for row in rows]
+        report = self._report(f"History of {path.resolve().name}/", rows, self.usual_threshold)
         report = replace(report, every_result=partial(_every_result, index))
         if self.trends:
             assert report.threshold is not None
@@ -120,9 +120,9 @@ class Loader:
             report = replace(report, rows=rows, changes=found)
         if self.baseline in (None, "latest"):
             return _compared(report, with_previous(report.results, index), "latest")
-        return self._as_asked(report, path)
+        return self._with_given_baseline(report, path)
 
-    def _as_asked(self, report: ReportData, results_dir: Path) -> ReportData:
+    def _with_given_baseline(self, report: ReportData, results_dir: Path) -> ReportData:
         if self.baseline is None:
             return report
         matches = with_baseline(report.results, self.baseline, results_dir, self._skip, planned=False)
@@ -145,10 +145,10 @@ def _compared(report: ReportData, matches: Sequence[Match], baseline: str) -> Re
 
 
 def _every_result(index: Index) -> Iterator[Result]:
-    """One at a time, since a year's would not fit in memory; and each once, though it was also exported."""
+    """Yields one result at a time, to limit memory. A result that was also exported is yielded once."""
     seen = set()
     for file in index.files:
-        with suppress(UsageError):  # It was sound a moment ago, so `resume` has set it aside.
+        with suppress(UsageError):  # The file was valid a moment ago, so `resume` has moved it.
             for result in read_checked(Path(file)):
                 if result.id not in seen:
                     seen.add(result.id)

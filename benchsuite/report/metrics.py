@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
-from benchsuite.report.grid import Cell, Grid, figure, words
+from benchsuite.report.grid import Cell, Grid, numeric, words
 from benchsuite.results.comparison import Comparison, MetricChange
 from benchsuite.results.metrics import IDLE_TIME, METRICS, Metric
 from benchsuite.results.result import Result
@@ -15,7 +15,7 @@ NOTABLE = 0.05
 
 def cell(name: str, result: Result) -> Cell:
     metric = METRICS[name]
-    return figure(metric.of(result), metric.text(metric.of(result)))
+    return numeric(metric.of(result), metric.text(metric.of(result)))
 
 
 def metric_lines(result: Result) -> dict[str, str]:

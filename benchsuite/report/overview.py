@@ -7,7 +7,7 @@ from typing import NamedTuple
 from benchsuite.analysis.baseline import PREVIOUS
 from benchsuite.report import findings, metrics
 from benchsuite.report.data import ReportData, Row
-from benchsuite.report.grid import EMPTY, Cell, Grid, count, decimal, figure, interval, size, words
+from benchsuite.report.grid import EMPTY, Cell, Grid, count, decimal, interval, numeric, size, words
 from benchsuite.report.text.run import peak_bytes, rate, throughput
 from benchsuite.results.comparison import Comparison
 from benchsuite.results.gather import started
@@ -18,7 +18,7 @@ _TONES = {
     **dict.fromkeys(["more memory", "missing", "no result", "cancelled"], "doubt"),
     **dict.fromkeys(["faster", "fixed"], "good"),
 }
-_TROUBLES = ("broken", "slower", "failed", "more memory", "missing", "cancelled", "no result")
+_PROBLEMS = ("broken", "slower", "failed", "more memory", "missing", "cancelled", "no result")
 _RUN_COLUMNS = (
     *("Model", "Test", "Device", "Batch", "Precision", "Settings", "Status", "Verdict", "Ratio", "Ratio's interval"),
     *("By layers", "Old ms", "New ms", "Median ms", "95% interval", "Throughput", "Peak memory"),
@@ -26,7 +26,7 @@ _RUN_COLUMNS = (
 )
 
 
-class Trouble(NamedTuple):
+class Problem(NamedTuple):
     word: str
     row: Row
 
@@ -35,7 +35,7 @@ def tone(word: str | None) -> str:
     return _TONES.get(word or "", "")
 
 
-def trouble_of(row: Row) -> str | None:
+def problem_of(row: Row) -> str | None:
     comparison, result = row.comparison, row.result
     if row.stale:
         return None
@@ -50,19 +50,19 @@ def trouble_of(row: Row) -> str | None:
     return "no result" if row.status == "no result" else None
 
 
-def troubles(report: ReportData) -> list[Trouble]:
-    """The gravest first, and of the slower the most so."""
-    found = [Trouble(word, row) for row in report.rows if (word := trouble_of(row))]
+def problems(report: ReportData) -> list[Problem]:
+    """The most serious first. Slowdowns are sorted by size."""
+    found = [Problem(word, row) for row in report.rows if (word := problem_of(row))]
 
-    def gravity(trouble: Trouble) -> tuple[int, float]:
-        comparison = trouble.row.comparison
-        return _TROUBLES.index(trouble.word), -((comparison and findings.size(comparison)) or 0)
+    def severity(problem: Problem) -> tuple[int, float]:
+        comparison = problem.row.comparison
+        return _PROBLEMS.index(problem.word), -((comparison and findings.size(comparison)) or 0)
 
-    return sorted(found, key=gravity)
+    return sorted(found, key=severity)
 
 
 def headline(report: ReportData) -> str:
-    counts = Counter(trouble.word for trouble in troubles(report))
+    counts = Counter(problem.word for problem in problems(report))
     phrases = {"more memory": "with more memory", "no result": "with no result"}
     verdicts = Counter(comparison.verdict for comparison in report.comparisons)
     if counts:
@@ -90,9 +90,9 @@ def summary(report: ReportData, quote: findings.Quote) -> list[str]:
             f"{f'Against {against}' if against else 'Verdicts'}: {findings.tally(comparisons, report.threshold)}."
         )
     else:
-        lines.append("No earlier result was compared with.")
+        lines.append("There is no comparison with earlier results.")
     if stale := sum(row.stale for row in report.rows):
-        lines.append(f"{stale:,} more had not run for over a week by then, and are listed but not judged.")
+        lines.append(f"{stale:,} more last ran over a week earlier. They are listed without a verdict.")
     return lines
 
 
@@ -149,7 +149,7 @@ def _run_cells(row: Row, *, dated: bool) -> dict[str, Cell]:
 
 
 def runs_grid(report: ReportData) -> Grid:
-    """A row for each of the report's, in their order."""
+    """One row for each row of the report, in the same order."""
     return Grid.of((_run_cells(row, dated=bool(report.every_result)) for row in report.rows), _RUN_COLUMNS)
 
 
@@ -175,7 +175,7 @@ def machines_grid(results: Sequence[Result]) -> Grid:
             {
                 "Host": words(host if node in (None, host) else f"{host} ({node})"),
                 "Runs": count(len(machines)),
-                "Cores": figure(machines[-1].logical_cores),
+                "Cores": numeric(machines[-1].logical_cores),
                 "Memory": size(machines[-1].memory_bytes, "B"),
             }
             | {name: words(", ".join(dict.fromkeys(map(str, filter(None, facts[name]))))) for name in facts}

@@ -1,4 +1,4 @@
-"""A stored result's profile, with all that a live one can do."""
+"""Loads a stored result's profile, with the same methods as a live one."""
 
 from os import PathLike
 from pathlib import Path
@@ -16,7 +16,7 @@ def check_sound(result: Result) -> None:
 
 
 def profile_of(result: Result, folder: Path | None = None) -> Profile:
-    """`folder` is where the result lies, and so its trace."""
+    """`folder` holds the result and its trace."""
     if result.profile is None:
         cause = "it ran with --no-profile" if result.spec.profile == "none" else "see its warnings"
         cause = cause if result.status == "ok" else f"its status is {result.status}"

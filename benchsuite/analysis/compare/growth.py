@@ -3,8 +3,8 @@
 from benchsuite.results.comparison import MemoryGrowth, Peak
 from benchsuite.results.result import Result
 
-# The least growth that is reported, as a share and in bytes. The resident size moves with the allocator's luck; the
-# other peaks count tensors, and are exact.
+# The least growth that is reported, as a share and in bytes. The resident size varies with the allocator. The other
+# peaks count tensors, and are exact.
 LEAST_RESIDENT = 0.10, 32 * 2**20
 LEAST_EXACT = 0.0, 2**20
 

@@ -13,7 +13,7 @@ _Key = tuple[Benchmark, Hashable, str]
 
 
 def _latest(results: Sequence[Result]) -> dict[_Key, Result]:
-    """In the order given. A run that failed before it knew its machine is taken to have had its benchmark's last."""
+    """Keeps the order. A run that failed before it identified its machine gets that of its benchmark's last run."""
     last_machine: dict[Benchmark, Hashable] = {}
     keys: dict[int, _Key] = {}
     latest: dict[_Key, Result] = {}
@@ -26,22 +26,22 @@ def _latest(results: Sequence[Result]) -> dict[_Key, Result]:
     return {keys[id(result)]: latest[keys[id(result)]] for result in results}
 
 
-def _by(likeness: Callable[[_Key], Hashable], keys: Iterable[_Key]) -> dict[Hashable, list[_Key]]:
+def _by(key_part: Callable[[_Key], Hashable], keys: Iterable[_Key]) -> dict[Hashable, list[_Key]]:
     groups = defaultdict(list)
     for key in keys:
-        groups[likeness(key)].append(key)
+        groups[key_part(key)].append(key)
     return groups
 
 
 def matched(old: Sequence[Result], new: Sequence[Result]) -> list[Match]:
-    """The latest run on either side, of each benchmark on each kind of machine with each choice of settings.
+    """Pairs the latest old and new run of each benchmark, kind of machine and choice of settings.
 
-    Those without an exact partner take the nearest: any run of their benchmark, or else the only one that is like it.
+    A run without an exact match gets another run of its benchmark, or else a similar benchmark if there is only one.
     """
     olds, news = _latest(old), _latest(new)
     if len(olds) == len(news) == 1:
         return [(*olds.values(), *news.values())]  # type: ignore[list-item]
-    likenesses: list[tuple[Callable[[_Key], Hashable], bool]] = [
+    key_parts: list[tuple[Callable[[_Key], Hashable], bool]] = [
         (lambda key: key, False),
         (lambda key: key[:2], False),
         (lambda key: key[0], False),
@@ -49,10 +49,10 @@ def matched(old: Sequence[Result], new: Sequence[Result]) -> list[Match]:
         (lambda key: (key[0].model, key[0].test), True),
     ]
     partners: dict[_Key, Result] = {}
-    for likeness, must_be_alone in likenesses:
-        left = _by(likeness, sorted(olds, key=lambda key: started(olds[key]), reverse=True))
-        for like, keys in _by(likeness, (key for key in news if key not in partners)).items():
-            if not must_be_alone or len(keys) == len(left[like]) == 1:
-                partners |= {key: olds.pop(partner) for key, partner in zip(keys, left[like], strict=False)}
+    for key_part, must_be_unique in key_parts:
+        left = _by(key_part, sorted(olds, key=lambda key: started(olds[key]), reverse=True))
+        for part, keys in _by(key_part, (key for key in news if key not in partners)).items():
+            if not must_be_unique or len(keys) == len(left[part]) == 1:
+                partners |= {key: olds.pop(partner) for key, partner in zip(keys, left[part], strict=False)}
     present: list[Match] = [(partners.get(key), result) for key, result in news.items()]
     return present + [(result, None) for result in olds.values()]

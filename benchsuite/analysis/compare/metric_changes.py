@@ -9,7 +9,7 @@ from benchsuite.results.profile import ProfileRecord
 from benchsuite.results.result import Result
 
 COUNTS = ("synchronizations", "copies_to_device", "copies_to_host")
-# A layer is named for its idle time if that accounts for this share of the step's change, and of the step itself.
+# A layer's idle time is reported if it changed by this share of the step's change, and by this share of the step.
 LEAST_OF_CHANGE, LEAST_OF_STEP = 0.25, 0.02
 
 

@@ -1,4 +1,4 @@
-"""The verdict on pairs of workers that took turns, and the rule for when there are enough of them."""
+"""The verdict on pairs of interleaved workers, and the rule for when to stop adding pairs."""
 
 from collections.abc import Sequence
 from math import exp, log, sqrt
@@ -13,9 +13,9 @@ from benchsuite.analysis.layers import LayerTimes
 from benchsuite.results.comparison import Comparison, Pair
 from benchsuite.results.result import Result
 
-# Stopping whenever a 95% interval looks clear would be wrong far more often than 5% of the time. So the data may end
-# the comparison only after these numbers of pairs, and each look gets its own part of the 5%. The look at the end,
-# whose time the clock sets and not the data, gets the rest.
+# Stopping whenever a 95% interval looks clear would be wrong far more often than 5% of the time. So a comparison may
+# stop early only after these numbers of pairs, and each of these looks gets a part of the 5%. The last look gets the
+# rest, because the time budget decides when it happens.
 LOOKS = (4, 6, 9, 13, 20, 30, 50, 100)
 LAST_ALPHA = 0.02
 LOOK_ALPHA = (ALPHA - LAST_ALPHA) / len(LOOKS)
@@ -23,7 +23,7 @@ LEAST_PAIRS, MOST_PAIRS = 3, 200
 
 
 def log_ratio(pair: Pair) -> float:
-    """The median over the rounds, taken apart for the two orders, which need not agree."""
+    """The mean of two medians over the rounds: one for the order A B, and one for B A."""
     rounds = [log(b_ms / a_ms) for a_ms, b_ms in zip(pair.a_ms, pair.b_ms, strict=True)]
     return (median(rounds[::2]) + median(rounds[1::2])) / 2
 
@@ -36,7 +36,7 @@ def estimate(pairs: Sequence[Pair]) -> Estimate | None:
 
 
 def is_clear(pairs: Sequence[Pair], threshold: float) -> bool:
-    """Whether the ratio is surely within the threshold, or surely beyond it."""
+    """Whether the interval is entirely within the threshold, or entirely beyond it."""
     step = estimate(pairs) if len(pairs) in LOOKS else None
     return step is not None and (step.is_within(threshold, LOOK_ALPHA) or step.is_beyond(threshold, LOOK_ALPHA))
 
@@ -51,12 +51,12 @@ def conclude(a: Result, b: Result, pairs: Sequence[Pair], threshold: float, *, s
 
     notes, blame = [], Blame()
     if step is None:
-        notes.append("One pair says nothing of the next, so there is no interval.")
+        notes.append("There is no interval, because that needs at least two pairs of workers.")
     if a.spec.batch_size != b.spec.batch_size:
         per_sample = ratio * a.spec.batch_size / b.spec.batch_size
-        notes.append(f"The ratio is of whole steps. For each sample, B takes {per_sample:.3f} times as long as A.")
+        notes.append(f"The ratio compares whole steps. For each sample, B takes {per_sample:.3f} times as long as A.")
     if finding in ("slower", "faster") and (layers := _contrast(pairs, a_ms)):
-        # An operator that one side lacks is a finding. A layer that one side lacks may only have another name.
+        # An operator on only one side is a real change. A layer on only one side may just have been renamed.
         if fused := a.spec.compile or b.spec.compile:
             notes.append(FUSED)
         if fused or layers.overlap:

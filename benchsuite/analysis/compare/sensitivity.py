@@ -1,4 +1,4 @@
-"""The smallest change that `compare` finds between runs as noisy as some given ones: it is added, and looked for."""
+"""Finds the smallest slowdown that `compare` detects between given runs, by adding slowdowns of growing size."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,7 +12,7 @@ from benchsuite.results.comparison import THRESHOLD
 from benchsuite.results.result import Result
 
 SIZES = (0.025, 0.03, 0.04, 0.05, 0.06, 0.08, 0.1, 0.12, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.75, 1, 1.5, 2, 3)
-# Of all pairs of the runs, the share in which it must be found.
+# A slowdown must be detected in this share of all pairs of runs.
 POWER = 0.8
 
 
@@ -33,7 +33,7 @@ def in_every_layer(result: Result, share: float) -> Result:
 
 
 def in_one_layer(result: Result, share: float) -> Result:
-    """In the largest, whose own noise hides it best."""
+    """Slows the largest layer, whose own noise hides a change best."""
     samples, timing = result.layer_samples, result.timing
     assert samples is not None and timing is not None
     rows = np.array(samples.self_ms)

@@ -20,18 +20,18 @@ from benchsuite.analysis.layers import LayerTimes
 from benchsuite.results.comparison import Comparison, Verdict
 from benchsuite.results.result import Result, Timing
 
-# A machine on which back-to-back processes differ also drifts between runs: by this share of their variance.
+# The assumed drift between runs, as a share of the variance between the processes of one run.
 DRIFT = 0.5
-# No ratio of two runs is surer than this, however well their processes agree: clocks, heat and neighbours change.
+# The least uncertainty of a ratio, even if all processes agree: clock speeds, temperature and other jobs change.
 LEAST_SD = 0.005
-# From this many benchmarks on, the scatter of their ratios shows the drift too. Past the cap, it is taken for real.
+# With this many benchmarks, the scatter of their ratios also estimates the drift. Scatter above the cap counts as real.
 LEAST_FOR_SCATTER, MOST_SCATTER = 8, 0.03
-# Each process's steps are cut into so many stretches, if each then has enough of them for a median.
-STRETCHES, LEAST_STRETCH = 4, 5
+# Each process's steps are split into this many windows, if each window then has enough steps for a median.
+WINDOWS, LEAST_WINDOW_STEPS = 4, 5
 
 
 def compare(matches: Sequence[Match], threshold: float, *, among: int = 1) -> list[Comparison]:
-    """The chance of any false alarm among them all, or `among` so many benchmarks, is at most ALPHA."""
+    """The chance of any false alarm is at most ALPHA, over all matches or over `among` benchmarks if that is more."""
     log_ratios = [
         log(new.timing.median_ms / old.timing.median_ms)
         for old, new in matches
@@ -72,8 +72,12 @@ def _compared(old: Result | None, new: Result | None, threshold: float, alpha: f
     if other_hardware:
         note = "The hardware differs, so the ratio compares two machines."
         return replace(base, notes=[note], metrics=metric_changes(old, new, old.timing.median_ms, 0))
-    judgement = Judgement("same", note="It is one result.") if old == new else _judged(old, new, step, threshold, alpha)
-    notes = [judgement.note, None if step else "With one process a run, the step's time has no interval."]
+    judgement = (
+        Judgement("same", note="Old and new are one result.")
+        if old == new
+        else _judged(old, new, step, threshold, alpha)
+    )
+    notes = [judgement.note, None if step else "The step time has no interval, because each run used one process."]
     change_ms = new.timing.median_ms - old.timing.median_ms if judgement.finding in ("slower", "faster") else 0
     return replace(
         base,
@@ -110,7 +114,7 @@ def _unmeasured(base: Comparison, old: Result | None, new: Result | None) -> Com
         verdict = "incomparable"
     elif new.status == "cancelled":
         verdict = "missing"
-    # A run that failed early knows less of its surroundings, and that is no difference.
+    # A run that failed early recorded fewer facts. A missing fact is not a difference.
     was, now = all_facts(old), all_facts(new)
     changed = [fact for fact in differences(was, now) if fact.old is not None and fact.new is not None]
     return replace(base, verdict=verdict, differences=changed)
@@ -120,27 +124,27 @@ def _asked_for(result: Result) -> Benchmark:
     return Benchmark.of(result.spec)._replace(device=result.spec.device_type, compile=False, channels_last=False)
 
 
-def _wander(timing: Timing) -> float:
-    """The variance of the logarithm from one stretch of steps to the next. Three medians can agree by luck."""
-    stretches = [
-        np.array_split(steps, STRETCHES) for steps in timing.samples_ms if len(steps) >= STRETCHES * LEAST_STRETCH
+def _window_variance(timing: Timing) -> float:
+    """The variance of the log median between windows of steps. Three process medians alone can agree by chance."""
+    windows = [
+        np.array_split(steps, WINDOWS) for steps in timing.samples_ms if len(steps) >= WINDOWS * LEAST_WINDOW_STEPS
     ]
-    medians = [log(median(stretch.tolist())) for process in stretches for stretch in process]
+    medians = [log(median(window.tolist())) for process in windows for window in process]
     return float(np.var(medians, ddof=1)) if medians else 0.0
 
 
 def _step(old: Timing, new: Timing, scatter: float) -> Estimate | None:
-    # The kernel's time is mostly page faults, which come and go between runs, alike in all of a run's processes.
-    luck = 0.0
+    # System time is mostly page faults. It varies between runs, but is similar in all processes of one run.
+    system_change = 0.0
     if old.system_ms is not None and new.system_ms is not None:
-        luck = abs(new.system_ms / new.median_ms - old.system_ms / old.median_ms)
+        system_change = abs(new.system_ms / new.median_ms - old.system_ms / old.median_ms)
     old_ms, new_ms = (np.array([median(steps) for steps in timing.samples_ms]) for timing in (old, new))
     return of_levels(
         old_ms,
         new_ms,
         drift=DRIFT,
-        known_sd=hypot(luck, max(scatter, LEAST_SD)),
-        least_variance=(_wander(old) + _wander(new)) / 2,
+        known_sd=hypot(system_change, max(scatter, LEAST_SD)),
+        least_variance=(_window_variance(old) + _window_variance(new)) / 2,
     )
 
 
@@ -159,7 +163,7 @@ def _judged(old: Result, new: Result, step: Estimate | None, threshold: float, a
         was, now = LayerTimes.of_samples(old.layer_samples), LayerTimes.of_samples(new.layer_samples)
         return judge(ratio, step, Contrast.of(was, now, old.timing.median_ms), threshold, alpha)
     judgement = judge(ratio, step, None, threshold, alpha)
-    # A profile is of one process and its heap: enough to explain a change, but not to find one.
+    # A profile comes from one process and its heap. That is enough to explain a change, but not to detect one.
     before, after = (result.profile and LayerTimes.of_profile(result.profile) for result in (old, new))
     if step and before and after and judgement.finding in ("slower", "faster"):
         return explain(judgement.finding, step, Contrast.of(before, after, old.timing.median_ms), threshold)

@@ -1,4 +1,4 @@
-"""What came with a change in a history, and which changes share it."""
+"""Finds the likely cause of a change in a history, and groups the changes that share a cause."""
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
@@ -8,12 +8,12 @@ from benchsuite.analysis.blame import Blame
 from benchsuite.analysis.environment import Facts
 from benchsuite.results.comparison import Change, Difference
 
-# A fact belongs to a side if this share of its runs have it. That forgives a change point that is one run off.
+# A side has a value if this share of its runs have it. This tolerates a change point that is off by one run.
 STEADY = 0.8
-# Facts that say nothing if they change from night to night.
-CHANCE = ("host", "benchsuite commit")
+# These facts are ignored if they change from run to run.
+INCIDENTAL = ("host", "benchsuite commit")
 # Changes with one cause come within this time of each other, even if some benchmarks run only weekly.
-ONE_OCCASION = timedelta(days=14)
+SAME_CAUSE_WITHIN = timedelta(days=14)
 
 
 def lasting_differences(before: Sequence[Facts], after: Sequence[Facts]) -> list[Difference]:
@@ -26,8 +26,8 @@ def lasting_differences(before: Sequence[Facts], after: Sequence[Facts]) -> list
             continue
         old, new = map(mode, values)
         if any(side.count(mode(side)) < STEADY * len(side) for side in values):
-            # Such as a nightly build of torch: the two runs beside the change say which it was.
-            old, new = (None, None) if name in CHANCE else (values[0][0], values[1][0])
+            # The value changes often, like a nightly torch version. Use the two runs next to the change.
+            old, new = (None, None) if name in INCIDENTAL else (values[0][0], values[1][0])
         if old != new:
             found.append(Difference(name=name, old=old, new=new))
     return found
@@ -47,14 +47,13 @@ def _moment(change: Change) -> datetime:
 
 
 def grouped(found: Sequence[Change]) -> list[list[Change]]:
-    """Changes share a cause if they went the same way, in the same kind of layer, on the same kind of machine, and
-    either with the same change of environment or, without one, on the same day."""
+    """Groups changes by direction, kind of layer, kind of machine, and change of environment (or else the day)."""
     groups: list[list[Change]] = []
     latest: dict[object, list[Change]] = {}
     for change in found:
-        occasion = change.differences[0] if change.differences else change.date[:10]
-        key = change.verdict, change.where, change.hardware, occasion
-        if key not in latest or _moment(change) - _moment(latest[key][0]) > ONE_OCCASION:
+        cause = change.differences[0] if change.differences else change.date[:10]
+        key = change.verdict, change.where, change.hardware, cause
+        if key not in latest or _moment(change) - _moment(latest[key][0]) > SAME_CAUSE_WITHIN:
             latest[key] = []
             groups.append(latest[key])
         latest[key].append(change)

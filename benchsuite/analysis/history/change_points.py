@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from benchsuite.analysis.blame import MAD_TO_SD, speeds, votes_of
+from benchsuite.analysis.blame import MAD_TO_SD, speeds, weights_of
 from benchsuite.analysis.estimate import Array
 from benchsuite.analysis.history.pelt import LEAST_RUNS, Pelt
 from benchsuite.analysis.layers import LayerTimes
@@ -14,9 +14,9 @@ LEAST_STEP_SD, LEAST_LAYER_SD = 0.003, 0.015
 # A layer is searched if its range is this many of its standard deviations, which noise alone seldom reaches.
 LEAST_RANGE = 5.0
 MOST_LAYERS_SEARCHED = 16
-# A run is odd if it lies this many standard deviations from both its neighbours.
-ODD = 5.0
-# A series in standard deviations, its despiked form, and the run of each of its values.
+# A run is an outlier if it is this many standard deviations from both its neighbours.
+OUTLIER_SD = 5.0
+# A series in standard deviations, the same series without outliers, and the run of each value.
 Signal = tuple[Array, Array, Sequence[int]]
 
 
@@ -33,25 +33,27 @@ def _noise(signals: Array, least: float) -> Array:
 
 
 class Search:
-    """Begins at once. `odd` holds the runs that are outliers in any signal."""
+    """Starts the search at once. `outliers` holds the runs that are outliers in any signal."""
 
     def __init__(self, signals: Iterable[Signal], pelt: Pelt) -> None:
         self._signals = list(signals)
         self._ends = pelt([smooth for _, smooth, _ in self._signals])
-        self.odd = {
-            runs[at] for raw, smooth, runs in self._signals for at in np.flatnonzero(abs(raw - smooth) > ODD).tolist()
+        self.outliers = {
+            runs[at]
+            for raw, smooth, runs in self._signals
+            for at in np.flatnonzero(abs(raw - smooth) > OUTLIER_SD).tolist()
         }
 
     def candidates(self) -> list[int]:
-        """The first run of each new level. The largest jump comes first, and none is too near a larger one."""
+        """The first run of each new level, largest jump first. A jump too near a larger one is dropped."""
         jumps = []
         for (_, smooth, runs), ends in zip(self._signals, self._ends(), strict=True):
             levels = pairwise(float(part.mean()) for part in np.split(smooth, ends[:-1]))
             jumps += [(abs(after - before), runs[end]) for end, (before, after) in zip(ends, levels, strict=False)]
         kept: list[int] = []
-        for _, cut in sorted(jumps, reverse=True):
-            if all(abs(cut - other) >= LEAST_RUNS for other in kept):
-                kept.append(cut)
+        for _, point in sorted(jumps, reverse=True):
+            if all(abs(point - other) >= LEAST_RUNS for other in kept):
+                kept.append(point)
         return kept
 
 
@@ -62,18 +64,18 @@ def of_steps(step_ms: Array) -> Signal:
 
 
 def of_shares(layers: LayerTimes, runs: Sequence[int], threshold: float) -> Iterator[Signal]:
-    """`runs` has each row's run. Where most layers get other names, the search starts afresh."""
+    """`runs` has each row's run. The search restarts where most layers were renamed."""
     for first, end in pairwise([0, *layers.renamings(), len(runs)]):
         if end - first >= 2 * LEAST_RUNS:
-            for raw, smooth in _suspects(layers.rows(slice(first, end)), threshold):
+            for raw, smooth in _layer_signals(layers.rows(slice(first, end)), threshold):
                 yield raw, smooth, runs[first:end]
 
 
-def _suspects(layers: LayerTimes, threshold: float) -> Iterator[tuple[Array, Array]]:
-    """Each layer and kind is searched by itself: among hundreds of steady ones, a joint search would lose it."""
+def _layer_signals(layers: LayerTimes, threshold: float) -> Iterator[tuple[Array, Array]]:
+    """Each layer and kind is searched by itself: a joint search would miss it among hundreds of steady ones."""
     step_ms = float(np.median(layers.ms.sum(axis=1)))
-    logs, votes = layers.logs(step_ms), votes_of(layers.ms.mean(axis=0))
-    logs -= speeds(logs, votes)[:, None]
+    logs, weights = layers.logs(step_ms), weights_of(layers.ms.mean(axis=0))
+    logs -= speeds(logs, weights)[:, None]
     smooth = _despiked(logs)
     low, high = smooth.min(axis=0), smooth.max(axis=0)
     large = np.flatnonzero(np.exp(high) - np.exp(low) >= threshold * step_ms / 2)

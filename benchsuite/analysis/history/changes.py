@@ -18,21 +18,21 @@ from benchsuite.analysis.history.pelt import LEAST_RUNS, Pelt
 from benchsuite.analysis.judgement import Judgement, judge
 from benchsuite.results.comparison import Change, Difference
 
-# Here the replicates are whole runs, which already hold the drift between runs. What is left is that of whole seasons.
+# Here the replicates are whole runs, so their variance includes the drift between runs. Only long-term drift is added.
 DRIFT, LEAST_SD = 0.02, 0.002
-# So many runs on each side of a change are asked about its layers, and about its environment.
+# How many runs on each side of a change are used to compare the layers, and the environment.
 LAYER_RUNS, ENVIRONMENT_RUNS = 20, 5
-# Series that are prepared while the search catches up. Each holds its layers in memory.
+# How many series may wait for the search. Each holds its layer times in memory.
 MOST_SEARCHING = 150
 
 
 def changes(index: Index, series: dict[int, list[Run]], threshold: float, pelt: Pelt) -> list[Change]:
-    """Oldest first. Every gap between two runs is a chance of a false alarm, and they all share ALPHA."""
+    """Oldest first. Each gap between two runs could give a false alarm, so ALPHA is divided among them."""
     alpha = ALPHA / max(sum(map(len, series.values())), 1)
-    apart = (runs for mixed in series.values() for runs in untangled(mixed) if len(runs) >= 2 * LEAST_RUNS)
+    separate = (runs for mixed in series.values() for runs in split_by_settings(mixed) if len(runs) >= 2 * LEAST_RUNS)
     found: list[Change] = []
     searching: deque[_Series] = deque()
-    for runs in apart:
+    for runs in separate:
         searching.append(_Series(index, runs, threshold, alpha, pelt))
         if len(searching) > MOST_SEARCHING:
             found += searching.popleft().changes()
@@ -40,17 +40,17 @@ def changes(index: Index, series: dict[int, list[Run]], threshold: float, pelt: 
     return sorted(found, key=lambda change: change.date)
 
 
-def untangled(runs: Sequence[Run]) -> list[list[Run]]:
-    """Settings that took over from others continue their series. Settings that ran side by side are series apart."""
+def split_by_settings(runs: Sequence[Run]) -> list[list[Run]]:
+    """Settings that replaced earlier ones continue their series. Settings used in parallel make separate series."""
     by_settings: dict[str, list[Run]] = {}
     for run in runs:
         by_settings.setdefault(run.settings, []).append(run)
     chains: list[list[Run]] = []
-    for stretch in by_settings.values():
-        if chain := next((chain for chain in chains if chain[-1].started_s < stretch[0].started_s), None):
-            chain += stretch
+    for group in by_settings.values():
+        if chain := next((chain for chain in chains if chain[-1].started_s < group[0].started_s), None):
+            chain += group
         else:
-            chains.append(stretch)
+            chains.append(group)
     return chains
 
 
@@ -59,44 +59,44 @@ class _Series:
         self._index, self._runs, self._threshold, self._alpha = index, runs, threshold, alpha
         self._step_ms = np.array([run.median_ms for run in runs])
         signals = [change_points.of_steps(self._step_ms)]
-        # Layers that were timed in another way would look changed, so only the latest way counts.
+        # Layers that were timed by another method would look changed, so only the latest method counts.
         sampled = {at: index.layouts[run.layout].sampled for at, run in enumerate(runs) if run.layout is not None}
         latest = sampled[max(sampled)] if sampled else None
-        with_layers = [at for at, way in sampled.items() if way == latest]
+        with_layers = [at for at, method in sampled.items() if method == latest]
         layers = index.layers_of([runs[at] for at in with_layers]) if with_layers else None
         if layers:
             signals += change_points.of_shares(layers, with_layers, threshold)
         self._search = change_points.Search(signals, pelt)
-        # One odd night would hide a change in its variance, so the tests leave such runs out.
-        odd = self._search.odd
-        self._layers = layers.rows([row for row, at in enumerate(with_layers) if at not in odd]) if layers else None
-        self._with_layers = [at for at in with_layers if at not in odd]
+        # One outlier would inflate the variance and hide a change, so the tests leave outliers out.
+        outliers = self._search.outliers
+        self._layers = layers and layers.rows([row for row, at in enumerate(with_layers) if at not in outliers])
+        self._with_layers = [at for at in with_layers if at not in outliers]
         self._renamings = self._layers.renamings() if self._layers else []
-        self._usual = np.array([at not in odd for at in range(len(runs))])
+        self._usual = np.array([at not in outliers for at in range(len(runs))])
 
     def _level_ms(self, start: int, end: int) -> Array:
         return np.compress(self._usual[start:end], self._step_ms[start:end])
 
     def changes(self) -> Iterator[Change]:
-        """Drop the least clear candidate that fails, which gives its neighbours more runs, until none fails."""
+        """Drops the weakest candidate that fails its test, until none fails. Its neighbours get its runs."""
         candidates, tested = self._search.candidates(), cache(self._tested)
         while True:
             edges = [0, *sorted(candidates), len(self._runs)]
             spans = {span[1]: span for span in zip(edges, edges[1:], edges[2:], strict=False)}
-            failing = (cut for cut in candidates[::-1] if tested(*spans[cut])[1].finding not in ("slower", "faster"))
+            failing = (at for at in candidates[::-1] if tested(*spans[at])[1].finding not in ("slower", "faster"))
             if (weakest := next(failing, None)) is None:
                 break
             candidates.remove(weakest)
         for span in spans.values():
             yield self._change(*span, *tested(*span))
 
-    def _tested(self, start: int, cut: int, end: int) -> tuple[Estimate | None, Judgement]:
-        before, after = self._level_ms(start, cut), self._level_ms(cut, end)
+    def _tested(self, start: int, split: int, end: int) -> tuple[Estimate | None, Judgement]:
+        before, after = self._level_ms(start, split), self._level_ms(split, end)
         if min(len(before), len(after)) < LEAST_RUNS:
             return None, Judgement("inconclusive")
         step = of_levels(before, after, drift=DRIFT, known_sd=LEAST_SD)
         assert step is not None
-        first, middle, last = (bisect_left(self._with_layers, at) for at in (start, cut, end))
+        first, middle, last = (bisect_left(self._with_layers, at) for at in (start, split, end))
         first = max(first, middle - LAYER_RUNS, *(row for row in self._renamings if row < middle))
         last = min(last, middle + LAYER_RUNS, *(row for row in self._renamings if row > middle))
         contrast = None
@@ -104,13 +104,13 @@ class _Series:
             contrast = Contrast(self._layers.rows(slice(first, last)), middle - first, float(np.median(before)))
         return step, judge(step.ratio, step, contrast, self._threshold, self._alpha)
 
-    def _change(self, start: int, cut: int, end: int, step: Estimate | None, judgement: Judgement) -> Change:
+    def _change(self, start: int, split: int, end: int, step: Estimate | None, judgement: Judgement) -> Change:
         assert step is not None
         runs, blame = self._runs, judgement.blame
-        series = self._index.series[runs[cut].series]
+        series = self._index.series[runs[split].series]
         return Change(
             **series.benchmark._asdict(),
-            settings=runs[cut].settings,
+            settings=runs[split].settings,
             verdict=judgement.finding,
             ratio=step.ratio,
             ci95=step.interval(),
@@ -118,19 +118,19 @@ class _Series:
             kinds=blame.kinds,
             layer_ratio=blame.ratio,
             layer_times=blame.sides,
-            old_ms=float(np.median(self._level_ms(start, cut))),
-            new_ms=float(np.median(self._level_ms(cut, end))),
-            old_id=runs[cut - 1].id,
-            new_id=runs[cut].id,
-            differences=self._differences(start, cut, end),
+            old_ms=float(np.median(self._level_ms(start, split))),
+            new_ms=float(np.median(self._level_ms(split, end))),
+            old_id=runs[split - 1].id,
+            new_id=runs[split].id,
+            differences=self._differences(start, split, end),
             notes=[judgement.note] if judgement.note else [],
-            date=datetime.fromtimestamp(runs[cut].started_s, UTC).isoformat(timespec="seconds").replace("+00:00", "Z"),
+            date=f"{datetime.fromtimestamp(runs[split].started_s, UTC):%Y-%m-%dT%H:%M:%SZ}",
             hardware=hardware_name(series.hardware),
-            runs_before=cut - start,
-            runs_after=end - cut,
+            runs_before=split - start,
+            runs_after=end - split,
             where=where(blame),
         )
 
-    def _differences(self, start: int, cut: int, end: int) -> list[Difference]:
-        near = self._runs[max(start, cut - ENVIRONMENT_RUNS) : cut][::-1], self._runs[cut:end][:ENVIRONMENT_RUNS]
+    def _differences(self, start: int, split: int, end: int) -> list[Difference]:
+        near = self._runs[max(start, split - ENVIRONMENT_RUNS) : split][::-1], self._runs[split:end][:ENVIRONMENT_RUNS]
         return lasting_differences(*([self._index.environments[run.environment] for run in runs] for runs in near))

@@ -1,4 +1,4 @@
-"""What a history needs of each result under a folder, cached. Only new and changed files are read."""
+"""A cached index of the results under a folder, for `history`. Only new and changed files are read."""
 
 import hashlib
 import os
@@ -21,7 +21,7 @@ from benchsuite.results.atomic import write_atomically
 from benchsuite.results.gather import PLAN, read_checked, result_files, started
 from benchsuite.results.result import Result
 
-# Raise it when a result would be indexed differently.
+# Increase this when a result would be indexed differently.
 FORMAT = 4
 
 
@@ -42,7 +42,7 @@ class Layout(msgspec.Struct, array_like=True):
 
 
 class Indexed(msgspec.Struct, array_like=True, gc=False):
-    """A result. The whole numbers are rows of the index's tables."""
+    """A result. The integer fields are row numbers in the index's tables."""
 
     file: str
     id: str
@@ -81,9 +81,9 @@ class Index(msgspec.Struct, dict=True):
 
     @classmethod
     def of(cls, folder: Path, skipped: Callable[[str], None], *, sweeps_only: bool = False) -> Self:
-        """Brought up to date. A damaged file is reported to `skipped`, every time.
+        """Loads and updates the index. A damaged file is reported to `skipped`, every time.
 
-        `sweeps_only` reads nothing but the sweeps directly in the folder, which may then be anyone's home.
+        `sweeps_only` reads only the sweeps directly in the folder, so it is safe for a folder such as a home directory.
         """
         folder = folder.resolve()
         key = hashlib.sha256(os.fsencode(f"{FORMAT} {__version__} {folder}")).hexdigest()[:24]
@@ -94,7 +94,7 @@ class Index(msgspec.Struct, dict=True):
             index = cls()
         tops = sorted(plan.parent for plan in folder.glob(f"*/{PLAN}")) if sweeps_only else [folder]
         if index._update((name for top in tops for name in result_files(top, skipped)), skipped):
-            with suppress(OSError, UnicodeEncodeError):  # Without a cache the answer is the same, only later.
+            with suppress(OSError, UnicodeEncodeError):  # The cache only saves time.
                 cache.parent.mkdir(parents=True, exist_ok=True)
                 write_atomically(cache, msgspec.msgpack.encode(index))
         return index
@@ -179,6 +179,6 @@ def stored(run: Indexed) -> Result | None:
 
 
 def series_of(result: Result) -> Series:
-    """Which of several GPUs of one kind it was makes no difference."""
+    """The device index is ignored, so GPUs of one kind share a series."""
     benchmark = Benchmark.of(result.spec)._replace(device=result.spec.device_type)
     return Series(benchmark, hardware(result), workload(result))

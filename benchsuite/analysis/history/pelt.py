@@ -1,4 +1,4 @@
-"""ruptures' PELT search, in a process of its own: importing it takes as long as reading and preparing a year's runs."""
+"""Runs ruptures' PELT search in its own process, because its import takes as long as reading a year of runs."""
 
 import multiprocessing
 import signal
@@ -9,12 +9,12 @@ from math import log
 
 from benchsuite.analysis.estimate import Array
 
-# One odd night is no change.
+# A new level needs this many runs, so one outlier is not a change.
 LEAST_RUNS = 2
 # In standard deviations squared, times the logarithm of the length. The usual BIC penalty has 2.
 PENALTY = 3.0
 
-# Takes signals in standard deviations, and returns a function that waits for the ends of each one's levels.
+# Takes signals in standard deviations, and returns a function that waits for the end index of each level.
 Pelt = Callable[[list[Array]], Callable[[], list[list[int]]]]
 
 

@@ -1,11 +1,11 @@
-"""Each benchmark's course through an index, and the result at its end."""
+"""Each benchmark's trend in an index, and its latest result."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from benchsuite.analysis.environment import Benchmark, Facts, agree, settings, telling_apart
-from benchsuite.analysis.history.changes import untangled
+from benchsuite.analysis.history.changes import split_by_settings
 from benchsuite.analysis.history.index import Index, Indexed, Lapse, Run, Series, series_of, stored
 from benchsuite.results.comparison import Change
 from benchsuite.results.result import Result
@@ -13,7 +13,7 @@ from benchsuite.results.result import Result
 
 @dataclass(frozen=True)
 class Line:
-    """Runs that continue each other, with the environment of each. `name` sets it apart from its trend's others."""
+    """One line of a trend: its runs, and the environment of each. `name` distinguishes it from the other lines."""
 
     name: str
     runs: list[Run]
@@ -22,7 +22,7 @@ class Line:
 
 @dataclass(frozen=True)
 class Trend:
-    """The first line is the result's own, and `changes` are those in it, oldest first. The others give it context."""
+    """The first line is the result's own series, and `changes` are its change points, oldest first."""
 
     lines: list[Line]
     changes: list[Change]
@@ -34,18 +34,18 @@ def _alike(one: Series, other: Series) -> bool:
 
 
 def last_results(index: Index) -> list[Result]:
-    """Of each series with each choice of settings, measured or not. Only these files are read.
+    """The last result of each series and choice of settings, even if it failed. Only these files are read.
 
-    A failure that came too early to know its machine or its weights stands for the last run that it could be.
+    A run that failed before it recorded its machine or its weights replaces the last run that it could match.
     """
     everything: list[Indexed] = [run for runs in index.runs_by_series().values() for run in runs]
     kept: dict[object, list[Indexed]] = defaultdict(list)
     for run in sorted([*everything, *index.lapses()], key=lambda run: run.started_s):
         series = index.series[run.series]
-        rivals = kept[series.benchmark, run.settings, run.device]
-        alike = [other for other in rivals if _alike(series, index.series[other.series])]
-        gone = [other for other in alike if isinstance(other, Lapse) or isinstance(run, Run) or other is alike[-1]]
-        rivals[:] = [*(other for other in rivals if other not in gone), run]
+        latest = kept[series.benchmark, run.settings, run.device]
+        alike = [other for other in latest if _alike(series, index.series[other.series])]
+        replaced = [other for other in alike if isinstance(other, Lapse) or isinstance(run, Run) or other is alike[-1]]
+        latest[:] = [*(other for other in latest if other not in replaced), run]
     return [result for runs in kept.values() for run in runs if (result := stored(run))]
 
 
@@ -56,12 +56,12 @@ class Trends:
         self._chains: dict[Benchmark, list[list[Run]]] = defaultdict(list)
         self._lapses: dict[Benchmark, list[Lapse]] = defaultdict(list)
         for number, runs in index.runs_by_series().items():
-            self._chains[index.series[number].benchmark] += untangled(runs)
+            self._chains[index.series[number].benchmark] += split_by_settings(runs)
         for lapse in index.lapses():
             self._lapses[index.series[lapse.series].benchmark].append(lapse)
 
     def of(self, result: Result) -> Trend | None:
-        """With all other runs of its benchmark on its kind of machine, whatever their weights, data and settings."""
+        """Includes all runs of the benchmark on this kind of machine, with any weights, data and settings."""
         index, wanted, chosen = self._index, series_of(result), settings(result.spec)
 
         def is_like(run: Indexed) -> bool:
@@ -81,13 +81,13 @@ class Trends:
         lapses = list(filter(is_like, self._lapses[wanted.benchmark]))
         if sum(map(len, chains)) + len(lapses) < 2:
             return None
-        names = telling_apart([self._words(runs[-1]) for runs in chains])
+        names = telling_apart([self._description(runs[-1]) for runs in chains])
         lines = [
             Line(name, runs, [index.environments[run.environment] for run in runs])
             for name, runs in zip(names, chains, strict=True)
         ]
         return Trend(lines, [self._change_at[run.id] for run in own if run.id in self._change_at], lapses)
 
-    def _words(self, run: Run) -> list[str]:
+    def _description(self, run: Run) -> list[str]:
         work = self._index.series[run.series].workload
         return [*(f"{name} {value}" for name, value in work.items()), run.settings or "default settings"]

@@ -1,4 +1,4 @@
-"""Markdown in which a user's text stays text, and a comparison in it for a pull request."""
+"""Markdown helpers that escape the user's text, and a comparison as Markdown for a pull request."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -25,7 +25,7 @@ def code(text: str) -> str:
     """In a code span nothing is a tag, a link or a mention of someone."""
     text = printable(text)
     fence = _fence(text)
-    # A reader drops one space from each end, unless spaces are all that there is.
+    # Markdown drops one space from each end, unless the text is only spaces.
     padded = len(fence) > 1 or not text or (text.strip() and text != text.strip())
     return f"{fence} {text} {fence}" if padded else f"`{text}`"
 

@@ -19,11 +19,11 @@ def _grid(grid: Grid) -> str:
 def _findings(report: ReportData) -> Iterator[str]:
     common = findings.everywhere(report.comparisons)
     improved = [
-        overview.Trouble(row.comparison.verdict, row)
+        overview.Problem(row.comparison.verdict, row)
         for row in report.rows
-        if row.comparison and row.comparison.verdict == "faster" and not overview.trouble_of(row)
+        if row.comparison and row.comparison.verdict == "faster" and not overview.problem_of(row)
     ]
-    for word, row in overview.troubles(report) + improved:
+    for word, row in overview.problems(report) + improved:
         comparison, result = row.comparison, row.result
         lines = [*filter(None, [findings.ratio_line(comparison)]), *details(comparison, common)] if comparison else []
         if result and result.error and not (comparison and f"new:{result.status}" in comparison.warning_codes):
@@ -33,7 +33,7 @@ def _findings(report: ReportData) -> Iterator[str]:
         yield bullets("**What differs**", lines)
 
 
-def _lone_run(row: Row) -> Iterator[str]:
+def _single_run(row: Row) -> Iterator[str]:
     if result := row.result:
         yield fenced(run_text(result))
         if result.profile:
@@ -49,7 +49,7 @@ def report_markdown(report: ReportData) -> str:
         blocks += ["## Changes over time", fenced(history_text(newest_first)) if newest_first else "None was found."]
     blocks += ["## Benchmarks", _grid(overview.runs_grid(report))]
     if len(report.rows) == 1:
-        blocks += _lone_run(report.rows[0])
+        blocks += _single_run(report.rows[0])
     if (machines := overview.machines_grid(report.results)).rows:
         blocks += ["## Machines", _grid(machines)]
     return "\n\n".join(blocks) + "\n"

@@ -1,4 +1,4 @@
-"""A report as CSV: a row for each run, with figures unrounded."""
+"""A report as CSV: a row for each run, with unrounded values."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -49,7 +49,7 @@ def _values(row: Row) -> list[Any]:
 
 
 def report_csv(report: ReportData) -> str:
-    """For a results folder it has every run, of which each benchmark's last has its verdict."""
+    """For a results folder, every run has a row, but only each benchmark's last run has a verdict."""
     rows: Iterable[Row] = report.rows
     if report.every_result:
         last = {row.result.id: row for row in report.rows if row.result}

@@ -16,7 +16,7 @@ from benchsuite.zoo import registry
 
 
 def _batch(spec: RunSpec) -> int | None:
-    """None means TorchBench's default, which ours is on an accelerator but not on a CPU."""
+    """None means TorchBench's default. Our default is the same on an accelerator, but not on a CPU."""
     if spec.device_type == "cpu" or spec.auto_batch or spec.model not in registry.names():
         return spec.batch_size
     usual = registry.metadata_of(spec.model).default_batch_size(spec.test, spec.device)
@@ -53,17 +53,13 @@ def report_torchbench(report: ReportData) -> str:
         key += f", extra_args={list(_extra_args(spec))}"
         own = hardware(result) | workload(result)
         if not agree(own, facts.setdefault(key, own)):
-            raise UsageError(
-                f"{spec.label} ran on two kinds of machine, weights or data, but has one key. Name one sweep."
-            )
+            raise UsageError(f"{spec.label} ran on two kinds of machine, weights or data. Export one sweep at a time.")
         metrics |= {f"{key}, metric={name}": value for name, value in _metrics(result).items()}
     machines = (result.machine for result in results if result.machine and result.machine.packages)
     builds = {((one.packages or {}).get("torch"), (one.torch_build or {}).get("git_version")) for one in machines}
     if len(builds) > 1:
         versions = ", ".join(sorted(str(version) for version, _ in builds))
-        raise UsageError(
-            f"These runs had different builds of torch ({versions}), but that file has one. Name one sweep."
-        )
+        raise UsageError(f"These runs used different builds of torch ({versions}). Export one sweep at a time.")
     version, commit = builds.pop() if builds else (None, None)
     environ = {"pytorch_git_version": commit, "pytorch_version": version}
     return json.dumps({"name": "benchsuite", "environ": environ, "metrics": metrics}, indent=1) + "\n"

@@ -1,1 +1,1 @@
-"""Private. A report as one HTML page. Its words and figures are made here, and its scripts only draw them."""
+"""A report as one HTML page. Python makes its text and numbers, and the scripts only draw them."""

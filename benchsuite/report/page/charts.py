@@ -1,4 +1,4 @@
-"""The figures behind each of the page's other charts."""
+"""The data of the page's charts, except the flame charts."""
 
 from collections import defaultdict
 from datetime import UTC, datetime
@@ -16,7 +16,7 @@ from benchsuite.results.units import scaled
 
 
 def roofline(profile: ProfileRecord) -> Chart | None:
-    """Each layer's own work. One without counted arithmetic has no place on logarithmic axes."""
+    """Each layer's own work. A layer without counted FLOPs cannot be shown on logarithmic axes."""
     if (limits := profile.limits) is None:
         return None
     colours, points, shown_ms = type_colours(profile.layers), defaultdict(list), 0.0
@@ -24,7 +24,7 @@ def roofline(profile: ProfileRecord) -> Chart | None:
         flops = total([layer.self_forward_flops, layer.self_backward_flops, layer.self_recompute_flops])
         if flops and layer.self_ms and layer.self_moved_bytes and not layer.uncounted:
             intensity, rate = flops / layer.self_moved_bytes, 1000 * flops / layer.self_ms
-            detail = f"{layer.self_ms:,.3f} ms, {scaled(rate, 'FLOP/s')}, {intensity:,.1f} FLOPs a byte"
+            detail = f"{layer.self_ms:,.3f} ms, {scaled(rate, 'FLOP/s')}, {intensity:,.1f} FLOPs per byte"
             name = layer.type if layer.type in colours else "other layers"
             points[name].append([intensity, rate, layer.self_ms / profile.step_ms, full_name(layer), detail])
             shown_ms += layer.self_ms
@@ -35,9 +35,9 @@ def roofline(profile: ProfileRecord) -> Chart | None:
         "flops_per_s": limits.flops_per_s,
         "bytes_per_s": limits.bytes_per_s,
         "groups": [[name, colours.get(name, "muted"), members] for name, members in points.items()],
-        "caption": f"The roof is what this machine reached: {scaled(limits.flops_per_s, 'FLOP/s')} in {limits.dtype},"
-        f" and {scaled(limits.bytes_per_s, 'B/s')} from memory. A layer can pass it from the cache, or by a shorter"
-        f" algorithm. Only layers with counted FLOPs are shown: {shown_ms / profile.step_ms:.0%} of the step.",
+        "caption": f"The roof is this machine's measured peak: {scaled(limits.flops_per_s, 'FLOP/s')} in {limits.dtype},"
+        f" and {scaled(limits.bytes_per_s, 'B/s')} from memory. Caches or faster algorithms can put a layer"
+        f" above it. Only layers with counted FLOPs are shown: {shown_ms / profile.step_ms:.0%} of the step.",
     }
 
 
@@ -61,11 +61,11 @@ def _moment(seconds: float) -> str:
     return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}"
 
 
-def _levels(course: Trend) -> list[tuple[str, str, float | None]]:
-    """The start, the end and the median of each stretch between change points."""
-    runs, changes = course.lines[0].runs, course.changes
-    cuts = {change.new_id for change in changes}
-    times = [_moment(run.started_s) for run in (runs[0], *(run for run in runs if run.id in cuts), runs[-1])]
+def _levels(history: Trend) -> list[tuple[str, str, float | None]]:
+    """The start, the end and the median of each segment between change points."""
+    runs, changes = history.lines[0].runs, history.changes
+    first_ids = {change.new_id for change in changes}
+    times = [_moment(run.started_s) for run in (runs[0], *(run for run in runs if run.id in first_ids), runs[-1])]
     medians = [change.old_ms for change in changes[:1]] + [change.new_ms for change in changes]
     return list(zip(times, times[1:], medians, strict=False))
 
@@ -80,7 +80,7 @@ def _change_point(change: Change) -> dict[str, str]:
     }
 
 
-def trend(course: Trend) -> Chart:
+def trend(history: Trend) -> Chart:
     lines = [
         {
             "name": line.name,
@@ -88,8 +88,8 @@ def trend(course: Trend) -> Chart:
             "ms": [round(run.median_ms, 6) for run in line.runs],
             "details": [f"torch {facts.get('torch')} on {facts.get('host')}" for facts in line.environments],
         }
-        for line in course.lines
+        for line in history.lines
     ]
-    lapses = [[_moment(lapse.started_s), lapse.status] for lapse in course.lapses]
-    changes = list(map(_change_point, course.changes))
-    return {"kind": "trend", "lines": lines, "lapses": lapses, "levels": _levels(course), "changes": changes}
+    lapses = [[_moment(lapse.started_s), lapse.status] for lapse in history.lapses]
+    changes = list(map(_change_point, history.changes))
+    return {"kind": "trend", "lines": lines, "lapses": lapses, "levels": _levels(history), "changes": changes}

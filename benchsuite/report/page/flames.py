@@ -35,7 +35,7 @@ class _Frame:
 
 
 class _Flame:
-    """Frames by key. A parent comes before its children, and siblings stand in the order in which they were made."""
+    """Frames by key. A parent comes before its children, and siblings are in the order of creation."""
 
     def __init__(self, root: _Frame) -> None:
         self.frames = [root]
@@ -80,13 +80,13 @@ class _Flame:
 
 
 def _short(path: str) -> str:
-    """A bare number says little, so it keeps its holder's name."""
+    """A name that is only a number keeps its parent module's name."""
     parts = path.split(".")
     return ".".join(parts[-2:] if parts[-1].isdigit() else parts[-1:])
 
 
 def _own_ms(layer: Layer) -> float:
-    """The device's, or the host's where no kernel times could be read."""
+    """The device time, or the host time if no kernel times could be read."""
     if layer.self_ms is None:
         return (layer.host_self_forward_ms or 0.0) + (layer.host_self_backward_ms or 0.0)
     return layer.self_ms
@@ -102,7 +102,7 @@ def type_colours(layers: Sequence[Layer]) -> dict[str, str]:
 
 
 def _own_times(profile: ProfileRecord) -> Iterator[tuple[str, Sequence[int], float]]:
-    """Each pass, chain of layers, and the last one's own time. A shared module lies under the block that called it."""
+    """Yields a phase, a call chain and its last layer's own time. A shared module appears under each caller."""
     if profile.samples:
         for place in profile.samples.places:
             if isinstance(place.owner, int):
@@ -141,12 +141,8 @@ def step_flame(profile: ProfileRecord) -> Chart:
     return flame.chart(details, {colour: name for name, colour in colours.items()} | {"other": "other layers"})
 
 
-def names_in(chart: Chart) -> set[str | None]:
-    return set(chart["paths"])
-
-
 def change_flame(comparison: Comparison, sides: LayerSides) -> Chart:
-    """A frame is as wide as the longer of its two times, so that a layer which shrank or went is seen too."""
+    """A frame's width is the longer of its two times, so that a faster or removed layer is visible too."""
     flame = _Flame(_Frame(-1, "step", "The profiled step", "other"))
     named = {layer.path: layer.delta_ms for layer in comparison.layers}
     of_kind = {kind.kind: kind for kind in comparison.kinds}
@@ -154,15 +150,15 @@ def change_flame(comparison: Comparison, sides: LayerSides) -> Chart:
     remarks: dict[int, str] = {}
     numbers = {}
     for path, kind, old, new in zip(sides.paths, sides.kinds, sides.old_ms, sides.new_ms, strict=True):
-        # An operator or a kernel is its own kind, and its name is no path.
+        # An operator or a kernel is its own kind, and its name is not a module path.
         parts, number = [path] if kind == path else path.split(".") if path else [], 0
         for depth in range(1, len(parts) + 1):
-            holder = ".".join(parts[:depth])
-            number = flame.child(holder, _Frame(number, holder if kind == path else _short(holder), holder, "other"))
+            prefix = ".".join(parts[:depth])
+            number = flame.child(prefix, _Frame(number, prefix if kind == path else _short(prefix), prefix, "other"))
         frame, numbers[path] = flame.frames[number], number
         frame.name += f" ({kind})" * bool(path and kind != path)
         flame.charge(number, max(old, new))
-        # A kind's change already holds that of its layers.
+        # A kind's change already includes that of its layers.
         part_ms = of_kind[kind].delta_ms / of_kind[kind].layers if kind in of_kind else named.get(path, 0.0)
         for each in flame.lineage(number):
             old_ms[each] += old
@@ -170,7 +166,7 @@ def change_flame(comparison: Comparison, sides: LayerSides) -> Chart:
             net_ms[each] += part_ms
         if delta_ms := named.get(path, part_ms):
             frame.colour = "slower" if delta_ms > 0 else "faster"
-            own = f" Its own time changed beyond doubt, by {delta_ms:+,.3f} ms."
+            own = f" Its own time changed significantly, by {delta_ms:+,.3f} ms."
             remarks[number] = own if path in named else f" All {kind} layers changed together."
     for number, frame in enumerate(flame.frames):
         if net_ms[number] and number not in remarks:
@@ -179,6 +175,6 @@ def change_flame(comparison: Comparison, sides: LayerSides) -> Chart:
         f"{frame.name}: {old_ms[number]:,.3f} → {new_ms[number]:,.3f} ms as measured.{remarks.get(number, '')}"
         for number, frame in enumerate(flame.frames)
     ]
-    legend = {"slower": "slower", "holds-slower": "holds a slower layer", "faster": "faster"}
-    legend |= {"holds-faster": "holds a faster layer", "other": "not singled out"}
+    legend = {"slower": "slower", "holds-slower": "contains a slower layer", "faster": "faster"}
+    legend |= {"holds-faster": "contains a faster layer", "other": "no change found"}
     return flame.chart(details, legend, numbers.get(next(iter(named), ""), 0))

@@ -1,4 +1,4 @@
-"""The tables of one run's page: its layers, the layers that changed, and its circumstances."""
+"""The tables of one run's page: its layers, the layers that changed, and its environment."""
 
 from heapq import nlargest
 
@@ -6,7 +6,7 @@ from benchsuite.analysis.environment import all_facts
 from benchsuite.profiler.query.layer_views import outside_rows
 from benchsuite.profiler.render.nodes import name_of, total
 from benchsuite.profiler.render.summary import ACTIVITY_HEADERS, owner_name
-from benchsuite.report.grid import Cell, Grid, decimal, figure, size, words
+from benchsuite.report.grid import Cell, Grid, decimal, numeric, size, words
 from benchsuite.results.comparison import Comparison
 from benchsuite.results.profile import Layer, ProfileRecord
 from benchsuite.results.result import Result
@@ -17,7 +17,7 @@ _ORDER = ("Layer", "Type", "Calls", "Forward ms", "Backward ms", "Total ms", "Ow
 
 def _share(ms: float | None, profile: ProfileRecord) -> Cell:
     share = None if ms is None else ms / profile.step_ms
-    return figure(share, f"{share or 0:.1%}")
+    return numeric(share, f"{share or 0:.1%}")
 
 
 def _layer_cells(layer: Layer, profile: ProfileRecord) -> dict[str, Cell]:
@@ -27,7 +27,7 @@ def _layer_cells(layer: Layer, profile: ProfileRecord) -> dict[str, Cell]:
     return {
         "Layer": words(name_of(layer)),
         "Type": words(f"{layer.type} [{layer.opaque}]" if layer.opaque else layer.type),
-        "Calls": figure(layer.calls),
+        "Calls": numeric(layer.calls),
         "Forward ms": decimal(layer.forward_ms),
         "Backward ms": decimal(layer.backward_ms),
         "Total ms": decimal(layer.total_ms),
@@ -44,7 +44,7 @@ def _layer_cells(layer: Layer, profile: ProfileRecord) -> dict[str, Cell]:
 
 
 def layers_grid(profile: ProfileRecord) -> Grid:
-    """In the model's order. Of very many layers it has the longest."""
+    """In the model's order. If there are too many layers, only the slowest are kept."""
     kept = set(map(id, nlargest(MOST_LAYERS, profile.layers, key=lambda layer: layer.total_ms or 0)))
     records = [_layer_cells(layer, profile) for layer in profile.layers if id(layer) in kept]
     for node in outside_rows(profile):
@@ -62,7 +62,7 @@ def activity_grid(profile: ProfileRecord) -> Grid:
     return Grid.of(
         {"Layer": words(owner_name(profile, row.owner))}
         | {
-            header: (decimal if name.endswith("_ms") else figure)(getattr(row, name))
+            header: (decimal if name.endswith("_ms") else numeric)(getattr(row, name))
             for header, name in columns.items()
         }
         for row in activity
@@ -71,7 +71,7 @@ def activity_grid(profile: ProfileRecord) -> Grid:
 
 def changed_grid(comparison: Comparison) -> Grid:
     changed = [
-        (f"all {kind.layers} of this kind together, any below included", kind.kind, kind.delta_ms)
+        (f"all {kind.layers} of this kind together, including any listed below", kind.kind, kind.delta_ms)
         for kind in comparison.kinds
     ]
     changed += [(layer.path or "the model's own code", layer.kind, layer.delta_ms) for layer in comparison.layers]
@@ -85,7 +85,7 @@ def changed_grid(comparison: Comparison) -> Grid:
     )
 
 
-def circumstances(result: Result) -> dict[str, str]:
+def environment(result: Result) -> dict[str, str]:
     job = result.machine and result.machine.slurm
     facts = {"id": result.id, "started": result.started_at, **all_facts(result)}
     return facts | ({"Slurm job": f"{job.job_id} on {job.node}, partition {job.partition}"} if job else {})

@@ -1,4 +1,4 @@
-"""The ways in which text enters the page. Escaping disarms markup, and `printable` control characters."""
+"""Makes text safe for the page: markup is escaped, and control characters are made printable."""
 
 import json
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from benchsuite.results.units import printable
 
 
 def as_text(value: Any) -> Any:
-    """For all that a template prints. Markup is a subclass of str, and passes."""
+    """Applied to everything that a template prints. `Markup` passes unchanged."""
     return printable(value) if type(value) is str else value
 
 
@@ -25,19 +25,19 @@ def _plain(value: Any) -> Any:
     return as_text(value)
 
 
-def script_data(figures: dict[str, Any]) -> Markup:
+def script_data(data: dict[str, Any]) -> Markup:
     """Without a "<", nothing can end the element that holds it."""
-    return Markup(json.dumps(_plain(figures), separators=(",", ":")).replace("<", "\\u003c"))
+    return Markup(json.dumps(_plain(data), separators=(",", ":")).replace("<", "\\u003c"))
 
 
 @lru_cache(4096)
-def _cell(cell: Cell, among_figures: bool) -> str:
+def _cell(cell: Cell, is_numeric: bool) -> str:
     text = escape(printable(cell.text))
-    attributes = ' class="n"' * among_figures + ("" if cell.key is None else f' data-key="{cell.key:.10g}"')
+    attributes = ' class="n"' * is_numeric + ("" if cell.key is None else f' data-key="{cell.key:.10g}"')
     attributes += f' title="{escape(printable(cell.hint))}"' if cell.hint else ""
     return f'<td{attributes}><b class="{cell.tone}">{text}</b></td>' if cell.tone else f"<td{attributes}>{text}</td>"
 
 
-def cells(row: Sequence[Cell], figures: Sequence[bool]) -> Markup:
-    """A sweep has half a million, for which a template is too slow."""
-    return Markup("".join(map(_cell, row, figures)))
+def cells(row: Sequence[Cell], is_numeric: Sequence[bool]) -> Markup:
+    """A large sweep has half a million cells, and a template is too slow for that."""
+    return Markup("".join(map(_cell, row, is_numeric)))

@@ -1,4 +1,4 @@
-"""Puts the page together. Each run's own view is packed, and is unpacked when it is opened; so is plotly.js."""
+"""Builds the page. Each run's view and plotly.js are compressed, and the browser unpacks them when needed."""
 
 import gzip
 from base64 import b64encode
@@ -23,7 +23,7 @@ from benchsuite.results.units import number, scaled, span
 
 PARTS = Path(__file__).with_name("parts")
 SCRIPTS = ("plot.js", "flame.js", "charts.js", "tables.js", "page.js")
-# Chromium then compiles the library on another thread, which halves the time for which the page stands still.
+# Chromium then compiles the library on another thread, which halves the time for which the page freezes.
 COMPILE_AHEAD = "//# allFunctionsCalledOnLoad\n"
 MOST_ROWS = 10_000
 # Further runs are rows of the table only. Those that need attention come first.
@@ -65,15 +65,15 @@ def _policy(script: str) -> str:
 
 
 def _with_views(report: ReportData) -> list[Row]:
-    troubled = [trouble.row for trouble in overview.troubles(report)]
+    with_problems = [problem.row for problem in overview.problems(report)]
     changed = [row for row in report.rows if row.trend and row.trend.changes]
-    rows = {id(row): row for row in (*troubled, *changed, *report.rows) if row.result or row.comparison}
+    rows = {id(row): row for row in (*with_problems, *changed, *report.rows) if row.result or row.comparison}
     return list(rows.values())[:MOST_VIEWS]
 
 
 def report_html(report: ReportData) -> str:
     if len(report.rows) > MOST_ROWS:
-        raise UsageError(f"A page holds at most {MOST_ROWS:,} runs, not {len(report.rows):,}. A .csv holds any number.")
+        raise UsageError(f"A page holds at most {MOST_ROWS:,} runs, not {len(report.rows):,}. Write a .csv instead.")
     environment = _environment()
     run_view = environment.get_template("run.html")
     first, views = report.rows[0], {}

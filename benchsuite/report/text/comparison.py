@@ -43,7 +43,7 @@ def ab_text(comparison: Comparison, threshold: float) -> str:
         "slower": f"B takes {comparison.ratio - 1:.1%} longer than A",
         "faster": f"B takes {1 - comparison.ratio:.1%} less time than A",
         "same": f"the sides differ by less than {limit}",
-        "inconclusive": f"neither a change of {limit} nor its absence is sure. More pairs would narrow the interval",
+        "inconclusive": f"a change of {limit} is neither shown nor ruled out. More pairs would narrow the interval",
     }
     lines = [
         printable(f"A: {number(comparison.old_ms, 3):>10} ms  {comparison.sides[0]}"),
@@ -56,7 +56,7 @@ def ab_text(comparison: Comparison, threshold: float) -> str:
     ]
     blocks = ["\n".join(lines)]
     if layers := list(findings.layer_lines(comparison, printable)):
-        blocks.append(_block("Where", layers))
+        blocks.append(_block("Layers that changed", layers))
     blocks += _metrics_table(comparison)
     if comparison.differences:
         blocks.append(_block("What differs", (findings.difference(fact, printable) for fact in comparison.differences)))
@@ -66,13 +66,13 @@ def ab_text(comparison: Comparison, threshold: float) -> str:
 def cause_line(group: Sequence[Change]) -> str:
     first, models = group[0], {change.model for change in group}
     fact = first.differences[0] if first.differences else None
-    occasion = "with no change of environment"
+    cause = "with no change of environment"
     if fact:
-        occasion = f"without {fact.name}" if fact.new is None else f"with {fact.name} {fact.new}"
+        cause = f"without {fact.name}" if fact.new is None else f"with {fact.name} {fact.new}"
     size = geometric_mean(findings.size(change) or 1 for change in group) - 1
     return printable(
         f"{first.date[:10]}  {first.verdict}, {size:+.1%}: {first.where or 'the whole step'},"
-        f" {len(models)} model{'s' * (len(models) > 1)}, {occasion}  [{first.hardware}]"
+        f" {len(models)} model{'s' * (len(models) > 1)}, {cause}  [{first.hardware}]"
     )
 
 

@@ -27,7 +27,7 @@ def mode_facts(result: Result) -> Iterator[tuple[str, str]]:
 
 def _batch(search: BatchSearch) -> str:
     if search.limit != "memory":
-        return f"{search.fitted[-1]:,}, the largest that ran; memory was not found to be the limit"
+        return f"{search.fitted[-1]:,}, the largest that ran; it did not reach a memory limit"
     within = f" in {scaled(search.memory_bytes, 'B')}" if search.memory_bytes else ""
     return f"{search.fitted[-1]:,}, the largest that fits{within}"
 

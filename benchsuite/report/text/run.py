@@ -1,4 +1,4 @@
-"""One result as text. The first lines are TorchBench's, to the letter, since scripts parse them."""
+"""One result as text. The first lines match TorchBench's exactly, because scripts parse them."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -27,8 +27,7 @@ def run_text(result: Result, rows: int | None = SCREEN_ROWS, *, layers: bool = T
     if result.timing is None:
         verdict = [_heading(result.spec), _aligned("Accuracy:", "fail_accuracy")] if result.accuracy else []
         return "\n".join([*map(printable, verdict), failure_line(result)])
-    figures = (_aligned(*figure) for figure in _torchbench_figures(result, result.timing))
-    lines = [_heading(result.spec), *figures, ""]
+    lines = [_heading(result.spec), *(_aligned(*line) for line in _torchbench_lines(result, result.timing)), ""]
     lines += (f"{label + ':':<14}{value}" for label, value in run_facts(result, result.timing).items())
     lines += (f"Warning: {warning}" for warning in result.warnings)
     text = "\n".join(map(printable, lines))
@@ -39,7 +38,7 @@ def run_text(result: Result, rows: int | None = SCREEN_ROWS, *, layers: bool = T
 
 
 def further_notes(result: Result) -> list[str]:
-    """Those of the profile's that are not among the run's warnings."""
+    """The profile's notes that are not among the run's warnings."""
     return [note for note in (result.profile.notes if result.profile else ()) if note not in result.warnings]
 
 
@@ -70,7 +69,7 @@ def _aligned(label: str, value: str) -> str:
     return f"{label:<20} {value:>20}"
 
 
-def _torchbench_figures(result: Result, timing: Timing) -> Iterator[tuple[str, str]]:
+def _torchbench_lines(result: Result, timing: Timing) -> Iterator[tuple[str, str]]:
     spec, memory = result.spec, result.memory
     metrics = DEFAULT_METRICS if spec.metrics is None else spec.metrics
     if timing.device_median_ms is not None:
@@ -97,7 +96,7 @@ def _torchbench_figures(result: Result, timing: Timing) -> Iterator[tuple[str, s
 
 def run_facts(result: Result, timing: Timing) -> dict[str, str]:
     steps = f"{sum(map(len, timing.samples_ms))} steps"
-    interval = f"none, since {steps} in one process say nothing of the next"
+    interval = f"none ({steps} in one process; an interval needs at least two processes)"
     if timing.ci95_ms:
         interval = (
             f"{timing.ci95_ms[0]:.3f} to {timing.ci95_ms[1]:.3f} ms ({steps} in {len(timing.samples_ms)} processes)"

@@ -48,7 +48,7 @@ def result_line(result: Result) -> str:
     return printable(f"{result.spec.label}: ok: {result.timing.median_ms:,.3f} ms{found}")
 
 
-def _figures(result: Result) -> list[str]:
+def _result_cells(result: Result) -> list[str]:
     if (timing := result.timing) is None:
         return [MISSING] * 5
     used = f"{result.weights}, {result.data}"
@@ -87,7 +87,7 @@ def _scaling_tables(results: Iterable[Result]) -> Iterator[str]:
 
 
 def sweep_text(plan: Plan, results: Mapping[int, Result], states: Mapping[int, str]) -> str:
-    """`states` says how entries without a result stand."""
+    """`states` has the state of each entry that has no result."""
     rows = []
     counts: Counter[str] = Counter()
     on_gpu = any(result.gpu for result in results.values())
@@ -95,7 +95,7 @@ def sweep_text(plan: Plan, results: Mapping[int, Result], states: Mapping[int, s
         result = results.get(index)
         state = result.status if result else states.get(index, "no result")
         counts[state] += 1
-        rows.append([*_run_cells(entry.spec, result), state, *(_figures(result) if result else [MISSING] * 5)])
+        rows.append([*_run_cells(entry.spec, result), state, *(_result_cells(result) if result else [MISSING] * 5)])
         if on_gpu:
             rows[-1].append(cell("busy_share", result).text if result else MISSING)
     headers = [*_RUN_HEADERS, "Status", "Median ms", "95% interval", "Throughput", "Peak", "Weights, data"]
@@ -103,6 +103,6 @@ def sweep_text(plan: Plan, results: Mapping[int, Result], states: Mapping[int, s
     lines = [table(headers, rows), "", *_scaling_tables(results.values())]
     lines += (failure_line(result) for result in results.values() if result.status != "ok")
     if warned := sum(bool(result.warnings) for result in results.values()):
-        lines.append(f"{warned} run(s) have warnings, which `benchsuite show FILE` prints.")
+        lines.append(f"{warned} run(s) have warnings. To see them, run `benchsuite show FILE`.")
     lines.append(printable(", ".join(f"{count} {state}" for state, count in counts.most_common())))
     return "\n".join(lines)

@@ -44,11 +44,11 @@ def test_a_large_unchanged_sweep_seldom_raises_any_alarm():
     nights = [[network.result(NOISY) for network in networks] for _ in range(21)]
     sweeps = [list(zip(nights[night], nights[night + 1], strict=True)) for night in range(20)]
     assert sum(any(one.verdict in CHANGES for one in compare(sweep, 0.02)) for sweep in sweeps) <= 1
-    # Judged one by one, the same runs do.
+    # Without the correction for many tests, the same runs raise a false alarm.
     assert any(verdict(*pair).verdict in CHANGES for sweep in sweeps[:3] for pair in sweep)
 
 
-def test_five_percent_in_one_layer_is_found_and_placed_through_far_more_noise():
+def test_five_percent_in_one_layer_is_located_despite_far_more_noise():
     network, found = Network(), []
     for path in network.paths * 2:
         one = verdict(network.result(NOISY), network.result(NOISY, network.adding(path, 0.05)))
@@ -60,7 +60,7 @@ def test_five_percent_in_one_layer_is_found_and_placed_through_far_more_noise():
     assert np.median([one.layer_ratio for one in found]) == pytest.approx(1.05, abs=0.01)
 
 
-def test_a_sure_but_small_change_is_no_regression():
+def test_a_significant_but_small_change_is_not_a_regression():
     network = Network()
     old, new = network.result(), network.result(change=network.adding("block3.2", 0.04))
     assert [verdict(old, new, threshold).verdict for threshold in (0.02, 0.1)] == ["slower", "same"]
@@ -71,14 +71,14 @@ def test_a_machine_that_changed_speed_is_not_blamed_on_layers(factor):
     network = Network()
     found = verdict(network.result(), network.result(change={"*": factor}))
     assert (found.verdict, found.layers, found.kinds) == ("slower" if factor > 1 else "faster", [], [])
-    assert "All layers moved alike" in found.notes[0]
+    assert "All layers changed by about" in found.notes[0]
 
 
-def test_a_layer_is_told_from_the_slower_machine_around_it():
+def test_a_slower_layer_is_found_on_a_slower_machine():
     network = Network()
     found = verdict(network.result(), network.result(change={"*": 1.3} | network.adding("block1.1", 0.05)))
     assert [(layer.path, round(layer.delta_ms, 1)) for layer in found.layers] == [("block1.1", 1.5)]
-    assert "The other layers moved alike" in found.notes[0]
+    assert "The other layers changed by about" in found.notes[0]
 
 
 def test_when_most_of_the_time_got_slower_the_rest_did_not_get_faster():
@@ -148,6 +148,6 @@ def test_renamed_layers_are_not_compared():
     renamed.paths = [f"module.{path}" for path in network.paths]
     found = verdict(network.result(), renamed.result(change={"Conv2d": 1.2}))
     assert (found.verdict, found.layers, found.layer_ratio) == ("slower", [], None)
-    assert "other names" in found.notes[0]
+    assert "different names" in found.notes[0]
     renamed.paths[1:] = network.paths[1:]
     assert not any(verdict(network.result(NOISY), renamed.result(NOISY)).layer_ratio for _ in range(30))

@@ -52,20 +52,20 @@ def test_changes_that_share_a_cause_are_grouped(history, results):
 def test_a_regression_and_its_fix_each_have_a_date_a_size_and_a_layer(history, results):
     network = Network()
     save(results, *nights(network, {10: {"change": network.adding("block2.1", 0.1)}, 14: {}}))
-    text, (broke, mended) = history()
+    text, (broke, fixed) = history()
     assert (broke["verdict"], broke["date"][:10], broke["runs_after"]) == ("slower", "2026-01-11", 4)
-    assert (mended["verdict"], mended["date"][:10]) == ("faster", "2026-01-15")
+    assert (fixed["verdict"], fixed["date"][:10]) == ("faster", "2026-01-15")
     assert broke["ratio"] == pytest.approx(1.1, abs=0.02)
-    assert [(layer["path"], round(layer["delta_ms"])) for layer in mended["layers"]] == [("block2.1", -3)]
+    assert [(layer["path"], round(layer["delta_ms"])) for layer in fixed["layers"]] == [("block2.1", -3)]
     assert "with no change of environment" in text
     assert history("--threshold", "20%")[1] == []
 
 
-def test_noise_and_odd_nights_are_no_changes(history, results):
+def test_noise_and_outliers_are_not_changes(history, results):
     for seed in range(10):
         network = Network(f"net{seed}", layers=24, seed=seed)
-        odd = {15: {"change": {"*": 3}}, 16: {}, 30: {"change": {"block0.0": 4}}, 31: {}, 59: {"change": {"*": 2}}}
-        save(results, *nights(network, odd, 60, NOISY if seed % 2 else QUIET))
+        outliers = {15: {"change": {"*": 3}}, 16: {}, 30: {"change": {"block0.0": 4}}, 31: {}, 59: {"change": {"*": 2}}}
+        save(results, *nights(network, outliers, 60, NOISY if seed % 2 else QUIET))
     text, found = history()
     assert (found, "in 600 results of 10 series" in text) == ([], True)
 
@@ -130,17 +130,17 @@ def test_the_index_reads_only_what_changed_and_can_be_lost(history, results, mon
 def test_wrong_usage(cli, results):
     assert "There is no folder" in cli("history", "nowhere", expect=2)
     results.mkdir()
-    assert "holds no measured result" in cli("history", expect=2)
+    assert "no measured result" in cli("history", expect=2)
     save(results, Network("resnet").result())
     assert "Did you mean resnet?" in cli("history", "--model", "resnt", expect=2)
     assert "expected a date" in cli("history", "--since", "1/2/2026", expect=2)
 
 
-@pytest.mark.parametrize("odd_night", [1, 5, 28])
-def test_one_odd_night_neither_hides_a_change_nor_makes_one(history, results, odd_night):
+@pytest.mark.parametrize("outlier_night", [1, 5, 28])
+def test_one_outlier_neither_hides_a_change_nor_makes_one(history, results, outlier_night):
     network = Network()
     made = nights(network, {15: {"change": {"*": 1.1}}}, 30)
-    made[odd_night] = network.result(change={"*": 2}, night=odd_night)
+    made[outlier_night] = network.result(change={"*": 2}, night=outlier_night)
     [found] = history(save(results, *made))[1]
     assert (found["date"][:10], found["ratio"]) == ("2026-01-16", pytest.approx(1.1, abs=0.01))
 
@@ -153,7 +153,7 @@ def test_a_nightly_build_of_torch_is_named_and_the_night_s_host_is_not(history, 
     assert history()[1][0]["differences"] == [{"name": "torch", "old": "2.15.dev9", "new": "2.15.dev10"}]
 
 
-def test_settings_that_run_side_by_side_are_series_apart(history, results):
+def test_settings_used_in_parallel_are_separate_series(history, results):
     network = Network()
     for threads, changes in ((1, {0: {"change": {"*": 2}}}), (2, {20: {"change": {"*": 1.2}}})):
         save(results, *(replace(run, spec=replace(run.spec, threads=threads)) for run in nights(network, changes)))

@@ -34,7 +34,7 @@ def test_a_slower_layer_is_found_sized_and_named(shell):
     assert "$NAP_MS: none → 10" in text
     shell("report", "out")
     page = (shell.folder / "report.html").read_text()
-    assert "--env NAP_MS=10" in page and "ratio turn by turn" in page and "3 (Sleeper): " in page
+    assert "--env NAP_MS=10" in page and "paired ratio" in page and "3 (Sleeper): " in page
     assert list((shell.folder / "results").iterdir()) == []
 
 
@@ -43,7 +43,7 @@ def test_identical_sides_are_the_same(shell):
     assert (answer(shell)["verdict"], answer(shell)["layers"]) == ("same", [])
 
 
-def test_new_workers_take_turns_in_balanced_order_while_the_other_is_frozen(shell):
+def test_new_workers_are_interleaved_in_balanced_order_while_the_other_is_frozen(shell):
     sides = ("--a", "--env=SIDE=A", "--b", "--env SIDE=B")
     flags = ("--warmup", "1", "--steps", "4", "--processes", "2", "--no-profile", "--threshold", "50%")
     shell("ab", "toys.py:tells_who_runs", *sides, *flags)

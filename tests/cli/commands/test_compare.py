@@ -178,23 +178,23 @@ def test_names_and_errors_stay_text_in_markdown(text):
         assert part in html
 
 
-def test_a_layer_s_share_is_a_lead_when_the_machine_changed_too_much_for_a_verdict(compare):
+def test_a_layer_s_share_gets_a_note_when_the_machine_changed_too_much_for_a_verdict(compare):
     network = Network()
     network.paths[7] = "a\x1b"
     old, new = network.result(), network.result(change=network.adding("a\x1b", 0.1) | {"*": 0.55})
     new = replace(new, timing=replace(new.timing, samples_ms=[[8], [18], [40]]))
     text, found = compare([old], [new])
     assert (found["net"]["verdict"], found["net"]["layers"]) == ("inconclusive", [])
-    assert "most that of a\\x1b, but" in text
+    assert "most of all for a\\x1b, but" in text
 
 
-def test_layers_are_not_said_to_move_alike_by_far_less_than_the_step(compare):
+def test_layers_are_not_said_to_change_together_by_far_less_than_the_step(compare):
     network = Network()
     old, new = network.result(), network.result(change={"*": 1.1})
     steps_ms = [[10 * ms for ms in steps] for steps in new.timing.samples_ms]
     disturbed = replace(new, timing=replace(new.timing, median_ms=10 * new.timing.median_ms, samples_ms=steps_ms))
     text, _ = compare([old], [disturbed], expect=3)
-    assert "suspect a disturbed run" in text and "moved alike" not in text
+    assert "may have been disturbed" in text and "changed by about" not in text
 
 
 def test_names_cannot_steer_the_terminal(compare):
@@ -258,4 +258,4 @@ def test_compiled_runs_are_compared_by_their_operators(compare):
     before, after = network.result(), network.result(change=network.adding("aten::op7", 0.3))
     text, found = compare([compiled(before)], [compiled(after)], expect=3)
     assert [layer["path"] for layer in found["net"]["layers"]] == ["aten::op7"]
-    assert "operators and kernels stand in" in text
+    assert "operators and kernels are compared instead" in text

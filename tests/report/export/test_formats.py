@@ -29,7 +29,7 @@ def verdicts(cli, *arguments):
     return {row["model"]: row["verdict"] for row in sheet(cli, *arguments)}
 
 
-def test_the_csv_has_the_stored_figures_and_compare_s_verdicts(cli, tmp_path):
+def test_the_csv_has_the_stored_values_and_compare_s_verdicts(cli, tmp_path):
     sweep = two_nights(tmp_path / "results")
     cli("compare", "1-a", "2-b", "--json", "c.json", expect=3)
     rows = sheet(cli, "latest")
@@ -95,16 +95,16 @@ def test_variants_that_run_side_by_side_are_each_compared_with_themselves(cli, t
     assert text.startswith("# 1 slower\n") and name in slower
 
 
-def test_a_row_has_its_own_trend_and_an_old_failure_is_no_news(tmp_path):
+def test_a_row_has_its_own_trend_and_an_old_failure_is_ignored(tmp_path):
     network = Network()
     save(tmp_path, with_spec(failed(network.result()), threads=7))
     for night in range(12):
         slow = with_spec(network.result(change={"*": 2 if night > 5 else 1}, night=night), threads=1)
         save(tmp_path, slow, network.result(night=night + 0.1))
-    subject = Loader(skipped=print, results_dir=tmp_path).load(tmp_path)
-    found = {row.settings: row.trend and (row.trend.lines[0].name, len(row.trend.changes)) for row in subject.rows}
+    report = Loader(skipped=print, results_dir=tmp_path).load(tmp_path)
+    found = {row.settings: row.trend and (row.trend.lines[0].name, len(row.trend.changes)) for row in report.rows}
     assert found == {"threads=7": None, "threads=1": ("threads=1", 1), "": ("default settings", 0)}
-    assert overview.headline(subject) == "No new regression was found; 1 slowdown over time"
+    assert overview.headline(report) == "No new regression was found; 1 slowdown over time"
 
 
 def test_what_could_not_be_compared_is_not_called_fine(cli, tmp_path):
@@ -162,7 +162,7 @@ def test_torchbench_s_metrics_file(cli, tmp_path):
         "test=train, device=cuda, bs=8, extra_args=['--precision', 'fp32', '--compile', '--dynamic-shapes']",
         "test=train, device=cpu, bs=2, extra_args=['--precision', 'fp32', '--threads', '4']",
     ]
-    figures = {
+    measured = {
         "latencies": result.timing.median_ms,
         "cpu_peak_mem": result.memory.cpu_peak_bytes / 1e9,
         "gpu_peak_mem": 1.5,
@@ -170,7 +170,7 @@ def test_torchbench_s_metrics_file(cli, tmp_path):
     assert written["metrics"] == {
         f"model=resnet50, {setting}, metric={name}": value
         for setting, values in zip(
-            settings, [figures, figures, dict.fromkeys(list(figures)[:2], "oom: no room")], strict=True
+            settings, [measured, measured, dict.fromkeys(list(measured)[:2], "oom: no room")], strict=True
         )
         for name, value in values.items()
     }
@@ -192,7 +192,7 @@ def test_a_damaged_result_or_profile_is_named_and_the_rest_reported(cli, tmp_pat
     stored["profile"]["memory_curve"]["at"].pop()
     steady.write_text(json.dumps(stored))
     printed = cli("report", sweep)
-    assert printed.count("Skipped") == 2 and slow.name in printed and "memory curve is uneven" in printed
+    assert printed.count("Skipped") == 2 and slow.name in printed and "its memory curve" in printed
     assert "1 broken, 1 with no result" in (tmp_path / "report.html").read_text()
     assert "damaged profile" in cli("report", steady, expect=2)
 
@@ -210,7 +210,7 @@ def test_wrong_usage_writes_nothing_and_spares_results(cli, tmp_path):
         ("nowhere",): "There is no file, folder or sweep 'nowhere'",
         ("empty",): "holds no result",
         ("none.json",): "holds no result",
-        ("zero.json",): "zero, negative or absurd",
+        ("zero.json",): "zero, negative or too large",
         ("odd.json",): "not a list of comparisons",
         ("c.json", "--baseline", "1-a"): "finished comparisons",
         ("c.json", "--format", "torchbench"): "needs results",
@@ -218,7 +218,7 @@ def test_wrong_usage_writes_nothing_and_spares_results(cli, tmp_path):
         (sweep, "--format", "torchbench", "-o", result): "must not replace",
         (sweep, "--format", "torchbench", "-o", "c.json"): "must not replace",
         (sweep, "--format", "md", "-o", sweep / "plan.sweep"): "must not replace",
-        (sweep, "-o", "report.pdf"): "names no format",
+        (sweep, "-o", "report.pdf"): "Use .html, .md or .csv",
         (sweep, "-o", "no/report.html"): "a folder that exists",
         (sweep, "--baseline", sweep): "no other result",
     }.items():
@@ -241,7 +241,7 @@ def test_a_sweep_leaves_its_report_and_the_second_night_s_names_the_layer(shell)
     assert "Report" not in shell("run", "toys.py:fine", *QUICK).stdout
 
 
-def test_a_shared_layer_lies_under_each_block_that_called_it():
+def test_a_shared_layer_appears_under_each_block_that_called_it():
     chart = step_flame(real_profile())
     frames = [at for at, path in enumerate(chart["paths"]) if path == "shared"]
     assert sorted(chart["paths"][chart["parents"][at]] for at in frames) == ["first", "first", "second", "second"]

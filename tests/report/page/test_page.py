@@ -23,16 +23,16 @@ def browser():
 @pytest.fixture
 def opened(browser, cli, tmp_path):
     """Writes the report of a path, and opens it."""
-    trouble = []
+    problems = []
     context = browser.new_context(offline=True, viewport={"width": 1280, "height": 900})
 
     def open_page(*arguments, run=None):
         cli("report", *arguments, "-o", "report.html")
         page = context.new_page()
         for event in ("console", "pageerror", "dialog"):
-            page.on(event, lambda what: trouble.append(what))  # noqa: PLW0108 - playwright tags its handlers
+            page.on(event, lambda what: problems.append(what))  # noqa: PLW0108 - playwright tags its handlers
         page.on(
-            "request", lambda request: re.match(r"file:.*report.html|blob:", request.url) or trouble.append(request)
+            "request", lambda request: re.match(r"file:.*report.html|blob:", request.url) or problems.append(request)
         )
         page.goto((tmp_path / "report.html").as_uri() + ("" if run is None else f"#run-{run}"))
         page.wait_for_selector(READY)
@@ -40,7 +40,7 @@ def opened(browser, cli, tmp_path):
 
     yield open_page
     context.close()
-    assert trouble == []
+    assert problems == []
 
 
 def section(page, title):
@@ -69,7 +69,7 @@ def until_it_says(figure, text):
     figure.locator("output", has_text=text).wait_for()
 
 
-def lone_run(tmp_path, profile=None):
+def single_run(tmp_path, profile=None):
     return next(save(tmp_path / "run", replace(Network().result(), profile=profile or real_profile())).iterdir())
 
 
@@ -114,9 +114,9 @@ def test_the_keyboard_reaches_a_run_and_returns_to_its_place(opened, tmp_path):
     assert page.evaluate("document.activeElement.textContent") == "slow train cpu bs=1 fp32"
 
 
-def test_a_run_s_charts_hold_its_figures(opened, tmp_path):
+def test_a_run_s_charts_show_its_values(opened, tmp_path):
     profile = real_profile()
-    page = opened(lone_run(tmp_path))
+    page = opened(single_run(tmp_path))
     by_path = {layer.path: layer for layer in profile.layers}
     widths = frames(page.locator("[data-chart=flame]"))
     assert widths["The profiled step"] == pytest.approx(profile.step_ms, abs=1e-5)
@@ -139,7 +139,7 @@ def test_a_run_s_charts_hold_its_figures(opened, tmp_path):
 
 
 def test_the_flame_chart_zooms_by_mouse_by_keyboard_and_from_the_table(opened, tmp_path):
-    page, layers = opened(lone_run(tmp_path)), {layer.path: layer for layer in real_profile().layers}
+    page, layers = opened(single_run(tmp_path)), {layer.path: layer for layer in real_profile().layers}
     figure = page.locator("[data-chart=flame]")
     whole_ms = span_ms(figure)
     figure.scroll_into_view_if_needed()
@@ -178,11 +178,11 @@ def test_a_comparison_s_flame_has_colour_only_where_layers_changed(opened, cli, 
     )
     meaning = {tuple(re.findall(r"\d+", colour)): name for colour, name in legend}
     colours = (meaning[tuple(re.findall(r"\d+", colour)[:3])] for colour in traces(figure)[0]["marker"]["color"])
-    assert {name: told for name, told in zip(frames(figure), colours, strict=True) if told != "not singled out"} == {
-        "The profiled step": "holds a slower layer",
-        "block2": "holds a slower layer",
+    assert {name: told for name, told in zip(frames(figure), colours, strict=True) if told != "no change found"} == {
+        "The profiled step": "contains a slower layer",
+        "block2": "contains a slower layer",
         "block2.1 (BatchNorm2d)": "slower",
-        "block5": "holds a faster layer",
+        "block5": "contains a faster layer",
         "block5.0 (Conv2d)": "faster",
     }
 
@@ -236,7 +236,7 @@ CONTRAST = """() => {
 
 
 def test_light_and_dark_both_have_wcag_s_contrast_and_the_charts_follow(opened, tmp_path):
-    page, grounds = opened(lone_run(tmp_path)), []
+    page, grounds = opened(single_run(tmp_path)), []
     for switch in (lambda: None, lambda: page.emulate_media(color_scheme="dark"), page.locator("#theme").click):
         switch()
         page.wait_for_function(
@@ -259,7 +259,7 @@ def test_nothing_overflows_a_phone(opened, tmp_path):
 def test_released_results_have_a_page(opened, path):
     page = opened(path, run=0)
     assert len(frames(page.locator("[data-chart=flame]:visible"))) > 3
-    assert ("holds no record" in section(page, "Memory").inner_text()) == (path.name != "0.1.0-curve")
+    assert ("has no memory curve" in section(page, "Memory").inner_text()) == (path.name != "0.1.0-curve")
 
 
 @pytest.mark.reads_the_clock
@@ -272,7 +272,7 @@ def test_a_profile_of_host_times_says_so(opened, tmp_path):
     ]
     outside = dict.fromkeys(["outside_ms", "loss_ms", "optimizer_ms", "unattributed_ms", "limits", "samples"])
     on_mps = replace(profile, device="mps", layers=layers, step_ms=20, host_outside_ms=2.0, **outside)
-    figure = opened(lone_run(tmp_path, on_mps)).locator("[data-chart=flame]")
+    figure = opened(single_run(tmp_path, on_mps)).locator("[data-chart=flame]")
     assert figure.locator("figcaption").inner_text().startswith("Host times")
     assert [frames(figure)[name] for name in ("The profiled step", "first (Fn), forward")] == [20, 4]
 

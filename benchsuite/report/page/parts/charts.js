@@ -1,4 +1,4 @@
-// The other charts. Each takes its element and its figures.
+// The other charts. Each takes its element and its data.
 
 const column = (rows, key) => rows.map(row => row[key]);
 const hueOf = number => `c${number % 7}`;
@@ -21,7 +21,7 @@ const charts = {
       marker: { color: ink(hue, 0.65), size: points.map(point => 5 + 30 * Math.sqrt(point[2])), line: { width: 0 } },
     }));
     return draw(plot, [roof, ...traces], {
-      xaxis: axis("FLOPs for each byte moved", { type: "log", dtick: "D2", tickformat: "~r" }),
+      xaxis: axis("FLOPs per byte moved", { type: "log", dtick: "D2", tickformat: "~r" }),
       yaxis: axis("FLOP/s", { type: "log", dtick: "D2", tickformat: "~s" }),
     });
   },

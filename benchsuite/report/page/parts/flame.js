@@ -1,4 +1,4 @@
-// A flame chart, drawn as bars. Zooming draws again only what lies in the chosen frame and is wide enough to be seen.
+// A flame chart, drawn as bars. Zooming redraws only the frames inside the chosen one that are wide enough to see.
 
 const ROW_PX = 22, CHARACTER_PX = 6.5;
 
@@ -74,7 +74,7 @@ class Flame {
     return this.draw();
   }
 
-  // To a layer's widest frame, among its siblings, which give it a scale.
+  // Zooms to a layer's widest frame. A leaf is shown with its siblings, for scale.
   find(path) {
     const frames = this.paths.flatMap((other, frame) => (other === path ? [frame] : []));
     this.selected = frames.reduce((best, frame) => (this.ms[frame] > this.ms[best] ? frame : best));

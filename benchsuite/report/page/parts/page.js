@@ -3,7 +3,7 @@
 const front = document.getElementById("front"), view = document.getElementById("view");
 const drawers = new WeakMap();
 const place = { scroll: 0, focus: null };
-let shown = front, turn = 0, loading;
+let shown = front, latestDraw = 0, loading;
 
 function drawerOf(figure) {
   if (!drawers.has(figure)) {
@@ -14,31 +14,31 @@ function drawerOf(figure) {
   return drawers.get(figure);
 }
 
-// One chart at a time, so that the page answers meanwhile. A later call takes over from an earlier one.
+// One chart at a time, so that the page stays responsive. A later call takes over from an earlier one.
 async function drawAll() {
-  const mine = ++turn;
+  const mine = ++latestDraw;
   document.body.ariaBusy = "true";
   for (const figure of shown.querySelectorAll("figure")) {
     if (figure.closest("details:not([open])")) continue;
     await (loading ??= loadPlotly());
     await new Promise(resolve => setTimeout(resolve));
-    if (mine !== turn) return;
+    if (mine !== latestDraw) return;
     await drawerOf(figure).draw();
   }
-  if (mine === turn) document.body.ariaBusy = "false";
+  if (mine === latestDraw) document.body.ariaBusy = "false";
 }
 
 async function route() {
   const hash = location.hash;
   const packed = document.getElementById(`packed-${hash.slice(1)}`);
-  turn++;
+  latestDraw++;
   document.body.ariaBusy = "true";
   const markup = packed ? await unpacked(packed).text() : "";
   if (hash !== location.hash) return;
   if (shown === front) Object.assign(place, { scroll: scrollY, focus: document.activeElement });
   for (const plot of view.querySelectorAll(".js-plotly-plot")) Plotly.purge(plot);
   view.innerHTML = markup;
-  view.querySelectorAll(".grid").forEach(enliven);
+  view.querySelectorAll(".grid").forEach(makeInteractive);
   shown = packed ? view : front;
   front.hidden = Boolean(packed);
   view.hidden = document.getElementById("back").hidden = !packed;
@@ -65,13 +65,13 @@ document.addEventListener("click", ({ target }) => {
   const flame = [...shown.querySelectorAll('[data-chart="flame"]')].at(-1);
   drawerOf(flame).find(target.textContent);
 });
-// The library takes a second or two, which pass while a reader chooses a run.
-for (const sign of ["pointerover", "focusin"]) {
-  front.addEventListener(sign, ({ target }) => target.matches("a") && (loading ??= loadPlotly()));
+// plotly.js takes a second or two to load, so start while the reader chooses a run.
+for (const type of ["pointerover", "focusin"]) {
+  front.addEventListener(type, ({ target }) => target.matches("a") && (loading ??= loadPlotly()));
 }
 document.addEventListener("toggle", drawAll, true);
 addEventListener("resize", drawAll);
 addEventListener("hashchange", route);
 history.scrollRestoration = "manual";
-front.querySelectorAll(".grid").forEach(enliven);
+front.querySelectorAll(".grid").forEach(makeInteractive);
 route();

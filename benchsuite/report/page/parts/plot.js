@@ -1,4 +1,4 @@
-// What all charts share: plotly.js itself, the page's colours, and text that stays text.
+// What all charts share: plotly.js itself, the page's colours, and text escaping.
 
 function unpacked(element) {
   const text = atob(element.textContent);
@@ -8,7 +8,7 @@ function unpacked(element) {
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip")), { headers });
 }
 
-// From an address, a browser compiles a script beside the page's own work. Inline, it would freeze the page meanwhile.
+// A browser compiles a script from a URL in the background. An inline script would freeze the page.
 async function loadPlotly() {
   const src = URL.createObjectURL(await unpacked(document.getElementById("plotly")).blob());
   await new Promise(onload => document.head.append(Object.assign(document.createElement("script"), { src, onload })));

@@ -1,25 +1,25 @@
-// Sorting and filtering. Figures sort from the largest and words from A; a third press restores the order.
+// Sorting and filtering. Numbers sort from the largest and text from A. A third click restores the order.
 
 const byWords = new Intl.Collator("en", { numeric: true }).compare;
 
-function enliven(grid) {
+function makeInteractive(grid) {
   const body = grid.querySelector("tbody");
   const rows = [...body.rows];
   const headers = [...grid.querySelectorAll("thead th")];
 
   function sort(header) {
-    const figures = header.classList.contains("n");
-    const orders = figures ? ["descending", "ascending"] : ["ascending", "descending"];
+    const numeric = header.classList.contains("n");
+    const orders = numeric ? ["descending", "ascending"] : ["ascending", "descending"];
     const order = orders[orders.indexOf(header.ariaSort) + 1];
     for (const other of headers) other.removeAttribute("aria-sort");
     if (!order) return body.append(...rows);
     header.ariaSort = order;
-    const keyOf = ({ dataset, textContent }) => (figures ? dataset.key : textContent === "-" ? undefined : textContent);
+    const keyOf = ({ dataset, textContent }) => (numeric ? dataset.key : textContent === "-" ? undefined : textContent);
     const keyed = rows.map(row => [keyOf(row.cells[header.cellIndex]), row]);
     const sign = order === "ascending" ? 1 : -1;
     const known = keyed.filter(([key]) => key !== undefined);
-    known.sort(([one], [other]) => sign * (figures ? one - other : byWords(one, other)));
-    // What was not measured is not small: it comes last either way.
+    known.sort(([one], [other]) => sign * (numeric ? one - other : byWords(one, other)));
+    // Missing values come last in both orders.
     body.append(...[...known, ...keyed.filter(([key]) => key === undefined)].map(([, row]) => row));
   }
 
@@ -27,7 +27,7 @@ function enliven(grid) {
 
   const input = grid.querySelector("input");
   if (!input) return;
-  // Measured figures are not searched, or "resnet 50" would match every time that holds those digits.
+  // Measured values are not searched, or "resnet 50" would match every time that holds those digits.
   const searched = cell => !cell.matches(".n") || headers[cell.cellIndex].textContent === "Batch";
   const textOf = row => [grid.dataset.alike, ...[...row.cells].filter(searched).map(cell => cell.textContent)].join(" ");
   const texts = rows.map(row => textOf(row).toLowerCase());
