@@ -36,8 +36,9 @@ def roofline(profile: ProfileRecord) -> Chart | None:
         "bytes_per_s": limits.bytes_per_s,
         "groups": [[name, colours.get(name, "muted"), members] for name, members in points.items()],
         "caption": f"The roof is this machine's measured peak: {scaled(limits.flops_per_s, 'FLOP/s')} in {limits.dtype},"
-        f" and {scaled(limits.bytes_per_s, 'B/s')} from memory. Caches or faster algorithms can put a layer"
-        f" above it. Only layers with counted FLOPs are shown: {shown_ms / profile.step_ms:.0%} of the step.",
+        f" and {scaled(limits.bytes_per_s, 'B/s')} from memory. Caches or faster algorithms can put a"
+        f" layer above it. Only layers with counted FLOPs are shown:"
+        f" {shown_ms / profile.step_ms:.0%} of the step.",
     }
 
 
