@@ -35,10 +35,9 @@ def roofline(profile: ProfileRecord) -> Chart | None:
         "flops_per_s": limits.flops_per_s,
         "bytes_per_s": limits.bytes_per_s,
         "groups": [[name, colours.get(name, "muted"), members] for name, members in points.items()],
-        "caption": f"The roof is this machine's measured peak: {scaled(limits.flops_per_s, 'FLOP/s')} in {limits.dtype},"
-        f" and {scaled(limits.bytes_per_s, 'B/s')} from memory. Caches or faster algorithms can put a"
-        f" layer above it. Only layers with counted FLOPs are shown:"
-        f" {shown_ms / profile.step_ms:.0%} of the step.",
+        "caption": f"The roof is the machine's measured peak: {scaled(limits.flops_per_s, 'FLOP/s')} in {limits.dtype},"
+        f" and {scaled(limits.bytes_per_s, 'B/s')} from memory. Caches or faster algorithms can put a layer above it."
+        f" Only layers with counted FLOPs are shown: {shown_ms / profile.step_ms:.0%} of the step.",
     }
 
 
