@@ -1,4 +1,4 @@
-"""Errors whose message is all that a user needs: the command line prints them without a traceback."""
+"""Errors that the command line prints as a message, without a traceback."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -11,13 +11,13 @@ class BenchsuiteError(Exception):
 
 
 class UsageError(BenchsuiteError, ValueError):
-    """What was asked for makes no sense."""
+    """The arguments or settings are invalid."""
 
     exit_status = 2
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence, with a space before it, that offers the choices nearest to `word`; empty if none is near."""
+    """A sentence that suggests the choices nearest to `word`. It starts with a space, and is empty if none is near."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     near = get_close_matches(word.lower(), by_lower_case, n=3)
     return f" Did you mean {' or '.join(by_lower_case[match] for match in near)}?" if near else ""

@@ -1,4 +1,4 @@
-"""The command line: arguments in, text out, a file for each command. The commands are public; this code is private."""
+"""The command line. It reads the arguments, runs one command and prints its output."""
 
 import gc
 import io
@@ -34,17 +34,17 @@ HELP = """Examples:
 usage: benchsuite COMMAND [--help] ...
 """
 INTERRUPTED = 130
-# Results are millions of objects without cycles. At the usual 700, collecting takes as long as reading them.
+# Results are millions of objects without cycles. At gc's default of 700, collecting takes as long as reading them.
 OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # Under cron: a log that can be followed, in any locale.
+        if isinstance(stream, io.TextIOWrapper):  # Under cron, write each line at once, in any locale.
             stream.reconfigure(line_buffering=True, errors="replace")
     for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) == signal.SIG_DFL:  # nohup's choice stands.
+        if signal.getsignal(number) == signal.SIG_DFL:  # Keep ignoring a signal that nohup ignores.
             signal.signal(number, _interrupt)
     try:
         return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
@@ -58,9 +58,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except ModuleNotFoundError as error:
         return _fail(f"{error.name} is not installed. Run `pip install -r requirements.txt`, or `make run`.", 1)
     except RuntimeError as error:
-        if "home directory" not in str(error):  # pathlib's answer to ~nobody.
+        if "home directory" not in str(error):  # pathlib raises this for ~unknown_user.
             raise
-        return _fail("A path starts with ~ and a name that is no user's.", UsageError.exit_status)
+        return _fail("A path starts with ~NAME, but there is no such user.", UsageError.exit_status)
     except KeyboardInterrupt:
         return _fail("interrupted", INTERRUPTED)
 

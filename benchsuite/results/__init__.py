@@ -1,1 +1,1 @@
-"""Private. Typed records and their store. The records are plain dataclasses, so that workers can use them."""
+"""The records of results, and their storage. The records are plain dataclasses, so that workers can use them."""

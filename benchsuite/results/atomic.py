@@ -1,4 +1,4 @@
-"""Writing a file so that readers, on a shared disk too, see all of it or none."""
+"""Writes files atomically, so that a reader never sees a partial file, even on a shared disk."""
 
 import os
 import secrets
@@ -24,7 +24,7 @@ def write_atomically(path: Path, content: bytes, *, replace: bool = True) -> Non
 
 
 def write_output(path: Path, content: bytes) -> None:
-    """To a place that a user named, which may be a link, a pipe or /dev/stdout."""
+    """Write to a path that the user gave. It may be a link, a pipe or /dev/stdout."""
     if path.exists() and not path.is_file():
         path.write_bytes(content)
     else:

@@ -6,7 +6,7 @@ from typing import Literal
 from benchsuite.results.result import LayerSamples
 from benchsuite.results.spec import Precision, Test
 
-# The least change that counts, unless the user names another.
+# The default of --threshold: smaller changes are ignored.
 THRESHOLD = 0.02
 Verdict = Literal["slower", "faster", "same", "inconclusive", "incomparable", "broken", "fixed", "added", "missing"]
 Peak = Literal["cpu_peak_bytes", "device_peak_bytes", "step_peak_bytes"]
@@ -30,7 +30,7 @@ class KindChange:
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSides:
-    """Every layer's own time on the two sides, as measured, and so with the machine's drift in it."""
+    """Every layer's own time on the two sides. The times are not corrected for the machine's drift."""
 
     paths: list[str]
     kinds: list[str]
@@ -58,7 +58,7 @@ class MemoryGrowth:
 
 @dataclass(frozen=True, kw_only=True)
 class MetricChange:
-    """One metric on the two sides. It is of the whole step, or of `layer` without its children."""
+    """One metric on the two sides. It describes the whole step, or `layer` without its children."""
 
     name: str
     old: float | None
@@ -68,7 +68,7 @@ class MetricChange:
 
 @dataclass(frozen=True, kw_only=True)
 class Pair:
-    """Two live workers' steps, one figure for each turn. A went first in the even rounds, and B in the odd ones."""
+    """Two workers' step times, one value for each round. A ran first in the even rounds, and B in the odd rounds."""
 
     a_ms: list[float]
     b_ms: list[float]
@@ -78,7 +78,7 @@ class Pair:
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
-    """`ratio` is the new step time over the old, as measured. `layer_ratio` is what the named layers alone make it."""
+    """`ratio` is the new step time divided by the old. `layer_ratio` counts only the changes in `layers`."""
 
     model: str
     test: Test
@@ -111,7 +111,7 @@ class Comparison:
 
     @property
     def by_layers(self) -> bool:
-        """Whether it is the layers that show the change, while the step's interval holds 1."""
+        """Whether only the layers show the change, because the step's interval contains 1."""
         return self.verdict in ("slower", "faster") and not (self.ci95 and (self.ci95[0] > 1) == (self.ci95[1] > 1))
 
     @property
@@ -121,7 +121,7 @@ class Comparison:
 
 @dataclass(frozen=True, kw_only=True)
 class Change(Comparison):
-    """The runs from `date` on, against those before. `old_id` and `new_id` are the two on either side of it."""
+    """Compares the runs from `date` on with the earlier runs. `old_id` and `new_id` are the two runs at the change."""
 
     date: str
     hardware: str

@@ -1,4 +1,4 @@
-"""Finds the results in a folder, and refuses figures that no run can have given."""
+"""Finds the results in a folder, and rejects those with impossible values."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -10,13 +10,13 @@ from benchsuite.results import store
 from benchsuite.results.comparison import Comparison
 from benchsuite.results.result import Result
 
-# A sweep's plan is JSON, under another suffix so that the folder's *.json are results. Its subfolders hold none.
+# A sweep's plan is JSON, but has another suffix so that *.json matches only results. Subfolders have no results.
 PLAN = "plan.sweep"
 LEAST_MS, MOST_MS = 1e-9, 1e12
 
 
 def result_files(folder: Path, skipped: Callable[[str], None]) -> Iterator[str]:
-    """To any depth, sorted within each folder. Hidden names are half-written files, or another program's."""
+    """Search recursively, in sorted order. Skip hidden files, which are partly written or belong to other programs."""
     seen = set()
     walk = os.walk(folder, onerror=lambda error: skipped(f"{error.filename}: {error.strerror}"), followlinks=True)
     for parent, folders, files in walk:
@@ -44,15 +44,15 @@ def _check(result: Result) -> None:
         raise ValueError("its timing has no samples")
     for times_ms in [[timing.median_ms], *timing.samples_ms] if timing else []:
         if not LEAST_MS < min(times_ms) <= max(times_ms) < MOST_MS:
-            raise ValueError("a step's time is zero, negative or absurd")
+            raise ValueError("a step's time is zero, negative or too large")
     if result.layer_samples:
         rows = result.layer_samples.self_ms
         if not rows or not all(row and min(row) >= 0 and LEAST_MS < max(row) < MOST_MS for row in rows):
-            raise ValueError("its layers' times are missing, negative or absurd")
+            raise ValueError("its layers' times are missing, negative or too large")
 
 
 def read_checked(path: Path) -> list[Result]:
-    """Raises UsageError, which names the file, for anything but results that can be compared."""
+    """Read results that can be compared. For any other file, raise a UsageError that names it."""
     try:
         results = store.read(path)
     except OSError as error:
@@ -68,10 +68,10 @@ def read_checked(path: Path) -> list[Result]:
 def stored_comparisons(path: Path) -> list[Comparison]:
     comparisons = store.read_comparisons(path)
     for one in comparisons:
-        figures = [one.ratio, one.layer_ratio, one.old_ms, one.new_ms, *(one.ci95 or ())]
+        values = [one.ratio, one.layer_ratio, one.old_ms, one.new_ms, *(one.ci95 or ())]
         layer_ms = [*one.layer_times.old_ms, *one.layer_times.new_ms] if one.layer_times else []
-        if any(value is not None and value <= 0 for value in figures) or not all(0 <= ms < MOST_MS for ms in layer_ms):
-            raise UsageError(f"{path} is damaged: a time or a ratio of {one.model} is zero, negative or absurd")
+        if any(value is not None and value <= 0 for value in values) or not all(0 <= ms < MOST_MS for ms in layer_ms):
+            raise UsageError(f"{path} is damaged: a time or a ratio of {one.model} is zero, negative or too large")
     return comparisons
 
 

@@ -33,7 +33,7 @@ class Metric:
     better: Literal["lower", "higher"] | None = None
     # Where a run's report shows it, as "label of the line: phrase". By default it has a line of its own.
     line: str | None = "{label}: {value}"
-    # If each worker measures it: how their values become one.
+    # How to combine the workers' values, if each worker measures it.
     combine: Callable[[list[float]], float] | None = None
     # Whether comparisons list its old and new value.
     compared: bool = True
@@ -83,5 +83,5 @@ _ROWS = (
 )
 # fmt: on
 METRICS = {metric.name: metric for metric in _ROWS}
-# Comparisons have this one for single layers only.
+# Comparisons use this metric only for single layers.
 IDLE_TIME = Metric("gpu", "idle_ms", "GPU idle time", "ms", "lower")

@@ -8,7 +8,7 @@ CacheUse = Literal["cold", "partly cached", "cached"]
 
 @dataclass(frozen=True, kw_only=True)
 class Compilation:
-    """The first process's. `cached_s` is what the later ones took, if they found all their graphs in the cache."""
+    """What the first process compiled. `cached_s` is the later processes' time, if all their graphs were cached."""
 
     seconds: float
     cache: CacheUse | None
@@ -20,7 +20,7 @@ class Compilation:
 
 @dataclass(frozen=True, kw_only=True)
 class Deviation:
-    """How far one tensor lies from its reference, as a share of the reference's norm. Null if it is not finite."""
+    """One tensor's error, relative to the norm of its reference. Null if the tensor is not finite."""
 
     tensor: str
     error: float | None
@@ -29,7 +29,7 @@ class Deviation:
 
 @dataclass(frozen=True, kw_only=True)
 class Accuracy:
-    """`worst` holds the tensors that come nearest to their tolerance, or lie furthest beyond it."""
+    """`worst` lists the tensors with the largest errors, relative to their tolerances."""
 
     passed: bool
     reference: Literal["fp32", "fp64"]
@@ -53,7 +53,7 @@ class Accuracy:
 
 @dataclass(frozen=True, kw_only=True)
 class BatchSearch:
-    """`limit` is what kept the batch from growing further."""
+    """`limit` says why the search ended."""
 
     fitted: list[int]
     too_large: list[int]
@@ -62,7 +62,7 @@ class BatchSearch:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Stretch:
+class StressPeriod:
     steps: int
     median_ms: float
     resident_bytes: int | None
@@ -71,7 +71,7 @@ class Stretch:
 
 @dataclass(frozen=True, kw_only=True)
 class Stress:
-    """Stretches of about equal length, in order. Each has the memory that was held at its end."""
+    """`stretches` lists periods of about equal length, in order. Memory is read at the end of each period."""
 
     seconds: float
-    stretches: list[Stretch]
+    stretches: list[StressPeriod]

@@ -6,7 +6,7 @@ from typing import Literal
 Bound = Literal["compute", "memory", "overhead"]
 Opaque = Literal["compiled", "partly compiled", "script"]
 Phase = Literal["forward", "backward", "recompute"]
-# An index into a profile's layers, or what lies outside the model: "loss", "optimizer" or "unattributed".
+# An index into a profile's layers, or work outside the model: "loss", "optimizer" or "unattributed".
 Owner = int | str
 
 
@@ -20,7 +20,7 @@ class Operator:
     ms: float | None
     host_ms: float | None = None
     kernels: list[str] = field(default_factory=list)
-    # The layers that were running. A module that several blocks call has its operators once for each.
+    # The layers that were running. If several blocks call one module, its operators are listed once for each block.
     chain: list[int] | None = None
     # For each step: calls, ms and host_ms.
     samples: list[list[float | None]] | None = None
@@ -28,7 +28,7 @@ class Operator:
 
 @dataclass(kw_only=True, slots=True)
 class Site(Operator):
-    """An operator as issued by one Python stack. `stack` indexes the profile's frames, outermost first."""
+    """An operator called from one Python stack. `stack` indexes the profile's frames, outermost first."""
 
     owner: Owner
     stack: list[int]
@@ -54,7 +54,7 @@ class Frame:
 
 @dataclass(frozen=True, slots=True)
 class Flow:
-    """A layer whose own forward operators read what the layers `inputs` wrote, and perhaps the model's input."""
+    """A layer's own forward operators read the outputs of the layers in `inputs`, and perhaps the model's input."""
 
     layer: int
     inputs: list[int]
@@ -63,7 +63,7 @@ class Flow:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Calls:
-    """cProfile's four figures, for a function or for its calls from one caller."""
+    """cProfile's call counts and times, for a function or for its calls from one caller."""
 
     function: int
     primitive_calls: int
@@ -85,7 +85,7 @@ class Function:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class ScopeSamples:
-    """An owner's calls and own nanoseconds in each step, when the layers of `chain` were running."""
+    """An owner's calls and own nanoseconds in each step, while the layers in `chain` were running."""
 
     owner: Owner
     phase: Phase
@@ -97,7 +97,7 @@ class ScopeSamples:
 
 @dataclass(frozen=True, kw_only=True)
 class Samples:
-    """The steps behind the layers' means."""
+    """The values of each step, from which the layers' means are computed."""
 
     step_ns: list[int]
     places: list[ScopeSamples]
@@ -105,7 +105,7 @@ class Samples:
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryCurve:
-    """Tensors' bytes above their lowest level in one traced step. `at` is the share of that step that had passed."""
+    """Tensor memory in one traced step, in bytes above its minimum. `at` is the elapsed share of the step."""
 
     at: list[float]
     held_bytes: list[int]
@@ -115,7 +115,7 @@ class MemoryCurve:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class DeviceActivity:
-    """How an owner's own code held the device up, or waited for it. All but the longest gap are means per step."""
+    """How an owner's own code left the device idle, or waited for it. All but the longest gap are means per step."""
 
     owner: Owner
     idle_ms: float
@@ -130,7 +130,7 @@ class DeviceActivity:
 
 @dataclass(slots=True)
 class Layer:
-    """One module. A `self_` figure is its own, and the plain one includes all that it called. Null is not measured."""
+    """One module. Fields that start with `self_` exclude the modules that it called. Null means not measured."""
 
     path: str
     type: str
@@ -201,7 +201,7 @@ class Layer:
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """The best rates that the device reached on a large matrix product and a large copy, and one operator's cost."""
+    """The device's best measured rates on a large matmul and a large copy, and the overhead of one operator."""
 
     dtype: str
     flops_per_s: float

@@ -19,7 +19,7 @@ DataKind = Literal["standard", "synthetic", "custom"]
 
 @dataclass(frozen=True, kw_only=True)
 class Timing:
-    """Clean times of one step, taken with no profiler attached. The process is the unit of replication."""
+    """Step times, measured with no profiler attached. Each process counts as one independent sample."""
 
     median_ms: float
     ci95_ms: tuple[float, float] | None
@@ -38,7 +38,7 @@ class Timing:
 
 @dataclass(frozen=True, kw_only=True)
 class Memory:
-    """`cpu_peak_bytes` is the most that a worker held beyond `cpu_baseline_bytes`, its size after imports."""
+    """`cpu_peak_bytes` is a worker's peak resident memory above `cpu_baseline_bytes`, its size after imports."""
 
     cpu_peak_bytes: int | None
     cpu_baseline_bytes: int | None
@@ -83,7 +83,7 @@ class SlurmJob:
 
 @dataclass(frozen=True, kw_only=True)
 class Machine:
-    """Where the run took place. The fields from `python` on are the worker's own, and null if none got so far."""
+    """Where the run took place. The fields from `python` on come from a worker, and are null if none started."""
 
     hostname: str
     cpu: str | None
@@ -145,7 +145,7 @@ class Result:
 
     @property
     def failed(self) -> bool:
-        """What a machine or model lacks is no failure, unless it is the GPU that a Slurm job was given."""
+        """`unsupported` is not a failure, unless a Slurm job could not use the GPU that it was given."""
         if self.status != "unsupported":
             return self.status != "ok"
         machine = self.machine

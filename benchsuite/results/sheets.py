@@ -1,4 +1,4 @@
-"""CSV that a spreadsheet reads as data."""
+"""Writes CSV in which a spreadsheet cannot mistake text for a formula."""
 
 import csv
 import io
@@ -8,7 +8,7 @@ from typing import Any
 
 from benchsuite.results.units import printable
 
-# A spreadsheet runs a cell that starts so.
+# A spreadsheet evaluates a cell that starts with one of these.
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 

@@ -1,4 +1,4 @@
-"""Refuses a stored profile whose parts do not fit together, as after an edit."""
+"""Checks that a stored profile is consistent. An edited file may not be."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import fields
@@ -22,11 +22,11 @@ def _unsigned(kind: Any) -> "attrgetter[Any]":
     return attrgetter(*(field.name for field in fields(kind) if "net_" not in field.name))
 
 
-def _figures(record: Any) -> list[float]:
+def _numbers(record: Any) -> list[float]:
     return [value for value in _unsigned(record.__class__)(record) if type(value) in (int, float)]
 
 
-def _claims(profile: ProfileRecord) -> Iterator[tuple[str, bool]]:
+def _checks(profile: ProfileRecord) -> Iterator[tuple[str, bool]]:
     layers, sites, functions = profile.layers, profile.sites or [], profile.call_graph or []
     paths = [layer.path for layer in layers]
     yield "its layers lack a root or repeat a path", paths[:1] == [""] and len(set(paths)) == len(paths)
@@ -34,7 +34,7 @@ def _claims(profile: ProfileRecord) -> Iterator[tuple[str, bool]]:
         profile.steps,
         profile.step_ms,
         profile.clean_step_ms,
-        *(_figures(profile.limits) if profile.limits else ()),
+        *(_numbers(profile.limits) if profile.limits else ()),
     ]
     yield "its step or a limit is not above zero", all(value is None or value > 0 for value in divisors)
     yield "its clean step has no slowdown", (profile.clean_step_ms is None) == (profile.slowdown is None)
@@ -42,31 +42,31 @@ def _claims(profile: ProfileRecord) -> Iterator[tuple[str, bool]]:
     owned = [*(layer.operators or [] for layer in layers), *(profile.outside_operators or {}).values()]
     operators = [*sites, *(operator for rows in owned for operator in rows)]
     calls = [each for function in functions for each in (function.figures, *function.callers)]
-    places = profile.samples.places if profile.samples else []
+    scopes = profile.samples.places if profile.samples else []
     series: list[Any] = [
-        each for place in places for each in (place.calls, place.ns, place.host_ns) if each is not None
+        each for scope in scopes for each in (scope.calls, scope.ns, scope.host_ns) if each is not None
     ]
     series += [profile.samples.step_ns] if profile.samples else []
     samples: list[Any] = [operator.samples for operator in operators if operator.samples is not None]
     curve = profile.memory_curve or MemoryCurve(at=[], held_bytes=[], owners=[], phases=[])
-    yield "its memory curve is uneven", len(curve.at) == len(curve.held_bytes) == len(curve.owners) == len(curve.phases)
+    yield "its memory curve has lists of different lengths", len(set(map(len, vars(curve).values()))) == 1
     activity = profile.device_activity or []
-    figures = [figure for record in (profile, *layers, *operators, *calls, *activity) for figure in _figures(record)]
-    figures += (value or 0 for values in (*series, *(row for rows in samples for row in rows)) for value in values)
-    figures += (*curve.at, *curve.held_bytes)
-    yield "a figure is negative or absurd", all(-1e-6 < figure < _MOST for figure in figures)
-    yield "its samples are not one for each step", all(len(each) == profile.steps for each in (*series, *samples))
-    yield "an operator's sample is not three figures", all(len(row) == 3 for rows in samples for row in rows)
+    numbers = [number for record in (profile, *layers, *operators, *calls, *activity) for number in _numbers(record)]
+    numbers += (value or 0 for values in (*series, *(row for rows in samples for row in rows)) for value in values)
+    numbers += (*curve.at, *curve.held_bytes)
+    yield "a value is negative or too large", all(-1e-6 < number < _MOST for number in numbers)
+    yield "it does not have one sample for each step", all(len(each) == profile.steps for each in (*series, *samples))
+    yield "an operator's sample does not have three values", all(len(row) == 3 for rows in samples for row in rows)
 
-    owners = (*(each.owner for each in places), *(each.owner for each in sites), *(each.owner for each in activity))
+    owners = (*(each.owner for each in scopes), *(each.owner for each in sites), *(each.owner for each in activity))
     owners += (*curve.owners,)
     named: list[Any] = [owner for owner in owners if owner not in _OUTSIDE]
-    named += (index for chain in (*(p.chain for p in places), *(o.chain for o in operators)) for index in chain or ())
+    named += (index for chain in (*(s.chain for s in scopes), *(o.chain for o in operators)) for index in chain or ())
     named += (index for flow in profile.flow or () for index in (flow.layer, *flow.inputs))
-    yield "it names a layer that it lacks", _within(named, len(layers))
-    yield "it names a line that it lacks", all(_within(site.stack, len(profile.frames or ())) for site in sites)
-    yield "it names a function that it lacks", _within((each.function for each in calls), len(functions))
+    yield "it refers to a missing layer", _within(named, len(layers))
+    yield "it refers to a missing line", all(_within(site.stack, len(profile.frames or ())) for site in sites)
+    yield "it refers to a missing function", _within((each.function for each in calls), len(functions))
 
 
 def damage_in(profile: ProfileRecord) -> str | None:
-    return next((fault for fault, holds in _claims(profile) if not holds), None)
+    return next((fault for fault, passed in _checks(profile) if not passed), None)

@@ -29,7 +29,7 @@ class Options:
 
 
 def compiler_settings(options: Options) -> dict[str, str | bool]:
-    """Those that differ from their defaults."""
+    """The compiler settings that differ from their defaults."""
     names = ("compile_mode", "backend", "dynamic_shapes")
     return {name: getattr(options, name) for name in names if getattr(options, name) != getattr(Options, name)}
 

@@ -28,7 +28,7 @@ def now() -> str:
 
 
 def new_result(spec: RunSpec, status: Status, error: str | None = None) -> Result:
-    """A result that starts now and holds no figure yet."""
+    """A result that starts now and has no measurements yet."""
     return Result(
         schema_version=SCHEMA_VERSION,
         id=new_id(),
@@ -59,7 +59,7 @@ def _items(path: Path) -> list[Any]:
 
 
 def read(path: Path) -> list[Result]:
-    """The results in a file, which holds one, or a list as `--json` writes it."""
+    """Read a file that contains one result, or a list of results from `--json`."""
     items = _items(path)
     for item in items:
         version = item.get("schema_version") if isinstance(item, dict) else None
@@ -72,7 +72,7 @@ def read(path: Path) -> list[Result]:
 
 
 def read_comparisons(path: Path) -> list[Comparison]:
-    """As `ab`, `compare` and `history` write them with `--json`. Empty if the file holds something else."""
+    """Read the `--json` file of `ab`, `compare` or `history`. Returns an empty list for any other JSON."""
     items = _items(path)
     if not all(isinstance(item, dict) and "verdict" in item for item in items):
         return []

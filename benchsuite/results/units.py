@@ -1,4 +1,4 @@
-"""Figures and users' text, as they are printed."""
+"""Formats numbers and users' text for printing."""
 
 MISSING = "-"
 NS_PER_MS = 1_000_000
@@ -24,7 +24,7 @@ def scaled(value: float | None, unit: str = "") -> str:
 
 
 def printable(text: str) -> str:
-    """Text that cannot steer a terminal or break a row: control characters are written as escapes."""
+    """Escape control characters, so that the text cannot control a terminal or break a table row."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)

@@ -1,4 +1,4 @@
-"""Warnings. The text is for people, and may change. The code is for programs, and stays. docs/results.md lists them."""
+"""Warnings. The text is for people, and may change. The code is for programs, and is stable. See docs/results.md."""
 
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple

@@ -1,1 +1,1 @@
-"""Private. Worker processes, the timing loop, and the making of a result."""
+"""Runs a model in worker processes, times its steps and builds the result."""

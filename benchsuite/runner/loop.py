@@ -1,4 +1,4 @@
-"""The timing loop: when the warm-up is over, and when there are enough steps. It knows nothing of torch."""
+"""The timing loop. It decides when warm-up is over and when there are enough steps. It does not import torch."""
 
 from collections.abc import Callable, Sequence
 from math import floor, sqrt
@@ -6,14 +6,14 @@ from statistics import median
 
 from benchsuite.results.spec import RunSpec
 
-# Warm-up ends when the latest third of its steps is no longer this much faster than the third before.
+# Warm-up ends when the last third of its steps is less than this much faster than the third before it.
 SETTLED_WITHIN = 0.02
 LEAST_WARMUP_STEPS = 2
 LEAST_WARMUP_MS = 300.0
 # Measuring ends when the 95% interval of this process's median is within this share of it.
-TIGHT_WITHIN = 0.01
+INTERVAL_WITHIN = 0.01
 LEAST_STEPS = 3
-LEAST_STEPS_FOR_TIGHT = 10
+LEAST_STEPS_FOR_INTERVAL = 10
 LEAST_MEASURED_MS = 500.0
 MOST_STEPS = 2000
 
@@ -32,7 +32,7 @@ def _repeat(timed_step: Callable[[], float], count: int | None, done: Callable[[
         return [timed_step() for _ in range(count)]
     times: list[float] = []
     while not done(times):
-        # Deciding takes time and cache from short steps, so it is done after each further tenth.
+        # The check takes time and evicts caches, so it runs only after every 10% more steps.
         for _ in range(1 + len(times) // 10):
             times.append(timed_step())
     return times
@@ -55,15 +55,15 @@ def _is_enough(times: list[float], budget_ms: float) -> bool:
         return False
     if sum(times) >= budget_ms or len(times) >= MOST_STEPS:
         return True
-    if len(times) < LEAST_STEPS_FOR_TIGHT or sum(times) < LEAST_MEASURED_MS:
+    if len(times) < LEAST_STEPS_FOR_INTERVAL or sum(times) < LEAST_MEASURED_MS:
         return False
-    # The order statistics that hold the median with 95% confidence, whatever the distribution.
+    # These order statistics give a 95% interval of the median, for any distribution.
     ordered = sorted(times)
     rank = max(floor(len(times) / 2 - 0.98 * sqrt(len(times))), 1) - 1
-    return ordered[-1 - rank] - ordered[rank] <= 2 * TIGHT_WITHIN * median(ordered)
+    return ordered[-1 - rank] - ordered[rank] <= 2 * INTERVAL_WITHIN * median(ordered)
 
 
 def drift(times: Sequence[float]) -> float | None:
-    """By what share the last third of the steps was slower than the first. None if there are too few to tell."""
+    """How much slower the last third of the steps was than the first, as a share. None if there are too few."""
     third = len(times) // 3
     return median(times[-third:]) / median(times[:third]) - 1 if third >= 2 else None

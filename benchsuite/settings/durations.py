@@ -1,4 +1,4 @@
-"""Lengths of time, as Slurm's users write them."""
+"""Parses durations in Slurm's formats."""
 
 import re
 

@@ -10,13 +10,13 @@ SWITCH, ON_OFF = "store_true", BooleanOptionalAction
 # The values that were given, by the names of their settings.
 Settings = dict[str, Any]
 # What comparisons do if two runs differ in a setting. "work": the runs are not compared. "speed": they are compared,
-# but a history and a baseline keep them apart. "listed": the difference is only shown.
+# but a history and a baseline treat them as separate series. "listed": the difference is only shown.
 Role = Literal["work", "speed", "listed"]
 
 
 @dataclass(frozen=True)
 class Setting:
-    """`flags` is such as "-d --device", or the name of a positional argument. Each long flag is a TOML key too."""
+    """`flags` looks like "-d --device", or names a positional argument. Each long flag is also a TOML key."""
 
     flags: str
     help: str
@@ -36,7 +36,7 @@ class Setting:
     # If its value is a path: the words that are not paths. In a TOML file, a path is relative to that file.
     path_unless: tuple[str, ...] | None = None
     in_files: bool = True
-    # Whether its values are NAME=VALUE pairs. Pairs from several files and flags add up.
+    # Whether its values are NAME=VALUE pairs. Pairs from several files and flags are merged.
     pairs: bool = False
 
     @property

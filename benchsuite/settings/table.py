@@ -1,6 +1,6 @@
 """The table of settings: every flag of `run`. Other commands take the rows that they share with it.
 
-A setting whose name is a field of `RunSpec` or `SlurmOptions` reaches that record by itself, and has its default there.
+A setting whose name is a field of `RunSpec` or `SlurmOptions` is copied to that record, which defines its default.
 In the help, `{default}` stands for that default.
 """
 

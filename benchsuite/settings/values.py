@@ -35,7 +35,7 @@ def seconds(text: str) -> float:
 
 
 def amount(*, scaled: bool) -> Callable[[str], float]:
-    """If `scaled`, as tables print it: 1.5M, 20 kB."""
+    """If `scaled`, also accept prefixes as tables print them: 1.5M, 20 kB."""
 
     def parse(text: str) -> float:
         match = re.fullmatch(
@@ -50,7 +50,7 @@ def amount(*, scaled: bool) -> Callable[[str], float]:
 
 
 def percentage(text: str) -> float:
-    """As a share. People write 5%, 5 and 0.05 for the same thing, but 0.5 could be either."""
+    """Returns a fraction. 5%, 5 and 0.05 all mean the same, but 0.5 is ambiguous."""
     match = re.fullmatch(r"([0-9]{1,4}(?:\.[0-9]*)?|\.[0-9]+) ?(%?)", text.strip())
     if not match:
         _refuse(text, "a percentage, such as 5%")
@@ -101,7 +101,7 @@ gpus = matching(r"([\w.-]+:)?[0-9]+", "a number, or TYPE:NUMBER")
 
 
 def memory(text: str) -> str:
-    """A bare number is megabytes to Slurm, but a small one was surely meant as gigabytes."""
+    """Slurm reads a number without a unit as megabytes. A small one is refused, since it probably means gigabytes."""
     match = re.fullmatch(r"([0-9]{1,12}) ?(?:([KMGT])I?B?)?", text.upper())
     if not match or (not match[2] and 0 < int(match[1]) < 1000):
         _refuse(text, "a size with its unit, such as 16G or 500M")

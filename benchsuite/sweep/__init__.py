@@ -1,1 +1,1 @@
-"""Private. Plans of many runs, and their execution here or on Slurm."""
+"""Plans many runs, and executes them on this machine or on Slurm."""

@@ -24,7 +24,7 @@ def run(executor: Executor, observer: Observer, *, wait: bool = True, redo_faile
     with folder.locked(LOCK_WAIT_S):
         folder.cancel_request.unlink(missing_ok=True)
         redo = _to_redo(folder, failed=redo_failed)
-        observer.begun(sorted({*folder.unfinished(), *redo}))
+        observer.started(sorted({*folder.unfinished(), *redo}))
         executor.run(observer, redo, wait=wait)
         _cancel_if_asked(folder)
 
@@ -44,9 +44,9 @@ def _to_redo(folder: SweepFolder, *, failed: bool) -> set[int]:
 def state_of(folder: SweepFolder) -> SweepState:
     if not folder.unfinished():
         return SweepState({}, live=False)
-    with ExitStack() as held:
+    with ExitStack() as stack:
         try:
-            held.enter_context(folder.locked())
+            stack.enter_context(folder.locked())
         except (Busy, PermissionError) as error:
             return executor_of(folder).state(locked=False, busy=isinstance(error, Busy))
         try:

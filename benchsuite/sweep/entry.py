@@ -1,4 +1,4 @@
-"""Runs one entry of a plan. Both executors come here, so a run is the same wherever it takes place."""
+"""Runs one entry of a plan. Both executors use this, so a run is the same locally and on Slurm."""
 
 import math
 import os
@@ -18,9 +18,9 @@ from benchsuite.zoo.assets import PACKAGE
 
 
 class Observer(Protocol):
-    """Hears how a sweep is going."""
+    """Receives a sweep's progress."""
 
-    def begun(self, indices: list[int]) -> None: ...
+    def started(self, indices: list[int]) -> None: ...
 
     def activity(self, index: int, text: str) -> None: ...
 
@@ -39,13 +39,13 @@ def run_entry(
     threads: int | None = None,
     ends_by: float = math.inf,
 ) -> Result:
-    """`device` makes the entry's device definite, and `threads` stands in if the entry names no number."""
+    """`device` replaces `cuda` with one GPU, such as `cuda:1`. `threads` is used if the entry does not set it."""
     plan = folder.plan
     entry = plan.entries[index]
     spec = replace(entry.spec, threads=entry.spec.threads or threads)
     if entry.unsupported:
         return new_result(spec, "unsupported", entry.unsupported)
-    # A job runs the snapshot. A local run has the code as it is now, which on a resume may be newer.
+    # A job runs the snapshot. A local run uses the current code, which may be newer after `resume`.
     commit = plan.git_commit if plan.slurm else host.git_commit(PACKAGE)
     if plan.torch and (found := libraries.version_of("torch")) != plan.torch:
         cause = f"the sweep was planned with torch {plan.torch}, but this run found {found or 'none'}"
@@ -70,7 +70,7 @@ def _shortfall(entry: Entry) -> str | None:
     if spec.device_type == "cpu":
         place = "its job" if "SLURM_JOB_ID" in os.environ else "this machine"
         return memory.shortfall(spec, entry.need_gb, host.memory_limit_bytes(), place)
-    # Which GPU it will get is known only to torch.
+    # Only torch knows which GPU the run will get, so check against the largest.
     sizes = [gpu.memory_bytes for gpu in nvidia.gpus()] if spec.device_type == "cuda" else []
     if not sizes or not all(sizes):
         return None

@@ -1,4 +1,4 @@
-"""What runs a sweep's entries. `control.executor_of` chooses one for a plan."""
+"""The base class of executors, which run a sweep's entries. `control.executor_of` chooses one for a plan."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -8,15 +8,15 @@ from benchsuite.sweep.folder import SweepFolder
 
 
 class SweepState(NamedTuple):
-    """`states` describes each entry that has no result. `live` is false if nothing will give them one."""
+    """`states` describes each entry that has no result. `live` is false if the sweep has stopped."""
 
     states: dict[int, str]
     live: bool
-    trouble: str | None = None
+    error: str | None = None
 
 
 class Executor(ABC):
-    """It runs each entry with `entry.run_entry`, and stores the result in the folder."""
+    """Runs each entry with `entry.run_entry`, and stores the result in the folder."""
 
     def __init__(self, folder: SweepFolder) -> None:
         self.folder = folder

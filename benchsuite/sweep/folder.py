@@ -1,4 +1,4 @@
-"""A sweep's folder. This class owns every path in it, and the rule that an entry has at most one result."""
+"""A sweep's folder. `SweepFolder` defines every path in it, and keeps at most one result for each entry."""
 
 import os
 import re
@@ -43,12 +43,12 @@ class SweepFolder:
 
     @classmethod
     def find(cls, name: str, results_dir: Path) -> Self:
-        """By its path, by its id, or as `latest`."""
+        """Find a sweep by its path, by its id, or as `latest`."""
         if name == "latest":
             plans = list(results_dir.glob(f"*/{PLAN}"))
             if not plans:
                 raise UsageError(f"There is no sweep in {results_dir}. Name another place with --results-dir.")
-            # An id tells the time to the second.
+            # The time in an id has whole seconds, so the plan's mtime breaks ties.
             return cls(max(plans, key=lambda plan: (plan.parent.name.rpartition("-")[0], plan.stat().st_mtime)).parent)
         for path in (Path(name).expanduser(), results_dir / name):
             if (path / PLAN).is_file():
@@ -80,7 +80,7 @@ class SweepFolder:
         return self.path / "logs" / f"{self._stem(index)}.log"
 
     def start_note_path(self, index: int) -> Path:
-        """Exists while a run is under way. A job puts its machine there, in case it cannot say how it ended."""
+        """This file exists while the entry runs. A job records its machine there, in case it is killed."""
         return self.path / "logs" / f"{self._stem(index)}.started"
 
     def job_log_path(self, job_id: str) -> Path:
@@ -111,17 +111,17 @@ class SweepFolder:
         return self.report.is_file() and self.report.stat().st_mtime_ns > max(stamps, default=0)
 
     def store(self, index: int, result: Result) -> None:
-        """A run's own account of itself, which replaces any that was inferred for it."""
+        """Store the result that a run produced. It replaces an inferred result."""
         store.write(self.result_path(index), result)
         self.start_note_path(index).unlink(missing_ok=True)
 
     def store_inferred(self, index: int, result: Result) -> None:
-        """What became of a run that could not say. It never replaces a result."""
+        """Store a result for a run that could not store its own. This never replaces a result."""
         with suppress(FileExistsError):
             store.write(self.result_path(index), result, replace=False)
 
     def set_aside(self, index: int) -> None:
-        """Make room for another attempt. An earlier result is kept beside the logs, which are appended to."""
+        """Prepare for another attempt. The earlier result moves to logs/, and the new attempt appends to the log."""
         path = self.result_path(index)
         self.start_note_path(index).unlink(missing_ok=True)
         with suppress(FileNotFoundError):
@@ -129,7 +129,7 @@ class SweepFolder:
 
     @contextmanager
     def locked(self, wait_s: float = 0) -> Iterator[None]:
-        """One process at a time starts runs or judges jobs. The system frees the lock if that process dies."""
+        """Only one process may start runs or infer results. The system releases the lock if that process dies."""
         lock = FileLock(self.path / ".lock")
         try:
             lock.acquire(timeout=wait_s)

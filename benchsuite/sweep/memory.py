@@ -1,4 +1,4 @@
-"""What memory a run needs, and whether the place where it would run has it."""
+"""Estimates the memory that a run needs, and checks that it is available."""
 
 from math import ceil
 
@@ -9,12 +9,12 @@ GIB = 2**30
 LEAST_REQUEST_GB = 4
 # A job asks for this much more than its need.
 MARGIN = 1.25
-# Its reference may be in fp64.
+# The reference of --accuracy may be in fp64.
 ACCURACY_FACTOR = 2
 
 
 def growth(spec: RunSpec, about: Metadata) -> int:
-    """How many default batches it makes: a power of two, so that many batch sizes make few kinds of request."""
+    """The batch size divided by the default, rounded up to a power of two so that many sizes share one request."""
     default = about.default_batch_size(spec.test, spec.device)
     return _power_of_two(spec.batch_size / default) if default and spec.device == "cpu" else 1
 
@@ -30,7 +30,7 @@ def _power_of_two(least: float) -> int:
 
 
 def need_gb(spec: RunSpec, about: Metadata) -> float | None:
-    """The least that the metadata implies on the run's device. None where that says too little to refuse a run on."""
+    """A lower bound on the memory needed on the run's device. None if the metadata does not give one."""
     half = spec.precision in ("fp16", "bf16")
     if spec.device_type != "cpu":
         copies = 2 if spec.test == "train" else 1  # The weights, and their gradients.
@@ -42,7 +42,7 @@ def need_gb(spec: RunSpec, about: Metadata) -> float | None:
 
 
 def shortfall(spec: RunSpec, need: float | None, has_bytes: int, place: str) -> str | None:
-    """Why the run is not worth trying, if it is not."""
+    """The reason why the run cannot fit in memory, or None."""
     if need is None or need * GIB <= has_bytes:
         return None
     return f"{spec.model} needs {need:.3g} GiB to {spec.test}, and {place} has {has_bytes / GIB:.3g} GiB."

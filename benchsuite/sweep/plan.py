@@ -26,7 +26,7 @@ IMPORT_MINUTES = 5
 
 @dataclass(frozen=True, kw_only=True)
 class SlurmOptions:
-    """None leaves a resource to each model's metadata, and the rest to the site."""
+    """If a resource is None, each model's metadata decides. For any other None, Slurm's default applies."""
 
     partition: str | None = None
     account: str | None = None
@@ -45,7 +45,7 @@ class SlurmOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
-    """One run, and what it may need. With `unsupported`, its result is known without running it."""
+    """One run and its resources. If `unsupported` is set, it is the reason, and the entry is not run."""
 
     spec: RunSpec
     cpus: int
@@ -53,12 +53,12 @@ class Entry:
     minutes: int
     model_file: str | None = None
     unsupported: str | None = None
-    # `memory_gb` is what a job asks for. With less than this on its device, it is not tried.
+    # `memory_gb` is what a job requests. The run is not tried if its device has less than `need_gb`.
     need_gb: float | None = None
 
     @property
     def import_root(self) -> Path | None:
-        """The folder that a user's model imports from: its file's own, or its private zoo."""
+        """The folder that a user's model imports from: its file's folder, or --models-dir."""
         return Path(self.model_file).parents[not registry.user_file(self.spec.model)] if self.model_file else None
 
 
@@ -79,7 +79,7 @@ class Plan:
 
 @dataclass(frozen=True, kw_only=True)
 class Axes:
-    """The plan is their product. No tests means each model's own; no batch sizes, its default."""
+    """The plan has every combination. If `tests` or `batch_sizes` is empty, each model uses its defaults."""
 
     models: Sequence[str]
     tests: Sequence[Test] = ()
@@ -90,7 +90,7 @@ class Axes:
 
 
 def make_plan(axes: Axes, template: RunSpec, slurm: SlurmOptions | None = None) -> Plan:
-    """`template` gives every setting that is no axis."""
+    """`template` has every setting that is not in `axes`."""
     sizes = [axes.models, axes.tests or ("eval", "train"), axes.devices, axes.batch_sizes or [0], axes.precisions]
     if prod(map(len, sizes)) > MAX_ENTRIES:
         raise UsageError(f"That is {prod(map(len, sizes)):,} runs. A sweep holds at most {MAX_ENTRIES:,}.")
@@ -106,7 +106,7 @@ def make_plan(axes: Axes, template: RunSpec, slurm: SlurmOptions | None = None) 
     )
 
 
-def _lacking_source(model: str, needs: Needs, template: RunSpec) -> str | None:
+def _missing_source(model: str, needs: Needs, template: RunSpec) -> str | None:
     if template.weights == "pretrained" and needs.weights is None:
         return f"{model} has no pretrained weights."
     if template.data not in ("auto", "synthetic") and needs.dataset is None:
@@ -122,9 +122,9 @@ def _entries(model: str, axes: Axes, template: RunSpec) -> list[Entry]:
     if model.startswith("hf:"):
         pins.require_config(model)
     resolved = replace(template, model=model)
-    # Among many models, one that is defined with random weights or made-up inputs is no reason to refuse them all.
-    lacking = _lacking_source(model, needs, template) if len(axes.models) > 1 else None
-    if not lacking:  # Resolved here, so that an install during the night cannot change what later entries use.
+    # One model without pretrained weights or a dataset must not stop a sweep of many models.
+    missing = _missing_source(model, needs, template) if len(axes.models) > 1 else None
+    if not missing:  # Resolve these now, so that an install during the sweep cannot change what later entries use.
         weights, data = choose_weights(template.weights, model, needs), choose_data(template.data, model, needs)
         resolved = replace(resolved, weights=weights.choice, data=data.choice)
     entries = []
@@ -149,14 +149,14 @@ def _entries(model: str, axes: Axes, template: RunSpec) -> list[Entry]:
                     minutes=_minutes(spec, about.minutes * memory.growth(spec, about))
                     + ceil((spec.stress_s or 0) / 60),
                     model_file=str(file) if file else None,
-                    unsupported=lacking or (None if default_size else f"{model} has no {test} test."),
+                    unsupported=missing or (None if default_size else f"{model} has no {test} test."),
                 )
             )
     return entries
 
 
 def _minutes(spec: RunSpec, usual: int) -> int:
-    """A time-out that the user chose says better than the metadata how long a run may take."""
+    """The job's time limit. If the user set --timeout, it is a better estimate than the metadata."""
     if spec.timeout_s != RunSpec.timeout_s or spec.auto_batch:
         return max(usual, ceil(spec.timeout_s / 60) + IMPORT_MINUTES)
     repeated = usual * (ceil(spec.processes / RunSpec.processes) + spec.accuracy)

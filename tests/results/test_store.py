@@ -68,7 +68,7 @@ def test_a_file_that_is_no_result(cli, tmp_path, content, message):
     assert message in cli("show", "a.json", expect=2)
 
 
-def test_stored_text_cannot_steer_the_terminal(cli, tmp_path):
+def test_stored_text_cannot_control_the_terminal(cli, tmp_path):
     stored = json.loads(RELEASED[0].read_text()) | {"warnings": ["\x1b]0;title\x07[red]"]}
     (tmp_path / "a.json").write_text(json.dumps(stored))
     assert r"\x1b]0;title\x07[red]" in cli("show", "a.json")

@@ -66,14 +66,14 @@ def test_given_counts_are_exact(warmup, steps):
 
 
 @pytest.mark.parametrize("processes", [2, 3, 8])
-def test_the_interval_holds_the_true_median_95_times_in_100(processes):
+def test_the_interval_contains_the_true_median_95_times_in_100(processes):
     medians = noisy(100, 0.1, seed=processes)
     intervals = [summary.interval([next(medians) for _ in range(processes)]) for _ in range(4000)]
     assert sum(low <= 100 <= high for low, high in intervals) / 4000 == pytest.approx(0.95, abs=0.012)
 
 
 @given(st.lists(st.floats(1e-3, 1e6), min_size=2, max_size=30))
-def test_the_interval_holds_the_reported_median(medians):
+def test_the_interval_contains_the_reported_median(medians):
     low, high = summary.interval(medians)
     assert 0 <= low <= median(medians) <= high
 

@@ -47,7 +47,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _pairs(interleaver: "Interleaver", count: int | None, threshold: float, ends_by: float) -> "list[Pair]":
-    """`count` of them, or else until the answer is clear or another would not be done by `ends_by`."""
+    """Measure `count` pairs. Without a count, stop when the verdict is clear or the next would end after `ends_by`."""
     from benchsuite.analysis.compare.paired import LEAST_PAIRS, MOST_PAIRS, is_clear, log_ratio
 
     pairs: list[Pair] = []

@@ -17,9 +17,9 @@ def main(arguments: Sequence[str]) -> int:
         return 0
     control.cancel(folder)
     cancelled = sum(folder.result(index).status == "cancelled" for index in folder.finished().intersection(unfinished))
-    print(f"Cancelled {cancelled} run(s). {command_for('resume --failed', folder)} would redo them.")
+    print(f"Cancelled {cancelled} run(s). {command_for('resume --failed', folder)} runs them again.")
     if len(folder.plan.entries) > 1:
-        from benchsuite.cli.output.sweep_end import leave_report
+        from benchsuite.cli.output.sweep_end import write_report
 
-        leave_report(folder)
+        write_report(folder)
     return 0

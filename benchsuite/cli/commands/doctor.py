@@ -31,7 +31,7 @@ FLAGS = common(
 
 
 def _text(finding: Finding) -> str:
-    """Folded for a terminal. In a log, each sentence stays on one line."""
+    """Wrap the lines on a terminal, but not in a log."""
     width = max(shutil.get_terminal_size().columns - INDENT, 40) if sys.stdout.isatty() else sys.maxsize
     parts = [finding.text, *([f"→ {finding.remedy}"] if finding.remedy else [])]
     lines = (line for part in parts for line in textwrap.wrap(printable(part), width, break_on_hyphens=False))
@@ -58,8 +58,8 @@ def main(arguments: Sequence[str]) -> int:
         findings.append(finding)
         print(_text(finding))
     levels = Counter(finding.level for finding in findings)
-    troubled = ", ".join(dict.fromkeys(finding.check for finding in findings if finding.level == "warning"))
-    verdict = f"{levels['warning']} warning(s): {troubled}." if troubled else "Nothing that was checked is amiss."
+    warned = ", ".join(dict.fromkeys(finding.check for finding in findings if finding.level == "warning"))
+    verdict = f"{levels['warning']} warning(s): {warned}." if warned else "No problem was found."
     print(f"\n{verdict}" + f" {levels['unchecked']} check(s) could not be made." * bool(levels["unchecked"]))
     if json_file:
         store.export(json_file, findings)

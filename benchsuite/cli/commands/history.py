@@ -33,7 +33,7 @@ def main(arguments: Sequence[str]) -> int:
     json_file, settings, since = destination(flags.get("json")), with_site(flags), flags.get("since", "")
     folder, threshold = results_dir(settings), threshold_of(settings)
     if not folder.is_dir():
-        raise UsageError(f"There is no folder {folder}. Name the one that holds the results.")
+        raise UsageError(f"There is no folder {folder}. Name the folder that contains the results.")
 
     from benchsuite.analysis.history import pelt
 

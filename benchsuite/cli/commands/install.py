@@ -74,13 +74,13 @@ def main(arguments: Sequence[str]) -> int:
         installing.print_sizes(users, verbose="verbose" in flags)
         return 1 if unknown else 0
     libraries = dict.fromkeys(["torch", *(registry.metadata_of(model, private).library for model in models)])
-    lacking = ", ".join(library for library in libraries if find_spec(library.partition(".")[0]) is None)
-    advice = f"{lacking} must be installed to run these models: `pip install -r requirements.txt`"
-    outcomes = installing.visit_all(users, verbose="verbose" in flags, check_only="check_only" in flags)
+    missing_libraries = ", ".join(library for library in libraries if find_spec(library.partition(".")[0]) is None)
+    advice = f"{missing_libraries} must be installed to run these models: `pip install -r requirements.txt`"
+    outcomes = installing.install_all(users, verbose="verbose" in flags, check_only="check_only" in flags)
     installing.print_outcomes(users, outcomes)
-    if lacking and "check_only" in flags:
+    if missing_libraries and "check_only" in flags:
         raise BenchsuiteError(advice)
-    if lacking:
+    if missing_libraries:
         print(f"Warning: {advice}", file=sys.stderr)
 
     if unknown:
@@ -88,7 +88,7 @@ def main(arguments: Sequence[str]) -> int:
     states = [outcome.state for outcome in outcomes.values()]
     missing = sum(not outcome.usable for outcome in outcomes.values())
     if "failed" in states or "damaged" in states or (missing and "strict" in flags):
-        raise BenchsuiteError(f"{missing} of {len(states)} could not be installed or are not whole.")
+        raise BenchsuiteError(f"{missing} of {len(states)} could not be installed or are damaged.")
     if states and missing == len(states) and "check_only" not in flags:
         raise BenchsuiteError("Nothing that was asked for is installed.")
     return 0

@@ -41,12 +41,12 @@ FLAGS = common(
 
 def _format_of(output: Path | None) -> str:
     if output and output.suffix.lower() not in _SUFFIXES:
-        raise UsageError(f"{output.name} names no format. End it with .html, .md or .csv, or give --format torchbench.")
+        raise UsageError(f"{output.name} has no known suffix. Use .html, .md or .csv, or give --format torchbench.")
     return _SUFFIXES[output.suffix.lower()] if output else "html"
 
 
-def _spare(output: Path) -> None:
-    """Results, plans, comparisons and traces are all JSON. Of JSON files, only an earlier metrics file is replaced."""
+def _refuse_to_overwrite_data(output: Path) -> None:
+    """Results, plans, comparisons and traces are JSON. The only JSON file that may be replaced is a metrics file."""
     if not output.is_file():
         return
     try:
@@ -63,9 +63,8 @@ def _rendered(report: "ReportData", form: str) -> str:
     from benchsuite.report.export.torchbench import report_torchbench
     from benchsuite.report.page.render import report_html
 
-    return {"html": report_html, "md": report_markdown, "csv": report_csv, "torchbench": report_torchbench}[form](
-        report
-    )
+    renderers = {"html": report_html, "md": report_markdown, "csv": report_csv, "torchbench": report_torchbench}
+    return renderers[form](report)
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -75,7 +74,7 @@ def main(arguments: Sequence[str]) -> int:
     output = output or destination("report.html" if form == "html" else None, "-o")
     path = stored_path(flags["path"], flags)
     if output:
-        _spare(output)
+        _refuse_to_overwrite_data(output)
     baseline = flags.get("baseline")
     if baseline not in (None, "latest"):
         baseline = str(stored_path(str(baseline), flags))

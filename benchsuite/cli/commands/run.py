@@ -1,4 +1,4 @@
-"""`benchsuite run`. What only a run needs is imported late, so that --help and --list answer at once."""
+"""`benchsuite run`. Most imports are inside functions, so that --help and --list are fast."""
 
 import shutil
 from collections.abc import Sequence
@@ -51,7 +51,7 @@ def main(arguments: Sequence[str]) -> int:
 
     views = Views.of(settings)
     if views and settings.get("profile") is False:
-        raise UsageError("Queries, --advise and --call-graph read the profile, so they cannot go with --no-profile.")
+        raise UsageError("Profile views need the profile, so they cannot go with --no-profile.")
     plan = _plan(settings | passes_for_views(settings), given)
     where = results_dir(settings)
     wait = settings.get("wait", True) or not plan.slurm
@@ -67,7 +67,7 @@ def main(arguments: Sequence[str]) -> int:
     plan, requests = _check_with_slurm(plan, where) if plan.slurm else (plan, None)
     if settings.get("dry_run"):
         return 0
-    # Models that are named get their whole reports. A sweep gets a line for each run.
+    # Print a full report for each model that is named, but only one line for each run of a larger sweep.
     brief = bool(settings.get("all") or settings.get("suite") or settings.get("sweep") or plan.slurm)
     if traces:
         traces.mkdir(parents=True, exist_ok=True)
@@ -82,7 +82,7 @@ def main(arguments: Sequence[str]) -> int:
     if traces:
         for trace in filter(Path.exists, map(folder.trace_path, range(len(plan.entries)))):
             shutil.copyfile(trace, traces / f"{plan.id}-{trace.name}")
-    return max(status, views.answer_after(folder)) if views and wait else status
+    return max(status, views.write_after_run(folder)) if views and wait else status
 
 
 def _selectors(settings: Settings) -> list[str]:
@@ -100,7 +100,7 @@ def _models(settings: Settings) -> list[str]:
 
 
 def _plan(settings: Settings, given: Settings) -> "Plan":
-    """`given` is what was asked for this run, without the site's defaults."""
+    """`given` has the flags and the sweep file, without the defaults from benchsuite.toml."""
     from benchsuite.sweep.plan import SlurmOptions, make_plan
 
     if not settings.get("slurm") and given.get("slurm") is not False:
@@ -118,7 +118,7 @@ def _plan(settings: Settings, given: Settings) -> "Plan":
 
 
 def _baseline(settings: Settings) -> str | None:
-    """Checked before a night's work, not after it."""
+    """Check the baseline now, so that a long sweep does not fail at its end."""
     from benchsuite.results.gather import read_checked, result_files
 
     name: str | None = settings.get("baseline")

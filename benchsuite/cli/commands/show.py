@@ -44,7 +44,7 @@ def main(arguments: Sequence[str]) -> int:
     if not results:
         raise UsageError(f"{flags['result']} holds no result.")
     if views:
-        views.answer(results, several=len(results) > 1)
+        views.write(results, several=len(results) > 1)
     else:
         for result in results:
             check_sound(result)

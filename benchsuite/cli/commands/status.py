@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from benchsuite.cli.flags.files import destination
 from benchsuite.cli.flags.parser import Parser, common
 from benchsuite.cli.flags.stored import SWEEP, WHERE_SWEEPS_ARE, find_sweep
-from benchsuite.cli.output.sweeps import closing_status, command_for
+from benchsuite.cli.output.sweeps import command_for, finish_sweep
 from benchsuite.report.text.sweep import sweep_text
 from benchsuite.results import store
 from benchsuite.results.units import printable
@@ -27,12 +27,12 @@ def main(arguments: Sequence[str]) -> int:
     results = folder.results()
     print(printable(f"Sweep: {folder.path}"))
     print(sweep_text(folder.plan, results, state.states))
-    if state.trouble:
-        print(printable(state.trouble))
+    if state.error:
+        print(printable(state.error))
     elif state.states:
-        print("It is still going." if state.live else f"It has stopped. {command_for('resume', folder)} goes on.")
+        print("It is still running." if state.live else f"It has stopped. {command_for('resume', folder)} resumes it.")
     if json_file:
         store.export(json_file, results.values())
     if state.live:
-        return int(bool(state.trouble) or any(result.failed for result in results.values()))
-    return closing_status(folder, results)
+        return int(bool(state.error) or any(result.failed for result in results.values()))
+    return finish_sweep(folder, results)

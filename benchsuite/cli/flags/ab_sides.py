@@ -69,7 +69,7 @@ def _own_flags(name: str, text: str) -> Settings:
 
 
 def _interpreter(name: str) -> str:
-    """Links are not followed: a virtual environment is one."""
+    """Symbolic links are not resolved, because a virtual environment's Python is a link."""
     from benchsuite.machine.commands import answer_of
 
     path = Path(name).expanduser()
@@ -105,7 +105,7 @@ def _side(name: str, settings: Settings, logs: Path) -> "Side":
 
 
 def sides_of(flags: Settings) -> "tuple[Side, Side]":
-    """Makes the folder for their logs."""
+    """Build the two sides, and create the folder for their logs."""
     from benchsuite.results.store import new_id
 
     # benchsuite.toml is written for `run`, where settings such as `steps` mean something else.

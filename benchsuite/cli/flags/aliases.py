@@ -1,4 +1,4 @@
-"""Flags that stand for other flags, as several of TorchBench's do."""
+"""Flags that are aliases of other flags. Several come from TorchBench."""
 
 from collections.abc import Iterator, Sequence
 from typing import get_args
@@ -22,7 +22,7 @@ def spelled_out(arguments: Sequence[str]) -> Iterator[str]:
 
 
 def with_implied(given: Settings) -> Settings:
-    """`given` is one command line, or one file."""
+    """Add the settings that others imply. `given` comes from one command line or one file."""
     settings = dict(given)
     for setting in SETTINGS.values():
         for name, value in setting.implies.items() if given.get(setting.name) else ():
@@ -35,6 +35,6 @@ def with_implied(given: Settings) -> Settings:
 
 
 def is_contradicted(name: str, later: Settings) -> bool:
-    """Whether `later` sets something to another value than the setting `name` implies."""
+    """Whether `later` conflicts with a value that the setting `name` implies."""
     implies = SETTINGS[name].implies if name in SETTINGS else {}
     return any(later.get(other, value) != value for other, value in implies.items())

@@ -1,4 +1,4 @@
-"""Settings from TOML files: a site's benchsuite.toml, and sweep files. A key means what the flag of its name means."""
+"""Reads settings from benchsuite.toml and from sweep files. Each key has the meaning of the flag of the same name."""
 
 import argparse
 import os
@@ -34,7 +34,7 @@ def with_site(flags: Settings) -> Settings:
 
 
 def merged(*sources: Settings) -> Settings:
-    """Later ones win. NAME=VALUE pairs add up, and a choice of models replaces any earlier choice."""
+    """Later sources override earlier ones. NAME=VALUE pairs are merged, and a choice of models replaces the last."""
     settings: Settings = {}
     for later in map(with_implied, sources):
         replaced = SELECTION if any(map(later.get, SELECTION)) else ()
@@ -47,7 +47,7 @@ def merged(*sources: Settings) -> Settings:
 
 
 def results_dir(settings: Settings) -> Path:
-    """Packagers install the tree read-only, so the default gives way to the user's data folder there."""
+    """If the working folder is read-only, as in a packaged install, the default is in the user's data folder."""
     if settings.get("results_dir"):
         return Path(settings["results_dir"]).expanduser()
     default = Path("results")
@@ -55,14 +55,13 @@ def results_dir(settings: Settings) -> Path:
         return default
     from platformdirs import user_data_path
 
-    print(
-        f"The working folder is read-only, so results go to {user_data_path('benchsuite') / default}.", file=sys.stderr
-    )
-    return user_data_path("benchsuite") / default
+    fallback = user_data_path("benchsuite") / default
+    print(f"The working folder is read-only, so results go to {fallback}.", file=sys.stderr)
+    return fallback
 
 
 def destination(name: str | None, flag: str = "--json") -> Path | None:
-    """Checked before a night's work, not after it."""
+    """Check an output path now, so that a long sweep does not fail at its end."""
     path = Path(name).expanduser() if name else None
     if path and (path.is_dir() or not path.parent.is_dir()):
         raise UsageError(f"{flag}: {path} must be a file in a folder that exists.")
@@ -70,7 +69,7 @@ def destination(name: str | None, flag: str = "--json") -> Path | None:
 
 
 def read_settings(path: Path, *, site: bool = False) -> Settings:
-    """A [slurm] table groups keys. In a sweep file it also means --slurm; a site's only gives defaults."""
+    """A [slurm] table groups keys. In a sweep file it also means --slurm, but in benchsuite.toml it does not."""
     if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
         raise UsageError(f"{path} is not a settings file: there is no such file, or it is over 1 MiB.")
     try:

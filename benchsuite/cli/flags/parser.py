@@ -60,7 +60,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def _arguments(setting: Setting) -> dict[str, Any]:
-    """For argparse's add_argument."""
+    """The keyword arguments for argparse's add_argument."""
     default = str(getattr(RunSpec, setting.name, "")).removesuffix(".0")
     arguments = {name: getattr(setting, name) for name in ("metavar", "action", "nargs", "dest")}
     arguments |= {"type": setting.parse, "help": setting.help.format(default=default).replace("%", "%%")}
@@ -68,5 +68,5 @@ def _arguments(setting: Setting) -> dict[str, Any]:
 
 
 def common(*settings: Setting) -> list[Setting]:
-    """The same rows, all shown by --help."""
+    """Mark these settings so that --help shows them."""
     return [setting.but(common=True) for setting in settings]

@@ -19,7 +19,7 @@ def models_dir_of(settings: Mapping[str, Any]) -> Path | None:
 
 
 def without(models: Sequence[str], skipped: Sequence[str], models_dir: Path | None) -> list[str]:
-    """Each model once. A wrong name is an error, also in `skipped`."""
+    """Remove duplicates and skipped models. An unknown name is an error, also in `skipped`."""
     for name in (*models, *skipped):
         registry.metadata_of(name, models_dir)
     chosen = [name for name in dict.fromkeys(models) if name not in skipped]

@@ -1,1 +1,1 @@
-"""What several commands print or write."""
+"""Output code that several commands share."""

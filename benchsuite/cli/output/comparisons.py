@@ -1,4 +1,4 @@
-"""What the commands that compare have in common."""
+"""Functions shared by the commands that compare results."""
 
 import sys
 from collections.abc import Mapping, Sequence

@@ -44,7 +44,7 @@ def print_sizes(users: Users, *, verbose: bool) -> None:
     print(printable(f"{scaled(sum(asset.size_bytes for asset in missing), 'B')} to download into {home()}"))
 
 
-def visit_all(users: Users, *, verbose: bool, check_only: bool) -> dict[Asset, Outcome]:
+def install_all(users: Users, *, verbose: bool, check_only: bool) -> dict[Asset, Outcome]:
     downloader = Downloader()
     outcomes = {}
     for asset in users:

@@ -1,4 +1,4 @@
-"""Shows a sweep as it goes: a live bar on a terminal, and plain lines elsewhere."""
+"""Shows a sweep's progress: a progress bar on a terminal, and plain lines elsewhere."""
 
 import sys
 from threading import Lock
@@ -15,7 +15,7 @@ from benchsuite.sweep.folder import SweepFolder
 
 
 class Display:
-    """It draws only when told something: a thread that kept redrawing would disturb the timing."""
+    """Redraws only when something happens, because a background thread would disturb the timing."""
 
     def __init__(self, folder: SweepFolder, *, brief: bool, layers: bool) -> None:
         self._folder, self._brief, self._layers = folder, brief, layers
@@ -32,11 +32,11 @@ class Display:
         )
         self._live = sys.stderr.isatty()
         self._task = self._bar.add_task("", total=len(folder.plan.entries))
-        self._to_come: set[int] = set()
+        self._pending: set[int] = set()
 
-    def begun(self, indices: list[int]) -> None:
+    def started(self, indices: list[int]) -> None:
         with self._lock:
-            self._to_come = set(indices)
+            self._pending = set(indices)
             self._draw()
 
     def __enter__(self) -> Self:
@@ -47,7 +47,7 @@ class Display:
             self._bar.stop()
 
     def _count(self) -> int:
-        return len(self._folder.plan.entries) - len(self._to_come)
+        return len(self._folder.plan.entries) - len(self._pending)
 
     def _draw(self, description: str = "") -> None:
         if self._live:
@@ -70,7 +70,7 @@ class Display:
             self._print(line, to_stderr=True)
 
     def finished(self, index: int, result: Result) -> None:
-        self._to_come.discard(index)
+        self._pending.discard(index)
         if self._brief:
             self._print(f"[{self._count()}/{len(self._folder.plan.entries)}] {result_line(result)}")
         elif result.timing or result.accuracy:

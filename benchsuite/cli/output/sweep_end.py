@@ -1,4 +1,4 @@
-"""What a sweep leaves when it ends: the comparison with its baseline, and its report."""
+"""Writes a finished sweep's comparison with its baseline, and its report."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,7 +17,7 @@ from benchsuite.sweep.folder import SweepFolder
 
 
 def compare_with_baseline(folder: SweepFolder, results: Sequence[Result]) -> int:
-    """Returns the exit status that the comparison calls for."""
+    """Print and store the comparison, and return its exit status."""
     baseline, threshold = folder.plan.baseline, folder.plan.threshold
     assert baseline is not None
     try:
@@ -25,19 +25,19 @@ def compare_with_baseline(folder: SweepFolder, results: Sequence[Result]) -> int
     except UsageError as error:
         warn(f"There is no comparison: {error}")
         return 1
-    # A sweep may be a part of its baseline on purpose.
+    # A sweep may run only some of its baseline's benchmarks.
     comparisons = compare([(old, new) for old, new in matches if new], threshold)
     against = PREVIOUS if baseline == "latest" else baseline
     print(f"\nCompared with {printable(against)}:\n{comparison_text(comparisons, threshold)}")
     if absent := len(matches) - len(comparisons):
         print(f"{absent} benchmark(s) of the baseline are missing from this sweep. `benchsuite compare` lists them.")
-    with suppress(OSError):  # Someone else's sweep can be read, though not written.
+    with suppress(OSError):  # Another user's sweep can be read, but not written.
         write_atomically(folder.comparison, comparison_markdown(comparisons, threshold).encode())
     return status_of(comparisons)
 
 
-def leave_report(folder: SweepFolder) -> None:
-    """Unless it is up to date. The night's figures and exit status stand even if it cannot be written."""
+def write_report(folder: SweepFolder) -> None:
+    """Write the report if it is out of date. A failure here changes neither the results nor the exit status."""
     try:
         if not folder.report_is_current():
             from benchsuite.report.page.render import report_html

@@ -1,4 +1,4 @@
-"""What `run`, `resume`, `status` and `cancel` share: following a sweep, and its closing words."""
+"""Prints a sweep's progress and summary, for `run`, `resume`, `status` and `cancel`."""
 
 import shlex
 import shutil
@@ -17,31 +17,31 @@ from benchsuite.sweep.folder import Busy, SweepFolder
 
 
 def command_for(verb: str, folder: SweepFolder) -> str:
-    """Whoever started run.py in a checkout may have no `benchsuite` command."""
+    """A command to suggest. A user who started run.py in a checkout may have no `benchsuite` command."""
     program = ["benchsuite"] if shutil.which("benchsuite") else [sys.executable, "-m", "benchsuite"]
     return printable(f"`{shlex.join([*program, verb, str(folder.path)])}`")
 
 
 def exit_status(folder: SweepFolder, results: Mapping[int, Result]) -> int:
-    """Success is every entry done, none failed, and something measured."""
+    """0 if every entry has a result, none has failed, and at least one was measured."""
     measured = any(result.status == "ok" for result in results.values())
     failed = any(result.failed for result in results.values())
     return 0 if measured and not failed and len(results) == len(folder.plan.entries) else 1
 
 
-def closing_status(folder: SweepFolder, results: Mapping[int, Result]) -> int:
-    """Of a sweep that has ended. If it is whole, it is first compared with its baseline, and gets its report."""
+def finish_sweep(folder: SweepFolder, results: Mapping[int, Result]) -> int:
+    """Return a stopped sweep's exit status. If it is complete, compare it with its baseline and write its report."""
     status, plan = exit_status(folder, results), folder.plan
-    lone_run = len(plan.entries) == 1 and not (plan.slurm or plan.baseline)
-    if lone_run and status == 0:
-        print(f"{command_for('report', folder)} writes it as a page.", file=sys.stderr)
-    if lone_run or len(results) < len(plan.entries):
+    single_run = len(plan.entries) == 1 and not (plan.slurm or plan.baseline)
+    if single_run and status == 0:
+        print(f"{command_for('report', folder)} writes an HTML report.", file=sys.stderr)
+    if single_run or len(results) < len(plan.entries):
         return status
-    from benchsuite.cli.output.sweep_end import compare_with_baseline, leave_report
+    from benchsuite.cli.output.sweep_end import compare_with_baseline, write_report
 
     if plan.baseline:
         status = max(status, compare_with_baseline(folder, list(results.values())))
-    leave_report(folder)
+    write_report(folder)
     return status
 
 
@@ -66,11 +66,11 @@ def run_and_report(
         raise
     except BaseException:
         if folder.plan.slurm:
-            print(f"Jobs that were submitted go on. {command_for('cancel', folder)} ends them.", file=sys.stderr)
-        print(f"Finished runs are stored. {command_for('resume', folder)} does the rest.", file=sys.stderr)
+            print(f"The submitted jobs continue. {command_for('cancel', folder)} cancels them.", file=sys.stderr)
+        print(f"Finished runs are stored. {command_for('resume', folder)} runs the rest.", file=sys.stderr)
         raise
     if folder.plan.slurm and not wait:
-        print(f"{command_for('status', folder)} says how it stands.")
+        print(f"{command_for('status', folder)} shows the sweep's state.")
         return 0
 
     results = folder.results()
@@ -85,4 +85,4 @@ def run_and_report(
         print("The run was cancelled.", file=sys.stderr)
     if json_file:
         store.export(json_file, results.values())
-    return closing_status(folder, results)
+    return finish_sweep(folder, results)

@@ -1,4 +1,4 @@
-"""What was asked of profiles, checked before any work, and its answers."""
+"""Profile views: queries, --advise and --call-graph. Checks their flags before a run, and writes their output."""
 
 import json
 import sys
@@ -9,6 +9,7 @@ from typing import Self
 
 from benchsuite.cli.flags.files import destination
 from benchsuite.cli.flags.runs import fields_of
+from benchsuite.cli.output.comparisons import warn
 from benchsuite.errors import BenchsuiteError, UsageError
 from benchsuite.profiler.advice.findings import Advice
 from benchsuite.profiler.finished import Profile
@@ -29,7 +30,7 @@ _BINARY = ("pprof", "prof")
 
 @dataclass(frozen=True)
 class Views:
-    asked: dict[type[Exportable], Callable[[Profile], Exportable]]
+    requested: dict[type[Exportable], Callable[[Profile], Exportable]]
     query: Query | None
     output: Path | None
     format: str
@@ -38,49 +39,48 @@ class Views:
     def of(cls, settings: Settings) -> Self | None:
         options = {name: value for name, value in fields_of(Query, settings).items() if value is not False}
         output = destination(settings.get("output"), "--output")
-        asked: dict[type[Exportable], Callable[[Profile], Exportable]] = {}
+        requested: dict[type[Exportable], Callable[[Profile], Exportable]] = {}
         min_ms = options.pop("min_ms") if settings.get("call_graph") and set(options) == {"min_ms"} else None
         others = settings.get("advise") or settings.get("call_graph")
         if options or (not others and (output or settings.get("format"))):
-            asked[Table] = lambda profile: profile.query(**options)
+            requested[Table] = lambda profile: profile.query(**options)
         if settings.get("advise"):
-            asked[Advice] = Profile.advise
+            requested[Advice] = Profile.advise
         if settings.get("call_graph"):
-            asked[CallGraph] = lambda profile: profile.call_graph(min_ms=min_ms)
-        if not asked:
+            requested[CallGraph] = lambda profile: profile.call_graph(min_ms=min_ms)
+        if not requested:
             return None
-        format = format_of(output, settings.get("format"), next(iter(asked))._FORMATS)
-        if format != "text" and len(asked) > 1:
+        format = format_of(output, settings.get("format"), next(iter(requested))._FORMATS)
+        if format != "text" and len(requested) > 1:
             raise UsageError(f"Only one of a query, --advise and --call-graph can be written as {format} at a time.")
         if (format == "prof" and min_ms is not None) or (format in ("trace", "pprof") and "columns" in options):
-            raise UsageError(
-                f"{'--min-ms' if format == 'prof' else '--columns'} does not apply to the format {format}."
-            )
+            flag = "--min-ms" if format == "prof" else "--columns"
+            raise UsageError(f"{flag} does not apply to the format {format}.")
         if format in _BINARY and not output:
             raise UsageError(f"{format} is a binary format. Name a file with --output.")
-        return cls(asked, Query(**options) if Table in asked else None, output, format)
+        return cls(requested, Query(**options) if Table in requested else None, output, format)
 
     def _check_count(self, results: int) -> None:
         if results > 1 and self.format == "prof":
-            raise UsageError(f"A .prof file holds one run, and here are {results}.")
+            raise UsageError(f"A .prof file holds one run, but there are {results}.")
 
     def check_before(self, runs: int, steps: int | None, *, wait: bool) -> None:
-        """Before a night's work, not after it."""
+        """Check the flags now, so that a long sweep does not fail at its end."""
         self._check_count(runs)
-        if not wait and (self.output or list(self.asked) != [CallGraph]):
+        if not wait and (self.output or list(self.requested) != [CallGraph]):
             raise UsageError(
                 "Queries and --advise need the results, so they cannot go with --no-wait."
-                " Run with --profile, --stacks or --flow, and ask with `benchsuite show` later."
+                " Run with --profile, --stacks or --flow, and use `benchsuite show` later."
             )
         if self.format != "text" and not self.output:
             raise UsageError("A run prints its report, so --format needs a file. Name one with --output.")
         for option, regex in self.query.regexes.items() if self.query else ():
             pattern(option, regex)
         if self.query and steps and (self.query.step or 0) > steps:
-            raise UsageError(f"--only-step {self.query.step} is past the last of --steps {steps}.")
+            raise UsageError(f"--only-step {self.query.step} is greater than --steps {steps}.")
 
-    def answer_after(self, folder: SweepFolder) -> int:
-        """Of a run's own results. Returns an exit status, which must not hide that of a regression."""
+    def write_after_run(self, folder: SweepFolder) -> int:
+        """Write the views of a finished run. An error is returned as an exit status, so it cannot hide a regression."""
         results = {index: result for index, result in folder.results().items() if result.status == "ok"}
         for index, result in results.items():
             if result.profile and result.profile.call_graph:
@@ -89,55 +89,52 @@ class Views:
         print()
         try:
             if results:
-                self.answer(list(results.values()), several=len(folder.plan.entries) > 1)
+                self.write(list(results.values()), several=len(folder.plan.entries) > 1)
         except BenchsuiteError as error:
-            print(printable(f"benchsuite: {error} The results are stored, for `benchsuite show`."), file=sys.stderr)
+            warn(f"benchsuite: {error} The results are stored: use `benchsuite show`.")
             return error.exit_status
         return 0
 
-    def _answers(self, results: Sequence[Result]) -> dict[str, list[Exportable]]:
-        """Among several results, one that cannot answer is reported and left out."""
-        answers: dict[str, list[Exportable]] = {}
+    def _views_of(self, results: Sequence[Result]) -> dict[str, list[Exportable]]:
+        """If there are several results, one that lacks the data for a view is reported and left out."""
+        views: dict[str, list[Exportable]] = {}
         for result in results:
-            label = result.spec.label + f" ({result.id})" * (result.spec.label in answers)
+            label = result.spec.label + f" ({result.id})" * (result.spec.label in views)
             try:
                 profile = profile_of(result)
-                answers[label] = [ask(profile) for ask in self.asked.values()]
+                views[label] = [make(profile) for make in self.requested.values()]
             except UsageError as error:
                 if len(results) == 1:
                     raise
-                print(
-                    printable(f"Left out {label}: {str(error).removeprefix(result.spec.label).strip()}"),
-                    file=sys.stderr,
-                )
-        if not answers:
-            raise BenchsuiteError("No result has a profile that can answer.")
-        return answers
+                warn(f"Left out {label}: {str(error).removeprefix(result.spec.label).strip()}")
+        if not views:
+            raise BenchsuiteError("No result has the profile data for this view.")
+        return views
 
-    def _encoded(self, answers: dict[str, list[Exportable]], *, several: bool) -> bytes:
-        each = {label: answer for label, (answer,) in answers.items()}
-        tables = {label: answer for label, answer in each.items() if isinstance(answer, Table)}
+    def _encoded(self, views: dict[str, list[Exportable]], *, several: bool) -> bytes:
+        each = {label: view for label, (view,) in views.items()}
+        tables = {label: view for label, view in each.items() if isinstance(view, Table)}
         if several and not tables:
-            entries = [{"benchmark": label, **answer._data()} for label, answer in each.items()]
+            entries = [{"benchmark": label, **view._data()} for label, view in each.items()]
             return f"{json.dumps(entries)}\n".encode()
         whole = Table._joined(tables) if several else next(iter(each.values()))
         for note in whole.notes if isinstance(whole, Table) else ():
-            print(printable(note), file=sys.stderr)
+            warn(note)
         return whole._encoded(self.format)
 
-    def answer(self, results: Sequence[Result], *, several: bool) -> None:
-        """With `several`, rows and entries name their benchmark, however many could answer."""
+    def write(self, results: Sequence[Result], *, several: bool) -> None:
+        """With `several`, each row names its benchmark, even if only one result has the data."""
         self._check_count(len(results))
-        answers = self._answers(results)
+        views = self._views_of(results)
         if self.format == "text":
             color = self.output is None and wants_color(sys.stdout)
-            texts = {label: "\n\n".join(part.text(color=color) for part in parts) for label, parts in answers.items()}
+            texts = {label: "\n\n".join(part.text(color=color) for part in parts) for label, parts in views.items()}
             content = "\n".join(f"{printable(label)}\n{text}\n" for label, text in texts.items())
             if self.output:
                 write_output(self.output, content.encode())
             else:
                 print(content, end="")
         elif self.output:
-            write_output(self.output, self._encoded(answers, several=several))
+            write_output(self.output, self._encoded(views, several=several))
         else:
-            print(self._encoded(answers, several=several).decode(), end="")
+            print(self._encoded(views, several=several).decode(), end="")

@@ -1,4 +1,4 @@
-"""Finds the largest batch that fits: by doubling, and then by halving the gap."""
+"""Finds the largest batch size that fits in memory: it doubles the size, and then bisects."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -12,8 +12,8 @@ MOST_BATCH = 2**24
 def search(trial: Callable[[int], float], start: int, longest_step_ms: Callable[[], float]) -> tuple[BatchSearch, str]:
     """`trial` returns a step's milliseconds at a batch size, or raises RunError.
 
-    No size is tried whose step would take over `longest_step_ms`, going by the largest that fitted. Also returns the
-    error of the smallest size that failed. If none fits, that error is raised.
+    The search stops if the next size's step is estimated to take over `longest_step_ms`. The second return value is
+    the error of the smallest size that failed. If no size fits, that error is raised.
     """
     fitted: list[int] = []
     errors: dict[int, RunError] = {}
@@ -24,7 +24,7 @@ def search(trial: Callable[[int], float], start: int, longest_step_ms: Callable[
             step_ms = trial(size)
             fitted.append(size)
         except RunError as error:
-            # Lack of memory takes many forms, crashes too. But until one size has run, the model may be at fault.
+            # Running out of memory can look like any error. But until one size has run, the model may be broken.
             if not fitted and (error.status != "oom" or size == 1):
                 raise
             errors[size] = error

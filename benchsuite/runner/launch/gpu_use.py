@@ -1,4 +1,4 @@
-"""From the sensors' readings and the profile to the record of how a run used its GPU."""
+"""Builds the record of a run's GPU use from NVML's readings and the profile."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -11,12 +11,12 @@ from benchsuite.results.gpu import GpuUse
 from benchsuite.results.profile import ProfileRecord
 from benchsuite.runner.messages import Time, Timed
 
-# Over a shorter time, the doubt about when the energy counter jumped would be over a tenth of the answer.
+# The energy counter is updated periodically. Over a shorter time, this would cause an error of over 10%.
 LEAST_ENERGY_S = 10 * sensors.ENERGY_PERIOD_S
 
 
 def time_with_sensors(ask: Callable[[Time], Timed], uuid: str) -> tuple[Timed, Readings]:
-    """A worker's timing, and the readings that were taken during its measured steps."""
+    """Return a worker's timing, and the sensor readings taken during its measured steps."""
     with sensors.sampling(uuid) as readings:
         timed = ask(Time())
     return timed, readings.between(*timed.measured_between_s)
@@ -32,15 +32,15 @@ def _mean(values: Iterable[float | None]) -> float | None:
 
 
 def _power_w(processes: Sequence[Readings]) -> float | None:
-    """From the energy counter's first jump to its last. NVML's own watts can be a mean over the whole last second."""
+    """Mean power between the energy counter's first and last update. NVML's power reading can lag by a second."""
     if not any(readings.energy for readings in processes):  # GPUs before Volta have no counter.
         return _mean(reading.power_w for readings in processes for reading in readings.others)
     joules = seconds = 0.0
     for readings in processes:
-        jumps = [after for before, after in pairwise(readings.energy) if after[1] != before[1]]
-        if jumps and jumps[-1][0] - jumps[0][0] >= LEAST_ENERGY_S and jumps[-1][1] > jumps[0][1]:
-            seconds += jumps[-1][0] - jumps[0][0]
-            joules += jumps[-1][1] - jumps[0][1]
+        updates = [after for before, after in pairwise(readings.energy) if after[1] != before[1]]
+        if updates and updates[-1][0] - updates[0][0] >= LEAST_ENERGY_S and updates[-1][1] > updates[0][1]:
+            seconds += updates[-1][0] - updates[0][0]
+            joules += updates[-1][1] - updates[0][1]
     return joules / seconds if seconds else None
 
 

@@ -1,4 +1,4 @@
-"""Two settings, measured by pairs of live workers that take turns, so that both meet the same machine."""
+"""Measures two settings in pairs of workers. Their steps are interleaved, so noise affects both sides equally."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -26,22 +26,22 @@ from benchsuite.runner.launch.locks import cpu_key, device_lock
 from benchsuite.runner.launch.pool import Pool, RunError, Server, Worker
 from benchsuite.runner.worker import heap
 
-# What one pair spends on clean rounds, and on rounds that time the layers. No number of rounds removes what two
-# processes differ by, so further time goes to another pair.
+# The time that one pair spends on clean rounds, and on rounds that time the layers. More rounds cannot remove the
+# difference between two processes, so any further time is spent on another pair.
 CLEAN_MS, LAYERS_MS = 2000.0, 500.0
-# A turn starts with the other side's data in the caches. A step shorter than this would feel it, and so gets one
-# untimed step and then as many as fill this time.
-TURN_MS = 15.0
+# In each round, each side runs one block of steps. A block starts with the other side's data in the caches. That slows
+# a step shorter than this, so such a block has one untimed step and then enough steps to fill this time.
+BLOCK_MS = 15.0
 GPU_PROFILE_STEPS = 5
 
 
 class SideFailed(BenchsuiteError):
-    """One side gave no figures."""
+    """One side could not be measured."""
 
 
 @dataclass(kw_only=True)
 class Side:
-    """`result` gathers what the side runs on. It never holds timing, since turns are no ordinary run."""
+    """`result` describes the side's machine and model. It has no timing, because this is not an ordinary run."""
 
     name: str
     spec: RunSpec
@@ -53,7 +53,7 @@ class Side:
         self.result = new_result(self.spec, "ok")
         self.warnings: list[RunWarning] = []
 
-    def learn(self, **facts: Any) -> None:
+    def update_machine(self, **facts: Any) -> None:
         machine = self.result.machine or host.describe(self.spec.env, None)
         self.result = replace(self.result, machine=replace(machine, **facts))
 
@@ -69,21 +69,21 @@ class Side:
 
 
 class _SideWorker:
-    """A side's worker in one pair. Outside its turns it is frozen, or its idle threads would spin on the cores."""
+    """A side's worker in one pair. It is paused while the other side runs, because its idle threads would spin."""
 
     def __init__(self, side: Side, worker: Worker, core: int | None) -> None:
         self.side, self._worker, self._core = side, worker, core
         self._steps = 1
 
-    def _move(self) -> None:
-        """Cores differ in speed, and a process stays on the one that it had. So both sides start each turn on one."""
+    def _move_to_core(self) -> None:
+        """Cores differ in speed, and a process tends to stay on its core. So both sides start on the same core."""
         if self._core is not None:
             self._worker.ask(messages.MoveToCore(self._core))
 
     def open(self) -> None:
         side = self.side
         with side.reporting_failure():
-            side.learn(**vars(self._worker.ask(messages.Open(side.spec, side.spec.device, side.model_file))))
+            side.update_machine(**vars(self._worker.ask(messages.Open(side.spec, side.spec.device, side.model_file))))
 
     def begin_building(self) -> None:
         self.open()
@@ -100,27 +100,27 @@ class _SideWorker:
     def ask(self, request: messages.Request[messages.Reply]) -> messages.Reply:
         with self.side.reporting_failure():
             self._worker.resume()
-            self._move()
+            self._move_to_core()
             reply = self._worker.ask(request)
         self._worker.pause()
         return reply
 
     def warm_up(self) -> float:
-        """Returns about how many milliseconds a turn will take."""
+        """Returns about how many milliseconds a block of steps will take."""
         times_ms = self.ask(messages.WarmUp()) or self.ask(messages.RunSteps(1))
         step_ms = min(times_ms[-1], median(times_ms))
-        self._steps = 1 if step_ms >= TURN_MS else 1 + ceil(TURN_MS / step_ms)
+        self._steps = 1 if step_ms >= BLOCK_MS else 1 + ceil(BLOCK_MS / step_ms)
         return step_ms * self._steps
 
-    def timed_turn(self) -> float:
+    def time_block(self) -> float:
         times_ms = self.ask(messages.RunSteps(self._steps))
         return median(times_ms[1:] or times_ms)
 
-    def profiled_turn(self, parts: messages.Parts) -> None:
+    def profile_block(self, parts: messages.Parts) -> None:
         self.ask(messages.Sample(parts, self._steps))
 
     def measure_gpu(self, *, profiling: bool) -> list[RunWarning]:
-        """A short run by itself, since turns are too short for a GPU's sensors. Returns its warnings."""
+        """Run this side alone, because a block of steps is too short for the GPU's sensors. Returns the warnings."""
         side, machine = self.side, self.side.result.machine
         if side.spec.device_type != "cuda" or not (machine and machine.device_uuid):
             return []
@@ -129,15 +129,15 @@ class _SideWorker:
         side.result = replace(side.result, gpu=use, memory=summary.memory([timed]))
         warnings = warnings_in(nvidia.throttling(use.throttled_by or ()))
         if profiling:
-            profile, of_profile = self.ask(messages.MakeProfile(GPU_PROFILE_STEPS))
+            profile, profile_warnings = self.ask(messages.MakeProfile(GPU_PROFILE_STEPS))
             use = gpu_use.with_profile(use, profile, median(timed.measured_ms))
             side.result = replace(side.result, gpu=use, profile=profile)
-            warnings += of_profile
+            warnings += profile_warnings
         return warnings
 
 
 def _balanced(workers: Sequence[_SideWorker], rounds: int) -> Iterator[_SideWorker]:
-    """A B B A A B B A: a steady drift, and the gain of going twice running, fall on both alike."""
+    """The order A B B A A B B A, in which a steady drift and running twice in a row affect both sides equally."""
     for number in range(rounds):
         yield from workers[:: -1 if number % 2 else 1]
 
@@ -157,7 +157,7 @@ class Interleaver:
     def workers(self) -> Iterator[list[_SideWorker]]:
         with ExitStack() as stack:
             workers = []
-            core = psutil.Process().cpu_num() if host.affinity() else None  # One that the scheduler found free.
+            core = psutil.Process().cpu_num() if host.affinity() else None  # A core that the scheduler found free.
             for side, server in self._sides:
                 with side.reporting_failure():
                     process = stack.enter_context(server.worker(side.log, time.monotonic() + side.spec.timeout_s))
@@ -165,7 +165,7 @@ class Interleaver:
             yield workers
 
     def pair(self) -> Pair:
-        """Two new processes: steps within one are not independent."""
+        """Measure in two new processes, because the steps within one process are not independent."""
         self._pairs += 1
         with self.workers() as workers:
             in_order = workers[:: 1 if self._pairs % 2 else -1]
@@ -181,7 +181,7 @@ class Interleaver:
             rounds = 2 * ceil((steps or CLEAN_MS / round_ms) / 2)
             times_ms: dict[_SideWorker, list[float]] = {worker: [] for worker in workers}
             for worker in _balanced(workers, rounds):
-                times_ms[worker].append(worker.timed_turn())
+                times_ms[worker].append(worker.time_block())
             layers = self._layers(workers, min(2 * ceil(LAYERS_MS / round_ms / 2), rounds))
             return Pair(a_ms=times_ms[workers[0]], b_ms=times_ms[workers[1]], layers=layers)
 
@@ -192,7 +192,7 @@ class Interleaver:
             if not self._profiling:
                 return None
             for worker in _balanced(workers, rounds):
-                worker.profiled_turn(self._parts)
+                worker.profile_block(self._parts)
             replies = [worker.ask(messages.TypicalTimes(self._parts)) for worker in workers]
             self.warnings += (warning for _, warnings in replies for warning in warnings)
             return summary.layer_samples([times for times, _ in replies], rounds)
@@ -204,30 +204,31 @@ class Interleaver:
 
 @contextmanager
 def interleaved(a: Side, b: Side, note: Callable[[str], None]) -> Iterator[Interleaver]:
-    """Imports each side's libraries and takes its device. Raises SideFailed, as `Interleaver.pair` does."""
+    """Import each side's libraries and lock its device. Raises SideFailed, as `Interleaver.pair` does."""
     stop = Event()
     with Pool(stop) as first, Pool(stop) as second, ExitStack() as locks:
-        alike = (a.python, a.spec.env) == (b.python, b.spec.env)
-        servers = [first.server(a.spec.env, a.python), (first if alike else second).server(b.spec.env, b.python)]
+        same_server = (a.python, a.spec.env) == (b.python, b.spec.env)
+        servers = [first.server(a.spec.env, a.python), (first if same_server else second).server(b.spec.env, b.python)]
 
         def preload(side: Side, server: Server, meanwhile: Callable[[], None]) -> None:
             with side.reporting_failure():
-                side.learn(**vars(server.preload(None if side.model_file else side.spec.model, side.log, meanwhile)))
+                software = server.preload(None if side.model_file else side.spec.model, side.log, meanwhile)
+            side.update_machine(**vars(software))
 
-        if alike:
-            preload(a, servers[0], a.learn)
-            preload(b, servers[1], b.learn)
+        if same_server:
+            preload(a, servers[0], a.update_machine)
+            preload(b, servers[1], b.update_machine)
         else:
-            preload(a, servers[0], lambda: preload(b, servers[1], b.learn))
-        made = Interleaver((a, b), servers)
-        with made.workers() as workers:
+            preload(a, servers[0], lambda: preload(b, servers[1], b.update_machine))
+        interleaver = Interleaver((a, b), servers)
+        with interleaver.workers() as workers:
             for worker in workers:
                 worker.open()
         asked = time.monotonic()
         for key, device in sorted({_lock_key(side): side.spec.device for side in (a, b)}.items()):
             locks.enter_context(device_lock(key, device, stop, note))
-        made.waited_s = time.monotonic() - asked
-        yield made
+        interleaver.waited_s = time.monotonic() - asked
+        yield interleaver
 
 
 def _lock_key(side: Side) -> str:

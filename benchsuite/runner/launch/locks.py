@@ -1,4 +1,4 @@
-"""A user's runs take turns on each device, whichever command started them."""
+"""File locks that let only one of a user's runs use a device at a time, across all commands."""
 
 import hashlib
 import os
@@ -35,7 +35,7 @@ def any_is_taken() -> bool:
 
 @contextmanager
 def device_lock(key: str, device: str, stop: Event, note: Callable[[str], None]) -> Iterator[None]:
-    """Wait until no other run is using the device. `key` names the hardware, the same in every process."""
+    """Wait until no other run is using the device. `key` identifies the hardware across processes."""
     lock = FileLock(Path(tempfile.gettempdir(), _lock_name(hashlib.sha256(key.encode()).hexdigest()[:16])))
     told = False
     while not lock.is_locked:

@@ -24,16 +24,16 @@ from benchsuite.runner.loop import LEAST_STEPS, LEAST_WARMUP_STEPS
 from benchsuite.runner.worker import heap, stress
 
 LEAST_PROFILE_STEPS, MOST_PROFILE_STEPS = 2, 50
-# Of its budget, what each process spends on its layers' times.
+# The share of its budget that each process spends on timing the layers.
 SAMPLING_SHARE = 0.25
-# Of the free memory, what the search for a batch size may use. The rest is for the profile, and for the machine.
+# The share of free memory that the batch size search may use. The rest is for the profile and the system.
 HOST_SHARE = 0.9
 MEASUREMENTS = ("timing", "memory", "gpu", "profile", "layer_samples", "operator_samples")
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunContext:
-    """Where a run takes place, as opposed to what it does."""
+    """Where a run takes place. `RunSpec` says what it does."""
 
     log: Path
     trace: Path
@@ -41,14 +41,14 @@ class RunContext:
     model_file: str | None = None
     model_copy: str | None = None
     git_commit: str | None = None
-    # When its Slurm job is about to be killed, on the monotonic clock.
+    # The time.monotonic() just before Slurm kills the job.
     ends_by: float = math.inf
-    # The layers' samples, without a profile.
+    # Record `layer_samples`, but no profile.
     samples_only: bool = False
 
 
 def measure(spec: RunSpec, context: RunContext, pool: Pool, progress: Callable[[str], None] = lambda _: None) -> Result:
-    """Whatever the model does, the answer is a result. Raises only `Stopped`."""
+    """Always returns a result, even if the model fails. Raises only `Stopped`."""
     run = _Run(spec, context, progress)
     started = time.monotonic()
     try:
@@ -64,7 +64,7 @@ def measure(spec: RunSpec, context: RunContext, pool: Pool, progress: Callable[[
 
 
 class _Run:
-    """`result` holds at each moment what is known so far, so that a failure loses none of it."""
+    """`result` is updated as the run proceeds, so a failure loses nothing that is already known."""
 
     def __init__(self, spec: RunSpec, context: RunContext, progress: Callable[[str], None]) -> None:
         self.result = new_result(spec, "ok")
@@ -77,14 +77,14 @@ class _Run:
         self._samples: dict[messages.Parts, list[messages.PartTimes]] = {"layers": [], "operators": []}
         self._readings: list[Readings] = []
 
-    def _now(self, activity: str) -> None:
+    def _begin(self, activity: str) -> None:
         self.activity = activity
         self._progress(activity)
 
     def _describe_host(self) -> None:
         self.result = replace(self.result, machine=host.describe(self._spec.env, self._context.git_commit))
 
-    def _learn(self, **facts: Any) -> Machine:
+    def _update_machine(self, **facts: Any) -> Machine:
         self.result = summary.with_machine(self.result, **facts)
         assert self.result.machine is not None
         return self.result.machine
@@ -94,11 +94,10 @@ class _Run:
 
     def execute(self, pool: Pool) -> None:
         spec, context = self._spec, self._context
-        self._now("importing")
+        self._begin("importing")
         server = pool.server(spec.env)
-        self._learn(
-            **vars(server.preload(None if context.model_file else spec.model, context.log, self._describe_host))
-        )
+        software = server.preload(None if context.model_file else spec.model, context.log, self._describe_host)
+        self._update_machine(**vars(software))
         deadline = time.monotonic() + spec.timeout_s + (spec.stress_s or 0)
         if context.ends_by < deadline:
             deadline, self.limit = context.ends_by, "the Slurm job's time limit (--time)"
@@ -111,7 +110,7 @@ class _Run:
                 if number == spec.processes:
                     self._summarise(processes)
                     self._stress(worker)
-                else:  # Layers that hang must leave the later processes their time.
+                else:  # If timing the layers hangs, the later processes must still have time.
                     worker.deadline -= (deadline - time.monotonic()) * (1 - 0.5 / spec.processes)
                 if self._profiling and number == spec.processes and not context.samples_only:
                     with self._optional("There is no profile"):
@@ -119,51 +118,51 @@ class _Run:
                 if self._profiling:
                     with self._optional(f"Profiling ended in process {number}"):
                         self._sample(worker, median(processes[0].measured_ms))
-        if spec.accuracy:  # Last, or it would fill the compiler's cache before the compiling is timed.
+        if spec.accuracy:  # This is last, or it would fill the compiler's cache before compiling is timed.
             with server.worker(context.log, deadline) as worker:
                 self._check_accuracy(worker)
 
     def _open(self, worker: Worker, spec: RunSpec) -> None:
         context = self._context
         request = messages.Open(spec, context.device or spec.device, context.model_file, context.model_copy)
-        self._learn(**vars(worker.ask(request)))
+        self._update_machine(**vars(worker.ask(request)))
 
     def _find_batch_size(self, server: Server, deadline: float) -> None:
-        spec, ceilings = self._spec, []
+        spec, memory_limits = self._spec, []
         host_bytes = int(HOST_SHARE * host.free_memory_bytes())
 
         def trial(size: int) -> float:
-            self._now(f"trying a batch of {size:,}")
+            self._begin(f"trying a batch of {size:,}")
             with server.worker(self._context.log, deadline) as worker:
                 self._open(worker, replace(spec, batch_size=size))
-                ceilings.append(worker.ask(messages.LimitMemory(host_bytes)))
+                memory_limits.append(worker.ask(messages.LimitMemory(host_bytes)))
                 worker.ask(messages.Build())
                 # The second step is the first with the optimizer's state.
                 return worker.ask(messages.RunSteps(2))[-1]
 
         def longest_step_ms() -> float:
-            """The run itself is to take at most half of the time that is left."""
+            """The run itself should take at most half of the time that is left."""
             each = (spec.warmup or LEAST_WARMUP_STEPS) + (spec.steps or LEAST_STEPS) + LEAST_PROFILE_STEPS
             steps = spec.processes * each + 2 * LEAST_PROFILE_STEPS + 4
             return 1000 * (deadline - (spec.stress_s or 0) - time.monotonic()) / 2 / steps
 
         found, error = batch_search.search(trial, spec.batch_size, longest_step_ms)
         self._spec = replace(spec, batch_size=found.fitted[-1])
-        self.result = replace(self.result, spec=self._spec, batch_search=replace(found, memory_bytes=ceilings[0]))
+        self.result = replace(self.result, spec=self._spec, batch_search=replace(found, memory_bytes=memory_limits[0]))
         if found.limit == "time":
-            self._warn("batch_search", f"A larger batch may fit, but would not be done within {self.limit}.")
+            self._warn("batch_search", f"A larger batch may fit, but would not finish within {self.limit}.")
         elif found.limit == "error":
             size = found.too_large[0]
             self._warn("batch_search", f"A batch of {size:,} failed, perhaps not for lack of memory: {error}")
 
     def _time(self, worker: Worker, process: str) -> messages.Timed:
-        self._now(f"building in {process}")
+        self._begin(f"building in {process}")
         self._open(worker, self._spec)
         built = worker.ask(messages.Build())
         self.result = summary.with_build(self.result, built)
         self.warnings += built.warnings
-        self._now(f"timing in {process}")
-        gpu = self._learn().device_uuid if self._spec.device_type == "cuda" else None
+        self._begin(f"timing in {process}")
+        gpu = self._update_machine().device_uuid if self._spec.device_type == "cuda" else None
         self._watch.start()
         timed, readings = gpu_use.time_with_sensors(worker.ask, gpu) if gpu else (worker.ask(messages.Time()), None)
         self._watch.stop(timed.cpu_s)
@@ -174,13 +173,13 @@ class _Run:
 
     def _stress(self, worker: Worker) -> None:
         if self._spec.stress_s:
-            self._now("under stress")
+            self._begin("running the stress test")
             record = worker.ask(messages.RunStress(self._spec.stress_s))
             self.result = replace(self.result, stress=record)
             self.warnings += stress.warnings(record)
 
     def _check_accuracy(self, worker: Worker) -> None:
-        self._now("checking accuracy")
+        self._begin("checking accuracy")
         self._open(worker, self._spec)
         accuracy = worker.ask(messages.CheckAccuracy())
         self.result = replace(self.result, accuracy=accuracy)
@@ -194,7 +193,7 @@ class _Run:
         self.result = replace(
             self.result, timing=timing, memory=summary.memory(processes), compilation=summary.compilation(processes)
         )
-        machine = self._learn()
+        machine = self._update_machine()
         findings = [*self._watch.findings(), processor.governor(), processor.threads(machine.threads or 1)]
         if self._readings:
             use = gpu_use.from_sensors(processes, self._readings, self._spec.batch_size)
@@ -206,17 +205,17 @@ class _Run:
         if machine.slurm:
             later = host.slurm_job()
             if machine.slurm.shared_node or (later and later.shared_node):
-                self._learn(slurm=replace(machine.slurm, shared_node=True))
+                self._update_machine(slurm=replace(machine.slurm, shared_node=True))
                 self._warn("shared_node", "Other jobs shared the node. Use --exclusive for steadier times.")
 
     @contextmanager
-    def _optional(self, loss: str) -> Iterator[None]:
-        """The clean figures stand even if profiling fails: its passes need more memory and time than a step."""
+    def _optional(self, consequence: str) -> Iterator[None]:
+        """Keep the timing if profiling fails. The profiler's passes need more memory and time than a clean step."""
         try:
             yield
         except (RunError, TimeoutError) as error:
             cause = str(error) or f"not done within {self.limit}"
-            self._warn("incomplete_profile", f"{loss}: {cause} (log: {self._context.log})")
+            self._warn("incomplete_profile", f"{consequence}: {cause} (log: {self._context.log})")
             self._profiling = False
 
     def _profiled_steps(self, step_ms: float, share_of_budget: float) -> int:
@@ -225,9 +224,9 @@ class _Run:
         return min(max(affordable, LEAST_PROFILE_STEPS), MOST_PROFILE_STEPS, spec.steps or MOST_PROFILE_STEPS)
 
     def _sample(self, worker: Worker, step_ms: float) -> None:
-        """Last of all, since the heap cannot be let go again."""
+        """This must come last, because `HoldHeap` cannot be undone."""
         spec = self._spec
-        self._now("sampling layers")
+        self._begin("sampling layers")
         if not heap.is_chosen(spec.env):
             worker.ask(messages.HoldHeap())
         steps = self._profiled_steps(step_ms, SAMPLING_SHARE)
@@ -244,9 +243,9 @@ class _Run:
             self.result = replace(self.result, operator_samples=sampled("operators"))
 
     def _profile(self, worker: Worker, step_ms: float) -> None:
-        self._now("profiling")
+        self._begin("profiling")
         trace = self._context.trace if self._spec.profile == "operators" else None
-        # Each profiled step comes with a clean one, and together they get about one budget.
+        # Each profiled step is paired with a clean step. Together they take about one budget.
         request = messages.MakeProfile(self._profiled_steps(step_ms, 0.5), str(trace) if trace else None)
         profile, warnings = worker.ask(request)
         trace_file = trace.name if trace and profile.outside_operators is not None else None
@@ -257,7 +256,7 @@ class _Run:
 
     def fail(self, error: RunError) -> None:
         log = "" if error.status == "unsupported" else f" (log: {self._context.log})"
-        # The speed of a run that then gave a wrong answer, or broke under stress, is no figure to keep.
+        # Drop the measurements of a run that later failed its accuracy check or its stress test.
         unmeasured: dict[str, Any] = dict.fromkeys(MEASUREMENTS)
         self.result = replace(self.result, status=error.status, error=f"{error}{log}", **unmeasured)
         if log:

@@ -1,4 +1,4 @@
-"""The controller's side of fork servers and their workers. Whatever happens, closing them leaves no process."""
+"""Starts and controls fork servers and their workers. Closing a server always ends all of its processes."""
 
 import json
 import os
@@ -29,13 +29,13 @@ IMPORT_TIMEOUT_S = 900  # A cold import from a cluster's shared disk can take mi
 STACK_DUMP_S = 0.2
 SERVER_ENV = {
     "HF_HUB_OFFLINE": "1",  # A run never touches the network.
-    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Lets a library ask for CUDA as it is imported, and the fork still use it.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # A library may check for CUDA on import, and forks can still use it.
     "TOKENIZERS_PARALLELISM": "false",
 }
 
 
 class RunError(Exception):
-    """The run ended with this status, and no figures."""
+    """The run ended with this status, and has no measurements."""
 
     def __init__(self, status: Status, cause: str, traceback: str = "") -> None:
         super().__init__(cause)
@@ -44,7 +44,7 @@ class RunError(Exception):
 
 
 class Stopped(Exception):
-    """The controller was told to stop. It says nothing about the model."""
+    """The controller was told to stop. This is not a failure of the model."""
 
 
 def _receive(connection: Connection, request: Request[Reply]) -> Reply:
@@ -79,7 +79,7 @@ def _kill_tree(pid: int) -> None:
                 process.kill()
 
 
-def _death(who: str, exit_code: int) -> str:
+def _exit_text(who: str, exit_code: int) -> str:
     if exit_code >= 0:
         return f"{who} exited with status {exit_code} before it was done"
     name = signal.Signals(-exit_code).name if -exit_code in set(signal.Signals) else f"signal {-exit_code}"
@@ -99,7 +99,7 @@ class Server:
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
-                start_new_session=True,  # Ctrl-C reaches the controller alone, which ends the rest in order.
+                start_new_session=True,  # Only the controller gets Ctrl-C. It then ends the other processes.
             )
 
     @property
@@ -148,8 +148,8 @@ class Server:
         except (EOFError, ConnectionError):
             exit_code = self._process.wait()
             self._output.seek(0)
-            last_words = self._output.read().decode(errors="replace").strip().splitlines()[-1:]
-            raise RunError("crashed", ": ".join([_death("the fork server", exit_code), *last_words])) from None
+            last_line = self._output.read().decode(errors="replace").strip().splitlines()[-1:]
+            raise RunError("crashed", ": ".join([_exit_text("the fork server", exit_code), *last_line])) from None
 
     def close(self) -> None:
         if self.alive:
@@ -195,7 +195,7 @@ class Worker:
                 raise RunError("crashed", "the worker and its fork server were killed") from None
             if exit_code == -signal.SIGKILL and cgroup.oom_kills() > self._oom_kills:
                 raise RunError("oom", "the worker ran out of memory and the kernel killed it") from None
-            raise RunError("crashed", _death("the worker", exit_code)) from None
+            raise RunError("crashed", _exit_text("the worker", exit_code)) from None
 
     def pause(self) -> None:
         self._signal(signal.SIGSTOP)
@@ -216,7 +216,7 @@ class Worker:
 
 
 class Pool:
-    """Keeps the server of the last environment that was asked for. Setting `stop` ends every wait with `Stopped`."""
+    """Keeps one server, for the last environment requested. Setting `stop` makes every wait raise `Stopped`."""
 
     def __init__(self, stop: Event | None = None, assets: Path | None = None) -> None:
         self.stop = stop or Event()
@@ -225,7 +225,7 @@ class Pool:
         self._started_with: tuple[Mapping[str, str], str | None] = {}, None
 
     def server(self, env: Mapping[str, str], python: str | None = None) -> Server:
-        """Libraries read their environment as they are imported, so another one needs another server."""
+        """Libraries read environment variables on import, so different variables need a new server."""
         if self._server is None or (env, python) != self._started_with or not self._server.alive:
             self.close()
             self._server = Server({"BENCHSUITE_HOME": str(self._assets), **env}, self.stop, python or sys.executable)

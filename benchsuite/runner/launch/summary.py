@@ -15,14 +15,14 @@ from benchsuite.results.warnings import RunWarning
 from benchsuite.runner.loop import drift
 from benchsuite.runner.messages import Built, CompilerCounts, PartTimes, Timed
 
-# Times that moved by this share, the same way in every process, never settled.
+# Warn if the step time changes by this share, in the same direction in every process.
 DRIFT_LIMIT = 0.10
-# Processes whose medians lie this far apart were disturbed.
+# Warn if the processes' medians differ by this share.
 SPREAD_LIMIT = 0.15
 
 
 def interval(medians_ms: Sequence[float]) -> tuple[float, float] | None:
-    """Student's 95% interval on the logarithms of the processes' medians. One process says nothing of the next."""
+    """Student's 95% interval on the logarithms of the processes' medians. It needs at least two processes."""
     if len(medians_ms) < 2:
         return None
     from scipy.special import stdtrit
@@ -34,7 +34,7 @@ def interval(medians_ms: Sequence[float]) -> tuple[float, float] | None:
 
 
 def _combined(processes: Sequence[Timed], record: str) -> dict[str, Any]:
-    """The metrics of one record that the workers measure. A metric that no worker measured is null."""
+    """Combine the workers' values for each metric of one record. A metric that no worker measured is None."""
     combined = {}
     for metric in METRICS.values():
         if metric.record == record and metric.combine:
@@ -101,7 +101,7 @@ def _cache_use(counts: CompilerCounts) -> CacheUse | None:
 
 
 def layer_samples(processes: Sequence[PartTimes], steps: int) -> LayerSamples | None:
-    """From each process's map of a path to its kind and time. A layer that did not run in one took no time there."""
+    """Make one table of all processes' layer times. A layer that did not run in a process has the time 0 there."""
     if not processes or not all(processes):
         return None
     kinds = {path: kind for process in processes for path, (kind, _) in process.items()}

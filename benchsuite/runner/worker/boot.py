@@ -1,4 +1,4 @@
-"""Starts a fork server from this copy of benchsuite, whatever the interpreter has installed or finds on its path."""
+"""Starts a fork server from this copy of benchsuite, even if the interpreter has another copy or none."""
 
 import sys
 from importlib import import_module

@@ -12,10 +12,10 @@ COUNTING_DEVICES = ("cuda", "xpu")
 
 
 def make_cublas_workspaces(module: nn.Module, device: torch.device, *, backward: bool) -> None:
-    """Before the first step, if the module has a matrix.
+    """Allocate cuBLAS's workspaces before the first step, if the module has a 2-D parameter.
 
-    torch allocates a workspace at a thread's first matrix product, and keeps it. In the middle of a step it is cut from
-    a large free block, which can then never be used whole again: a batch that fits would run out of memory.
+    torch allocates a workspace at a thread's first matmul, and keeps it. During a step, that would split a large free
+    block permanently, and a batch that should fit could run out of memory.
     """
     if device.type == "cuda" and any(parameter.dim() == 2 for parameter in module.parameters()):
         matrix = torch.ones(16, 16, device=device, requires_grad=backward)
@@ -30,7 +30,7 @@ def reset_peaks(device: torch.device) -> None:
 
 
 def peaks(device: torch.device, step: Callable[[], object]) -> dict[str, int | None]:
-    """Since `reset_peaks`. If there are CUDA graphs, it takes two more steps to see which of them are in use."""
+    """Peak memory since `reset_peaks`. With CUDA graphs, this runs two more steps to see which graphs are in use."""
     if device.type not in COUNTING_DEVICES:
         return {}
     peak_bytes, pool_bytes = torch.accelerator.max_memory_allocated(device), None

@@ -1,8 +1,8 @@
-"""Takes the luck out of glibc's allocator.
+"""Stops glibc's allocator from adding noise to layer times.
 
-By default it hands the top of the heap back to the kernel whenever that is free, and the next layer to need it pays for
-page faults. Whether a step's tensors lie at the top depends on all that the process ever allocated. That can triple a
-layer's time, alike in every fork of one server, and differently in the next server.
+By default, glibc returns the top of the heap to the kernel when it is free. The next layer that needs this memory then
+has page faults, which can triple its time. Whether this happens depends on all earlier allocations. So it is the same
+in every fork of one server, but differs between servers.
 """
 
 import ctypes
@@ -12,12 +12,12 @@ from contextlib import suppress
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 NEVER = 2**31 - 1
-# The most that glibc allows, and as far as it would raise the threshold by itself.
+# glibc's maximum, which is also the limit of its own dynamic threshold.
 MMAP_BYTES = 32 * 2**20
 
 
 def is_chosen(env: Mapping[str, str]) -> bool:
-    """Whether the user has said how memory is to be allocated, in `env` or in this process's environment."""
+    """Whether the user has configured the allocator, in `env` or in this process's environment."""
     names = {**os.environ, **env}
     return any(name.startswith("MALLOC_") or name in ("GLIBC_TUNABLES", "LD_PRELOAD") for name in names)
 

@@ -39,11 +39,11 @@ if TYPE_CHECKING:
     from benchsuite.profiler.operator_samples import OperatorSampler
 
 OUT_OF_MEMORY_PHRASES = ("can't allocate memory", "out of memory", "std::bad_alloc", "not enough memory")
-# How torch says that a device has no kernel for an operator in a narrow precision.
-LACKING_KERNEL = re.compile(
+# torch's errors for an operator that has no fp16 or bf16 kernel on a device.
+MISSING_KERNEL = re.compile(
     r"(not implemented for '|doesn't support tensors of type: |Unsupported dtype )(Half|BFloat16)"
 )
-# Of a GPU's free memory, what the search for a batch size may use. The rest is for libraries and fragments.
+# The share of free GPU memory that the batch size search may use. The rest is for libraries and fragmentation.
 DEVICE_SHARE = 0.95
 
 
@@ -70,7 +70,7 @@ def _status_of(error: BaseException, request: object) -> Status:
     building = isinstance(request, messages.Open | messages.Build | messages.CheckAccuracy)
     if building and isinstance(error, NotImplementedError):
         return "unsupported"
-    if isinstance(error, RuntimeError) and LACKING_KERNEL.search(str(error)):
+    if isinstance(error, RuntimeError) and MISSING_KERNEL.search(str(error)):
         return "unsupported"
     if (
         isinstance(error, MemoryError | torch.OutOfMemoryError)
@@ -82,7 +82,7 @@ def _status_of(error: BaseException, request: object) -> Status:
 
 
 def _tensor_bytes() -> int:
-    """In this process's own tensors. The server's objects are frozen, and so are not listed."""
+    """The bytes in this process's own CPU tensors. After the server's gc.freeze(), gc does not list its objects."""
     tensors = (item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter))
     storages = [tensor.untyped_storage() for tensor in tensors if tensor.is_cpu and tensor.layout == torch.strided]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages if not storage.filename}.values())
@@ -238,7 +238,7 @@ class Worker:
 
         model = self._model
         passes = dict.fromkeys(self._spec.optional_passes, True) | {"operators": request.trace_file is not None}
-        made = profile(model.module, model.invoke, request.steps, device=model.device, **passes)
-        if request.trace_file and made._timeline:
-            made.write_trace(request.trace_file)
-        return made._record, [RunWarning("incomplete_profile", text) for text in made._warnings]
+        profiled = profile(model.module, model.invoke, request.steps, device=model.device, **passes)
+        if request.trace_file and profiled._timeline:
+            profiled.write_trace(request.trace_file)
+        return profiled._record, [RunWarning("incomplete_profile", text) for text in profiled._warnings]

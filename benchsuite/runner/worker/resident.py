@@ -1,4 +1,4 @@
-"""This process's resident memory, on Linux. `ru_maxrss` will not do: a forked child inherits it."""
+"""This process's resident memory, on Linux. `ru_maxrss` cannot be used, because a forked child inherits it."""
 
 import ctypes
 import gc
@@ -24,14 +24,14 @@ def size_bytes() -> int | None:
 
 
 def limit_growth(more_bytes: int) -> None:
-    """Beyond this an allocation fails, instead of the kernel killing a process or the machine swapping."""
+    """Make larger allocations fail, so that the kernel neither kills a process nor swaps."""
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
     limit = (_status_bytes("VmData") or 0) + more_bytes
     resource.setrlimit(resource.RLIMIT_DATA, (limit if soft == resource.RLIM_INFINITY else min(limit, soft), hard))
 
 
 def settle() -> int | None:
-    """Give back what is no longer used, such as a checkpoint's copy, start a new peak, and return the size."""
+    """Free unused memory, such as a loaded checkpoint. Then reset the peak, and return the resident size."""
     gc.collect()
     with suppress(AttributeError):  # Only glibc has it.
         ctypes.CDLL(None).malloc_trim(0)

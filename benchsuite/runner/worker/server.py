@@ -1,4 +1,4 @@
-"""The fork server: it pays for the imports once, and each worker starts as a copy of it.
+"""The fork server: it imports the libraries once, and each worker starts as a copy of it.
 
 It must never compute or touch CUDA: neither OpenMP's threads nor a CUDA context survive a fork.
 """
@@ -37,7 +37,7 @@ def serve(descriptor: int) -> NoReturn:
     """Answers requests until the controller closes its end or dies, and then leaves no worker behind."""
     connection = Connection(descriptor)
     os.set_inheritable(descriptor, False)
-    _prctl(PR_SET_CHILD_SUBREAPER, 1)  # What a worker starts becomes this process's child when the worker dies.
+    _prctl(PR_SET_CHILD_SUBREAPER, 1)  # When a worker dies, its children become this process's children.
     workers: set[int] = set()
     try:
         with suppress(EOFError, ConnectionError):
@@ -73,7 +73,7 @@ def _preload(model: str | None) -> Software | Failure:
             load_model_by_name(model)
     except Exception as error:
         return Failure("failed", explained(error), traceback.format_exc())
-    gc.freeze()  # Or a worker's first full collection would copy every page that holds an object.
+    gc.freeze()  # Otherwise a worker's first full collection would copy every page that has an object.
     return _software()
 
 
@@ -107,7 +107,7 @@ def _fork(connection: Connection, log: str) -> int:
         connection.close()
         os.setpgid(0, 0)
         _prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-        with suppress(OSError):  # When memory runs out, the kernel should take the worker and spare the sweep.
+        with suppress(OSError):  # When memory runs out, the kernel should kill the worker, not the sweep.
             Path("/proc/self/oom_score_adj").write_text("1000")
         with suppress(OSError), Path(log).open("ab") as output:
             os.dup2(output.fileno(), 1)
@@ -126,7 +126,7 @@ def _reap(pid: int) -> int:
 
 
 def _reap_orphans(workers: set[int]) -> None:
-    """Those that left their worker's process group. Killing one may hand over its own children."""
+    """Kill processes that left their worker's process group. Their children then become orphans too."""
     while orphans := _children() - workers:
         for pid in orphans:
             os.kill(pid, signal.SIGKILL)

@@ -1,15 +1,15 @@
-"""Keeps a model stepping, to show whether it slows down or its memory grows."""
+"""Runs a model for a long time, to show whether it slows down or its memory grows."""
 
 from collections.abc import Callable, Iterator
 from statistics import median
 from time import monotonic
 
-from benchsuite.results.modes import Stress, Stretch
+from benchsuite.results.modes import Stress, StressPeriod
 from benchsuite.results.units import scaled
 from benchsuite.results.warnings import RunWarning
 from benchsuite.runner.worker import resident
 
-STRETCHES = 10
+PERIODS = 10
 # Keeping every step's time would itself look like a leak.
 MOST_KEPT = 1000
 SLOWDOWN_LIMIT = 0.10
@@ -18,10 +18,10 @@ LEAST_GROWTH_BYTES, LEAST_GROWTH_SHARE = 16 * 2**20, 0.02
 
 def run(timed_step: Callable[[], float], seconds: float, device_bytes: Callable[[], int | None]) -> Stress:
     started = monotonic()
-    stretches: list[Stretch] = []
-    for number in range(1, STRETCHES + 1):
+    periods: list[StressPeriod] = []
+    for number in range(1, PERIODS + 1):
         steps, stride, kept = 0, 1, []
-        while monotonic() < started + seconds * number / STRETCHES or not (steps or stretches):
+        while monotonic() < started + seconds * number / PERIODS or not (steps or periods):
             step_ms = timed_step()
             if steps % stride == 0:
                 kept.append(step_ms)
@@ -29,13 +29,13 @@ def run(timed_step: Callable[[], float], seconds: float, device_bytes: Callable[
                 stride, kept = 2 * stride, kept[::2]
             steps += 1
         if steps:
-            held = {"resident_bytes": resident.size_bytes(), "device_bytes": device_bytes()}
-            stretches.append(Stretch(steps=steps, median_ms=median(kept), **held))
-    return Stress(seconds=monotonic() - started, stretches=stretches)
+            memory = {"resident_bytes": resident.size_bytes(), "device_bytes": device_bytes()}
+            periods.append(StressPeriod(steps=steps, median_ms=median(kept), **memory))
+    return Stress(seconds=monotonic() - started, stretches=periods)
 
 
 def warnings(stress: Stress) -> Iterator[RunWarning]:
-    """Only where the last third lies wholly above the first, so that one stall or one large block is none."""
+    """Warn only if every period of the last third is above all of the first third, so that one spike is ignored."""
     third = len(stress.stretches) // 3
     if not third:
         return

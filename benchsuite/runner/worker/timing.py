@@ -27,7 +27,7 @@ class Timer:
         self._warnings: list[RunWarning] = []
 
     def warm_up(self) -> list[float]:
-        """With a loss scale it goes on until a step does not overflow, because such a step skips the optimizer."""
+        """With loss scaling, continue until a step does not overflow. A step that overflows skips the optimizer."""
         times_ms = loop.warm_up(self.stopwatch, self._spec)
         for _ in range(MOST_SCALING_STEPS if self._model.loss_scale else 0):
             before = self._model.loss_scale or 0
@@ -49,7 +49,7 @@ class Timer:
         warmup_ms = self.warm_up()
         warm_scale, warm_compiler = model.loss_scale, self._compiler_counts()
         stopwatch.device_ms.clear()
-        device_memory.reset_peaks(model.device)  # cuDNN's search for algorithms takes all the memory that it can get.
+        device_memory.reset_peaks(model.device)  # cuDNN's autotuning during warm-up uses all the memory that it can.
         system_s, started_s = getrusage(RUSAGE_SELF).ru_stime, monotonic()
         measured_ms = loop.measure(timed_step, self._spec)
         system_s, ended_s = getrusage(RUSAGE_SELF).ru_stime - system_s, monotonic()

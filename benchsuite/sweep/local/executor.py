@@ -15,7 +15,7 @@ from benchsuite.runner.messages import DeviceIdentity, ListGpus
 from benchsuite.sweep.entry import Observer, run_entry
 from benchsuite.sweep.executor import Executor, SweepState
 from benchsuite.sweep.folder import SweepFolder
-from benchsuite.sweep.local.lanes import Lane, stages
+from benchsuite.sweep.local.queues import DeviceQueue, stages
 
 
 class LocalExecutor(Executor):
@@ -29,11 +29,11 @@ class LocalExecutor(Executor):
             folder.start_note_path(index).unlink(missing_ok=True)
         with Pool(stop, Path(folder.plan.assets)) as pool:
             gpus = _gpus(folder, pool) if any(device.startswith("cuda") for device in devices.values()) else []
-            for lanes in stages(devices, gpus, cpu_key=cpu_key()):
-                _run_stage(folder, lanes, pool, observer)
+            for queues in stages(devices, gpus, cpu_key=cpu_key()):
+                _run_stage(folder, queues, pool, observer)
 
     def state(self, *, locked: bool, busy: bool) -> SweepState:
-        states = dict.fromkeys(self.folder.unfinished(), "to come" if busy else "no result")
+        states = dict.fromkeys(self.folder.unfinished(), "pending" if busy else "no result")
         running = (index for index in states if busy and self.folder.start_note_path(index).exists())
         return SweepState(states | dict.fromkeys(running, "running"), live=busy)
 
@@ -42,7 +42,7 @@ class LocalExecutor(Executor):
 
 
 def _gpus(folder: SweepFolder, pool: Pool) -> list[DeviceIdentity]:
-    """If torch cannot say, each run will meet the same trouble and report it."""
+    """List the visible GPUs. If that fails, each run will get the same error and report it."""
     with suppress(RunError, TimeoutError):
         server = pool.server(folder.plan.entries[0].spec.env)
         server.preload(None, Path(os.devnull), lambda: None)
@@ -51,14 +51,14 @@ def _gpus(folder: SweepFolder, pool: Pool) -> list[DeviceIdentity]:
     return []
 
 
-def _run_stage(folder: SweepFolder, lanes: Sequence[Lane], first_pool: Pool, observer: Observer) -> None:
+def _run_stage(folder: SweepFolder, queues: Sequence[DeviceQueue], first_pool: Pool, observer: Observer) -> None:
     stop = first_pool.stop
-    pools = [first_pool, *(Pool(stop, Path(folder.plan.assets)) for _ in lanes[1:])]
+    pools = [first_pool, *(Pool(stop, Path(folder.plan.assets)) for _ in queues[1:])]
     try:
-        with ThreadPoolExecutor(len(lanes)) as threads:
+        with ThreadPoolExecutor(len(queues)) as threads:
             try:
                 futures = [
-                    threads.submit(_run_lane, folder, *pair, observer) for pair in zip(lanes, pools, strict=True)
+                    threads.submit(_run_queue, folder, *pair, observer) for pair in zip(queues, pools, strict=True)
                 ]
                 while True:
                     done, running = wait(futures, POLL_S, FIRST_EXCEPTION)
@@ -76,13 +76,13 @@ def _run_stage(folder: SweepFolder, lanes: Sequence[Lane], first_pool: Pool, obs
             pool.close()
 
 
-def _run_lane(folder: SweepFolder, lane: Lane, pool: Pool, observer: Observer) -> None:
+def _run_queue(folder: SweepFolder, queue: DeviceQueue, pool: Pool, observer: Observer) -> None:
     with suppress(Stopped):
-        for index in lane:
-            with device_lock(lane.key, lane.device, pool.stop, observer.note):
+        for index in queue:
+            with device_lock(queue.key, queue.device, pool.stop, observer.note):
                 folder.start_note_path(index).touch()
-                result = run_entry(folder, index, pool, partial(observer.activity, index), device=lane.device)
+                result = run_entry(folder, index, pool, partial(observer.activity, index), device=queue.device)
             try:
                 folder.store(index, result)
-            finally:  # Even on a full disk, the figures are shown.
+            finally:  # Show the result even if the disk is full.
                 observer.finished(index, result)

@@ -1,1 +1,1 @@
-"""Private. Sweeps as Slurm job arrays."""
+"""Runs a sweep as Slurm job arrays."""

@@ -1,4 +1,4 @@
-"""Slurm's commands. Job states come from squeue alone: submitit's own hang or mislead when a job is killed."""
+"""Calls Slurm's commands. Job states come from squeue, because submitit's can hang or be wrong for a killed job."""
 
 import os
 import re
@@ -15,11 +15,11 @@ DEFAULT_ARRAY_LIMIT = 1001
 FINAL_STATES = frozenset(
     ["BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"]
 )
-# What a surrounding job or the user's shell would leak into our commands and jobs.
+# Variables of a parent job or the user's shell that must not reach our commands and jobs.
 _LEAKING = ("SLURM", "SRUN_", "SUBMITIT_", "SQUEUE_", "SINFO_", "SCANCEL_", "SACCT_", "PMI_", "PMIX_")
 _NEEDED = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
 _OF_THE_ALLOCATION = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK")
-# These variables win over a script's #SBATCH lines. Each is SBATCH_ and its option's name, but for these.
+# SBATCH_ variables override a script's #SBATCH lines. Most have their option's name. These are the exceptions.
 _VARIABLES = {
     "time": ["TIMELIMIT"],
     "mem": ["MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU"],
@@ -54,7 +54,7 @@ class Node(NamedTuple):
 
 
 def clean_environment(options: Iterable[str] = ()) -> dict[str, str]:
-    """This process's environment, less what would misdirect a new job or override the sbatch `options`."""
+    """This process's environment, without variables that would affect a new job or override the sbatch `options`."""
     dropped = {f"SBATCH_{name}" for key in options for name in _VARIABLES.get(key, [key.upper().replace("-", "_")])}
     if "SLURM_JOB_ID" in os.environ:
         dropped.update(_OF_THE_ALLOCATION)
@@ -67,7 +67,7 @@ def clean_environment(options: Iterable[str] = ()) -> dict[str, str]:
 
 @contextmanager
 def environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """submitit gives sbatch this process's environment, and takes no other."""
+    """Replace os.environ for a while, because submitit always passes it to sbatch."""
     before = dict(os.environ)
     os.environ.clear()
     os.environ.update(variables)
@@ -114,7 +114,7 @@ def nodes() -> list[Node]:
 
 
 def partitions() -> dict[str, tuple[str, int, int]]:
-    """Each one's state, its nodes that are allocated or idle, and all its nodes."""
+    """For each partition: its state, the number of allocated or idle nodes, and the total number of nodes."""
     rows = re.findall(r"^(.+)\|(\w+)\|(\d+)/(\d+)/\d+/(\d+)", _run("sinfo", "-h", "-a", "-o", "%R|%a|%F"), re.MULTILINE)
     return {name: (state, int(allocated) + int(idle), int(total)) for name, state, allocated, idle, total in rows}
 
@@ -130,7 +130,7 @@ def as_flags(options: Mapping[str, str]) -> list[str]:
 
 
 def check_request(options: Mapping[str, str]) -> None:
-    """Slurm accepts some impossible requests and leaves them pending for ever, but owns up to --test-only."""
+    """Slurm accepts some impossible requests and leaves them pending forever. --test-only rejects them."""
     flags = as_flags(options)
     try:
         _run("sbatch", "--test-only", *flags, "--wrap=true", options=options)
@@ -139,22 +139,22 @@ def check_request(options: Mapping[str, str]) -> None:
 
 
 def queue(names: Sequence[str]) -> dict[tuple[str, int], Job]:
-    """Each job with one of these names that the controller still knows, by name and place in its array. One call."""
+    """The jobs with these names that slurmctld still knows, by name and array task id. It calls squeue once."""
     if not names:
         return {}
     jobs = {}
     listing = _run("squeue", "-h", "-r", "-a", "--me", "-t", "all", "-n", ",".join(names), "-o", "%j|%K|%i|%T|%r")
     for line in listing.splitlines():
         if line.count("|") >= 4:
-            name, place, job_id, state, reason = line.split("|", 4)
-            # A lone job has no place. Elements that were cancelled together may stay folded, as a range.
-            if place.isdigit() or "_" not in job_id:
-                jobs[name, int(place) if place.isdigit() else 0] = Job(job_id, state, reason)
+            name, task, job_id, state, reason = line.split("|", 4)
+            # A single job has no task id. Array tasks that were cancelled together may be listed as one range.
+            if task.isdigit() or "_" not in job_id:
+                jobs[name, int(task) if task.isdigit() else 0] = Job(job_id, state, reason)
     return jobs
 
 
 def accounted_states(job_ids: Iterable[str]) -> dict[str, str]:
-    """How jobs ended, if the site keeps accounts. Only for jobs that squeue has forgotten."""
+    """Final states from sacct, if the cluster has accounting. This is for jobs that squeue no longer lists."""
     try:
         listing = _run("sacct", "-n", "-X", "-P", "-o", "JobID,State", "-j", ",".join(job_ids))
     except SlurmError:

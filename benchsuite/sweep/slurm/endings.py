@@ -19,16 +19,16 @@ _ENDINGS: dict[str, tuple[Status, str]] = {
     "NODE_FAIL": ("crashed", "lost its node"),
     "BOOT_FAIL": ("crashed", "lost its node"),
 }
-# What slurmstepd leaves in a job's log: the only record once the controller forgets, on a site without accounting.
-_LOG_SIGNS = {
+# slurmstepd's messages in a job's log. Without accounting, they are the only record after slurmctld purges the job.
+_LOG_PATTERNS = {
     r"DUE TO TIME LIMIT": "TIMEOUT",
     r"oom[-_]kill": "OUT_OF_MEMORY",
     r"DUE TO PREEMPTION": "PREEMPTED",
     r"DUE TO NODE FAILURE": "NODE_FAIL",
     r"CANCELLED AT": "CANCELLED",
 }
-# A job that waits for one of these reasons will wait for ever.
-HOPELESS = re.compile(
+# A job that is pending for one of these reasons will never start.
+NEVER_STARTS = re.compile(
     r"PartitionConfig|PartitionTimeLimit|BadConstraints|DependencyNeverSatisfied|Invalid(Account|QOS)"
     r"|(Account|QOS)NotAllowed|Max\w*Per(Job|Node)|QOSMin|JobHoldMaxRequeue|launch.failed.requeued.held"
 )
@@ -43,11 +43,11 @@ def _last_attempt(log: Path) -> list[str] | None:
 
 
 def ending_of(folder: SweepFolder, job_id: str, state: str | None) -> tuple[Status, str]:
-    """`state` is Slurm's final one, or None if it no longer knows the job."""
+    """`state` is the job's final state, or None if Slurm no longer knows the job."""
     lines = _last_attempt(folder.job_log_path(job_id))
     if state in (None, "FAILED"):
-        signs = (meaning for sign, meaning in _LOG_SIGNS.items() if re.search(sign, "\n".join(lines or ())))
-        state = next(signs, state)
+        logged = (found for pattern, found in _LOG_PATTERNS.items() if re.search(pattern, "\n".join(lines or ())))
+        state = next(logged, state)
     if state in _ENDINGS:
         return _ENDINGS[state]
     if lines is None:
@@ -55,15 +55,14 @@ def ending_of(folder: SweepFolder, job_id: str, state: str | None) -> tuple[Stat
             return "cancelled", "left the queue without starting"
         return "crashed", f"ended as {state} and wrote no log; the results folder must be on a disk that nodes share"
     last = next((line.strip() for line in reversed(lines) if line.strip()), "")
-    words = f": {last[:300]}" if last and "submitit INFO" not in last else ""
-    return "crashed", f"was killed or died ({state or 'no longer known to Slurm'}){words}"
+    detail = f": {last[:300]}" if last and "submitit INFO" not in last else ""
+    return "crashed", f"was killed or died ({state or 'no longer known to Slurm'}){detail}"
 
 
 def inferred_result(folder: SweepFolder, index: int, job_id: str, status: Status, what: str) -> Result:
-    """With the node's description if the job got as far as starting; never with that of the host that watches."""
+    """The result describes the job's node if the job started. It never describes the submitting host."""
     note = folder.start_note_path(index)
-    begun = store.read(note)[0] if note.exists() else store.new_result(folder.plan.entries[index].spec, status)
+    result = store.read(note)[0] if note.exists() else store.new_result(folder.plan.entries[index].spec, status)
     log = folder.job_log_path(job_id)
-    return replace(
-        begun, status=status, error=f"Slurm job {job_id} {what}" + (f" (log: {log})" if log.exists() else "")
-    )
+    error = f"Slurm job {job_id} {what}" + (f" (log: {log})" if log.exists() else "")
+    return replace(result, status=status, error=error)

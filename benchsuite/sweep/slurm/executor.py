@@ -24,7 +24,7 @@ class SlurmExecutor(Executor):
             monitor.watch(self.folder, observer, reported)
 
     def _submit_missing(self, observer: Observer, redo: set[int]) -> None:
-        """The results in `redo` stand until their new jobs are submitted, in case Slurm refuses those."""
+        """The results in `redo` are kept until their new jobs are submitted, because Slurm may refuse the jobs."""
         from benchsuite.sweep.slurm import submit  # submitit is slow to import, and only this needs it.
 
         folder, plan, checked = self.folder, self.folder.plan, self._checked
@@ -37,8 +37,8 @@ class SlurmExecutor(Executor):
             jobs = monitor.Monitor(folder)
             jobs.look()
             jobs.wait_while("COMPLETING")  # A job that is being killed looks active, but will store no result.
-            going_on = jobs.active().keys() | folder.finished()
-            missing = [index for index in wanted if index in redo or index not in going_on]
+            active_or_done = jobs.active().keys() | folder.finished()
+            missing = [index for index in wanted if index in redo or index not in active_or_done]
             checked = requests.requests_for(plan, missing, requests.partition_nodes(plan.slurm))
             submit.check(checked, folder.path)
         if checked:
@@ -50,11 +50,11 @@ class SlurmExecutor(Executor):
         """With the lock, this also gives a result to each job that has died."""
         jobs = monitor.Monitor(self.folder)
         try:
-            jobs.settle() if locked else jobs.look()
+            jobs.update() if locked else jobs.look()
         except SlurmError as error:
             unknown = dict.fromkeys(self.folder.unfinished(), "unknown")
             return SweepState(unknown, True, f"Slurm does not answer: {error}")
-        states = dict.fromkeys(self.folder.unfinished(), "to come" if busy else "no result")
+        states = dict.fromkeys(self.folder.unfinished(), "not queued" if busy else "no result")
         active = {index: job for index, job in jobs.active().items() if index in states}
         for index, job in active.items():
             reason = f" ({job.reason})" if job.state == "PENDING" and job.reason != "None" else ""

@@ -1,4 +1,4 @@
-"""What a Slurm job does: one entry."""
+"""The code that a Slurm job runs: one entry of a plan."""
 
 import math
 import os
@@ -20,7 +20,8 @@ from benchsuite.sweep.folder import SweepFolder
 
 # When Slurm ends a job, it may signal the worker a moment before this process.
 SIGNAL_SPREAD_S = 3
-LAST_WORDS_S = 6
+# A run stops this long before the job's time limit, to store its result.
+TIME_LIMIT_MARGIN_S = 6
 
 
 def run_job(path: str, index: int) -> None:
@@ -30,7 +31,7 @@ def run_job(path: str, index: int) -> None:
         return  # Requeued after it had finished.
     stop = Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())  # submitit would ignore it.
-    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit would take it for a time-out.
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit would treat it as a timeout.
 
     plan = folder.plan
     spec = plan.entries[index].spec
@@ -49,6 +50,6 @@ def run_job(path: str, index: int) -> None:
 
 
 def _ends_by(job: SlurmJob | None) -> float:
-    """A run that stops itself just before Slurm would can keep its figures, and say where it hung."""
+    """A run stops just before the time limit, so that it can keep its timing and report where it hung."""
     left_s = seconds_in(answer_of("squeue", "-h", "-j", job.job_id, "-o", "%L") or "") if job else None
-    return math.inf if left_s is None else time.monotonic() + left_s - LAST_WORDS_S
+    return math.inf if left_s is None else time.monotonic() + left_s - TIME_LIMIT_MARGIN_S

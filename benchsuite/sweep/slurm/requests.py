@@ -1,4 +1,4 @@
-"""What to ask Slurm for: the user's flags, else each model's needs, cut down to what the partition has."""
+"""Builds sbatch options from the user's flags, or else from each model's needs, limited to what the partition has."""
 
 import os
 from collections import defaultdict
@@ -13,16 +13,16 @@ from benchsuite.sweep.plan import Entry, Plan, SlurmOptions
 from benchsuite.sweep.slurm import client
 from benchsuite.sweep.slurm.client import Node
 
-# Following the jobs depends on these sbatch options.
+# benchsuite needs these sbatch options to monitor its jobs.
 RESERVED = ("array", "job-name", "output", "error", "wrap", "wait", "parsable", "quiet", "test-only")
 _GPU_OPTIONS = ("gres", "gpus", "gpus-per-node", "gpus-per-task")
-# The memory of each node at a site that does not schedule memory.
+# What sinfo reports as a node's memory on a cluster that does not schedule memory.
 UNSCHEDULED_MB = 1
 
 
 @dataclass(frozen=True)
 class Request:
-    """Entries that need the same of a node, and so can share a job array. An empty value is a bare sbatch flag."""
+    """Entries with the same sbatch options, which can share a job array. An empty value is a flag without a value."""
 
     options: dict[str, str]
     entries: list[int]
@@ -44,7 +44,7 @@ def partition_nodes(options: SlurmOptions) -> list[Node]:
 
 
 def within_memory(plan: Plan, nodes: Sequence[Node]) -> Plan:
-    """The plan, with each run on the CPU that no node could hold marked unsupported."""
+    """Mark each CPU run as unsupported if no node has enough memory for it."""
     most_mb = max((node.memory_mb for node in nodes), default=0)
 
     def checked(entry: Entry) -> Entry:

@@ -1,4 +1,4 @@
-"""Copies the code into the sweep's folder, so that a `git pull` during the night does not change what jobs run."""
+"""Copies the code into the sweep's folder, so that a `git pull` during the sweep does not change what jobs run."""
 
 import shutil
 from pathlib import Path
@@ -13,7 +13,7 @@ MAX_PACKAGE_BYTES = 64 * 2**20
 
 
 def take_snapshot(folder: SweepFolder) -> None:
-    """Once for a sweep: jobs that are resubmitted later run the same code."""
+    """The copy is made only once, so that resubmitted jobs run the same code."""
     if folder.code.exists():
         return
     staging = folder.code.with_name(".code")

@@ -14,29 +14,29 @@ from benchsuite.errors import UsageError
 from benchsuite.settings.durations import seconds_in
 from benchsuite.sweep.folder import SweepFolder
 from benchsuite.sweep.plan import SlurmOptions
-from benchsuite.sweep.slurm import client, ledger
+from benchsuite.sweep.slurm import client, job_arrays
 from benchsuite.sweep.slurm.job import run_job
-from benchsuite.sweep.slurm.ledger import Array
+from benchsuite.sweep.slurm.job_arrays import Array
 from benchsuite.sweep.slurm.requests import RESERVED, Request
 from benchsuite.sweep.slurm.snapshot import take_snapshot
 
 
 def check(requests: Sequence[Request], results_dir: Path) -> None:
-    """Raises unless all of them could run. Nothing is submitted or written."""
+    """Raise an error unless Slurm would accept every request. Nothing is submitted or written."""
     where = str(results_dir.absolute())
     if not where.isprintable() or "%" in where or "\\" in where or ":" in where:
-        raise UsageError(f"Slurm jobs cannot use {where!r}: it holds %, \\, : or a control character.")
+        raise UsageError(f"Slurm jobs cannot use {where!r}: it contains %, \\, : or a control character.")
     for request in requests:
         client.check_request(request.options)
 
 
 def submit(folder: SweepFolder, requests: Sequence[Request]) -> list[Array]:
-    """Returns the new arrays. If one is refused, those before it stand, and the rest can be resumed."""
+    """Return the new arrays. If Slurm refuses one, the earlier ones continue, and the rest can be resumed."""
     options = folder.plan.slurm
     assert options is not None
     take_snapshot(folder)
     folder.slurm.mkdir(exist_ok=True)
-    arrays = ledger.read(folder)
+    arrays = job_arrays.read(folder)
     earlier = len(arrays)
     limit = client.array_limit()
     deadline = time.time() + options.deadline_s
@@ -46,33 +46,33 @@ def submit(folder: SweepFolder, requests: Sequence[Request]) -> list[Array]:
             name = f"benchsuite-{folder.plan.id}-{len(arrays)}"
             array = Array(name=name, entries=request.entries[start : start + limit], deadline=deadline)
             arrays.append(array)
-            ledger.write(folder, arrays)
+            job_arrays.write(folder, arrays)
             for index in array.entries:
                 folder.set_aside(index)
             array.job_id = _submit_array(folder, array, parameters, options)
-            ledger.write(folder, arrays)
+            job_arrays.write(folder, arrays)
     return arrays[earlier:]
 
 
 def _parameters(request: Request, options: SlurmOptions, after: Array | None) -> dict[str, str]:
-    # With this, Slurm itself drops a job that has not started by the sweep's deadline, though no one is watching.
+    # With --deadline, Slurm removes a job that has not started in time, even if benchsuite is not waiting.
     last_minute = ceil((options.deadline_s + (seconds_in(request.options["time"]) or 0)) / 60) + 1
     parameters = {"deadline": f"now+{last_minute}minutes"} | request.options
     if "no-requeue" not in parameters:
         parameters["requeue"] = ""
     if after and options.array_parallelism:
-        # Slurm limits each array by itself, so they run one after another.
+        # Slurm applies the limit to each array separately, so the arrays must run one after another.
         parameters["dependency"] = ",".join(filter(None, [parameters.get("dependency"), f"afterany:{after.job_id}"]))
     return parameters
 
 
 def _submit_array(folder: SweepFolder, array: Array, parameters: dict[str, str], options: SlurmOptions) -> str:
     setup = [
-        f'{{ :\n{line}\n}} || {{ echo "benchsuite: a set-up line failed" >&2; exit 1; }}' for line in options.setup
+        f'{{ :\n{line}\n}} || {{ echo "benchsuite: a --setup line failed" >&2; exit 1; }}' for line in options.setup
     ]
     setup.append(f'export PYTHONPATH={shlex.quote(str(folder.code))}"${{PYTHONPATH:+:$PYTHONPATH}}"')
     with client.environment(client.clean_environment([*parameters, *RESERVED])):
-        # -P keeps the working folder, which may be the checkout, from coming before the snapshot.
+        # -P keeps the working folder off sys.path. It may be the checkout, which would hide the snapshot.
         executor = SlurmExecutor(folder.slurm, python=f"{shlex.quote(sys.executable)} -P")
         executor.update_parameters(
             job_name=array.name,

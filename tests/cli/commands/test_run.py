@@ -100,7 +100,7 @@ def test_the_list_as_json(cli, tmp_path):
         ("resnet18 --data nowhere", "no file or folder"),
         ("conformer --weights pretrained", "no pretrained weights"),
         ("resnet18 --json nowhere/a.json", "folder that exists"),
-        ("resnet18 --data ~nobody-at-all/x", "no user's"),
+        ("resnet18 --data ~nobody-at-all/x", "no such user"),
         ("resnet18 --partition gpu", "Add --slurm"),
         ("resnet18 --no-wait", "Add --slurm"),
         ("resnet18 --slurm --mem 16", "with its unit"),

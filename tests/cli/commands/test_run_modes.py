@@ -10,6 +10,7 @@ from public.interface import parser_of
 from benchsuite.cli.flags.aliases import spelled_out
 from benchsuite.cli.flags.files import merged
 from benchsuite.cli.flags.runs import template_of
+from benchsuite.results.spec import compiler_settings
 
 SLOW_TO_START = """
 import time, torch, transformers

@@ -108,11 +108,11 @@ def test_colour_is_for_a_terminal_that_wants_it_and_torch_is_not_needed(night, t
     [
         ("--view layers", "tree or type or operator"),
         ("--columns speed", "choices are: name, type"),
-        ("--name (", "no regular expression"),
+        ("--name (", "not a valid regular expression"),
         ("--min-params 1B", "k, M, G or T"),
-        ("--fold -o a.xlsx", "End it with .txt"),
+        ("--fold -o a.xlsx", "Use .txt"),
         ("--fold -o nowhere/a.csv", "folder that exists"),
-        ("--advise -o a.csv", "End it with .txt, .json"),
+        ("--advise -o a.csv", "Use .txt, .json"),
         ("--advise --fold -o a.json", "Only one of"),
         ("--format pprof", "--output"),
         ("--columns flops -o a.pb.gz", "does not apply"),
@@ -120,16 +120,16 @@ def test_colour_is_for_a_terminal_that_wants_it_and_torch_is_not_needed(night, t
         ("--format csv", "needs a file"),
         ("--advise --no-profile", "cannot go with --no-profile"),
         ("--stacks --no-profile", "cannot go with --no-profile"),
-        ("--only-step 3 --steps 2", "past the last"),
+        ("--only-step 3 --steps 2", "greater than --steps"),
         ("--advise --slurm --no-wait", "benchsuite show"),
     ],
 )
-def test_a_bad_question_is_refused_before_the_run(cli, tmp_path, flags, message):
+def test_a_bad_view_is_refused_before_the_run(cli, tmp_path, flags, message):
     assert message in cli("run", "resnet18", *flags.split(), expect=2)
     assert not (tmp_path / "results").exists()
 
 
-def test_a_sweep_file_may_ask(shell):
+def test_a_sweep_file_may_request_a_view(shell):
     (shell.folder / "night.toml").write_text('view = "type"\ncolumns = ["params", "flops"]\noutput = "types.csv"')
     shell("run", "toys.py:fine", *BRIEF, "--sweep", "night.toml")
     assert "Doing,20,32" in (shell.folder / "types.csv").read_text().splitlines()

@@ -17,7 +17,7 @@ from benchsuite.results.store import new_result
 from benchsuite.runner.messages import DeviceIdentity
 from benchsuite.sweep.folder import SweepFolder
 from benchsuite.sweep.local import executor
-from benchsuite.sweep.local.lanes import stages
+from benchsuite.sweep.local.queues import stages
 from benchsuite.sweep.plan import Axes, make_plan
 
 THREE = ("run", "toys.py:fine", "toys.py:waits", "toys.py:plain", *QUICK)
@@ -44,7 +44,7 @@ def test_every_kind_of_failure_gets_its_result_and_the_sweep_goes_on(shell):
 def test_an_interrupted_sweep_leaves_no_process_and_is_resumed(shell, number, status):
     sweep = shell.start(*THREE)
     shell.reached("waiting")
-    assert "1 ok, 1 running, 1 to come\nIt is still going" in shell("status", "latest").stdout
+    assert "1 ok, 1 running, 1 pending\nIt is still running" in shell("status", "latest").stdout
     os.killpg(sweep.pid, number)
     stderr = finish(sweep, status).stderr
     assert number == signal.SIGKILL or "benchsuite resume" in stderr
@@ -85,7 +85,7 @@ def test_cancel_from_another_shell(shell):
     assert "already ended" in shell("cancel", "latest").stdout
 
 
-def test_a_full_disk_shows_the_figures_and_can_be_resumed(shell, small_disk):
+def test_a_full_disk_shows_the_times_and_can_be_resumed(shell, small_disk):
     disk = small_disk(256)
     sweep = shell.start(*THREE, "--results-dir", disk)
     shell.reached("waiting")
@@ -100,7 +100,7 @@ def test_a_full_disk_shows_the_figures_and_can_be_resumed(shell, small_disk):
     assert "3 ok" in shell("resume", "latest", "--results-dir", disk).stdout
 
 
-def test_two_sweeps_take_turns_on_the_cpu_and_share_a_results_folder(shell):
+def test_two_sweeps_use_the_cpu_one_at_a_time_and_share_a_results_folder(shell):
     sweeps = [shell.start("run", "toys.py:logs_its_steps", "--bs", "1,2", *QUICK) for _ in range(2)]
     assert "Waiting for another" in "".join(finish(sweep).stderr for sweep in sweeps)
     steps = sorted(tuple(map(float, line.split())) for line in (shell.folder / "steps").read_text().splitlines())
@@ -128,13 +128,13 @@ GPUS = [DeviceIdentity(name, f"GPU-{number}") for number, name in enumerate(["H1
 
 
 @given(st.lists(st.sampled_from(["cpu", "cuda", "cuda:0", "cuda:1", "cuda:7", "mps"]), max_size=12), st.integers(0, 3))
-def test_each_entry_gets_one_lane_that_suits_it(devices, gpu_count):
+def test_each_entry_gets_one_queue_that_suits_it(devices, gpu_count):
     taken = {}
-    for lanes in stages(dict(enumerate(devices)), GPUS[:gpu_count], "cpu"):
-        assert len(lanes) == 1 or all(lane.key.startswith("GPU-") for lane in lanes)
-        for lane in reversed(lanes):
-            for index in lane:
-                assert taken.setdefault(index, lane.device) == lane.device
+    for queues in stages(dict(enumerate(devices)), GPUS[:gpu_count], "cpu"):
+        assert len(queues) == 1 or all(queue.key.startswith("GPU-") for queue in queues)
+        for queue in reversed(queues):
+            for index in queue:
+                assert taken.setdefault(index, queue.device) == queue.device
     for index, device in enumerate(devices):
         assert taken[index] in (("cuda:0", "cuda:2") if device == "cuda" and gpu_count else (device,))
 
@@ -151,11 +151,11 @@ def test_gpus_work_side_by_side(tmp_path, monkeypatch):
         used.append(device)
         return new_result(folder.plan.entries[index].spec, "unsupported")
 
-    class Deaf:
+    class SilentObserver:
         def __getattr__(self, _):
             return lambda *_: None
 
     monkeypatch.setattr(executor, "_gpus", lambda *_: GPUS)
     monkeypatch.setattr(executor, "run_entry", run_entry)
-    executor.LocalExecutor(folder).run(Deaf(), set(), wait=True)
+    executor.LocalExecutor(folder).run(SilentObserver(), set(), wait=True)
     assert (sorted(used), folder.unfinished()) == (["cuda:0", "cuda:0", "cuda:2", "cuda:2"], [])

@@ -257,12 +257,12 @@ def test_another_torch_than_was_planned_fails_and_says_so(shell, slurm):
 
 def test_a_failing_set_up_line(shell, slurm):
     assert (
-        "a set-up line failed"
+        "a --setup line failed"
         in shell("run", "toys.py:fine", *SLURM, "--setup", "# a comment", "--setup", "false", expect=1).stderr
     )
 
 
-def test_a_failed_result_stands_until_its_new_job_is_accepted(shell, slurm):
+def test_a_failed_result_is_kept_until_its_new_job_is_accepted(shell, slurm):
     shell("run", "toys.py:fine", *SLURM, "--partition", "short", "--setup", "test -e go", expect=1)
     before = shell.results()
     slurm("scontrol", "update", "partition=short", "state=drain")
@@ -284,7 +284,7 @@ def test_runs_stop_themselves_just_before_the_time_limit(shell, slurm):
 
 def test_jobs_that_wait_are_reported_with_the_reason_and_given_up_at_the_deadline(shell, slurm):
     done = shell("run", "toys.py:fine", "--bs", "1,2", *SLURM, "--sbatch", "hold", "--deadline", "4s", expect=1)
-    assert "2 job(s) wait. Slurm's reason: JobHeldUser" in done.stdout
+    assert "2 job(s) pending. Slurm's reason: JobHeldUser" in done.stdout
     assert all("deadline. Slurm's reason: JobHeldUser" in result["error"] for result in shell.results())
     assert (shell.statuses(), slurm.jobs()) == (["timeout"] * 2, {})
 

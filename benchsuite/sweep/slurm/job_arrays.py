@@ -1,4 +1,4 @@
-"""The job arrays of a sweep. Each is written down before it is submitted, so that none can be lost track of."""
+"""The stored list of a sweep's job arrays. Each is stored before it is submitted, so that no job is lost."""
 
 from dataclasses import dataclass
 
@@ -17,8 +17,8 @@ class Array:
     deadline: float
     job_id: str | None = None
 
-    def job_id_at(self, place: int) -> str:
-        return f"{self.job_id}_{place}" if len(self.entries) > 1 else f"{self.job_id}"
+    def job_id_at(self, task: int) -> str:
+        return f"{self.job_id}_{task}" if len(self.entries) > 1 else f"{self.job_id}"
 
 
 def read(folder: SweepFolder) -> list[Array]:
@@ -29,6 +29,6 @@ def write(folder: SweepFolder, arrays: list[Array]) -> None:
     write_atomically(folder.arrays, msgspec.json.encode(arrays))
 
 
-def places(arrays: list[Array]) -> dict[int, tuple[Array, int]]:
-    """Each entry's latest submission."""
-    return {entry: (array, place) for array in arrays for place, entry in enumerate(array.entries)}
+def tasks(arrays: list[Array]) -> dict[int, tuple[Array, int]]:
+    """The array and task id of each entry's latest submission."""
+    return {entry: (array, task) for array in arrays for task, entry in enumerate(array.entries)}
