@@ -1,4 +1,4 @@
-"""Values nested in lists, tuples, mappings and dataclasses, as models' inputs and outputs are."""
+"""Walks a pytree: values nested in lists, tuples, mappings and dataclasses, such as a model's inputs."""
 
 from collections.abc import Callable, Iterator, Mapping
 from copy import copy
@@ -21,7 +21,7 @@ def leaves(value: Any, kind: type[_T]) -> Iterator[_T]:
 
 
 def map_leaves(change: Callable[[_T], Any], value: Any, kind: type[_T]) -> Any:
-    """A copy of `value` in which each instance of `kind` is changed."""
+    """Return a copy of `value` with `change` applied to each instance of `kind`."""
     if isinstance(value, kind):
         return change(value)
     if isinstance(value, Mapping):

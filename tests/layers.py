@@ -95,7 +95,7 @@ def indexed(profile):
 
 
 def torch_state():
-    """All of torch that the profiler touches while it runs."""
+    """The attributes of torch that the profiler patches while it runs."""
     return (
         nn.Module._compiled_call_impl,
         torch.autograd._engine_run_backward,
@@ -111,7 +111,7 @@ def torch_state():
 
 @torch.library.custom_op("tests::dawdle", mutates_args=())
 def dawdle(x: torch.Tensor, forward_ms: int, backward_ms: int) -> torch.Tensor:
-    """As `nap`, but inside an operator."""
+    """Like `nap`, but inside an operator."""
     time.sleep(forward_ms / 1000)
     return x.clone()
 

@@ -1,1 +1,1 @@
-"""The interfaces of four older profilers, as adapters over this one. docs/other-tools.md describes them."""
+"""Adapters with the APIs of four older profilers. See docs/other-tools.md."""

@@ -25,11 +25,11 @@ _Filter = Callable[..., bool]
 _INDENT = 4
 
 
-def _figures(calls: Calls) -> dict[str, Any]:
+def _stats_of(calls: Calls) -> dict[str, Any]:
     return {"nc1": calls.primitive_calls, "nc2": calls.calls, "tin": calls.own_s, "tall": calls.total_s}
 
 
-def _fitted(name: str, width: int) -> str:
+def _fit_to_width(name: str, width: int) -> str:
     if len(name) <= width or width < len("a...z"):
         return name.ljust(width)
     head = (width - 2) // 2
@@ -37,11 +37,11 @@ def _fitted(name: str, width: int) -> str:
 
 
 class ProfileNode:
-    """A function. Made by `profile2graph`; its forms cover all that it calls, and the root's cover everything."""
+    """A function, made by `profile2graph`. Its reports include all that it calls. The root's include everything."""
 
     def __init__(self, function: Function, filename: str, graph: "_Graph") -> None:
         self.filename, self.line, self.func_name = filename, function.line, function.name
-        self.nc1, self.nc2, self.tin, self.tall = _figures(function.figures).values()
+        self.nc1, self.nc2, self.tin, self.tall = _stats_of(function.figures).values()
         self.key = f"{filename}:{self.line}:{self.func_name}"
         self.called_by: list[ProfileNode] = []
         self.calls_to: list[ProfileNode] = []
@@ -54,7 +54,7 @@ class ProfileNode:
         return self._graph.root
 
     def __iter__(self) -> Iterator["ProfileNode"]:
-        """Itself and all that it calls, nearest first."""
+        """Yield this node and everything that it calls, breadth first."""
         found, seen = [self], {self.key}
         for node in found:
             yield node
@@ -64,7 +64,7 @@ class ProfileNode:
 
     def _details(self, branch: Branch, indent: int) -> dict[str, Any]:
         node = self._graph.nodes[branch.number]
-        details = {"fct": node.func_name, "where": node.key, **_figures(branch.figures)}
+        details = {"fct": node.func_name, "where": node.key, **_stats_of(branch.stats)}
         return (
             details | {"indent": indent, "ncalls": len(node.calls_to)} | ({"more": "+"} if branch.is_reference else {})
         )
@@ -73,8 +73,8 @@ class ProfileNode:
         nodes = self._graph.nodes
         orders: dict[str, Callable[[Branch], Any]] = {
             SortKey.LINE: lambda branch: (nodes[branch.number].filename, nodes[branch.number].line),
-            SortKey.CUMULATIVE: lambda branch: -branch.figures.total_s,
-            SortKey.TIME: lambda branch: -branch.figures.own_s,
+            SortKey.CUMULATIVE: lambda branch: -branch.stats.total_s,
+            SortKey.TIME: lambda branch: -branch.stats.own_s,
         }
         if sort_key not in orders:
             raise NotImplementedError(f"Calls cannot be sorted by {sort_key!r}. Use SortKey.LINE, CUMULATIVE or TIME.")
@@ -89,7 +89,7 @@ class ProfileNode:
         return arranged((block for block in blocks if nodes[block.number].key in reached), keep, orders[sort_key])
 
     def as_dict(self, filter_node: _Filter | None = None, sort_key: SortKey = SortKey.LINE) -> list[dict[str, Any]]:
-        """`filter_node(node)` says which to keep. If it takes `info`, it also gets each reference's own row."""
+        """`filter_node(node)` selects the nodes. If it has an `info` argument, that gets the row of a reference."""
 
         def rows(branches: list[Branch], indent: int) -> Iterator[dict[str, Any]]:
             for branch in branches:
@@ -103,7 +103,7 @@ class ProfileNode:
         digits = max((len(str(row["nc2"])) for row in rows), default=0)
         return "\n".join(
             printable(
-                f"{' ' * _INDENT * row['indent']}{_fitted(row['fct'], fct_width - _INDENT * row['indent'])}"
+                f"{' ' * _INDENT * row['indent']}{_fit_to_width(row['fct'], fct_width - _INDENT * row['indent'])}"
                 f" -- {row['nc1']:>{digits + 1}}  {row['nc2']:<{digits}} -- {row['tin']:.5f} {row['tall']:.5f}"
                 f" -- {row['where']} ({row['fct']}){REFERENCE * ('more' in row)}"
             )
@@ -130,7 +130,7 @@ class _Graph:
     def __init__(self, functions: list[Function], clean: _Clean) -> None:
         self.functions = functions
         files = [clean(function.file) for function in functions]
-        # Functions that cleaning would make one keep their whole paths.
+        # Keep the full paths of functions that would have the same key after cleaning.
         keys = [(file, function.line, function.name) for file, function in zip(files, functions, strict=True)]
         counts = Counter(keys)
         self.nodes = [
@@ -147,17 +147,17 @@ class _Graph:
 def _read(ps: Stats, verbose: bool) -> list[Function]:
     functions = functions_of(ps)
     for function in functions if verbose else ():
-        print(printable(f"[pstats] {function.file}:{function.line}:{function.name} {_figures(function.figures)}"))
+        print(printable(f"[pstats] {function.file}:{function.line}:{function.name} {_stats_of(function.figures)}"))
     return functions
 
 
 def profile2graph(
     ps: Stats, clean_text: _Clean | None = None, verbose: bool = False
 ) -> tuple[ProfileNode, dict[str, ProfileNode]]:
-    """The costliest function that was called from outside, and every function by `file:line:function`."""
+    """Return the slowest top-level function, and a dict of all functions by `file:line:function`."""
     functions = _read(ps, verbose)
     if not functions:
-        raise UsageError("These statistics hold no call.")
+        raise UsageError("These statistics contain no calls.")
     graph = _Graph(functions, clean_text or str)
     return graph.root, {node.key: node for node in graph.nodes}
 
@@ -165,11 +165,11 @@ def profile2graph(
 def profile2df(
     ps: Stats, as_df: bool = True, clean_text: _Clean | None = None, verbose: bool = False
 ) -> pandas.DataFrame | list[dict[str, Any]]:
-    """A row for each function. `cum_tin` and `cum_tall` are its times over all its callers, and so `tin` and `tall`."""
+    """Return a row for each function. `cum_tin` and `cum_tall` are equal to `tin` and `tall`."""
     columns = ["fct", "file", "ncalls1", "ncalls2", "tin", "cum_tin", "tall", "cum_tall"]
     rows = []
     for function in _read(ps, verbose):
-        nc1, nc2, tin, tall = _figures(function.figures).values()
+        nc1, nc2, tin, tall = _stats_of(function.figures).values()
         file = f"{(clean_text or str)(function.file)}:{function.line}"
         rows.append(dict(zip(columns, (function.name, file, nc1, nc2, tin, tin, tall, tall), strict=True)))
     return pandas.DataFrame(rows, columns=columns) if as_df else rows
@@ -179,7 +179,7 @@ def _cleaner(rootrem: str | Iterable[str | tuple[str, str]] | None) -> _Clean:
     changes = [(sysconfig.get_path("purelib"), "site-packages"), (sysconfig.get_path("stdlib"), "lib")]
     for item in [rootrem] if isinstance(rootrem, str) else rootrem or ():
         if not (isinstance(item, str) or (isinstance(item, tuple) and len(item) == 2)):
-            raise TypeError(f"rootrem holds texts to remove, or pairs of a text and its replacement, not {item!r}")
+            raise TypeError(f"each item of rootrem must be a string to remove or an (old, new) pair, not {item!r}")
         changes.append((item, "") if isinstance(item, str) else item)
 
     def clean(text: str) -> str:
@@ -197,10 +197,10 @@ def profile(
     as_df: bool = False,
     return_results: bool = False,
 ) -> tuple[Any, ...]:
-    """Runs `fct()` under cProfile. Returns its value if asked, the Stats, and their text or a DataFrame."""
+    """Run `fct()` under cProfile. Return its result (if requested), the Stats, and a text or DataFrame report."""
     clean = _cleaner(rootrem)
     if sort not in Stats().get_sort_arg_defs() and not isinstance(sort, int):
-        raise UsageError(f"{sort!r} is no order of pstats. The choices are: {', '.join(Stats.sort_arg_dict_default)}.")
+        raise UsageError(f"{sort!r} is not a sort key. The choices are: {', '.join(Stats.sort_arg_dict_default)}.")
     stats, value = under_cprofile(fct)
     stats.sort_stats(sort)
     report: str | pandas.DataFrame

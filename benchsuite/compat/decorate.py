@@ -17,7 +17,7 @@ from benchsuite.results.units import printable
 
 __all__ = ["color", "decorate", "print", "undecorate"]
 
-# Whether a terminal gets the costly lines in colour.
+# Whether to colour the slowest lines on a terminal.
 color = True
 
 
@@ -42,34 +42,34 @@ _decorations: dict[int, _Decoration] = {}
 
 
 def decorate(model: nn.Module) -> None:
-    """Start to add up the time of the model and of all below it. A second call starts again from nothing."""
+    """Start timing the model and its submodules. A second call resets the times."""
     undecorate(model)
     _decorations[id(model)] = _Decoration(model)
 
 
 def undecorate(model: nn.Module) -> None:
-    """Stop, forget the times, and let go of the model."""
+    """Stop timing, discard the times, and drop the reference to the model."""
     if decoration := _decorations.pop(id(model), None):
         decoration.attachments.close()
 
 
 def _lines(model: nn.Module, decoration: _Decoration, n_samples: int | None) -> Iterator[tuple[str, float]]:
-    """Each with its share."""
+    """Yield each line of the report, with its share of the total time."""
     record, layer_of = decoration.record(), decoration.tree.layer_of
     if record.outside_ms is None:
         raise UsageError(" ".join(record.notes))
-    ways = ["forward"] if record.layers[0].backward_ms is None else ["backward", "forward"]
-    places_under = defaultdict(list)
+    phases = ["forward"] if record.layers[0].backward_ms is None else ["backward", "forward"]
+    scopes_under = defaultdict(list)
     for scope in record.samples.places if record.samples else ():
         for layer in scope.chain if scope.ns else ():
-            places_under[layer].append(scope)
+            scopes_under[layer].append(scope)
 
     def seconds(route: list[int]) -> dict[str, float]:
-        """Of the last layer, when reached through the others. A shared module's other calls are not among them."""
-        scopes = [scope for scope in places_under[route[-1]] if set(route) <= set(scope.chain)]
+        """The time of the last layer in `route`. For a shared module, only calls through this route count."""
+        scopes = [scope for scope in scopes_under[route[-1]] if set(route) <= set(scope.chain)]
         return {
-            way: sum(sum(p.ns or ()) for p in scopes if (p.phase == "forward") == (way == "forward")) / 1e9
-            for way in ways
+            phase: sum(sum(s.ns or ()) for s in scopes if (s.phase == "forward") == (phase == "forward")) / 1e9
+            for phase in phases
         }
 
     whole_s = sum(seconds([layer_of[id(model)]]).values())
@@ -88,7 +88,7 @@ def _lines(model: nn.Module, decoration: _Decoration, n_samples: int | None) -> 
             return
         times = seconds([*ancestors, layer])
         yield line(name, sum(times.values()))
-        yield from (line(f"{'  ' * (depth + 1)}:{way}", spent_s) for way, spent_s in times.items())
+        yield from (line(f"{'  ' * (depth + 1)}:{phase}", spent_s) for phase, spent_s in times.items())
         for child in module.children():
             yield from below(child, [*ancestors, layer])
 
@@ -97,11 +97,11 @@ def _lines(model: nn.Module, decoration: _Decoration, n_samples: int | None) -> 
 
 def print(model: nn.Module, n_samples: int | None = None) -> None:
     """Print the times so far of a decorated model, or of any module in one."""
-    ancestors = [decoration for decoration in _decorations.values() if id(model) in decoration.tree.layer_of]
-    if not ancestors:
+    containing = [decoration for decoration in _decorations.values() if id(model) in decoration.tree.layer_of]
+    if not containing:
         raise UsageError("This model is not decorated. Call decorate(model) before it runs.")
     if n_samples is not None and n_samples <= 0:
         raise UsageError(f"n_samples must be above 0, not {n_samples}.")
     in_color = color and wants_color(sys.stdout)
-    for text, share in _lines(model, _decorations.get(id(model), ancestors[0]), n_samples):
+    for text, share in _lines(model, _decorations.get(id(model), containing[0]), n_samples):
         builtins.print(painted(printable(text), heat(share) if in_color else None))

@@ -22,7 +22,7 @@ __all__ = ["Profile", "Trace"]
 
 _UNFINISHED = "<unfinished torchprof.profile>"
 _Path = tuple[str, ...]
-# Each pair of columns: its headings, and the names of an event's own and whole figure.
+# For each pair of columns: the heading, and an event's attributes for the self value and the total.
 _PAIRS = {
     "CPU total": ("self_cpu_time_total", "cpu_time_total"),
     "CUDA total": ("self_device_time_total", "device_time_total"),
@@ -53,7 +53,7 @@ def _shown(heading: str, value: float) -> str:
     return f"{value / 1000**power:.3f}{('us', 'ms', 's')[power]}"
 
 
-def _inside_its_like(event: Any) -> bool:
+def _nested_in_same_operator(event: Any) -> bool:
     parent = event.cpu_parent
     while parent is not None and parent.name != event.name:
         parent = parent.cpu_parent
@@ -100,14 +100,14 @@ class Profile:
         self._recording.close()  # What ran before an exception is kept.
         self.exited = self.entered
         if self.entered and self._log.failure:
-            warnings.warn(f"The columns of CUDA's times stay empty. {self._log.failure}", stacklevel=2)
+            warnings.warn(f"The CUDA time columns stay empty. {self._log.failure}", stacklevel=2)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._model(*args, **kwargs)
 
     @cached_property
     def _calls(self) -> dict[_Path, list[Span]]:
-        """Of each path that was recorded. A shared module's call goes to the path through which it was reached."""
+        """The calls of each recorded path. A shared module's call counts for the path through which it was called."""
         layer_of = {trace.path: self._tree.layer_of[id(trace.module)] for trace in self.traces}
         paths_of = defaultdict(list)
         for path, layer in layer_of.items():
@@ -115,8 +115,8 @@ class Profile:
         calls: dict[_Path, list[Span]] = {path: [] for path in layer_of}
         for layer, spans in self._log.calls.items():
             for span in spans:
-                likeness = {p: sum(layer_of[p[:n]] in span.callers for n in range(1, len(p))) for p in paths_of[layer]}
-                calls[max(likeness, key=likeness.__getitem__)].append(span)
+                matches = {p: sum(layer_of[p[:n]] in span.callers for n in range(1, len(p))) for p in paths_of[layer]}
+                calls[max(matches, key=matches.__getitem__)].append(span)
         wanted = [trace.path for trace in self.traces if trace.leaf] if self.paths is None else self.paths
         return {path: calls[path] for path in wanted if calls[path] or layer_of[path] not in self._tree.hidden}
 
@@ -151,31 +151,31 @@ class Profile:
     def _headings(self) -> list[str]:
         return [h for h in _PAIRS if (self.use_cuda or "CUDA" not in h) and (self.profile_memory or "Mem" not in h)]
 
-    def _cells(self, events: list[Any], wholes: dict[str, float], calls: int, *, layer: bool) -> list[str]:
-        """What a layer releases between its operators is its own doing too."""
+    def _cells(self, events: list[Any], totals: dict[str, float], calls: int, *, layer: bool) -> list[str]:
+        """A layer's self memory equals its total, because it also frees memory between its operators."""
         cells: list[str] = []
         for heading in self._headings:
             own = sum(getattr(event, _PAIRS[heading][0]) for event in events)
-            pair = wholes[heading] if layer and heading.endswith("Mem") else own, wholes[heading]
+            pair = totals[heading] if layer and heading.endswith("Mem") else own, totals[heading]
             unknown = ("CUDA" in heading and not self._on_cuda) or (heading == "CUDA total" and self._log.failure)
             cells += (MISSING if unknown else _shown(heading, value) for value in pair)
         return [*cells, str(calls)]
 
     def _layer_cells(self, spans: list[Span], events: list[Any]) -> list[str]:
-        """Its own times are those of its operators, and the whole ones are of its calls from start to end."""
+        """Self times are the sums over the layer's operators. Totals are its calls from start to end."""
         log = self._log
-        wholes = {
+        totals = {
             "CPU total": sum(span.end_ns - span.start_ns for span in spans) / 1000,
             "CUDA total": sum(map(log.device_ns.within, spans)) / 1000,
             "CPU Mem": sum(map(log.host_bytes.within, spans)),
             "CUDA Mem": sum(map(log.device_bytes.within, spans)),
         }
-        return self._cells(events, wholes, sum(span.layer in log.called for span in spans), layer=True)
+        return self._cells(events, totals, sum(span.layer in log.called for span in spans), layer=True)
 
     def _operator_cells(self, events: list[Any]) -> list[str]:
-        outer = [event for event in events if not _inside_its_like(event)]
-        wholes = {heading: sum(getattr(event, _PAIRS[heading][1]) for event in outer) for heading in self._headings}
-        return self._cells(events, wholes, len(events), layer=False)
+        outer = [event for event in events if not _nested_in_same_operator(event)]
+        totals = {heading: sum(getattr(event, _PAIRS[heading][1]) for event in outer) for heading in self._headings}
+        return self._cells(events, totals, len(events), layer=False)
 
     def _rows(self, *, show_events: bool) -> Iterator[tuple[_Path, list[str]]]:
         for path, _, _ in self.traces:

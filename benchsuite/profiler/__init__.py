@@ -1,1 +1,1 @@
-"""Private. The per-layer profiler: capture, attribution and tables."""
+"""Measures the time, FLOPs and memory of each layer of a model, and presents the results."""

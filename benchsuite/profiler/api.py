@@ -52,10 +52,10 @@ def profile(
     if steps < 1:
         raise ValueError(f"steps must be at least 1, not {steps}")
     if kineto.tracer_is_busy():
-        raise RuntimeError("torch's own profiler is running, and only one can: call benchsuite.profile outside it")
+        raise RuntimeError("torch.profiler is running, and only one can run: call benchsuite.profile outside it")
     tree = Tree(model)
     context = Context(tree, step, tree.device() if device is None else torch.device(device), steps)
-    step()  # Compiling and other work of the first call happens here, with nothing attached.
+    step()  # A warm-up without hooks, for compilation and other one-time work.
     traced_before = context.device.type == "cuda" and kineto.has_traced_cuda()
     passes |= {"operators": operators, "stacks": stacks, "flow": flow, "call_graph": call_graph}
     for each in PASSES:
@@ -66,7 +66,7 @@ def profile(
     context.fields.update(threads=torch.get_num_threads(), cores=usable_cores(), notes=context.warnings.copy())
     context.update_record()
     if record.step_sd_ms and record.step_sd_ms > UNEVEN_STEPS * record.step_ms:
-        record.notes.append("The steps differ widely. FLOPs and memory are of single steps, and may not be typical.")
+        record.notes.append("The steps differ widely. FLOPs and memory come from one step, which may not be typical.")
     if traced_before:
         record.notes.append("This process has been traced before, which can make the clean steps slower.")
     made = Profile(record, context.timeline)
@@ -75,7 +75,7 @@ def profile(
 
 
 def _run(each: Pass, context: Context) -> None:
-    """An error of the user's step is raised. Any other error only costs this pass."""
+    """Run one pass. An error of the user's step is raised. Any other error becomes a warning."""
     try:
         import_module(f"benchsuite.profiler.passes.{each.name}").run(context)
     except Exception as error:
@@ -87,12 +87,12 @@ def _run(each: Pass, context: Context) -> None:
     else:
         context.update_record()
         return
-    context.step()  # The profiler's frames also surround torch's own modules, so the step may still be at fault.
+    context.step()  # An error inside torch may still be the step's fault. If so, this raises it.
     context.warnings.append(f"The profile has no {each.gives}, because the {each.name} pass failed: {failure}")
 
 
 def _without_times(context: Context) -> ProfileRecord:
-    """The record that the time pass would have made, with the layers' names and parameters only."""
+    """The record to use if the time pass failed. It has only the layers' names and parameters."""
     context.time_clean_steps(context.steps)
     columns = context.tree.columns()
     layers = [Layer(**dict(zip(columns, values, strict=True))) for values in zip(*columns.values(), strict=True)]
@@ -102,7 +102,7 @@ def _without_times(context: Context) -> ProfileRecord:
 
 
 class Profiler:
-    """Times each module of `model` around the caller's own loop, in memory that does not grow with the steps."""
+    """Times each module of `model` in your own loop. Its memory use does not grow with the number of steps."""
 
     def __init__(self, model: nn.Module, *, device: torch.device | str | None = None) -> None:
         self._model, self._device = model, device
@@ -126,7 +126,7 @@ class Profiler:
     def step(self) -> None:
         """End one step and begin the next. Without it, the whole block is one step."""
         if self._attachments is None or self._timing is None:
-            raise RuntimeError("step() belongs inside the Profiler's with block")
+            raise RuntimeError("step() must be called inside the Profiler's with block")
         self._timing.tracker.backward.ends_round = False
         self._timing.end()
         self._timing.begin()
@@ -135,7 +135,7 @@ class Profiler:
         timing, attachments, self._attachments = self._timing, self._attachments, None
         assert timing is not None and attachments is not None
         with attachments:
-            # What follows the last step() is a step of its own only if it ran the model to the end.
+            # The code after the last step() counts as a step only if it ran the model and did not raise.
             if error_type is None and (timing.steps == 0 or timing.step_has_work()):
                 timing.end()
 

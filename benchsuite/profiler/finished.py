@@ -1,4 +1,4 @@
-"""A finished profile, as a program or a reader meets it."""
+"""`Profile`, the public interface to a finished profile."""
 
 import json
 import shutil
@@ -27,26 +27,26 @@ class Profile:
         self, record: ProfileRecord, timeline: Timeline | Path | None = None, spec: RunSpec | None = None
     ) -> None:
         self._record, self._timeline, self._spec = record, timeline, spec
-        # Those of its notes that say that a pass gave less than it should.
+        # The notes that report missing measurements.
         self._warnings: list[str] = []
 
     def to_dict(self) -> dict[str, Any]:
-        """Every figure, as data that JSON can hold."""
+        """All values, as a JSON-serialisable dict."""
         return asdict(self._record)
 
     def table(self, *, rows: int | None = SCREEN_ROWS, batch_size: int | None = None) -> str:
-        """The layer tree, folded to about `rows` rows or whole for None; with a batch size, times per sample too."""
+        """The layer tree in about `rows` rows, or in full for None. `batch_size` adds the time per sample."""
         return profile_table(self._record, rows=rows, batch_size=batch_size)
 
     def query(self, view: View = "tree", **options: Any) -> Table:
         """Rows by "tree", "type", "operator", "line", "stack" or "flow".
 
-        `type` and `within` choose the layers that are looked at. `name`, `hide`, `depth`, `min_ms`, `min_bytes`,
+        `type` and `within` choose the layers to include. `name`, `hide`, `depth`, `min_ms`, `min_bytes`,
         `min_flops`, `min_params` and `top` choose the rows. The other options are `order_by`, `columns`, `step` and
         `fold`. docs/profiling/queries.md describes each.
         """
         for option in options:
-            choice("option of a query", option, (field.name for field in fields(Query)))
+            choice("query option", option, (field.name for field in fields(Query)))
         return answer(self._record, Query(view=view, **options))
 
     def advise(self) -> Advice:
@@ -62,7 +62,7 @@ class Profile:
     def write_trace(self, path: str | PathLike[str]) -> None:
         """Write a Chrome trace, for ui.perfetto.dev or chrome://tracing."""
         if self._timeline is None:
-            raise ValueError("this profile holds no trace: make it with benchsuite.profile(..., operators=True)")
+            raise ValueError("this profile has no trace: make it with benchsuite.profile(..., operators=True)")
         if isinstance(self._timeline, Path):
             shutil.copyfile(self._timeline, path)
         else:

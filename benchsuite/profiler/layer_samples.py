@@ -1,4 +1,4 @@
-"""Each layer's typical time in one process. Comparisons are made from these, one from each process."""
+"""Each layer's typical time in one process. A comparison uses one such sample from each process."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from benchsuite.results.units import NS_PER_MS
 
 
 def kind_of(module: nn.Module) -> str:
-    """Its type, told apart further where one type runs on quite different kernels."""
+    """The module's type. Depthwise and grouped convolutions are separate kinds, because their kernels differ."""
     name = type(module).__name__
     if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) and module.groups > 1:
         return f"{'depthwise' if module.groups == module.in_channels else 'grouped'} {name}"
@@ -22,7 +22,7 @@ def kind_of(module: nn.Module) -> str:
 
 
 class LayerSampler:
-    """Attached only during `sample`, so that clean steps may come between."""
+    """The hooks are attached only during `sample`, so clean steps can run between its calls."""
 
     def __init__(self, model: nn.Module, step: Callable[[], object], device: torch.device) -> None:
         self._tree, self._step = Tree(model), step
@@ -35,14 +35,14 @@ class LayerSampler:
 
     @property
     def failure(self) -> str | None:
-        """Why steps had no times, if some had none."""
+        """The reason, if some steps have no times."""
         return self._timing.failure
 
     def typical(self) -> dict[str, tuple[str, float]]:
-        """A path, to its kind and its own milliseconds in forward and backward together.
+        """Map each layer's path to its kind and its own time in ms, for forward and backward together.
 
-        That is its median share of a step, times the median step. A stall hits one layer of one step, and a busy spell
-        all layers of several; neither moves the median share.
+        The time is the layer's median share of a step, multiplied by the median step time. The median share is not
+        changed by a stall in one layer of one step, or by a busy machine that slows all layers for several steps.
         """
         steps = list(filter(any, self._timing.own_ns))
         tree, count = self._tree, len(steps)

@@ -1,4 +1,4 @@
-"""Each operator's typical time in one process: what comparisons name where compiling has fused the layers."""
+"""Each operator's typical time in one process. Comparisons use it when compiling has fused the layers."""
 
 import re
 from collections import Counter
@@ -14,7 +14,7 @@ from benchsuite.profiler.trace.kernels import charges
 from benchsuite.results.units import NS_PER_MS
 
 BETWEEN = "(between operators)"
-# Inductor numbers its kernels, and one more of them would rename all that follow.
+# Inductor numbers its kernels, so one added kernel would rename all later ones.
 _SERIAL_NUMBER = re.compile(r"^((?:inductor::cpp|triton)_\w*?)_\d+$")
 
 
@@ -23,7 +23,7 @@ def _plain(name: str) -> str:
 
 
 def own_times(trace: Trace, *, on_host: bool) -> Counter[str]:
-    """Nanoseconds by name: of each kernel on a device, and on the host of each operator without those that it calls."""
+    """Nanoseconds by name: the time of each kernel on a device, or the own time of each operator on the host."""
     spent: Counter[str] = Counter()
     if not on_host:
         for kernel, _, share_ns in charges(trace):
@@ -35,7 +35,7 @@ def own_times(trace: Trace, *, on_host: bool) -> Counter[str]:
         while running and running[-1].end_ns <= call.start_ns:
             running.pop()
         if running and call.end_ns > running[-1].end_ns:
-            continue  # It is on another thread, beside the call that has this time.
+            continue  # It runs on another thread, in parallel with a call that is already counted.
         spent[_plain(call.name)] += call.end_ns - call.start_ns
         spent[_plain(running[-1].name) if running else BETWEEN] -= call.end_ns - call.start_ns
         running.append(call)
@@ -43,7 +43,7 @@ def own_times(trace: Trace, *, on_host: bool) -> Counter[str]:
 
 
 class OperatorSampler:
-    """`failure` is why steps had no times, if some had none."""
+    """`failure` is the reason, if some steps have no times."""
 
     def __init__(self, step: Callable[[], object], device: torch.device) -> None:
         self._step, self._device = step, device
@@ -63,7 +63,7 @@ class OperatorSampler:
         self._steps += filter(None, spent)
 
     def typical(self) -> dict[str, tuple[str, float]]:
-        """As `LayerSampler.typical`. An operator is its own kind."""
+        """Like `LayerSampler.typical`. An operator's kind is its name."""
         totals_ns = [step.total() for step in self._steps]
         typical = {}
         for name in sorted(set().union(*self._steps)):

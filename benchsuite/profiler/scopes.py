@@ -1,4 +1,4 @@
-"""Where work can be charged. Each pass numbers the places that it meets; a place's number is its slot."""
+"""Scopes, to which the profiler attributes work. Each pass numbers the scopes that it sees with a `scope_id`."""
 
 from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
@@ -15,15 +15,15 @@ EVERY_PHASE = FORWARD + DURING_BACKWARD
 UNATTRIBUTED, LOSS, OPTIMIZER, OTHER_MODEL, PROFILER = -1, -2, -3, -4, -5
 OUTSIDE_NAMES = {UNATTRIBUTED: "unattributed", LOSS: "loss", OPTIMIZER: "optimizer", OTHER_MODEL: "unattributed"}
 
-# A field of the layer record, to its value for each layer.
+# Maps a field of `Layer` to a list with one value for each layer.
 Columns = dict[str, list[Any]]
 
 
 class Scope(NamedTuple):
-    """A layer, as reached by one chain of callers.
+    """A layer in one phase, called through one chain of layers.
 
-    `chain` holds every layer whose inclusive figures take this work, outermost first and each once. That is what makes
-    a shared module count towards the block that called it, and a recursive one count once.
+    `chain` lists every layer whose totals include this work, outermost first and without repeats. So a shared module
+    counts for the block that called it, and a recursive module counts once.
     """
 
     layer: int
@@ -38,7 +38,7 @@ class Scope(NamedTuple):
 def column(
     scopes: Sequence[Scope], values: Sequence[Any], layers: int, phases: Container[Phase], *, own: bool = False
 ) -> list[Any]:
-    """Add a value per slot up to a value per layer."""
+    """Sum the values of the scopes into one value for each layer."""
     totals = [0] * layers
     for (layer, phase, chain), value in zip(scopes, values, strict=False):
         if value and layer >= 0 and phase in phases:
@@ -50,7 +50,7 @@ def column(
 def both_columns(
     name: str, scopes: Sequence[Scope], values: Sequence[Any], layers: int, phases: Container[Phase]
 ) -> Columns:
-    """The inclusive column and its `self_` twin."""
+    """The inclusive column, and the matching `self_` column."""
     return {
         name: column(scopes, values, layers, phases),
         f"self_{name}": column(scopes, values, layers, phases, own=True),

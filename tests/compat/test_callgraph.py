@@ -75,8 +75,8 @@ def test_three_nodes_with_recursion():
 
 def test_text(stats):
     lines = profile2graph(stats)[0].to_text(fct_width=24).splitlines()
-    name, counts, times, place = lines[3].split(" -- ")
-    assert (name, counts, len(times.split()), place[-8:]) == ("    f2".ljust(24), " 1  1", 2, ":f2 (f2)")
+    name, counts, times, location = lines[3].split(" -- ")
+    assert (name, counts, len(times.split()), location[-8:]) == ("    f2".ljust(24), " 1  1", 2, ":f2 (f2)")
     assert lines[-1].startswith("<built-in m...ime.sleep> -- ")
     assert [line.endswith(" +++") for line in lines].count(True) == 4
 

@@ -23,7 +23,7 @@ def decorated():
 def printed(capsys, model, n_samples):
     profiler.print(model, n_samples)
     rows = (re.fullmatch(LINE, line).groups() for line in capsys.readouterr().out.splitlines())
-    return [(label, *map(float, figures)) for label, *figures in rows]
+    return [(label, *map(float, values)) for label, *values in rows]
 
 
 def test_linear_relu_linear_forward_and_backward(decorated, capsys):
@@ -79,7 +79,7 @@ def test_nothing_to_print(decorated):
 
 
 @pytest.mark.reads_the_clock
-def test_a_shared_module_has_under_each_holder_the_calls_made_there(decorated, capsys):
+def test_a_shared_module_counts_under_the_parent_that_called_it(decorated, capsys):
     shared = Sleeper(20)
     model = decorated(nn.Sequential(nn.Sequential(shared, shared), nn.Sequential(shared)))
     model(torch.ones(1))

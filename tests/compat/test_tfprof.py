@@ -68,7 +68,7 @@ def test_the_four_views_have_the_same_totals(cmd):
         )
 
 
-def test_scope_has_the_profile_s_figures():
+def test_scope_has_the_profile_s_values():
     layers = {layer["path"]: layer for layer in resnet18()[1].to_dict()["layers"]}
     found = named(view(quiet()))
     assert found["layer2"].total_exec_micros == pytest.approx(
@@ -206,15 +206,15 @@ def test_advise(capsys):
     [
         ({"options": {"select": ["tensor_value"]}}, "no meaning in PyTorch"),
         ({"options": {"select": ["micro"]}}, "Did you mean micros.*choices are: name, micros"),
-        ({"options": {"select": "micros"}}, "of the same kind as"),
-        ({"options": {"dump_to_file": "a"}}, "no option of tfprof.*choices are: max_depth"),
+        ({"options": {"select": "micros"}}, "the same type as"),
+        ({"options": {"dump_to_file": "a"}}, "not a valid tfprof option.*choices are: max_depth"),
         ({"options": {"output": "file"}}, "choices are: none, stdout"),
         ({"options": {"min_accelerator_micros": 1}}, "accelerator_exec_micros was not measured"),
-        ({"options": {"hide_name_regexes": ["["]}}, "no regular expression.*names are: _TFProfRoot, conv1"),
+        ({"options": {"hide_name_regexes": ["["]}}, "not a valid regular expression.*names are: _TFProfRoot, conv1"),
         ({"cmd": "ops"}, "scope, graph, op, code"),
         ({"run_meta": None, "options": Builder.float_operation()}, "float_ops was not measured"),
         ({"run_meta": None, "cmd": "graph"}, "needs a run"),
-        ({"model": nn.ReLU()}, "other modules"),
+        ({"model": nn.ReLU()}, "a different model"),
         ({"op_log": tfprof.OpLogProto(log_entries=[{"name": "conv"}])}, "Did you mean conv1"),
     ],
 )

@@ -99,7 +99,7 @@ def test_cuda_columns_are_never_zero_for_want_of_a_gpu(monkeypatch):
     assert [cell for name, cell in zip(header, row, strict=True) if "CUDA" in name] == ["-"] * 4
 
 
-def test_memory_is_net_and_a_holder_has_its_children_s_figures():
+def test_memory_is_net_and_a_container_sums_its_children():
     leaf = Fn(lambda _, x: (x + 1) * 2 + 3)
     model = Fn(lambda m, x: m.held[0](x), held=nn.ModuleList([leaf]))
     with torchprof.Profile(model, profile_memory=True, paths=[("Fn", "held"), ("Fn", "held", "0")]) as prof:

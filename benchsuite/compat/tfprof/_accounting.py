@@ -6,26 +6,26 @@ from dataclasses import dataclass
 from typing import Any
 
 from benchsuite.compat.tfprof._members import Member
-from benchsuite.compat.tfprof._options import WORDS, Options
-from benchsuite.compat.tfprof._records import FIGURES
+from benchsuite.compat.tfprof._options import NOT_METRICS, Options
+from benchsuite.compat.tfprof._records import METRICS
 from benchsuite.compat.tfprof._views import Entry
 from benchsuite.errors import UsageError
 from benchsuite.profiler.query.options import some_of
 from benchsuite.profiler.render.nodes import largest, total
 
-Figures = dict[str, Any]
+Metrics = dict[str, Any]
 
 
 @dataclass(eq=False)
 class Shown:
     name: str
     members: list[Member]
-    own: Figures
-    total: Figures
+    own: Metrics
+    total: Metrics
     children: list["Shown"]
 
-    def word(self, attribute: str) -> Any:
-        """One of the attributes that are no figure."""
+    def describe(self, attribute: str) -> Any:
+        """The value of an attribute that is not a metric."""
         return {
             "name": self.name,
             "devices": sorted({member.device for member in self.members if member.device}),
@@ -38,19 +38,19 @@ def _types(member: Member) -> tuple[str, ...]:
     return (*member.types, member.device) if member.device else member.types
 
 
-def _added(parts: Sequence[Figures]) -> Figures:
-    """A figure that applies to no part is absent. Peaks are not added, since they need not come at once."""
+def _added(parts: Sequence[Metrics]) -> Metrics:
+    """Sum each metric that occurs in any part. Peaks may happen at different times, so take the largest."""
     sums = {}
-    for figure in set().union(*parts):
-        values = [part[figure] for part in parts if figure in part]
-        known = (largest if figure == "peak_bytes" else total)(values)
-        sums[figure] = None if None in values and not known else known
+    for metric in set().union(*parts):
+        values = [part[metric] for part in parts if metric in part]
+        known = (largest if metric == "peak_bytes" else total)(values)
+        sums[metric] = None if None in values and not known else known
     return sums
 
 
 def _ordered(nodes: list[Shown], attribute: str) -> list[Shown]:
-    if attribute in WORDS:
-        return sorted(nodes, key=lambda node: (node.word(attribute) or [], node.name))
+    if attribute in NOT_METRICS:
+        return sorted(nodes, key=lambda node: (node.describe(attribute) or [], node.name))
     return sorted(nodes, key=lambda node: (-(node.total.get(attribute) or 0), node.name))
 
 
@@ -62,9 +62,9 @@ class Accountant:
             self._entries += entry.children
         members = [member for entry in self._entries for member in entry.members]
         self._measured = ["occurrence"] + [
-            figure
-            for figure in FIGURES
-            if figure == "parameters" or any(member.figures.get(figure) is not None for member in members)
+            metric
+            for metric in METRICS
+            if metric == "parameters" or any(member.metrics.get(metric) is not None for member in members)
         ]
         types = sorted({kind for member in members for kind in _types(member)})
         self._accounted = options.matching("account", types)
@@ -75,17 +75,17 @@ class Accountant:
 
     def check_measured(self, hint: str, uncounted: Sequence[str]) -> None:
         options = self._options
-        for figure in dict.fromkeys([*options.least, options.order_by, *options.select]):
-            if figure not in (*self._measured, *WORDS):
-                raise UsageError(f"{figure} was not measured. {hint}")
-            lacking = [
-                m.name for e in self._entries for m in e.members if m.figures.get(figure, 0) is None and not m.covered
+        for metric in dict.fromkeys([*options.minimums, options.order_by, *options.select]):
+            if metric not in (*self._measured, *NOT_METRICS):
+                raise UsageError(f"{metric} was not measured. {hint}")
+            missing = [
+                m.name for e in self._entries for m in e.members if m.metrics.get(metric, 0) is None and not m.covered
             ]
-            if lacking := lacking + list(uncounted) * (figure == "float_ops"):
-                warnings.warn(f"The totals of {figure} leave out some work.{some_of(lacking, 5)}", stacklevel=4)
+            if missing := missing + list(uncounted) * (metric == "float_ops"):
+                warnings.warn(f"The totals of {metric} leave out some work.{some_of(missing, 5)}", stacklevel=4)
 
     def _eligible(self, max_depth: int) -> set[Entry]:
-        """Those that their names and depths allow. Depth counts from the node where showing starts."""
+        """The entries that pass the name and depth filters. Depth counts from a node that matches `start`."""
         named, depths = self._named, dict[Entry, int | None]({self._top: None})
         eligible, visible = set(), named["show"] - named["hide"]
         for entry in self._entries:
@@ -102,23 +102,23 @@ class Accountant:
         """In a `flat` view, max_depth is the number of rows."""
         options, measured = self._options, self._measured
         eligible = self._eligible(1 if flat else options.max_depth)
-        totals: dict[Entry, Figures] = {}
-        # Each entry, to the shown nodes that stand in its place: itself, or the children that move up.
-        standing: dict[Entry, list[Shown]] = {}
+        totals: dict[Entry, Metrics] = {}
+        # The nodes shown for each entry: the entry itself, or its children if it is hidden.
+        shown_for: dict[Entry, list[Shown]] = {}
         for entry in reversed(self._entries):
             members = [member for member in entry.members if not self._accounted.isdisjoint(_types(member))]
-            own = _added([member.figures | {"occurrence": 1} for member in members])
+            own = _added([member.metrics | {"occurrence": 1} for member in members])
             whole = totals[entry] = _added([own, *(totals[child] for child in entry.children)])
-            standing[entry] = [node for child in entry.children for node in standing[child]]
-            # What was not measured is not known to be too little.
+            shown_for[entry] = [node for child in entry.children for node in shown_for[child]]
+            # A value that was not measured passes the filter.
             enough = all(
-                whole.get(name, 0) is None or whole.get(name, 0) >= least for name, least in options.least.items()
+                whole.get(name, 0) is None or whole.get(name, 0) >= least for name, least in options.minimums.items()
             )
             if entry is self._top or (entry in eligible and whole and enough):
-                children = _ordered(standing[entry], options.order_by)[: options.max_depth if flat else None]
+                children = _ordered(shown_for[entry], options.order_by)[: options.max_depth if flat else None]
                 whole = _added([own, *(child.total for child in children)]) if options.displayed_only else whole
-                standing[entry] = [Shown(entry.name, members, own, whole, children)]
-        for node in (shown := standing[self._top]):
-            node.own, node.total = ({f: figures.get(f, 0) for f in measured} for figures in (node.own, node.total))
+                shown_for[entry] = [Shown(entry.name, members, own, whole, children)]
+        for node in (shown := shown_for[self._top]):
+            node.own, node.total = ({f: metrics.get(f, 0) for f in measured} for metrics in (node.own, node.total))
             shown += node.children
-        return standing[self._top][0]
+        return shown_for[self._top][0]

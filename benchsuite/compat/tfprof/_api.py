@@ -1,4 +1,4 @@
-"""tfprof's entrances."""
+"""tfprof's `Profiler`, `profile` and `advise`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,17 +19,17 @@ from benchsuite.results.profile import ProfileRecord
 from benchsuite.results.units import printable
 
 _Options = Mapping[str, Any]
-_MAKE_ONE = "Give benchsuite.profile(model, step, operators=True, stacks=True, flow=True) as run_meta."
+_RUN_META_HINT = "Pass benchsuite.profile(model, step, operators=True, stacks=True, flow=True) as run_meta."
 
 
 def record_for(model: nn.Module, run_meta: Profile) -> ProfileRecord:
     if not isinstance(run_meta, Profile):
-        raise UsageError(f"run_meta is a {type(run_meta).__name__}. {_MAKE_ONE}")
+        raise UsageError(f"run_meta is a {type(run_meta).__name__}. {_RUN_META_HINT}")
     modules = [(path, type(module).__name__) for path, module in model.named_modules()]
-    count = sum(member.figures["parameters"] or 0 for member in _members.parameters(model))
+    count = sum(member.metrics["parameters"] or 0 for member in _members.parameters(model))
     layers = run_meta._record.layers
     if ([(layer.path, layer.type) for layer in layers], layers[0].params) != (modules, count):
-        raise UsageError("run_meta is the profile of a model with other modules than this one's.")
+        raise UsageError("run_meta is the profile of a different model: the modules do not match.")
     return run_meta._record
 
 
@@ -46,7 +46,7 @@ class Profiler:
     def add_step(self, step: int, run_meta: Profile) -> None:
         record_for(self._model, run_meta)
         if not isinstance(step, int) or step < 0 or step in self._steps:
-            raise UsageError(f"step must be a whole number from 0 up that was not added before, not {step!r}.")
+            raise UsageError(f"step must be an integer of at least 0 that has not been added yet, not {step!r}.")
         self._steps[step] = run_meta
 
     def _records(self, step: int) -> list[ProfileRecord]:
@@ -58,14 +58,14 @@ class Profiler:
         options = Options.of(given)
         records, grouped = self._records(options.step), view in ("op", "code")
         if not records and view != "scope":
-            raise UsageError(f"The {view} view needs a run. {_MAKE_ONE}")
+            raise UsageError(f"The {view} view needs a run. {_RUN_META_HINT}")
         steps = [_members.operators(r, by_stack=view == "code") if grouped else _members.modules(r) for r in records]
         members = _members.mean(list(map(list, steps))) if records else _members.bare_modules(self._model)
         members = _members.with_log([*members, *_members.parameters(self._model)], self._op_log)
         top = _views.graph(members, records) if view == "graph" else getattr(_views, view)(members)
         accountant = Accountant(top, options)
         accountant.check_measured(
-            f"{_MAKE_ONE} An accelerator's figures need CUDA.",
+            f"{_RUN_META_HINT} Accelerator metrics need CUDA.",
             [name for r in records for name in r.layers[0].uncounted or ()],
         )
         shown = accountant.shown(flat=view == "op")
@@ -83,17 +83,17 @@ class Profiler:
         return node
 
     def profile_operations(self, options: _Options) -> MultiGraphNodeProto:
-        """A child of the root for each operator type."""
+        """One node for each operator type, directly under the root."""
         node: MultiGraphNodeProto = self._view("op", options)
         return node
 
     def profile_python(self, options: _Options) -> MultiGraphNodeProto:
-        """The tree of the Python lines that issued the operators."""
+        """The tree of the Python lines that called the operators."""
         node: MultiGraphNodeProto = self._view("code", options)
         return node
 
     def _reports(self, checker: str) -> list[str]:
-        reports = [] if self._steps else [f"Not checked. {_MAKE_ONE}"]
+        reports = [] if self._steps else [f"Not checked. {_RUN_META_HINT}"]
         for number, run_meta in sorted(self._steps.items()):
             prefix = f"step {number}: " * (len(self._steps) > 1)
             try:
@@ -103,7 +103,7 @@ class Profiler:
         return reports
 
     def advise(self, options: _Options | None = None) -> AdviceProto:
-        """`options` has an empty dict for each checker to run; by default, all three. It also prints the reports."""
+        """Run the checkers and print their reports. `options` maps checker names to empty dicts (default: all)."""
         chosen: _Options = {name: {} for name in CHECKERS} if options is None else options
         for name, settings in chosen.items():
             meaningful_choice("checker", name, CHECKERS)
@@ -134,7 +134,7 @@ def profile(
     cmd: str = "scope",
     options: _Options | None = None,
 ) -> GraphNodeProto | MultiGraphNodeProto:
-    """By default the trainable parameters, which need no run."""
+    """Report one view. The default counts the trainable parameters, and needs no `run_meta`."""
     choice("view", cmd, ("scope", "graph", "op", "code"))
     options = ProfileOptionBuilder.trainable_variables_parameter() if options is None else options
     node: GraphNodeProto | MultiGraphNodeProto = _of_one_run(model, run_meta, op_log)._view(cmd, options)

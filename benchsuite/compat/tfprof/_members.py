@@ -20,18 +20,18 @@ PARAMETER, LOGGED = "Parameter", "(op_log)"
 
 @dataclass(frozen=True)
 class Member:
-    """A figure that is absent from `figures` does not apply, and one that is None was not measured."""
+    """A metric that is absent from `metrics` does not apply, and one that is None was not measured."""
 
     name: str
-    # The name of the module that it is, or that holds it.
+    # The name of this module, or of the module that it belongs to.
     module: str
     # Its own type comes first.
     types: tuple[str, ...]
     device: str | None = None
-    figures: dict[str, Any] = field(default_factory=dict)
+    metrics: dict[str, Any] = field(default_factory=dict)
     input_shapes: list[list[int]] | None = None
     stack: tuple[str, ...] = ()
-    # It ran out of sight, and the figures of the compiled region around it take it in.
+    # It ran inside a compiled region, and the region's metrics include it.
     covered: bool = False
 
 
@@ -43,9 +43,9 @@ def parameters(model: nn.Module) -> Iterator[Member]:
 
 
 def bare_modules(model: nn.Module) -> list[Member]:
-    """Without a run, only a log can give them FLOPs."""
+    """The modules when there is no profile. Their FLOPs can then only come from an op log."""
     named = ((path or ROOT, type(module).__name__) for path, module in model.named_modules())
-    return [Member(name, name, (kind,), figures={"float_ops": None}) for name, kind in named]
+    return [Member(name, name, (kind,), metrics={"float_ops": None}) for name, kind in named]
 
 
 def _times(profile: ProfileRecord, ms: float | None, host_ms: float | None) -> dict[str, float | None]:
@@ -61,7 +61,7 @@ def modules(profile: ProfileRecord) -> Iterator[Member]:
         written[site.owner] += [site.output_bytes] if site.phase == "forward" else []
     for index, layer in enumerate(profile.layers):
         own = own_values([layer])
-        figures = _times(profile, own["total_ms"], own["host_ms"]) | {
+        metrics = _times(profile, own["total_ms"], own["host_ms"]) | {
             "run_count": layer.calls,
             "requested_bytes": layer.self_allocated_bytes,
             "peak_bytes": layer.self_peak_bytes,
@@ -70,19 +70,19 @@ def modules(profile: ProfileRecord) -> Iterator[Member]:
             "float_ops": None if layer.uncounted and not own["flops"] else own["flops"],
         }
         name, covered = name_of(layer), layer.calls is None
-        figures = dict.fromkeys(figures) if covered else figures
-        yield Member(name, name, (layer.type,), profile.device, figures, layer.input_shapes, covered=covered)
+        metrics = dict.fromkeys(metrics) if covered else metrics
+        yield Member(name, name, (layer.type,), profile.device, metrics, layer.input_shapes, covered=covered)
 
 
 def operators(profile: ProfileRecord, *, by_stack: bool) -> Iterator[Member]:
-    """Those of the model, as in the other views: not the loss's or the optimizer's."""
+    """The model's operators. As in the other views, the loss and the optimizer are left out."""
     frames = profile.frames or []
-    # Only the stacks pass has FLOPs and bytes for every operator, and only the other has compiled code's times.
+    # Only the stacks pass has FLOPs and bytes for every operator. Only the operator pass times compiled code.
     by_stack |= profile.sites is not None and all(site.samples for site in profile.sites)
     for site in sites_of(profile) if by_stack else operators_of(profile):
         if isinstance(site.owner, int):
             layer = profile.layers[site.owner]
-            figures = _times(profile, site.ms, site.host_ms) | {
+            metrics = _times(profile, site.ms, site.host_ms) | {
                 "run_count": site.calls,
                 "requested_bytes": site.allocated_bytes,
                 "peak_bytes": site.peak_bytes,
@@ -92,23 +92,23 @@ def operators(profile: ProfileRecord, *, by_stack: bool) -> Iterator[Member]:
             }
             name = f"{name_of(layer)}/{site.phase}/{site.name}"
             stack = tuple(frame_name(frames[number]) for number in site.stack)
-            yield Member(name, name_of(layer), (site.name, layer.type), profile.device, figures, None, stack)
+            yield Member(name, name_of(layer), (site.name, layer.type), profile.device, metrics, None, stack)
 
 
 def mean(steps: Sequence[Sequence[Member]]) -> list[Member]:
-    """A member that a step lacks did nothing in it."""
+    """Average over the steps. A member that is missing from a step counts as 0 there."""
     groups = defaultdict(list)
     for members in steps:
         for member in members:
             groups[member.name, member.stack].append(member)
 
-    def averaged(figure: str, values: list[Any]) -> Any:
-        if None in values or figure == "peak_bytes":
+    def averaged(metric: str, values: list[Any]) -> Any:
+        if None in values or metric == "peak_bytes":
             return None if None in values else largest(values)
         return sum(values) // len(steps) if sum(values) % len(steps) == 0 else sum(values) / len(steps)
 
     return [
-        replace(first, figures={f: averaged(f, [m.figures.get(f) for m in (first, *rest)]) for f in first.figures})
+        replace(first, metrics={f: averaged(f, [m.metrics.get(f) for m in (first, *rest)]) for f in first.metrics})
         for first, *rest in groups.values()
     ]
 
@@ -118,24 +118,24 @@ def check_log(op_log: OpLogProto, model: nn.Module) -> None:
         raise UsageError(f"op_log must be an OpLogProto, not {op_log!r}.")
     names = [member.name for member in (*bare_modules(model), *parameters(model))]
     for name in {entry.name for entry in op_log.log_entries}.difference(names):
-        raise UsageError(f"op_log names {name!r}, which is no module or parameter.{did_you_mean(name, names)}")
+        raise UsageError(f"op_log names {name!r}, which is not a module or parameter.{did_you_mean(name, names)}")
 
 
 def with_log(members: Sequence[Member], op_log: OpLogProto) -> list[Member]:
-    """An entry's FLOPs replace its module's own. Among that module's operators, the one with most takes them all."""
+    """Apply the op log. An entry's FLOPs replace its module's own, and all go to the operator with the most FLOPs."""
     logged = list(members)
     by_name: Mapping[str, list[int]] = defaultdict(list)
     for index, member in enumerate(members):
         by_name[member.name if member.types[0] == PARAMETER else member.module].append(index)
     for entry in op_log.log_entries:
-        indices = sorted(by_name[entry.name], key=lambda index: -(logged[index].figures.get("float_ops") or 0))
+        indices = sorted(by_name[entry.name], key=lambda index: -(logged[index].metrics.get("float_ops") or 0))
         if not indices and entry.float_ops:  # It ran no operator of its own.
             logged.append(
-                Member(entry.name, entry.name, (LOGGED, *entry.types), figures={"float_ops": entry.float_ops})
+                Member(entry.name, entry.name, (LOGGED, *entry.types), metrics={"float_ops": entry.float_ops})
             )
         for rank, index in enumerate(indices):
             member = logged[index]
             flops = {} if entry.float_ops is None else {"float_ops": 0 if rank else entry.float_ops}
             types = tuple(dict.fromkeys([*member.types, *entry.types]))
-            logged[index] = replace(member, types=types, figures=member.figures | flops)
+            logged[index] = replace(member, types=types, metrics=member.metrics | flops)
     return logged

@@ -17,7 +17,7 @@ from benchsuite.results.profile import ProfileRecord
 
 
 def _code(model: nn.Module, record: ProfileRecord | None) -> dict[str, CodeDef]:
-    """The stack of each module's first operator if that was recorded, and else where its forward is defined."""
+    """For each module, the stack of its first operator if it was recorded, or else the definition of its forward."""
     code = {}
     for path, module in model.named_modules():
         forward = inspect.getattr_static(type(module), "forward")
@@ -51,7 +51,7 @@ def write_op_log(
     code = _code(model, record) if add_trace else {}
     code |= {entry.name: entry.code_def for entry in op_log.log_entries if entry.code_def}
     entries = [
-        OpLogEntry(name=m.name, float_ops=m.figures.get("float_ops"), types=list(m.types), code_def=code.get(m.name))
+        OpLogEntry(name=m.name, float_ops=m.metrics.get("float_ops"), types=list(m.types), code_def=code.get(m.name))
         for m in _members.with_log([*modules, *_members.parameters(model)], op_log)
     ]
     Path(log_dir).mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""tfprof's options: the builder of their dict, and its checking."""
+"""Builds and validates tfprof's dict of options."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,7 +11,7 @@ from benchsuite.errors import UsageError
 from benchsuite.profiler.query.options import choice, pattern
 
 TRAINABLE = "_trainable_variables"
-# Each attribute that can be selected or ordered by, to the records' name for it.
+# Maps each attribute of `select` and `order_by` to its name in the records.
 ATTRIBUTES = {
     **{"name": "name", "micros": "exec_micros", "cpu_micros": "cpu_exec_micros"},
     **{"accelerator_micros": "accelerator_exec_micros", "bytes": "requested_bytes"},
@@ -19,11 +19,11 @@ ATTRIBUTES = {
     **{"params": "parameters", "float_ops": "float_ops", "occurrence": "occurrence"},
     **{"device": "devices", "op_types": "op_types", "input_shapes": "input_shapes"},
 }
-WORDS = ("name", "devices", "op_types", "input_shapes")
-_LEAST = {f"min_{attribute}": figure for attribute, figure in ATTRIBUTES.items() if figure not in WORDS}
+NOT_METRICS = ("name", "devices", "op_types", "input_shapes")
+_MINIMUMS = {f"min_{attribute}": metric for attribute, metric in ATTRIBUTES.items() if metric not in NOT_METRICS}
 _DEFAULTS: dict[str, Any] = {
     "max_depth": 100,
-    **dict.fromkeys(_LEAST, 0),
+    **dict.fromkeys(_MINIMUMS, 0),
     "order_by": "name",
     **{f"{kind}_regexes": [".*"] for kind in ("account_type", "start_name", "show_name")},
     **{f"{kind}_regexes": [] for kind in ("trim_name", "hide_name")},
@@ -147,16 +147,16 @@ class ProfileOptionBuilder:
         return self._with(select=attributes)
 
     def with_step(self, step: int) -> Self:
-        """-1 is the mean of all."""
+        """-1 selects the mean of all steps."""
         return self._with(step=step)
 
 
 @dataclass(frozen=True)
 class Options:
-    """Checked, and in the records' names."""
+    """Validated options. Attributes have the names that the records use."""
 
     max_depth: int
-    least: dict[str, float]
+    minimums: dict[str, float]
     order_by: str
     select: list[str]
     regexes: dict[str, Sequence[str]]
@@ -170,22 +170,22 @@ class Options:
         if not isinstance(given, Mapping):
             raise UsageError(f"options must be a dict, as ProfileOptionBuilder.build() gives, not {given!r}.")
         for key, value in given.items():
-            meaningful_choice("option of tfprof", key, _DEFAULTS)
+            meaningful_choice("tfprof option", key, _DEFAULTS)
             kinds: dict[type, Any] = {list: list | tuple, int: int | float, bool: int, str: str}
             if not isinstance(value, kinds[type(_DEFAULTS[key])]):
-                raise UsageError(f"{key} must be of the same kind as {_DEFAULTS[key]!r}, not {value!r}.")
+                raise UsageError(f"{key} must have the same type as {_DEFAULTS[key]!r}, not {value!r}.")
         options = _DEFAULTS | dict(given)
         for attribute in (options["order_by"], *options["select"]):
             meaningful_choice("attribute", attribute, ATTRIBUTES)
         output = re.fullmatch(r"(none|stdout):?|(file|timeline|pprof):outfile=(.+)", options["output"], re.DOTALL)
         if not output:
             raise UsageError(
-                f"{options['output']!r} is no output. The choices are: none, stdout, and file, timeline or pprof"
-                " followed by :outfile=PATH."
+                f"{options['output']!r} is not a valid output. The choices are: none, stdout, and file, timeline or"
+                " pprof followed by :outfile=PATH."
             )
         return cls(
             max_depth=options["max_depth"],
-            least={figure: options[key] for key, figure in _LEAST.items() if options[key] > 0},
+            minimums={metric: options[key] for key, metric in _MINIMUMS.items() if options[key] > 0},
             order_by=ATTRIBUTES[options["order_by"]],
             select=[ATTRIBUTES[attribute] for attribute in options["select"]],
             regexes={key.partition("_")[0]: value for key, value in options.items() if key.endswith("_regexes")},
@@ -196,6 +196,6 @@ class Options:
         )
 
     def matching(self, kind: str, names: Sequence[str]) -> set[str]:
-        """Those that one of the regexes of this kind matches whole."""
+        """The names that fully match a regex of this kind."""
         patterns = [pattern(f"The {kind} regex", regex, names) for regex in self.regexes[kind]]
         return {name for name in names if any(each.fullmatch(name) for each in patterns)}

@@ -1,4 +1,4 @@
-"""A view that has been accounted, as tfprof's records, text and files."""
+"""Turns a filtered view into tfprof's records, text and files."""
 
 import json
 from collections.abc import Iterator
@@ -7,8 +7,8 @@ from typing import Any
 
 from benchsuite.compat.tfprof._accounting import Shown
 from benchsuite.compat.tfprof._members import Member
-from benchsuite.compat.tfprof._options import WORDS, Options
-from benchsuite.compat.tfprof._records import FIGURES, GraphNodeProto, MultiGraphNodeProto
+from benchsuite.compat.tfprof._options import NOT_METRICS, Options
+from benchsuite.compat.tfprof._records import METRICS, GraphNodeProto, MultiGraphNodeProto
 from benchsuite.profiler.query.flames import chrome_trace, pprof_profile
 from benchsuite.profiler.render.nodes import Node, own_part
 from benchsuite.profiler.render.text import cell
@@ -27,12 +27,12 @@ def _walk(top: Shown) -> Iterator[tuple[Shown, int]]:
 
 
 def _fields(node: Shown) -> dict[str, Any]:
-    fields = {attribute: node.word(attribute) for attribute in ("name", "devices", "input_shapes")}
-    return fields | {f: node.own.get(f) for f in FIGURES} | {f"total_{f}": node.total.get(f) for f in FIGURES}
+    fields = {attribute: node.describe(attribute) for attribute in ("name", "devices", "input_shapes")}
+    return fields | {f: node.own.get(f) for f in METRICS} | {f"total_{f}": node.total.get(f) for f in METRICS}
 
 
 def _graph_node(member: Member) -> GraphNodeProto:
-    return GraphNodeProto(**_fields(Shown(member.name, [member], member.figures, member.figures, [])))
+    return GraphNodeProto(**_fields(Shown(member.name, [member], member.metrics, member.metrics, [])))
 
 
 def record_of(top: Shown, *, grouped: bool) -> Any:
@@ -44,7 +44,7 @@ def record_of(top: Shown, *, grouped: bool) -> Any:
     return records[top]
 
 
-def _figure(name: str, value: float | None) -> str:
+def _formatted(name: str, value: float | None) -> str:
     if value is None:
         return MISSING
     if name.endswith("micros"):
@@ -53,12 +53,12 @@ def _figure(name: str, value: float | None) -> str:
 
 
 def _text(top: Shown, select: list[str]) -> str:
-    lines = [" | ".join(["node name", *(name if name in WORDS else f"{name} (own/total)" for name in select)])]
+    lines = [" | ".join(["node name", *(name if name in NOT_METRICS else f"{name} (own/total)" for name in select)])]
     for node, depth in _walk(top):
         cells = (
-            cell(name, node.word(name) or None)
-            if name in WORDS
-            else f"{_figure(name, node.own[name])}/{_figure(name, node.total[name])}{_UNITS.get(name, '')}"
+            cell(name, node.describe(name) or None)
+            if name in NOT_METRICS
+            else f"{_formatted(name, node.own[name])}/{_formatted(name, node.total[name])}{_UNITS.get(name, '')}"
             for name in select
         )
         lines.append(f"{'  ' * depth}{printable(node.name)} ({', '.join(cells)})")
@@ -66,12 +66,12 @@ def _text(top: Shown, select: list[str]) -> str:
 
 
 def _flame(node: Shown) -> Node:
-    """Its own part is what its total has beyond its children's, which takes in the nodes that are hidden."""
+    """A node's own value is its total minus the totals of its shown children, so it includes hidden nodes."""
 
-    def rest(figure: str, scale: float = 1) -> float | None:
-        if node.total.get(figure) is None:
+    def rest(metric: str, scale: float = 1) -> float | None:
+        if node.total.get(metric) is None:
             return None
-        return float(max(node.total[figure] - sum(child.total[figure] or 0 for child in node.children), 0)) * scale
+        return float(max(node.total[metric] - sum(child.total[metric] or 0 for child in node.children), 0)) * scale
 
     own = {"total_ms": rest("exec_micros", 1 / 1000), "flops": rest("float_ops")}
     own |= {"allocated_bytes": rest("requested_bytes"), "params": rest("parameters")}

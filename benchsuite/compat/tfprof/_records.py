@@ -1,4 +1,4 @@
-"""tfprof's protocol buffers, as records that go to and from JSON. A figure that was not measured is None."""
+"""tfprof's protocol buffers, as records that go to and from JSON. A metric that was not measured is None."""
 
 from typing import Any, Self
 
@@ -7,11 +7,11 @@ from msgspec import Struct, field
 
 from benchsuite.errors import UsageError
 
-FIGURES = (
+METRICS = (
     *("run_count", "exec_micros", "cpu_exec_micros", "accelerator_exec_micros"),
     *("requested_bytes", "peak_bytes", "residual_bytes", "output_bytes", "parameters", "float_ops"),
 )
-_Figure = int | float | None
+_Value = int | float | None
 
 
 class _Record(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -23,37 +23,37 @@ class _Record(Struct, kw_only=True, forbid_unknown_fields=True):
         try:
             return msgspec.json.decode(text, type=cls)
         except msgspec.DecodeError as error:
-            raise UsageError(f"This is no {cls.__name__} in JSON: {error}") from None
+            raise UsageError(f"This JSON is not a valid {cls.__name__}: {error}") from None
 
 
 class _Node(_Record, kw_only=True):
     name: str = ""
-    run_count: _Figure = None
-    exec_micros: _Figure = None
-    cpu_exec_micros: _Figure = None
-    accelerator_exec_micros: _Figure = None
-    requested_bytes: _Figure = None
-    peak_bytes: _Figure = None
-    residual_bytes: _Figure = None
-    output_bytes: _Figure = None
-    parameters: _Figure = None
-    float_ops: _Figure = None
-    total_run_count: _Figure = None
-    total_exec_micros: _Figure = None
-    total_cpu_exec_micros: _Figure = None
-    total_accelerator_exec_micros: _Figure = None
-    total_requested_bytes: _Figure = None
-    total_peak_bytes: _Figure = None
-    total_residual_bytes: _Figure = None
-    total_output_bytes: _Figure = None
-    total_parameters: _Figure = None
-    total_float_ops: _Figure = None
+    run_count: _Value = None
+    exec_micros: _Value = None
+    cpu_exec_micros: _Value = None
+    accelerator_exec_micros: _Value = None
+    requested_bytes: _Value = None
+    peak_bytes: _Value = None
+    residual_bytes: _Value = None
+    output_bytes: _Value = None
+    parameters: _Value = None
+    float_ops: _Value = None
+    total_run_count: _Value = None
+    total_exec_micros: _Value = None
+    total_cpu_exec_micros: _Value = None
+    total_accelerator_exec_micros: _Value = None
+    total_requested_bytes: _Value = None
+    total_peak_bytes: _Value = None
+    total_residual_bytes: _Value = None
+    total_output_bytes: _Value = None
+    total_parameters: _Value = None
+    total_float_ops: _Value = None
     devices: list[str] = field(default_factory=list)
     input_shapes: list[list[int]] | None = None
 
 
 class GraphNodeProto(_Node, kw_only=True):
-    """A module or a parameter; among `graph_nodes`, an operator in a module."""
+    """A module or a parameter. In `graph_nodes`, it is an operator of a module."""
 
     children: list["GraphNodeProto"] = field(default_factory=list)
 
@@ -93,7 +93,7 @@ class OpLogEntry(_Record, kw_only=True):
 
 class _Entries(list[OpLogEntry]):
     def add(self, **values: Any) -> OpLogEntry:
-        """As a protocol buffer's repeated field does."""
+        """Append a new entry and return it, like a repeated field of a protocol buffer."""
         self.append(OpLogEntry(**values))
         return self[-1]
 
@@ -107,4 +107,4 @@ class OpLogProto(_Record, kw_only=True):
         try:
             self.log_entries = _Entries(msgspec.convert(list(self.log_entries), list[OpLogEntry]))
         except msgspec.ValidationError as error:
-            raise UsageError(f"An entry has name, float_ops, types and code_def: {error}") from None
+            raise UsageError(f"A log entry can have name, float_ops, types and code_def: {error}") from None

@@ -1,4 +1,4 @@
-"""The shapes of tfprof's four views, before any option applies."""
+"""Builds the trees of tfprof's four views, before the options are applied."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ def scope(members: Sequence[Member]) -> Entry:
 
 
 def graph(members: Sequence[Member], profiles: Sequence[ProfileRecord]) -> Entry:
-    """Each node comes once, under the reader that is fewest hops from an output, so that totals count it once."""
+    """Put each node under its consumer that is closest to an output, so that totals count it only once."""
     inputs: dict[str, list[str]] = defaultdict(list)
     for profile in profiles:
         for flow in flow_of(profile):
@@ -58,7 +58,7 @@ def op(members: Sequence[Member]) -> Entry:
 
 
 def code(members: Sequence[Member]) -> Entry:
-    """What no line issued, such as a parameter, is the root's own."""
+    """Members without a Python stack, such as parameters, belong to the root."""
     entries: dict[tuple[str, ...], Entry] = {(): Entry(TOP)}
     for member in members:
         for length in range(1, len(member.stack) + 1):

@@ -1,1 +1,1 @@
-"""Findings drawn from one profile, each with its evidence, the most that it could save, and a way to test it."""
+"""Finds performance problems in a profile. Each finding has evidence, a possible saving, and a command to test it."""

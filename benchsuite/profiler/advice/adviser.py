@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from benchsuite.errors import UsageError
 from benchsuite.profiler.advice import of_layers, of_operators
-from benchsuite.profiler.advice.case import Case
-from benchsuite.profiler.advice.commands import UNKNOWN_MODEL, Trials
+from benchsuite.profiler.advice.commands import UNKNOWN_MODEL, AbCommands
 from benchsuite.profiler.advice.findings import Advice
+from benchsuite.profiler.advice.profiled_run import ProfiledRun
 from benchsuite.results.profile import ProfileRecord
 from benchsuite.results.spec import RunSpec
 
@@ -28,7 +28,7 @@ CHECKS = (
 
 
 def _spec_of(profile: ProfileRecord) -> RunSpec:
-    """As much as a profile says of a run that the harness did not make."""
+    """Infer the settings of a profile that was made in Python and so has no RunSpec."""
     root = profile.layers[0]
     return RunSpec(
         model=UNKNOWN_MODEL,
@@ -40,12 +40,12 @@ def _spec_of(profile: ProfileRecord) -> RunSpec:
 
 
 def advise(profile: ProfileRecord, spec: RunSpec | None) -> Advice:
-    case = Case(profile, Trials(spec or _spec_of(profile)))
+    run = ProfiledRun(profile, AbCommands(spec or _spec_of(profile)))
     findings, unchecked = [], {}
     for check in CHECKS:
         try:
-            if finding := check(case):
-                findings.append(replace(finding, kind=check.__name__, saves_ms=min(finding.saves_ms, case.step_ms)))
+            if finding := check(run):
+                findings.append(replace(finding, kind=check.__name__, saves_ms=min(finding.saves_ms, run.step_ms)))
         except UsageError as error:
             unchecked[check.__name__] = str(error)
-    return Advice(case.step_ms, sorted(findings, key=lambda finding: -finding.saves_ms), unchecked)
+    return Advice(run.step_ms, sorted(findings, key=lambda finding: -finding.saves_ms), unchecked)

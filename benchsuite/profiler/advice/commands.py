@@ -13,7 +13,7 @@ _SETTINGS = (*(field.name for field in fields(Options)), "threads", "models_dir"
 
 
 @dataclass(frozen=True)
-class Trials:
+class AbCommands:
     """Side A is always the run that was profiled."""
 
     spec: RunSpec
@@ -29,25 +29,25 @@ class Trials:
         for name, value in spec.env.items():
             yield f"--env={name}={value}"
 
-    def of(self, flags: str) -> str:
+    def with_flags(self, flags: str) -> str:
         return f"{shlex.join(['benchsuite', 'ab', self.spec.model, *self._settings()])} --b={shlex.quote(flags)}"
 
     def changed_code(self) -> str:
-        return self.of(f"--model {CHANGED_MODEL}")
+        return self.with_flags(f"--model {CHANGED_MODEL}")
 
     def compiled(self) -> str:
-        """The next step up from how it ran."""
+        """Try the next level of compilation."""
         if not self.spec.compile:
-            return self.of("--compile")
+            return self.with_flags("--compile")
         if self.spec.backend == "inductor" and not self.spec.compile_mode.startswith("max-autotune"):
-            return self.of("--compile max-autotune")
+            return self.with_flags("--compile max-autotune")
         return self.changed_code()
 
     def graphed(self) -> str:
-        """With CUDA graphs, unless it has them already."""
+        """Try CUDA graphs, unless the run already uses them."""
         if asks_for_cuda_graphs(self.spec):
             return self.changed_code()
-        return self.of("--compile reduce-overhead")
+        return self.with_flags("--compile reduce-overhead")
 
     def other_layout(self) -> str:
-        return self.of("--no-channels-last" if self.spec.channels_last else "--channels-last")
+        return self.with_flags("--no-channels-last" if self.spec.channels_last else "--channels-last")

@@ -11,7 +11,7 @@ from benchsuite.results.units import printable, scaled
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """`saves_ms` is an upper bound on what a step could gain. Findings overlap, so theirs do not add up."""
+    """`saves_ms` is the most that a step could save. Findings overlap, so their savings do not add up."""
 
     kind: str = ""
     title: str
@@ -28,7 +28,7 @@ class Finding:
 
 @dataclass(repr=False, eq=False)
 class Advice(Exportable):
-    """Made by `Profile.advise`. `unchecked` has each kind of finding that could not be looked for, and why."""
+    """Made by `Profile.advise`. `unchecked` maps each kind of finding that was not checked to the reason."""
 
     step_ms: float
     findings: list[Finding]

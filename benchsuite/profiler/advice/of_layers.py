@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 
-from benchsuite.profiler.advice.case import COSTLY_SHARE, MOST_EVIDENCE, Case, measured
 from benchsuite.profiler.advice.findings import Finding
+from benchsuite.profiler.advice.profiled_run import COSTLY_SHARE, MAX_EVIDENCE, ProfiledRun, measured
 from benchsuite.profiler.render.nodes import name_of
 from benchsuite.results.profile import Layer
 from benchsuite.results.units import scaled
 
-# Shares of the step from which each is worth a finding.
+# Each is reported if it takes at least this share of the step.
 IDLE_SHARE = OVERHEAD_SHARE = OPTIMIZER_SHARE = 0.25
 # A type of layer is far from the limit if it could be this many times faster.
 FAR_FACTOR = 4
@@ -20,40 +20,40 @@ def _own_ms(layers: list[Layer]) -> float:
 
 
 def _headroom_ms(layers: list[Layer]) -> float:
-    """All of a layer's time, if its floor is not known."""
+    """If a layer's headroom is not known, all its own time counts."""
     return sum(_own_ms([layer]) if layer.self_headroom_ms is None else layer.self_headroom_ms for layer in layers)
 
 
 def _by_type(layers: list[Layer]) -> list[list[Layer]]:
-    """The type with the most to win comes first."""
+    """Group the layers by type. The type that could save the most time comes first."""
     groups = defaultdict(list)
     for layer in layers:
         groups[layer.type].append(layer)
     return sorted(groups.values(), key=_headroom_ms, reverse=True)
 
 
-def costly_layers(case: Case) -> Finding | None:
-    profile = case.profile
+def costly_layers(run: ProfiledRun) -> Finding | None:
+    profile = run.profile
     measured(profile.outside_ms)
-    ranked = sorted(profile.layers, key=lambda layer: -_own_ms([layer]))[:MOST_EVIDENCE]
+    ranked = sorted(profile.layers, key=lambda layer: -_own_ms([layer]))[:MAX_EVIDENCE]
     costly = [layer for layer in ranked if _own_ms([layer]) >= COSTLY_SHARE * profile.step_ms]
     if not costly:
         return None
     return Finding(
         title="A few layers take much of the step",
         evidence=[
-            f"{name_of(layer)} ({layer.type}): {layer.self_ms:,.3f} ms of its own,"
+            f"{name_of(layer)} ({layer.type}): {layer.self_ms:,.3f} ms of own time,"
             f" {_own_ms([layer]) / profile.step_ms:.0%} of the profiled step"
             for layer in costly
         ],
-        saves_ms=case.unslowed(_headroom_ms(costly)),
-        remedy="That is at the machine's limit. To gain more, give them less to do.",
-        command=case.trials.compiled(),
+        saves_ms=run.without_slowdown(_headroom_ms(costly)),
+        remedy="They would then run at the machine's limit. To save more, reduce their work.",
+        command=run.commands.compiled(),
     )
 
 
-def costly_optimizer(case: Case) -> Finding | None:
-    profile = case.profile
+def costly_optimizer(run: ProfiledRun) -> Finding | None:
+    profile = run.profile
     measured(profile.outside_ms)
     optimizer_ms = profile.optimizer_ms or 0.0
     if optimizer_ms < OPTIMIZER_SHARE * profile.step_ms:
@@ -61,38 +61,38 @@ def costly_optimizer(case: Case) -> Finding | None:
     return Finding(
         title="The optimizer takes much of the step",
         evidence=[f"{optimizer_ms:,.3f} ms, {optimizer_ms / profile.step_ms:.0%} of the profiled step"],
-        saves_ms=case.unslowed(optimizer_ms),
-        remedy="Give it fused=True, or spread its cost over a larger batch.",
-        command=case.trials.changed_code(),
+        saves_ms=run.without_slowdown(optimizer_ms),
+        remedy="Create the optimizer with fused=True, or use a larger batch.",
+        command=run.commands.changed_code(),
     )
 
 
-def idle_accelerator(case: Case) -> Finding | None:
-    if case.on_host or case.idle_ms < IDLE_SHARE * measured(case.profile.clean_step_ms):
+def idle_accelerator(run: ProfiledRun) -> Finding | None:
+    if run.on_host or run.idle_ms < IDLE_SHARE * measured(run.profile.clean_step_ms):
         return None
     return Finding(
         title="The accelerator is idle for much of the step",
-        evidence=[f"Kernels run for {case.step_ms - case.idle_ms:,.3f} ms of a clean step's {case.step_ms:,.3f} ms"],
-        saves_ms=case.idle_ms,
-        remedy="Launch the kernels as a CUDA graph, or give each more work with a larger batch.",
-        command=case.trials.graphed(),
+        evidence=[f"Kernels run for {run.step_ms - run.idle_ms:,.3f} ms of a clean step's {run.step_ms:,.3f} ms"],
+        saves_ms=run.idle_ms,
+        remedy="Launch the kernels as a CUDA graph, or use a larger batch so that each does more work.",
+        command=run.commands.graphed(),
     )
 
 
-def python_overhead(case: Case) -> Finding | None:
-    profile = case.profile
+def python_overhead(run: ProfiledRun) -> Finding | None:
+    profile = run.profile
     root = profile.layers[0]
-    if case.on_host:
-        lost_ms = case.unslowed(measured(profile.overhead_ms))
-        evidence = [f"Layers that are bound by overhead lose {lost_ms / case.step_ms:.0%} of the step to it"]
+    if run.on_host:
+        lost_ms = run.without_slowdown(measured(profile.overhead_ms))
+        evidence = [f"Overhead-bound layers waste {lost_ms / run.step_ms:.0%} of the step"]
     else:
         host_ms = measured(root.host_forward_ms) + (root.host_backward_ms or 0.0)
-        lost_ms = min(case.idle_ms, host_ms - measured(root.total_ms))
+        lost_ms = min(run.idle_ms, host_ms - measured(root.total_ms))
         evidence = [f"The model's layers take {host_ms:,.3f} ms on the host, and {root.total_ms:,.3f} ms on the device"]
-    if lost_ms < OVERHEAD_SHARE * case.step_ms:
+    if lost_ms < OVERHEAD_SHARE * run.step_ms:
         return None
     bound = [layer for layer in profile.layers if layer.bound == "overhead"]
-    for layers in _by_type(bound)[:MOST_EVIDENCE]:
+    for layers in _by_type(bound)[:MAX_EVIDENCE]:
         calls = sum(layer.calls or 0 for layer in layers)
         evidence.append(f"{layers[0].type}: {_own_ms(layers):,.3f} ms in {calls:,g} call(s)")
     return Finding(
@@ -100,60 +100,60 @@ def python_overhead(case: Case) -> Finding | None:
         evidence=evidence,
         saves_ms=lost_ms,
         remedy="Compile the model, or give each call more work with a larger batch.",
-        command=case.trials.compiled() if case.on_host else case.trials.graphed(),
+        command=run.commands.compiled() if run.on_host else run.commands.graphed(),
     )
 
 
-def far_from_limit(case: Case) -> Finding | None:
-    profile = case.profile
+def far_from_limit(run: ProfiledRun) -> Finding | None:
+    profile = run.profile
     limits = measured(profile.limits)
     working = [layer for layer in profile.layers if layer.bound in ("compute", "memory") and layer.self_moved_bytes]
     far = [
         layers
         for layers in _by_type(working)
         if _headroom_ms(layers) >= max(COSTLY_SHARE * profile.step_ms, (1 - 1 / FAR_FACTOR) * _own_ms(layers))
-    ][:MOST_EVIDENCE]
+    ][:MAX_EVIDENCE]
     if not far:
         return None
     evidence = [
-        f"{len(layers)} × {layers[0].type}: {_own_ms(layers):,.3f} ms, where their FLOPs and bytes need"
+        f"{len(layers)} × {layers[0].type}: {_own_ms(layers):,.3f} ms, but their FLOPs and bytes need only"
         f" {_own_ms(layers) - _headroom_ms(layers):,.3f} ms"
         for layers in far
     ]
     rates = f"{scaled(limits.flops_per_s, 'FLOP/s')} in {limits.dtype} and {scaled(limits.bytes_per_s, 'B/s')}"
-    of_images = far[0][0].type.endswith(_IMAGE_LAYERS) and not case.trials.spec.channels_last
+    of_images = far[0][0].type.endswith(_IMAGE_LAYERS) and not run.commands.spec.channels_last
     return Finding(
         title="Some layers are far from the machine's limit",
         evidence=[*evidence, f"The machine reaches {rates}"],
-        saves_ms=case.unslowed(sum(map(_headroom_ms, far))),
-        remedy="Other kernels may come closer: those for another memory layout, or compiled ones.",
-        command=case.trials.other_layout() if of_images else case.trials.compiled(),
+        saves_ms=run.without_slowdown(sum(map(_headroom_ms, far))),
+        remedy="Try another memory format, or compile the model. Either may select faster kernels.",
+        command=run.commands.other_layout() if of_images else run.commands.compiled(),
     )
 
 
-def gradients_in_eval(case: Case) -> Finding | None:
-    root = case.profile.layers[0]
+def gradients_in_eval(run: ProfiledRun) -> Finding | None:
+    root = run.profile.layers[0]
     measured(root.peak_bytes)
     if root.backward_flops is not None or root.saved_bytes is None:
         return None
     return Finding(
         title="Gradients are recorded, but backward never runs",
-        evidence=[f"The model keeps {scaled(root.saved_bytes, 'B')} for a backward pass that the step does not have"],
-        saves_ms=case.headroom_ms,
+        evidence=[f"The model keeps {scaled(root.saved_bytes, 'B')} for backward, but the step has no backward pass"],
+        saves_ms=run.headroom_ms,
         saves_bytes=root.saved_bytes,
-        remedy="Run it under torch.no_grad() or torch.inference_mode(), and keep it from enabling gradients itself.",
-        command=case.trials.changed_code(),
+        remedy="Use torch.no_grad() or torch.inference_mode(), and check that the model does not enable gradients.",
+        command=run.commands.changed_code(),
     )
 
 
-def too_many_threads(case: Case) -> Finding | None:
-    threads, cores = measured(case.profile.threads), measured(case.profile.cores)
-    if not case.on_host or threads <= max(cores, 1):
+def too_many_threads(run: ProfiledRun) -> Finding | None:
+    threads, cores = measured(run.profile.threads), measured(run.profile.cores)
+    if not run.on_host or threads <= max(cores, 1):
         return None
     return Finding(
         title="There are more threads than cores",
         evidence=[f"{threads} threads share {cores:g} core(s)"],
-        saves_ms=case.step_ms,
-        remedy="Threads that wait for a core hold the others up. That slows every layer, so no closer bound is known.",
-        command=case.trials.of(f"--threads {max(int(cores), 1)}"),
+        saves_ms=run.step_ms,
+        remedy="Use fewer threads. A thread that waits for a core slows every layer, so the limit is the whole step.",
+        command=run.commands.with_flags(f"--threads {max(int(cores), 1)}"),
     )

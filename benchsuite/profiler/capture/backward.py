@@ -20,10 +20,10 @@ class Backward:
     def __init__(self, clock: Clock, tree: Tree) -> None:
         self.ran = False
         self.creating_graph = False
-        # Set for a loop that does not mark its steps. Each backward pass then counts as one round of `NodeScopes`.
+        # Set for a loop that does not call step(). Each backward pass then counts as one round of `NodeScopes`.
         self.ends_round = False
         self._clock, self._tree = clock, tree
-        # The scope that made a node, to the hook for that node.
+        # The hook for a node, by the id of the scope that created the node.
         self._node_hooks: dict[int, Callable[[Any], None]] = {}
 
     def wrap(self, run: Function) -> Function:
@@ -59,7 +59,7 @@ class Backward:
             layer = tree.hidden.get(owner, owner)
             scope_id = clock.id_of(Scope(layer, "backward", tree.extend((), layer)))
             handles += [node.register_prehook(partial(clock.enter, scope_id)), node.register_hook(clock.leave)]
-        # What follows the last node, such as the wait for other ranks' gradients, is not that node's work.
+        # Work after the last node, such as waiting for other ranks' gradients, does not belong to that node.
         after = scopes[outer] if scopes[outer].layer >= 0 else Scope(UNATTRIBUTED, "backward", ())
         handles += [hooks.call_after_graph(node, self._switcher(after)) for node in nodes]
         del found
@@ -84,7 +84,7 @@ class Backward:
         return partial(self._clock.switch_in_thread, self._clock.id_of(scope))
 
     def wrap_checkpoint(self, run: Function) -> Function:
-        """The first node that needs a checkpoint's results starts the recomputation, but it is the caller's work."""
+        """Count recomputation for the module that called the checkpoint, and not for the node that triggers it."""
 
         @hidden_from_dynamo(callees=True)
         def initialise(checkpoint: Any, recompute: Function, /, *args: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The operator pass around the caller's own code, kept call by call and not added up."""
+"""Traces the operators in the user's own code, and keeps each call separately."""
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
@@ -18,26 +18,26 @@ from benchsuite.profiler.trace.spans import Span, spans_of
 
 
 class _Meter:
-    """Sums amounts that came at instants, over any stretch of time."""
+    """Sums timestamped amounts over any time interval."""
 
     def __init__(self, amounts: Iterable[tuple[int, int]]) -> None:
         ordered = sorted(amounts)
         self._times = [time_ns for time_ns, _ in ordered]
         self._sums = [0, *accumulate(amount for _, amount in ordered)]
 
-    def within(self, stretch: Span | OperatorCall) -> int:
-        first, last = bisect_left(self._times, stretch.start_ns), bisect_right(self._times, stretch.end_ns)
+    def within(self, interval: Span | OperatorCall) -> int:
+        first, last = bisect_left(self._times, interval.start_ns), bisect_right(self._times, interval.end_ns)
         return self._sums[last] - self._sums[first]
 
 
 class CallLog:
-    """Its figures are there once `recording` has ended. It grows with every operator."""
+    """The results are available after `recording` ends. Memory use grows with every operator call."""
 
     def __init__(self, tree: Tree, device: torch.device, *, memory: bool) -> None:
         self._device, self._memory = device, memory
         self._tracker = Tracker(tree, kineto.leave_mark)
         self._trace = Trace()
-        # Why the device's times are not known, if they are not.
+        # The reason, if the device times are missing.
         self.failure: str | None = None
         self.calls: dict[int, list[Span]] = defaultdict(list)
         self.kernels: dict[int, list[Charge]] = defaultdict(list)
@@ -45,10 +45,10 @@ class CallLog:
     @contextmanager
     def recording(self) -> Iterator[None]:
         if kineto.tracer_is_busy():
-            raise RuntimeError("torch's profiler is running already, and only one can")
+            raise RuntimeError("torch.profiler is already running, and only one can run at a time")
         tracker = self._tracker
         tracker.backward.ends_round = True
-        tracker.modules.expect_the_usual_calls()
+        tracker.modules.prepare_child_scopes()
         tracer = Tracer(self._device, self._read, memory=self._memory)
         with tracker.attached(), closing(tracer):
             tracer.begin()
@@ -61,7 +61,7 @@ class CallLog:
 
     def _read(self, trace: Trace) -> None:
         tracker, self._trace = self._tracker, trace
-        # A holder such as a ModuleList is never called, but has a span for each call of a child.
+        # A container such as a ModuleList is never called, but has a span for each call of a child.
         self.called = tracker.called_layers
         for span in spans_of(trace, tracker.scopes):
             if span.phase == "forward" and span.layer >= 0:
@@ -75,7 +75,7 @@ class CallLog:
         self.device_bytes = _Meter([] if on_host else trace.allocations)
 
     def operators(self, span: Span) -> list[OperatorCall]:
-        """Nested ones too."""
+        """The operator calls in `span`, including nested ones."""
         calls = self._trace.calls
         first, last = (
             bisect_left(calls, edge, key=lambda call: call.start_ns) for edge in (span.start_ns, span.end_ns)

@@ -61,7 +61,7 @@ class Clock:
 
     @hidden_from_dynamo(callees=True)
     def switch_in_thread(self, scope_id: int, _gradients: Any = None) -> None:
-        """Like `enter` and `leave`, it can be an autograd hook, and it ignores other threads."""
+        """Switch, but only in the profiled thread. Like `enter` and `leave`, this can be an autograd hook."""
         if get_ident() == self.thread:
             self.switch(scope_id)
 

@@ -13,7 +13,7 @@ _DEFAULT_POOL = (0, 0)
 
 
 def synchronizer(device: torch.device) -> Callable[[], None]:
-    """A function that returns once the device has done all that was asked of it."""
+    """Return a function that waits for all queued work on the device."""
     if device.type in ("cpu", "meta"):
         return lambda: None
     return partial(torch.accelerator.synchronize, device)
@@ -29,7 +29,7 @@ def wall_ms(work: Callable[[], object], device: torch.device) -> float:
 
 
 def pool_sizes(*, free_only: bool = False) -> Counter[Pool]:
-    """The bytes of each pool but the default one. With `free_only`, those that torch does not count as allocated."""
+    """The size in bytes of each pool except the default one. With `free_only`, only the unallocated bytes."""
     sizes: Counter[Pool] = Counter()
     # The other allocator, cudaMallocAsync, has no such pools.
     for segment in torch.cuda.memory_snapshot() if torch.cuda.get_allocator_backend() == "native" else ():

@@ -1,4 +1,4 @@
-"""Sees each operator of a step as it is dispatched. The passes that count, take stacks and follow data build on it."""
+"""A dispatch mode that sees each operator of a step. The counting, stacks and flow passes use it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from benchsuite.profiler.capture.flops import FORMULAS, holds_no_products, is_sparse
+from benchsuite.profiler.capture.flops import FORMULAS, has_no_products, is_sparse
 from benchsuite.profiler.capture.torch_private import dispatcher
 from benchsuite.profiler.capture.tracker import Tracker
 from benchsuite.pytree import leaves
@@ -36,7 +36,7 @@ class Dispatched(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     inputs: list[Tensor]
-    # Columns of zeros that torch added to each attention head, for the sake of its kernel.
+    # The number of zero columns that torch added to each attention head because the kernel needs them.
     head_padding: int = 0
 
     @property
@@ -45,20 +45,20 @@ class Dispatched(NamedTuple):
 
     @property
     def takes_only_a_shape(self) -> bool:
-        """From its first argument."""
+        """Whether it uses only the shape of its first argument, and not the values."""
         return self.name.endswith("_like") or self.name.startswith("aten::new_")
 
     def run(self) -> tuple[Any, int]:
-        """Its output, and the host's nanoseconds."""
-        with dispatcher.caller_s_autocast() if self.name in FORMULAS else nullcontext():
+        """Run the operator. Return its output and the host time in nanoseconds."""
+        with dispatcher.restore_autocast() if self.name in FORMULAS else nullcontext():
             started_ns = perf_counter_ns()
             return self.operator(*self.args, **self.kwargs), perf_counter_ns() - started_ns
 
     def flops(self, output: Any) -> int | None:
-        """None if it may hold products, and they cannot be counted."""
+        """None if the operator may contain matrix products that cannot be counted."""
         formula = FORMULAS.get(self.name)
         if not formula:
-            return 0 if holds_no_products(self.operator) else None
+            return 0 if has_no_products(self.operator) else None
         if (self.name == "aten::bmm" and self.inputs[0].is_nested) or any(map(is_sparse, self.inputs)):
             return None
         arguments = dispatcher.named_arguments(self.operator, self.args, self.kwargs)
@@ -97,21 +97,21 @@ class Watcher(dispatcher.DispatchMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Around one step. Compiled code runs eagerly."""
+        """Watch one step. Compiled code runs eagerly."""
         with dispatcher.run_eagerly(), self.tracker.attached(), self:
             self.tracker.begin_step()
             yield
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if dispatcher.FakeTensor in types:  # A library is working out shapes: nothing is computed.
+        if dispatcher.FakeTensor in types:  # A library is only inferring shapes.
             return operator(*args, **kwargs)
         if any(kind not in (Tensor, nn.Parameter) for kind in types):
             return NotImplemented  # The subclass turns this into plain operators, which come back here.
         name = dispatcher.operator_name(operator)
         inputs = tensors_in((args, kwargs))
         if name not in FORMULAS and dispatcher.is_composite(operator) and not any(t.is_nested for t in inputs):
-            with self, dispatcher.caller_s_autocast():
+            with self, dispatcher.restore_autocast():
                 return dispatcher.run_composite(operator, args, kwargs)
         call = Dispatched(operator, name, args, kwargs, inputs, self._padded_heads.padding(name, args))
         output = self.watch(call)
@@ -119,7 +119,7 @@ class Watcher(dispatcher.DispatchMode):
         return output
 
     def scope_id(self) -> int:
-        """Backward runs with gradients off, so an operator with them on is a checkpoint's, though in no module."""
+        """Backward runs with gradients disabled. If they are enabled, a checkpoint is recomputing."""
         tracker = self.tracker
         scope = tracker.scope
         if scope.phase == "backward" and torch.is_grad_enabled() and not tracker.backward.creating_graph:

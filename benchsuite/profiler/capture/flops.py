@@ -15,7 +15,7 @@ Formula = Callable[[Arguments, Any], int]
 
 
 def _product(left: str, right: str) -> Formula:
-    """Each element of the left operand meets each column of the right one, batched or not."""
+    """Each element of the left operand is multiplied once for each column of the right one."""
 
     def formula(a: Arguments, _: Any) -> int:
         return int(2 * a[left].numel() * (a[right].shape[-1] if a[right].dim() > 1 else 1))
@@ -24,7 +24,7 @@ def _product(left: str, right: str) -> Formula:
 
 
 def _grouped_product(a: Arguments, _: Any) -> int:
-    """Offsets split a 2-D operand among the groups, so only two 3-D operands make a product for each."""
+    """Offsets split a 2-D operand among the groups. Only two 3-D operands give a full product for each group."""
     left, right = a["self"], a["mat2"]
     return int(2 * prod(left.shape if right.dim() == 3 else left.shape[-2:]) * right.size(-1))
 
@@ -52,7 +52,7 @@ def _convolution_backward(a: Arguments, _: Any) -> int:
 
 
 def _attention_products(a: Arguments) -> tuple[int, int]:
-    """Queries with keys, and weights with values. Counting by query heads is right for grouped heads too."""
+    """FLOPs of queries times keys, and of weights times values. This also holds for grouped-query attention."""
     query, key, value = a["query"], a["key"], a["value"]
     if query.is_nested:
         pairs = sum(q.size(0) * q.size(1) * k.size(1) for q, k in zip(query.unbind(), key.unbind(), strict=True))
@@ -66,7 +66,7 @@ def _attention(a: Arguments, _: Any) -> int:
 
 
 def _attention_backward(a: Arguments, _: Any) -> int:
-    """The mathematics alone: a fused kernel also works the weights out again, and all three gradients regardless."""
+    """Count only the needed gradients, although a fused kernel also recomputes the weights and all three gradients."""
     scores, mixing = _attention_products(a)
     query, key, value, *bias = dispatcher.needed_gradients()
     return mixing * (value + (query or key or any(bias))) + scores * (query + key)
@@ -96,7 +96,7 @@ def _tokens(a: Arguments) -> int:
 
 
 def _recurrent_steps_back(a: Arguments, initial_state: Tensor, state_needs_gradient: bool) -> int:
-    """A gradient flows back through every step but each sequence's first, unless the initial state wants one."""
+    """The steps that pass a gradient back. A sequence's first step does so only if the initial state needs one."""
     return _tokens(a) - (0 if state_needs_gradient else initial_state.size(-2))
 
 
@@ -162,8 +162,8 @@ _BY_NAME: dict[str, Formula] = {
 }
 FORMULAS = {f"aten::{name}": formula for name, formula in _BY_NAME.items()}
 
-# Operators that hold no products are told by their tags or by a word of their name. Any other operator without a
-# formula is reported as not counted, so a new one in torch is never a silent zero.
+# Operators without matrix products are recognised by a tag or by a word in their name. Any other operator without a
+# formula is reported as not counted, so a new torch operator never silently counts as 0.
 _PLAIN_TAGS = {"pointwise", "reduction", "inplace_view", "view_copy"}
 _PLAIN_WORDS = frozenset(
     """
@@ -182,7 +182,7 @@ _PLAIN_IN_LIBRARIES = re.compile(r"nms|roi_(align|pool)|rnnt_loss")
 _PRODUCT_WORDS = re.compile(r"(^|_)\w*mm(_|$)|matmul|conv(?!ert)|attention|linalg_(?!vector)|matrix|fft|dist")
 
 
-def holds_no_products(operator: Any) -> bool:
+def has_no_products(operator: Any) -> bool:
     namespace, _, name = dispatcher.operator_name(operator).partition("::")
     if namespace != "aten":
         if namespace in ("torchvision", "torchaudio"):

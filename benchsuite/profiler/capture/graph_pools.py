@@ -1,4 +1,4 @@
-"""The memory of CUDA graphs. A replay allocates nothing: its tensors lie in a pool that the capture set aside."""
+"""The memory of CUDA graphs. A replay allocates nothing: its tensors are in a pool reserved during capture."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +14,7 @@ from benchsuite.profiler.trace.memory import StepMemory
 
 @contextmanager
 def watch_replays(scope_id: Callable[[], int] = int) -> Iterator[dict[Pool, set[int]]]:
-    """Each pool whose graphs are replayed in the block, with the slots that replayed them."""
+    """Collect the pool of each graph that is replayed in the block, with the ids of the scopes that replayed it."""
     replays: dict[Pool, set[int]] = defaultdict(set)
 
     def wrap(replay: hooks.Function) -> hooks.Function:
@@ -30,9 +30,9 @@ def watch_replays(scope_id: Callable[[], int] = int) -> Iterator[dict[Pool, set[
 
 
 def add_graph_pools(memory: StepMemory, replays: dict[Pool, set[int]], scopes: Sequence[Scope]) -> StepMemory:
-    """A pool counts towards the peak of each layer that holds all its replays.
+    """Add each pool to the peak of every layer that contains all the pool's replays.
 
-    Of a layer that holds only some, the peak is not known. Nor is what any of them allocates inside a graph.
+    The peak of a layer that contains only some replays is unknown. So are the allocations inside a graph.
     """
     sizes, columns = pool_sizes(), memory.columns
     for pool, scope_ids in replays.items():

@@ -20,11 +20,11 @@ from benchsuite.results.profile import Phase
 class ModuleCalls:
     def __init__(self, clock: Clock, tree: Tree) -> None:
         self._clock, self._tree = clock, tree
-        # The caller's scope and the id() of a module, to the scope of that call.
+        # The scope id of a call, by the caller's scope id and then the id() of the called module.
         self._callees: dict[int, dict[int, int]] = defaultdict(dict)
 
-    def expect_the_usual_calls(self) -> None:
-        """Make each child's scope now. Inside the step it costs far more, because the kernels empty the caches."""
+    def prepare_child_scopes(self) -> None:
+        """Create each child's scope in advance. That is much slower inside the step, where kernels evict the caches."""
         tree = self._tree
         # For each layer: its chain, and the scopes from which its children are called.
         parents: dict[int, tuple[tuple[int, ...], list[int]]] = {-1: ((), [TOP, IN_LOSS])}

@@ -1,9 +1,11 @@
-"""Which scope made each autograd node, and which few nodes need a hook for backward to follow that.
+"""Records which scope created each autograd node, and finds the few nodes that need a hook in backward.
 
-Nodes are numbered as they are made, so the nodes that a scope made between two switches are a range of numbers. In one
-thread the engine runs the newest ready node. So the nodes of a range run together, and only the way into each range
-needs a hook. A parameter's gradient is added as soon as its last user has run. That needs a hook only if the user is
-not the layer that owns the parameter.
+Nodes are numbered in order of creation, so the nodes created between two scope switches form a range of numbers. In one
+thread, the engine always runs the newest ready node. The nodes of a range therefore run together, and only the entry
+into each range needs a hook.
+
+A parameter's gradient is accumulated right after the last node that uses it. This needs a hook only if that node is not
+from the layer that owns the parameter.
 """
 
 from bisect import bisect_right
@@ -16,7 +18,7 @@ from benchsuite.profiler.scopes import Scope
 
 # A graph that is left unused for this many rounds is forgotten, which bounds the memory of a long loop.
 REMEMBERED_ROUNDS = 32
-# The bound for a loop that builds graphs and neither runs backward nor calls step().
+# Limits the memory of a loop that builds graphs but never runs backward or calls step().
 MAX_RANGES = 500_000
 
 
@@ -28,7 +30,7 @@ class NodeScopes:
         self._oldest_in_use = 0
 
     def range_of(self, node_number: int) -> int:
-        """An index into `slots`, or -1 for a node that was made before the profiler or has been forgotten."""
+        """An index into `scope_ids`, or -1 for a node that was made before the profiler or has been forgotten."""
         index = bisect_right(self.starts, node_number) - 1
         if node_number < self._oldest_in_use and index >= 0:
             self._oldest_in_use = node_number
@@ -50,7 +52,7 @@ class NodeScopes:
 
 
 class Switches(NamedTuple):
-    """Nodes, each with the slot that made it; and accumulations, each with the layer that owns its parameter."""
+    """Each node comes with the scope that created it, and each accumulation with the layer that owns the parameter."""
 
     entries: list[tuple[Any, int]]
     checkpoints: list[tuple[Any, int]]
@@ -63,7 +65,7 @@ def find_switches(
     found = Switches([], [], {})
     range_of, makers = node_scopes.range_of, node_scopes.scope_ids
     seen = set(roots)
-    # Each node, with the node_range of the node from which it was reached. -1 is none.
+    # Each node, with the range of the node from which it was reached, or -1.
     pending = [(root, -1) for root in roots if type(root) is not AccumulateGrad]
     while pending:
         node, reached_from = pending.pop()
@@ -71,7 +73,7 @@ def find_switches(
         maker = makers[node_range] if node_range >= 0 else 0
         if type(node) is ReentrantCheckpoint:
             found.checkpoints.append((node, maker))
-            node_range = -1  # It leaves another slot behind.
+            node_range = -1  # A different scope is active after this node.
         elif node_range != reached_from or node_range < 0:
             found.entries.append((node, maker))
         for following, _ in node.next_functions:

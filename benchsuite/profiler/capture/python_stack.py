@@ -1,4 +1,4 @@
-"""The Python lines that are running, without those that only pass a call on."""
+"""Captures the Python stack, without frames that only forward a call."""
 
 import linecache
 import re
@@ -8,19 +8,19 @@ from types import CodeType, FrameType
 
 from benchsuite.results.profile import Frame
 
-_PLUMBING = re.compile(
+_SKIPPED_MODULES = re.compile(
     r"benchsuite\.profiler\..*|contextlib|torch(\.(_.*|autograd.*|amp\..*|functional|overrides|optim\.optimizer"
     r"|nn\.functional|nn\.modules\.module|utils\._.*))?"
 )
 
 
 class Frames:
-    """Numbers the lines that it meets. `outermost` is the code below which stacks start."""
+    """Gives each Python line a number. Stacks start below the frame that runs `outermost`."""
 
     def __init__(self, outermost: CodeType) -> None:
         self.frames: list[Frame] = []
         self._outermost = outermost
-        # Equal code in two files compares equal, hence the file in the key.
+        # The key includes the file, because identical code objects from two files compare equal.
         self._numbers: dict[tuple[str, str, int], int | None] = {}
 
     def stack(self) -> tuple[int, ...]:
@@ -37,7 +37,7 @@ class Frames:
         return tuple(reversed(numbers))
 
     def _add(self, file: str, function: str, line: int, module: str) -> int | None:
-        if _PLUMBING.fullmatch(module):
+        if _SKIPPED_MODULES.fullmatch(module):
             return None
         path = PurePath(file)
         short_file = "/".join(path.parts[-module.count(".") - 1 - (path.stem == "__init__") :])

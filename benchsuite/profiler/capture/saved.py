@@ -1,4 +1,4 @@
-"""The bytes that each slot keeps for backward."""
+"""Counts the bytes that each scope saves for backward."""
 
 from collections import Counter
 from itertools import chain
@@ -15,9 +15,9 @@ def _values_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class SavedTensors(torch.autograd.graph.saved_tensors_hooks):
-    """One pair of hooks around the whole step; a pair around each module would switch checkpointing off.
+    """One pair of hooks for the whole step. A pair for each module would disable checkpointing.
 
-    A storage counts once, for the first layer that saves it. Weights and buffers are kept anyway.
+    A storage counts once, for the first layer that saves it. Weights and buffers do not count.
     """
 
     def __init__(self, tracker: Tracker) -> None:
@@ -46,7 +46,7 @@ class SavedTensors(torch.autograd.graph.saved_tensors_hooks):
     @hidden_from_dynamo(callees=True)
     def _pack(self, tensor: torch.Tensor) -> torch.Tensor:
         self.bytes_by_scope[self._tracker.scope_id] += self._new_bytes(tensor)
-        # An output that is saved as it is would hold its own node, and never be freed.
+        # Without detach, a saved output would refer to its own node and never be freed.
         return tensor.detach()
 
     @hidden_from_dynamo(callees=True)

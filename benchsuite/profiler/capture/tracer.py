@@ -16,11 +16,11 @@ from benchsuite.profiler.trace.splitting import RETURNED, STEP_END, STEP_START, 
 _T = TypeVar("_T")
 # A CUDA trace is closed after the step that passes this time. Kineto's buffers hold only a few seconds of launches.
 TRACE_S = 0.5
-# How long a CUDA trace stays open before its first kernel and after its last, until one is found that loses neither.
+# The waits before a CUDA trace's first kernel and after its last. They are tried in order until no kernel is lost.
 MARGINS_S = (0.001, 0.03, 0.5)
 CPU_FIRST = (
-    "Kineto records no CUDA activity. That happens if the process's first trace was for the CPU alone, be it"
-    " torch.profiler's or benchsuite's. Give that first trace ProfilerActivity.CUDA, or profile in a new process."
+    "Kineto records no CUDA activity. That happens if the process's first trace was for the CPU only, whether from"
+    " torch.profiler or benchsuite. Add ProfilerActivity.CUDA to that trace, or profile in a new process."
 )
 REFUSED = (
     "CUPTI refuses to trace the GPU ({}). Stop any other profiler, such as Nsight or DCGM's, or ask the machine's owner"
@@ -36,7 +36,7 @@ LOST = (
 class _Abilities:
     """What tracing can do on one GPU in this process.
 
-    `same_clock` says that launches are stamped by the clock that Python reads, so that marks need no CPU trace.
+    `same_clock` means that launch timestamps use the same clock as Python. Marks then need no CPU trace.
     """
 
     margin_s: float = MARGINS_S[0]
@@ -45,7 +45,7 @@ class _Abilities:
     failure: str | None = None
 
     def learn(self, whole: Trace) -> bool:
-        """Whether the trace has both its empty kernels. The error of their time stamps sets the next margin."""
+        """Return whether the trace has both empty kernels. If so, set the next margin from their timestamp error."""
         errors_ns = [
             abs(kernel.start_ns - launch.start_ns) for launch, kernel in empty_kernels(whole) if launch and kernel
         ]
@@ -68,7 +68,7 @@ def _launch_empty_kernel(device: torch.device) -> tuple[int, int]:
 
 
 def _try_tracing(device: torch.device) -> _Abilities:
-    """Short traces with no step in them."""
+    """Find out what tracing can do, from short traces without a step."""
     abilities = _Abilities()
     _launch_empty_kernel(device)  # The first launch loads the kernel.
     for margin_s in MARGINS_S:
@@ -92,10 +92,10 @@ def unsupported(device: torch.device) -> str | None:
 
 
 class Tracer:
-    """Put each step between `begin` and `end`, with `wait` once its own code has returned. `close` ends the trace.
+    """Call `begin` before each step, and `wait` and then `end` after it. `close` ends the trace.
 
-    `deliver` is given each step's trace, in order, at the latest by `close`. Without `operators` a CUDA trace has only
-    the device's activity and the marks that `mark` leaves, and costs about a third as much.
+    `deliver` receives each step's trace, in order, at the latest during `close`. Without `operators`, a CUDA trace has
+    only the device's activity and the marks, and its overhead is about a third.
     """
 
     def __init__(
@@ -182,10 +182,10 @@ class Tracer:
 def trace_steps(
     step: Callable[[Callable[[], None]], _T], device: torch.device, steps: int
 ) -> tuple[list[tuple[Trace, _T]], str | None]:
-    """So many traces with operators, each with what its step returned; and the cause, if some are not complete.
+    """Trace `steps` steps. Return each trace with its step's result, and the reason if some traces are incomplete.
 
-    `step` leaves the marks, and is given the function with which it waits for the device. If only some of the steps
-    lose kernels, as many more are tried once.
+    `step` writes the marks. Its argument is a function that waits for the device. If some but not all steps lose
+    kernels, those steps are retried once.
     """
     traces: list[Trace] = []
     tracer, returned = Tracer(device, traces.append), []

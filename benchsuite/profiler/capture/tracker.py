@@ -14,7 +14,7 @@ from benchsuite.profiler.capture.tree import Tree
 
 
 class Tracker(Clock):
-    """A clock that module calls, backward and optimizers switch while it is `attached`."""
+    """While `attached`, module calls, backward and optimizers switch this clock between scopes."""
 
     def __init__(self, tree: Tree, mark: Callable[[int], None] | None = None) -> None:
         super().__init__(mark)

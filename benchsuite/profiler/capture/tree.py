@@ -1,4 +1,4 @@
-"""A model's modules as numbered layers: who holds whom, who owns each parameter, and what cannot be seen into."""
+"""Numbers a model's modules, and records their parents, their parameters, and which are compiled or scripted."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ class Tree:
         # A shared module has several parents. The first is the one in its path.
         self.parents: list[list[int]] = []
         self.opaque: dict[int, Opaque] = {}
-        # A layer that runs out of sight, to the layer that its work is charged to.
+        # Maps each layer inside a compiled or scripted region to the layer that gets its work.
         self.hidden: dict[int, int] = {}
         self._parameters: list[list[nn.Parameter]] = []
         self._add(model, "", [])
@@ -54,7 +54,7 @@ class Tree:
                 self.hidden.setdefault(inner, behind)
 
     def extend(self, chain: tuple[int, ...], layer: int) -> tuple[int, ...]:
-        """The chain after a call to `layer`. It takes in the uncalled holders between, such as a ModuleList."""
+        """The chain after a call to `layer`. It includes containers that are not called, such as a ModuleList."""
         if layer in chain:
             return chain
         parents = self.parents[layer]
@@ -63,7 +63,7 @@ class Tree:
         return (*chain, *self._route(chain, layer))
 
     def _route(self, chain: tuple[int, ...], layer: int) -> tuple[int, ...]:
-        """The way down to `layer` from the caller; failing that, the part of its own path that the chain lacks."""
+        """The route from the caller down to `layer`. If there is none, the ancestors that `chain` does not have."""
         routes = deque([(layer,)] if chain else [])
         seen = {layer}
         while routes:
@@ -81,12 +81,12 @@ class Tree:
 
     @cached_property
     def owners(self) -> dict[int, int]:
-        """A parameter's id, to the first layer that holds it."""
+        """Maps the id() of each parameter to the first layer that has it."""
         return {id(p): layer for layer in reversed(range(len(self))) for p in self._parameters[layer]}
 
     @cached_property
     def accelerators(self) -> list[torch.device]:
-        """Those that hold a parameter, or a buffer if there are no parameters."""
+        """The accelerators that hold the model's parameters, or its buffers if it has no parameters."""
         tensors = [p for parameters in self._parameters for p in parameters] or self.modules[0].buffers()
         return list(dict.fromkeys(tensor.device for tensor in tensors if not tensor.is_cpu))
 
@@ -115,14 +115,14 @@ class Tree:
         return len(set(ids)) == len(ids) and sum(map(len, self.parents)) == len(self) - 1
 
     def _shared_counts(self, own: Sequence[Sequence[int]]) -> tuple[list[int], list[int]]:
-        """Inclusive and own counts, with a shared tensor once in each holder."""
+        """Total and own parameter counts. A shared tensor counts once in the total of each parent module."""
         sizes = [
             dict(zip(map(id, held), counts, strict=True)) for held, counts in zip(self._parameters, own, strict=True)
         ]
         self_params = [0] * len(self)
         for key, layer in self.owners.items():
             self_params[layer] += sizes[layer][key]
-        # Children come after their first parent, so another sweep is needed only for a later one.
+        # Children come after their first parent, so only a later parent needs another iteration.
         stale = True
         while stale:
             stale = False

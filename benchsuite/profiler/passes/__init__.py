@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Pass:
-    """The module `name` of this package, which defines `run(context: Context) -> None`.
+    """A pass is the module `name` in this package, which defines `run(context: Context) -> None`.
 
-    `gives` says what a profile lacks if the pass fails. An `optional` pass runs only if `benchsuite.profile` gets its
-    name as a keyword. With `help`, `run` has a flag of that name.
+    `gives` names the values that are missing if the pass fails. An `optional` pass runs only if `benchsuite.profile`
+    gets its name as a keyword. If `help` is set, `benchsuite run` has a flag of that name.
     """
 
     name: str

@@ -1,4 +1,4 @@
-"""What a pass is given, and where it puts what it measured."""
+"""The inputs of a pass, and the containers for its results."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

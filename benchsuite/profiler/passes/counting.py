@@ -18,14 +18,14 @@ from benchsuite.profiler.trace.work import Counts
 MAX_SHAPES = 16
 # These read only the elements that they return.
 _GATHERS = {"aten::embedding", "aten::index", "aten::index_select", "aten::gather", "aten::take"}
-# These touch only as much of their first argument as the others describe.
+# These access only the part of their first argument that the other arguments select.
 _SCATTERS = re.compile(r"aten::_?(index_(copy|put|put_impl|add|fill|reduce)|scatter(_add|_reduce)?|put)_")
 # These do not read their first argument.
 _OVERWRITERS = {"aten::copy_", "aten::fill_", "aten::zero_", "aten::bernoulli_", "aten::normal_", "aten::uniform_"}
 
 
 def _moved_bytes(call: Dispatched, output: Any) -> int:
-    """The least traffic that the operator needs: each input read once, and each output written once."""
+    """The minimum memory traffic: each input is read once, and each output is written once."""
     name, inputs = call.name, call.inputs
     if call.is_view or "empty" in name or torch.Tag.inplace_view in getattr(call.operator, "tags", ()):
         return 0
@@ -43,7 +43,7 @@ def _moved_bytes(call: Dispatched, output: Any) -> int:
 
 
 class _ShapeTracker(Tracker):
-    """Also notes the shapes of each layer's first call."""
+    """Also records the shapes of each layer's first call."""
 
     def __init__(self, tree: Tree) -> None:
         super().__init__(tree)
@@ -53,7 +53,7 @@ class _ShapeTracker(Tracker):
         thread = get_ident()
 
         @hidden_from_dynamo(callees=False)
-        def run_and_note(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        def run_and_record(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             layer = self.scope.layer
             if layer < 0 or layer in self.counts.shapes or get_ident() != thread:
                 return run(module, *args, **kwargs)
@@ -63,7 +63,7 @@ class _ShapeTracker(Tracker):
             self.counts.shapes[layer] = inputs, _shapes(output)
             return output
 
-        return super().wrap_call(run_and_note)
+        return super().wrap_call(run_and_record)
 
 
 @hidden_from_dynamo(callees=True)

@@ -18,7 +18,7 @@ _INPUT = -1
 
 
 class _Writers(Tracker):
-    """Knows who last made each tensor, or wrote to its storage through any view."""
+    """Records which layer last created each tensor, or wrote to its storage through any view."""
 
     def __init__(self, tree: Tree) -> None:
         super().__init__(tree)
@@ -33,7 +33,7 @@ class _Writers(Tracker):
         layer: int | None = max(self._latest.get(key, (0, None)) for key in self._keys(tensor))[1]
         return layer
 
-    def note(self, tensor: Tensor, layer: int, *, wrote: bool) -> None:
+    def record(self, tensor: Tensor, layer: int, *, wrote: bool) -> None:
         for key in self._keys(tensor) if wrote else [tensor]:
             self._latest[key] = next(self._clock), layer
 
@@ -41,17 +41,17 @@ class _Writers(Tracker):
         tracked = super().wrap_call(run)
 
         @hidden_from_dynamo(callees=False)
-        def note_inputs(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        def record_inputs(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if self.scope.layer < 0:
                 for tensor in tensors_in((args, kwargs)):
                     if self.writer(tensor) is None:
-                        self.note(tensor, _INPUT, wrote=True)
+                        self.record(tensor, _INPUT, wrote=True)
             return tracked(module, *args, **kwargs)
 
-        return note_inputs
+        return record_inputs
 
 
-class _Follower(Watcher):
+class _FlowRecorder(Watcher):
     tracker: _Writers
 
     def __init__(self, tree: Tree) -> None:
@@ -66,15 +66,15 @@ class _Follower(Watcher):
             writers = map(self.tracker.writer, call.inputs[call.takes_only_a_shape :])
             self.sources.setdefault(layer, {}).update({w: None for w in writers if w is not None and w != layer})
             for tensor in tensors_in(output):
-                self.tracker.note(tensor, layer, wrote=not call.is_view)
+                self.tracker.record(tensor, layer, wrote=not call.is_view)
         return output
 
 
 def run(context: Context) -> None:
-    follower = _Follower(context.tree)
-    with follower.watching():
+    recorder = _FlowRecorder(context.tree)
+    with recorder.watching():
         context.step()
     context.fields["flow"] = [
         Flow(layer, [source for source in sources if source != _INPUT], _INPUT in sources)
-        for layer, sources in follower.sources.items()
+        for layer, sources in recorder.sources.items()
     ]

@@ -15,14 +15,14 @@ from benchsuite.profiler.capture.devices import wall_ms
 from benchsuite.results.atomic import write_atomically
 from benchsuite.results.profile import Limits
 
-# The best of several tries is the machine's limit; the rest is noise from other work.
+# The fastest of several tries is the machine's limit. Other processes slow the rest.
 TRIES = 7
-# The matrices grow until a product takes this long, which also keeps a dtype that is emulated from taking minutes.
+# The matrices grow until a product takes this long. So an emulated dtype does not take minutes.
 PRODUCT_MS = 20
 MAX_SIDE = 8192
-COPY_BYTES = 256 * 2**20  # Two of these are well past a last-level cache.
+COPY_BYTES = 256 * 2**20  # Two buffers of this size are much larger than a last-level cache.
 SMALL_OPERATORS = 200
-# A GPU makes that copy in 0.2 ms. Timed alone, its launch and the wait for it would count as well.
+# A GPU copies that in 0.2 ms. Repeating the work makes the launch and the synchronisation negligible.
 DEVICE_REPEATS = 8
 
 
@@ -34,7 +34,7 @@ def limits_of(device: torch.device, dtype: torch.dtype, *, tf32: bool = False) -
         return Limits(**json.loads(path.read_bytes()))
     with torch.no_grad(), torch.autocast(device.type, enabled=False), _matmul_in_tf32(tf32):
         limits = _measure(device, dtype, name)
-    with suppress(OSError):  # A read-only home only costs measuring again.
+    with suppress(OSError):  # If the cache is read-only, the next run measures again.
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, json.dumps(asdict(limits)).encode())
     return limits
@@ -70,7 +70,7 @@ def _measure(device: torch.device, dtype: torch.dtype, name: str) -> Limits:
         return min(wall_ms(lambda: [work() for _ in range(repeats)], device) for _ in range(tries)) / repeats
 
     def product_ms(side: int, tries: int) -> float:
-        # Varied values, since a GPU multiplies constant ones faster; not random ones, which would move the user's seed.
+        # A GPU multiplies constant values faster, and random values would change the user's RNG state.
         matrix = torch.arange(side * side, device=device, dtype=torch.float32).sin_().to(dtype).view(side, side)
         output = torch.empty_like(matrix)
         return best_ms(lambda: torch.mm(matrix, matrix, out=output), tries)

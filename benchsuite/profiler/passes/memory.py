@@ -14,14 +14,14 @@ from benchsuite.profiler.scopes import FORWARD, Columns, both_columns
 from benchsuite.profiler.trace.memory import StepMemory, memory_columns, memory_curve, step_peak_bytes
 
 Step = Callable[[], object]
-_SECOND_STEP = -1  # A mark that is no slot.
+_SECOND_STEP = -1  # A mark that is not a scope id.
 
 
 def measure_memory(tree: Tree, step: Step, device: torch.device) -> StepMemory:
-    """Each layer's memory, and the step's peak and curve, from the second of two steps.
+    """Run two steps, and measure the memory of each layer and of the whole step in the second.
 
-    torch knows the size of a released block only if the same trace saw it allocated, hence the first step. That one
-    counts the saved tensors, whose hooks could change when memory is released.
+    The first step is needed because torch knows a freed block's size only if the same trace saw its allocation. The
+    saved tensors are counted in the first step, because their hooks could change when memory is freed.
     """
     tracker = Tracker(tree, kineto.leave_mark)
     saved = SavedTensors(tracker)
@@ -50,7 +50,7 @@ def measure_memory(tree: Tree, step: Step, device: torch.device) -> StepMemory:
 
 
 def _step_with(saved: SavedTensors, step: Step) -> bool:
-    """False if the step cannot run under saved-tensor hooks, as torch.func's transforms cannot."""
+    """Run the step. Return False if it does not support saved-tensor hooks, as with torch.func transforms."""
     try:
         with saved:
             step()
@@ -71,4 +71,4 @@ def run(context: Context) -> None:
         peak_bytes=memory.peak_bytes, memory_curve=memory.curve, graph_pool_bytes=memory.graph_pool_bytes
     )
     if memory.peak_bytes is None:
-        context.warnings.append(f"Layers have no memory: the allocator of {context.device} reported nothing.")
+        context.warnings.append(f"Layers have no memory values: the allocator of {context.device} reported nothing.")

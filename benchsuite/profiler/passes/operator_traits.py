@@ -1,4 +1,4 @@
-"""What advice needs to know of a dispatched operator: whether it waits, only moves data, or is part of attention."""
+"""Operator traits for the advice: whether an operator synchronises, changes the layout, or is part of attention."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from benchsuite.profiler.capture.dispatch import Dispatched, tensors_in
-from benchsuite.profiler.trace.sites import Note
+from benchsuite.profiler.trace.sites import OperatorRecord
 
 _READ_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _COPIES = ("aten::clone", "aten::_to_copy")
@@ -24,7 +24,7 @@ def waits(call: Dispatched, output: Any, device: torch.device) -> bool:
     if call.name in ("aten::_to_copy", "aten::copy_") and device.type != "cpu":
         return bool(output.is_cpu) and not (call.kwargs.get("non_blocking") or any(arg is True for arg in call.args))
     if "index_put" in call.name and call.args[2].numel() == 1:
-        return False  # One value is filled in, wherever the mask is set.
+        return False  # Filling a mask with one value needs no synchronisation.
     if call.name == "aten::index" or "index_put" in call.name:  # Only a mask makes a size depend on values.
         return any(
             index is not None and index.dtype == torch.bool and index.device.type == device.type
@@ -45,31 +45,31 @@ def changes_layout(call: Dispatched, output: Any) -> bool:
 
 @dataclass
 class _Scores:
-    """What a batched product wrote, and the operators that it has been through since."""
+    """The output of a batched product, and the operators that have been applied to it."""
 
     size: int
-    notes: list[Note]
-    weighed: bool = False
+    records: list[OperatorRecord]
+    after_softmax: bool = False
 
 
 class AttentionFinder:
-    """Finds scores that a batched product writes out, a softmax weighs, and another batched product reads."""
+    """Finds unfused attention: a batched product, then a softmax, then another batched product."""
 
     def __init__(self) -> None:
         self._by_storage = WeakIdKeyDictionary()
 
-    def see(self, call: Dispatched, output: Any, note: Note) -> None:
+    def see(self, call: Dispatched, output: Any, record: OperatorRecord) -> None:
         storages = (tensor.untyped_storage() for tensor in call.inputs if tensor.layout == torch.strided)
         read: list[_Scores] = [self._by_storage[storage] for storage in storages if storage in self._by_storage]
-        scores = max(read, key=lambda each: each.weighed, default=None)
-        if call.name in _BATCHED_PRODUCTS and scores and scores.weighed:
-            for member in (*scores.notes, note):
+        scores = max(read, key=lambda each: each.after_softmax, default=None)
+        if call.name in _BATCHED_PRODUCTS and scores and scores.after_softmax:
+            for member in (*scores.records, record):
                 member.remark = member.remark or "attention"
             return
         if call.name in _BATCHED_PRODUCTS:
             scores = _Scores(output.numel(), [])
         written = [t for t in tensors_in(output) if scores and t.layout == torch.strided and t.numel() == scores.size]
         if scores and written:
-            scores.notes.append(note)
-            scores.weighed |= call.name in _SOFTMAXES
+            scores.records.append(record)
+            scores.after_softmax |= call.name in _SOFTMAXES
             self._by_storage[written[0].untyped_storage()] = scores

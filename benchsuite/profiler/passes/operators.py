@@ -17,9 +17,9 @@ from benchsuite.results.profile import Operator
 def trace_operators(
     tree: Tree, step: Callable[[], object], device: torch.device, steps: int
 ) -> tuple[dict[int | str, list[Operator]], Timeline, str | None]:
-    """The last is why the operators have no times on the device, if they have none."""
+    """Return the operators by owner, the timeline, and the reason if kernel times are missing."""
     tracker = Tracker(tree, kineto.leave_mark)
-    tracker.modules.expect_the_usual_calls()
+    tracker.modules.prepare_child_scopes()
 
     def tracked_step(wait: Callable[[], None]) -> None:
         tracker.begin_step()

@@ -1,4 +1,4 @@
-"""How far each layer is from what the machine can do, and what holds it back."""
+"""The roofline pass: how far each layer is from the machine's limits, and what its bottleneck is."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,21 +12,21 @@ from benchsuite.profiler.trace.work import Counts, Work
 from benchsuite.results.profile import Bound, Limits, ProfileRecord
 from benchsuite.results.units import NS_PER_MS
 
-# A layer that spends less than this share of its time inside operators is bound by what lies between them.
-LEAST_SHARE_IN_OPERATORS = 0.5
+# A layer that spends less than this share of its time inside operators is overhead-bound.
+MIN_SHARE_IN_OPERATORS = 0.5
 
 
 def _bound(own_ms: float, idle_ms: float | None, work: Work, limits: Limits) -> tuple[Bound, float]:
-    """What binds a layer's own work, and the least time that its arithmetic and traffic allow.
+    """Return the bottleneck of a layer's own work, and the minimum time for its FLOPs and memory traffic.
 
-    `idle_ms` is for how long the layer's host code keeps an accelerator idle. While the host is ahead of the device,
-    what it spends costs nothing.
+    `idle_ms` is how long the layer's host code keeps the accelerator idle. Host time costs nothing while the host is
+    ahead of the device.
     """
     compute_ms = 1000 * work.flops / limits.flops_per_s
     memory_ms = 1000 * work.moved_bytes / limits.bytes_per_s
     floor_ms = max(compute_ms, memory_ms)
     if idle_ms is None:
-        between_operators = work.operator_ns / NS_PER_MS < LEAST_SHARE_IN_OPERATORS * own_ms
+        between_operators = work.operator_ns / NS_PER_MS < MIN_SHARE_IN_OPERATORS * own_ms
         overhead = between_operators or work.operators * limits.operator_ms >= floor_ms
     else:
         overhead = idle_ms > own_ms
@@ -34,7 +34,7 @@ def _bound(own_ms: float, idle_ms: float | None, work: Work, limits: Limits) -> 
 
 
 def add_roofline(profile: ProfileRecord, scopes: Sequence[Scope], work: Sequence[Work], limits: Limits) -> float:
-    """Fill in rates, bound and headroom, which stay null where an operator went uncounted.
+    """Fill in each layer's rates, bound and headroom. They stay None if one of its operators was not counted.
 
     Returns the headroom of the layers whose own work is bound by overhead.
     """

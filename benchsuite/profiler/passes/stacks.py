@@ -1,4 +1,4 @@
-"""The stacks pass: which Python line issued each operator, with the operator's time, FLOPs and memory."""
+"""The stacks pass: which Python line called each operator, with the operator's time, FLOPs and memory."""
 
 from bisect import bisect_right
 from collections.abc import Callable
@@ -18,18 +18,18 @@ from benchsuite.profiler.capture.tree import Tree
 from benchsuite.profiler.passes import operator_traits
 from benchsuite.profiler.passes.context import Context
 from benchsuite.profiler.scopes import OPTIMIZER, Scope
-from benchsuite.profiler.trace.sites import BETWEEN, Note, NotedStep, sites_of
+from benchsuite.profiler.trace.sites import BETWEEN, OperatorRecord, RecordedStep, sites_of
 from benchsuite.results.profile import Frame, Site
 
 
-class _Noter(Watcher):
+class _Recorder(Watcher):
     def __init__(self, tree: Tree, frames: Frames, device: torch.device) -> None:
         super().__init__(Tracker(tree))
-        self.notes: list[Note] = []
+        self.records: list[OperatorRecord] = []
         self._frames, self._device = frames, device
         self._attention = operator_traits.AttentionFinder()
         self._first_node = hooks.next_node_number()
-        # For each note, the number of the next autograd node. An operator's own node is made before it is dispatched.
+        # For each record, the number of the next autograd node. An operator's node is created before it is dispatched.
         self._next_nodes: list[int] = []
 
     def watch(self, call: Dispatched) -> Any:
@@ -37,60 +37,60 @@ class _Noter(Watcher):
             return call.run()[0]
         scope = self.tracker.scopes[self.scope_id()]
         maker = self._maker(scope)
-        note = Note(call.name, scope, maker.stack if maker else self._frames.stack())
-        kineto.leave_mark(len(self.notes))
-        self.notes.append(note)
+        record = OperatorRecord(call.name, scope, maker.stack if maker else self._frames.stack())
+        kineto.leave_mark(len(self.records))
+        self.records.append(record)
         self._next_nodes.append(hooks.next_node_number())
         try:
             output, _ = call.run()
         finally:
             kineto.leave_mark(BETWEEN)
-        note.flops = call.flops(output)
-        note.output_bytes = 0 if call.is_view else sum(map(size_bytes, tensors_in(output)))
-        note.changes_layout = operator_traits.changes_layout(call, output)
+        record.flops = call.flops(output)
+        record.output_bytes = 0 if call.is_view else sum(map(size_bytes, tensors_in(output)))
+        record.changes_layout = operator_traits.changes_layout(call, output)
         # An optimizer keeps its counters on the host, whatever the device.
         if operator_traits.waits(call, output, self._device) and (scope.layer, self._device.type) != (OPTIMIZER, "cpu"):
-            note.remark = "wait"
+            record.remark = "wait"
         elif maker and maker.remark == "attention":
-            note.remark = "attention"
+            record.remark = "attention"
         if scope.phase != "backward":
-            self._attention.see(call, output, note)
+            self._attention.see(call, output, record)
         return output
 
-    def _maker(self, scope: Scope) -> Note | None:
+    def _maker(self, scope: Scope) -> OperatorRecord | None:
         """In backward, the forward operator whose gradient is being computed."""
         running = dispatcher.running_node() if scope.phase == "backward" else None
         if running is None or running[0] < self._first_node:
             return None
         index = bisect_right(self._next_nodes, running[0]) - running[1]
-        maker = self.notes[index] if 0 <= index < len(self.notes) else None
+        maker = self.records[index] if 0 <= index < len(self.records) else None
         return maker if maker and maker.scope.owner == scope.owner else None
 
 
-def _noted_step(
+def _record_step(
     tree: Tree, step: Callable[[], object], device: torch.device, frames: Frames, wait: Callable[[], None]
-) -> list[Note]:
-    noter = _Noter(tree, frames, device)
+) -> list[OperatorRecord]:
+    recorder = _Recorder(tree, frames, device)
     kineto.leave_mark(BETWEEN)
-    with noter.watching():
+    with recorder.watching():
         step()
     wait()
-    return noter.notes
+    return recorder.records
 
 
 def trace_stacks(
     tree: Tree, step: Callable[[], object], device: torch.device, steps: int
 ) -> tuple[list[Frame], list[Site], str | None]:
-    """The last is why the lines have no times on the device, if they have none."""
-    frames = Frames(_noted_step.__code__)
-    noted_step = partial(_noted_step, tree, step, device, frames)
+    """Return the frames, the sites, and the reason if kernel times are missing."""
+    frames = Frames(_record_step.__code__)
+    record_step = partial(_record_step, tree, step, device, frames)
     with kineto.traced(device, memory=True) as trace:
-        weighed = NotedStep(trace, noted_step(synchronizer(device)))
-    done, failure = trace_steps(noted_step, device, steps)
-    timed = list(starmap(NotedStep, done))
-    sites = sites_of(timed, weighed, on_host=device.type == "cpu")
+        memory_step = RecordedStep(trace, record_step(synchronizer(device)))
+    done, failure = trace_steps(record_step, device, steps)
+    timed = list(starmap(RecordedStep, done))
+    sites = sites_of(timed, memory_step, on_host=device.type == "cpu")
     for site in sites:
-        # These ran eagerly, so their times say nothing of the compiled code.
+        # These layers ran eagerly here, so their times do not describe the compiled code.
         if isinstance(site.owner, int) and tree.opaque.get(site.owner) in ("compiled", "partly compiled"):
             site.ms = site.host_ms = site.layout_ms = site.samples = site.remark = None
     return frames.frames, sites, failure

@@ -29,7 +29,7 @@ _STRUCTURE = ("path", "type", "params", "self_params")
 
 
 class _Step(NamedTuple):
-    """By slot. The calls are running totals."""
+    """Each list is indexed by scope id. The calls are running totals."""
 
     calls_before: list[int]
     calls: list[int]
@@ -39,7 +39,7 @@ class _Step(NamedTuple):
 
 
 class _Steps:
-    """Over some steps. The device's times of the slots in `lost` are not known; with None, those of no slot are."""
+    """Totals over several steps. `lost` has the scopes whose device times are unknown. None means all scopes."""
 
     def __init__(self, scopes: list[Scope], layers: int, *, keep_steps: bool) -> None:
         self.on_host, self.on_device = Totals(scopes, layers), Totals(scopes, layers)
@@ -57,13 +57,13 @@ def _why_no_kernels(tree: Tree, device: torch.device) -> str | None:
         return unsupported(device)
     if len(tree.accelerators) > 1:
         return f"The model is on several devices ({', '.join(map(str, tree.accelerators))})."
-    return "torch's own profiler is running, and only one can." if kineto.tracer_is_busy() else None
+    return "torch.profiler is running, and only one can run at a time." if kineto.tracer_is_busy() else None
 
 
 class TimePass:
     """Inside `attached`, put each step between `begin` and `end`, or give it to `run`.
 
-    With CUDA, only the steps whose traces are complete count. If there is none, the others give what they can.
+    With CUDA, only steps with complete traces count. If there are none, the incomplete steps are used.
     """
 
     def __init__(self, tree: Tree, device: torch.device, *, keep_steps: bool = False) -> None:
@@ -74,7 +74,7 @@ class TimePass:
         self._tracer = Tracer(device, self._add_trace, operators=False) if traces_kernels else None
         self._wait = self._tracer.wait if self._tracer else synchronizer(device)
         self.tracker = Tracker(tree, self._tracer.mark if self._tracer else None)
-        self.tracker.modules.expect_the_usual_calls()
+        self.tracker.modules.prepare_child_scopes()
         self._complete, self._incomplete = (
             _Steps(self.tracker.scopes, len(tree), keep_steps=keep_steps) for _ in range(2)
         )
@@ -144,7 +144,7 @@ class TimePass:
 
     @property
     def own_ns(self) -> list[list[int]]:
-        """For each complete step that was kept, each slot's nanoseconds: with CUDA, the device's."""
+        """The nanoseconds of each scope in each complete step that was kept. With CUDA, these are device times."""
         return [step.busy_ns for step in self._complete.kept or ()]
 
     @property
@@ -181,14 +181,14 @@ class TimePass:
         if totals is self._complete:
             self._itemise_outside(record, timed.outside_ms() if model_ran else {"unattributed": timed.busy_ms})
         if self.failure:
-            record.notes.append(f"{self._loss(totals)} {self.failure}")
+            record.notes.append(f"{self._what_is_missing(totals)} {self.failure}")
         if not model_ran:
             record.notes.append(
                 "The model was never seen running. Call it as model(...), in this thread, outside a compiled function."
             )
         return record
 
-    def _loss(self, totals: _Steps) -> str:
+    def _what_is_missing(self, totals: _Steps) -> str:
         if totals is self._complete:
             return f"The profile leaves out {self._incomplete.on_host.steps} of its {self.steps} steps."
         if totals.lost is None:
@@ -196,7 +196,7 @@ class TimePass:
         return "Some layers have no kernel times, and so the step has no total."
 
     def _without(self, lost: set[int], columns: Columns) -> Columns:
-        """A time that lacks a kernel becomes null, in its layer and in all that called the layer."""
+        """Set a time to None if one of its kernels was lost, both for the layer and for its callers."""
         for layer, _, chain in map(self.tracker.scopes.__getitem__, lost):
             for name, values in columns.items():
                 for member in (layer,) if name.startswith("self_") and layer >= 0 else chain:
@@ -227,7 +227,7 @@ class TimePass:
     def _layers(self, columns: Columns) -> list[Layer]:
         called = (scope.chain for scope, calls in zip(self.tracker.scopes, self._calls, strict=False) if calls)
         unseen = self._tree.hidden.keys() - set().union(*called) if self._tree.hidden else ()
-        # By position: matching some forty keywords for each layer would cost as much as the rest of the analysis.
+        # Positional arguments: about forty keywords for each layer would double the time of the analysis.
         layers = list(map(Layer, *(columns.get(name, repeat(None)) for name in _FIELDS)))
         for index in unseen:
             layers[index] = Layer(**{name: columns[name][index] for name in _STRUCTURE})
@@ -246,7 +246,7 @@ class TimePass:
 
 
 def run(context: Context) -> None:
-    """The profiled steps follow each other, so that work which happens every second step is seen in half of them."""
+    """The profiled steps are consecutive, so work that happens every second step appears in half of them."""
     timing = TimePass(context.tree, context.device, keep_steps=True)
     # Clean steps before and after cancel a steady drift. On CUDA, the memory pass has already run them all.
     context.time_clean_steps(context.steps // 2)

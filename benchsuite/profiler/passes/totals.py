@@ -9,14 +9,14 @@ from operator import mul
 from benchsuite.profiler.scopes import OUTSIDE_NAMES, RECOMPUTE, Columns, Scope, both_columns
 from benchsuite.results.units import NS_PER_MS
 
-# Steps are folded into the totals this many at a time, which is far cheaper than one by one.
+# Steps are added to the totals in batches of this size, which is much faster than one by one.
 BATCH_STEPS = 50
 _FORWARD, _BACKWARD = ("forward", "self_forward"), ("backward", "self_backward")
 _SERIES = _FORWARD + _BACKWARD
 
 
 class Totals:
-    """Sums are of whole nanoseconds, so they are exact and the variance suffers no cancellation."""
+    """The sums are integer nanoseconds, so they are exact and the variance has no cancellation error."""
 
     def __init__(self, scopes: Sequence[Scope], layers: int) -> None:
         self.steps = 0
@@ -83,7 +83,7 @@ class Totals:
         return [sqrt(n * square - total * total) * scale for total, square in zip(sums, squares, strict=True)]
 
     def columns(self, *, backward: bool, host: bool = False) -> Columns:
-        """With `host`, only the means, under the names that the host's times have on an accelerator."""
+        """With `host`, return only the means, under the `host_` field names."""
         self._fold()
         columns: Columns = {}
         scale = 1 / self.steps / NS_PER_MS
@@ -98,7 +98,7 @@ class Totals:
         return columns
 
     def outside_ms(self) -> dict[str, float]:
-        """The mean time of the loss, the optimizer and the unattributed rest. One that took none is left out."""
+        """The mean time of the loss, the optimizer and the unattributed rest. Times of 0 are left out."""
         self._fold()
         outside: dict[str, float] = defaultdict(float)
         for scope, total in zip(self._scopes, self._scope_sums, strict=False):

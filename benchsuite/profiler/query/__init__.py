@@ -1,1 +1,1 @@
-"""Queries on a finished profile. They need only the standard library, and treat live and stored profiles alike."""
+"""Queries on a finished profile, live or stored. They need only the standard library."""

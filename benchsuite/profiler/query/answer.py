@@ -1,4 +1,4 @@
-"""Answers a query: builds its view, and then chooses and orders the rows. No choice of rows changes a figure."""
+"""Answers a query: builds the view, then filters and sorts the rows. Filtering rows never changes a value."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,11 +14,11 @@ from benchsuite.profiler.render.nodes import Node, name_of, pruned, total, walk
 from benchsuite.results.profile import ProfileRecord, Site
 
 _HEADINGS = {
-    "tree": "Layers, each with all that it called",
-    "type": "Layers' own work by type",
-    "flow": "Layers' own work, and whose output they read",
+    "tree": "Layers, including their children",
+    "type": "Layers by type, without their children",
+    "flow": "Layers and their inputs",
     "operator": "Operators",
-    "line": "Operators by the Python line that issued them",
+    "line": "Operators by the Python line that called them",
     "stack": "Operators by Python stack",
 }
 
@@ -31,8 +31,8 @@ def _matching(option: str, regex: str | None, names: Iterable[str], notes: list[
     return found
 
 
-class _Scope:
-    """The layers whose work is looked at. Without a choice of them, what lies outside the model is looked at too."""
+class _Selection:
+    """The layers that `type` and `within` select. Without these options, work outside the model is included too."""
 
     def __init__(self, profile: ProfileRecord, query: Query, notes: list[str]) -> None:
         layers = profile.layers
@@ -49,29 +49,29 @@ class _Scope:
         self.layers = {index for index in self._typed if layers[index].path in inside}
 
     def has(self, site: Site) -> bool:
-        """By who called it, so that a shared module's operators go with the block that ran them."""
+        """Decide by the callers, so that a shared module's operators count for the block that ran them."""
         if self.is_everything or site.chain is None:
             return self.is_everything or site.owner in self.layers
         return site.owner in self._typed and not self._ancestors.isdisjoint(site.chain)
 
 
-def _view(profile: ProfileRecord, query: Query, scope: _Scope) -> tuple[list[Node], float | None]:
-    """Its rows, and the time of which they are shares."""
-    outside = layer_views.outside_rows(profile) if scope.is_everything else []
+def _view(profile: ProfileRecord, query: Query, selection: _Selection) -> tuple[list[Node], float | None]:
+    """Return the view's rows, and the total time that their shares refer to."""
+    outside = layer_views.outside_rows(profile) if selection.is_everything else []
     match query.view:
         case "tree":
-            return layer_views.by_tree(profile, scope.layers) + outside, profile.step_ms
+            return layer_views.by_tree(profile, selection.layers) + outside, profile.step_ms
         case "type":
-            return layer_views.by_type(profile, scope.layers) + outside, profile.step_ms
+            return layer_views.by_type(profile, selection.layers) + outside, profile.step_ms
         case "flow":
-            return layer_views.by_flow(profile, scope.layers, query.depth), profile.step_ms
+            return layer_views.by_flow(profile, selection.layers, query.depth), profile.step_ms
         case "operator":
             sites = operator_views.operators_of(profile)
-            nodes = operator_views.by_operator(list(filter(scope.has, sites)))
+            nodes = operator_views.by_operator(list(filter(selection.has, sites)))
         case _:
             sites = operator_views.sites_of(profile)
             grouped = operator_views.by_line if query.view == "line" else operator_views.by_stack
-            nodes = grouped(list(filter(scope.has, sites)), profile.frames or [])
+            nodes = grouped(list(filter(selection.has, sites)), profile.frames or [])
     return nodes, total(site.ms for site in sites)
 
 
@@ -82,7 +82,7 @@ def _below(nodes: list[Node], depth: int) -> Iterator[Node]:
 
 
 def _ordered(nodes: Iterable[Node], column: str) -> list[Node]:
-    """Figures from the largest and text from A, with what was not measured last."""
+    """Numbers descend, text ascends, and values that were not measured come last."""
 
     def rank(node: Node) -> tuple[Any, ...]:
         value = node.name if column == "name" else node.values.get(column)
@@ -102,7 +102,7 @@ def _choose(nodes: list[Node], query: Query, notes: list[str]) -> list[Node]:
         node.wanted = False
     nodes = folded(nodes) if query.fold else nodes
     for node in walk(nodes):
-        node.wanted &= all((node.values.get(column) or 0) >= least for column, least in query.least.items())
+        node.wanted &= all((node.values.get(column) or 0) >= low for column, low in query.minimums.items())
     if query.top:
         for node in _ordered((node for node in walk(nodes) if node.wanted), query.order_by or "total_ms")[query.top :]:
             node.wanted = False
@@ -118,13 +118,13 @@ def _caveats(profile: ProfileRecord, query: Query) -> Iterator[str]:
         yield f"Compiled layers ran eagerly to find their lines, so their {lost} left out."
     by_blocks = (query.view, query.within is None) == ("type", False) or (query.view == "flow" and query.depth)
     if by_blocks and (shared := layer_views.called_from_elsewhere(profile)):
-        lost = "what flows through them is" if query.view == "flow" and query.type is None else "all their work is"
-        yield f"Other blocks call these too, but {lost} put under their own path: {', '.join(shared[:10])}."
+        lost = "the data flow is" if query.view == "flow" and query.type is None else "all the work is"
+        yield f"These modules are shared, but {lost} listed under their own paths: {', '.join(shared[:10])}."
     yield from profile.notes
 
 
 def _check_measured(profile: ProfileRecord, query: Query, nodes: list[Node]) -> None:
-    for column in sorted({*query.least, query.order_by or "name"} - {"name"}):
+    for column in sorted({*query.minimums, query.order_by or "name"} - {"name"}):
         if nodes and all(node.values.get(column) is None for node in walk(nodes)):
             hint = " Make it with stacks=True, or run with --stacks." * (query.view == "operator" and not profile.sites)
             raise UsageError(f"This profile did not measure {column}, so rows cannot be chosen or ordered by it.{hint}")
@@ -134,7 +134,7 @@ def answer(profile: ProfileRecord, query: Query) -> Table:
     notes = list(_caveats(profile, query))
     which = f"step {query.step} of {profile.steps}" if query.step else f"mean of {profile.steps} step(s)"
     profile = at_step(profile, query.step) if query.step else profile
-    nodes, whole_ms = _view(profile, query, _Scope(profile, query, notes))
+    nodes, whole_ms = _view(profile, query, _Selection(profile, query, notes))
     for node in walk(nodes):
         ms = node.values["total_ms"]
         node.values["share"] = ms / whole_ms if whole_ms and ms is not None else None

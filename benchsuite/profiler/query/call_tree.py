@@ -1,7 +1,7 @@
-"""cProfile's graph of functions as a tree.
+"""Turns cProfile's call graph into a tree.
 
-cProfile knows who called a function, but not who called that caller. So only a function with one caller can be opened
-under it. Any other has a block of its own, and under each caller a reference with the figures of those calls.
+cProfile records only the direct callers of a function. So only a function with one caller is expanded under that
+caller. Any other function has its own block, and each caller shows a reference with the counts and times of its calls.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -16,26 +16,26 @@ from benchsuite.results.profile import Calls, Function
 
 REFERENCE = " +++"
 # By default the text leaves out what took under this share of the step.
-LEAST_SHARE = 0.005
+MIN_SHARE = 0.005
 
 
 @dataclass
 class Branch:
-    """`figures` are of the calls from its parent, or for a block, of all calls."""
+    """`stats` covers the calls from the parent. For a block, it covers all calls."""
 
     number: int
-    figures: Calls
+    stats: Calls
     is_reference: bool = False
     callees: list["Branch"] = field(default_factory=list)
 
 
 def is_entry(function: Function) -> bool:
-    """Whether it was called from outside what was profiled."""
+    """Whether the function was called from outside the profiled code."""
     return function.figures.calls > sum(caller.calls for caller in function.callers)
 
 
 def blocks_of(functions: Sequence[Function], start: int | None = None) -> list[Branch]:
-    """The function numbered `start` has a block in any case."""
+    """Build the top-level blocks. The function with index `start` always gets one."""
     branches = [Branch(number, function.figures) for number, function in enumerate(functions)]
     blocks = []
     for function, branch in zip(functions, branches, strict=True):
@@ -51,20 +51,20 @@ def blocks_of(functions: Sequence[Function], start: int | None = None) -> list[B
 def arranged(
     branches: Iterable[Branch], keep: Callable[[Branch], bool], order: Callable[[Branch], Any]
 ) -> list[Branch]:
-    """A copy. A branch that is not kept takes its callees with it."""
+    """Return a filtered and sorted copy. Dropping a branch also drops its callees."""
     return [
-        Branch(branch.number, branch.figures, branch.is_reference, arranged(branch.callees, keep, order))
+        Branch(branch.number, branch.stats, branch.is_reference, arranged(branch.callees, keep, order))
         for branch in sorted(filter(keep, branches), key=order)
     ]
 
 
-def _figures(branch: Branch) -> dict[str, Any]:
-    figures = branch.figures
+def _values(branch: Branch) -> dict[str, Any]:
+    stats = branch.stats
     return {
-        "calls": figures.calls,
-        "primitive_calls": figures.primitive_calls,
-        "self_ms": 1000 * figures.own_s,
-        "total_ms": 1000 * figures.total_s,
+        "calls": stats.calls,
+        "primitive_calls": stats.primitive_calls,
+        "self_ms": 1000 * stats.own_s,
+        "total_ms": 1000 * stats.total_s,
     }
 
 
@@ -80,38 +80,38 @@ class CallGraph(Exportable):
     def _blocks(self, min_ms: float) -> list[Branch]:
         return arranged(
             blocks_of(self._functions),
-            keep=lambda branch: 1000 * branch.figures.total_s >= min_ms,
-            order=lambda branch: -branch.figures.total_s,
+            keep=lambda branch: 1000 * branch.stats.total_s >= min_ms,
+            order=lambda branch: -branch.stats.total_s,
         )
 
     def _entry(self, branch: Branch) -> dict[str, Any]:
         function = self._functions[branch.number]
-        place = {"function": function.name, "file": function.file, "line": function.line}
+        location = {"function": function.name, "file": function.file, "line": function.line}
         return (
-            place
-            | _figures(branch)
+            location
+            | _values(branch)
             | {"reference": branch.is_reference, "callees": [*map(self._entry, branch.callees)]}
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """`blocks` of functions, each with its `callees`. One that is a `reference` has a block of its own."""
+        """`blocks` of functions, each with its `callees`. A `reference` points to another block."""
         return {"step_ms": self._step_ms, "blocks": [*map(self._entry, self._blocks(self._min_ms or 0))]}
 
     _data = to_dict
 
     def _node(self, branch: Branch) -> Node:
-        function, values = self._functions[branch.number], _figures(branch)
+        function, values = self._functions[branch.number], _values(branch)
         values["share"] = values["total_ms"] / self._step_ms
         values["where"] = f"{function.file.rpartition('-packages/')[2]}:{function.line}" if function.line else ""
         name = function.name + REFERENCE * branch.is_reference
         return Node(name, values, children=[*map(self._node, branch.callees)])
 
     def text(self, *, color: bool = False) -> str:
-        min_ms = LEAST_SHARE * self._step_ms if self._min_ms is None else self._min_ms
+        min_ms = MIN_SHARE * self._step_ms if self._min_ms is None else self._min_ms
         columns = ["calls", "primitive_calls", "self_ms", "total_ms", "share", "where"]
         return (
-            f"One step under cProfile, on the host: {self._step_ms:,.3f} ms. Calls of under {min_ms:,.3f} ms are left"
-            f" out, and{REFERENCE} has a block of its own\n"
+            f"One step under cProfile, on the host: {self._step_ms:,.3f} ms. Calls under {min_ms:,.3f} ms are left"
+            f" out. A function marked{REFERENCE} has its own block\n"
             + Grid([*map(self._node, self._blocks(min_ms))], columns).text(color=color)
         )
 

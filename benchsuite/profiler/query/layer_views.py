@@ -14,7 +14,7 @@ INPUT = "(input)"
 
 
 def own_values(layers: Sequence[Layer]) -> dict[str, Any]:
-    """Without what they called, so that groups add up to the step."""
+    """Sum the layers' own values, without their children, so that the groups add up to the step."""
 
     def summed(*names: str) -> Any:
         return total(getattr(layer, name) for layer in layers for name in names)
@@ -38,7 +38,7 @@ def own_values(layers: Sequence[Layer]) -> dict[str, Any]:
     }
 
 
-def _whole_values(layer: Layer) -> dict[str, Any]:
+def _total_values(layer: Layer) -> dict[str, Any]:
     values = {column: getattr(layer, column, None) for column in COLUMNS["tree"]}
     values["flops"] = total([layer.forward_flops, layer.backward_flops])
     values["host_ms"] = total([layer.host_forward_ms, layer.host_backward_ms])
@@ -46,7 +46,7 @@ def _whole_values(layer: Layer) -> dict[str, Any]:
 
 
 def called_from_elsewhere(profile: ProfileRecord) -> list[str]:
-    """The layers that ran inside a module that does not hold them by their path."""
+    """The layers that were called by a module that is not an ancestor in their path."""
     layers = profile.layers
     names = (
         layers[scope.owner].path
@@ -76,7 +76,7 @@ def by_tree(profile: ProfileRecord, chosen: Container[object]) -> list[Node]:
     parents = parents_of(profile.layers)
     for index, layer in enumerate(profile.layers):
         own = own_part(own_values([layer]))
-        nodes[layer.path] = Node(name_of(layer), _whole_values(layer), own, wanted=index in chosen)
+        nodes[layer.path] = Node(name_of(layer), _total_values(layer), own, wanted=index in chosen)
         if index:
             nodes[parents[layer.path]].children.append(nodes[layer.path])
     return [nodes[""]]
@@ -97,7 +97,7 @@ def flow_of(profile: ProfileRecord) -> list[Flow]:
 
 
 def by_flow(profile: ProfileRecord, chosen: Container[object], depth: int | None) -> list[Node]:
-    """In the order in which they first ran. A layer at `depth` stands for all below it."""
+    """Rows are in execution order. A layer at `depth` includes all layers below it."""
     layers = profile.layers
     by_path = {layer.path: index for index, layer in enumerate(layers)}
     block = [by_path.get(".".join(layer.path.split(".")[:depth]), index) for index, layer in enumerate(layers)]
@@ -114,7 +114,7 @@ def by_flow(profile: ProfileRecord, chosen: Container[object], depth: int | None
     def row_of(index: int) -> Node:
         layer = layers[index]
         at_depth = len(layer.path.split(".")) * bool(layer.path) == depth
-        values = own_values(members[index]) | (_whole_values(layer) if at_depth and index not in partly_chosen else {})
+        values = own_values(members[index]) | (_total_values(layer) if at_depth and index not in partly_chosen else {})
         values |= {"type": layer.type, "calls": layer.calls, "inputs": list(inputs[index])}
         return Node(name_of(layer), values, own_part(values))
 

@@ -10,7 +10,7 @@ from benchsuite.profiler.render.nodes import Node, largest, own_part, total
 from benchsuite.results.profile import Frame, Operator, Owner, ProfileRecord, Site
 
 NO_LINE = "(no Python line)"
-# A line here says only which kind of layer or which harness ran an operator, so a caller's line is preferred.
+# A line in these packages says little about the user's model, so the line of a caller is preferred.
 _LIBRARIES = ("torch/", "benchsuite/")
 _SIZES = ("flops", "allocated_bytes", "net_bytes", "output_bytes")
 
@@ -22,18 +22,18 @@ def sites_of(profile: ProfileRecord) -> list[Site]:
 
 
 def operators_of(profile: ProfileRecord) -> list[Site]:
-    """Those of the operator pass, with FLOPs and bytes where the stacks pass saw them too; or else that pass's."""
+    """The operator pass's rows, with FLOPs and bytes from the stacks pass. If only the stacks pass ran, its rows."""
     if profile.outside_operators is None:
         if profile.sites is None:
             raise UsageError("This profile has no operators. Make it with operators=True, or run with --profile.")
         return profile.sites
-    twins = defaultdict(list)
+    matching = defaultdict(list)
     for site in profile.sites or ():
-        if site.samples:  # One without them is of compiled code's eager form.
-            twins[site.owner, site.phase, site.name, *site.chain or ()].append(site)
+        if site.samples:  # A site without samples is compiled code that ran eagerly.
+            matching[site.owner, site.phase, site.name, *site.chain or ()].append(site)
 
     def joined(owner: Owner, operator: Operator) -> Site:
-        same = twins[owner, operator.phase, operator.name, *operator.chain or ()]
+        same = matching[owner, operator.phase, operator.name, *operator.chain or ()]
         sizes = {name: total(getattr(site, name) for site in same) for name in _SIZES}
         peak_bytes = largest(site.peak_bytes for site in same)
         return Site(**asdict(operator), owner=owner, stack=[], peak_bytes=peak_bytes, **sizes)
@@ -42,7 +42,7 @@ def operators_of(profile: ProfileRecord) -> list[Site]:
     return inside + [joined(owner, row) for owner, rows in profile.outside_operators.items() for row in rows]
 
 
-def issuing_frame(site: Site, frames: Sequence[Frame]) -> Frame | None:
+def calling_frame(site: Site, frames: Sequence[Frame]) -> Frame | None:
     stack = [frames[number] for number in site.stack]
     own = [frame for frame in stack if not frame.short_file.startswith(_LIBRARIES)]
     return (own or stack)[-1] if stack else None
@@ -85,7 +85,7 @@ def by_operator(sites: Sequence[Site]) -> list[Node]:
 def by_line(sites: Sequence[Site], frames: Sequence[Frame]) -> list[Node]:
     groups = defaultdict(list)
     for site in sites:
-        groups[issuing_frame(site, frames)].append(site)
+        groups[calling_frame(site, frames)].append(site)
     return [_row(frame_name(frame), group, frame) for frame, group in groups.items()]
 
 

@@ -1,4 +1,4 @@
-"""What a query may ask, and the columns that each view has."""
+"""The options of a query, and the columns of each view."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -32,15 +32,15 @@ _MORE_COLUMNS: dict[View, Sequence[str]] = {
     "flow": (*_OF_LAYERS, "allocated_bytes", "layers"),
 }
 COLUMNS = {view: tuple(dict.fromkeys([*usual, *_MORE_COLUMNS[view]])) for view, usual in DEFAULT_COLUMNS.items()}
-# Each least value, to the column that it is held against.
-LEAST = {"min_ms": "total_ms", "min_bytes": "peak_bytes", "min_flops": "flops", "min_params": "params"}
+# The column that each `min_` option applies to.
+MINIMUMS = {"min_ms": "total_ms", "min_bytes": "peak_bytes", "min_flops": "flops", "min_params": "params"}
 
 
 def choice(what: str, value: object, choices: Iterable[str]) -> None:
     choices = list(choices)
     if value not in choices:
         hint = did_you_mean(str(value), choices)
-        raise UsageError(f"{value!r} is no {what}.{hint} The choices are: {', '.join(choices)}.")
+        raise UsageError(f"{value!r} is not a valid {what}.{hint} The choices are: {', '.join(choices)}.")
 
 
 def some_of(names: Iterable[str], most: int = 20) -> str:
@@ -50,12 +50,12 @@ def some_of(names: Iterable[str], most: int = 20) -> str:
 
 
 def pattern(what: str, regex: str, names: Iterable[str] = ()) -> re.Pattern[str]:
-    """`names` are those that it will be matched against."""
+    """Compile a regex. If it is invalid, the error lists `names`."""
     try:
         return re.compile(regex)
     except (re.error, TypeError, OverflowError, RecursionError) as error:
         raise UsageError(
-            f"{what} {regex!r} is no regular expression: {error}. It must match a whole name:"
+            f"{what} {regex!r} is not a valid regular expression: {error}. It must match a whole name:"
             f" `.*` stands for any text, and `\\(` for a bracket.{some_of(names)}"
         ) from None
 
@@ -89,22 +89,22 @@ class Query:
         for option, least in (("depth", 0), ("top", 1), ("step", 1)):
             value = getattr(self, option)
             if value is not None and not (isinstance(value, int) and value >= least):
-                raise UsageError(f"{option} must be a whole number from {least} up, not {value!r}.")
-        for column, value in self.least.items():
+                raise UsageError(f"{option} must be an integer of at least {least}, not {value!r}.")
+        for column, value in self.minimums.items():
             if not (isinstance(value, int | float) and value >= 0):
-                raise UsageError(f"The least {column} must be a number from 0 up, not {value!r}.")
+                raise UsageError(f"The minimum for {column} must be a number of at least 0, not {value!r}.")
         if self.depth is not None and self.view not in (*NESTED_VIEWS, "flow"):
             raise UsageError(f"The {self.view} view has no depth. Use top, or the tree, stack or flow view.")
         if self.fold and self.view != "tree":
             raise UsageError(f"Only the tree view can be folded, not the {self.view} view.")
 
     @property
-    def least(self) -> dict[str, float]:
-        return {column: getattr(self, option) for option, column in LEAST.items() if getattr(self, option) is not None}
+    def minimums(self) -> dict[str, float]:
+        return {column: getattr(self, name) for name, column in MINIMUMS.items() if getattr(self, name) is not None}
 
     @property
     def named_columns(self) -> list[str]:
-        return [*(self.columns or ()), *self.least, *filter(None, [self.order_by])]
+        return [*(self.columns or ()), *self.minimums, *filter(None, [self.order_by])]
 
     @property
     def regexes(self) -> dict[str, str]:

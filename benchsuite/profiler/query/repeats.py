@@ -1,4 +1,4 @@
-"""Folds each run of numbered blocks that are built alike into one row, which holds their sums."""
+"""Merges consecutive numbered blocks with the same structure into one row with their sums."""
 
 import re
 from collections.abc import Hashable, Sequence
@@ -14,10 +14,10 @@ def _last(node: Node) -> str:
     return node.name.rpartition(".")[2]
 
 
-def _build(node: Node) -> Hashable:
-    """Rows that a filter treats differently are not alike."""
+def _structure(node: Node) -> Hashable:
+    """A key that is equal for rows that can be merged. Rows that a filter treats differently are not merged."""
     facts = repr([node.values.get(column) for column in _ALIKE])
-    return facts, node.wanted, tuple((_last(child), _build(child)) for child in node.children)
+    return facts, node.wanted, tuple((_last(child), _structure(child)) for child in node.children)
 
 
 def _combined(column: str, values: list[Any]) -> Any:
@@ -36,8 +36,8 @@ def _merged(name: str, nodes: Sequence[Node]) -> Node:
     merged = Node(name, values, wanted=first.wanted)
     for node in nodes:
         merged.own.update(node.own)
-    for twins in zip(*(node.children for node in nodes), strict=True):
-        merged.children.append(_merged(f"{name}.{_last(twins[0])}", twins))
+    for children in zip(*(node.children for node in nodes), strict=True):
+        merged.children.append(_merged(f"{name}.{_last(children[0])}", children))
     if values["params"] != sum(member.own["params"] for member in walk([merged])):
         values["params"] = None  # Some weights are tied, and the profile does not say which.
     values["repeats"] = sum(node.values["repeats"] or 1 for node in nodes)
@@ -46,7 +46,7 @@ def _merged(name: str, nodes: Sequence[Node]) -> Node:
 
 def folded(siblings: list[Node]) -> list[Node]:
     rows = []
-    for _, members in groupby(siblings, key=lambda node: (re.sub(r"\d+", "0", _last(node)), _build(node))):
+    for _, members in groupby(siblings, key=lambda node: (re.sub(r"\d+", "0", _last(node)), _structure(node))):
         run = list(members)
         row = run[0] if len(run) == 1 else _merged(f"{run[0].name}–{_last(run[-1])}", run)
         row.children = folded(row.children)

@@ -1,4 +1,4 @@
-"""A profile with the times and calls of one step in place of the means."""
+"""Replaces a profile's means with the times and calls of one step."""
 
 from dataclasses import fields, replace
 from typing import Any, TypeVar
@@ -46,9 +46,9 @@ def _outside(profile: ProfileRecord, samples: list[ScopeSamples], index: int, st
 
 
 def at_step(profile: ProfileRecord, number: int) -> ProfileRecord:
-    """`number` counts from 1, in each pass. What is worked out from the means becomes null."""
+    """`number` counts from 1 in each pass. Values that are derived from the means become None."""
     if profile.samples is None:
-        raise UsageError("This profile holds only means. `benchsuite.profile` and `run` keep each step.")
+        raise UsageError("This profile has only means. `benchsuite.profile` and `run` keep each step.")
     if not 1 <= number <= profile.steps:
         raise UsageError(f"There is no step {number}: the profile has steps 1 to {profile.steps}.")
     index, samples = number - 1, profile.samples.places

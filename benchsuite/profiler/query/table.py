@@ -1,4 +1,4 @@
-"""The answer to a query, in each of its forms."""
+"""The result of a query, and its output formats."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,14 +28,14 @@ class Table(Exportable):
     _columns: list[str]
     notes: list[str]
     _nested: bool
-    # Otherwise the text leaves out the columns in which no row has a figure.
+    # If False, the text leaves out empty columns.
     _every_column: bool
-    # Each top node stands for a benchmark, and is no row.
+    # If True, each top node is a benchmark and not a row.
     _several: bool = False
 
     @classmethod
     def _joined(cls, tables: Mapping[str, "Table"]) -> "Table":
-        """The same query's answers on several benchmarks."""
+        """Join the results of one query on several benchmarks."""
         first = next(iter(tables.values()))
         tops = [Node(label, {}, children=table._nodes) for label, table in tables.items()]
         notes = [f"{label}: {note}" for label, table in tables.items() for note in table.notes]
@@ -48,7 +48,7 @@ class Table(Exportable):
 
     @property
     def rows(self) -> list[dict[str, Any]]:
-        """In the order of the text. `depth` counts a row's ancestors among them."""
+        """The rows, in the same order as the text. `depth` is the number of a row's ancestors that are shown."""
         columns = self.columns
 
         def below(nodes: Sequence[Node], benchmark: str, depth: int) -> Iterator[dict[str, Any]]:
@@ -72,7 +72,7 @@ class Table(Exportable):
         return "\n".join([printable(self._heading), body, *map(printable, self.notes)])
 
     def to_csv(self) -> str:
-        """A figure that was not measured is an empty cell, and a list is JSON."""
+        """A value that was not measured is an empty cell, and a list is JSON."""
         return csv_text(self.columns, (row.values() for row in self.rows))
 
     def to_dataframe(self) -> "pandas.DataFrame":

@@ -13,9 +13,9 @@ Event = dict[str, Any]
 
 
 def span_times(start_ns: int, end_ns: int) -> dict[str, float]:
-    """In eighths of a microsecond, which floats and nanoseconds both hold exactly.
+    """Round to eighths of a microsecond, which are exact both as floats and in nanoseconds.
 
-    Otherwise a span's start and length can add up to just past the start of the next, which viewers then drop.
+    Otherwise rounding can make a span end just after the next one starts, and viewers then drop the next one.
     """
     start_us, end_us = (round(edge_ns / 125) / 8 for edge_ns in (start_ns, end_ns))
     return {"ts": start_us, "dur": end_us - start_us}

@@ -1,4 +1,4 @@
-"""What a query's table, advice and a call graph share: being written to a file, in the format of its suffix."""
+"""Writes a query's table, advice or a call graph to a file. The file's suffix selects the format."""
 
 import json
 from abc import ABC, abstractmethod
@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from benchsuite.errors import UsageError
 from benchsuite.results.atomic import write_output
 
-# The longer of two that end alike comes first.
+# A suffix must come before any shorter suffix that it ends with.
 SUFFIXES = {
     ".txt": "text",
     ".trace.json": "trace",
@@ -29,7 +29,9 @@ def format_of(path: Path | None, given: str | None, formats: Sequence[str]) -> s
     if given is None and path is not None:
         given = next((name for suffix, name in by_suffix.items() if path.name.lower().endswith(suffix)), None)
         if given is None:
-            raise UsageError(f"{path.name} names no format of this output. End it with {', '.join(by_suffix)}.")
+            raise UsageError(
+                f"{path.name} has no suffix that this output supports. End it with {', '.join(by_suffix)}."
+            )
     if given not in (None, *formats):
         raise UsageError(f"This output cannot be written as {given!r}. The choices are: {', '.join(formats)}.")
     return given or "text"
@@ -43,7 +45,7 @@ class Exportable(ABC):
 
     @abstractmethod
     def _data(self) -> Any:
-        """What its JSON holds."""
+        """The data for `to_json`."""
 
     def to_json(self) -> str:
         return json.dumps(self._data())
@@ -52,7 +54,7 @@ class Exportable(ABC):
         return f"{self.to_json() if format == 'json' else self.text()}\n".encode(errors="replace")
 
     def write(self, path: str | PathLike[str], format: str | None = None) -> None:
-        """In `format`, or else in the one that the file's suffix stands for."""
+        """Write to `path`. Without `format`, the file's suffix selects the format."""
         write_output(Path(path), self._encoded(format_of(Path(path), format, self._FORMATS)))
 
     def __str__(self) -> str:

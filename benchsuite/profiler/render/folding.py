@@ -8,7 +8,7 @@ from benchsuite.results.profile import Layer
 
 
 def parents_of(layers: Sequence[Layer]) -> dict[str, str]:
-    """Each path but the root's, to that of the layer that holds it."""
+    """Map each layer's path to the path of its parent module. The root has no entry."""
     paths = {layer.path for layer in layers}
     parents = {}
     for layer in layers[1:]:
@@ -20,9 +20,9 @@ def parents_of(layers: Sequence[Layer]) -> dict[str, str]:
 
 
 def fold(layers: Sequence[Layer], weight: Callable[[Layer], float], rows: int | None) -> Node:
-    """The heaviest layers with their ancestors, in the model's order. None keeps them all.
+    """Keep the layers with the largest `weight` and their ancestors, in the model's order. `rows=None` keeps all.
 
-    A node's `layers` value has its layer. The siblings that were left out share one last node.
+    Each node has its layer in `values["layers"]`. Siblings that were left out share one last node.
     """
     by_path = {layer.path: layer for layer in layers}
     children: dict[str, list[Layer]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""The rows of a view as a forest, before they are chosen and ordered."""
+"""The rows of a view as trees, before they are filtered and sorted."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -8,7 +8,7 @@ from typing import Any
 from benchsuite.results.profile import Layer
 
 ROOT = "(model)"
-# What adds up over rows without counting anything twice, and so can fill a flame chart.
+# These columns can be summed over rows without double counting, so a flame chart can show them.
 ADDITIVE = ("forward_ms", "backward_ms", "total_ms", "flops", "allocated_bytes", "params")
 
 
@@ -36,7 +36,7 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
 
 
 def pruned(nodes: Iterable[Node], above: Node | None = None) -> list[Node]:
-    """Without the unwanted. Their children move up, and their own part goes to the nearest ancestor that stays."""
+    """Remove unwanted nodes. Their children move up, and their own values go to the nearest remaining ancestor."""
     kept = []
     for node in nodes:
         if node.wanted:
@@ -50,7 +50,7 @@ def pruned(nodes: Iterable[Node], above: Node | None = None) -> list[Node]:
 
 
 def total(values: Iterable[Any]) -> Any:
-    """Null if nothing was measured."""
+    """The sum, or None if nothing was measured."""
     measured = [value for value in values if value is not None]
     return sum(measured) if measured else None
 

@@ -1,8 +1,9 @@
-"""A profile as text. It uses the standard library alone, like the rest of the profiler."""
+"""The default text report of a profile."""
 
 from collections.abc import Sequence
 
 from benchsuite.profiler.render.folding import fold
+from benchsuite.profiler.render.nodes import total
 from benchsuite.profiler.render.text import aligned, branches
 from benchsuite.results.profile import Layer, Operator, Owner, ProfileRecord
 from benchsuite.results.units import MISSING, number, printable, scaled
@@ -29,7 +30,7 @@ def profile_table(profile: ProfileRecord, *, rows: int | None = SCREEN_ROWS, bat
         heading(profile),
         _Tree(profile, batch_size).text(rows),
         _device_activity(profile, None if rows is None else TOP_LAYERS),
-        _most_to_win(profile),
+        _largest_savings(profile),
         _top_operators(profile),
         "\n".join(_notes(profile)),
     ]
@@ -37,7 +38,7 @@ def profile_table(profile: ProfileRecord, *, rows: int | None = SCREEN_ROWS, bat
 
 
 def _aligned(headers: Sequence[str], rows: Sequence[_Cells], left: Sequence[str]) -> str:
-    """Columns in which no row has a figure are left out."""
+    """Empty columns are left out."""
     kept = [header for header in headers if any(row.get(header, MISSING) != MISSING for row in rows)]
     cells = [[row.get(header, "") for header in kept] for row in rows]
     return "\n".join(aligned(kept, cells, [header not in left for header in kept]))
@@ -54,15 +55,15 @@ def heading(profile: ProfileRecord) -> str:
     text = f"Profiled step on {profile.device}: {profile.step_ms:,.3f}{spread} ms ({steps})"
     if profile.clean_step_ms is not None:
         when = "before" if profile.device.startswith("cuda") else "around"
-        text += f"; clean median {when} them {profile.clean_step_ms:,.3f} ms; slowdown {profile.slowdown:.2f}×"
+        text += f"; median clean step {when} them {profile.clean_step_ms:,.3f} ms; slowdown {profile.slowdown:.2f}×"
     if profile.device_busy_ms is not None:
         text += f"; kernels ran for {profile.device_busy_ms:,.3f} ms"
     return text
 
 
 def _total(layers: Sequence[Layer], *names: str) -> float | None:
-    values = [value for layer in layers for name in names if (value := getattr(layer, name)) is not None]
-    return sum(values) if values else None
+    result: float | None = total(getattr(layer, name) for layer in layers for name in names)
+    return result
 
 
 class _Tree:
@@ -98,7 +99,7 @@ class _Tree:
         return _aligned(self.HEADERS, cells, left=("Layer", "Bound"))
 
     def _weight(self, layer: Layer) -> float:
-        """The host's time, where the device's is not known."""
+        """The layer's time. If device times are missing, its host time."""
         if self._profile.outside_ms is None:
             return _total([layer], "host_forward_ms", "host_backward_ms") or 0.0
         return layer.total_ms or 0.0
@@ -152,7 +153,7 @@ def owner_name(profile: ProfileRecord, owner: Owner) -> str:
 
 
 def _device_activity(profile: ProfileRecord, most: int | None) -> str:
-    """The longest idle times, and then as many more that synchronise or transfer."""
+    """The `most` layers with the longest idle time, then up to `most` others that synchronise or transfer data."""
     activity = profile.device_activity or []
     others = [row for row in activity[most or 0 :] if row.synchronizations or row.copy_ms or row.collective_ms]
     others.sort(key=lambda row: -((row.synchronization_ms or 0.0) + row.copy_ms + row.collective_ms))
@@ -167,7 +168,7 @@ def _device_activity(profile: ProfileRecord, most: int | None) -> str:
     # Most models never copy or communicate.
     headers = [header for header, name in ACTIVITY_HEADERS.items() if any(getattr(row, name) for row in chosen)]
     rest = f"\n… {len(activity) - len(chosen)} more" * (len(activity) > len(chosen))
-    heading = "Whose host code kept the GPU idle, waited for it, or copied data, in the profiled step:"
+    heading = "Layers whose host code kept the GPU idle, waited for it, or copied data in the profiled step:"
     return f"{heading}\n{_aligned(['Layer', *headers], rows, left=['Layer'])}{rest}"
 
 
@@ -175,7 +176,7 @@ def _activity_cell(header: str, value: float | None) -> str:
     return number(value, 3) if value is None or header.endswith(" ms") else f"{value:g}"
 
 
-def _most_to_win(profile: ProfileRecord) -> str:
+def _largest_savings(profile: ProfileRecord) -> str:
     limits = profile.limits
     ranked = sorted(profile.layers, key=lambda layer: layer.self_headroom_ms or 0.0, reverse=True)[:TOP_LAYERS]
     rows = []
@@ -186,7 +187,7 @@ def _most_to_win(profile: ProfileRecord) -> str:
                 {
                     "Layer": _shortened(full_name(layer)),
                     "Own ms": number(layer.self_ms, 3),
-                    "To win ms": number(layer.self_headroom_ms, 3),
+                    "Could save ms": number(layer.self_headroom_ms, 3),
                     "FLOP/s": scaled(1000 * flops / layer.self_ms),
                     "Bytes/s": scaled(1000 * (layer.self_moved_bytes or 0) / layer.self_ms),
                 }
@@ -194,7 +195,7 @@ def _most_to_win(profile: ProfileRecord) -> str:
     if limits is None or not rows:
         return ""
     rates = f"{scaled(limits.flops_per_s, 'FLOP/s')} in {limits.dtype} and {scaled(limits.bytes_per_s, 'B/s')}"
-    return f"Most to win, on a machine that reaches {rates}:\n{_aligned(list(rows[0]), rows, left=['Layer'])}"
+    return f"Largest possible savings, at this machine's {rates}:\n{_aligned(list(rows[0]), rows, left=['Layer'])}"
 
 
 def _top_operators(profile: ProfileRecord) -> str:

@@ -8,9 +8,9 @@ from typing import Any, TextIO
 from benchsuite.profiler.render.nodes import Node
 from benchsuite.results.units import MISSING, number, printable, scaled
 
-MOST_CODE = 72
+CODE_WIDTH = 72
 BOLD = "1"
-# A row that has at least such a share is given that colour.
+# The minimum share for each ANSI colour: red, then yellow.
 _HEAT = ((0.2, "31"), (0.05, "33"))
 
 
@@ -34,7 +34,7 @@ def cell(column: str, value: Any) -> str:
             ", ".join(item if isinstance(item, str) else f"[{'×'.join(map(str, item))}]" for item in value)
         )
     if isinstance(value, str):
-        return printable(f"{value[: MOST_CODE - 1]}…" if column == "code" and len(value) > MOST_CODE else value)
+        return printable(f"{value[: CODE_WIDTH - 1]}…" if column == "code" and len(value) > CODE_WIDTH else value)
     if column == "share":
         return f"{value:.1%}"
     if column.endswith("_ms"):
@@ -45,7 +45,7 @@ def cell(column: str, value: Any) -> str:
 
 
 def branches(nodes: Sequence[Node], parent: Node | None = None, indent: str = "") -> Iterator[tuple[str, str, Node]]:
-    """Each row, after the tree's lines before its name, and its name without the parent's name."""
+    """For each row, yield its tree lines, its name without the parent's prefix, and its node."""
     for node in nodes:
         twig, stem = ("", "") if parent is None else ("└─ ", "   ") if node is nodes[-1] else ("├─ ", "│  ")
         yield indent + twig, printable(node.name.removeprefix(f"{parent.name}." if parent else "")), node

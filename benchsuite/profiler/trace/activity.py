@@ -1,4 +1,4 @@
-"""Where the host holds the device up: idle gaps, synchronisations and copies, by slot. A pure function of the trace."""
+"""Finds where the host delays the device: the idle gaps, synchronisations and copies of each scope."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,7 +13,7 @@ from benchsuite.results.units import NS_PER_MS
 def idle_gaps(trace: Trace, launches: dict[int, Launch], returned_ns: int) -> Iterator[tuple[int, int]]:
     """The times in which the device had nothing to do, because the host had not yet launched its next kernel.
 
-    A gap before a kernel that was already launched is the device's own, and is left out.
+    A gap before a kernel that was already launched is not caused by the host, and is left out.
     """
     busy_until_ns = trace.marks[0].start_ns
     for kernel in trace.kernels:
@@ -23,8 +23,8 @@ def idle_gaps(trace: Trace, launches: dict[int, Launch], returned_ns: int) -> It
     yield busy_until_ns, returned_ns
 
 
-def _parts(trace: Trace, start_ns: int, end_ns: int) -> Iterator[tuple[int, int]]:
-    """Each slot in which the host was between the two times, and for how long."""
+def _scopes_between(trace: Trace, start_ns: int, end_ns: int) -> Iterator[tuple[int, int]]:
+    """Yield each scope that the host was in between the two times, and for how long."""
     marks, index = trace.marks, trace.mark_at(start_ns)
     while start_ns < end_ns:
         until_ns = min(marks[index + 1].start_ns, end_ns) if index + 1 < len(marks) else end_ns
@@ -33,7 +33,7 @@ def _parts(trace: Trace, start_ns: int, end_ns: int) -> Iterator[tuple[int, int]
 
 
 class Activity:
-    """Adds up over steps."""
+    """Sums the device activity over steps."""
 
     def __init__(self) -> None:
         self._steps = 0
@@ -46,12 +46,12 @@ class Activity:
         launches = {each.launch_id: each for each in trace.launches if trace.thread in (None, each.thread)}
         returned_ns = trace.marks[-1].start_ns if trace.returned_ns is None else trace.returned_ns
         for gap in idle_gaps(trace, launches, returned_ns):
-            for scope_id, idle_ns in _parts(trace, *gap):
+            for scope_id, idle_ns in _scopes_between(trace, *gap):
                 self._totals[scope_id]["idle_ns"] += idle_ns
                 self._longest_gap_ns[scope_id] = max(self._longest_gap_ns[scope_id], idle_ns)
 
         waits = [launch for launch in launches.values() if launch.kind == "synchronization"]
-        # The profiler's own wait ends each step. A trace that lacks it would lack the others too.
+        # Each step ends with the profiler's own wait. If the trace lacks that, it does not record synchronisations.
         self._sees_synchronizations &= trace.returned_ns is None or any(each.start_ns >= returned_ns for each in waits)
         for wait in waits:
             if wait.start_ns < returned_ns:

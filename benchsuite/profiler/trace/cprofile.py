@@ -1,4 +1,4 @@
-"""The cProfile pass, and its figures to and from the form in which pstats holds them."""
+"""Runs cProfile, and converts its statistics to and from the pstats format."""
 
 import cProfile
 import marshal
@@ -19,11 +19,11 @@ def under_cprofile(work: Callable[[], _T]) -> tuple[pstats.Stats, _T]:
 
 
 def functions_of(stats: pstats.Stats) -> list[Function]:
-    """Without the profiler's own last call. A caller's two counts come in the other order than a function's."""
+    """Leave out cProfile's own last call. In pstats, a caller's two call counts are in reverse order."""
     table: dict[Any, Any] = {key: row for key, row in vars(stats)["stats"].items() if key[2] != _OWN_CALL}
     numbers = {key: number for number, key in enumerate(table)}
 
-    def figures(key: Any, primitive_calls: int, calls: int, own_s: float, total_s: float) -> Calls:
+    def calls_of(key: Any, primitive_calls: int, calls: int, own_s: float, total_s: float) -> Calls:
         return Calls(function=numbers[key], primitive_calls=primitive_calls, calls=calls, own_s=own_s, total_s=total_s)
 
     return [
@@ -31,8 +31,8 @@ def functions_of(stats: pstats.Stats) -> list[Function]:
             file=key[0],
             line=key[1],
             name=key[2],
-            figures=figures(key, *row[:4]),
-            callers=[figures(caller, its[1], its[0], *its[2:]) for caller, its in row[4].items() if caller in numbers],
+            figures=calls_of(key, *row[:4]),
+            callers=[calls_of(caller, its[1], its[0], *its[2:]) for caller, its in row[4].items() if caller in numbers],
         )
         for key, row in table.items()
     ]

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Literal, NamedTuple
 
-MARKER_PREFIX = "benchsuite slot "
+MARKER_PREFIX = "benchsuite scope "
 LaunchKind = Literal["kernel", "graph", "synchronization", "other"]
 
 
 class Mark(NamedTuple):
-    """From this moment until the next mark, the host works for this slot."""
+    """From this moment until the next mark, the host works for this scope."""
 
     start_ns: int
     scope_id: int
@@ -46,7 +46,7 @@ class Kernel(NamedTuple):
 
 
 class Allocation(NamedTuple):
-    """Negative for a release."""
+    """`size_bytes` is negative when memory is freed."""
 
     start_ns: int
     size_bytes: int
@@ -54,18 +54,18 @@ class Allocation(NamedTuple):
 
 @dataclass
 class Trace:
-    """One step. Its first and last marks are the step's ends."""
+    """One step. Its first mark is the step's start, and its last mark is the end."""
 
     marks: list[Mark] = field(default_factory=list)
     calls: list[OperatorCall] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
     kernels: list[Kernel] = field(default_factory=list)
     allocations: list[Allocation] = field(default_factory=list)
-    # Beside an accelerator's.
+    # When `allocations` has an accelerator's events, this has the host's.
     host_allocations: list[Allocation] = field(default_factory=list)
     # When the step's own code returned, and the profiler began to wait for the device.
     returned_ns: int | None = None
-    # The thread that ran the step, if other threads' launches can be told from its own.
+    # The thread that ran the step, if the trace can distinguish its launches from those of other threads.
     thread: int | None = None
     # Launches whose kernels the trace lacks.
     lost: list[Launch] = field(default_factory=list)
@@ -77,16 +77,16 @@ class Trace:
         return self.covered and not self.lost
 
     def sort(self) -> None:
-        """By time alone: events at one instant stay in the order in which they were recorded."""
+        """Sort by start time. Events with the same time stay in their recorded order."""
         for events in (self.marks, self.calls, self.launches, self.kernels, self.allocations, self.host_allocations):
             events.sort(key=_START)
 
     def mark_at(self, time_ns: int) -> int:
-        """The index of the mark that holds then."""
+        """The index of the last mark at or before `time_ns`."""
         return max(bisect_right(self.marks, time_ns, key=_START) - 1, 0)
 
     def scope_id_at(self, time_ns: int | None) -> int:
-        """For no time, the slot in which the step starts, which is no layer's."""
+        """For None, return the step's first scope, which is outside the model."""
         return self.marks[0 if time_ns is None else self.mark_at(time_ns)].scope_id
 
 

@@ -1,4 +1,4 @@
-"""Charges a device's time to the slots that launched its kernels. A pure function of the trace."""
+"""Attributes device time to the scopes that launched the kernels."""
 
 import re
 from collections import defaultdict
@@ -16,7 +16,7 @@ _COLLECTIVE = re.compile(
     re.IGNORECASE,
 )
 _COPIES: dict[str, Transfer] = {"Memcpy HtoD": "to_device", "Memcpy DtoH": "to_host"}
-# A launch has the driver's clock, which can differ a little from that of the operators.
+# Launches use the driver's clock, which can differ a little from the operators' clock.
 CLOCKS_DIFFER_NS = 100_000
 
 
@@ -41,7 +41,7 @@ def charges(trace: Trace) -> list[Charge]:
     for kernel, share_ns in zip(trace.kernels, _shares(trace.kernels), strict=True):
         launched_ns = launches.get(kernel.launch_id)
         call = calls.get(kernel.operator_id) if kernel.operator_id else None
-        # Some traces link a kernel to an operator that ran at quite another time. The launch is then the one to trust.
+        # Some traces link a kernel to an operator that ran at a very different time. Trust the launch in that case.
         if call and launched_ns is not None and launched_ns - call.start_ns > -CLOCKS_DIFFER_NS:
             launched_ns = call.start_ns if launched_ns < call.end_ns + CLOCKS_DIFFER_NS else launched_ns
         result.append(Charge(kernel, launched_ns, share_ns))
@@ -49,10 +49,10 @@ def charges(trace: Trace) -> list[Charge]:
 
 
 def _shares(kernels: Sequence[Kernel]) -> list[int]:
-    """The shares add up to the time for which the device was busy.
+    """Divide the device's busy time among the kernels.
 
-    Kernels that run at once split that time evenly. A collective, or a copy to or from the host, mostly waits for its
-    link. So it gets only the time in which nothing computes.
+    Kernels that overlap share the time equally. A collective, or a copy to or from the host, mostly waits for the
+    interconnect. So it gets only the time in which no other kernel computes.
     """
     if all(one.start_ns <= one.end_ns <= later.start_ns for one, later in pairwise(kernels)):
         return [max(kernel.end_ns - kernel.start_ns, 0) for kernel in kernels]
@@ -78,7 +78,7 @@ def _shares(kernels: Sequence[Kernel]) -> list[int]:
 
 
 def device_time(trace: Trace, charged: Sequence[Charge], scope_ids: int) -> tuple[list[int], int]:
-    """The device's nanoseconds for each slot, and the nanoseconds of the step in which it sat idle."""
+    """The device's nanoseconds for each scope, and its idle nanoseconds in the step."""
     spent_ns = [0] * scope_ids
     for _, launched_ns, share_ns in charged:
         spent_ns[trace.scope_id_at(launched_ns)] += share_ns

@@ -1,4 +1,4 @@
-"""Each layer's allocations and peaks. A pure function of the trace, linear in its events."""
+"""Computes each layer's allocations and peaks from a trace, in linear time."""
 
 from collections.abc import Container, Iterator, Sequence
 from itertools import accumulate, groupby, pairwise
@@ -8,7 +8,7 @@ from benchsuite.profiler.scopes import DURING_BACKWARD, FORWARD, Columns, Scope,
 from benchsuite.profiler.trace.events import Trace
 from benchsuite.results.profile import MemoryCurve
 
-# Of each of so many equal parts of a step, the curve keeps the lowest, the highest and the last level.
+# A step is divided into this many equal parts. The curve keeps the lowest, highest and last level of each.
 CURVE_PARTS = 100
 
 
@@ -21,7 +21,7 @@ class StepMemory(NamedTuple):
     graph_pool_bytes: int | None = None
 
 
-class Stretch(NamedTuple):
+class Interval(NamedTuple):
     """What happened between two marks. `rise` is the highest level, above the level at its start."""
 
     scope_id: int
@@ -30,7 +30,7 @@ class Stretch(NamedTuple):
     rise: int
 
 
-def stretches(trace: Trace) -> Iterator[Stretch]:
+def intervals(trace: Trace) -> Iterator[Interval]:
     allocations = iter(trace.allocations)
     allocation = next(allocations, None)
     for mark, following in pairwise(trace.marks):
@@ -40,11 +40,11 @@ def stretches(trace: Trace) -> Iterator[Stretch]:
             net += allocation.size_bytes
             rise = max(rise, net)
             allocation = next(allocations, None)
-        yield Stretch(mark.scope_id, allocated, net, rise)
+        yield Interval(mark.scope_id, allocated, net, rise)
 
 
 def step_peak_bytes(trace: Trace) -> int:
-    """The largest rise within the step. It is taken from the lowest level, since a step starts by freeing gradients."""
+    """The largest rise within the step. It counts from the lowest level, because a step first frees gradients."""
     lowest = peak = 0
     for level in accumulate(allocation.size_bytes for allocation in trace.allocations):
         lowest = min(lowest, level)
@@ -78,24 +78,24 @@ def memory_columns(trace: Trace, scopes: Sequence[Scope], layers: int, called: C
     entered_at: list[int] = []
     level = 0
     was_forward = True
-    for stretch in stretches(trace):
-        layer, phase, chain = scopes[stretch.scope_id]
+    for interval in intervals(trace):
+        layer, phase, chain = scopes[interval.scope_id]
         forward = phase == "forward"
         keep = shared_length(running, chain) if forward == was_forward else 0
         if keep == len(chain) and forward == was_forward:
-            # A holder that is never called, such as a ModuleList, lasts from one of its children to the next.
+            # A container that is never called, such as a ModuleList, stays active between its children's calls.
             while keep < len(running) and running[keep] not in called:
                 keep += 1
         running[keep:] = chain[keep:]
         entered_at[keep:] = [level] * len(chain[keep:])
         peaks = forward_peaks if forward else backward_peaks
         for member, base in zip(chain, entered_at, strict=False):
-            peaks[member] = max(peaks[member], level + stretch.rise - base)
+            peaks[member] = max(peaks[member], level + interval.rise - base)
         if forward and layer >= 0:
-            self_peaks[layer] = max(self_peaks[layer], stretch.rise)
-        allocated[stretch.scope_id] += stretch.allocated
-        net[stretch.scope_id] += stretch.net
-        level += stretch.net
+            self_peaks[layer] = max(self_peaks[layer], interval.rise)
+        allocated[interval.scope_id] += interval.allocated
+        net[interval.scope_id] += interval.net
+        level += interval.net
         was_forward = forward
 
     columns: Columns = {"peak_bytes": forward_peaks, "self_peak_bytes": self_peaks}

@@ -1,4 +1,4 @@
-"""The operators under each layer. A pure function of the traces."""
+"""Sums the operators of each layer from the traces."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -21,7 +21,7 @@ class Totals:
         self.calls, self.host_ns, self.device_ns = [0] * steps, [0] * steps, [0] * steps
         self.kernels: set[str] = set()
 
-    def figures(self, *, on_host: bool, saw_kernels: bool) -> dict[str, Any]:
+    def measured_fields(self, *, on_host: bool, saw_kernels: bool) -> dict[str, Any]:
         """The fields of an `Operator` that are measured."""
 
         def as_recorded(calls: float, host_ns: float, device_ns: float) -> list[float | None]:
@@ -36,7 +36,7 @@ class Totals:
 
 
 def outermost(calls: Sequence[OperatorCall]) -> list[OperatorCall]:
-    """An operator that calls operators counts once, with all that it called."""
+    """Drop nested operator calls. The outer call includes their time."""
     outer = []
     busy_until_ns = 0
     for call in calls:
@@ -47,7 +47,7 @@ def outermost(calls: Sequence[OperatorCall]) -> list[OperatorCall]:
 
 
 def enclosing(calls: Sequence[OperatorCall], time_ns: int | None) -> int | None:
-    """Which of the `outermost` calls was running then."""
+    """The index of the `outermost` call that was running at `time_ns`, if any."""
     if time_ns is None:
         return None
     index = bisect_right(calls, time_ns, key=lambda call: call.start_ns) - 1
@@ -69,7 +69,7 @@ def operators_by_owner(
         for kernel, launched_ns, share_ns in charges(trace):
             if (index := enclosing(calls, launched_ns)) is not None:
                 row = rows[index]
-            else:  # Launched by no operator, as compiled and hand-written kernels are.
+            else:  # No operator launched it. It may be a compiled or custom kernel.
                 row = totals[*owners[trace.scope_id_at(launched_ns)], kernel.name]
                 row.calls[step] += 1
             row.device_ns[step] += share_ns
@@ -79,6 +79,6 @@ def operators_by_owner(
     operators: dict[Owner, list[Operator]] = defaultdict(list)
     longest_first = sorted(totals.items(), key=lambda item: (-sum(item[1].device_ns), -sum(item[1].host_ns)))
     for (owner, phase, chain, name), row in longest_first:
-        figures = row.figures(on_host=on_host, saw_kernels=saw_kernels)
-        operators[owner].append(Operator(name=name, phase=phase, chain=list(chain), **figures))
+        measured = row.measured_fields(on_host=on_host, saw_kernels=saw_kernels)
+        operators[owner].append(Operator(name=name, phase=phase, chain=list(chain), **measured))
     return operators

@@ -1,4 +1,4 @@
-"""The stretches of a trace in which each layer was running, with all that it called."""
+"""Finds the time spans in which each layer was running, including its children."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple

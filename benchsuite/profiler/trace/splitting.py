@@ -1,8 +1,8 @@
-"""Cuts a CUDA trace of several steps into one trace for each, and finds what it lost. A pure function of the trace.
+"""Splits a CUDA trace of several steps into one trace for each step, and finds the lost kernels.
 
-Kineto drops any kernel whose time stamp lies outside the trace, and CUPTI's stamps can be wrong by milliseconds
+Kineto drops any kernel whose timestamp is outside the trace, and CUPTI's timestamps can be wrong by milliseconds
 (pytorch issue 192021). So an empty kernel is launched before the first step and after the last. If the trace has both,
-it has dropped nothing between them for that reason.
+no kernel between them was dropped for that reason.
 """
 
 from bisect import bisect_left, bisect_right
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from benchsuite.profiler.trace.events import Kernel, Launch, Trace
 
-# Marks that are no slot. A step lies between STEP_START and STEP_END, and its own code returns at RETURNED.
+# Marks that are not scope ids. A step runs from STEP_START to STEP_END, and its own code returns at RETURNED.
 STEP_START, RETURNED, STEP_END = -2, -3, -4
 _E = TypeVar("_E", bound=tuple[Any, ...])
 
@@ -26,7 +26,7 @@ class EmptyKernel(NamedTuple):
 
 
 def empty_kernels(whole: Trace) -> tuple[EmptyKernel, EmptyKernel]:
-    """The one that opens the trace, and the one that closes it."""
+    """The empty kernels at the start and at the end of the trace."""
     launches = [launch for launch in whole.launches if launch.kind == "kernel"]
     opened_ns = next((mark.start_ns for mark in whole.marks if mark.scope_id == STEP_START), inf)
     closed_ns = next((mark.start_ns for mark in reversed(whole.marks) if mark.scope_id == STEP_END), -inf)
@@ -50,7 +50,7 @@ def _between(events: Sequence[_E], start_ns: int, end_ns: int) -> list[_E]:
 
 
 def _steps(whole: Trace) -> Iterator[Trace]:
-    """With all but their kernels. A step that was begun and not ended is left out."""
+    """Yield each step's trace, without its kernels. A step that did not end is left out."""
     step = Trace()
     for mark in whole.marks:
         if mark.scope_id == STEP_START:
@@ -67,14 +67,14 @@ def _steps(whole: Trace) -> Iterator[Trace]:
 
 
 def _lost(launches: Sequence[Launch], kernels: dict[int, list[Kernel]]) -> list[Launch]:
-    """A copy or a fill of no bytes has no record, and neither has an empty graph among others."""
+    """Launches whose kernels are missing. A copy or fill of 0 bytes has no kernel, and neither has an empty graph."""
     graphs_are_traced = any(launch.kind == "graph" and launch.launch_id in kernels for launch in launches)
     expected = ("kernel",) if graphs_are_traced else ("kernel", "graph")
     return [launch for launch in launches if launch.kind in expected and launch.launch_id not in kernels]
 
 
 def split(whole: Trace) -> list[Trace]:
-    """Kernels are moved to the host's clock: in each step, the one with the least delay starts at its launch."""
+    """Shift kernels to the host's clock: in each step, the kernel with the smallest delay starts at its launch."""
     first, last = empty_kernels(whole)
     kernels: dict[int, list[Kernel]] = {}
     for kernel in whole.kernels:

@@ -9,7 +9,7 @@ from benchsuite.profiler.scopes import BACKWARD, EVERY_PHASE, FORWARD, RECOMPUTE
 
 @dataclass(slots=True)
 class Work:
-    """What one slot did in the counting pass."""
+    """What one scope did in the counting pass."""
 
     flops: int = 0
     moved_bytes: int = 0
@@ -24,7 +24,7 @@ class Counts:
     work: dict[int, Work] = field(default_factory=lambda: defaultdict(Work))
     uncounted: dict[int, set[str]] = field(default_factory=lambda: defaultdict(set))
     flops_by_dtype: Counter[Any] = field(default_factory=Counter)
-    # Of convolutions and recurrent layers.
+    # The FLOPs of convolutions and recurrent layers.
     cudnn_flops: int = 0
     shapes: dict[int, tuple[list[list[int]], list[list[int]]]] = field(default_factory=dict)
 

@@ -13,7 +13,7 @@ from torch import nn
 import benchsuite
 from benchsuite.cli.flags.ab_sides import read_flags, sides_of
 from benchsuite.machine.cgroup import usable_cores
-from benchsuite.profiler.advice.commands import Trials
+from benchsuite.profiler.advice.commands import AbCommands
 from benchsuite.results.spec import RunSpec
 
 
@@ -163,7 +163,7 @@ def test_more_threads_than_cores(monkeypatch):
 
 
 def test_an_idle_accelerator_is_judged_by_the_clean_step():
-    """On a made-up device; tests/gpu has a real one. Tracing slows the host, and so adds idle time of its own."""
+    """The device is simulated; tests/gpu has a real one. Tracing slows the host, which adds idle time."""
     record = replace(resnet18()[1]._record, device="cuda", step_ms=100.0, device_idle_ms=60.0)
     for clean_ms, saving in ((80.0, [40.0]), (45.0, [])):
         findings = benchsuite.Profile(replace(record, clean_step_ms=clean_ms)).advise().findings
@@ -179,7 +179,7 @@ def test_it_says_what_it_could_not_check():
     assert profiler.profile.advise().unchecked.keys() > advice.unchecked.keys()
 
 
-@pytest.mark.parametrize("trial", [Trials.compiled, Trials.graphed, Trials.other_layout])
+@pytest.mark.parametrize("command_of", [AbCommands.compiled, AbCommands.graphed, AbCommands.other_layout])
 @pytest.mark.parametrize(
     "settings",
     [
@@ -188,8 +188,8 @@ def test_it_says_what_it_could_not_check():
         {"compile": True, "dynamic_shapes": True, "seed": 4, "device": "cuda:1"},
     ],
 )
-def test_a_command_s_side_a_is_the_run_itself(trial, settings, tmp_path, monkeypatch):
+def test_a_command_s_side_a_is_the_run_itself(command_of, settings, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     spec = RunSpec(model="resnet18", batch_size=1, weights="random", data="synthetic", **settings)
-    a, b = sides_of(read_flags(shlex.split(trial(Trials(spec)))[2:]))
+    a, b = sides_of(read_flags(shlex.split(command_of(AbCommands(spec)))[2:]))
     assert a.spec == spec != b.spec

@@ -59,10 +59,10 @@ def build(recipe, shared):
     }[recipe]()
 
 
-HOLDERS = st.sampled_from([nn.Sequential, Residual, Checkpointed, ReentrantCheckpointed, Twice])
+CONTAINERS = st.sampled_from([nn.Sequential, Residual, Checkpointed, ReentrantCheckpointed, Twice])
 RECIPES = st.recursive(
     st.sampled_from(["linear", "shared", "norm", "dropout", "in place"]),
-    lambda inner: st.tuples(HOLDERS, st.lists(inner, min_size=1, max_size=3)),
+    lambda inner: st.tuples(CONTAINERS, st.lists(inner, min_size=1, max_size=3)),
     max_leaves=8,
 )
 

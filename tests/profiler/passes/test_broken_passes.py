@@ -1,4 +1,4 @@
-"""A torch that lacks a private interface costs only the passes that need it, and never the timing."""
+"""If torch lacks a private interface, only the passes that need it fail. Plain timing still works."""
 
 import json
 from importlib import import_module

@@ -128,7 +128,7 @@ def test_a_product_of_ones_sums_to_its_multiply_adds(product, shapes, mode):
         *("mobilenet_v3_small", "shufflenet_v2_x1_0", "efficientnet_b0", "convnext_tiny", "swin_t", "vit_b_16"),
     ],
 )
-def test_torchvision_s_published_figures(name):
+def test_flops_match_torchvision_s_published_values(name):
     model = torchvision.models.get_model(name).eval()
     published = torchvision.models.get_model_weights(name).DEFAULT.meta
     multiply_adds = flops(model, eval_step(model, torch.randn(1, 3, 224, 224)))[0] / 2e9

@@ -26,10 +26,10 @@ def scratch(size):
 def test_scratch_space_shows_in_the_peak_and_not_in_the_net():
     model = nn.Sequential(nn.ReLU(), scratch(50 * MB), scratch(20 * MB))
     profile = profiled(model, eval_step(model, torch.ones(MB // 4)))
-    figures = {
+    values = {
         path: [profile[path][f"{name}_bytes"] for name in ("allocated", "net", "peak")] for path in ("", "0", "1")
     }
-    assert figures == {"": [71 * MB, MB, 51 * MB], "0": [MB, MB, MB], "1": [50 * MB, 0, 50 * MB]}
+    assert values == {"": [71 * MB, MB, 51 * MB], "0": [MB, MB, MB], "1": [50 * MB, 0, 50 * MB]}
     assert (profile[""]["self_peak_bytes"], profile["peak_bytes"]) == (0, 51 * MB)
 
 

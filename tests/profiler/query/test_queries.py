@@ -85,11 +85,11 @@ def test_filters_and_order(resnet, options, expected):
         },
     ),
 )
-def test_no_choice_of_rows_changes_a_figure(view, options):
+def test_filtering_rows_changes_no_value(view, options):
     profile = resnet18()[1]
     whole, part = (profile.query(view, **given).rows for given in ({}, options))
-    figures = [row | {"depth": 0} for row in whole]
-    assert all(row | {"depth": 0} in figures for row in part)
+    values = [row | {"depth": 0} for row in whole]
+    assert all(row | {"depth": 0} in values for row in part)
     assert len(part) <= options.get("top", len(whole))
     assert all(row["total_ms"] >= options.get("min_ms", 0) for row in part)
 
@@ -139,15 +139,15 @@ def test_one_step_or_the_mean():
     [
         ({"view": "types"}, "Did you mean type.*tree, type, operator, line, stack, flow"),
         ({"columns": ["flop"]}, "Did you mean flops.*choices are: name, type"),
-        ({"view": "operator", "min_params": 1}, "'params' is no column of the operator view"),
+        ({"view": "operator", "min_params": 1}, "'params' is not a valid column of the operator view"),
         ({"order_by": "speed"}, "choices are.*total_ms"),
         ({"order_by": "host_ms"}, "did not measure host_ms"),
-        ({"name": "*conv"}, "no regular expression.*names are: .model., conv1"),
-        ({"type": "("}, "no regular expression.*names are: ResNet, Conv2d"),
+        ({"name": "*conv"}, "not a valid regular expression.*names are: .model., conv1"),
+        ({"type": "("}, "not a valid regular expression.*names are: ResNet, Conv2d"),
         ({"min_time": 1}, "Did you mean min_"),
-        ({"min_ms": float("nan")}, "from 0 up"),
+        ({"min_ms": float("nan")}, "at least 0"),
         ({"step": 3}, "steps 1 to 2"),
-        ({"step": 0}, "from 1 up"),
+        ({"step": 0}, "at least 1"),
         ({"view": "type", "fold": True}, "Only the tree"),
         ({"view": "line", "depth": 1}, "has no depth"),
     ],
@@ -189,7 +189,7 @@ def test_a_shared_module_s_work_goes_to_the_block_that_called_it():
     blocks = profile.query("flow", depth=1)
     assert [row["flops"] for row in blocks.rows] == [32, 64]
     for table in (blocks, profile.query("type", within="0")):
-        assert table.notes[0].endswith("own path: 0.0.")
+        assert table.notes[0].endswith("own paths: 0.0.")
     assert profile.query("type").notes == resnet18()[1].query("flow", depth=1).notes == []
 
 

@@ -107,7 +107,7 @@ def test_real_layers_get_the_bound_of_their_kind():
     )
     profile = benchsuite.profile(model, eval_step(model, torch.ones(1024, 1024), torch.ones(2**23)), steps=3)
     assert [layer["bound"] for layer in profile.to_dict()["layers"][1:]] == ["compute", "memory", "overhead"]
-    assert str(profile).partition("Most to win")[2].splitlines()[3].startswith("idle")
+    assert str(profile).partition("Largest possible savings")[2].splitlines()[3].startswith("idle")
 
 
 def test_limits_are_measured_once_and_again_if_the_cache_is_damaged(tmp_path, monkeypatch):

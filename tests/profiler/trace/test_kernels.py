@@ -1,4 +1,4 @@
-"""Attribution on a device is a pure function of a trace. These traces are made up, in shapes that real ones have."""
+"""Attribution of device time, tested on synthetic traces that imitate real ones."""
 
 from types import SimpleNamespace
 
@@ -17,7 +17,7 @@ from benchsuite.profiler.trace.kernels import charges, device_time, transfer_of
 from benchsuite.profiler.trace.operators import operators_by_owner
 from benchsuite.profiler.trace.splitting import RETURNED, STEP_END, STEP_START, split
 
-PLACES = [Scope(UNATTRIBUTED, "forward", ()), Scope(0, "forward", (0,)), Scope(1, "backward", (0, 1))]
+SCOPES = [Scope(UNATTRIBUTED, "forward", ()), Scope(0, "forward", (0,)), Scope(1, "backward", (0, 1))]
 MARKS = [Mark(0, 0), Mark(100, 1), Mark(200, 2), Mark(300, 0), Mark(2000, 0)]
 # The host is done by 300 and waits; the kernels run long after the layers that launched them have returned.
 TRACE = Trace(
@@ -45,13 +45,13 @@ def trace_of(*runs, marks=MARKS):
 
 
 def spent(trace):
-    return device_time(trace, charges(trace), len(PLACES))
+    return device_time(trace, charges(trace), len(SCOPES))
 
 
 def activity_of(trace):
     activity = Activity()
     activity.add(trace, charges(trace))
-    return {row.owner: row for row in activity.by_owner(PLACES)}
+    return {row.owner: row for row in activity.by_owner(SCOPES)}
 
 
 def test_kernels_are_charged_to_who_launched_them_and_overlap_is_split():
@@ -59,7 +59,7 @@ def test_kernels_are_charged_to_who_launched_them_and_overlap_is_split():
 
 
 def test_operators_hold_their_kernels():
-    operators = operators_by_owner([TRACE, TRACE], PLACES, on_host=False)
+    operators = operators_by_owner([TRACE, TRACE], SCOPES, on_host=False)
     (linear,), (fused,) = operators[0], operators[1]
     assert (linear.name, linear.calls, linear.kernels) == ("aten::linear", 1, ["gemm"])
     assert (linear.ms, linear.host_ms) == pytest.approx((450e-6, 80e-6))
@@ -67,7 +67,7 @@ def test_operators_hold_their_kernels():
 
 
 def test_the_chrome_trace_names_each_kernel_s_layer():
-    events = Timeline([TRACE], PLACES, ["net", "head"]).to_chrome()["traceEvents"]
+    events = Timeline([TRACE], SCOPES, ["net", "head"]).to_chrome()["traceEvents"]
     kernels = [(event["tid"], event["args"]["layer"]) for event in events if event.get("cat") == "kernel"]
     assert kernels == [(7, "net"), (8, "head"), (7, "unattributed")]
 
@@ -196,7 +196,7 @@ def test_raw_events_are_sorted_by_kind():
         raw("cudaMemcpyAsync", 26, ids=(35, 0)),
         raw("aten::add", 20, ids=(4, 0)),
         raw("autograd::engine::evaluate_function: AddBackward0", 15),
-        raw("benchsuite slot 3", 10),
+        raw("benchsuite scope 3", 10),
         raw("[memory]", 21, DeviceType.CUDA, size=512),
         raw("[memory]", 21, DeviceType.CUDA, size=64, index=1),
         raw("[memory]", 21, size=8),

@@ -24,7 +24,7 @@ def compiler_counts() -> dict[str, Any]:
 
 @contextmanager
 def compiled_kernels_named() -> Iterator[None]:
-    """Makes each of inductor's C++ kernels show in a trace. Its own switch for that would compile other code."""
+    """Make inductor's C++ kernels appear in a trace. Inductor's own option for this would change the compiled code."""
 
     def named(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any) -> Any:

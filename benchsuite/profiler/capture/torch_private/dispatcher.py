@@ -23,7 +23,7 @@ def run_eagerly() -> AbstractContextManager[Any]:
 def running_node() -> tuple[int, bool] | None:
     """The number of the autograd node that is running, and whether it was made after its operator ran.
 
-    That is so for the node that wraps an in-place operation on a view.
+    The node of an in-place operation on a view is made after its operator.
     """
     node = _C._current_autograd_node()
     return None if node is None else (node_number(node), type(node) is _C._functions.CopySlices)
@@ -35,14 +35,14 @@ def needed_gradients() -> list[bool]:
     def is_needed(node: Any) -> bool:
         try:
             return node is not None and bool(_C._will_engine_execute_node(node))
-        except RuntimeError:  # How it answers for a leaf that autograd.grad was asked for.
+        except RuntimeError:  # torch raises this for a leaf that is an input of autograd.grad.
             return True
 
     return [is_needed(node) for node, _ in _C._current_autograd_node().next_functions]
 
 
 @contextmanager
-def caller_s_autocast() -> Iterator[None]:
+def restore_autocast() -> Iterator[None]:
     """A dispatch mode runs with autocast off, but the operators inside a fused or composite one rely on it."""
     with torch.overrides.enable_reentrant_dispatch():
         excluded = _C._dispatch_tls_local_exclude_set()
@@ -65,7 +65,7 @@ def named_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 
 def is_composite(operator: Any) -> bool:
-    """Whether the operator is defined by other operators. Dispatch modes meet those under inference mode."""
+    """Whether the operator is implemented by other operators. A dispatch mode sees these in inference mode."""
     return hasattr(operator, "_schema") and bool(
         _C._dispatch_has_kernel(operator.name())
         and _C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd")

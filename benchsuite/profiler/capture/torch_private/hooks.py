@@ -38,7 +38,7 @@ def hidden_from_dynamo(*, callees: bool) -> Callable[[_F], _F]:
 
 
 class Patch:
-    """An attribute of torch that profilers wrap while they run. They may come and go in any order."""
+    """An attribute of torch that is wrapped while profilers run. Profilers may start and stop in any order."""
 
     def __init__(self, owner: Any, name: str, default: Function | None = None) -> None:
         self._owner, self._name, self._default = owner, name, default
@@ -69,15 +69,15 @@ def plain_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return call_of(module)(*args, **kwargs)
 
 
-# Module.__call__ defers to `_compiled_call_impl` when that is set. Setting it on the class beats global hooks: it costs
-# a fraction of their slow path, encloses the module's own hooks, sees every way out of forward, and is invisible to
-# dynamo's guards, to fused fast paths, to pickle and to deepcopy.
+# Module.__call__ calls `_compiled_call_impl` if that is set. Setting it on the class is better than global hooks. It is
+# much cheaper, includes the module's own hooks, and sees every exit from forward. It is also invisible to dynamo's
+# guards, fused fast paths, pickle and deepcopy.
 MODULE_CALL = Patch(nn.Module, "_compiled_call_impl", default=plain_call)
 # Both torch.autograd.backward and torch.autograd.grad end here.
 RUN_BACKWARD = Patch(torch.autograd, "_engine_run_backward")
 # Takes the function with which a non-reentrant checkpoint will run forward again.
 NEW_CHECKPOINT = Patch(checkpoint._CheckpointFrame, "__init__")
-# Every optimizer puts its step and its zero_grad inside a named range. Its hooks would make a compiled step recompile.
+# Every optimizer runs step and zero_grad inside record_function. Optimizer hooks would make a compiled step recompile.
 ENTER_RANGE = Patch(torch.autograd.profiler.record_function, "__enter__")
 LEAVE_RANGE = Patch(torch.autograd.profiler.record_function, "__exit__")
 # Both torch.compile and a user's own code replay CUDA graphs through this.
@@ -87,7 +87,7 @@ OPTIMIZER_RANGES = ("Optimizer.step#", "Optimizer.zero_grad#")
 
 @contextmanager
 def compiled_call_wrapped(module: nn.Module, wrap: Callable[[Function], Function]) -> Iterator[None]:
-    """`module.compile()` sets on the instance what MODULE_CALL sets on the class, so such a module needs its own."""
+    """Patch one module. `module.compile()` sets an instance attribute, which hides the MODULE_CALL patch."""
     attributes = vars(module)
     original = attributes["_compiled_call_impl"]
 
@@ -112,7 +112,7 @@ def compiled_original(module: nn.Module) -> nn.Module | None:
 
 
 def inspect(module: nn.Module) -> tuple[dict[str, nn.Module | None], dict[str, nn.Parameter | None], Opaque | None]:
-    """A module's children, its own parameters, and why its inside cannot be seen, if it cannot."""
+    """Return a module's children, its own parameters, and whether it is compiled or scripted."""
     attributes = vars(module)
     children = attributes["_modules"]
     if isinstance(module, torch.jit.ScriptModule):
@@ -136,12 +136,12 @@ def inside_compiled_function(frame: FrameType | None, stop_at: CodeType | None) 
 
 @hidden_from_dynamo(callees=True)
 def creates_graph(arguments: tuple[Any, ...]) -> bool:
-    """`create_graph`, from the arguments after the first of the function behind RUN_BACKWARD."""
+    """Read `create_graph` from the arguments of RUN_BACKWARD. `arguments` excludes the first one."""
     return bool(arguments[2])
 
 
 def call_after_graph(root: Any, callback: Function) -> RemovableHandle:
-    """Once the last node has run, and before the callbacks that later nodes queue."""
+    """Call `callback` after the last node has run, and before any callbacks that later nodes queue."""
 
     @hidden_from_dynamo(callees=True)
     def queue(_gradients: Any) -> None:
@@ -152,5 +152,5 @@ def call_after_graph(root: Any, callback: Function) -> RemovableHandle:
 
 
 def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
-    """Without coalescing them, as `values()` would demand."""
+    """The values of a sparse tensor. Unlike `values()`, this works on an uncoalesced tensor."""
     return tensor._values()

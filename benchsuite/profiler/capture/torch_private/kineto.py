@@ -24,9 +24,9 @@ from benchsuite.profiler.trace.events import (
 _C: Any = torch._C
 _LOG_ERRORS_ONLY = 2
 _CUPTI_KERNEL_RECORDS = 10
-# On the device's timeline, these are waits and no work.
+# These events on the device's timeline are waits, not work.
 _WAITS = frozenset(["Context Sync", "Stream Sync", "Event Sync", "Stream Wait Event", "Unknown Sync", "CUDA_EVENT"])
-# Calls to CUDA's runtime and driver, and to HIP. Kineto says INVALID for a call that is newer than itself.
+# Calls to CUDA's runtime and driver, and to HIP. Kineto names a call INVALID if it does not know it.
 _LAUNCH_KINDS: dict[LaunchKind, re.Pattern[str]] = {
     "graph": re.compile(r"(cuda|cu|hip)GraphLaunch\w*"),
     "kernel": re.compile(r"(cuda|cu|hip)\w*Launch\w*Kernel\w*"),
@@ -36,7 +36,7 @@ _LAUNCH_KINDS: dict[LaunchKind, re.Pattern[str]] = {
 
 
 def leave_mark(scope_id: int) -> None:
-    """Write into the running trace, on its own clock, which slot the work from here on belongs to."""
+    """Record in the running trace that the following work belongs to this scope."""
     with _C._profiler._RecordFunctionFast(f"{MARKER_PREFIX}{scope_id}"):
         pass
 
@@ -47,7 +47,7 @@ def tracer_is_busy() -> bool:
 
 @contextmanager
 def _cpp_warnings_hidden() -> Iterator[None]:
-    """The allocator warns of each block that is older than the trace, which the memory pass allows for."""
+    """Hide the allocator's warnings about blocks allocated before the trace. The memory pass handles those blocks."""
     level = ctypes.c_int()
     with suppress(OSError, ValueError):
         level = ctypes.c_int.in_dll(ctypes.CDLL(_C.__file__), "FLAGS_caffe2_log_level")
@@ -59,12 +59,12 @@ def _cpp_warnings_hidden() -> Iterator[None]:
 
 
 def launch_empty_kernel() -> None:
-    """On the current device. It needs no memory."""
+    """Launch a kernel that does nothing and needs no memory, on the current device."""
     torch.cuda._sleep(0)
 
 
 def _linked(name: str) -> Any:
-    """A C function, found as torch's own libraries find it: among the global ones, and then among those they link."""
+    """Find a C function as torch's libraries do: first among the global symbols, then in the linked libraries."""
     return getattr(ctypes.CDLL(None), name, None) or getattr(ctypes.CDLL(_C.__file__), name)
 
 
@@ -131,7 +131,7 @@ def read_events(events: list[Any], device: torch.device, trace: Trace) -> None:
             elif event.device_type() == host:
                 trace.host_allocations.append(Allocation(event.start_ns(), event.nbytes()))
         elif on_device and event.device_type() != host:
-            # A user's record_function is mirrored on the device's timeline, where it is no work.
+            # A user's record_function also appears on the device's timeline, but it is not work.
             if name not in _WAITS and not event.is_user_annotation():
                 ids = event.device_resource_id(), event.correlation_id(), event.linked_correlation_id()
                 trace.kernels.append(Kernel(event.start_ns(), event.end_ns(), name, *ids, event.device_index()))
