@@ -77,7 +77,7 @@ def test_resnet50_has_its_layers_times_in_eval_and_train(shell):
         "GPU busy:",
         "Utilisation:",
         "GPU memory:",
-        "Whose host",
+        "Layers whose host",
     ):
         assert len(re.findall(f"^{line}", printed, re.MULTILINE)) == 2
     assert re.search(r"layer1 \(Sequential\) +1 +\d+\.\d+", printed) and "--precision torch_default" in printed
@@ -269,7 +269,7 @@ def test_the_doctor_measures_the_gpu_and_sees_this_process_on_it(shell):
     assert "C compiler" not in str(found)
     # In a container, nvidia-smi may list no process at all.
     listed = nvidia._ancestors(f"GPU-{torch.cuda.get_device_properties(held.device).uuid}")
-    assert any("hold the" in finding["text"] for finding in found if finding["level"] == "warning") == bool(listed)
+    assert any("are using the" in finding["text"] for finding in found if finding["level"] == "warning") == bool(listed)
 
 
 def test_with_no_c_compiler_the_doctor_and_the_error_say_what_to_do(shell, monkeypatch):

@@ -195,4 +195,4 @@ def test_inside_torch_s_profiler_the_note_says_so():
     model = network()
     with torch.profiler.profile(), benchsuite.Profiler(model) as profiler:
         model(x())
-    assert "torch's own profiler is running" in profiler.profile.to_dict()["notes"][0]
+    assert "torch.profiler is running" in profiler.profile.to_dict()["notes"][0]
