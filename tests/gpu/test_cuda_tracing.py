@@ -64,7 +64,7 @@ def test_clean_steps_come_before_the_first_trace(monkeypatch):
     """Each step after that trace is slower here, as it is with CUPTI attached."""
     code = """
 import time
-from benchsuite.profiler.torch_private import has_traced_cuda
+from benchsuite.profiler.capture.torch_private.kineto import has_traced_cuda
 model = Fn(lambda _, t: (time.sleep(0.1 * has_traced_cuda()), t + 1)[1])
 first, second = (profiled(model, eval_step(model, x()), 3, device=CUDA) for _ in range(2))
 assert first["clean_step_ms"] < 50 < second["clean_step_ms"]

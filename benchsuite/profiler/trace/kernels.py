@@ -35,6 +35,8 @@ def transfer_of(name: str) -> Transfer | None:
 
 
 def charges(trace: Trace) -> list[Charge]:
+    if not trace.kernels:
+        return []
     launches = {each.launch_id: each.start_ns for each in trace.launches if trace.thread in (None, each.thread)}
     calls = {call.operator_id: call for call in trace.calls}
     result = []

@@ -29,9 +29,10 @@ class Totals:
                 return [calls, host_ns / NS_PER_MS, None]
             return [calls, device_ns / NS_PER_MS if saw_kernels else None, host_ns / NS_PER_MS]
 
-        series = self.calls, self.host_ns, self.device_ns
-        calls, ms, host_ms = as_recorded(*[sum(values) / len(values) for values in series])
-        samples = list(map(as_recorded, *series))
+        steps, samples = len(self.calls), list(map(as_recorded, self.calls, self.host_ns, self.device_ns))
+        calls, ms, host_ms = as_recorded(
+            sum(self.calls) / steps, sum(self.host_ns) / steps, sum(self.device_ns) / steps
+        )
         return {"calls": calls, "ms": ms, "host_ms": host_ms, "kernels": sorted(self.kernels), "samples": samples}
 
 
@@ -58,19 +59,20 @@ def operators_by_owner(
     traces: Sequence[Trace], scopes: Sequence[Scope], *, on_host: bool
 ) -> dict[Owner, list[Operator]]:
     """Each owner's operators, longest first."""
-    totals: dict[tuple[Owner, Phase, tuple[int, ...], str], Totals] = defaultdict(lambda: Totals(len(traces)))
+    totals: dict[tuple[tuple[Owner, Phase, tuple[int, ...]], str], Totals] = defaultdict(lambda: Totals(len(traces)))
     owners = [(scope.owner, scope.phase, scope.chain) for scope in scopes]
     for step, trace in enumerate(traces):
         calls = outermost(trace.calls)
-        rows = [totals[*owners[trace.scope_id_at(call.start_ns)], call.name] for call in calls]
-        for call, row in zip(calls, rows, strict=True):
+        rows, (switches_ns, scope_ids) = [], zip(*trace.marks, strict=True)
+        for start_ns, end_ns, name, _ in calls:
+            rows.append(row := totals[owners[scope_ids[bisect_right(switches_ns, start_ns, 1) - 1]], name])
             row.calls[step] += 1
-            row.host_ns[step] += call.end_ns - call.start_ns
+            row.host_ns[step] += end_ns - start_ns
         for kernel, launched_ns, share_ns in charges(trace):
             if (index := enclosing(calls, launched_ns)) is not None:
                 row = rows[index]
             else:  # No operator launched it. It may be a compiled or custom kernel.
-                row = totals[*owners[trace.scope_id_at(launched_ns)], kernel.name]
+                row = totals[owners[trace.scope_id_at(launched_ns)], kernel.name]
                 row.calls[step] += 1
             row.device_ns[step] += share_ns
             row.kernels.add(kernel.name)
@@ -78,7 +80,7 @@ def operators_by_owner(
     saw_kernels = all(trace.is_complete for trace in traces)
     operators: dict[Owner, list[Operator]] = defaultdict(list)
     longest_first = sorted(totals.items(), key=lambda item: (-sum(item[1].device_ns), -sum(item[1].host_ns)))
-    for (owner, phase, chain, name), row in longest_first:
+    for ((owner, phase, chain), name), row in longest_first:
         measured = row.measured_fields(on_host=on_host, saw_kernels=saw_kernels)
         operators[owner].append(Operator(name=name, phase=phase, chain=list(chain), **measured))
     return operators

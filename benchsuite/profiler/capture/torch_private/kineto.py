@@ -113,8 +113,13 @@ def nest_events(events: Any) -> None:
     events._build_tree()
 
 
-@lru_cache(1024)
-def _launch_kind(name: str) -> LaunchKind | None:
+@lru_cache(4096)
+def _kind_of(name: str) -> str | None:
+    """For an event on the host: "mark", "operator", a `LaunchKind`, or None if it is not needed."""
+    if name.startswith(MARKER_PREFIX):
+        return "mark"
+    if "::" in name:
+        return None if name.startswith(("autograd::", "torch::autograd::")) else "operator"
     return next((kind for kind, names in _LAUNCH_KINDS.items() if names.fullmatch(name)), None)
 
 
@@ -122,6 +127,7 @@ def read_events(events: list[Any], device: torch.device, trace: Trace) -> None:
     """Sort kineto's raw events by kind. Building torch's own event objects would cost ten times as much."""
     host = _C._autograd.DeviceType.CPU
     on_device = device.type != "cpu"
+    new: Any = tuple.__new__  # Several times faster than a NamedTuple's own constructor.
     for event in events:
         name = event.name()
         if name == "[memory]":
@@ -134,13 +140,15 @@ def read_events(events: list[Any], device: torch.device, trace: Trace) -> None:
             # A user's record_function also appears on the device's timeline, but it is not work.
             if name not in _WAITS and not event.is_user_annotation():
                 ids = event.device_resource_id(), event.correlation_id(), event.linked_correlation_id()
-                trace.kernels.append(Kernel(event.start_ns(), event.end_ns(), name, *ids, event.device_index()))
-        elif name.startswith(MARKER_PREFIX):
-            trace.marks.append(Mark(event.start_ns(), int(name.removeprefix(MARKER_PREFIX))))
-        elif "::" in name:
-            if not name.startswith(("autograd::", "torch::autograd::")) and not event.is_user_annotation():
-                trace.calls.append(OperatorCall(event.start_ns(), event.end_ns(), name, event.correlation_id()))
-        elif on_device and (kind := _launch_kind(name)) and not event.is_user_annotation():
-            times = event.start_ns(), event.end_ns()
-            trace.launches.append(Launch(*times, event.correlation_id(), kind, event.device_resource_id()))
+                trace.kernels.append(new(Kernel, (event.start_ns(), event.end_ns(), name, *ids, event.device_index())))
+        elif (kind := _kind_of(name)) == "mark":
+            trace.marks.append(new(Mark, (event.start_ns(), int(name[len(MARKER_PREFIX) :]))))
+        elif kind is None or event.is_user_annotation():
+            continue
+        elif kind == "operator":
+            operator_id = event.correlation_id() if on_device else 0  # Only kernels refer to it.
+            trace.calls.append(new(OperatorCall, (event.start_ns(), event.end_ns(), name, operator_id)))
+        elif on_device:
+            ids = event.correlation_id(), kind, event.device_resource_id()
+            trace.launches.append(new(Launch, (event.start_ns(), event.end_ns(), *ids)))
     trace.sort()
