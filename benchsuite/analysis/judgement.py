@@ -37,7 +37,7 @@ def judge(ratio: float, step: Estimate | None, layers: Contrast | None, threshol
         most = (blame.layers[0].path or "the model's own code") if blame.layers else blame.kinds[0].kind
         note = f"The layers' shares changed, most of all for {most}, but the step time does not confirm a change."
         return Judgement(finding, blame if blame.well_anchored else Blame(), note)
-    note = "The change was found in the layers' shares of the step. The step time alone is inconclusive."
+    note = "The step time alone is inconclusive, but these layers now take a different share of the step."
     return Judgement("slower" if blame.ratio > 1 else "faster", blame, note)
 
 

@@ -24,8 +24,8 @@ _INDUCTOR = {"compile": True, "backend": "inductor"}
 # fmt: off
 MODELS = (
     Setting("models", MODEL_HELP, "MODEL", nargs="*", common=True),
-    Setting("--all", "every model of the zoo", action=SWITCH, common=True),
-    Setting("--suite", "smoke, core, large, or a domain such as vision", "NAME", common=True),
+    Setting("--all", "every model of the zoo, in eval and train", action=SWITCH, common=True),
+    Setting("--suite", "smoke, core, large, or a domain; in eval and train", "NAME", common=True),
     Setting("--skip", "leave these models out", "MODEL", nargs="+", action="extend"),
     Setting("--sweep", "read models and flags from a TOML file", "FILE", in_files=False),
     Setting("--list", "list the models, and run nothing", action=SWITCH, in_files=False, common=True),
@@ -33,14 +33,15 @@ MODELS = (
 # The two sides of `ab` can differ in the settings of WORK and WORKERS.
 WORK = (
     Setting("-d --device", "cpu (default), cuda, cuda:N, xpu or mps", "D", several(values.device), common=True),
-    Setting("-t --test", "eval (default) or train; a suite runs both", "T", several(one_of(get_args(Test))),
+    Setting("-t --test", "eval (default) or train", "T", several(one_of(get_args(Test))),
             common=True),
     Setting("--bs --batch-size", "batch size, or auto for the largest that fits", "N", several(values.batch_size),
             common=True),
     Setting("--precision", f"{', '.join(_PRECISIONS)} (default: {{default}})", "P", several(one_of(_PRECISIONS)),
             role="work", common=True),
     Setting("--amp", "the same as --precision amp", action=SWITCH, implies={"precision": ["amp"]}),
-    Setting("--compile", "use torch.compile; a compile mode may follow", action=ON_OFF, role="speed", common=True),
+    Setting("--compile", "use torch.compile; you can add a mode, as in --compile max-autotune", action=ON_OFF,
+            role="speed", common=True),
     Setting("--channels-last", "use the channels-last memory format", action=ON_OFF, role="speed"),
     Setting("--compile-mode --inductor-compile-mode", ", ".join(_MODES), "MODE", one_of(_MODES), role="speed",
             implies=_COMPILE),
@@ -66,11 +67,11 @@ WORKERS = (
 )
 MEASURING = (
     Setting("--processes", "how many processes measure, one after another (default: {default})", "N", whole(1, 1000)),
-    Setting("--steps", "steps per process (default: until the interval is narrow or --budget runs out)", "N",
-            whole(1, 10**6)),
+    Setting("--steps", "steps per process (default: until the confidence interval is narrow, or --budget is used up)",
+            "N", whole(1, 10**6)),
     Setting("--budget", "seconds to measure in each process (default: {default})", "S", seconds, dest="budget_s"),
-    Setting("--profile", "also record operators and a trace; --no-profile times only the whole step", action=ON_OFF,
-            common=True),
+    Setting("--profile", "layers are timed by default; --profile adds operators and a trace; --no-profile times only"
+            " the whole step", action=ON_OFF, common=True),
     *(Setting(f"--{each.name.replace('_', '-')}", each.help, action=SWITCH) for each in PASSES if each.help),
     Setting("--accuracy", "also compare outputs and gradients with those of a higher precision", action=ON_OFF),
     Setting("--stress", "then keep running for S seconds, to find slowdowns and leaks", "S", seconds, dest="stress_s"),
@@ -97,7 +98,7 @@ VIEWS = (
     Setting("--min-ms", "show only rows with at least this time", "N", amount(scaled=False)),
     *(Setting(f"--min-{name}", f"show only rows with at least {what}", "N", amount(scaled=True))
       for name, what in (("bytes", "this peak memory"), ("flops", "N FLOPs"), ("params", "N parameters"))),
-    Setting("--order-by", "sort by this column: numbers from the largest, text from A", "COLUMN"),
+    Setting("--order-by", "sort by this column: numbers descending, text ascending", "COLUMN"),
     Setting("--top", "show only the N largest rows", "N", whole(1, 10**9)),
     Setting("--columns", "the columns to show; give a wrong name to list them all", "A,B", several(str)),
     Setting("--only-step", "show profiled step N instead of the mean", "N", whole(1, 10**6), dest="step"),

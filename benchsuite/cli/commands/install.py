@@ -28,7 +28,7 @@ FLAGS = (
         SETTINGS["skip"],
         Setting("-v --verbose", "show each file's source, size and destination", action=SWITCH),
         Setting("--dry-run", "list what would be downloaded", action=SWITCH),
-        Setting("--strict", "fail if anything is not installed, even if its host cannot be reached", action=SWITCH),
+        Setting("--strict", "also fail if a download server cannot be reached", action=SWITCH),
         Setting("--check-only", "check the libraries and the installed files, and download nothing", action=SWITCH),
         SETTINGS["models_dir"],
     ),

@@ -31,7 +31,7 @@ FLAGS = common(
     Setting("path", "a result file, a sweep, `latest`, a results folder, or the --json file of a comparison", "PATH"),
     Setting("-o --output", "a .html, .md or .csv file (default: report.html)", "FILE"),
     Setting(
-        "--format", "html, md, csv or torchbench; without -o, all but html are printed", "F", values.one_of(FORMATS)
+        "--format", "html, md, csv or torchbench; without -o, only html goes to a file", "F", values.one_of(FORMATS)
     ),
     Setting("--baseline", "results to compare with (default: the sweep's baseline, or the previous runs)", "OLD"),
     SETTINGS["threshold"],

@@ -35,7 +35,7 @@ _FOR_BOTH = (
         SETTINGS["json"].but("also write the comparison to this file, in a list"),
     ),
     Setting("--processes", "exactly N pairs of processes (default: until the verdict is sure)", "N", whole(1, 1000)),
-    SETTINGS["steps"].but("how often each side runs in a pair (default: for about two seconds)"),
+    SETTINGS["steps"].but("steps per side in each pair (default: as many as take about two seconds)"),
     SETTINGS["results_dir"].but("where the log of a failed side is kept (default: results)"),
 )
 _FOR_A_SIDE = (

@@ -41,11 +41,15 @@ class Advice(Exportable):
 
     def _lines(self, finding: Finding) -> list[str]:
         saving = finding._saving(self.step_ms)
-        lines = [*finding.evidence, f"Could save at most {saving}. {finding.remedy}", f"Test: {finding.command}"]
+        lines = [
+            *finding.evidence,
+            f"Could save at most {saving}. {finding.remedy}",
+            f"To measure it: {finding.command}",
+        ]
         return list(map(printable, lines))
 
     def text(self, *, color: bool = False) -> str:
-        verdict = "the savings overlap, and do not add up" if self.findings else "nothing stands out"
+        verdict = "the savings below overlap, so do not add them together" if self.findings else "nothing stands out"
         paragraphs = [f"Advice on a step of {self.step_ms:,.3f} ms: {verdict}."]
         for number, finding in enumerate(self.findings, 1):
             title = painted(f"{number}. {finding.title}", BOLD if color else None)

@@ -116,14 +116,14 @@ def far_from_limit(run: ProfiledRun) -> Finding | None:
     if not far:
         return None
     evidence = [
-        f"{len(layers)} × {layers[0].type}: {_own_ms(layers):,.3f} ms, but their FLOPs and bytes need only"
+        f"{len(layers)} × {layers[0].type}: {_own_ms(layers):,.3f} ms, but at peak speed they would take only"
         f" {_own_ms(layers) - _headroom_ms(layers):,.3f} ms"
         for layers in far
     ]
     rates = f"{scaled(limits.flops_per_s, 'FLOP/s')} in {limits.dtype} and {scaled(limits.bytes_per_s, 'B/s')}"
     of_images = far[0][0].type.endswith(_IMAGE_LAYERS) and not run.commands.spec.channels_last
     return Finding(
-        title="Some layers are far from the machine's limit",
+        title="Some layers run far below the machine's peak speed",
         evidence=[*evidence, f"The machine reaches {rates}"],
         saves_ms=run.without_slowdown(sum(map(_headroom_ms, far))),
         remedy="Try another memory format, or compile the model. Either may select faster kernels.",

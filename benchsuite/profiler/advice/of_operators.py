@@ -25,7 +25,7 @@ def _costly(run: ProfiledRun, view: View, title: str) -> Finding | None:
 
     def described(row: dict[str, Any]) -> str:
         code = f": {row['code']}" if row.get("code") else ""
-        return f"{row['name']}: {row['total_ms']:,.3f} ms, {row['share']:.0%} of all operator time{code}"
+        return f"{row['name']}: {row['total_ms']:,.3f} ms, {row['share']:.0%} of the time of all {view}s{code}"
 
     limits = run.profile.limits
     floors_ms = [1000 * (row["flops"] or 0) / limits.flops_per_s if limits else 0.0 for row in rows]

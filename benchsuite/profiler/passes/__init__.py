@@ -28,7 +28,7 @@ PASSES = (
     Pass("timing", "times by layer"),
     Pass("roofline", "bottlenecks"),
     Pass("stacks", "Python lines", optional=True, help="also record the Python line that called each operator"),
-    Pass("flow", "data flow", optional=True, help="also record which layer reads the output of which"),
+    Pass("flow", "data flow", optional=True, help="also record the data flow between layers"),
     Pass("call_graph", "call graph", optional=True),
     Pass("operators", "operators", optional=True),
 )

@@ -54,8 +54,7 @@ def heading(profile: ProfileRecord) -> str:
     steps = "1 step" if profile.steps == 1 else f"mean of {profile.steps} steps"
     text = f"Profiled step on {profile.device}: {profile.step_ms:,.3f}{spread} ms ({steps})"
     if profile.clean_step_ms is not None:
-        when = "before" if profile.device.startswith("cuda") else "around"
-        text += f"; median clean step {when} them {profile.clean_step_ms:,.3f} ms; slowdown {profile.slowdown:.2f}×"
+        text += f"; without the profiler {profile.clean_step_ms:,.3f} ms (median); slowdown {profile.slowdown:.2f}×"
     if profile.device_busy_ms is not None:
         text += f"; kernels ran for {profile.device_busy_ms:,.3f} ms"
     return text

@@ -39,11 +39,14 @@ def comparison_text(comparisons: Sequence[Comparison], threshold: float) -> str:
 def ab_text(comparison: Comparison, threshold: float) -> str:
     assert comparison.sides and comparison.pairs is not None and comparison.ratio is not None
     limit = f"{100 * threshold:g}%"
+    longer = (
+        f"{comparison.ratio - 1:.1%} longer than" if comparison.ratio < 2 else f"{comparison.ratio:.1f}× as long as"
+    )
     meaning = {
-        "slower": f"B takes {comparison.ratio - 1:.1%} longer than A",
+        "slower": f"B takes {longer} A",
         "faster": f"B takes {1 - comparison.ratio:.1%} less time than A",
         "same": f"the sides differ by less than {limit}",
-        "inconclusive": f"a change of {limit} is neither shown nor ruled out. More pairs would narrow the interval",
+        "inconclusive": f"the difference may be above or below {limit}. Measure more pairs to find out",
     }
     lines = [
         printable(f"A: {number(comparison.old_ms, 3):>10} ms  {comparison.sides[0]}"),

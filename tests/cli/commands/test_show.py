@@ -52,7 +52,7 @@ def test_a_run_adds_the_passes_that_it_needs_and_answers(night):
 
 
 def test_the_advised_command_runs(night):
-    (command, *_) = re.findall(r"Test: benchsuite (.*--b=--channels-last)", night.printed)
+    (command, *_) = re.findall(r"To measure it: benchsuite (.*--b=--channels-last)", night.printed)
     night(*shlex.split(command), "--processes", "2", "--steps", "3", "--json", "ab.json")
     assert json.loads((night.folder / "ab.json").read_text())[0]["ratio"] < 1
 
