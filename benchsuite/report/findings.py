@@ -67,7 +67,7 @@ def difference(fact: Difference, quote: Quote) -> str:
 
 def layer_lines(comparison: Comparison, quote: Quote, most: int | None = MOST_LAYERS) -> Iterator[str]:
     for kind in comparison.kinds[:most]:
-        yield f"{kind.delta_ms:+,.3f} ms in the {kind.layers} {quote(kind.kind)} layers together (the total for this type)"
+        yield f"{kind.delta_ms:+,.3f} ms in the {kind.layers} {quote(kind.kind)} layers together (total of this type)"
     for layer in comparison.layers[:most]:
         of_kind = "" if layer.kind == layer.path else f" ({quote(layer.kind)})"
         place = quote(layer.path) if layer.path else "the model's own code"
