@@ -14,7 +14,7 @@ from benchsuite.results.spec import compiler_settings
 
 SLOW_TO_START = """
 import time, torch, transformers
-from benchsuite.zoo.generation import Generator
+from benchsuite.zoo.families.generation import Generator
 
 def wait(module, args, kwargs):
     time.sleep(0.2 if kwargs["input_ids"].shape[1] > 1 else 0.02)
