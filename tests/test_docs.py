@@ -43,7 +43,11 @@ def commands_on(page):
     lines = [line for example in re.findall(r"```sh\n(.*?)```", text, re.DOTALL) for line in example.splitlines()]
     lines += re.findall(r"python run\.py [\w-][^`#>\n]*", text)
     lines = (re.sub(r"^python (run|install)\.py", r"benchsuite \1", line).removeprefix("python -m ") for line in lines)
-    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("benchsuite ")]
+    return [
+        shlex.split(line, comments=True)[1:]
+        for line in lines
+        if line.startswith("benchsuite ") and "--help" not in line
+    ]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -268,7 +268,7 @@ def test_the_doctor_measures_the_gpu_and_sees_this_process_on_it(shell):
     assert any("resnet18 on cuda" in finding["text"] for finding in found if finding["check"] == "noise")
     assert "C compiler" not in str(found)
     # In a container, nvidia-smi may list no process at all.
-    listed = nvidia._ancestors(f"GPU-{torch.cuda.get_device_properties(held.device).uuid}")
+    listed = nvidia._process_count(f"GPU-{torch.cuda.get_device_properties(held.device).uuid}")
     assert any("are using the" in finding["text"] for finding in found if finding["level"] == "warning") == bool(listed)
 
 

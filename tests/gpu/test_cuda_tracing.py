@@ -55,7 +55,7 @@ with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
 model = nn.Linear(4, 4).cuda()
 profile = benchsuite.profile(model, eval_step(model, x())).to_dict()
 time_ms = profile["layers"][0]["forward_ms"]
-assert "first trace was for the CPU alone" in profile["notes"][0] if time_ms is None else time_ms > 0, profile["notes"]
+assert "first trace was for the CPU only" in profile["notes"][0] if time_ms is None else time_ms > 0, profile["notes"]
 """
     in_a_new_process(code, monkeypatch)
 
