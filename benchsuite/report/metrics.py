@@ -30,8 +30,8 @@ def metric_lines(result: Result) -> dict[str, str]:
         context["peak_bw"] = scaled(limits.bytes_per_s, "B/s")
     phrases = defaultdict(list)
     for metric in METRICS.values():
-        if metric.name == "power_w" and gpu and gpu.no_power:
-            phrases["Power"].append(f"not measured: {gpu.no_power}")
+        if metric.unit == "W" and gpu and gpu.no_power:
+            phrases["Power"] = [f"not measured: {gpu.no_power}"]
         elif metric.line and (value := metric.of(result)) is not None:
             line = metric.line.format_map(
                 defaultdict(lambda: "the peak", context, label=metric.label, value=metric.text(value))
