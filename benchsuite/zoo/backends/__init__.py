@@ -7,7 +7,7 @@ from typing import Any, get_args
 import torch
 from torch import nn
 
-from benchsuite.results.spec import BackendName, CompileMode, Options, asks_for_cuda_graphs, compiler_settings
+from benchsuite.results.spec import BackendName, CompileMode, Options, compiler_settings
 
 
 class Backend(ABC):
@@ -32,7 +32,7 @@ class TorchCompile(Backend):
 
     def check(self, options: Options, device: torch.device) -> None:
         # torch would compile without CUDA graphs, and the result would name a mode that did not run.
-        if device.type != "cuda" and asks_for_cuda_graphs(options) and options.compile_mode != "max-autotune":
+        if device.type != "cuda" and (options.backend == "cudagraph" or options.compile_mode == "reduce-overhead"):
             name = "The cudagraph back end" if options.backend == "cudagraph" else options.compile_mode
             raise NotImplementedError(f"{name} replays CUDA graphs, which do not exist on {device.type}.")
 
