@@ -1,7 +1,5 @@
 """Runs a sweep, reads its state and cancels it, with any executor."""
 
-from contextlib import ExitStack
-
 from benchsuite.errors import UsageError
 from benchsuite.sweep.entry import Observer, close_unfinished
 from benchsuite.sweep.executor import Executor, SweepState
@@ -44,15 +42,12 @@ def _to_redo(folder: SweepFolder, *, failed: bool) -> set[int]:
 def state_of(folder: SweepFolder) -> SweepState:
     if not folder.unfinished():
         return SweepState({}, live=False)
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(folder.locked())
-        except (Busy, PermissionError) as error:
-            return executor_of(folder).state(locked=False, busy=isinstance(error, Busy))
-        try:
-            return executor_of(folder).state(locked=True, busy=False)
-        except PermissionError:  # Another user's sweep can be read, but not written.
-            return executor_of(folder).state(locked=False, busy=False)
+    executor = executor_of(folder)
+    try:
+        with folder.locked():
+            return executor.state(locked=True, busy=False)
+    except (Busy, PermissionError) as error:  # Another user's sweep can be read, but not written.
+        return executor.state(locked=False, busy=isinstance(error, Busy))
 
 
 def cancel(folder: SweepFolder) -> None:

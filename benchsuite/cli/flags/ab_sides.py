@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from benchsuite.cli.flags import aliases
-from benchsuite.cli.flags.files import merged, results_dir, site_settings, with_site
+from benchsuite.cli.flags.files import merged, results_dir, site_settings
 from benchsuite.cli.flags.parser import Parser, common
 from benchsuite.cli.flags.runs import axes_of, template_of
 from benchsuite.errors import BenchsuiteError, UsageError
@@ -109,8 +109,9 @@ def sides_of(flags: Settings) -> "tuple[Side, Side]":
     from benchsuite.results.store import new_id
 
     # benchsuite.toml is written for `run`, where settings such as `steps` mean something else.
-    site = {name: value for name, value in site_settings().items() if name in {each.name for each in _FOR_A_SIDE}}
-    logs = results_dir(with_site(flags)).absolute() / f"ab-{new_id()}"
+    wanted = {"results_dir", *(setting.name for setting in _FOR_A_SIDE)}
+    site = {name: value for name, value in site_settings().items() if name in wanted}
+    logs = results_dir(merged(site, flags)).absolute() / f"ab-{new_id()}"
     a, b = (_side(name, merged(site, flags, _own_flags(name, flags.get(name, ""))), logs) for name in "ab")
     logs.mkdir(parents=True)
     return a, b
