@@ -1,6 +1,7 @@
 """Knows the scope that is running, and adds up each scope's time and calls."""
 
 from collections.abc import Callable
+from itertools import count
 from threading import get_ident
 from time import perf_counter_ns
 from typing import Any
@@ -42,6 +43,13 @@ class Clock:
             self.spent_ns.append(0)
             self.calls.append(0)
         return scope_id
+
+    def add_scopes(self, scopes: list[Scope]) -> None:
+        """The same as `id_of` for many scopes that are all new."""
+        self._ids.update(zip(scopes, count(len(self.scopes))))
+        self.scopes += scopes
+        self.spent_ns += [0] * len(scopes)
+        self.calls += [0] * len(scopes)
 
     @hidden_from_dynamo(callees=True)
     def switch(self, scope_id: int) -> None:

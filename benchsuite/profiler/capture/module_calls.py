@@ -25,20 +25,24 @@ class ModuleCalls:
 
     def prepare_child_scopes(self) -> None:
         """Create each child's scope in advance. That is much slower inside the step, where kernels evict the caches."""
-        tree = self._tree
+        tree, callees, first_id = self._tree, self._callees, len(self._clock.scopes)
+        scopes: list[Scope] = []
+        new: Any = tuple.__new__  # Several times faster than a NamedTuple's own constructor.
         # For each layer: its chain, and the scopes from which its children are called.
-        parents: dict[int, tuple[tuple[int, ...], list[int]]] = {-1: ((), [TOP, IN_LOSS])}
+        parents: dict[int, tuple[tuple[int, ...], tuple[int, ...]]] = {-1: ((), (TOP, IN_LOSS))}
         for layer, module in enumerate(tree.modules):
             if layer in tree.hidden:
                 continue
             chain, callers = parents[tree.parents[layer][0] if layer else -1]
             chain += (layer,)
             if type(module) is not nn.ModuleList:
-                scope_id = self._clock.id_of(Scope(layer, "forward", chain))
+                scope_id = first_id + len(scopes)
+                scopes.append(new(Scope, (layer, "forward", chain)))
                 for caller in callers:
-                    self._callees[caller][id(module)] = scope_id
-                callers = [scope_id]
+                    callees[caller][id(module)] = scope_id
+                callers = (scope_id,)
             parents[layer] = chain, callers
+        self._clock.add_scopes(scopes)
 
     def wrap(self, run: Function) -> Function:
         clock, callees, calls, switch = self._clock, self._callees, self._clock.calls, self._clock.switch

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 from benchsuite.profiler.scopes import Scope
@@ -23,17 +24,15 @@ class Totals:
 
     def measured_fields(self, *, on_host: bool, saw_kernels: bool) -> dict[str, Any]:
         """The fields of an `Operator` that are measured."""
-
-        def as_recorded(calls: float, host_ns: float, device_ns: float) -> list[float | None]:
-            if on_host:
-                return [calls, host_ns / NS_PER_MS, None]
-            return [calls, device_ns / NS_PER_MS if saw_kernels else None, host_ns / NS_PER_MS]
-
-        steps, samples = len(self.calls), list(map(as_recorded, self.calls, self.host_ns, self.device_ns))
-        calls, ms, host_ms = as_recorded(
-            sum(self.calls) / steps, sum(self.host_ns) / steps, sum(self.device_ns) / steps
-        )
-        return {"calls": calls, "ms": ms, "host_ms": host_ms, "kernels": sorted(self.kernels), "samples": samples}
+        steps, host = len(self.calls), [ns / NS_PER_MS for ns in self.host_ns]
+        calls, host_ms = sum(self.calls) / steps, sum(self.host_ns) / steps / NS_PER_MS
+        if on_host:
+            samples = list(map(list, zip(self.calls, host, repeat(None))))
+            return {"calls": calls, "ms": host_ms, "samples": samples}
+        device = [ns / NS_PER_MS if saw_kernels else None for ns in self.device_ns]
+        ms = sum(self.device_ns) / steps / NS_PER_MS if saw_kernels else None
+        per_step = list(map(list, zip(self.calls, device, host, strict=True)))
+        return {"calls": calls, "ms": ms, "host_ms": host_ms, "kernels": sorted(self.kernels), "samples": per_step}
 
 
 def outermost(calls: Sequence[OperatorCall]) -> list[OperatorCall]:

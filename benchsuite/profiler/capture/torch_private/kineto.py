@@ -90,6 +90,14 @@ def _start_kineto_for_cuda() -> None:
         pass
 
 
+class _OperatorsOnly(torch.autograd.profiler.profile):
+    """Leaves out autograd's nodes and users' ranges. Only kernels would refer to them, and each event costs time."""
+
+    def _start_trace(self: Any) -> None:
+        torch.autograd.profiler._run_on_profiler_start()
+        _C._autograd._enable_profiler(self.config(), self.kineto_activities, {_C._profiler.RecordScope.FUNCTION})
+
+
 @contextmanager
 def traced(
     device: torch.device, *, memory: bool = False, kernels: bool = False, operators: bool = True
@@ -100,7 +108,8 @@ def traced(
     if device.type == "cuda" or torch.cuda.is_initialized():
         _start_kineto_for_cuda()
     trace = Trace()
-    tracer: Any = torch.autograd.profiler.profile(
+    kind = _OperatorsOnly if device.type == "cpu" else torch.autograd.profiler.profile
+    tracer: Any = kind(
         use_kineto=True, use_cpu=operators, use_device="cuda" if kernels else None, profile_memory=memory
     )
     with _cpp_warnings_hidden() if memory else nullcontext(), tracer:
@@ -143,7 +152,7 @@ def read_events(events: list[Any], device: torch.device, trace: Trace) -> None:
                 trace.kernels.append(new(Kernel, (event.start_ns(), event.end_ns(), name, *ids, event.device_index())))
         elif (kind := _kind_of(name)) == "mark":
             trace.marks.append(new(Mark, (event.start_ns(), int(name[len(MARKER_PREFIX) :]))))
-        elif kind is None or event.is_user_annotation():
+        elif kind is None or (on_device and event.is_user_annotation()):
             continue
         elif kind == "operator":
             operator_id = event.correlation_id() if on_device else 0  # Only kernels refer to it.
