@@ -22,7 +22,7 @@ WITH_PEAK = f"""
 import sys
 sys.path.insert(0, {str(ROOT)!r})
 from benchsuite import cli
-from benchsuite.runner.resident import peak_bytes
+from benchsuite.runner.worker.resident import peak_bytes
 assert cli.main() == 0
 print(peak_bytes(), file=sys.stderr)
 """
