@@ -12,6 +12,8 @@ from commands import until
 
 SCRIPT = Path(__file__).with_name("local-slurm")
 PATH = f"{os.environ['PATH']}:/usr/sbin"
+# Where `recent-slurm` unpacks a newer Slurm.
+RECENT = Path("/opt/benchsuite-recent-slurm")
 
 
 def why_not():
@@ -22,12 +24,15 @@ def why_not():
 
 
 class Cluster:
-    def __init__(self, port, extra="", accounting=False, memory_mb=16384):
+    def __init__(self, port, extra="", accounting=False, memory_mb=16384, cpus="CPUs=4", join=None, home=None):
         self.folder = Path(tempfile.mkdtemp(prefix="slurm", dir="/tmp"))  # Short, since it holds Unix sockets.
         self.conf = str(self.folder / "slurm.conf")
         self.env = os.environ | {"SLURM_CONF": self.conf, "PATH": PATH}
         self.env |= {"LOCAL_SLURM_PORT": str(port), "LOCAL_SLURM_EXTRA": extra, "LOCAL_SLURM_MEMORY_MB": str(memory_mb)}
         self.env["LOCAL_SLURM_ACCOUNTING"] = str(int(accounting))
+        self.env |= {"LOCAL_SLURM_CPUS": cpus, "LOCAL_SLURM_JOIN": str(join.folder) if join else ""}
+        if home:
+            self.env |= {"LOCAL_SLURM_HOME": str(home), "PATH": f"{home}/bin:{PATH}"}
         self.restarted = None
 
     def __call__(self, *command):

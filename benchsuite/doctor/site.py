@@ -8,7 +8,7 @@ from benchsuite.machine.finding import Finding
 from benchsuite.results.units import scaled
 from benchsuite.sweep.plan import SlurmOptions
 from benchsuite.sweep.slurm import client
-from benchsuite.sweep.slurm.requests import partition_nodes
+from benchsuite.sweep.slurm.nodes import clusters_of, partition_nodes
 from benchsuite.zoo import registry
 from benchsuite.zoo.assets import home
 
@@ -46,7 +46,8 @@ def slurm(options: SlurmOptions) -> Iterator[Finding]:
         return
     try:
         chosen = dict.fromkeys(node.partition for node in partition_nodes(options))
-        partitions = client.partitions()
+        clusters = client.each_cluster(clusters_of(options))
+        found = [row for cluster in clusters for row in client.partitions(cluster).items()]
     except client.SlurmError as error:
         remedy = "For --slurm, check SLURM_CONF, and check that the controller is up (`scontrol ping`)."
         yield Finding("slurm", "warning", f"Slurm does not answer: {str(error).rstrip('.')}.", remedy)
@@ -55,10 +56,9 @@ def slurm(options: SlurmOptions) -> Iterator[Finding]:
         yield Finding("slurm", "warning", str(error), "Correct `partition` in benchsuite.toml.")
         return
     if not chosen:
-        text = f"Slurm has no default partition among {', '.join(partitions)}."
+        text = f"Slurm has no default partition among {', '.join(dict(found))}."
         yield Finding("slurm", "warning", text, "Give --partition, or set it in benchsuite.toml.")
-    for name in chosen:
-        state, usable, total = partitions[name]
+    for name, (state, usable, total) in (row for row in found if row[0] in chosen):
         text = f"Slurm answers: partition {name} is {state}, and {usable} of its {total} node(s) take jobs."
         if state == "up" and usable:
             yield Finding("slurm", "ok", text)

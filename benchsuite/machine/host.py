@@ -14,6 +14,7 @@ from benchsuite.machine import cgroup, nvidia
 from benchsuite.machine.commands import answer_of
 from benchsuite.results.result import Machine, SlurmJob
 
+CPUS = Path("/sys/devices/system/cpu")
 # Only these variables are stored, because the environment also contains credentials and results get shared.
 SPEED_VARIABLES = re.compile(
     r"""
@@ -43,6 +44,13 @@ def cpu_name() -> str | None:
 
 def affinity() -> list[int] | None:
     return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
+
+
+def usable_physical_cores() -> int | None:
+    """The number of cores that have a hardware thread which this process may use. None if the system does not say."""
+    with suppress(OSError):
+        return len({(CPUS / f"cpu{cpu}/topology/thread_siblings_list").read_text() for cpu in affinity() or ()}) or None
+    return None
 
 
 def memory_limit_bytes() -> int:

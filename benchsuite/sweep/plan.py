@@ -7,16 +7,18 @@ from math import ceil, prod
 from pathlib import Path
 from typing import Literal
 
-from benchsuite.errors import UsageError
+from benchsuite.errors import UsageError, one_line
 from benchsuite.machine.host import git_commit
 from benchsuite.machine.libraries import version_of
 from benchsuite.results.comparison import THRESHOLD
+from benchsuite.results.result import Result
 from benchsuite.results.spec import Precision, RunSpec, Test
-from benchsuite.results.store import new_id, now
+from benchsuite.results.store import new_id, new_result, now
 from benchsuite.sweep import memory
 from benchsuite.zoo import assets, registry
 from benchsuite.zoo.loading import pins
 from benchsuite.zoo.loading.hooks import Needs
+from benchsuite.zoo.loading.metadata import OF_USER_MODEL
 from benchsuite.zoo.loading.sources import choose_data, choose_weights
 
 MAX_ENTRIES = 100_000
@@ -45,7 +47,7 @@ class SlurmOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
-    """One run and its resources. If `unsupported` is set, it is the reason, and the entry is not run."""
+    """One run and its resources. If `unsupported` or `failure` is set, it is the reason, and the entry is not run."""
 
     spec: RunSpec
     cpus: int
@@ -55,6 +57,17 @@ class Entry:
     unsupported: str | None = None
     # `memory_gb` is what a job requests. The run is not tried if its device has less than `need_gb`.
     need_gb: float | None = None
+    failure: str | None = None
+
+    @property
+    def runs(self) -> bool:
+        return not (self.unsupported or self.failure)
+
+    def known_result(self) -> Result | None:
+        """The result of an entry that is not run."""
+        if self.runs:
+            return None
+        return new_result(self.spec, "failed" if self.failure else "unsupported", self.failure or self.unsupported)
 
     @property
     def import_root(self) -> Path | None:
@@ -89,8 +102,8 @@ class Axes:
     models_dir: Path | None = None
 
 
-def make_plan(axes: Axes, template: RunSpec, slurm: SlurmOptions | None = None) -> Plan:
-    """`template` has every setting that is not in `axes`."""
+def make_plan(axes: Axes, template: RunSpec, slurm: SlurmOptions | None = None, *, has_timeout: bool = False) -> Plan:
+    """`template` has every setting that is not in `axes`. `has_timeout` says that the user chose its timeout."""
     sizes = [axes.models, axes.tests or ("eval", "train"), axes.devices, axes.batch_sizes or [0], axes.precisions]
     if prod(map(len, sizes)) > MAX_ENTRIES:
         raise UsageError(f"That is {prod(map(len, sizes)):,} runs. A sweep holds at most {MAX_ENTRIES:,}.")
@@ -98,7 +111,7 @@ def make_plan(axes: Axes, template: RunSpec, slurm: SlurmOptions | None = None) 
         schema_version=1,
         id=new_id(),
         created_at=now(),
-        entries=[entry for model in axes.models for entry in _entries(model, axes, template)],
+        entries=[entry for model in axes.models for entry in _entries(model, axes, template, has_timeout=has_timeout)],
         torch=version_of("torch"),
         git_commit=git_commit(assets.PACKAGE),
         assets=str(assets.home()),
@@ -114,8 +127,26 @@ def _missing_source(model: str, needs: Needs, template: RunSpec) -> str | None:
     return None
 
 
-def _entries(model: str, axes: Axes, template: RunSpec) -> list[Entry]:
-    about, needs = registry.metadata_of(model, axes.models_dir), registry.needs_of(model, axes.models_dir)
+def _failed_entries(model: str, axes: Axes, template: RunSpec, cause: str) -> list[Entry]:
+    """The model's own tests and batch sizes are unknown."""
+    sizes = dict.fromkeys(1 if size == "auto" else size for size in axes.batch_sizes or [1])
+    specs = (
+        replace(template, model=model, test=test, device=device, precision=precision, batch_size=size)
+        for test, device, precision, size in product(
+            axes.tests or OF_USER_MODEL.tests, axes.devices, axes.precisions, sizes
+        )
+    )
+    return [Entry(spec=spec, cpus=1, memory_gb=1, minutes=1, failure=cause) for spec in specs]
+
+
+def _entries(model: str, axes: Axes, template: RunSpec, *, has_timeout: bool) -> list[Entry]:
+    try:
+        about, needs = registry.metadata_of(model, axes.models_dir), registry.needs_of(model, axes.models_dir)
+    except (UsageError, OSError) as error:
+        # One model with a broken file must not stop a sweep of many models. An unknown name is the user's mistake.
+        if len(axes.models) == 1 or model not in registry.names(axes.models_dir):
+            raise
+        return _failed_entries(model, axes, template, one_line(error))
     file = registry.own_file(model, axes.models_dir)
     if file and not file.is_file():
         raise UsageError(f"There is no file {file}.")
@@ -146,7 +177,7 @@ def _entries(model: str, axes: Axes, template: RunSpec) -> list[Entry]:
                     cpus=spec.threads or about.cpus,
                     memory_gb=memory.request_gb(spec, about),
                     need_gb=memory.need_gb(spec, about),
-                    minutes=_minutes(spec, about.minutes * memory.growth(spec, about))
+                    minutes=_minutes(spec, about.minutes * memory.growth(spec, about), has_timeout=has_timeout)
                     + ceil((spec.stress_s or 0) / 60),
                     model_file=str(file) if file else None,
                     unsupported=missing or (None if default_size else f"{model} has no {test} test."),
@@ -155,9 +186,9 @@ def _entries(model: str, axes: Axes, template: RunSpec) -> list[Entry]:
     return entries
 
 
-def _minutes(spec: RunSpec, usual: int) -> int:
+def _minutes(spec: RunSpec, usual: int, *, has_timeout: bool) -> int:
     """The job's time limit. If the user set --timeout, it is a better estimate than the metadata."""
-    if spec.timeout_s != RunSpec.timeout_s or spec.auto_batch:
+    if has_timeout or spec.auto_batch:
         return max(usual, ceil(spec.timeout_s / 60) + IMPORT_MINUTES)
     repeated = usual * (ceil(spec.processes / RunSpec.processes) + spec.accuracy)
     return repeated + int(2 * spec.processes * spec.budget_s / 60) + (COMPILE_MINUTES if spec.compile else 0)

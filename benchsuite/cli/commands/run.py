@@ -11,7 +11,7 @@ from benchsuite.cli.flags.files import SELECTION, destination, merged, read_sett
 from benchsuite.cli.flags.parser import Parser
 from benchsuite.cli.flags.runs import axes_of, fields_of, models_dir_of, passes_for_views, template_of, without
 from benchsuite.cli.flags.stored import stored_path
-from benchsuite.cli.output.comparisons import skipped, threshold_of
+from benchsuite.cli.output.comparisons import skipped, threshold_of, warn
 from benchsuite.errors import UsageError
 from benchsuite.settings.setting import Settings
 from benchsuite.settings.table import GROUPS, SETTINGS
@@ -64,6 +64,8 @@ def main(arguments: Sequence[str]) -> int:
         views.check_before(len(plan.entries), settings.get("steps"), wait=wait)
     if plan.slurm or settings.get("dry_run"):
         print(plan_text(plan, None if settings.get("dry_run") else PLAN_ROWS))
+    for cause in dict.fromkeys(filter(None, (entry.failure for entry in plan.entries))):
+        warn(f"A model will count as failed: {cause}")
     plan, requests = _check_with_slurm(plan, where) if plan.slurm else (plan, None)
     if settings.get("dry_run"):
         return 0
@@ -111,6 +113,7 @@ def _plan(settings: Settings, given: Settings) -> "Plan":
         axes_of(_models(settings), settings, ["eval"] if settings.get("models") else []),
         template_of(settings),
         SlurmOptions(**fields_of(SlurmOptions, settings)) if settings.get("slurm") else None,
+        has_timeout="timeout_s" in settings,
     )
     if "threshold" in given and not settings.get("baseline"):
         raise UsageError("--threshold is for a comparison. Add --baseline PATH or --baseline latest.")
@@ -132,16 +135,17 @@ def _baseline(settings: Settings) -> str | None:
 
 def _check_with_slurm(plan: "Plan", where: Path) -> "tuple[Plan, list[Request]]":
     from benchsuite.sweep.slurm import client, requests, submit
+    from benchsuite.sweep.slurm.nodes import partition_nodes
 
     assert plan.slurm is not None
     for key in plan.slurm.sbatch.keys() & requests.RESERVED:
         raise UsageError(f"--sbatch: benchsuite sets or relies on {key} to follow its jobs, so it cannot be changed.")
-    nodes = requests.partition_nodes(plan.slurm)
+    nodes = partition_nodes(plan.slurm)
     plan = requests.within_memory(plan, nodes)
     wanted = requests.requests_for(plan, range(len(plan.entries)), nodes)
     for request in wanted:
         print(f"{len(request.entries):,} job(s) with {' '.join(client.as_flags(request.options))}")
     if hint := requests.idle_gpu_hint(plan, nodes):
         print(hint)
-    submit.check(wanted, where)
+    submit.check(wanted, nodes, where)
     return plan, wanted

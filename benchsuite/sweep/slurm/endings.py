@@ -5,9 +5,11 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from benchsuite.errors import UsageError
 from benchsuite.results import store
 from benchsuite.results.result import Result, Status
 from benchsuite.sweep.folder import SweepFolder
+from benchsuite.sweep.slurm.scripts import START_LINE
 
 LOG_TAIL_BYTES = 8192
 _ENDINGS: dict[str, tuple[Status, str]] = {
@@ -27,18 +29,15 @@ _LOG_PATTERNS = {
     r"DUE TO NODE FAILURE": "NODE_FAIL",
     r"CANCELLED AT": "CANCELLED",
 }
-# A job that is pending for one of these reasons will never start.
-NEVER_STARTS = re.compile(
-    r"PartitionConfig|PartitionTimeLimit|BadConstraints|DependencyNeverSatisfied|Invalid(Account|QOS)"
-    r"|(Account|QOS)NotAllowed|Max\w*Per(Job|Node)|QOSMin|JobHoldMaxRequeue|launch.failed.requeued.held"
-)
+# A job's first line. The second form is that of release 0.1.0.
+_START = re.compile(rf"{START_LINE}|Starting with JobEnvironment")
 
 
 def _last_attempt(log: Path) -> list[str] | None:
     """The end of a log, from the job's latest start. None if there is no log."""
     with suppress(OSError), log.open("rb") as file:
         file.seek(max(log.stat().st_size - LOG_TAIL_BYTES, 0))
-        return file.read().decode(errors="replace").rpartition("Starting with JobEnvironment")[2].splitlines()
+        return _START.split(file.read().decode(errors="replace"))[-1].splitlines()
     return None
 
 
@@ -61,8 +60,9 @@ def ending_of(folder: SweepFolder, job_id: str, state: str | None) -> tuple[Stat
 
 def inferred_result(folder: SweepFolder, index: int, job_id: str, status: Status, what: str) -> Result:
     """The result describes the job's node if the job started. It never describes the submitting host."""
-    note = folder.start_note_path(index)
-    result = store.read(note)[0] if note.exists() else store.new_result(folder.plan.entries[index].spec, status)
+    result = store.new_result(folder.plan.entries[index].spec, status)
+    with suppress(UsageError, OSError, IndexError):
+        result = store.read(folder.start_note_path(index))[0]
     log = folder.job_log_path(job_id)
     error = f"Slurm job {job_id} {what}" + (f" (log: {log})" if log.exists() else "")
     return replace(result, status=status, error=error)

@@ -17,6 +17,9 @@ from benchsuite.runner.launch.pool import Pool, Stopped
 from benchsuite.settings.durations import seconds_in
 from benchsuite.sweep.entry import run_entry
 from benchsuite.sweep.folder import SweepFolder
+from benchsuite.sweep.plan import Plan
+from benchsuite.sweep.slurm import client
+from benchsuite.sweep.slurm.nodes import cpus_per_core
 
 # When Slurm ends a job, it may signal the worker a moment before this process.
 SIGNAL_SPREAD_S = 3
@@ -30,15 +33,13 @@ def run_job(path: str, index: int) -> None:
     if folder.result_path(index).exists():
         return  # Requeued after it had finished.
     stop = Event()
-    signal.signal(signal.SIGTERM, lambda *_: stop.set())  # submitit would ignore it.
-    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit would treat it as a timeout.
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())
 
     plan = folder.plan
     spec = plan.entries[index].spec
     machine = host.describe(spec.env, plan.git_commit)
     store.write(folder.start_note_path(index), replace(store.new_result(spec, "crashed"), machine=machine))
-    allocated = machine.slurm.cpus if machine.slurm else None
-    threads = max(min(allocated or os.cpu_count() or 1, int(cgroup.usable_cores())), 1)
+    threads = _threads(plan, index, machine.slurm)
     with suppress(Stopped), Pool(stop, Path(plan.assets)) as pool:
         chosen = None if "OMP_NUM_THREADS" in spec.env else threads
         result = run_entry(folder, index, pool, lambda _: None, threads=chosen, ends_by=_ends_by(machine.slurm))
@@ -47,6 +48,19 @@ def run_job(path: str, index: int) -> None:
             folder.store(index, result)
     if stop.is_set() and not folder.result_path(index).exists():
         raise SystemExit(128 + signal.SIGTERM)
+
+
+def _threads(plan: Plan, index: int, job: SlurmJob | None) -> int:
+    """One for each core. Slurm's CPUs may be hardware threads, and two threads on one core slow each other down."""
+    assert plan.slurm is not None
+    limits = [host.usable_physical_cores(), max(int(cgroup.usable_cores()), 1), job and job.cpus]
+    if not (plan.slurm.cpus or "cpus-per-task" in plan.slurm.sbatch):
+        limits.append(plan.entries[index].cpus)
+    # This is for a cluster that does not bind jobs to their cores.
+    if job and job.node and (allocated := os.environ.get("SLURM_CPUS_ON_NODE")):
+        with suppress(client.SlurmError, IndexError):
+            limits.append(int(allocated) // cpus_per_core(client.show("node", job.node)[0]))
+    return min(filter(None, limits), default=1)
 
 
 def _ends_by(job: SlurmJob | None) -> float:

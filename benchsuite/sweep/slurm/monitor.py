@@ -1,103 +1,159 @@
 """Follows a sweep's jobs, and gives a result to each one that ends without storing its own."""
 
+import os
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 
 from benchsuite.results.result import Status
-from benchsuite.sweep.entry import Observer
+from benchsuite.results.store import new_result
 from benchsuite.sweep.folder import SweepFolder
-from benchsuite.sweep.slurm import client, job_arrays
+from benchsuite.sweep.slurm import backlog, client, job_arrays
 from benchsuite.sweep.slurm.client import Job, SlurmError
-from benchsuite.sweep.slurm.endings import NEVER_STARTS, ending_of, inferred_result
+from benchsuite.sweep.slurm.endings import ending_of, inferred_result
+from benchsuite.sweep.slurm.job_arrays import Array
+from benchsuite.sweep.slurm.nodes import clusters_of
+from benchsuite.sweep.slurm.reasons import GRACE_S, patience_s
 
-# A job must look finished for this long: a requeued one passes through a final state, and NFS shows files late.
-GRACE_S = 3
+# NFS may show the result of a job that has completed this much later.
 COMPLETED_GRACE_S = 60
-# The polling interval grows during the sweep, to reduce the load on slurmctld.
-FIRST_POLL_S, LAST_POLL_S = 1, 30
-FOLDER_POLL_S = 0.5
+POLL_S = 1
 JOB_EXIT_WAIT_S = 60
 
 
 class Monitor:
-    """Any process may call `look`. Only the process that holds the sweep's lock may call `judge`."""
+    """Any process may call `look`. Only the process that holds the sweep's lock may call `judge` or `add`."""
 
     def __init__(self, folder: SweepFolder) -> None:
-        self._folder = folder
-        self._arrays = job_arrays.read(folder)
-        self._tasks = job_arrays.tasks(self._arrays)
-        self._over_since: dict[int, float] = {}
+        self.folder = folder
+        self.arrays = job_arrays.read(folder)
+        self.backlog = backlog.read(folder)
         self.jobs: dict[int, Job] = {}
+        # The last job of an unattended sweep, if it is pending, and whether one is pending or running.
+        self.last_job: Job | None = None
+        self.has_last_job = False
+        # Whether `judge` saw something that it will believe if it is still so in a moment.
+        self.in_doubt = False
+        self._queue: list[Job] = []
+        self._tasks: dict[int, tuple[Array, int]] = {}
+        self._unsubmitted: set[int] = set()
+        self._seen_since: dict[tuple[int, str], float] = {}
 
     @property
     def deadline(self) -> float:
-        return max((array.deadline for array in self._arrays), default=0.0)
-
-    @property
-    def in_grace_period(self) -> bool:
-        return bool(self._over_since)
+        return max((each.deadline for each in (*self.arrays, self.backlog) if each), default=0.0)
 
     def active(self) -> dict[int, Job]:
         return {index: job for index, job in self.jobs.items() if not job.is_over}
 
+    def unfinished_jobs(self) -> dict[int, Job]:
+        """The active jobs that have not stored their result yet."""
+        finished = self.folder.finished()
+        return {index: job for index, job in self.active().items() if index not in finished}
+
+    def unfinished_arrays(self) -> list[Array]:
+        names = {self._tasks[index][0].name for index in self.unfinished_jobs()}
+        return [array for array in self.arrays if array.name in names]
+
+    def waiting(self) -> set[int]:
+        """The entries of the backlog that Slurm has not taken yet."""
+        return self._unsubmitted - self.folder.finished()
+
+    def add(self, array: Array) -> None:
+        self.arrays.append(array)
+        job_arrays.write(self.folder, self.arrays)
+
     def look(self) -> None:
-        """Call squeue once. If it raises SlurmError, `jobs` is unchanged."""
-        queue = client.queue([array.name for array in self._arrays])
+        """Call squeue once for each cluster. If it raises SlurmError, `jobs` is unchanged."""
+        self._queue = self._read_queue()
+        by_name, queue = {job.name: job for job in self._queue}, {(job.name, job.task): job for job in self._queue}
+        # A submission without an id was refused or interrupted. It may have reached Slurm all the same.
+        for array in self.arrays:
+            if not array.job_id and (job := by_name.get(array.name)):
+                array.job_id, array.cluster = job.array_id, job.cluster
+        self.arrays = [array for array in self.arrays if array.job_id]
+        if todo := self.backlog:
+            taken = {index for array in self.arrays if array.backlog == todo.id for index in array.entries}
+            self._unsubmitted = {index for request in todo.requests for index in request.entries} - taken
+        tasks = job_arrays.tasks(self.arrays)
+        self._tasks = {index: tasks[index] for index in tasks.keys() - self._unsubmitted}
         keys = {index: (array.name, task) for index, (array, task) in self._tasks.items()}
         self.jobs = {index: queue[key] for index, key in keys.items() if key in queue}
+        last = [job for job in self._queue if job.name == job_arrays.last_job_name(self.folder) and not job.is_over]
+        self.last_job, self.has_last_job = next((job for job in last if job.is_pending), None), bool(last)
+
+    def _read_queue(self) -> list[Job]:
+        assert self.folder.plan.slurm is not None
+        names: dict[tuple[str, int], set[str]] = defaultdict(set)
+        for array in self.arrays:
+            clusters = clusters_of(self.folder.plan.slurm) if array.cluster is None else array.cluster
+            user = os.getuid() if array.user is None else array.user
+            for cluster in client.each_cluster(clusters):
+                names[cluster or client.local_cluster(), user].add(array.name)
+        if self.backlog and self.backlog.last_job:
+            for cluster in client.each_cluster(self.backlog.last_job[0].get("clusters", "")):
+                names[cluster or client.local_cluster(), self.backlog.user].add(job_arrays.last_job_name(self.folder))
+        return [job for (cluster, user), wanted in names.items() for job in client.queue(wanted, cluster, user)]
 
     def judge(self) -> None:
         """Store a result for each job that has ended without one, can never start, or has missed the deadline."""
         now = time.time()
         over, late, blocked = [], [], []
-        over_since, self._over_since = self._over_since, {}
-        for index in self._folder.unfinished():
-            if index not in self._tasks:
-                continue
-            array, job = self._tasks[index][0], self.jobs.get(index)
-            if job and not job.is_over:
-                if now > array.deadline:
-                    late.append(index)
-                elif job.state == "PENDING" and NEVER_STARTS.search(job.reason):
-                    blocked.append(index)
-            elif array.job_id:  # Without an id, the submission was interrupted, and `resume` submits it again.
-                since = over_since.get(index, now)
-                if now - since >= (COMPLETED_GRACE_S if job and job.state == "COMPLETED" else GRACE_S):
+        seen_since, self._seen_since, self.in_doubt = self._seen_since, {}, False
+
+        def has_lasted(index: int, what: str, seconds: float) -> bool:
+            since = self._seen_since[index, what] = seen_since.get((index, what), now)
+            self.in_doubt |= now - since < seconds <= COMPLETED_GRACE_S
+            return now - since >= seconds
+
+        for index in sorted(self._tasks.keys() - self.folder.finished()):
+            job = self.jobs.get(index)
+            if not job or job.is_over:
+                if has_lasted(index, "over", COMPLETED_GRACE_S if job and job.state == "COMPLETED" else GRACE_S):
                     over.append(index)
-                else:
-                    self._over_since[index] = since
+            elif now > self._tasks[index][0].deadline:
+                late.append(index)
+            elif has_lasted(index, job.reason, patience_s(job)):
+                blocked.append(index)
         self._close_ended(over)
         self._cancel_and_close(blocked, "failed", "can never start")
         self._cancel_and_close(late, "timeout", "was not done by the sweep's deadline")
+        if self.backlog and now > self.backlog.deadline:
+            cause = (
+                f"Slurm did not take the job by the sweep's deadline: {self.backlog.refusal or 'none was submitted'}"
+            )
+            for index in self.waiting():
+                self.folder.store_inferred(index, new_result(self.folder.plan.entries[index].spec, "timeout", cause))
 
     def _job_id(self, index: int) -> str:
         array, task = self._tasks[index]
         return self.jobs[index].job_id if index in self.jobs else array.job_id_at(task)
 
     def _close(self, index: int, status: Status, what: str) -> None:
-        self._folder.store_inferred(index, inferred_result(self._folder, index, self._job_id(index), status, what))
+        self.folder.store_inferred(index, inferred_result(self.folder, index, self._job_id(index), status, what))
 
     def _close_ended(self, indices: Collection[int]) -> None:
-        purged = {str(self._tasks[index][0].job_id) for index in indices if index not in self.jobs}
-        accounted = client.accounted_states(purged) if purged else {}
+        purged = defaultdict(set)
+        for array in (self._tasks[index][0] for index in indices if index not in self.jobs):
+            purged[array.cluster].add(str(array.job_id))
+        accounted = {cluster: client.accounted_states(ids, cluster or "") for cluster, ids in purged.items()}
         for index in indices:
-            job_id = self._job_id(index)
-            state = self.jobs[index].state if index in self.jobs else accounted.get(job_id)
-            self._close(index, *ending_of(self._folder, job_id, state if state in client.FINAL_STATES else None))
+            job_id, cluster = self._job_id(index), self._tasks[index][0].cluster
+            state = self.jobs[index].state if index in self.jobs else accounted[cluster].get(job_id)
+            self._close(index, *ending_of(self.folder, job_id, state if state in client.FINAL_STATES else None))
 
     def _cancel_and_close(self, indices: Collection[int], status: Status, what: str) -> None:
-        client.cancel_jobs([self.jobs[index].job_id for index in indices])
+        client.cancel_jobs(self.jobs[index] for index in indices)
         for index in indices:
             job = self.jobs[index]
-            self._close(index, status, f"{what}. Slurm's reason: {job.reason}" if job.state == "PENDING" else what)
+            self._close(index, status, f"{what}. Slurm's reason: {job.reason}" if job.is_pending else what)
 
     def update(self) -> None:
         """Call `look` and `judge`. If a job seems to have died, call them again after the grace period."""
         self.look()
         self.judge()
-        if self.in_grace_period:
+        if self.in_doubt:
             time.sleep(GRACE_S)
             self.look()
             self.judge()
@@ -105,9 +161,12 @@ class Monitor:
     def cancel(self) -> None:
         """Cancel the active jobs. Jobs that have already ended keep their own status."""
         self.update()
-        running = self.active()
-        client.cancel_named(array.name for array in self._arrays)
-        for index in running.keys() & set(self._folder.unfinished()):
+        backlog.remove(self.folder)
+        unfinished = self.unfinished_jobs()
+        # An array is cancelled as a whole, or its pending tasks would start as the running ones end.
+        whole = {(job.cluster, job.array_id): job for job in self._queue if not job.is_over}
+        client.cancel_jobs(job._replace(job_id=job.array_id) for job in whole.values())
+        for index in unfinished:
             self._close(index, "cancelled", "was cancelled with its sweep")
         self.wait_for_exit()
 
@@ -115,48 +174,10 @@ class Monitor:
         """Wait, for a minute at most, until no job is in any of these states."""
         give_up_at = time.monotonic() + JOB_EXIT_WAIT_S
         while any(job.state in states for job in self.jobs.values()) and time.monotonic() < give_up_at:
-            time.sleep(FIRST_POLL_S)
+            time.sleep(POLL_S)
             self.look()
 
     def wait_for_exit(self) -> None:
         """Wait until the last jobs have left their nodes."""
         with suppress(SlurmError):
             self.wait_while("RUNNING", "COMPLETING")
-
-
-def watch(folder: SweepFolder, observer: Observer, reported: set[int]) -> None:
-    """Wait until every submitted entry has a result, or the sweep is cancelled."""
-    monitor = Monitor(folder)
-    started = next_poll = time.monotonic()
-    last_note = ""
-    while not folder.cancel_request.exists():
-        ended = False
-        if time.monotonic() >= next_poll or not folder.unfinished():
-            try:
-                monitor.look()
-                monitor.judge()
-                note = _summary(monitor.active().values())
-                ended = not monitor.in_grace_period and monitor.active().keys() <= folder.finished()
-            except SlurmError as error:
-                if time.time() > monitor.deadline:
-                    raise SlurmError(f"The deadline has passed, and Slurm does not answer: {error}") from None
-                note = f"Slurm does not answer ({error}). Retrying."
-                ended = not folder.unfinished()
-            if note and note != last_note and not ended:
-                observer.note(last_note := note)
-            pause_s = min(max((time.monotonic() - started) / 20, FIRST_POLL_S), LAST_POLL_S)
-            next_poll = time.monotonic() + (FIRST_POLL_S if monitor.in_grace_period else pause_s)
-        for index in sorted(folder.finished() - reported):
-            reported.add(index)
-            observer.finished(index, folder.result(index))
-        if ended:
-            monitor.wait_for_exit()
-            return
-        time.sleep(FOLDER_POLL_S)
-
-
-def _summary(jobs: Collection[Job]) -> str:
-    """Only the pending reasons that may need the user's action. The usual ones are left out."""
-    ordinary = ("None", "Resources", "Priority", "JobArrayTaskLimit", "Dependency", "BeginTime")
-    reasons = Counter(job.reason for job in jobs if job.state == "PENDING" and job.reason not in ordinary)
-    return "; ".join(f"{count} job(s) pending. Slurm's reason: {reason}" for reason, count in reasons.most_common())

@@ -1,92 +1,152 @@
-"""Submits entries as job arrays."""
+"""Submits a backlog as job arrays, as far as the submission limits allow."""
 
-import shlex
-import sys
+import os
+import re
+import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from math import ceil
 from pathlib import Path
 
-from submitit import SlurmExecutor
-from submitit.core.utils import FailedJobError
-
 from benchsuite.errors import UsageError
-from benchsuite.settings.durations import seconds_in
 from benchsuite.sweep.folder import SweepFolder
-from benchsuite.sweep.plan import SlurmOptions
-from benchsuite.sweep.slurm import client, job_arrays
-from benchsuite.sweep.slurm.job import run_job
+from benchsuite.sweep.slurm import backlog, client, job_arrays, scripts
+from benchsuite.sweep.slurm.client import QueueFull, SlurmError
 from benchsuite.sweep.slurm.job_arrays import Array
-from benchsuite.sweep.slurm.requests import RESERVED, Request
-from benchsuite.sweep.slurm.snapshot import take_snapshot
+from benchsuite.sweep.slurm.monitor import Monitor
+from benchsuite.sweep.slurm.nodes import Node
+from benchsuite.sweep.slurm.requests import Request, fits, minutes_of
+
+# `sbatch --test-only` fails with these, although sbatch would queue the job.
+_NOT_NOW = re.compile(
+    r"nodes are busy|node not available|in DOWN state|reservation (is in use|not usable now)|maintenance reservation"
+    r"|Licenses currently unavailable"
+)
+# It fails with this both if no node could run the job, and if those that could are drained, down or reserved.
+_NO_NODE = re.compile(r"(node|partition) configuration (is )?not available")
+_LIMIT_OF_THE_USER = re.compile(r"AssocMaxSubmitJob|QOSMaxSubmitJobPerUser")
 
 
-def check(requests: Sequence[Request], results_dir: Path) -> None:
-    """Raise an error unless Slurm would accept every request. Nothing is submitted or written."""
-    where = str(results_dir.absolute())
+def check(requests: Sequence[Request], nodes: Sequence[Node], results_dir: Path) -> None:
+    """Raise an error for a request that waiting cannot help. Slurm would leave some of them pending forever."""
+    where = os.fsencode(results_dir.absolute()).decode(errors="replace")
     if not where.isprintable() or "%" in where or "\\" in where or ":" in where:
         raise UsageError(f"Slurm jobs cannot use {where!r}: it contains %, \\, : or a control character.")
     for request in requests:
-        client.check_request(request.options)
-
-
-def submit(folder: SweepFolder, requests: Sequence[Request]) -> list[Array]:
-    """Return the new arrays. If Slurm refuses one, the earlier ones continue, and the rest can be resumed."""
-    options = folder.plan.slurm
-    assert options is not None
-    take_snapshot(folder)
-    folder.slurm.mkdir(exist_ok=True)
-    arrays = job_arrays.read(folder)
-    earlier = len(arrays)
-    limit = client.array_limit()
-    deadline = time.time() + options.deadline_s
-    for request in requests:
-        for start in range(0, len(request.entries), limit):
-            parameters = _parameters(request, options, after=arrays[-1] if len(arrays) > earlier else None)
-            name = f"benchsuite-{folder.plan.id}-{len(arrays)}"
-            array = Array(name=name, entries=request.entries[start : start + limit], deadline=deadline)
-            arrays.append(array)
-            job_arrays.write(folder, arrays)
-            for index in array.entries:
-                folder.set_aside(index)
-            array.job_id = _submit_array(folder, array, parameters, options)
-            job_arrays.write(folder, arrays)
-    return arrays[earlier:]
-
-
-def _parameters(request: Request, options: SlurmOptions, after: Array | None) -> dict[str, str]:
-    # With --deadline, Slurm removes a job that has not started in time, even if benchsuite is not waiting.
-    last_minute = ceil((options.deadline_s + (seconds_in(request.options["time"]) or 0)) / 60) + 1
-    parameters = {"deadline": f"now+{last_minute}minutes"} | request.options
-    if "no-requeue" not in parameters:
-        parameters["requeue"] = ""
-    if after and options.array_parallelism:
-        # Slurm applies the limit to each array separately, so the arrays must run one after another.
-        parameters["dependency"] = ",".join(filter(None, [parameters.get("dependency"), f"afterany:{after.job_id}"]))
-    return parameters
-
-
-def _submit_array(folder: SweepFolder, array: Array, parameters: dict[str, str], options: SlurmOptions) -> str:
-    setup = [
-        f'{{ :\n{line}\n}} || {{ echo "benchsuite: a --setup line failed" >&2; exit 1; }}' for line in options.setup
-    ]
-    setup.append(f'export PYTHONPATH={shlex.quote(str(folder.code))}"${{PYTHONPATH:+:$PYTHONPATH}}"')
-    with client.environment(client.clean_environment([*parameters, *RESERVED])):
-        # -P keeps the working folder off sys.path. It may be the checkout, which would hide the snapshot.
-        executor = SlurmExecutor(folder.slurm, python=f"{shlex.quote(sys.executable)} -P")
-        executor.update_parameters(
-            job_name=array.name,
-            array_parallelism=options.array_parallelism or len(array.entries),
-            setup=setup,
-            use_srun=False,  # One process needs no job step, and some sites refuse a step's request for the GPU.
-            stderr_to_stdout=True,
-            signal_delay_s=0,
-            wckey=None,
-            additional_parameters={key: value or True for key, value in parameters.items()},
-        )
         try:
-            jobs = executor.map_array(run_job, [str(folder.path)] * len(array.entries), array.entries)
-        except FailedJobError as error:
-            cause = "; ".join(str(error).strip().splitlines())
-            raise client.SlurmError(f"Slurm refused a job array: {cause}") from None
-    return jobs[0].job_id.partition("_")[0]
+            client.try_request(request.options)
+        except SlurmError as error:
+            if not _waiting_may_help(request.options, error, nodes):
+                flags = " ".join(client.as_flags(request.options))
+                raise SlurmError(f"Slurm refuses the request ({flags}): {error}") from None
+
+
+def _waiting_may_help(options: Mapping[str, str], error: SlurmError, nodes: Sequence[Node]) -> bool:
+    if isinstance(error, QueueFull):
+        if not _LIMIT_OF_THE_USER.search(str(error)) or client.has_jobs(options.get("clusters", "")):
+            return True
+        with suppress(SlurmError):  # The limit is 0, unless the user's last job has only just ended.
+            client.try_request(options)
+            return True
+        return False
+    fitting = [node for node in nodes if fits(options, node)]
+    count = options.get("nodes", "")
+    if count.isdecimal() and int(count) > len({node.name for node in fitting}):
+        return False
+    out_of_service = not all(node.takes_jobs for node in fitting)
+    return bool(_NOT_NOW.search(str(error)) or (out_of_service and _NO_NODE.search(str(error))))
+
+
+def deadline_option(deadline: float, options: Mapping[str, str]) -> dict[str, str]:
+    """With this, Slurm removes a job that has not started by then, even if benchsuite is not waiting."""
+    return {"deadline": f"now+{ceil(max(deadline - time.time(), 0) / 60) + minutes_of(options) + 1}minutes"}
+
+
+def feed(monitor: Monitor) -> list[Array]:
+    """Submit as much of the backlog as Slurm takes, and return the new arrays. The monitor must just have looked.
+
+    The first feeding of a backlog raises SlurmError for a refusal other than a limit. Later ones leave it for the next.
+    """
+    todo, waiting = monitor.backlog, monitor.waiting()
+    if not todo or not waiting or time.time() > todo.deadline:
+        return []
+    folder, first = monitor.folder, todo.refusal is None
+    assert folder.plan.slurm is not None
+    parallelism = folder.plan.slurm.array_parallelism
+    # Arrays that wait for each other would run one by one if they were fed in one by one.
+    room = len(waiting) if first or not parallelism else parallelism - len(monitor.unfinished_jobs())
+    new: list[Array] = []
+    for request in todo.requests:
+        entries = [index for index in request.entries if index in waiting][: max(room, 0)]
+        room -= len(entries)
+        try:
+            _feed_request(monitor, Request(request.options, entries), len(entries) if first else 1, new)
+        except SlurmError as error:
+            if first and not isinstance(error, QueueFull):
+                raise SlurmError(f"Slurm refused a job array: {error}") from None
+            if todo.refusal != str(error):
+                todo.refusal = str(error)
+                backlog.write(folder, todo)
+            if isinstance(error, QueueFull):
+                break
+    if new:
+        monitor.look()
+    return new
+
+
+def _feed_request(monitor: Monitor, request: Request, size: int, new: list[Array]) -> None:
+    """Slurm does not say how many jobs it would take. So the size doubles until it refuses, and is then halved."""
+    entries, growth = request.entries, 2
+    while entries:
+        size = min(size, len(entries), client.array_limit(request.options.get("clusters", "")))
+        try:
+            new.append(_submit_array(monitor, request.options, entries[:size], new))
+        except QueueFull:
+            if size == 1:
+                raise
+            size, growth = size // 2, 1
+        else:
+            entries, size = entries[size:], size * growth
+
+
+def _submit_array(monitor: Monitor, requested: Mapping[str, str], entries: list[int], new: Sequence[Array]) -> Array:
+    folder, todo = monitor.folder, monitor.backlog
+    assert todo is not None
+    name = f"benchsuite-{folder.plan.id}-{secrets.token_hex(3)}"
+    options = deadline_option(todo.deadline, requested) | {"open-mode": "append"} | dict(requested) | {"job-name": name}
+    options["output"] = str(folder.job_log_path("%A_%a" if len(entries) > 1 else "%j"))
+    if "no-requeue" not in options:
+        options["requeue"] = ""
+    options |= _parallelism_options(folder, options, len(entries), [*monitor.unfinished_arrays(), *new])
+    try:  # At MaxJobCount, a real submission would retry for minutes. A test answers at once.
+        client.try_request(options)
+    except QueueFull:
+        raise
+    except SlurmError:
+        pass
+
+    cluster = options.get("clusters") or client.local_cluster()
+    array = Array(
+        name=name, entries=entries, deadline=todo.deadline, cluster=cluster, user=os.getuid(), backlog=todo.id
+    )
+    monitor.add(array)
+    array.job_id, array.cluster = client.submit(options, scripts.job_path(folder), *map(str, entries))
+    job_arrays.write(folder, monitor.arrays)
+    return array
+
+
+def _parallelism_options(
+    folder: SweepFolder, options: Mapping[str, str], size: int, earlier: Sequence[Array]
+) -> dict[str, str]:
+    """Slurm limits each array separately. So an array that could exceed the sweep's limit waits for the others."""
+    assert folder.plan.slurm is not None
+    most = folder.plan.slurm.array_parallelism
+    added = {"array": f"0-{size - 1}" + (f"%{most}" if most else "")} if size > 1 else {}
+    if most and earlier and size + len({index for one in earlier for index in one.entries} - folder.finished()) > most:
+        cluster = earlier[-1].cluster
+        after = [f"afterany:{array.job_id}" for array in earlier if array.cluster == cluster]
+        added["dependency"] = ",".join(filter(None, [options.get("dependency"), *after]))
+        if cluster:
+            added["clusters"] = cluster
+    return added

@@ -1,0 +1,73 @@
+"""Writes a sweep's batch scripts."""
+
+import os
+import sys
+from pathlib import Path
+from shlex import join, quote
+
+from benchsuite.results.atomic import write_atomically
+from benchsuite.sweep.folder import SweepFolder
+from benchsuite.zoo.assets import PACKAGE
+
+START_LINE = "benchsuite: the job starts"
+# The snapshot of every release has this function.
+_RUN_JOB = "import sys; from benchsuite.sweep.slurm.job import run_job; run_job(sys.argv[1], int(sys.argv[2]))"
+_UNATTENDED = "benchsuite.sweep.slurm.unattended"
+
+# Unlike `set -e`, the trap spares commands inside a sourced file or a function, such as `module` or `conda`.
+_JOB = """\
+#!/bin/bash
+# The arguments are the plan's entries, one for each task of the array.
+benchsuite_entry=${{@:${{SLURM_ARRAY_TASK_ID:-0}}+1:1}}
+set --
+echo {start_line}
+(
+    trap '((${{#BASH_SOURCE[@]}} > 1)) || {{ echo "benchsuite: a --setup line failed: $BASH_COMMAND"; exit 1; }}' ERR
+    {setup}
+    trap - ERR
+    {run} "$benchsuite_entry"
+)
+status=$?
+{feed}
+exit $status
+"""
+# Jobs are submitted outside of the setup lines, so that all of them start from the same environment.
+_LAST_JOB = """\
+#!/bin/bash
+{feed}
+(
+    {setup}
+    {status}
+)
+"""
+
+
+def job_path(folder: SweepFolder) -> Path:
+    return folder.slurm / "job.sh"
+
+
+def last_job_path(folder: SweepFolder) -> Path:
+    return folder.slurm / "report.sh"
+
+
+def _python(code: Path, *arguments: str) -> str:
+    # -P keeps the working folder off sys.path. It may be the checkout, which would hide the snapshot.
+    command = join([sys.executable, "-P", "-u", *arguments])
+    return f'PYTHONPATH={quote(str(code))}"${{PYTHONPATH:+:$PYTHONPATH}}" {command}'
+
+
+def write(folder: SweepFolder, *, unattended: bool) -> None:
+    """If the sweep is `unattended`, each job submits more of the backlog when it ends."""
+    assert folder.plan.slurm is not None
+    setup = "\n    ".join(f"eval -- {quote(lines)}" for lines in folder.plan.slurm.setup)
+    where = str(folder.path)
+    # The snapshot of release 0.1.0 can run an entry, but cannot feed the queue.
+    code = folder.code if (folder.code / f"{_UNATTENDED.replace('.', '/')}.py").exists() else PACKAGE.parent
+    feed = _python(code, "-m", _UNATTENDED, where)
+    run = _python(folder.code, "-c", _RUN_JOB, where)
+    job = _JOB.format(start_line=quote(START_LINE), setup=setup, run=run, feed=feed if unattended else "")
+    write_atomically(job_path(folder), os.fsencode(job))
+    if unattended:
+        status = _python(code, "-m", "benchsuite", "status", where)
+        last_job = _LAST_JOB.format(feed=f"{feed} last", setup=setup, status=status)
+        write_atomically(last_job_path(folder), os.fsencode(last_job))
