@@ -1,8 +1,10 @@
 """pyquickhelper's call graph: `from benchsuite.compat.callgraph import profile, profile2df, profile2graph`."""
 
+import cProfile
 import inspect
 import io
 import json
+import sys
 import sysconfig
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +16,7 @@ import pandas
 
 from benchsuite.errors import UsageError
 from benchsuite.profiler.query.call_tree import REFERENCE, Branch, arranged, blocks_of, is_entry
-from benchsuite.profiler.trace.cprofile import functions_of, under_cprofile
+from benchsuite.profiler.trace.cprofile import functions_of
 from benchsuite.results.profile import Calls, Function
 from benchsuite.results.units import printable
 
@@ -22,7 +24,10 @@ __all__ = ["ProfileNode", "SortKey", "profile", "profile2df", "profile2graph"]
 
 _Clean = Callable[[str], str]
 _Filter = Callable[..., bool]
+_Log = Callable[[str], object]
 _INDENT = 4
+# `filter_node_` leaves out the standard library's functions that stay within both limits.
+_FEW_CALLS, _SHORT_S = 10, 1e-4
 
 
 def _stats_of(calls: Calls) -> dict[str, Any]:
@@ -45,6 +50,8 @@ class ProfileNode:
         self.key = f"{filename}:{self.line}:{self.func_name}"
         self.called_by: list[ProfileNode] = []
         self.calls_to: list[ProfileNode] = []
+        # For each of `calls_to`: all calls, calls that are not recursive, own seconds, and seconds with callees.
+        self.calls_to_elements: list[tuple[int, int, float, float]] = []
         self._graph, self._function = graph, function
 
     def __repr__(self) -> str:
@@ -61,6 +68,15 @@ class ProfileNode:
             fresh = [callee for callee in node.calls_to if callee.key not in seen]
             seen.update(callee.key for callee in fresh)
             found += fresh
+
+    @staticmethod
+    def filter_node_(node: "ProfileNode", info: dict[str, Any] | None = None) -> bool:
+        """A `filter_node` that leaves out few and short calls of built-in functions and of the standard library."""
+        stats = info or vars(node)
+        is_standard = (
+            node.filename.startswith(("~", "<frozen ")) or PurePath(node.filename).stem in sys.stdlib_module_names
+        )
+        return not is_standard or stats["nc2"] > _FEW_CALLS or stats["tall"] > _SHORT_S
 
     def _details(self, branch: Branch, indent: int) -> dict[str, Any]:
         node = self._graph.nodes[branch.number]
@@ -140,22 +156,25 @@ class _Graph:
         for function, node in zip(functions, self.nodes, strict=True):
             for caller in function.callers:
                 node.called_by.append(self.nodes[caller.function])
-                self.nodes[caller.function].calls_to.append(node)
+                parent = self.nodes[caller.function]
+                parent.calls_to.append(node)
+                parent.calls_to_elements.append((caller.calls, caller.primitive_calls, caller.own_s, caller.total_s))
         self.root = max(self.nodes, key=lambda node: (is_entry(node._function), node.tall))
 
 
-def _read(ps: Stats, verbose: bool) -> list[Function]:
+def _read(ps: Stats, verbose: bool, log: _Log | None) -> list[Function]:
     functions = functions_of(ps)
     for function in functions if verbose else ():
-        print(printable(f"[pstats] {function.file}:{function.line}:{function.name} {_stats_of(function.figures)}"))
+        line = f"[pstats] {function.file}:{function.line}:{function.name} {_stats_of(function.figures)}"
+        (log or print)(printable(line))
     return functions
 
 
 def profile2graph(
-    ps: Stats, clean_text: _Clean | None = None, verbose: bool = False
+    ps: Stats, clean_text: _Clean | None = None, verbose: bool = False, fLOG: _Log | None = None
 ) -> tuple[ProfileNode, dict[str, ProfileNode]]:
     """Return the slowest top-level function, and a dict of all functions by `file:line:function`."""
-    functions = _read(ps, verbose)
+    functions = _read(ps, verbose, fLOG)
     if not functions:
         raise UsageError("These statistics contain no calls.")
     graph = _Graph(functions, clean_text or str)
@@ -163,15 +182,16 @@ def profile2graph(
 
 
 def profile2df(
-    ps: Stats, as_df: bool = True, clean_text: _Clean | None = None, verbose: bool = False
+    ps: Stats, as_df: bool = True, clean_text: _Clean | None = None, verbose: bool = False, fLOG: _Log | None = None
 ) -> pandas.DataFrame | list[dict[str, Any]]:
-    """Return a row for each function. `cum_tin` and `cum_tall` are equal to `tin` and `tall`."""
+    """Return a row for each function, the slowest first. `cum_tin` and `cum_tall` are equal to `tin` and `tall`."""
     columns = ["fct", "file", "ncalls1", "ncalls2", "tin", "cum_tin", "tall", "cum_tall"]
-    rows = []
-    for function in _read(ps, verbose):
+    rows: list[dict[str, Any]] = []
+    for function in _read(ps, verbose, fLOG):
         nc1, nc2, tin, tall = _stats_of(function.figures).values()
         file = f"{(clean_text or str)(function.file)}:{function.line}"
         rows.append(dict(zip(columns, (function.name, file, nc1, nc2, tin, tin, tall, tall), strict=True)))
+    rows.sort(key=lambda row: -row["tall"])
     return pandas.DataFrame(rows, columns=columns) if as_df else rows
 
 
@@ -195,14 +215,25 @@ def profile(
     sort: str | SortKey = "cumulative",
     rootrem: str | Iterable[str | tuple[str, str]] | None = None,
     as_df: bool = False,
-    return_results: bool = False,
+    return_results: bool | str | None = False,
+    *more: bool,
+    pyinst_format: str | None = None,
+    **kwargs: Any,
 ) -> tuple[Any, ...]:
-    """Run `fct()` under cProfile. Return its result (if requested), the Stats, and a text or DataFrame report."""
+    """Run `fct()` under cProfile. Return its result (if requested), the Stats, and a text or DataFrame report.
+
+    `kwargs` go to `cProfile.Profile`. By position, `pyinst_format` may come before `return_results`.
+    """
+    if more or isinstance(return_results, str):
+        pyinst_format, return_results = str(return_results or "") or None, any(more)
+    if pyinst_format is not None:
+        raise NotImplementedError("pyinst_format is not supported. Leave it out, or call pyinstrument yourself.")
     clean = _cleaner(rootrem)
     if sort not in Stats().get_sort_arg_defs() and not isinstance(sort, int):
         raise UsageError(f"{sort!r} is not a sort key. The choices are: {', '.join(Stats.sort_arg_dict_default)}.")
-    stats, value = under_cprofile(fct)
-    stats.sort_stats(sort)
+    profiler = cProfile.Profile(**kwargs)
+    value = profiler.runcall(fct)
+    stats = Stats(profiler).sort_stats(sort)
     report: str | pandas.DataFrame
     if as_df:
         frame = pandas.DataFrame(profile2df(stats, clean_text=clean))

@@ -6,7 +6,7 @@ from typing import Literal
 Test = Literal["eval", "train"]
 Precision = Literal["fp32", "tf32", "fp16", "bf16", "amp", "amp_fp16", "amp_bf16", "torch_default"]
 CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
-BackendName = Literal["inductor", "cudagraph"]
+BackendName = Literal["inductor", "cudagraph", "aot_eager"]
 TorchBenchLine = Literal["cpu_peak_mem", "gpu_peak_mem", "ttfb", "flops", "model_flops", "none"]
 
 

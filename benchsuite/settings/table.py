@@ -20,6 +20,8 @@ _PRECISIONS, _MODES, _LINES, _VIEWS = map(get_args, (Precision, CompileMode, Tor
 _SOURCES = ("auto", "pretrained", "random", "standard", "synthetic")
 _COMPILE = {"compile": True}
 _INDUCTOR = {"compile": True, "backend": "inductor"}
+# The back ends by their names in torch.compile.
+DYNAMO_BACKENDS = {"inductor": "inductor", "cudagraphs": "cudagraph", "aot_eager": "aot_eager"}
 
 # fmt: off
 MODELS = (
@@ -49,7 +51,8 @@ WORK = (
             supported(get_args(BackendName)), role="speed", implies=_COMPILE),
     Setting("--dynamic-shapes", "compile for inputs of any shape", action=SWITCH, role="speed", implies=_COMPILE),
     Setting("--inductor", "the same as --compile", action=SWITCH, implies=_INDUCTOR),
-    Setting("--torchdynamo", "the same as --compile", "inductor", supported(["inductor"]), implies=_INDUCTOR),
+    Setting("--torchdynamo", f"like --backend, with torch's names: {', '.join(DYNAMO_BACKENDS)}", "NAME",
+            supported(list(DYNAMO_BACKENDS)), implies=_COMPILE),
     Setting("--weights", "pretrained, random, or a file (default: pretrained if they are installed)", "W",
             path_unless=_SOURCES),
     Setting("--data", "standard, synthetic, or a path to your images, audio or text (default: standard if it is"

@@ -121,3 +121,52 @@ def test_dataframes_and_text(stats):
     assert f" {line}(f4)" in profile(f4, rootrem=f"{Path(__file__).parent}/")[1]
     with pytest.raises(ValueError, match=r"choices are.*cumulative"):
         profile(f4, sort="slowest")
+
+
+@pytest.mark.parametrize("convert", [profile2df, profile2graph])
+def test_flog_gets_the_lines_of_verbose(convert, capsys):
+    stats, lines = profile(f2)[0], []
+    convert(stats, fLOG=lines.append)
+    assert lines == []
+    convert(stats, *[True] * (convert is profile2df), None, True, lines.append)
+    assert (len(lines), capsys.readouterr().out) == (3, "")
+    convert(stats, verbose=True, fLOG=print)
+    assert capsys.readouterr().out.splitlines() == lines
+
+
+def test_profile_takes_pyquickhelper_s_arguments_by_name_and_by_position():
+    assert profile(lambda: 7, "cumulative", None, False, None, True)[0] == 7
+    assert profile(lambda: 7, "cumulative", None, False, True)[0] == 7
+    assert len(profile(lambda: 7, "cumulative", None, False, None, False)) == 2
+    assert len(profile(lambda: 7, pyinst_format=None)) == 2
+    for arguments, named in [(("time", None, False, "html"), {}), ((), {"pyinst_format": "text"})]:
+        with pytest.raises(NotImplementedError, match="call pyinstrument"):
+            profile(lambda: 7, *arguments, **named)
+
+
+def test_other_arguments_go_to_cprofile_and_the_slowest_row_is_first():
+    ticks = [0]
+
+    def inner():
+        ticks[0] += 3
+
+    def outer():
+        ticks[0] += 2
+        inner()
+        inner()
+
+    stats = profile(outer, timer=lambda: ticks[0], timeunit=1.0)[0]
+    assert profile2df(stats)[["fct", "tin", "tall"]].to_numpy().tolist() == [["outer", 2, 8], ["inner", 6, 6]]
+    root = profile2graph(stats)[0]
+    assert root.calls_to_elements == [(2, 2, 6, 6)]
+    assert root.as_dict(sort_key="time") == root.as_dict(sort_key=SortKey.TIME)
+
+
+@pytest.mark.parametrize(("calls", "shown"), [(10, ["work"]), (11, ["work", "<built-in method builtins.abs>"])])
+def test_the_default_filter_of_pyquickhelper_can_be_passed(calls, shown):
+    def work():
+        for number in range(calls):
+            abs(number)
+
+    root = profile2graph(profile(work, timer=lambda: 0, timeunit=1.0)[0])[0]
+    assert [row["fct"] for row in root.as_dict(ProfileNode.filter_node_)] == shown

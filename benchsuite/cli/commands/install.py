@@ -4,10 +4,13 @@ import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from importlib.util import find_spec
+from itertools import pairwise
+from pathlib import Path
 
 from benchsuite.cli.flags.files import with_site
 from benchsuite.cli.flags.parser import Parser, common
 from benchsuite.cli.flags.runs import models_dir_of, without
+from benchsuite.cli.flags.torchbench import INSTALL, translated
 from benchsuite.errors import BenchsuiteError, UsageError
 from benchsuite.results.units import printable
 from benchsuite.settings.setting import SWITCH, Setting, Settings
@@ -33,6 +36,8 @@ FLAGS = (
         SETTINGS["models_dir"],
     ),
     Setting("--continue_on_fail --continue-on-fail", "has no effect: a failure never stops the rest", action=SWITCH),
+    Setting("--torch", "check only for numpy and torch, and not for the models' libraries", action=SWITCH),
+    Setting("--numpy", "check only for numpy", action=SWITCH),
 )
 
 
@@ -47,8 +52,21 @@ def _pinned(model: str, flags: Settings) -> Needs:
     return needs
 
 
+def _read(arguments: Sequence[str]) -> Settings:
+    """As in TorchBench, --skip may have no model, so that a script can write `--skip $MODELS`."""
+    pairs = pairwise([*translated(arguments, INSTALL), "--"])
+    words = [word for word, following in pairs if not (word == "--skip" and following.startswith("-"))]
+    return Parser("install", "[MODEL ...] [flags]", EXAMPLES, {"arguments": FLAGS}).read(words)
+
+
+def _libraries(models: Sequence[str], private: Path | None, flags: Settings) -> list[str]:
+    if "numpy" in flags or "torch" in flags:
+        return ["numpy"] if "numpy" in flags else ["numpy", "torch"]
+    return list(dict.fromkeys(["torch", *(registry.metadata_of(model, private).library for model in models)]))
+
+
 def main(arguments: Sequence[str]) -> int:
-    flags = Parser("install", "[MODEL ...] [flags]", EXAMPLES, {"arguments": FLAGS}).read(arguments)
+    flags = _read(arguments)
     private = models_dir_of(with_site(flags))
     models = without(flags.get("models") or registry.installed_by_default(private), flags.get("skip", []), private)
     users: dict[Asset, list[str]] = defaultdict(list)
@@ -73,7 +91,7 @@ def main(arguments: Sequence[str]) -> int:
     if "dry_run" in flags:
         installing.print_sizes(users, verbose="verbose" in flags)
         return 1 if unknown else 0
-    libraries = dict.fromkeys(["torch", *(registry.metadata_of(model, private).library for model in models)])
+    libraries = _libraries(models, private, flags)
     missing_libraries = ", ".join(library for library in libraries if find_spec(library.partition(".")[0]) is None)
     advice = f"{missing_libraries} must be installed to run these models: `pip install -r requirements.txt`"
     outcomes = installing.install_all(users, verbose="verbose" in flags, check_only="check_only" in flags)

@@ -3,20 +3,21 @@
 from collections.abc import Iterator, Sequence
 from typing import get_args
 
+from benchsuite.cli.flags.torchbench import RUN, translated
 from benchsuite.errors import UsageError
 from benchsuite.results.spec import CompileMode
 from benchsuite.settings.setting import Settings
-from benchsuite.settings.table import SETTINGS
-
-_NOT_SUPPORTED = ("--distributed", "--cudastreams", "--quantization")
+from benchsuite.settings.table import DYNAMO_BACKENDS, SETTINGS
 
 
 def spelled_out(arguments: Sequence[str]) -> Iterator[str]:
-    """Turns `--compile MODE` into `--compile-mode MODE`. argparse cannot tell a mode from a model."""
+    """Translates TorchBench's flags, and turns `--compile MODE` into `--compile-mode MODE`.
+
+    argparse cannot tell a mode from a model.
+    """
+    arguments = list(translated(arguments, RUN))
     for word, following in zip(arguments, [*arguments[1:], ""], strict=False):
         flag, equals, value = word.partition("=")
-        if flag in _NOT_SUPPORTED:
-            raise UsageError(f"{flag} is not supported.")
         has_mode = flag == "--compile" and (equals or following in get_args(CompileMode))
         yield f"--compile-mode{equals}{value}" if has_mode else word
 
@@ -25,7 +26,10 @@ def with_implied(given: Settings) -> Settings:
     """Add the settings that others imply. `given` comes from one command line or one file."""
     settings = dict(given)
     for setting in SETTINGS.values():
-        for name, value in setting.implies.items() if given.get(setting.name) else ():
+        implies = dict(setting.implies) if given.get(setting.name) else {}
+        if implies and setting.name == "torchdynamo":
+            implies["backend"] = DYNAMO_BACKENDS[settings.pop("torchdynamo")]
+        for name, value in implies.items():
             if (other := settings.setdefault(name, value)) != value:
                 words = ",".join(other) if isinstance(other, list) else other
                 raise UsageError(

@@ -1,4 +1,4 @@
-"""A report as the metrics file that TorchBench's dashboards read."""
+"""A report as the metrics file that TorchBench's dashboards and its regression_detector.py read."""
 
 import json
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ from typing import Any
 from benchsuite.analysis.environment import Facts, agree, changed_settings, hardware, workload
 from benchsuite.errors import UsageError
 from benchsuite.report.data import ReportData
+from benchsuite.report.export.namesakes import does_other_work
 from benchsuite.report.text.run import GB
 from benchsuite.results.gather import started
 from benchsuite.results.result import Result
@@ -14,10 +15,15 @@ from benchsuite.results.spec import RunSpec
 from benchsuite.settings.table import SETTINGS
 from benchsuite.zoo import registry
 
+# regression_detector.py imports the userbenchmark of this name. It is the one whose keys this file has.
+USERBENCHMARK = "test_bench"
+# The detector needs text for a version that was not recorded. This is TorchBench's own.
+UNKNOWN = "<unknown>"
+
 
 def _batch(spec: RunSpec) -> int | None:
     """None means TorchBench's default. Our default is the same on an accelerator, but not on a CPU."""
-    if spec.device_type == "cpu" or spec.auto_batch or spec.model not in registry.names():
+    if spec.device_type == "cpu" or spec.auto_batch or does_other_work(spec) or spec.model not in registry.names():
         return spec.batch_size
     usual = registry.metadata_of(spec.model).default_batch_size(spec.test, spec.device)
     return None if spec.batch_size == usual else spec.batch_size
@@ -30,6 +36,8 @@ def _extra_args(spec: RunSpec) -> Iterator[str]:
         setting = SETTINGS[name]
         for text in [f"{key}={item}" for key, item in sorted(value.items())] if setting.pairs else [str(value)]:
             yield from [setting.flag] if value is True else [setting.flag, text]
+    if does_other_work(spec):  # No key of TorchBench's own has this.
+        yield from ["--workload", "benchsuite"]
 
 
 def _metrics(result: Result) -> dict[str, float | str]:
@@ -38,7 +46,8 @@ def _metrics(result: Result) -> dict[str, float | str]:
         return dict.fromkeys(names, f"{result.status}: {result.error}")
     memory = result.memory
     peaks = zip(names[1:], (memory.cpu_peak_bytes, memory.device_peak_bytes) if memory else (), strict=False)
-    return {"latencies": result.timing.median_ms, **{name: peak / GB for name, peak in peaks if peak is not None}}
+    # The detector divides by each value, so a peak of 0 is left out.
+    return {"latencies": result.timing.median_ms, **{name: peak / GB for name, peak in peaks if peak}}
 
 
 def report_torchbench(report: ReportData) -> str:
@@ -61,5 +70,5 @@ def report_torchbench(report: ReportData) -> str:
         versions = ", ".join(sorted(str(version) for version, _ in builds))
         raise UsageError(f"These runs used different builds of torch ({versions}). Export one sweep at a time.")
     version, commit = builds.pop() if builds else (None, None)
-    environ = {"pytorch_git_version": commit, "pytorch_version": version}
-    return json.dumps({"name": "benchsuite", "environ": environ, "metrics": metrics}, indent=1) + "\n"
+    environ = {"pytorch_git_version": commit or UNKNOWN, "pytorch_version": version or UNKNOWN}
+    return json.dumps({"name": USERBENCHMARK, "environ": environ, "metrics": metrics}, indent=1) + "\n"

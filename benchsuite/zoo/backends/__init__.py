@@ -35,6 +35,9 @@ class TorchCompile(Backend):
         if device.type != "cuda" and (options.backend == "cudagraph" or options.compile_mode == "reduce-overhead"):
             name = "The cudagraph back end" if options.backend == "cudagraph" else options.compile_mode
             raise NotImplementedError(f"{name} replays CUDA graphs, which do not exist on {device.type}.")
+        # torch would ignore the mode.
+        if self._name != "inductor" and options.compile_mode != "default":
+            raise NotImplementedError(f"{options.compile_mode} is a mode of inductor, and not of {options.backend}.")
 
     def _arguments(self, options: Options) -> dict[str, Any]:
         mode = None if options.compile_mode == "default" else options.compile_mode
