@@ -1,6 +1,7 @@
 """A report as the metrics file that TorchBench's dashboards and its regression_detector.py read."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -43,7 +44,9 @@ def _extra_args(spec: RunSpec) -> Iterator[str]:
 def _metrics(result: Result) -> dict[str, float | str]:
     names = ["latencies", "cpu_peak_mem", *["gpu_peak_mem"] * (result.spec.device_type != "cpu")]
     if result.timing is None:
-        return dict.fromkeys(names, f"{result.status}: {result.error}")
+        # The log's path and the job's id are new in each sweep, and the detector would take that for a change.
+        error = re.sub(r"^Slurm job \d\S*", "Slurm job", str(result.error).partition(" (log: ")[0])
+        return dict.fromkeys(names, f"{result.status}: {error}")
     memory = result.memory
     peaks = zip(names[1:], (memory.cpu_peak_bytes, memory.device_peak_bytes) if memory else (), strict=False)
     # The detector divides by each value, so a peak of 0 is left out.

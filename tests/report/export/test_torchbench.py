@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 
 import pytest
-from commands import ROOT
+from commands import QUICK, ROOT
 from reported import save_sweep, with_spec
 from simulated import Network, failed
 
@@ -62,3 +62,17 @@ def test_the_manual_lists_the_same_models():
     listed = set(re.findall(r"`(\w+)`", " ".join(first_cells)))
     assert listed == namesakes.ALWAYS | namesakes.IN_TRAIN | namesakes.IN_EVAL_ON_A_CPU
     assert listed <= set(registry.names())
+
+
+def test_the_same_failure_on_two_nights_has_the_same_text(shell):
+    nights = []
+    for _ in range(2):
+        shell("run", "toys.py:raises", *QUICK, expect=1)
+        nights.append(json.loads(shell("report", "latest", "--format", "torchbench").stdout)["metrics"])
+    assert nights[0] == nights[1]
+    assert set(nights[0].values()) == {"failed: ValueError: no such shape"}
+
+
+def test_a_failure_s_text_has_no_job_id(exported):
+    written = exported(failed(Network("resnet50").result(), "oom", "Slurm job 41_7 ran out of memory (log: /a/b.log)"))
+    assert set(written["metrics"].values()) == {"oom: Slurm job ran out of memory"}
