@@ -30,7 +30,7 @@ def scale(cluster, folder):
     sizes = ",".join(map(str, range(1, ENTRIES // 2 + 1)))
     flags = ["resnet18", "-t", "eval,train", "--bs", sizes, "--sbatch", "hold", "--no-wait", "--results-dir", folder]
     took_s = seconds(lambda: run(*flags))
-    queued = len(cluster.jobs())
+    queued = len(cluster.runs())
     print(f"{queued:,} jobs submitted in {took_s:.1f} s: {verdict('submission', took_s < 10 and queued == ENTRIES)}")
 
     spy = folder / "squeue"

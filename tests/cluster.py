@@ -52,6 +52,18 @@ class Cluster:
     def jobs(self):
         return dict(line.split() for line in self("squeue", "-h", "-r", "-o", "%i %T").splitlines())
 
+    def runs(self):
+        """The jobs, without the one that writes the report."""
+        rows = (line.split() for line in self("squeue", "-h", "-r", "-o", "%i %T %j").splitlines())
+        return {job: state for job, state, name in rows if not name.endswith("-report")}
+
+    @contextmanager
+    def used_by(self, shell):
+        """Point a test's commands at this cluster, and leave its queue empty."""
+        shell.env |= {"SLURM_CONF": self.conf, "PATH": self.env["PATH"]}
+        yield self
+        until(lambda: not (self("scancel", "--me") or self.jobs()))
+
     @contextmanager
     def controller_down(self):
         controller = psutil.Process(int((self.folder / "run" / "slurmctld.pid").read_text()))
@@ -63,3 +75,20 @@ class Cluster:
         finally:
             quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
             self.restarted = subprocess.Popen(["slurmctld", "-D"], env=self.env, **quiet)
+
+
+def wrap(shell, program, body):
+    """Put a shell script in front of one of Slurm's commands. `$real` is the command itself."""
+    path = shell.folder / "bin" / program
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(os.fsencode(f"#!/bin/bash\nreal={shutil.which(program, path=shell.env['PATH'])}\n{body}\n"))
+    path.chmod(0o755)
+    shell.env["PATH"] = f"{path.parent}:{shell.env['PATH']}"
+
+
+def without_torch(shell):
+    """Flags for jobs that fail at once with a result of their own, because they find another version of torch."""
+    other = shell.folder / "other" / "torch-1.13.0.dist-info"
+    other.mkdir(parents=True)
+    (other / "METADATA").write_text("Name: torch\nVersion: 1.13.0\n")
+    return "--setup", f"export PYTHONPATH={other.parent}"

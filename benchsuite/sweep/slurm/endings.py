@@ -9,7 +9,7 @@ from benchsuite.errors import UsageError
 from benchsuite.results import store
 from benchsuite.results.result import Result, Status
 from benchsuite.sweep.folder import SweepFolder
-from benchsuite.sweep.slurm.scripts import START_LINE
+from benchsuite.sweep.slurm.scripts import NOT_FED, START_LINE
 
 LOG_TAIL_BYTES = 8192
 _ENDINGS: dict[str, tuple[Status, str]] = {
@@ -53,8 +53,8 @@ def ending_of(folder: SweepFolder, job_id: str, state: str | None) -> tuple[Stat
         if state is None:
             return "cancelled", "left the queue without starting"
         return "crashed", f"ended as {state} and wrote no log; the results folder must be on a disk that nodes share"
-    last = next((line.strip() for line in reversed(lines) if line.strip()), "")
-    detail = f": {last[:300]}" if last and "submitit INFO" not in last else ""
+    last = next((line.strip() for line in reversed(lines) if line.strip() and NOT_FED not in line), "")
+    detail = f": {last[:300]}" if last and "submitit INFO" not in last else ""  # Release 0.1.0 ran under submitit.
     return "crashed", f"was killed or died ({state or 'no longer known to Slurm'}){detail}"
 
 

@@ -37,8 +37,6 @@ class SlurmExecutor(Executor):
             observer.note("The submission limit leaves no room for a job that submits the rest. Waiting for room.")
         if wait or not _goes_on_alone(monitor):
             self._watch(monitor, observer, reported, wait=wait)
-        if not wait and not monitor.last_job and monitor.unfinished_jobs():
-            observer.note("Slurm took no job to write the report. `benchsuite status` writes it when the sweep ends.")
 
     def _start(self, observer: Observer, redo: set[int], *, wait: bool) -> Monitor:
         """The results in `redo` are kept until their requests are checked, because Slurm may refuse them."""

@@ -10,10 +10,14 @@ from benchsuite.sweep.folder import SweepFolder
 from benchsuite.zoo.assets import PACKAGE
 
 START_LINE = "benchsuite: the job starts"
+NOT_FED = "benchsuite: no more jobs were submitted"
+# The exit status with which `unattended` asks the job that ran it to write the report.
+REPORT_IS_DUE = 75
 # The snapshot of every release has this function.
 _RUN_JOB = "import sys; from benchsuite.sweep.slurm.job import run_job; run_job(sys.argv[1], int(sys.argv[2]))"
 _UNATTENDED = "benchsuite.sweep.slurm.unattended"
 
+# The setup lines are in a subshell, so that the jobs which this one submits do not inherit their effects.
 # Unlike `set -e`, the trap spares commands inside a sourced file or a function, such as `module` or `conda`.
 _JOB = """\
 #!/bin/bash
@@ -28,17 +32,8 @@ echo {start_line}
     {run} "$benchsuite_entry"
 )
 status=$?
-{feed}
+{then}
 exit $status
-"""
-# Jobs are submitted outside of the setup lines, so that all of them start from the same environment.
-_LAST_JOB = """\
-#!/bin/bash
-{feed}
-(
-    {setup}
-    {status}
-)
 """
 
 
@@ -63,11 +58,10 @@ def write(folder: SweepFolder, *, unattended: bool) -> None:
     where = str(folder.path)
     # The snapshot of release 0.1.0 can run an entry, but cannot feed the queue.
     code = folder.code if (folder.code / f"{_UNATTENDED.replace('.', '/')}.py").exists() else PACKAGE.parent
-    feed = _python(code, "-m", _UNATTENDED, where)
+    feed, status = _python(code, "-m", _UNATTENDED, where), _python(code, "-m", "benchsuite", "status", where)
     run = _python(folder.code, "-c", _RUN_JOB, where)
-    job = _JOB.format(start_line=quote(START_LINE), setup=setup, run=run, feed=feed if unattended else "")
+    then = f"{feed}\n[ $? != {REPORT_IS_DUE} ] || {status}" if unattended else ""
+    job = _JOB.format(start_line=quote(START_LINE), setup=setup, run=run, then=then)
     write_atomically(job_path(folder), os.fsencode(job))
     if unattended:
-        status = _python(code, "-m", "benchsuite", "status", where)
-        last_job = _LAST_JOB.format(feed=f"{feed} last", setup=setup, status=status)
-        write_atomically(last_job_path(folder), os.fsencode(last_job))
+        write_atomically(last_job_path(folder), os.fsencode(f"#!/bin/bash\n{feed} last\n{status}\n"))

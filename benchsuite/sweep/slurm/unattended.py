@@ -1,7 +1,8 @@
 """Keeps a sweep going after --no-wait, with no process on the submitting host.
 
 Each job feeds the queue when it ends. A last job depends on all the others. If they were killed before they could feed
-the queue, it does that and submits a new last job. Otherwise it writes the report.
+the queue, it does that and submits a new last job. Otherwise it writes the report. If the submission limit leaves no
+room for a last job, the job that stores the last result writes the report.
 """
 
 import sys
@@ -20,8 +21,8 @@ from benchsuite.sweep.slurm.monitor import Monitor
 IDLE_MINUTES = 5
 # It must still be able to start when the jobs before it have missed the deadline.
 EXTRA_DEADLINE_S = 24 * 3600
-LOCK_WAIT_S = 10
-RETRY_S, LAST_JOB_TRIES = 10, 30
+LOCK_WAIT_S = 5
+RETRY_S, LAST_JOB_TRIES = 5, 30
 
 
 def feed(monitor: Monitor) -> list[Array]:
@@ -54,7 +55,8 @@ def _submit_last_job(monitor: Monitor) -> None:
     for requested in todo.last_job:
         options = submit.deadline_option(todo.deadline + EXTRA_DEADLINE_S, requested) | requested
         options |= {"job-name": job_arrays.last_job_name(folder), "begin": f"now+{IDLE_MINUTES}minutes"}
-        options |= {"output": str(folder.slurm / "report.log"), "open-mode": "append"}
+        # It runs no setup lines, so it needs the environment in which this Python works.
+        options |= {"export": "ALL", "output": str(folder.slurm / "report.log"), "open-mode": "append"}
         if cluster := next((job.cluster for job in monitor.active().values()), None):
             options["clusters"] = cluster
         with suppress(SlurmError):
@@ -78,16 +80,26 @@ def _step(folder: SweepFolder, *, is_last: bool) -> bool:
         return bool(monitor.last_job or monitor.unfinished_jobs() or not monitor.waiting())
 
 
-def main(path: str, *, is_last: bool) -> None:
+def _report_is_due(folder: SweepFolder) -> bool:
+    if folder.unfinished():
+        return False
+    monitor = Monitor(folder)
+    with suppress(SlurmError):
+        monitor.look()
+    return not monitor.last_job
+
+
+def main(path: str, *, is_last: bool) -> int:
     folder = SweepFolder(Path(path))
     for tries_left in reversed(range(LAST_JOB_TRIES if is_last else 1)):
         try:
             if not folder.unfinished() or _step(folder, is_last=is_last):
-                return
+                break
         except (BenchsuiteError, OSError) as error:
-            sys.stderr.write(f"benchsuite: no more jobs were submitted: {error}\n")
+            sys.stderr.write(f"{scripts.NOT_FED}: {error}\n")
         time.sleep(RETRY_S if tries_left else 0)
+    return scripts.REPORT_IS_DUE if _report_is_due(folder) else 0
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], is_last=sys.argv[2:] == ["last"])
+    sys.exit(main(sys.argv[1], is_last=sys.argv[2:] == ["last"]))

@@ -12,7 +12,7 @@ import time
 
 import psutil
 import pytest
-from cluster import Cluster, why_not
+from cluster import Cluster, why_not, without_torch
 from commands import QUICK, ROOT, finish, private_zoo, until
 
 from benchsuite.doctor import site
@@ -39,11 +39,8 @@ def accounting():
 
 @pytest.fixture
 def slurm(request, shell):
-    cluster = request.getfixturevalue(getattr(request, "param", "plain"))
-    shell.env["SLURM_CONF"] = cluster.conf
-    yield cluster
-    cluster("scancel", "--me")
-    until(lambda: not cluster.jobs())
+    with request.getfixturevalue(getattr(request, "param", "plain")).used_by(shell) as cluster:
+        yield cluster
 
 
 either = pytest.mark.parametrize("slurm", ["plain", "accounting"], indirect=True)
@@ -72,8 +69,10 @@ def test_the_baseline_is_compared_by_whoever_sees_the_sweep_end(shell, slurm):
     (shell.folder / "NAP_MS").write_text("no number")
     shell(*night, "--no-wait")
     until(lambda: len(shell.results()) == 2 and not slurm.jobs())
+    tonight = max(shell.folder.glob("results/2*"))
+    assert "could not convert string to float" in (tonight / "report.html").read_text()
+    assert "1 broken" in (tonight / "comparison.md").read_text()
     assert "1 broken" in shell("status", "latest", expect=3).stdout
-    assert "could not convert string to float" in max(shell.folder.glob("results/*/report.html")).read_text()
 
 
 def test_the_doctor_says_whether_jobs_would_start(slurm, monkeypatch):
@@ -158,7 +157,7 @@ def test_the_time_limit_with_no_one_watching(shell, slurm):
     shell.reached("waiting")
     assert "1 running" in shell("status", "latest").stdout
     # Slurm's shortest limit is a minute. Moving the job's end forward brings the same fate sooner.
-    slurm("scontrol", "update", f"job={next(iter(slurm.jobs()))}", "EndTime=now+2seconds")
+    slurm("scontrol", "update", f"job={next(iter(slurm.runs()))}", "EndTime=now+2seconds")
     until(lambda: not slurm.jobs())
     assert "reached its time limit" in shell("status", "latest", expect=1).stdout
     assert shell.statuses() == ["timeout"]
@@ -226,8 +225,9 @@ def test_jobs_run_the_code_as_it_was_submitted(shell, slurm):
     shell("run", "mine.py:fine", *SLURM, "--no-wait", "--sbatch", "hold", "--results-dir", "it's a night")
     for name in ("mine.py", "toys.py", "benchsuite/runner/worker/main.py", "benchsuite/sweep/entry.py"):
         (shell.folder / name).write_text("raise SystemExit('pulled')")
-    slurm("scontrol", "release", *slurm.jobs())
+    slurm("scontrol", "release", *slurm.runs())
     until(lambda: not slurm.jobs())
+    assert list(shell.folder.glob("it's a night/*/report.html"))
     (result,) = shell.folder.glob("it's a night/*/*.json")
     assert json.loads(result.read_text())["status"] == "ok"
 
@@ -238,7 +238,7 @@ def test_a_private_zoo_is_snapshot_and_what_no_node_could_hold_is_not_submitted(
         metadata.write("memory_gb = { train = 17, eval = 1 }")
     flags = "--models-dir", "mine", "--slurm", *QUICK, "--no-wait", "--sbatch", "hold"
     shell("run", "mlp", "-t", "eval,train", *flags)
-    (job,) = slurm.jobs()
+    (job,) = slurm.runs()
     shutil.rmtree(model.parent)
     slurm("scontrol", "release", job)
     until(lambda: not slurm.jobs())
@@ -248,10 +248,7 @@ def test_a_private_zoo_is_snapshot_and_what_no_node_could_hold_is_not_submitted(
 
 
 def test_another_torch_than_was_planned_fails_and_says_so(shell, slurm):
-    other = shell.folder / "other" / "torch-1.13.0.dist-info"
-    other.mkdir(parents=True)
-    (other / "METADATA").write_text("Name: torch\nVersion: 1.13.0\n")
-    done = shell("run", "toys.py:fine", *SLURM, "--setup", f"export PYTHONPATH={other.parent}", expect=1)
+    done = shell("run", "toys.py:fine", *SLURM, *without_torch(shell), expect=1)
     assert "but this run found 1.13.0" in done.stderr
 
 

@@ -1,0 +1,38 @@
+"""One model with a broken file does not stop a sweep of many."""
+
+import shutil
+
+import pytest
+from commands import QUICK, private_zoo
+
+from benchsuite.results.spec import RunSpec
+from benchsuite.sweep.plan import Axes, make_plan
+
+BREAKS = [
+    ("metadata.toml", b"description = ", "is not TOML"),
+    ("metadata.toml", b"caf\xe9", "is not TOML"),
+    ("metadata.toml", b"cpus = 'many'", "cpus must be"),
+    ("install.py", b"1 / 0", "ZeroDivisionError"),
+]
+
+
+def zoo_with(folder, name, content):
+    good = private_zoo(folder)
+    (shutil.copytree(good, good.with_name("broken")) / name).write_bytes(content)
+    return good.parent
+
+
+@pytest.mark.parametrize(("name", "content", "cause"), BREAKS)
+def test_it_gets_failed_entries_with_the_cause_unless_it_is_alone(tmp_path, cli, name, content, cause):
+    zoo = zoo_with(tmp_path, name, content)
+    broken, good = make_plan(Axes(models=["broken", "mlp"], tests=["eval"], models_dir=zoo), RunSpec(model="")).entries
+    result = broken.known_result()
+    assert (result.status, cause in result.error, good.known_result()) == ("failed", True, None)
+    assert cause in cli("run", "--all", "--models-dir", zoo, "--dry-run")
+    assert cause not in cli("run", "--all", "--models-dir", zoo, "--skip", "broken", "--dry-run")
+    assert cause in cli("run", "broken", "--models-dir", zoo, expect=2)
+
+
+def test_the_other_models_run(shell):
+    shell("run", "broken", "mlp", "--models-dir", zoo_with(shell.folder, *BREAKS[0][:2]), *QUICK, expect=1)
+    assert shell.statuses() == ["failed", "ok"]
