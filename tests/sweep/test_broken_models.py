@@ -33,6 +33,11 @@ def test_it_gets_failed_entries_with_the_cause_unless_it_is_alone(tmp_path, cli,
     assert cause in cli("run", "broken", "--models-dir", zoo, expect=2)
 
 
+def test_a_suite_names_a_model_whose_suites_are_unknown(tmp_path, cli):
+    printed = cli("run", "--suite", "vision", "--models-dir", zoo_with(tmp_path, *BREAKS[0][:2]), "--dry-run")
+    assert ("is not TOML" in printed, "resnet18" in printed) == (True, True)
+
+
 def test_the_other_models_run(shell):
     shell("run", "broken", "mlp", "--models-dir", zoo_with(shell.folder, *BREAKS[0][:2]), *QUICK, expect=1)
     assert shell.statuses() == ["failed", "ok"]

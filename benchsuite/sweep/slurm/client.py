@@ -145,7 +145,7 @@ def as_flags(options: Mapping[str, str]) -> list[str]:
 
 
 def _sbatch(options: Mapping[str, str], *arguments: str) -> str:
-    flags = as_flags({key: value for key, value in options.items() if key != "clusters"})
+    flags = as_flags({"nodes": "1"} | {key: value for key, value in options.items() if key != "clusters"})
     clusters = options.get("clusters", "")
     try:
         return _run("sbatch", *flags, *arguments, cluster=clusters, options=options)

@@ -4,13 +4,14 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from benchsuite.errors import UsageError
 from benchsuite.results.store import new_id
 from benchsuite.sweep.entry import Observer
 from benchsuite.sweep.executor import Executor, SweepState
 from benchsuite.sweep.folder import SweepFolder
-from benchsuite.sweep.slurm import backlog, reasons, requests, scripts, submit, unattended
+from benchsuite.sweep.slurm import reasons, requests, scripts, submit, unattended
 from benchsuite.sweep.slurm.backlog import Backlog
 from benchsuite.sweep.slurm.client import SlurmError
 from benchsuite.sweep.slurm.monitor import POLL_S, Monitor
@@ -65,21 +66,21 @@ class SlurmExecutor(Executor):
         take_snapshot(folder)
         folder.slurm.mkdir(exist_ok=True)
         scripts.write(folder, unattended=not wait)
-        monitor.backlog = Backlog(
+        todo = Backlog(
             id=new_id(),
             user=os.getuid(),
             requests=list(checked),
             deadline=time.time() + plan.slurm.deadline_s,
             last_job=[] if wait else requests.last_job_options(every),
         )
-        backlog.write(folder, monitor.backlog)
+        monitor.begin(todo)
         for index in (index for request in checked for index in request.entries):
             folder.set_aside(index)
         try:
             monitor.look()
             arrays = submit.feed(monitor) if wait else unattended.feed(monitor)
         except SlurmError:
-            backlog.remove(folder)
+            monitor.begin(replace(todo, last_job=[]))  # No job may go on feeding after the user was shown an error.
             with suppress(SlurmError):
                 unattended.cancel_last_job(monitor)
             raise
@@ -87,7 +88,7 @@ class SlurmExecutor(Executor):
             job_ids = ", ".join(str(array.job_id) for array in arrays)
             observer.note(f"Submitted {sum(len(array.entries) for array in arrays)} job(s) as Slurm job(s) {job_ids}.")
         if waiting := monitor.waiting():
-            observer.note(f"{len(waiting)} more job(s) will be submitted as others end: {monitor.backlog.refusal}")
+            observer.note(f"{len(waiting)} more job(s) will be submitted as others end: {todo.refusal}")
         return monitor
 
     def _watch(self, monitor: Monitor, observer: Observer, reported: set[int], *, wait: bool) -> None:
@@ -158,5 +159,8 @@ class SlurmExecutor(Executor):
 
 
 def _goes_on_alone(monitor: Monitor) -> bool:
-    """A job can only submit another one if the limit has room for both."""
-    return not monitor.waiting() or bool(monitor.last_job and monitor.active()) or len(monitor.active()) > 1
+    """A job can only submit another one if the limit has room for both. Jobs of an earlier backlog may not try."""
+    if not monitor.backlog or not monitor.waiting():
+        return True
+    own = {index for array in monitor.arrays if array.backlog == monitor.backlog.id for index in array.entries}
+    return bool(monitor.last_job and monitor.active()) or len(own & monitor.active().keys()) > 1

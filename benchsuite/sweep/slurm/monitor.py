@@ -23,7 +23,7 @@ JOB_EXIT_WAIT_S = 60
 
 
 class Monitor:
-    """Any process may call `look`. Only the process that holds the sweep's lock may call `judge` or `add`."""
+    """Any process may call `look`. Only the process that holds the sweep's lock may change the sweep."""
 
     def __init__(self, folder: SweepFolder) -> None:
         self.folder = folder
@@ -35,6 +35,7 @@ class Monitor:
         self.has_last_job = False
         # Whether `judge` saw something that it will believe if it is still so in a moment.
         self.in_doubt = False
+        self._owns_backlog = False
         self._queue: list[Job] = []
         self._tasks: dict[int, tuple[Array, int]] = {}
         self._unsubmitted: set[int] = set()
@@ -59,6 +60,10 @@ class Monitor:
     def waiting(self) -> set[int]:
         """The entries of the backlog that Slurm has not taken yet."""
         return self._unsubmitted - self.folder.finished()
+
+    def begin(self, todo: backlog.Backlog) -> None:
+        backlog.write(self.folder, todo)
+        self.backlog, self._owns_backlog = todo, True
 
     def add(self, array: Array) -> None:
         self.arrays.append(array)
@@ -119,7 +124,8 @@ class Monitor:
         self._close_ended(over)
         self._cancel_and_close(blocked, "failed", "can never start")
         self._cancel_and_close(late, "timeout", "was not done by the sweep's deadline")
-        if self.backlog and now > self.backlog.deadline:
+        # What an interrupted command did not submit is left for `resume`.
+        if self.backlog and now > self.backlog.deadline and (self.backlog.last_job or self._owns_backlog):
             cause = (
                 f"Slurm did not take the job by the sweep's deadline: {self.backlog.refusal or 'none was submitted'}"
             )

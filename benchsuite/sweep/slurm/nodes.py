@@ -27,6 +27,7 @@ class Node(NamedTuple):
     gpus: int
     gpu_types: frozenset[str]
     features: frozenset[str]
+    cluster: str = ""
 
 
 def clusters_of(options: SlurmOptions) -> str:
@@ -37,14 +38,22 @@ def clusters_of(options: SlurmOptions) -> str:
 
 def partition_nodes(options: SlurmOptions) -> list[Node]:
     client.require_slurm()
-    nodes, known = [], set()
+    nodes: list[Node] = []
+    known: set[str] = set()
+    errors = []
     for cluster in client.each_cluster(clusters_of(options)):
-        listed = client.show("partitions", cluster=cluster)
+        try:
+            listed, records = client.show("partitions", cluster=cluster), client.show("nodes", cluster=cluster)
+        except client.SlurmError as error:  # One cluster of several is enough, as it is for sbatch.
+            errors.append(error)
+            continue
         partitions = {record["PartitionName"]: record for record in listed if "PartitionName" in record}
         known.update(partitions)
-        for record in client.show("nodes", cluster=cluster):
+        for record in records:
             names = record.get("Partitions", "").split(",") if "NodeName" in record else []
-            nodes += [_node(record, partitions[name]) for name in names if name in partitions]
+            nodes += [_node(record, partitions[name], cluster) for name in names if name in partitions]
+    if errors and not known:
+        raise errors[0]
     wanted = options.sbatch.get("partition") or options.partition or os.environ.get("SBATCH_PARTITION")
     if not wanted:
         return [node for node in nodes if node.is_default]
@@ -68,7 +77,7 @@ def cpus_per_core(node: Mapping[str, str]) -> int:
     return max(min(_number(node, "CPUTot", 1) // cores, _number(node, "ThreadsPerCore", 1)), 1)
 
 
-def _node(node: Mapping[str, str], partition: Mapping[str, str]) -> Node:
+def _node(node: Mapping[str, str], partition: Mapping[str, str], cluster: str) -> Node:
     """Jobs cannot have the cores and the memory that are kept for the system."""
     per_core = cpus_per_core(node)
     cpus = _number(node, "CPUEfctv", _number(node, "CPUTot", 1) - per_core * _number(node, "CoreSpecCount", 0))
@@ -87,4 +96,5 @@ def _node(node: Mapping[str, str], partition: Mapping[str, str]) -> Node:
         gpus=sum(int(count) for _, count in gpus),
         gpu_types=frozenset(kind for kind, _ in gpus),
         features=frozenset(node.get("AvailableFeatures", "").split(",")),
+        cluster=cluster,
     )

@@ -112,6 +112,8 @@ def _with_enough_time(nodes: Sequence[Node], given: SlurmOptions) -> Sequence[No
 def _options(entry: Entry, given: SlurmOptions, nodes: Sequence[Node]) -> dict[str, str]:
     """The defaults are cut down to the one node that meets them best. Limits of several nodes might fit none."""
     options = _given_options(entry, given)
+    if "clusters" in options and nodes:  # Only those that answer and have the partition.
+        options["clusters"] = ",".join(dict.fromkeys(node.cluster for node in nodes))
     memory_mb, minutes, cores = 1024 * entry.memory_gb, entry.minutes, entry.spec.threads or entry.cpus
     counts_cores = options.get("hint") in ("nomultithread", "compute_bound") or options.get("threads-per-core") == "1"
 

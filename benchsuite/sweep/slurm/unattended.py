@@ -39,7 +39,8 @@ def feed(monitor: Monitor) -> list[Array]:
     active = monitor.active().values()
     if (last := monitor.last_job) and (active or not monitor.waiting()):
         # If all jobs are on other clusters, it starts now and submits a new last job there.
-        client.start_after(last, {job.array_id for job in active if job.cluster == last.cluster})
+        with suppress(SlurmError):  # If the site forbids the change, it still starts after IDLE_MINUTES.
+            client.start_after(last, {job.array_id for job in active if job.cluster == last.cluster})
     return new
 
 

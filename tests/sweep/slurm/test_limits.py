@@ -105,7 +105,7 @@ def test_array_parallelism_holds_for_jobs_that_are_fed_in(shell, slurm):
     ("flags", "env"),
     [
         (["--sbatch", "clusters=other", "--partition", "elsewhere"], {}),
-        (["--partition", "elsewhere"], {"SBATCH_CLUSTERS": "local,other"}),
+        (["--partition", "elsewhere"], {"SBATCH_CLUSTERS": "local,other,gone"}),
     ],
 )
 def test_jobs_are_followed_and_cancelled_on_another_cluster(shell, slurm, other, flags, env):
