@@ -1,13 +1,14 @@
 """Finds the baseline of new results: given results, or the last `ok` run on the same kind of hardware."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from benchsuite.analysis.compare.matching import Match, matched
+from benchsuite.analysis.compare.matching import Match, latest_in, latest_of, matched
 from benchsuite.analysis.environment import Benchmark, agree, settings
 from benchsuite.analysis.history.index import Index, Run, series_of, stored
-from benchsuite.results.gather import gather, started
+from benchsuite.results.gather import started
 from benchsuite.results.result import Result
 
 PREVIOUS = "each benchmark's previous run"
@@ -22,9 +23,10 @@ def with_baseline(
     """
     if baseline == "latest":
         return with_previous(results, Index.of(results_dir, skipped))
-    own, end = {result.id for result in results}, max(map(started, results), default=None)
-    old = [result for result in gather(Path(baseline), skipped) if result.id not in own]
-    return matched([result for result in old if not (planned and end and started(result) > end)], results)
+    own = {result.id for result in results}
+    end_s = max(started(result).timestamp() for result in results) if planned and results else math.inf
+    old = latest_in(Path(baseline), skipped, lambda id, started_s: id not in own and started_s <= end_s)
+    return matched(old, latest_of(results))
 
 
 def with_previous(results: Sequence[Result], index: Index) -> list[Match]:

@@ -79,6 +79,11 @@ def hardware(result: Result) -> Facts:
     return _known({"device": device, "cpu": machine.cpu, "cores": machine.logical_cores})
 
 
+def knows_machine(result: Result) -> bool:
+    """False if the run failed before its worker described the machine."""
+    return bool(result.timing or (result.machine and result.machine.threads))
+
+
 def hardware_name(facts: Facts) -> str:
     host = f"{facts.get('cpu', 'unknown CPU')} × {facts.get('cores', '?')}"
     return f"{facts['device']} on {host}" if "device" in facts else host

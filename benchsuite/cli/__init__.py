@@ -22,9 +22,10 @@ COMMANDS = {
     "history": "find when each benchmark changed, and in which layer",
     "report": "write results as an HTML page, Markdown or CSV",
     "doctor": "check whether this machine gives reliable measurements",
-    "status": "show the progress of a sweep",
+    "status": "list the sweeps, or show the progress of one",
     "resume": "run the rest of a sweep that has stopped",
     "cancel": "stop a sweep",
+    "prune": "delete the traces, logs and other detail of old sweeps",
 }
 HELP = """Examples:
   benchsuite install resnet50

@@ -32,7 +32,7 @@ def _runs(device: str, threads: int | None, progress: Callable[[str], None]) -> 
     runs: list[Result] = []
     with tempfile.TemporaryDirectory() as scratch, Pool() as pool, ExitStack() as held:
         for key in [gpu.uuid for gpu in nvidia.visible()] if device.startswith("cuda") else [locks.cpu_key()]:
-            held.enter_context(locks.device_lock(key, device, pool.stop, progress))
+            held.enter_context(locks.device_lock(key, device, pool.stop, progress, work="doctor"))
         spec = RunSpec(
             model=MODEL,
             device=device,

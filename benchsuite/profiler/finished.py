@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Callable
 from dataclasses import asdict, fields
 from os import PathLike
 from pathlib import Path
@@ -24,7 +25,10 @@ class Profile:
     """Made by `benchsuite.profile`, `benchsuite.Profiler` and `benchsuite.load_profile`. Print it, or query it."""
 
     def __init__(
-        self, record: ProfileRecord, timeline: Timeline | Path | None = None, spec: RunSpec | None = None
+        self,
+        record: ProfileRecord,
+        timeline: Timeline | Path | Callable[[], bytes] | None = None,
+        spec: RunSpec | None = None,
     ) -> None:
         self._record, self._timeline, self._spec = record, timeline, spec
         # The notes that report missing measurements.
@@ -65,6 +69,8 @@ class Profile:
             raise ValueError("this profile has no trace: make it with benchsuite.profile(..., operators=True)")
         if isinstance(self._timeline, Path):
             shutil.copyfile(self._timeline, path)
+        elif callable(self._timeline):
+            Path(path).write_bytes(self._timeline())
         else:
             Path(path).write_text(json.dumps(self._timeline.to_chrome()), encoding="utf-8")
 

@@ -1,11 +1,12 @@
 """Loads a stored result's profile, with the same methods as a live one."""
 
+from functools import partial
 from os import PathLike
 from pathlib import Path
 
 from benchsuite.errors import UsageError
 from benchsuite.profiler.finished import Profile
-from benchsuite.results import store
+from benchsuite.results import packed, store
 from benchsuite.results.result import Result
 from benchsuite.results.soundness import damage_in
 
@@ -23,7 +24,8 @@ def profile_of(result: Result, folder: Path | None = None) -> Profile:
         raise UsageError(f"{result.spec.label} has no profile: {cause}.")
     check_sound(result)
     trace = folder / Path(result.trace_file).name if folder and result.trace_file else None
-    return Profile(result.profile, trace, result.spec)
+    read_trace = partial(packed.read_bytes, trace) if trace and not trace.exists() else None
+    return Profile(result.profile, read_trace or trace, result.spec)
 
 
 def load_profile(path: str | PathLike[str]) -> Profile:

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from benchsuite.errors import UsageError
-from benchsuite.results import store
+from benchsuite.results import packed, store
 from benchsuite.results.comparison import Comparison
 from benchsuite.results.result import Result
 
@@ -25,7 +25,12 @@ def result_files(folder: Path, skipped: Callable[[str], None]) -> Iterator[str]:
             continue
         seen.add(real)
         folders[:] = [] if PLAN in files else sorted(name for name in folders if not name.startswith("."))
-        for name in sorted(files):
+        if PLAN in files and packed.ARCHIVE in files:
+            try:
+                files.extend(packed.names(Path(parent)))
+            except UsageError as error:
+                skipped(str(error))
+        for name in sorted(set(files)):
             if name.endswith(".json") and not name.endswith(".trace.json") and not name.startswith("."):
                 yield f"{parent}/{name}"
 

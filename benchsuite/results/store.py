@@ -1,5 +1,6 @@
 """Results as files: one JSON file per run."""
 
+import re
 import secrets
 from collections.abc import Iterable
 from datetime import UTC, datetime
@@ -10,12 +11,17 @@ import msgspec
 
 from benchsuite import __version__
 from benchsuite.errors import UsageError
+from benchsuite.results import packed
 from benchsuite.results.atomic import write_atomically, write_output
 from benchsuite.results.comparison import Change, Comparison
 from benchsuite.results.result import SCHEMA_VERSION, Result, Status
 from benchsuite.results.spec import RunSpec
 
-MAX_FILE_BYTES = 2**30
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class NewerFormat(UsageError):
+    """A later release wrote the file, so it must be left as it is."""
 
 
 def new_id() -> str:
@@ -40,35 +46,57 @@ def new_result(spec: RunSpec, status: Status, error: str | None = None) -> Resul
     )
 
 
+def _escaped(value: Any) -> Any:
+    if isinstance(value, str):
+        return _SURROGATE.sub(lambda found: f"\\u{ord(found[0]):04x}", value)
+    if isinstance(value, dict):
+        return {_escaped(key): _escaped(item) for key, item in value.items()}
+    return [_escaped(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _encoded(records: object) -> bytes:
+    """Python holds a byte that is not UTF-8 as a surrogate, which JSON cannot hold. It is stored as it is printed."""
+    try:
+        return msgspec.json.encode(records) + b"\n"
+    except UnicodeEncodeError:
+        return msgspec.json.encode(_escaped(msgspec.to_builtins(records))) + b"\n"
+
+
 def write(path: Path, result: Result, *, replace: bool = True) -> None:
-    write_atomically(path, msgspec.json.encode(result) + b"\n", replace=replace)
+    write_atomically(path, _encoded(result), replace=replace)
 
 
 def export(path: Path, records: Iterable[object]) -> None:
-    write_output(path, msgspec.json.encode(list(records)) + b"\n")
+    write_output(path, _encoded(list(records)))
 
 
 def _items(path: Path) -> list[Any]:
-    if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
-        raise UsageError(f"{path} is not a result file: there is no such file, or it is over 1 GiB.")
     try:
-        content = msgspec.json.decode(path.read_text(encoding="utf-8-sig"))
+        content = msgspec.json.decode(packed.read_bytes(path).decode("utf-8-sig"))
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not a benchsuite result in UTF-8 JSON: {error}") from None
     return content if isinstance(content, list) else [content]
 
 
+def _release(version: object) -> list[int]:
+    return [int(number) for number in re.findall(r"[0-9]{1,9}", str(version))[:3]]
+
+
+def _converted(path: Path, item: Any) -> Result:
+    fields = item if isinstance(item, dict) else {}
+    if isinstance(version := fields.get("schema_version"), int) and version > SCHEMA_VERSION:
+        raise NewerFormat(f"{path} has format {version}, from a newer benchsuite. Upgrade to read it.")
+    try:
+        return msgspec.convert(item, Result)
+    except msgspec.ValidationError as error:
+        if _release(fields.get("benchsuite_version")) > _release(__version__):
+            raise NewerFormat(f"{path} is from a newer benchsuite. Upgrade to read it.") from None
+        raise UsageError(f"{path} is not a benchsuite result in UTF-8 JSON: {error}") from None
+
+
 def read(path: Path) -> list[Result]:
     """Read a file that contains one result, or a list of results from `--json`."""
-    items = _items(path)
-    for item in items:
-        version = item.get("schema_version") if isinstance(item, dict) else None
-        if isinstance(version, int) and version > SCHEMA_VERSION:
-            raise UsageError(f"{path} has format {version}, from a newer benchsuite. Upgrade to read it.")
-    try:
-        return [msgspec.convert(item, Result) for item in items]
-    except msgspec.ValidationError as error:
-        raise UsageError(f"{path} is not a benchsuite result in UTF-8 JSON: {error}") from None
+    return [_converted(path, item) for item in _items(path)]
 
 
 def read_comparisons(path: Path) -> list[Comparison]:

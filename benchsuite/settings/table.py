@@ -81,6 +81,8 @@ MEASURING = (
 )
 OUTPUT = (
     Setting("--results-dir", "where results are stored (default: results)", "DIR", path_unless=()),
+    Setting("--pack-after", "compress the sweeps there that are this old, or `never` (default: 4d)", "AGE", values.age),
+    Setting("--prune-after", "delete the detail of the sweeps there that are this old, such as 90d", "AGE", values.age),
     Setting("--json", "also write the list of results to this file", "FILE", path_unless=(), common=True),
     Setting("--profile-folder", "like --profile, and copy each trace to this folder", "DIR", path_unless=(),
             implies={"profile": True}),

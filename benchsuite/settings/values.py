@@ -112,6 +112,12 @@ def duration(text: str) -> int:
     return seconds_in(text) or _refuse(text, "minutes, HH:MM:SS, D-HH:MM:SS, or a number with s, m, h or d")
 
 
+def age(text: str) -> float:
+    """In seconds. The unit is required, because a bare number means minutes in other flags."""
+    found = math.inf if text == "never" else seconds_in(text) if text.endswith(("d", "h")) else None
+    return _refuse(text, "days or hours, such as 90d or 12h, or `never`") if found is None else found
+
+
 def variable(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not (equals and re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name)) or "\0" in value:

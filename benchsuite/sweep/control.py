@@ -1,6 +1,11 @@
 """Runs a sweep, reads its state and cancels it, with any executor."""
 
+import os
+from contextlib import ExitStack
+
 from benchsuite.errors import UsageError
+from benchsuite.results.store import NewerFormat
+from benchsuite.sweep import packing
 from benchsuite.sweep.entry import Observer, close_unfinished
 from benchsuite.sweep.executor import Executor, SweepState
 from benchsuite.sweep.folder import Busy, SweepFolder
@@ -22,20 +27,28 @@ def run(executor: Executor, observer: Observer, *, wait: bool = True, redo_faile
     with folder.locked(LOCK_WAIT_S):
         folder.cancel_request.unlink(missing_ok=True)
         redo = _to_redo(folder, failed=redo_failed)
+        if folder.is_packed:
+            if not (redo or folder.unfinished()):
+                return
+            packing.unpack(folder)
         observer.started(sorted({*folder.unfinished(), *redo}))
         executor.run(observer, redo, wait=wait)
         _cancel_if_asked(folder)
 
 
 def _to_redo(folder: SweepFolder, *, failed: bool) -> set[int]:
-    """A run whose result is damaged is always run again."""
+    """A run whose result is damaged is always run again. A result that may be sound is left alone."""
     redo = set()
     for index in folder.finished():
         try:
             if folder.result(index).failed and failed:
                 redo.add(index)
+        except NewerFormat:
+            continue
         except UsageError:
-            redo.add(index)
+            path = folder.result_path(index)
+            if os.access(path, os.R_OK) or not path.exists():
+                redo.add(index)
     return redo
 
 
@@ -43,11 +56,12 @@ def state_of(folder: SweepFolder) -> SweepState:
     if not folder.unfinished():
         return SweepState({}, live=False)
     executor = executor_of(folder)
-    try:
-        with folder.locked():
-            return executor.state(locked=True, busy=False)
-    except (Busy, PermissionError) as error:  # Another user's sweep can be read, but not written.
-        return executor.state(locked=False, busy=isinstance(error, Busy))
+    with ExitStack() as held:
+        try:
+            held.enter_context(folder.locked())
+        except (Busy, OSError):  # The sweep may be another user's, or on a read-only disk.
+            return executor.state(locked=False, busy=folder.is_locked)
+        return executor.state(locked=True, busy=False)
 
 
 def cancel(folder: SweepFolder) -> None:
@@ -62,3 +76,10 @@ def _cancel_if_asked(folder: SweepFolder) -> None:
         executor_of(folder).cancel()
         close_unfinished(folder, "cancelled", "the sweep was cancelled")
         folder.cancel_request.unlink(missing_ok=True)
+
+
+def is_running(folder: SweepFolder) -> bool:
+    try:
+        return state_of(folder).live
+    except (UsageError, OSError):
+        return False

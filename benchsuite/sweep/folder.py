@@ -1,9 +1,11 @@
 """A sweep's folder. `SweepFolder` defines every path in it, and keeps at most one result for each entry."""
 
+import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -12,9 +14,10 @@ import msgspec
 from filelock import FileLock, Timeout
 
 from benchsuite.errors import BenchsuiteError, UsageError
-from benchsuite.results import store
+from benchsuite.machine.holder import Holder, is_held
+from benchsuite.results import packed, store
 from benchsuite.results.atomic import write_atomically
-from benchsuite.results.gather import PLAN
+from benchsuite.results.gather import PLAN, read_checked
 from benchsuite.results.result import Result
 from benchsuite.sweep.plan import Plan
 
@@ -32,24 +35,32 @@ class SweepFolder:
         self.comparison = self.path / "comparison.md"
         self.report = self.path / "report.html"
         self.cancel_request = self.path / "cancel"
+        self.pruned = self.path / "pruned"
+        self._lock = self.path / ".lock"
 
     @classmethod
     def create(cls, results_dir: Path, plan: Plan) -> Self:
         folder = cls(results_dir / plan.id)
         (folder.path / "logs").mkdir(parents=True)
-        write_atomically(folder.path / PLAN, msgspec.json.encode(plan))
+        # Unlike msgspec, json keeps the bytes of a path or a variable that are not UTF-8.
+        write_atomically(folder.path / PLAN, json.dumps(msgspec.to_builtins(plan), separators=(",", ":")).encode())
         folder.plan = plan
         return folder
+
+    @classmethod
+    def all_in(cls, results_dir: Path) -> list[Self]:
+        """Oldest first. The time in an id has whole seconds, so the plan's mtime breaks ties."""
+        plans = results_dir.glob(f"*/{PLAN}")
+        by_age = sorted(plans, key=lambda plan: (plan.parent.name.rpartition("-")[0], plan.stat().st_mtime))
+        return [cls(plan.parent) for plan in by_age]
 
     @classmethod
     def find(cls, name: str, results_dir: Path) -> Self:
         """Find a sweep by its path, by its id, or as `latest`."""
         if name == "latest":
-            plans = list(results_dir.glob(f"*/{PLAN}"))
-            if not plans:
+            if not (sweeps := cls.all_in(results_dir)):
                 raise UsageError(f"There is no sweep in {results_dir}. Name another place with --results-dir.")
-            # The time in an id has whole seconds, so the plan's mtime breaks ties.
-            return cls(max(plans, key=lambda plan: (plan.parent.name.rpartition("-")[0], plan.stat().st_mtime)).parent)
+            return sweeps[-1]
         for path in (Path(name).expanduser(), results_dir / name):
             if (path / PLAN).is_file():
                 return cls(path)
@@ -58,9 +69,20 @@ class SweepFolder:
     @cached_property
     def plan(self) -> Plan:
         try:
-            return msgspec.json.decode((self.path / PLAN).read_bytes(), type=Plan)
-        except msgspec.DecodeError as error:
+            return msgspec.convert(json.loads((self.path / PLAN).read_bytes()), Plan)
+        except (ValueError, RecursionError, msgspec.ValidationError) as error:
             raise UsageError(f"{self.path / PLAN} is damaged, or from a newer benchsuite: {error}") from None
+
+    @property
+    def created(self) -> datetime:
+        try:
+            return datetime.fromisoformat(self.plan.created_at).astimezone(UTC)
+        except (ValueError, OverflowError) as error:
+            raise UsageError(f"{self.path / PLAN} is damaged: {error}") from None
+
+    @property
+    def is_packed(self) -> bool:
+        return (self.path / packed.ARCHIVE).exists()
 
     def _stem(self, index: int) -> str:
         spec = self.plan.entries[index].spec
@@ -94,17 +116,28 @@ class SweepFolder:
         return {self.result_path(index).name: index for index in range(len(self.plan.entries))}
 
     def finished(self) -> set[int]:
-        return {self._index_of[name] for name in self._index_of.keys() & os.listdir(self.path)}  # noqa: PTH208
+        names = {*os.listdir(self.path), *packed.names(self.path)}  # noqa: PTH208
+        return {self._index_of[name] for name in self._index_of.keys() & names}
 
     def unfinished(self) -> list[int]:
         finished = self.finished()
         return [index for index in range(len(self.plan.entries)) if index not in finished]
 
     def result(self, index: int) -> Result:
-        return store.read(self.result_path(index))[0]
+        """Raises UsageError if the file is damaged, cannot be read, or is from a newer release."""
+        if not (results := read_checked(self.result_path(index))):
+            raise UsageError(f"{self.result_path(index)} holds no result.")
+        return results[0]
 
-    def results(self) -> dict[int, Result]:
-        return {index: self.result(index) for index in sorted(self.finished())}
+    def results(self, skipped: Callable[[str], None] = lambda _: None) -> dict[int, Result]:
+        """A result that cannot be read is reported to `skipped`."""
+        results = {}
+        for index in sorted(self.finished()):
+            try:
+                results[index] = self.result(index)
+            except UsageError as error:
+                skipped(str(error))
+        return results
 
     def report_is_current(self) -> bool:
         stamps = (self.result_path(index).stat().st_mtime_ns for index in self.finished())
@@ -130,12 +163,21 @@ class SweepFolder:
     @contextmanager
     def locked(self, wait_s: float = 0) -> Iterator[None]:
         """Only one process may start runs or infer results. The system releases the lock if that process dies."""
-        lock = FileLock(self.path / ".lock")
+        lock = FileLock(self._lock)
         try:
             lock.acquire(timeout=wait_s)
         except Timeout:
-            raise Busy(f"Another benchsuite process is still running or watching {self.path}.") from None
+            holder = Holder.of(self._lock) or ""
+            raise Busy(
+                f"Another benchsuite process is still running or watching {self.path}. {holder}".strip()
+            ) from None
         try:
+            Holder.note(self._lock, "")
             yield
         finally:
+            Holder.forget(self._lock)
             lock.release()
+
+    @property
+    def is_locked(self) -> bool:
+        return is_held(self._lock)

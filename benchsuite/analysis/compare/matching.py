@@ -2,28 +2,69 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
-from benchsuite.analysis.environment import Benchmark, hardware, settings
-from benchsuite.results.gather import started
+from benchsuite.analysis.environment import Benchmark, hardware, knows_machine, settings
+from benchsuite.analysis.history.index import Index, Indexed, Lapse, stored
+from benchsuite.errors import UsageError
+from benchsuite.results.gather import PLAN, gather, started
 from benchsuite.results.result import Result
 
 Match = tuple[Result | None, Result | None]
 # A benchmark, its kind of machine, and the user's settings.
 _Key = tuple[Benchmark, Hashable, str]
+Latest = dict[_Key, Result]
 
 
-def _latest(results: Sequence[Result]) -> dict[_Key, Result]:
+class _Seen(NamedTuple):
+    started_s: float
+    key: _Key
+    knows_machine: bool
+
+
+def _last_of_each(runs: Sequence[_Seen]) -> dict[_Key, int]:
     """Keeps the order. A run that failed before it identified its machine gets that of its benchmark's last run."""
     last_machine: dict[Benchmark, Hashable] = {}
     keys: dict[int, _Key] = {}
-    latest: dict[_Key, Result] = {}
-    for result in sorted(results, key=started):
-        benchmark, machine = Benchmark.of(result.spec), tuple(hardware(result).items())
-        if result.timing or (result.machine and result.machine.threads):
+    last: dict[_Key, int] = {}
+    for at in sorted(range(len(runs)), key=lambda at: runs[at].started_s):
+        benchmark, machine, chosen = runs[at].key
+        if runs[at].knows_machine:
             last_machine[benchmark] = machine
-        keys[id(result)] = key = benchmark, last_machine.get(benchmark, machine), settings(result.spec)
-        latest[key] = result
-    return {keys[id(result)]: latest[keys[id(result)]] for result in results}
+        keys[at] = benchmark, last_machine.get(benchmark, machine), chosen
+        last[keys[at]] = at
+    return {keys[at]: last[keys[at]] for at in range(len(runs))}
+
+
+def latest_of(results: Sequence[Result]) -> Latest:
+    """The latest run of each benchmark, kind of machine and choice of settings."""
+
+    def seen(result: Result) -> _Seen:
+        key = Benchmark.of(result.spec), tuple(hardware(result).items()), settings(result.spec)
+        return _Seen(started(result).timestamp(), key, knows_machine(result))
+
+    return {key: results[at] for key, at in _last_of_each(list(map(seen, results))).items()}
+
+
+def latest_in(
+    path: Path, skipped: Callable[[str], None], wanted: Callable[[str, float], bool] = lambda _id, _started_s: True
+) -> Latest:
+    """`latest_of` the results in a file or a folder. Of a folder with many sweeps, only those results are loaded."""
+    if not path.is_dir() or (path / PLAN).is_file():
+        return latest_of([one for one in gather(path, skipped) if wanted(one.id, started(one).timestamp())])
+    index = Index.of(path, skipped)
+    every: list[Indexed] = [run for file in index.files.values() for run in (*file.runs, *file.lapses)]
+    if not every:
+        raise UsageError(f"{path} holds no result.")
+    runs = [run for run in every if wanted(run.id, run.started_s)]
+    machines = [tuple(series.hardware.items()) for series in index.series]
+
+    def seen(run: Indexed) -> _Seen:
+        key = index.series[run.series].benchmark._replace(device=run.device), machines[run.series], run.settings
+        return _Seen(run.started_s, key, not isinstance(run, Lapse) or run.knows_machine)
+
+    return {key: result for key, at in _last_of_each(list(map(seen, runs))).items() if (result := stored(runs[at]))}
 
 
 def _by(key_part: Callable[[_Key], Hashable], keys: Iterable[_Key]) -> dict[Hashable, list[_Key]]:
@@ -33,12 +74,12 @@ def _by(key_part: Callable[[_Key], Hashable], keys: Iterable[_Key]) -> dict[Hash
     return groups
 
 
-def matched(old: Sequence[Result], new: Sequence[Result]) -> list[Match]:
-    """Pairs the latest old and new run of each benchmark, kind of machine and choice of settings.
+def matched(old: Latest, new: Latest) -> list[Match]:
+    """Pairs the old and the new runs.
 
     A run without an exact match gets another run of its benchmark, or else a similar benchmark if there is only one.
     """
-    olds, news = _latest(old), _latest(new)
+    olds, news = dict(old), new
     if len(olds) == len(news) == 1:
         return [(*olds.values(), *news.values())]  # type: ignore[list-item]
     key_parts: list[tuple[Callable[[_Key], Hashable], bool]] = [

@@ -1,4 +1,4 @@
-"""A cached index of the results under a folder, for `history`. Only new and changed files are read."""
+"""A cached index of the results under a folder. Only new and changed files are read."""
 
 import hashlib
 import os
@@ -14,15 +14,16 @@ import numpy as np
 from platformdirs import user_cache_path
 
 from benchsuite import __version__
-from benchsuite.analysis.environment import Benchmark, Facts, environment, hardware, settings, workload
+from benchsuite.analysis.environment import Benchmark, Facts, environment, hardware, knows_machine, settings, workload
 from benchsuite.analysis.layers import LayerTimes
 from benchsuite.errors import UsageError
+from benchsuite.results import packed
 from benchsuite.results.atomic import write_atomically
 from benchsuite.results.gather import PLAN, read_checked, result_files, started
 from benchsuite.results.result import Result
 
 # Increase this when a result would be indexed differently.
-FORMAT = 4
+FORMAT = 5
 
 
 class Series(msgspec.Struct, array_like=True):
@@ -65,6 +66,7 @@ class Lapse(Indexed):
     """A result that is not `ok`."""
 
     status: str
+    knows_machine: bool
 
 
 class _File(msgspec.Struct, array_like=True, gc=False):
@@ -104,7 +106,7 @@ class Index(msgspec.Struct, dict=True):
         self._rows: dict[int, dict[bytes, int]] = {}
         for name in names:
             try:
-                status = os.stat(name)  # noqa: PTH116 - making 50,000 Paths would take longer than reading the index
+                status = packed.status_of(name)
                 stamp = status.st_mtime_ns, status.st_ctime_ns, status.st_size
                 file = known.get(name)
                 if file is None or file.stamp != stamp:
@@ -129,7 +131,8 @@ class Index(msgspec.Struct, dict=True):
 
     def _lapse(self, file: str, result: Result) -> Lapse:
         series, spec = self._row(self.series, series_of(result)), result.spec
-        return Lapse(file, result.id, started(result).timestamp(), series, settings(spec), spec.device, result.status)
+        known = file, result.id, started(result).timestamp(), series, settings(spec), spec.device
+        return Lapse(*known, result.status, knows_machine(result))
 
     def _run(self, file: str, result: Result) -> Run:
         assert result.timing is not None

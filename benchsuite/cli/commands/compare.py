@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from benchsuite.cli.flags.files import destination, with_site
 from benchsuite.cli.flags.parser import Parser, common
-from benchsuite.cli.flags.stored import WHERE_SWEEPS_ARE
-from benchsuite.cli.output.comparisons import export, status_of, stored_results, threshold_of
+from benchsuite.cli.flags.stored import WHERE_SWEEPS_ARE, stored_path
+from benchsuite.cli.output.comparisons import export, skipped, status_of, threshold_of
 from benchsuite.results.atomic import write_output
 from benchsuite.settings.setting import Setting
 from benchsuite.settings.table import SETTINGS
@@ -30,12 +30,12 @@ def main(arguments: Sequence[str]) -> int:
     json_file, markdown_file = destination(flags.get("json")), destination(flags.get("markdown"), "--markdown")
     threshold = threshold_of(with_site(flags))
 
-    from benchsuite.analysis.compare.matching import matched
+    from benchsuite.analysis.compare.matching import latest_in, matched
     from benchsuite.analysis.compare.stored import compare
     from benchsuite.report.export.markdown import comparison_markdown
     from benchsuite.report.text.comparison import comparison_text
 
-    old, new = (stored_results(flags[side], flags) for side in ("old", "new"))
+    old, new = (latest_in(stored_path(flags[side], flags), skipped) for side in ("old", "new"))
     comparisons = compare(matched(old, new), threshold)
     print(comparison_text(comparisons, threshold))
     export(json_file, comparisons)

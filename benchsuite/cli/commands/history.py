@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from benchsuite.cli.flags.files import destination, results_dir, with_site
+from benchsuite.cli.flags.files import destination, with_site
 from benchsuite.cli.flags.parser import Parser, common
+from benchsuite.cli.flags.stored import folder_of
 from benchsuite.cli.output.comparisons import export, skipped, threshold_of
 from benchsuite.errors import UsageError, did_you_mean
 from benchsuite.settings import values
@@ -20,20 +21,19 @@ EXAMPLES = """
     history results --model resnet50 --since 2026-01-01
 """
 FLAGS = common(
-    Setting("results_dir", "searched with all its subfolders (default: results)", "RESULTS_DIR", nargs="?"),
+    Setting("folder", "searched with all its subfolders (default: results)", "RESULTS_DIR", nargs="?"),
     Setting("--model", "only this model; you can repeat this flag", "MODEL", action="append"),
     Setting("--since", "only changes on or after this day", "YYYY-MM-DD", values.day),
     SETTINGS["threshold"],
     SETTINGS["json"].but("also write the list of changes to this file"),
+    SETTINGS["results_dir"].but("the same as RESULTS_DIR"),
 )
 
 
 def main(arguments: Sequence[str]) -> int:
     flags = Parser("history", "[RESULTS_DIR] [flags]", EXAMPLES, {"arguments": FLAGS}).read(arguments)
     json_file, settings, since = destination(flags.get("json")), with_site(flags), flags.get("since", "")
-    folder, threshold = results_dir(settings), threshold_of(settings)
-    if not folder.is_dir():
-        raise UsageError(f"There is no folder {folder}. Name the folder that contains the results.")
+    folder, threshold = folder_of(flags), threshold_of(settings)
 
     from benchsuite.analysis.history import pelt
 

@@ -84,7 +84,7 @@ def main(arguments: Sequence[str]) -> int:
 
     loader = Loader(
         skipped=skipped,
-        results_dir=results_dir(settings) if baseline == "latest" else path,
+        results_dir=results_dir(settings, to_read=True) if baseline == "latest" else path,
         baseline=baseline,
         threshold=flags.get("threshold"),
         usual_threshold=threshold_of(settings),
@@ -94,6 +94,6 @@ def main(arguments: Sequence[str]) -> int:
     if output is None:
         sys.stdout.write(text)
     else:
-        write_output(output, text.encode())
+        write_output(output, text.encode(errors="backslashreplace"))
         print(printable(f"Report: {output}"), file=sys.stdout if output.is_file() else sys.stderr)
     return 0

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from benchsuite.cli.flags.parser import Parser, common
 from benchsuite.cli.flags.stored import WHERE_SWEEPS_ARE, find_sweep
+from benchsuite.cli.output.comparisons import skipped
 from benchsuite.cli.output.views import Views
 from benchsuite.errors import UsageError
 from benchsuite.profiler.render.summary import SCREEN_ROWS
@@ -38,9 +39,9 @@ def main(arguments: Sequence[str]) -> int:
     if path.is_file() or path.suffix == ".json":
         results = store.read(path)
     elif path.is_dir() and not (path / PLAN).exists():
-        results = list(find_sweep("latest", {"results_dir": str(path)}).results().values())
+        results = list(find_sweep("latest", {"results_dir": str(path)}).results(skipped).values())
     else:
-        results = list(find_sweep(flags["result"], flags).results().values())
+        results = list(find_sweep(flags["result"], flags).results(skipped).values())
     if not results:
         raise UsageError(f"{flags['result']} holds no result.")
     if views:

@@ -4,29 +4,41 @@ from collections.abc import Sequence
 
 from benchsuite.cli.flags.files import destination
 from benchsuite.cli.flags.parser import Parser, common
-from benchsuite.cli.flags.stored import SWEEP, WHERE_SWEEPS_ARE, find_sweep
-from benchsuite.cli.output.sweeps import command_for, finish_sweep
-from benchsuite.report.text.sweep import sweep_text
+from benchsuite.cli.flags.stored import SWEEP, WHERE_SWEEPS_ARE, find_sweep, where_sweeps_are
+from benchsuite.cli.output.comparisons import skipped
+from benchsuite.cli.output.sweep_list import list_sweeps
+from benchsuite.cli.output.sweeps import command_for, finish_sweep, table_of
+from benchsuite.errors import UsageError
 from benchsuite.results import store
 from benchsuite.results.units import printable
 from benchsuite.settings.table import SETTINGS
 from benchsuite.sweep import control
 
 EXAMPLES = """
+    status
     status latest
     status latest --json so-far.json
 """
-FLAGS = common(SWEEP, SETTINGS["json"].but("write the results so far to this file"), WHERE_SWEEPS_ARE)
+FLAGS = common(
+    SWEEP.but(f"{SWEEP.help} (default: list the sweeps)", nargs="?"),
+    SETTINGS["json"].but("write the results so far to this file"),
+    WHERE_SWEEPS_ARE,
+)
 
 
 def main(arguments: Sequence[str]) -> int:
-    flags = Parser("status", "SWEEP [flags]", EXAMPLES, {"arguments": FLAGS}).read(arguments)
+    flags = Parser("status", "[SWEEP] [flags]", EXAMPLES, {"arguments": FLAGS}).read(arguments)
     json_file = destination(flags.get("json"))
+    if "sweep" not in flags:
+        if json_file:
+            raise UsageError("--json writes the results of one sweep. Name the sweep.")
+        list_sweeps(where_sweeps_are(flags))
+        return 0
     folder = find_sweep(flags["sweep"], flags)
     state = control.state_of(folder)
-    results = folder.results()
+    results = folder.results(skipped)
     print(printable(f"Sweep: {folder.path}"))
-    print(sweep_text(folder.plan, results, state.states))
+    print(table_of(folder, results, state.states))
     if state.error:
         print(printable(state.error))
     elif state.states:

@@ -46,7 +46,7 @@ def merged(*sources: Settings) -> Settings:
     return settings
 
 
-def results_dir(settings: Settings) -> Path:
+def results_dir(settings: Settings, *, to_read: bool = False) -> Path:
     """If the working folder is read-only, as in a packaged install, the default is in the user's data folder."""
     if settings.get("results_dir"):
         return Path(settings["results_dir"]).expanduser()
@@ -56,6 +56,8 @@ def results_dir(settings: Settings) -> Path:
     from platformdirs import user_data_path
 
     fallback = user_data_path("benchsuite") / default
+    if to_read and default.is_dir() and not fallback.exists():
+        return default
     print(f"The working folder is read-only, so results go to {fallback}.", file=sys.stderr)
     return fallback
 

@@ -52,8 +52,9 @@ def template_of(settings: Mapping[str, Any]) -> RunSpec:
     optional = [each.name for each in PASSES if each.optional and settings.get(each.name)]
     shared["passes"] = [name for name in optional if not hasattr(RunSpec, name)]
     template = RunSpec(**fields_of(RunSpec, shared | {"model": ""}))
-    if template.backend == "cudagraph" and template.compile_mode != "default":
-        raise UsageError(f"{template.compile_mode} is a mode of inductor, and cannot go with --backend cudagraph.")
+    if template.backend != "inductor" and template.compile_mode != "default":
+        mode, backend = template.compile_mode, template.backend
+        raise UsageError(f"{mode} is a mode of inductor, and cannot go with --backend {backend}.")
     if template.profile == "none" and {"flops", "model_flops"} & set(template.metrics or ()):
         raise UsageError("--metrics: FLOPs are counted by the profile, so they cannot go with --no-profile.")
     for name in optional if template.profile == "none" else ():

@@ -15,16 +15,33 @@ SWEEP = Setting("sweep", "a sweep's folder or id, or `latest`", "SWEEP")
 WHERE_SWEEPS_ARE = SETTINGS["results_dir"].but("where to look for sweeps (default: results)")
 
 
+def where_sweeps_are(flags: Settings) -> Path:
+    return results_dir(with_site(flags), to_read=True)
+
+
+def folder_of(flags: Settings) -> Path:
+    """The results folder of a command that takes it as an argument, or with --results-dir."""
+    if "folder" in flags and flags.get("results_dir", flags["folder"]) != flags["folder"]:
+        raise UsageError("Name the folder once: as an argument, or with --results-dir.")
+    folder = Path(flags["folder"]).expanduser() if flags.get("folder") else where_sweeps_are(flags)
+    if not folder.is_dir():
+        raise UsageError(f"There is no folder {folder}. Name the folder that contains the results.")
+    return folder
+
+
 def find_sweep(name: str, flags: Settings) -> "SweepFolder":
     from benchsuite.sweep.folder import SweepFolder
 
-    return SweepFolder.find(name, results_dir(with_site(flags)))
+    return SweepFolder.find(name, where_sweeps_are(flags))
 
 
 def stored_path(name: str, flags: Settings) -> Path:
     """A file, a folder, a sweep's id, or `latest`."""
-    if name and Path(name).expanduser().exists():
-        return Path(name).expanduser()
+    from benchsuite.results import packed
+
+    path = Path(name).expanduser()
+    if name and (path.exists() or packed.holds(path)):
+        return path
     try:
         return find_sweep(name, flags).path
     except UsageError:

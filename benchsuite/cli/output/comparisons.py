@@ -3,15 +3,10 @@
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from benchsuite.cli.flags.stored import stored_path
 from benchsuite.results.comparison import THRESHOLD, Comparison
 from benchsuite.results.units import printable
-from benchsuite.settings.setting import Settings
-
-if TYPE_CHECKING:
-    from benchsuite.results.result import Result
 
 REGRESSION = 3
 
@@ -26,12 +21,6 @@ def warn(text: str) -> None:
 
 def skipped(cause: str) -> None:
     warn(f"Skipped: {cause}")
-
-
-def stored_results(name: str, flags: Settings) -> "list[Result]":
-    from benchsuite.results.gather import gather
-
-    return gather(stored_path(name, flags), skipped)
 
 
 def export(path: Path | None, comparisons: Sequence[Comparison]) -> None:

@@ -7,6 +7,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from benchsuite.errors import one_line
 from benchsuite.report.text.run import run_text
 from benchsuite.report.text.sweep import result_line
 from benchsuite.results.result import Result
@@ -71,6 +72,14 @@ class Display:
 
     def finished(self, index: int, result: Result) -> None:
         self._pending.discard(index)
+        try:
+            self._show(result)
+        except OSError:
+            raise
+        except Exception as error:  # One result that cannot be shown must not end the sweep.
+            self.note(f"{result.spec.label} is stored, but cannot be shown: {one_line(error)}")
+
+    def _show(self, result: Result) -> None:
         if self._brief:
             self._print(f"[{self._count()}/{len(self._folder.plan.entries)}] {result_line(result)}")
         elif result.timing or result.accuracy:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from benchsuite.analysis.baseline import PREVIOUS, with_baseline
 from benchsuite.analysis.compare.stored import compare
 from benchsuite.cli.output.comparisons import skipped, status_of, warn
-from benchsuite.errors import BenchsuiteError, UsageError, one_line
+from benchsuite.errors import UsageError, one_line
 from benchsuite.report.export.markdown import comparison_markdown
 from benchsuite.report.loading import Loader
 from benchsuite.report.text.comparison import comparison_text
@@ -32,7 +32,9 @@ def compare_with_baseline(folder: SweepFolder, results: Sequence[Result]) -> int
     if absent := len(matches) - len(comparisons):
         print(f"{absent} benchmark(s) of the baseline are missing from this sweep. `benchsuite compare` lists them.")
     with suppress(OSError):  # Another user's sweep can be read, but not written.
-        write_atomically(folder.comparison, comparison_markdown(comparisons, threshold).encode())
+        write_atomically(
+            folder.comparison, comparison_markdown(comparisons, threshold).encode(errors="backslashreplace")
+        )
     return status_of(comparisons)
 
 
@@ -43,8 +45,8 @@ def write_report(folder: SweepFolder) -> None:
             from benchsuite.report.page.render import report_html
 
             report = Loader(skipped=lambda _: None, results_dir=folder.path.parent).load(folder.path)
-            write_atomically(folder.report, report_html(report).encode())
-    except (BenchsuiteError, OSError, ImportError) as error:
+            write_atomically(folder.report, report_html(report).encode(errors="backslashreplace"))
+    except Exception as error:
         warn(f"There is no report: {one_line(error)}")
     else:
         print(printable(f"Report: {folder.report}"))

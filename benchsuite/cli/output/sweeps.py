@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from benchsuite.cli.output.comparisons import skipped
 from benchsuite.cli.output.progress import Display
 from benchsuite.report.text.sweep import sweep_text
 from benchsuite.results import store
@@ -22,6 +23,11 @@ def command_for(verb: str, folder: SweepFolder) -> str:
     return printable(f"`{shlex.join([*program, verb, str(folder.path)])}`")
 
 
+def table_of(folder: SweepFolder, results: Mapping[int, Result], states: Mapping[int, str]) -> str:
+    unreadable = dict.fromkeys(folder.finished() - results.keys(), "unreadable")
+    return sweep_text(folder.plan, results, {**unreadable, **states})
+
+
 def exit_status(folder: SweepFolder, results: Mapping[int, Result]) -> int:
     """0 if every entry has a result, none has failed, and at least one was measured."""
     measured = any(result.status == "ok" for result in results.values())
@@ -35,13 +41,16 @@ def finish_sweep(folder: SweepFolder, results: Mapping[int, Result]) -> int:
     single_run = len(plan.entries) == 1 and not (plan.slurm or plan.baseline)
     if single_run and status == 0:
         print(f"{command_for('report', folder)} writes an HTML report.", file=sys.stderr)
-    if single_run or len(results) < len(plan.entries):
+    if single_run or folder.unfinished():
         return status
     from benchsuite.cli.output.sweep_end import compare_with_baseline, write_report
 
     if plan.baseline:
         status = max(status, compare_with_baseline(folder, list(results.values())))
-    write_report(folder)
+    if folder.is_packed:
+        print(f"The sweep is packed. {command_for('report', folder)} writes its report.")
+    else:
+        write_report(folder)
     return status
 
 
@@ -73,9 +82,9 @@ def run_and_report(
         print(f"{command_for('status', folder)} shows the sweep's state.")
         return 0
 
-    results = folder.results()
+    results = folder.results(skipped)
     if several or brief:
-        print(f"\n{sweep_text(folder.plan, results, {})}")
+        print(f"\n{table_of(folder, results, {})}")
         print(printable(f"Results: {folder.path}"))
     elif results and results[0].status == "ok":
         print(printable(f"Result: {folder.result_path(0)}"))

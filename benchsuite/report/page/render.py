@@ -55,7 +55,7 @@ def _environment() -> jinja2.Environment:
 
 
 def _packed(text: str) -> Markup:
-    return Markup(b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode())
+    return Markup(b64encode(gzip.compress(text.encode(errors="backslashreplace"), 6, mtime=0)).decode())
 
 
 def _policy(script: str) -> str:

@@ -58,7 +58,7 @@ def peak_bytes(result: Result) -> int | None:
 
 
 def _heading(spec: RunSpec) -> str:
-    mode = "eager" if not spec.compile else "dynamo inductor" if spec.backend == "inductor" else spec.backend
+    mode = "eager" if not spec.compile else spec.backend if spec.backend == "cudagraph" else f"dynamo {spec.backend}"
     return (
         f"Running {spec.test} method from {spec.model} on {spec.device} in {mode} mode"
         f" with input batch size {spec.batch_size} and precision {spec.precision}."

@@ -226,7 +226,7 @@ def interleaved(a: Side, b: Side, note: Callable[[str], None]) -> Iterator[Inter
                 worker.open()
         asked = time.monotonic()
         for key, device in sorted({_lock_key(side): side.spec.device for side in (a, b)}.items()):
-            locks.enter_context(device_lock(key, device, stop, note))
+            locks.enter_context(device_lock(key, device, stop, note, work=f"ab {a.spec.model}"))
         interleaver.waited_s = time.monotonic() - asked
         yield interleaver
 

@@ -2,6 +2,7 @@
 
 import math
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from benchsuite.errors import one_line
 from benchsuite.machine import host, libraries, nvidia, processor
 from benchsuite.machine.disturbance import Watch
 from benchsuite.machine.finding import warnings_in
@@ -18,8 +20,8 @@ from benchsuite.results.spec import RunSpec
 from benchsuite.results.store import new_result
 from benchsuite.results.warnings import Code, RunWarning, as_fields
 from benchsuite.runner import messages
-from benchsuite.runner.launch import batch_search, gpu_use, summary
-from benchsuite.runner.launch.pool import Pool, RunError, Server, Worker
+from benchsuite.runner.launch import batch_search, gpu_use, logs, summary
+from benchsuite.runner.launch.pool import Pool, RunError, Server, Stopped, Worker
 from benchsuite.runner.loop import LEAST_STEPS, LEAST_WARMUP_STEPS
 from benchsuite.runner.worker import heap, stress
 
@@ -57,6 +59,11 @@ def measure(spec: RunSpec, context: RunContext, pool: Pool, progress: Callable[[
         run.fail(error)
     except TimeoutError:
         run.fail(RunError("timeout", f"not done within {run.limit}, while {run.activity}"))
+    except Stopped:
+        raise
+    except Exception as error:
+        logs.append(context.log, traceback.format_exc())
+        run.fail(RunError("failed", f"benchsuite failed while {run.activity}: {one_line(error)}"))
     with suppress(OSError):
         if not run.result.failed and context.log.stat().st_size == 0:
             context.log.unlink()
@@ -213,8 +220,11 @@ class _Run:
         """Keep the timing if profiling fails. The profiler's passes need more memory and time than a clean step."""
         try:
             yield
-        except (RunError, TimeoutError) as error:
-            cause = str(error) or f"not done within {self.limit}"
+        except Stopped:
+            raise
+        except Exception as error:
+            cause = str(error) if isinstance(error, RunError) else one_line(error)
+            cause = f"not done within {self.limit}" if isinstance(error, TimeoutError) else cause
             self._warn("incomplete_profile", f"{consequence}: {cause} (log: {self._context.log})")
             self._profiling = False
 
@@ -249,7 +259,7 @@ class _Run:
         request = messages.MakeProfile(self._profiled_steps(step_ms, 0.5), str(trace) if trace else None)
         profile, warnings = worker.ask(request)
         trace_file = trace.name if trace and profile.outside_operators is not None else None
-        self.result = replace(self.result, profile=profile, trace_file=trace_file)
+        self.result = replace(self.result, profile=summary.shortened(profile), trace_file=trace_file)
         self.warnings += warnings
         if (use := self.result.gpu) and (timing := self.result.timing):
             self.result = replace(self.result, gpu=gpu_use.with_profile(use, profile, timing.median_ms))
@@ -260,5 +270,4 @@ class _Run:
         unmeasured: dict[str, Any] = dict.fromkeys(MEASUREMENTS)
         self.result = replace(self.result, status=error.status, error=f"{error}{log}", **unmeasured)
         if log:
-            with suppress(OSError), self._context.log.open("a") as output:
-                output.write(f"{error.status}: {error}\n")
+            logs.append(self._context.log, f"{error.status}: {error}\n")

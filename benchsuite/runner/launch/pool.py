@@ -18,8 +18,10 @@ from typing import Any, Self, get_args
 import msgspec
 import psutil
 
+from benchsuite.errors import one_line
 from benchsuite.machine import cgroup
 from benchsuite.results.result import Status
+from benchsuite.runner.launch import logs
 from benchsuite.runner.messages import Failure, Fork, Preload, Reap, Reply, Request, Software
 from benchsuite.runner.worker import boot
 from benchsuite.zoo.assets import home
@@ -57,7 +59,10 @@ def _receive(connection: Connection, request: Request[Reply]) -> Reply:
         failure = msgspec.convert(message["failure"], Failure)
         raise RunError(failure.status, failure.error, failure.traceback)
     request_type: Any = type(request)
-    reply: Reply = msgspec.convert(message["reply"], *get_args(request_type.__orig_bases__[0]))
+    try:
+        reply: Reply = msgspec.convert(message["reply"], *get_args(request_type.__orig_bases__[0]))
+    except (msgspec.ValidationError, ValueError) as error:
+        raise RunError("failed", f"the worker's reply is not valid: {one_line(error)}") from None
     return reply
 
 
@@ -111,8 +116,7 @@ class Server:
         try:
             return self._ask(Preload(model), meanwhile)
         except RunError as error:
-            with suppress(OSError), log.open("a") as output:
-                output.write(error.traceback)
+            logs.append(log, error.traceback)
             raise
 
     @contextmanager
@@ -121,7 +125,7 @@ class Server:
         with ours:
             with theirs:
                 pid = self._ask(Fork(str(log)), lambda: send_handle(self._connection, theirs.fileno(), 0))
-            worker = Worker(self, pid, ours, deadline)
+            worker = Worker(self, pid, ours, deadline, log)
             try:
                 yield worker
             finally:
@@ -161,12 +165,15 @@ class Server:
 
 
 class Worker:
-    def __init__(self, server: Server, pid: int, connection: Connection, deadline: float) -> None:
+    def __init__(self, server: Server, pid: int, connection: Connection, deadline: float, log: Path) -> None:
+        self._log = log
         self._server, self._pid, self._connection, self.deadline = server, pid, connection, deadline
         self._oom_kills = cgroup.oom_kills()
         self._ended = False
 
-    def _alive(self) -> bool:
+    def _poll(self) -> bool:
+        """Keep its log small, and return whether it is alive."""
+        logs.limit(self._log)
         with suppress(psutil.NoSuchProcess):
             return psutil.Process(self._pid).status() != psutil.STATUS_ZOMBIE
         return False
@@ -177,12 +184,13 @@ class Worker:
         return self.reply_to(request)
 
     def send(self, request: Request[Any]) -> None:
+        logs.limit(self._log)
         with suppress(ConnectionError):  # `reply_to` finds out how it died.
             self._connection.send(request)
 
     def reply_to(self, request: Request[Reply]) -> Reply:
         try:
-            _wait(self._connection, self._alive, self._server.stop, self.deadline)
+            _wait(self._connection, self._poll, self._server.stop, self.deadline)
             return _receive(self._connection, request)
         except TimeoutError:
             with suppress(ProcessLookupError):
@@ -212,7 +220,9 @@ class Worker:
             return None
         self._ended = True
         _kill_tree(self._pid)
-        return self._server.reap(self._pid)
+        exit_code = self._server.reap(self._pid)
+        logs.limit(self._log)
+        return exit_code
 
 
 class Pool:

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from math import exp, log, sqrt
 from statistics import fmean, median, stdev
 from typing import Any
 
 from benchsuite.results.metrics import METRICS
 from benchsuite.results.modes import CacheUse, Compilation
+from benchsuite.results.profile import Layer, ProfileRecord
 from benchsuite.results.result import LayerSamples, Memory, Result, Timing
 from benchsuite.results.spec import RunSpec
 from benchsuite.results.warnings import RunWarning
@@ -120,3 +121,14 @@ def warnings(processes: Sequence[Timed]) -> Iterator[RunWarning]:
         yield RunWarning("spread", text)
     for process in processes:
         yield from process.warnings
+
+
+def shortened(profile: ProfileRecord) -> ProfileRecord:
+    """Derived values keep five digits. The other twelve mean nothing, and would be much of a packed result."""
+    derived = [field.name for field in fields(Layer) if field.name.endswith(("_sd_ms", "_per_s", "headroom_ms"))]
+
+    def short(layer: Layer) -> Layer:
+        values: dict[str, Any] = {name: float(f"{value:.5g}") for name in derived if (value := getattr(layer, name))}
+        return replace(layer, **values)
+
+    return replace(profile, layers=list(map(short, profile.layers)))

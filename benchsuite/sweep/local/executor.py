@@ -43,7 +43,7 @@ class LocalExecutor(Executor):
 
 def _gpus(folder: SweepFolder, pool: Pool) -> list[DeviceIdentity]:
     """List the visible GPUs. If that fails, each run will get the same error and report it."""
-    with suppress(RunError, TimeoutError):
+    with suppress(RunError, OSError):
         server = pool.server(folder.plan.entries[0].spec.env)
         server.preload(None, Path(os.devnull), lambda: None)
         with server.worker(Path(os.devnull), time.monotonic() + IMPORT_TIMEOUT_S) as worker:
@@ -79,7 +79,9 @@ def _run_stage(folder: SweepFolder, queues: Sequence[DeviceQueue], first_pool: P
 def _run_queue(folder: SweepFolder, queue: DeviceQueue, pool: Pool, observer: Observer) -> None:
     with suppress(Stopped):
         for index in queue:
-            with device_lock(queue.key, queue.device, pool.stop, observer.note):
+            spec = folder.plan.entries[index].spec
+            limit_s = spec.timeout_s + (spec.stress_s or 0)
+            with device_lock(queue.key, queue.device, pool.stop, observer.note, work=spec.label, limit_s=limit_s):
                 folder.start_note_path(index).touch()
                 result = run_entry(folder, index, pool, partial(observer.activity, index), device=queue.device)
             try:

@@ -60,7 +60,7 @@ def test_a_damaged_result_is_redone_and_a_stray_file_is_ignored(shell):
     shell("run", "toys.py:fine", *QUICK)
     (result,) = shell.folder.glob("results/*/*.json")
     result.write_text("")
-    assert result.name in shell("status", "latest", expect=2).stderr
+    assert result.name in shell("status", "latest", expect=1).stderr
     (result.parent / "2026-12-25.json").touch()
     (shell.folder / "link.json").symlink_to(shell.folder / "target.json")
     assert "1 ok" in shell("resume", "latest", "--json", "link.json").stdout

@@ -1,0 +1,111 @@
+"""Reads the results of a packed sweep by the paths that they had. A file outside the archive overrides its copy."""
+
+import lzma
+import os
+import zlib
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import IO, Any
+from zipfile import BadZipFile, ZipFile
+
+import msgspec
+
+from benchsuite.errors import UsageError
+
+ARCHIVE = "results.zip"
+# The suffix of a result whose tables are stored by column, which compresses better, and the key that marks a table.
+BY_COLUMN, _TABLE = ".columns", "$columns"
+MAX_FILE_BYTES = 2**30
+# What zipfile raises for damaged data, and then what `_by_row` does.
+_DAMAGE = (
+    *(BadZipFile, lzma.LZMAError, zlib.error, EOFError, OSError, RuntimeError),
+    *(ValueError, TypeError, AttributeError, msgspec.DecodeError),
+)
+
+
+def _by_column(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _by_column(item) for key, item in value.items()}
+    if isinstance(value, list) and value and all(isinstance(row, dict) for row in value):
+        return {_TABLE: {key: [row.get(key) for row in value] for key in value[0]}}
+    return value
+
+
+def _by_row(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    if (table := value.get(_TABLE)) is not None:
+        return [dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True)]
+    return {key: _by_row(item) for key, item in value.items()}
+
+
+def _restored(columns: bytes) -> bytes:
+    return msgspec.json.encode(_by_row(msgspec.json.decode(columns))) + b"\n"
+
+
+def in_columns(content: bytes) -> bytes | None:
+    """None unless the very same bytes can be restored from it."""
+    with suppress(*_DAMAGE):
+        columns = msgspec.json.encode(_by_column(msgspec.json.decode(content)))
+        return columns if _restored(columns) == content else None
+    return None
+
+
+@lru_cache(maxsize=2)
+def _opened(path: Path, _version: tuple[int, int, int]) -> ZipFile:
+    try:
+        return ZipFile(path)
+    except _DAMAGE as error:
+        raise UsageError(f"{path} cannot be read: {error}") from None
+
+
+def _archive(folder: Path) -> ZipFile | None:
+    try:
+        status = (folder / ARCHIVE).stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return _opened(folder.absolute() / ARCHIVE, (status.st_ino, status.st_ctime_ns, status.st_size))
+
+
+def names(folder: Path) -> list[str]:
+    archive = _archive(folder)
+    return [name.removesuffix(BY_COLUMN) for name in archive.namelist() if "/" not in name] if archive else []
+
+
+def holds(path: Path) -> bool:
+    return path.name in names(path.parent)
+
+
+def status_of(file: str) -> os.stat_result:
+    """`os.stat` of the file, or else of the archive. This takes text, because 50,000 Paths take too long to make."""
+    try:
+        return os.stat(file)  # noqa: PTH116
+    except FileNotFoundError:
+        return os.stat(f"{file.rpartition('/')[0]}/{ARCHIVE}")  # noqa: PTH116
+
+
+def _open(path: Path) -> tuple[IO[bytes], bool]:
+    archive = _archive(path.parent)
+    for suffix in (BY_COLUMN, ""):
+        with suppress(KeyError):
+            if archive and archive.getinfo(path.name + suffix).file_size <= MAX_FILE_BYTES:
+                return archive.open(path.name + suffix), bool(suffix)
+    raise FileNotFoundError
+
+
+def read_bytes(path: Path) -> bytes:
+    """The content of a file of up to 1 GiB, whether it is packed or not."""
+    with suppress(FileNotFoundError):  # It may be packed at this moment.
+        if path.is_file() and path.stat().st_size <= MAX_FILE_BYTES:
+            return path.read_bytes()
+    try:
+        member, by_column = _open(path)
+        with member:
+            return _restored(member.read()) if by_column else member.read()
+    except FileNotFoundError:
+        raise UsageError(f"{path} cannot be read: there is no such file, or it is over 1 GiB.") from None
+    except UsageError:
+        raise
+    except _DAMAGE as error:
+        raise UsageError(f"{path} is damaged in {ARCHIVE}: {error}") from None

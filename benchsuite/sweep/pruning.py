@@ -1,0 +1,73 @@
+"""Makes old sweeps smaller: by packing them, which loses nothing, or by pruning their detail."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from benchsuite.errors import BenchsuiteError, one_line
+from benchsuite.profiler.query.layer_views import called_from_elsewhere
+from benchsuite.results.result import Result
+from benchsuite.results.soundness import damage_in
+from benchsuite.sweep import packing
+from benchsuite.sweep.folder import SweepFolder
+
+# Comparisons, histories and the table of layers use none of these fields of a profile.
+DETAIL = ("frames", "sites", "flow", "call_graph", "memory_curve")
+NOTE = "This profile was pruned. It has the means of its layers and operators, but little other detail."
+
+
+def _without_detail(name: str, content: bytes) -> bytes | None:
+    if name.endswith((".trace.json", ".prof", ".log")) and not name.startswith("code/"):
+        return None
+    if "/" in name:
+        return content
+    try:
+        result: Any = json.loads(content)
+        record = msgspec.convert(result, Result).profile
+    except (ValueError, RecursionError, msgspec.ValidationError):
+        return content  # It is damaged, or from a newer release.
+    result["trace_file"] = None
+    if record and NOTE not in record.notes and not damage_in(record):
+        # Only the samples say which modules call a shared module.
+        dropped = DETAIL if called_from_elsewhere(record) else ("samples", *DETAIL)
+        profile = result["profile"]
+        profile |= dict.fromkeys(dropped) | {"notes": [*record.notes, NOTE]}
+        tables = [layer.get("operators") for layer in profile["layers"]]
+        for table in (*tables, *(profile.get("outside_operators") or {}).values()):
+            for operator in table or () if "samples" in dropped else ():
+                operator["samples"] = None
+    return msgspec.json.encode(result) + b"\n"
+
+
+def shrink(
+    folders: Iterable[SweepFolder],
+    older_than_s: float,
+    skipped: Callable[[str], None],
+    *,
+    prune: bool,
+    dry_run: bool = False,
+) -> Iterator[tuple[SweepFolder, int]]:
+    """Pack or prune each finished sweep that is old enough, unless that was done before. Yields the bytes freed."""
+    for folder in folders:
+        try:
+            if packing.is_whole(folder) and (folder.pruned.exists() or not prune):
+                continue
+            if (datetime.now(UTC) - folder.created).total_seconds() >= older_than_s and not folder.unfinished():
+                yield folder, _shrink(folder, prune=prune, dry_run=dry_run)
+        except (BenchsuiteError, OSError) as error:
+            skipped(f"{folder.path}: {one_line(error)}")
+
+
+def _shrink(folder: SweepFolder, *, prune: bool, dry_run: bool) -> int:
+    edit = _without_detail if prune else packing.keep
+    if dry_run:
+        return packing.bytes_freed(folder, edit)
+    with folder.locked():
+        before = packing.size_of(folder)
+        packing.pack(folder, edit)
+        if prune:
+            folder.pruned.touch()
+        return before - packing.size_of(folder)
