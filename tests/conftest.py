@@ -1,11 +1,13 @@
 import os
 import signal
+import socket
 import subprocess
 from pathlib import Path
 
 import pytest
 from commands import Shell
 from hypothesis import HealthCheck, settings
+from zoo.loopback import serving
 from zoo_models import SPREAD
 
 from benchsuite.cli import main
@@ -22,6 +24,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 # A test run in a shell's background ignores Ctrl-C, and its commands would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# huggingface_hub reads this when it is imported. Without it, the library makes requests of its own.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -122,6 +126,31 @@ def installed():
         assert outcome.usable, outcome
 
     return install
+
+
+@pytest.fixture
+def hub(tmp_path_factory, monkeypatch):
+    """A hub on loopback, for this process and its children. The user's token and cache are not used."""
+    from huggingface_hub import constants
+
+    home = tmp_path_factory.mktemp("hf")
+    for name, value in {"HF_HOME": home, "HF_HUB_CACHE": home / "hub", "HF_TOKEN_PATH": home / "token"}.items():
+        monkeypatch.setenv(name, str(value))
+        monkeypatch.setattr(constants, name, str(value))
+    for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    with serving() as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        yield server
+
+
+@pytest.fixture
+def nowhere():
+    """A URL that refuses connections. No other program can take its port during the test."""
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{reserved.getsockname()[1]}"
 
 
 @pytest.fixture

@@ -10,7 +10,8 @@ from benchsuite.report.text.tables import table
 from benchsuite.results.units import printable, scaled
 from benchsuite.zoo.assets import Asset, File, home
 from benchsuite.zoo.loading import installer
-from benchsuite.zoo.loading.download import Downloader, shown, sources_of
+from benchsuite.zoo.loading.download import Downloader, sources_of
+from benchsuite.zoo.loading.download.errors import shown
 from benchsuite.zoo.loading.installer import Outcome
 
 MODELS_NAMED = 3
@@ -20,7 +21,7 @@ Users = Mapping[Asset, list[str]]
 
 def _print_files(asset: Asset) -> None:
     for file in asset.files:
-        source = shown(sources_of(asset, file)[0])
+        source = shown(str(sources_of(asset, file)[0]))
         target = asset.path if asset.member else asset.folder / file.name
         print(printable(f"{asset.name}: {source} ({scaled(file.size_bytes, 'B')}) -> {target}"))
 

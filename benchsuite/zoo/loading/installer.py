@@ -10,7 +10,8 @@ from typing import Literal, NamedTuple
 from filelock import FileLock
 
 from benchsuite.zoo.assets import Asset, File
-from benchsuite.zoo.loading.download import Downloader, DownloadError, UnreachableError, matches_checksum, sources_of
+from benchsuite.zoo.loading.download import Downloader, matches_checksum, sources_of
+from benchsuite.zoo.loading.download.errors import DownloadError, UnreachableError
 
 State = Literal["installed", "already installed", "not installed", "damaged", "unreachable", "failed"]
 

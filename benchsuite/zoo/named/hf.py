@@ -129,7 +129,7 @@ def look_up(repo: str) -> Needs:
     repository = Repository(repo)
     config = repository.file("config.json")
     if config is None:
-        raise BenchsuiteError(f"The hub has no {repo} with a config.json.")
+        raise repository.lacks("a config.json")
     model = _class_from(repo, repository.read_json("config.json"))
     if issubclass(model, TextModel):
         tokenizer = repository.file("tokenizer.json")

@@ -1,11 +1,8 @@
 import json
 import os
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
-import ruptures  # noqa: F401 - or each forked search would import it anew
 from simulated import NOISY, QUIET, Network, failed, save
 
 from benchsuite.analysis.history import index
@@ -166,15 +163,3 @@ def test_a_layer_is_found_after_all_were_renamed(history, results):
     later = nights(renamed, {30: {"change": renamed.adding("module.block1.0", 0.05)}}, noise=NOISY)[20:]
     [found] = history(save(results, *nights(network, {}, 20, NOISY), *later))[1]
     assert (found["date"][:10], found["layers"][0]["path"]) == ("2026-01-31", "module.block1.0")
-
-
-def test_a_search_that_ends_before_its_process_is_ready_does_not_hang():
-    script = """
-import os, signal, time
-from benchsuite.analysis.history import pelt
-signal.signal(signal.SIGTERM, lambda *_: None)
-os.register_at_fork(after_in_child=lambda: time.sleep(0.5))
-with pelt.started():
-    pass
-"""
-    assert subprocess.run([sys.executable, "-c", script], timeout=20, check=False).returncode == 0

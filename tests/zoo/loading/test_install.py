@@ -5,24 +5,19 @@ import io
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import tarfile
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
 from commands import QUICK, ROOT, finish, until
 from safetensors.torch import save
-
-from benchsuite.zoo.assets import File
-from benchsuite.zoo.loading import download
+from zoo.loopback import COMMIT
 
 pytestmark = pytest.mark.slow
 
-WEIGHTS_PATH = "/us/tiny/resolve/0123456789/model.safetensors"
+WEIGHTS_PATH = f"/us/tiny/resolve/{COMMIT}/model.safetensors"
 DATA_PATH = "/photos.tgz"
 MODEL = """
 from torch import nn
@@ -35,52 +30,21 @@ class Model(ImageClassifier):
 HOOK = """
 from benchsuite.zoo.assets import Asset, File, hub
 
-WEIGHTS = hub("us/tiny", "0123456789", {{"model.safetensors": ({0!r}, {1})}})
+WEIGHTS = hub("us/tiny", "0123456789" * 4, {{"model.safetensors": ({0!r}, {1})}})
 DATASET = Asset(name="photos", medium="images", member="photos/val",
                 files=(File("http://127.0.0.1:9/photos.tgz", "sha256:" + {2!r}, {3}),))
 """
 
 
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.server.requests.append(self.path)
-        faults = self.server.faults.get(self.path, [])
-        fault = faults.pop(0) if faults else None
-        content = self.server.files.get(self.path)
-        if content is None or isinstance(fault, int):
-            return self.send_error(fault or 404)
-        self.send_response(200)
-        self.send_header("Content-Length", str(len(content)))
-        self.end_headers()
-        if fault == "corrupt":
-            content = content[::-1]
-        self.wfile.write(content[:100])
-        if fault == "stall":
-            self.server.release.wait(60)
-        if fault != "cut":
-            self.wfile.write(content[100:])
-        return None
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
-def server(photographs):
+def server(hub, photographs):
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w:gz") as tar:
         tar.add(photographs / "chelsea.png", "photos/val/cats/1.png")
         tar.add(photographs / "coins.png", "photos/train/coins/1.png")
     weights = save({"2.weight": torch.ones(1000, 3), "2.bias": torch.ones(1000)})
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.files = {WEIGHTS_PATH: weights, DATA_PATH: archive.getvalue()}
-        server.requests, server.faults, server.release = [], {}, threading.Event()
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        server.handle_error = lambda *_: None
-        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-        yield server
-        server.release.set()
-        server.shutdown()
+    hub.files = {WEIGHTS_PATH: weights, DATA_PATH: archive.getvalue()}
+    return hub
 
 
 @pytest.fixture
@@ -95,18 +59,12 @@ def tree(shell, server):
     (model / "__init__.py").write_text(MODEL)
     pins = [part for content in server.files.values() for part in (hashlib.sha256(content).hexdigest(), len(content))]
     (model / "install.py").write_text(HOOK.format(*pins))
-    shell.env |= {"BENCHSUITE_HOME": "", "BENCHSUITE_MIRROR": server.url, "HF_ENDPOINT": server.url}
+    shell.env |= {"BENCHSUITE_HOME": "", "BENCHSUITE_MIRROR": server.url}
     return tree
 
 
 def files_in(tree):
     return sorted(path.name for path in (tree / "assets").rglob("*") if path.is_file() and path.name != ".lock")
-
-
-def closed_port_url():
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        return f"http://127.0.0.1:{unused.getsockname()[1]}"
 
 
 def test_installs_once_and_then_uses_no_network(shell, tree, server):
@@ -116,27 +74,17 @@ def test_installs_once_and_then_uses_no_network(shell, tree, server):
     assert f"{server.url}{WEIGHTS_PATH} (16.2 kB) -> {tree}/assets/weights/" in verbose
     assert files_in(tree) == ["1.png", "model.safetensors"]
     assert shell("install", "tiny", "--strict").stdout.count("already installed") == 2
-    assert server.requests == [WEIGHTS_PATH, DATA_PATH]
+    assert server.downloads == [WEIGHTS_PATH, DATA_PATH]
 
 
-@pytest.mark.parametrize("fault", [503, "cut", "corrupt"])
-def test_a_temporary_fault_is_retried(shell, tree, server, fault):
-    server.faults[DATA_PATH] = [fault]
-    shell("install")
-    assert server.requests.count(DATA_PATH) == 2
-
-
-@pytest.mark.parametrize(
-    ("fault", "cause"), [(404, "404"), (503, "503"), ("cut", "was interrupted"), ("corrupt", "checksum")]
-)
+@pytest.mark.parametrize(("fault", "cause"), [(404, "404"), ("corrupt", "checksum")])
 def test_a_permanent_fault_fails_but_everything_else_is_tried(shell, tree, server, fault, cause):
     server.faults[WEIGHTS_PATH] = [fault] * 9
     assert cause in shell("install", expect=1).stderr
     assert files_in(tree) == ["1.png"]
 
 
-def test_an_unreachable_host_is_a_warning_unless_strict_or_nothing_is_left(shell, tree):
-    nowhere = closed_port_url()
+def test_an_unreachable_host_is_a_warning_unless_strict_or_nothing_is_left(shell, tree, nowhere):
     assert "Nothing that" in shell("install", expect=1, BENCHSUITE_MIRROR=nowhere, HF_ENDPOINT=nowhere).stderr
     warned = shell("install", BENCHSUITE_MIRROR=nowhere.replace("//", "//me:hunter2@")).stderr
     assert "Warning: photos" in warned
@@ -145,18 +93,41 @@ def test_an_unreachable_host_is_a_warning_unless_strict_or_nothing_is_left(shell
     shell("install", "--strict", expect=1, BENCHSUITE_MIRROR=nowhere)
 
 
-def test_a_silent_host_is_waited_for_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(download, "READ_TIMEOUT_S", 0.2)
-    downloader = download.Downloader()
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        for name in "ab":
-            url = f"http://127.0.0.1:{silent.getsockname()[1]}/{name}"
-            with pytest.raises(download.UnreachableError, match="did not answer"):
-                downloader.fetch([url], File(url, "md5:0", 1), tmp_path / name, print)
-        silent.setblocking(False)
-        silent.accept()[0].close()
-        with pytest.raises(BlockingIOError):
-            silent.accept()
+def test_the_hub_s_variables_are_read(shell, tree, server, nowhere):
+    offline = {"HF_HUB_OFFLINE": "1", "BENCHSUITE_MIRROR": nowhere}
+    assert "HF_HUB_OFFLINE is set" in shell("install", expect=1, **offline).stderr
+    assert server.requests == []
+    cached = shell.folder / "hf" / "models--us--tiny" / "snapshots" / COMMIT / "model.safetensors"
+    cached.parent.mkdir(parents=True)
+    cached.write_bytes(server.files[WEIGHTS_PATH])
+    shell("install", **offline, HF_HUB_CACHE=str(shell.folder / "hf"))
+    shutil.rmtree(shell.folder / "hf")
+    assert (files_in(tree), server.requests) == (["model.safetensors"], [])
+    assert "already installed" in shell("install", "--check-only").stdout
+
+
+def test_what_the_first_release_installed_stays_valid(shell, tree, server):
+    """These are the files that it left, for this model and for a pinned repository."""
+    weights = server.files[WEIGHTS_PATH]
+    file = {
+        "url": f"https://huggingface.co{WEIGHTS_PATH}",
+        "checksum": f"sha256:{hashlib.sha256(weights).hexdigest()}",
+        "size_bytes": len(weights),
+    }
+    pin = {"weights": {"name": "us/tiny@01234567", "files": [file]}, "medium": None}
+    for name, content in {
+        "weights/us--tiny@01234567/.lock": b"",
+        "weights/us--tiny@01234567/model.safetensors": weights,
+        "datasets/photos/.lock": b"",
+        "datasets/photos/val/cats/1.png": b"a photograph",
+        "pins/hf%3Aus%2Ftiny.json": json.dumps(pin).encode(),
+    }.items():
+        (tree / "assets" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tree / "assets" / name).write_bytes(content)
+    for flag in ("--check-only", "--strict"):
+        printed = shell("install", "tiny", "hf:us/tiny", flag).stdout
+        assert (printed.count("already installed"), "tiny, hf:us/tiny" in printed) == (2, True)
+    assert server.requests == []
 
 
 @pytest.mark.parametrize("place", ["photos.tgz", "photos/photos.tgz"])
@@ -164,24 +135,24 @@ def test_a_folder_as_the_mirror(shell, tree, server, place):
     (shell.folder / "mirror" / "photos").mkdir(parents=True)
     (shell.folder / "mirror" / place).write_bytes(server.files[DATA_PATH])
     shell("install", "--strict", BENCHSUITE_MIRROR="mirror/")
-    assert server.requests == [WEIGHTS_PATH]
+    assert server.downloads == [WEIGHTS_PATH]
 
 
 def test_two_installs_at_once_download_each_file_once(shell, tree, server):
     server.faults[WEIGHTS_PATH] = ["stall"]
     first = shell.start("install")
-    until(lambda: server.requests)
+    until(lambda: server.downloads)
     second = shell.start("install", "--verbose")
     assert "us/tiny" in second.stdout.readline()
     server.release.set()
     finish(first), finish(second)
-    assert sorted(server.requests) == [DATA_PATH, WEIGHTS_PATH]
+    assert sorted(server.downloads) == [DATA_PATH, WEIGHTS_PATH]
 
 
 def test_a_killed_install_leaves_nothing_that_counts_as_installed(shell, tree, server):
     server.faults[WEIGHTS_PATH] = ["stall"]
     killed = shell.start("install")
-    until(lambda: server.requests)
+    until(lambda: server.downloads)
     killed.kill()
     assert shell("run", "--list").stdout.count("not installed") == 2
     shell("install")

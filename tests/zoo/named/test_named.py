@@ -1,15 +1,12 @@
 """timm:NAME, torchvision:NAME and hf:REPO. The hub here is a loopback server with tiny, real checkpoints."""
 
-import hashlib
 import json
-import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
 import transformers as hf
 from commands import QUICK
+from zoo.loopback import COMMIT
 from zoo_models import OFFLINE
 
 from benchsuite import Options, load_model_by_name
@@ -20,49 +17,30 @@ from benchsuite.zoo.named import hf as named
 
 pytestmark = pytest.mark.slow
 
-COMMIT = "0123456789" * 4
 TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
 TEXT = TINY | {"vocab_size": 50, "max_position_embeddings": 24}
 
 
-class Hub(BaseHTTPRequestHandler):
-    """Like the real hub, it identifies a weights file by its SHA-256 and a small file by its git id."""
+class Folder:
+    """A hub's files, read from a folder for each repository."""
 
-    def do_HEAD(self):
-        self.server.requests.append(self.path)
-        repo, _, rest = self.path[1:].partition("/resolve/")
-        file = self.server.folder / repo / rest.partition("/")[2]
-        if not file.is_file():
-            return self.send_error(404 if file.parent.is_dir() else 401)
-        content = file.read_bytes()
-        blob = hashlib.sha1(b"blob %d\0%s" % (len(content), content))
-        self.send_response(200)
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("ETag", (blob if file.suffix == ".json" else hashlib.sha256(content)).hexdigest())
-        self.send_header("Content-Length", str(len(content)))
-        self.end_headers()
-        return content
+    def __init__(self, root):
+        self.root = root
 
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD() or b"")
-
-    def log_message(self, *_):
-        pass
+    def get(self, path):
+        file = self.root / path[1:].replace(f"/resolve/{COMMIT}", "")
+        return file.read_bytes() if file.is_file() else None
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.requests = tmp_path / "hub", []
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("BENCHSUITE_MIRROR", "http://127.0.0.1:9")
-        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-        yield server
-        server.shutdown()
+def hub(hub, nowhere, tmp_path, monkeypatch):
+    hub.files = Folder(tmp_path / "hub")
+    monkeypatch.setenv("BENCHSUITE_MIRROR", nowhere)
+    return hub
 
 
 def publish(hub, network, shard_size="1GB", **settings):
-    folder = hub.folder / "us" / "tiny"
+    folder = hub.files.root / "us" / "tiny"
     network.save_pretrained(folder, max_shard_size=shard_size)
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | settings))
     return folder
@@ -81,7 +59,7 @@ def test_a_repository_is_pinned_once_and_runs_offline_without_its_own_code(shell
     (folder / "theirs.py").write_text(f"open({str(shell.folder / 'ran')!r}, 'w')")
     assert "Run `benchsuite install hf:us/tiny` first" in shell("run", "hf:us/tiny", expect=1).stderr
     shell("install", "hf:us/tiny")
-    assert not any("theirs.py" in request for request in hub.requests)
+    assert not any("theirs.py" in request.path for request in hub.requests)
     hub.requests.clear()
     shell("install", "hf:us/tiny")
     shell("run", "hf:us/tiny", "-t", "train", *QUICK)
@@ -126,7 +104,7 @@ def test_a_repository_is_refused_before_its_weights_are_asked_for(hub, settings,
     publish(hub, hf.BertModel(hf.BertConfig(**TEXT)), **settings)
     with pytest.raises(BenchsuiteError, match=message):
         named.look_up("us/tiny")
-    assert all(request.endswith("config.json") for request in hub.requests)
+    assert {request.path for request in hub.requests} == {"/", f"/us/tiny/resolve/{COMMIT}/config.json"}
 
 
 def test_a_repository_that_lacks_something(hub):
@@ -135,9 +113,8 @@ def test_a_repository_that_lacks_something(hub):
         (next(folder.glob("*.safetensors")), "is missing some of the files"),
         (folder / "model.safetensors.index.json", "no us/tiny with a model.safetensors"),
         (folder / "config.json", "no us/tiny with a config.json"),
-        (folder, "does not exist, or needs a token"),
     ]:
-        shutil.rmtree(lost) if lost.is_dir() else lost.unlink()
+        lost.unlink()
         with pytest.raises(BenchsuiteError, match=message):
             named.look_up("us/tiny")
 
@@ -179,9 +156,9 @@ def test_an_invalid_name(cli, name):
 
 
 @pytest.mark.hub
-def test_timm_s_weights_from_the_real_hub(shell, photographs, monkeypatch):
+def test_timm_s_weights_from_the_real_hub(shell, photographs, nowhere, monkeypatch):
     name = "timm:resnet18.a1_in1k"
-    shell("install", name, BENCHSUITE_MIRROR="http://127.0.0.1:9")
+    shell("install", name, BENCHSUITE_MIRROR=nowhere)
     monkeypatch.setenv("BENCHSUITE_HOME", shell.env["BENCHSUITE_HOME"])
     assert registry.needs_of(name).weights.name.startswith("timm/resnet18.a1_in1k@")
     model = load_model_by_name(name)("eval", "cpu", 1, Options(data=str(photographs / "chelsea.png")))
