@@ -33,7 +33,7 @@ def _noise(signals: Array, least: float) -> Array:
 
 
 class Search:
-    """Starts the search at once. `outliers` holds the runs that are outliers in any signal."""
+    """Queues the signals for the search. `outliers` holds the runs that are outliers in any signal."""
 
     def __init__(self, signals: Iterable[Signal], pelt: Pelt) -> None:
         self._signals = list(signals)

@@ -1,7 +1,7 @@
 """Splits series into levels, with the least squared error plus a penalty for each level.
 
-This is optimal partitioning (Jackson et al., 2005), the search that PELT speeds up by pruning. Here the speed comes from
-searching many series at once.
+This is optimal partitioning, the search that PELT speeds up by pruning. Here the speed comes from searching many
+series at once.
 """
 
 from collections import defaultdict

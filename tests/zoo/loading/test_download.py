@@ -28,7 +28,6 @@ TOKEN = "hf_secret"
 def pauses(tmp_path, monkeypatch):
     """Each pause is recorded, and takes no time."""
     monkeypatch.setenv("BENCHSUITE_HOME", str(tmp_path / "assets"))
-    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", CUT_BYTES)
     monkeypatch.setattr("time.sleep", (pauses := []).append)
     return pauses
 
@@ -138,7 +137,8 @@ def test_a_retry_after_that_cannot_be_followed(hub, pauses, header, state):
 
 
 @both
-def test_a_download_that_is_cut_again_and_again_is_resumed(hub, publish):
+def test_a_download_that_is_cut_again_and_again_is_resumed(hub, publish, monkeypatch):
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", CUT_BYTES)  # The library keeps only whole chunks.
     asset, path = publish(hub)
     hub.faults[path] = ["cut"] * 7
     assert install(asset).state == "installed"
@@ -252,6 +252,14 @@ def test_an_error_of_the_disk_is_not_blamed_on_the_server(hub):
     asset, path = at_a_url(hub)
     assert installer.install(asset, Downloader(), full) == ("failed", f"No space left on device: {asset.folder}")
     assert hub.downloads == [path]
+
+
+@pytest.mark.parametrize("form", ["{}", "{}/", "file://{}", "file://localhost{}"])
+def test_each_way_to_name_a_folder_as_the_mirror(hub, tmp_path, monkeypatch, form):
+    (tmp_path / "model.pth").write_bytes(CONTENT)
+    monkeypatch.setenv("BENCHSUITE_MIRROR", form.format(tmp_path))
+    assert install(Asset(name="a", medium="text", files=at_a_url(hub)[0].files)).state == "installed"
+    assert hub.requests == []
 
 
 @pytest.mark.parametrize("variable", ["HF_ENDPOINT", "BENCHSUITE_MIRROR"])

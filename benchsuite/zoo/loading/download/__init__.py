@@ -5,6 +5,7 @@ The libraries that download are imported only when they are needed.
 
 import hashlib
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable, Sequence
@@ -32,13 +33,14 @@ def sources_of(asset: Asset, file: File) -> list[Source]:
     mirror = os.environ.get("BENCHSUITE_MIRROR", "")
     if not (asset.is_dataset and mirror):
         return [HubFile.at(file.url) or _located(file.url, f"The location of {file.name}")]
+    root = _located(mirror, "BENCHSUITE_MIRROR")
     places = (file.name, f"{asset.name}/{file.name}")
-    return [_located(f"{mirror.rstrip('/')}/{place}", "BENCHSUITE_MIRROR") for place in places]
+    return [root / place if isinstance(root, Path) else f"{root.rstrip('/')}/{place}" for place in places]
 
 
 def _located(location: str, origin: str) -> Path | str:
-    if location.startswith("file:"):
-        return Path(url2pathname(urlsplit(location).path))
+    if found := re.fullmatch("file:(?://[^/]*)?(.*)", location):
+        return Path(url2pathname(found[1]))
     return url.valid_url(location, origin) if "://" in location else Path(location).expanduser()
 
 
