@@ -1,17 +1,20 @@
 """A year of nightly sweeps made of real results: its size on disk, and the memory of the commands that read it.
 
-With no argument, it makes ten real runs. Or give it a folder with real results.
+It makes ten real runs, unless --real names a folder of results. Writing the year takes about an hour of one core.
 """
 
-import os
+import argparse
 import random
 import shutil
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
+from statistics import fmean
 
 from helpers.pairs import conclude, verdict
 from history_scale import command
@@ -25,7 +28,7 @@ from benchsuite.sweep.plan import Entry, Plan
 from benchsuite.sweep.pruning import shrink
 from benchsuite.sweep.slurm.snapshot import take_snapshot
 
-RUNS, NIGHTS, PRUNED_SAMPLE = 144, int(os.environ.get("NIGHTS", "365")), 3
+RUNS, NIGHTS = 144, 365
 # A job of a Slurm sweep leaves about this much in its two logs and its two pickles.
 JOB_FILES = {"log.out": 900, "log.err": 0, "submitted.pkl": 900, "result.pkl": 30}
 
@@ -46,7 +49,7 @@ def varied(result, name, started, draw):
 
 
 def write_night(results_dir, real, night):
-    """With the files of a sweep on Slurm. Its oldest night is `NIGHTS` - 1."""
+    """With the files of a sweep on Slurm, `night` days ago. It is packed if it is old enough."""
     draw, started = random.Random(night), datetime.now(UTC) - timedelta(days=night, minutes=-600)
     runs = [varied(one, f"net{at}", started, draw) for at, one in enumerate(islice(cycle(real), RUNS))]
     entries = [Entry(spec=one.spec, cpus=1, memory_gb=1, minutes=1) for one in runs]
@@ -59,7 +62,8 @@ def write_night(results_dir, real, night):
         folder.store(index, result)
         for name, size in JOB_FILES.items():
             (folder.slurm / f"{index}_{name}").write_text(f"{draw.random()} {draw.random()}".ljust(size)[:size])
-    return folder
+    if not list(shrink([folder], PACK_AFTER_S, sys.exit, prune=False)):
+        command(results_dir.parent, "report", folder.path, "-o", folder.report)
 
 
 def disk_use(path):
@@ -68,46 +72,53 @@ def disk_use(path):
     return 512 * sum(blocks), len(blocks)
 
 
-def main():
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        if not sys.argv[1:]:
-            benchsuite(folder, "run", *MODELS, "-t", "eval,train", "--results-dir", "real")
-        real = [one for one in gather(Path(sys.argv[1]) if sys.argv[1:] else folder / "real", print) if one.profile]
-        layers, steps = (
-            sum(map(of, real)) / len(real)
-            for of in (lambda one: len(one.profile.layers), lambda one: one.profile.steps)
-        )
-        print(f"{len(real)} real results, with {layers:.0f} layers and {steps:.0f} profiled steps on average")
-        results = folder / "results"
-        for night in reversed(range(NIGHTS)):
-            sweep = write_night(results, real, night)
-            if not list(shrink([sweep], PACK_AFTER_S, sys.exit, prune=False)):
-                command(folder, "report", sweep.path, "-o", sweep.report)
-                loose = disk_use(sweep.path)
-        size, files = disk_use(results)
-        print(f"Never packed, from one night: {NIGHTS * loose[0] / 1e9:.1f} GB and {NIGHTS * loose[1]:,} files")
-        print(f"Packed: {size / 1e9:.2f} GB ({verdict('size', size < 2e9)})", end=" and ")
-        print(f"{files:,} files ({verdict('files', files < 100_000)})")
+def write_year(folder, real_dir):
+    if not real_dir:
+        benchsuite(folder, "run", *MODELS, "-t", "eval,train", "--results-dir", real_dir := folder / "real")
+    real = [one for one in gather(real_dir, print) if one.profile]
+    layers, steps = fmean(len(one.profile.layers) for one in real), fmean(one.profile.steps for one in real)
+    print(f"{len(real)} real results, with {layers:.0f} layers and {steps:.0f} profiled steps on average", flush=True)
+    with ProcessPoolExecutor() as pool:
+        list(pool.map(partial(write_night, folder / "results", real), range(NIGHTS)))
 
-        shutil.rmtree(folder / "benchsuite")  # The index.
-        page = "-o", folder / "page.html"
-        commands = {
-            "history, with no index": ("history", results),
-            "history": ("history", results),
-            "compare the year with a night": ("compare", results, sweep.path),
-            "report a night with --baseline the year": ("report", sweep.path, "--baseline", results, *page),
-            "report a night with --baseline latest": ("report", sweep.path, *page),
-            "report the year": ("report", results, *page),
-            "report the year as CSV": ("report", results, "-o", folder / "year.csv"),
-        }
-        for title, arguments in commands.items():
-            seconds, peak, _ = command(folder, *arguments)
-            print(f"{title}: {seconds:.0f} s, {peak / 1e6:.0f} MB ({verdict(title, peak < 500e6)})", flush=True)
-        oldest = SweepFolder.all_in(results)[:PRUNED_SAMPLE]
-        before = sum(disk_use(one.path)[0] for one in oldest)
-        freed = sum(freed for _, freed in shrink(oldest, 0, sys.exit, prune=True))
-        print(f"Pruning frees {freed / before:.0%} of a packed night")
+
+def measure(folder):
+    results = folder / "results"
+    oldest, *_, latest = sweeps = SweepFolder.all_in(results)
+    (size, files), (night_size, night_files) = disk_use(results), disk_use(latest.path)
+    print(f"If no night were packed: {len(sweeps) * night_size / 1e9:.1f} GB and {len(sweeps) * night_files:,} files")
+    print(f"{len(sweeps)} nights: {size / 1e9:.2f} GB ({verdict('size', size < 2e9)})", end=" and ")
+    print(f"{files:,} files ({verdict('files', files < 100_000)})")
+    ((_, freed),) = shrink([oldest], 0, sys.exit, prune=True, dry_run=True)
+    print(f"A packed night has {disk_use(oldest.path)[0] / 1e6:.1f} MB, and pruning frees {freed / 1e6:.1f} MB of it")
+
+    shutil.rmtree(folder / "benchsuite", ignore_errors=True)  # The index.
+    page = "-o", folder / "page.html"
+    commands = {
+        "history, with no index": ("history", results),
+        "history": ("history", results),
+        "compare the year with a night": ("compare", results, latest.path),
+        "report a night, with the year as --baseline": ("report", latest.path, "--baseline", results, *page),
+        "report a night, with --baseline latest": ("report", latest.path, *page),
+        "report the year": ("report", results, *page),
+        "report the year as CSV": ("report", results, "-o", folder / "year.csv"),
+    }
+    for title, arguments in commands.items():
+        seconds, peak, _ = command(folder, *arguments)
+        print(f"{title}: {seconds:.0f} s, {peak / 1e6:.0f} MB ({verdict(title, peak < 500e6)})", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--real", type=Path, help="a folder of real results with profiles")
+    parser.add_argument("--keep", type=Path, help="keep the year in this folder, or use the one that is there")
+    flags = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder = (flags.keep or Path(name)).resolve()
+        folder.mkdir(exist_ok=True)
+        if not (folder / "results").exists():
+            write_year(folder, flags.real)
+        measure(folder)
     conclude()
 
 

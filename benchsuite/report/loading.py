@@ -10,7 +10,6 @@ from pathlib import Path
 from benchsuite.analysis.baseline import PREVIOUS, with_baseline, with_previous
 from benchsuite.analysis.compare.matching import Match
 from benchsuite.analysis.compare.stored import compare
-from benchsuite.analysis.history import pelt
 from benchsuite.analysis.history.changes import changes
 from benchsuite.analysis.history.index import Index
 from benchsuite.analysis.history.trends import Trends, last_results
@@ -113,8 +112,7 @@ class Loader:
         report = replace(report, every_result=partial(_every_result, index))
         if self.trends:
             assert report.threshold is not None
-            with pelt.started() as search:
-                found = changes(index, index.runs_by_series(), report.threshold, search)
+            found = changes(index, index.runs_by_series(), report.threshold)
             trends = Trends(index, found)
             rows = [replace(row, trend=trends.of(row.result) if row.result else None) for row in rows]
             report = replace(report, rows=rows, changes=found)

@@ -14,7 +14,7 @@ from benchsuite.analysis.estimate import ALPHA, Array, Estimate, of_levels
 from benchsuite.analysis.history import change_points
 from benchsuite.analysis.history.causes import lasting_differences, where
 from benchsuite.analysis.history.index import Index, Run
-from benchsuite.analysis.history.pelt import LEAST_RUNS, Pelt
+from benchsuite.analysis.history.pelt import LEAST_RUNS, Pelt, batched
 from benchsuite.analysis.judgement import Judgement, judge
 from benchsuite.results.comparison import Change, Difference
 
@@ -26,11 +26,12 @@ LAYER_RUNS, ENVIRONMENT_RUNS = 20, 5
 MOST_SEARCHING = 150
 
 
-def changes(index: Index, series: dict[int, list[Run]], threshold: float, pelt: Pelt) -> list[Change]:
+def changes(index: Index, series: dict[int, list[Run]], threshold: float) -> list[Change]:
     """Oldest first. Each gap between two runs could give a false alarm, so ALPHA is divided among them."""
     alpha = ALPHA / max(sum(map(len, series.values())), 1)
     separate = (runs for mixed in series.values() for runs in split_by_settings(mixed) if len(runs) >= 2 * LEAST_RUNS)
     found: list[Change] = []
+    pelt = batched()
     searching: deque[_Series] = deque()
     for runs in separate:
         searching.append(_Series(index, runs, threshold, alpha, pelt))

@@ -6,7 +6,6 @@ series at once.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 
 import numpy as np
 
@@ -48,8 +47,7 @@ def _ends(series: list[Array]) -> Iterator[list[int]]:
         yield ends[::-1]
 
 
-@contextmanager
-def started() -> Iterator[Pelt]:
+def batched() -> Pelt:
     """Series wait until the first answer is needed. Then all those of a similar length are searched together."""
     waiting: dict[int, list[tuple[Array, list[int]]]] = defaultdict(list)
 
@@ -67,4 +65,4 @@ def started() -> Iterator[Pelt]:
 
         return wait
 
-    yield search
+    return search

@@ -35,17 +35,14 @@ def main(arguments: Sequence[str]) -> int:
     json_file, settings, since = destination(flags.get("json")), with_site(flags), flags.get("since", "")
     folder, threshold = folder_of(flags), threshold_of(settings)
 
-    from benchsuite.analysis.history import pelt
+    from benchsuite.analysis.history.causes import grouped
+    from benchsuite.analysis.history.changes import changes
+    from benchsuite.analysis.history.index import Index
+    from benchsuite.report.text.comparison import history_text
 
-    with pelt.started() as search:
-        from benchsuite.analysis.history.causes import grouped
-        from benchsuite.analysis.history.changes import changes
-        from benchsuite.analysis.history.index import Index
-        from benchsuite.report.text.comparison import history_text
-
-        index = Index.of(folder, skipped)
-        series = _chosen(index, flags.get("model", []), folder)
-        found = [change for change in changes(index, series, threshold, search) if change.date >= since]
+    index = Index.of(folder, skipped)
+    series = _chosen(index, flags.get("model", []), folder)
+    found = [change for change in changes(index, series, threshold) if change.date >= since]
     if found:
         print(history_text(grouped(found)) + "\n")
     results = sum(map(len, series.values()))

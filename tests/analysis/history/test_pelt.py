@@ -29,8 +29,7 @@ def stepped(seed, length):
 
 
 def ends_of(*series):
-    with pelt.started() as search:
-        return search(list(series))()
+    return pelt.batched()(list(series))()
 
 
 def cost(values, ends):
@@ -52,12 +51,12 @@ def test_the_same_levels_as_ruptures_finds():
 
 def test_series_that_wait_together_do_not_affect_each_other():
     series = [stepped(length, length) for length in range(4, 70)]
-    with pelt.started() as search:
-        waits = [search([values]) for values in series[::2]]
-        waits[0]()
-        waits += [search([values]) for values in series[1::2]]
-        assert [wait() for wait in waits] == [ends_of(values) for values in series[::2] + series[1::2]]
-
-
-def test_a_constant_series_and_no_series():
+    search = pelt.batched()
+    waits = [search([values]) for values in series[::2]]
+    waits[0]()
+    waits += [search([values]) for values in series[1::2]]
+    assert [wait() for wait in waits] == [ends_of(values) for values in series[::2] + series[1::2]]
+    
+    
+    def test_a_constant_series_and_no_series():
     assert (ends_of(np.full(9, 5.0)), ends_of()) == ([[9]], [])
