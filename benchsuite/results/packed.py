@@ -28,7 +28,7 @@ def _by_column(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _by_column(item) for key, item in value.items()}
     if isinstance(value, list) and value and all(isinstance(row, dict) for row in value):
-        return {_TABLE: {key: [row.get(key) for row in value] for key in value[0]}}
+        return {_TABLE: dict(zip(value[0], zip(*map(dict.values, value), strict=True), strict=True))}
     return value
 
 

@@ -56,7 +56,7 @@ def test_series_that_wait_together_do_not_affect_each_other():
     waits[0]()
     waits += [search([values]) for values in series[1::2]]
     assert [wait() for wait in waits] == [ends_of(values) for values in series[::2] + series[1::2]]
-    
-    
-    def test_a_constant_series_and_no_series():
+
+
+def test_a_constant_series_and_no_series():
     assert (ends_of(np.full(9, 5.0)), ends_of()) == ([[9]], [])
