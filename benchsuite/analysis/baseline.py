@@ -8,7 +8,7 @@ from pathlib import Path
 from benchsuite.analysis.compare.matching import Match, latest_in, latest_of, matched
 from benchsuite.analysis.environment import Benchmark, agree, settings
 from benchsuite.analysis.history.index import Index, Run, series_of, stored
-from benchsuite.results.gather import started
+from benchsuite.results.gather import for_comparing, started
 from benchsuite.results.result import Result
 
 PREVIOUS = "each benchmark's previous run"
@@ -50,6 +50,7 @@ def with_previous(results: Sequence[Result], index: Index) -> list[Match]:
             same_work = agree(wanted.workload, index.series[run.series].workload)
             return same_work, run.settings == settings(result.spec), run.device == result.spec.device, run.started_s
 
-        return stored(max(earlier, key=similarity)) if earlier else None
+        found = stored(max(earlier, key=similarity)) if earlier else None
+        return found and for_comparing(found)
 
     return [(previous(result), result) for result in results]

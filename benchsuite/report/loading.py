@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 
 from benchsuite.analysis.baseline import PREVIOUS, with_baseline, with_previous
 from benchsuite.analysis.compare.matching import Match
@@ -58,7 +59,7 @@ class Loader:
         except UsageError as error:
             self._skip(str(error))
             result = replace(result, profile=None)
-        return Row(spec=result.spec, result=result)
+        return Row(spec=result.spec, result=_with_mean_samples(result))
 
     def _report(self, title: str, rows: list[Row], usual_threshold: float) -> ReportData:
         return ReportData(
@@ -129,6 +130,18 @@ class Loader:
         if not any(old for old, _ in matches):
             raise UsageError(f"--baseline {self.baseline}: there is no other result to compare with.")
         return _compared(report, matches, self.baseline)
+
+
+def _with_mean_samples(result: Result) -> Result:
+    """A report shows no single steps. They can take most of a result's memory, so one mean replaces them."""
+    if not (result.profile and (samples := result.profile.samples)):
+        return result
+
+    def mean(values: list[int] | None) -> list[int] | None:
+        return values and [round(fmean(values))]
+
+    places = [replace(one, calls=[], ns=mean(one.ns), host_ns=mean(one.host_ns)) for one in samples.places]
+    return replace(result, profile=replace(result.profile, samples=replace(samples, places=places)))
 
 
 def _compared(report: ReportData, matches: Sequence[Match], baseline: str) -> ReportData:

@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from benchsuite.errors import UsageError
 from benchsuite.results import packed, store
@@ -80,17 +82,28 @@ def stored_comparisons(path: Path) -> list[Comparison]:
     return comparisons
 
 
-def gather(path: Path, skipped: Callable[[str], None]) -> list[Result]:
+def each_result(path: Path, skipped: Callable[[str], None]) -> Iterator[Result]:
     """The results in a file or under a folder. In a folder, a damaged file is reported to `skipped`."""
-    if not path.is_dir():
-        results = read_checked(path)
-    else:
-        results = []
-        for file in result_files(path, skipped):
-            try:
-                results += read_checked(Path(file))
-            except UsageError as error:
-                skipped(str(error))
-    if not results:
+    count = 0
+    for file in map(Path, result_files(path, skipped)) if path.is_dir() else [path]:
+        try:
+            results = read_checked(file)
+        except UsageError as error:
+            if file == path:
+                raise
+            skipped(str(error))
+        else:
+            count += len(results)
+            yield from results
+    if not count:
         raise UsageError(f"{path} holds no result.")
-    return results
+
+
+def gather(path: Path, skipped: Callable[[str], None]) -> list[Result]:
+    return list(each_result(path, skipped))
+
+
+def for_comparing(result: Result) -> Result:
+    """Without the parts of its profile that no comparison uses. They can take most of its memory."""
+    unused: dict[str, Any] = dict.fromkeys(["samples", "frames", "sites", "flow", "call_graph", "memory_curve"])
+    return replace(result, profile=result.profile and replace(result.profile, **unused))

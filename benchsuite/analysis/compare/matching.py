@@ -8,7 +8,7 @@ from typing import NamedTuple
 from benchsuite.analysis.environment import Benchmark, hardware, knows_machine, settings
 from benchsuite.analysis.history.index import Index, Indexed, Lapse, stored
 from benchsuite.errors import UsageError
-from benchsuite.results.gather import PLAN, gather, started
+from benchsuite.results.gather import PLAN, each_result, for_comparing, started
 from benchsuite.results.result import Result
 
 Match = tuple[Result | None, Result | None]
@@ -52,7 +52,8 @@ def latest_in(
 ) -> Latest:
     """`latest_of` the results in a file or a folder. Of a folder with many sweeps, only those results are loaded."""
     if not path.is_dir() or (path / PLAN).is_file():
-        return latest_of([one for one in gather(path, skipped) if wanted(one.id, started(one).timestamp())])
+        results = map(for_comparing, each_result(path, skipped))
+        return latest_of([one for one in results if wanted(one.id, started(one).timestamp())])
     index = Index.of(path, skipped)
     every: list[Indexed] = [run for file in index.files.values() for run in (*file.runs, *file.lapses)]
     if not every:
@@ -64,7 +65,8 @@ def latest_in(
         key = index.series[run.series].benchmark._replace(device=run.device), machines[run.series], run.settings
         return _Seen(run.started_s, key, not isinstance(run, Lapse) or run.knows_machine)
 
-    return {key: result for key, at in _last_of_each(list(map(seen, runs))).items() if (result := stored(runs[at]))}
+    chosen = _last_of_each(list(map(seen, runs)))
+    return {key: for_comparing(result) for key, at in chosen.items() if (result := stored(runs[at]))}
 
 
 def _by(key_part: Callable[[_Key], Hashable], keys: Iterable[_Key]) -> dict[Hashable, list[_Key]]:

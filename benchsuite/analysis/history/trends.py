@@ -1,7 +1,7 @@
 """Each benchmark's trend in an index, and its latest result."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from benchsuite.analysis.environment import Benchmark, Facts, agree, settings, telling_apart
@@ -33,7 +33,7 @@ def _alike(one: Series, other: Series) -> bool:
     return agree(one.hardware, other.hardware) and agree(one.workload, other.workload)
 
 
-def last_results(index: Index) -> list[Result]:
+def last_results(index: Index) -> Iterator[Result]:
     """The last result of each series and choice of settings, even if it failed. Only these files are read.
 
     A run that failed before it recorded its machine or its weights replaces the last run that it could match.
@@ -46,7 +46,7 @@ def last_results(index: Index) -> list[Result]:
         alike = [other for other in latest if _alike(series, index.series[other.series])]
         replaced = [other for other in alike if isinstance(other, Lapse) or isinstance(run, Run) or other is alike[-1]]
         latest[:] = [*(other for other in latest if other not in replaced), run]
-    return [result for runs in kept.values() for run in runs if (result := stored(run))]
+    return (result for runs in kept.values() for run in runs if (result := stored(run)))
 
 
 class Trends:
