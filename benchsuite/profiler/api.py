@@ -13,7 +13,7 @@ from torch import nn
 from benchsuite.errors import one_line
 from benchsuite.machine.cgroup import usable_cores
 from benchsuite.profiler.capture.torch_private import kineto
-from benchsuite.profiler.capture.tree import Tree
+from benchsuite.profiler.capture.tree import Tree, check_model
 from benchsuite.profiler.finished import Profile
 from benchsuite.profiler.passes import PASSES, Pass
 from benchsuite.profiler.passes.context import Context
@@ -53,9 +53,11 @@ def profile(
         raise ValueError(f"steps must be at least 1, not {steps}")
     if kineto.tracer_is_busy():
         raise RuntimeError("torch.profiler is running, and only one can run: call benchsuite.profile outside it")
-    tree = Tree(model)
-    context = Context(tree, step, tree.device() if device is None else torch.device(device), steps)
-    step()  # A warm-up without hooks, for compilation and other one-time work.
+    check_model(model)
+    named_device = None if device is None else torch.device(device)
+    step()  # A warm-up without hooks, for compilation and other one-time work. It may build parts of the model.
+    tree = Tree(model, grows=True)
+    context = Context(tree, step, named_device or tree.device(), steps)
     traced_before = context.device.type == "cuda" and kineto.has_traced_cuda()
     passes |= {"operators": operators, "stacks": stacks, "flow": flow, "call_graph": call_graph}
     for each in PASSES:
@@ -113,7 +115,7 @@ class Profiler:
     def __enter__(self) -> Self:
         if self._attachments is not None:
             raise RuntimeError("this Profiler is already running")
-        tree = Tree(self._model)
+        tree = Tree(self._model, grows=True)
         self._timing = TimePass(tree, tree.device() if self._device is None else torch.device(self._device))
         self._timing.tracker.backward.ends_round = True
         self._profile = None

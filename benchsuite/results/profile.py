@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Bound = Literal["compute", "memory", "overhead"]
-Opaque = Literal["compiled", "partly compiled", "script"]
+Opaque = Literal["compiled", "partly compiled", "script", "exported"]
 Phase = Literal["forward", "backward", "recompute"]
 # An index into a profile's layers, or work outside the model: "loss", "optimizer" or "unattributed".
 Owner = int | str
@@ -184,14 +184,20 @@ class Layer:
     self_headroom_ms: float | None = None
 
     operators: list[Operator] | None = None
+    # True if other threads did some of its work. Its times, FLOPs and memory are then lower bounds.
+    other_threads: bool | None = None
 
     @property
     def total_ms(self) -> float | None:
-        return None if self.forward_ms is None else self.forward_ms + (self.backward_ms or 0.0)
+        if self.forward_ms is None:
+            return self.backward_ms if self.other_threads else None
+        return self.forward_ms + (self.backward_ms or 0.0)
 
     @property
     def self_ms(self) -> float | None:
-        return None if self.self_forward_ms is None else self.self_forward_ms + (self.self_backward_ms or 0.0)
+        if self.self_forward_ms is None:
+            return self.self_backward_ms if self.other_threads else None
+        return self.self_forward_ms + (self.self_backward_ms or 0.0)
 
     @property
     def lacks_kernel_times(self) -> bool:
@@ -207,6 +213,8 @@ class Limits:
     flops_per_s: float
     bytes_per_s: float
     operator_ms: float
+    # True if other programs were using the cores. The real limits are then higher.
+    disturbed: bool = False
 
 
 @dataclass(kw_only=True)

@@ -16,6 +16,7 @@ CHECKS = (
     of_operators.costly_operators,
     of_operators.costly_lines,
     of_layers.costly_optimizer,
+    of_layers.work_outside_model,
     of_layers.idle_accelerator,
     of_layers.python_overhead,
     of_layers.far_from_limit,

@@ -5,11 +5,12 @@ from collections import defaultdict
 from benchsuite.profiler.advice.findings import Finding
 from benchsuite.profiler.advice.profiled_run import COSTLY_SHARE, MAX_EVIDENCE, ProfiledRun, measured
 from benchsuite.profiler.render.nodes import name_of
+from benchsuite.profiler.render.summary import DISTURBED
 from benchsuite.results.profile import Layer
 from benchsuite.results.units import scaled
 
 # Each is reported if it takes at least this share of the step.
-IDLE_SHARE = OVERHEAD_SHARE = OPTIMIZER_SHARE = 0.25
+IDLE_SHARE = OVERHEAD_SHARE = OPTIMIZER_SHARE = UNATTRIBUTED_SHARE = 0.25
 # A type of layer is far from the limit if it could be this many times faster.
 FAR_FACTOR = 4
 _IMAGE_LAYERS = ("Conv2d", "BatchNorm2d", "Pool2d")
@@ -63,6 +64,20 @@ def costly_optimizer(run: ProfiledRun) -> Finding | None:
         evidence=[f"{optimizer_ms:,.3f} ms, {optimizer_ms / profile.step_ms:.0%} of the profiled step"],
         saves_ms=run.without_slowdown(optimizer_ms),
         remedy="Create the optimizer with fused=True, or use a larger batch.",
+        command=run.commands.changed_code(),
+    )
+
+
+def work_outside_model(run: ProfiledRun) -> Finding | None:
+    profile = run.profile
+    outside_ms = measured(profile.unattributed_ms)
+    if outside_ms < UNATTRIBUTED_SHARE * profile.step_ms or profile.layers[0].total_ms is None:
+        return None
+    return Finding(
+        title="Much of the step is outside the model, its loss and its optimizer",
+        evidence=[f"{outside_ms:,.3f} ms are unattributed, {outside_ms / profile.step_ms:.0%} of the profiled step"],
+        saves_ms=run.without_slowdown(outside_ms),
+        remedy="If the step waits for its batches, give the DataLoader more workers. The call graph can show that.",
         command=run.commands.changed_code(),
     )
 
@@ -121,6 +136,7 @@ def far_from_limit(run: ProfiledRun) -> Finding | None:
         for layers in far
     ]
     rates = f"{scaled(limits.flops_per_s, 'FLOP/s')} in {limits.dtype} and {scaled(limits.bytes_per_s, 'B/s')}"
+    rates += f" ({DISTURBED})" * limits.disturbed
     of_images = far[0][0].type.endswith(_IMAGE_LAYERS) and not run.commands.spec.channels_last
     return Finding(
         title="Some layers run far below the machine's peak speed",

@@ -10,10 +10,16 @@ from torch.utils.hooks import RemovableHandle
 
 from benchsuite.profiler.capture.clock import IN_LOSS, IN_PROFILER, TOP, Clock
 from benchsuite.profiler.capture.node_scopes import find_switches
+from benchsuite.profiler.capture.threads import OtherThreads
 from benchsuite.profiler.capture.torch_private import hooks
 from benchsuite.profiler.capture.torch_private.hooks import Function, hidden_from_dynamo
 from benchsuite.profiler.capture.tree import Tree
 from benchsuite.profiler.scopes import UNATTRIBUTED, Scope
+
+
+@hidden_from_dynamo(callees=True)
+def _nodes_of(roots: Sequence[Any]) -> list[Any]:
+    return list({root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots} - {None})
 
 
 class Backward:
@@ -26,14 +32,15 @@ class Backward:
         # The hook for a node, by the id of the scope that created the node.
         self._node_hooks: dict[int, Callable[[Any], None]] = {}
 
-    def wrap(self, run: Function) -> Function:
+    def wrap(self, run: Function, threads: OtherThreads) -> Function:
         @hidden_from_dynamo(callees=False)
         def backward(roots: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
             if get_ident() != self._clock.thread:
+                threads.see_backward(_nodes_of(roots))
                 return run(roots, *args, **kwargs)
             outer, was_creating = self._clock.scope_id, self.creating_graph
             self.creating_graph = hooks.creates_graph(args)
-            handles = self._add_hooks(roots)
+            handles = self._add_hooks(roots, threads)
             try:
                 # An accelerator's backward would otherwise run in another thread, which has other node numbers.
                 with torch.autograd.set_multithreading_enabled(False):
@@ -45,13 +52,16 @@ class Backward:
         return backward
 
     @hidden_from_dynamo(callees=True)
-    def _add_hooks(self, roots: Sequence[Any]) -> list[RemovableHandle]:
+    def _add_hooks(self, roots: Sequence[Any], threads: OtherThreads) -> list[RemovableHandle]:
         clock, tree, known = self._clock, self._tree, self._node_hooks
         outer, scopes = clock.scope_id, clock.scopes
         clock.switch(IN_PROFILER)
         self.ran = True
-        nodes = list({root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots} - {None})
-        found = find_switches(nodes, clock.node_scopes, scopes, tree.owners)
+        nodes = _nodes_of(roots)
+        if tree.in_other_threads:
+            found = threads.find_switches(nodes, clock)
+        else:
+            found = find_switches(nodes, clock.node_scopes, scopes, tree.owners)
         handles = [node.register_prehook(known.get(maker) or self._node_hook(maker)) for node, maker in found.entries]
         for node, maker in found.checkpoints:  # Each runs forward again, and then a backward pass of its own.
             handles.append(node.register_prehook(self._switcher(scopes[maker]._replace(phase="recompute"))))

@@ -36,6 +36,10 @@ class Clock:
     def scope(self) -> Scope:
         return self.scopes[self.scope_id]
 
+    @property
+    def called_layers(self) -> set[int]:
+        return {scope.layer for scope, calls in zip(self.scopes, self.calls, strict=True) if calls}
+
     def id_of(self, scope: Scope) -> int:
         scope_id = self._ids.setdefault(scope, len(self.scopes))
         if scope_id == len(self.scopes):
@@ -66,6 +70,13 @@ class Clock:
             self._node_number = number
         if self._mark:
             self._mark(scope_id)
+
+    def lap(self) -> int:
+        """Give the time since the last switch or lap to the running scope, and return it."""
+        elapsed_ns = perf_counter_ns() - self._since_ns
+        self.spent_ns[self.scope_id] += elapsed_ns
+        self._since_ns += elapsed_ns
+        return elapsed_ns
 
     @hidden_from_dynamo(callees=True)
     def switch_in_thread(self, scope_id: int, _gradients: Any = None) -> None:

@@ -2,6 +2,7 @@
 
 import sys
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from threading import get_ident
 from typing import Any
@@ -22,6 +23,10 @@ class ModuleCalls:
         self._clock, self._tree = clock, tree
         # The scope id of a call, by the caller's scope id and then the id() of the called module.
         self._callees: dict[int, dict[int, int]] = defaultdict(dict)
+        # Called just before the clock switches to the loss.
+        self.before_loss: Callable[[], None] | None = None
+        # Callers and types for which the model had no new module. A forward may make a temporary one in every call.
+        self._not_in_model: set[tuple[int, type]] = set()
 
     def prepare_child_scopes(self) -> None:
         """Create each child's scope in advance. That is much slower inside the step, where kernels evict the caches."""
@@ -44,14 +49,15 @@ class ModuleCalls:
             parents[layer] = chain, callers
         self._clock.add_scopes(scopes)
 
-    def wrap(self, run: Function) -> Function:
+    def wrap(self, run: Function, in_other_thread: Function) -> Function:
+        """If another thread calls a module, `in_other_thread` gets `run`, the module and the arguments."""
         clock, callees, calls, switch = self._clock, self._callees, self._clock.calls, self._clock.switch
         innermost = run is hooks.plain_call
 
         @hidden_from_dynamo(callees=False)
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if get_ident() != clock.thread:
-                return run(module, *args, **kwargs)
+                return in_other_thread(run, module, *args, **kwargs)
             outer = clock.scope_id
             scope_id = callees[outer].get(id(module)) or self._find_callee(outer, module)
             if not scope_id:
@@ -74,7 +80,11 @@ class ModuleCalls:
         caller, phase, chain = self._clock.scopes[outer]
         if caller in tree.opaque and tree.opaque[caller] != "partly compiled" and phase != "backward":
             return None
-        layer = tree.layer_of.get(id(module))
+        layer = tree.find(module)
+        if layer is None and caller >= 0 and (outer, type(module)) not in self._not_in_model:
+            tree.add_new_modules()
+            if (layer := tree.find(module)) is None:
+                self._not_in_model.add((outer, type(module)))
         if layer is None:
             layer = tree.layer_of.get(id(hooks.compiled_original(module)))
             if layer is None:
@@ -115,4 +125,8 @@ class ModuleCalls:
     def _after_top_call(self, scope_id: int) -> int:
         """The work between the model's return and backward is the loss."""
         self._clock.node_scopes.trim()
-        return IN_LOSS if self._clock.scopes[scope_id].layer == 0 and torch.is_grad_enabled() else TOP
+        if self._clock.scopes[scope_id].layer or not torch.is_grad_enabled():
+            return TOP
+        if self.before_loss:
+            self.before_loss()
+        return IN_LOSS

@@ -6,35 +6,33 @@ from functools import partial
 from typing import Any
 
 from benchsuite.profiler.capture.backward import Backward
-from benchsuite.profiler.capture.clock import IN_OPTIMIZER, Clock
+from benchsuite.profiler.capture.clock import IN_OPTIMIZER, TOP, Clock
 from benchsuite.profiler.capture.module_calls import ModuleCalls
+from benchsuite.profiler.capture.threads import OtherThreads
 from benchsuite.profiler.capture.torch_private import hooks
 from benchsuite.profiler.capture.torch_private.hooks import Function, hidden_from_dynamo
 from benchsuite.profiler.capture.tree import Tree
 
 
 class Tracker(Clock):
-    """While `attached`, module calls, backward and optimizers switch this clock between scopes."""
+    """While `attached`, module calls, backward, optimizers and data loaders switch this clock between scopes."""
 
     def __init__(self, tree: Tree, mark: Callable[[int], None] | None = None) -> None:
         super().__init__(mark)
-        self.tree, self.modules, self.backward = tree, ModuleCalls(self, tree), Backward(self, tree)
-
-    @property
-    def called_layers(self) -> set[int]:
-        return {scope.layer for scope, calls in zip(self.scopes, self.calls, strict=True) if calls}
+        self.tree, self.threads = tree, OtherThreads(tree)
+        self.modules, self.backward = ModuleCalls(self, tree), Backward(self, tree)
 
     def wrap_call(self, run: Function) -> Function:
         """A subclass can add to what happens around each module's call."""
-        return self.modules.wrap(run)
+        return self.modules.wrap(run, self.threads.call)
 
     @contextmanager
     def attached(self) -> Iterator[None]:
         patches: dict[hooks.Patch, Callable[[Function], Function]] = {
             hooks.MODULE_CALL: self.wrap_call,
-            hooks.RUN_BACKWARD: self.backward.wrap,
+            hooks.RUN_BACKWARD: partial(self.backward.wrap, threads=self.threads),
             hooks.NEW_CHECKPOINT: self.backward.wrap_checkpoint,
-            hooks.ENTER_RANGE: partial(_wrap_range, partial(self.enter, IN_OPTIMIZER)),
+            hooks.ENTER_RANGE: partial(_wrap_range, self.enter),
             hooks.LEAVE_RANGE: partial(_wrap_range, self.leave),
         }
         with ExitStack() as stack:
@@ -46,11 +44,14 @@ class Tracker(Clock):
             yield
 
 
-def _wrap_range(on_optimizer: Callable[[], None], run: Function) -> Function:
+def _wrap_range(on_range: Callable[[int], None], run: Function) -> Function:
     @hidden_from_dynamo(callees=True)
     def enter_or_exit(named_range: Any, /, *args: Any) -> Any:
-        if str(named_range.name).startswith(hooks.OPTIMIZER_RANGES):
-            on_optimizer()
+        name = str(named_range.name)
+        if name.startswith(hooks.OPTIMIZER_RANGES):
+            on_range(IN_OPTIMIZER)
+        elif name.startswith(hooks.LOADER_RANGE):
+            on_range(TOP)
         return run(named_range, *args)
 
     return enter_or_exit

@@ -1,21 +1,30 @@
 """Numbers a model's modules, and records their parents, their parameters, and which are compiled or scripted."""
 
+import itertools
 from collections import deque
 from collections.abc import Sequence
 from functools import cached_property
+from threading import get_ident
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from benchsuite.profiler.capture.torch_private import hooks
+from benchsuite.profiler.capture.torch_private import hooks, weights
 from benchsuite.profiler.scopes import Columns
 from benchsuite.results.profile import Opaque
 
 
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+
+
 class Tree:
-    def __init__(self, model: nn.Module) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+    """While `grows` is set, a module that the model builds later gets the next free number."""
+
+    def __init__(self, model: nn.Module, *, grows: bool = False) -> None:
+        check_model(model)
+        self.grows = grows
         self.modules: list[nn.Module] = []
         self.paths: list[str] = []
         self.layer_of: dict[int, int] = {}
@@ -24,8 +33,13 @@ class Tree:
         self.opaque: dict[int, Opaque] = {}
         # Maps each layer inside a compiled or scripted region to the layer that gets its work.
         self.hidden: dict[int, int] = {}
-        self._parameters: list[list[nn.Parameter]] = []
+        # The layers that had a part of their work done in another thread.
+        self.in_other_threads: set[int] = set()
+        self._children: list[dict[str, nn.Module | None]] = []
+        self._parameters: list[dict[str, nn.Parameter | None]] = []
         self._add(model, "", [])
+        self._first_children = self._child_ids()
+        self._thread = get_ident()
         for layer in list(self.opaque):
             self.hide_inside(layer, behind=layer)
 
@@ -38,7 +52,8 @@ class Tree:
         self.paths.append(path)
         self.parents.append(parents)
         children, parameters, opacity = hooks.inspect(module)
-        self._parameters.append([parameter for parameter in parameters.values() if parameter is not None])
+        self._children.append(children)
+        self._parameters.append(parameters)
         if opacity:
             self.opaque[layer] = opacity
         for name, child in children.items():
@@ -46,6 +61,42 @@ class Tree:
                 self.parents[self.layer_of[id(child)]].append(layer)
             elif child is not None:
                 self._add(child, f"{path}.{name}" if path else name, [layer])
+
+    def find(self, module: nn.Module) -> int | None:
+        layer = self.layer_of.get(id(module))
+        return self._originals.get(hooks.original_key(module)) if layer is None and hooks.is_replica(module) else layer
+
+    @cached_property
+    def _originals(self) -> dict[int, int]:
+        return {hooks.original_key(self.modules[layer]): layer for layer in reversed(range(len(self)))}
+
+    def _child_ids(self) -> list[int]:
+        return list(map(id, itertools.chain.from_iterable(map(dict.values, self._children))))
+
+    def add_new_modules(self) -> range:
+        """Add the modules that have a new path, and return their layers."""
+        known = len(self)
+        if self.grows and get_ident() == self._thread and self._child_ids() != self._first_children:
+            paths = set(self.paths)
+            for layer in range(known):
+                for name, child in self._children[layer].items():
+                    path = f"{self.paths[layer]}.{name}" if layer else name
+                    if child is not None and id(child) not in self.layer_of and path not in paths:
+                        self._add(child, path, [layer])
+            for layer in self.opaque.keys() - range(known):
+                self.hide_inside(layer, behind=layer)
+            vars(self).pop("owners", None)
+        return range(known, len(self))
+
+    def hide_unfollowed(self) -> list[str]:
+        """Hide the modules that were built or replaced without being seen in a call, and return their paths."""
+        if self._child_ids() == self._first_children:
+            return []
+        added, by_path = self.add_new_modules(), {path: layer for layer, path in enumerate(self.paths)}
+        unknown = [path for path, module in self.modules[0].named_modules() if id(module) not in self.layer_of]
+        for layer in (*added, *(by_path[path] for path in unknown if path in by_path)):
+            self.hidden.setdefault(layer, self.parents[layer][0])
+        return [*(self.paths[layer] for layer in added), *unknown]
 
     def hide_inside(self, layer: int, behind: int) -> None:
         for module in self.modules[layer].modules():
@@ -79,29 +130,33 @@ class Tree:
             route = (parent, *route)
         return route
 
+    def _held(self) -> list[list[Tensor]]:
+        return [[p for p in held.values() if p is not None] if held else [] for held in self._parameters]
+
     @cached_property
     def owners(self) -> dict[int, int]:
         """Maps the id() of each parameter to the first layer that has it."""
-        return {id(p): layer for layer in reversed(range(len(self))) for p in self._parameters[layer]}
+        self._owned = self._held()  # While they live, no other tensor has their ids.
+        return _first_owners(self._owned)
 
     @cached_property
     def accelerators(self) -> list[torch.device]:
         """The accelerators that hold the model's parameters, or its buffers if it has no parameters."""
-        tensors = [p for parameters in self._parameters for p in parameters] or self.modules[0].buffers()
+        parameters = [p for held in self._parameters if held for p in held.values() if p is not None]
+        tensors = parameters or self.modules[0].buffers()
         return list(dict.fromkeys(tensor.device for tensor in tensors if not tensor.is_cpu))
 
     def device(self) -> torch.device:
         return next(iter(self.accelerators), torch.device("cpu"))
 
     def columns(self) -> Columns:
-        own = [[0 if nn.parameter.is_lazy(p) else p.numel() for p in held] if held else () for held in self._parameters]
-        if self._shares_nothing():
-            self_params = list(map(sum, own))
-            params = self_params.copy()
-            for layer in range(len(self) - 1, 0, -1):
-                params[self.parents[layer][0]] += params[layer]
+        """The parameters are those that the model has now."""
+        if self._child_ids() == self._first_children:
+            params, self_params = self._counts()
         else:
-            params, self_params = self._shared_counts(own)
+            now = Tree(self.modules[0])
+            by_path = [dict(zip(now.paths, counts, strict=True)) for counts in now._counts()]
+            params, self_params = ([counts.get(path, 0) for path in self.paths] for counts in by_path)
         return {
             "path": self.paths,
             "type": [type(module).__name__ for module in self.modules],
@@ -110,17 +165,27 @@ class Tree:
             "opaque": list(map(self.opaque.get, range(len(self)))),
         }
 
-    def _shares_nothing(self) -> bool:
-        ids = [id(parameter) for held in self._parameters for parameter in held]
-        return len(set(ids)) == len(ids) and sum(map(len, self.parents)) == len(self) - 1
+    def _counts(self) -> tuple[list[int], list[int]]:
+        """Total and own parameter counts."""
+        tensors = self._held()
+        for layer, count in enumerate(map(weights.packed_count, self.modules)):
+            if count:
+                tensors[layer].append(torch.empty(count, device="meta"))
+        own = [[0 if nn.parameter.is_lazy(p) else p.numel() for p in held] if held else () for held in tensors]
+        ids = list(map(id, itertools.chain.from_iterable(tensors)))
+        if len(set(ids)) < len(ids) or sum(map(len, self.parents)) != len(self) - 1:
+            return self._shared_counts(tensors, own)
+        self_params = list(map(sum, own))
+        params = self_params.copy()
+        for layer in range(len(self) - 1, 0, -1):
+            params[self.parents[layer][0]] += params[layer]
+        return params, self_params
 
-    def _shared_counts(self, own: Sequence[Sequence[int]]) -> tuple[list[int], list[int]]:
-        """Total and own parameter counts. A shared tensor counts once in the total of each parent module."""
-        sizes = [
-            dict(zip(map(id, held), counts, strict=True)) for held, counts in zip(self._parameters, own, strict=True)
-        ]
+    def _shared_counts(self, tensors: list[list[Tensor]], own: Sequence[Sequence[int]]) -> tuple[list[int], list[int]]:
+        """A shared tensor counts once in the total of each parent module."""
+        sizes = [dict(zip(map(id, held), counts, strict=True)) for held, counts in zip(tensors, own, strict=True)]
         self_params = [0] * len(self)
-        for key, layer in self.owners.items():
+        for key, layer in _first_owners(tensors).items():
             self_params[layer] += sizes[layer][key]
         # Children come after their first parent, so only a later parent needs another iteration.
         stale = True
@@ -132,3 +197,7 @@ class Tree:
                     sizes[parent].update(sizes[layer])
                     stale |= parent > layer and len(sizes[parent]) > before
         return [sum(held.values()) for held in sizes], self_params
+
+
+def _first_owners(tensors: list[list[Tensor]]) -> dict[int, int]:
+    return {id(tensor): layer for layer in reversed(range(len(tensors))) for tensor in tensors[layer]}

@@ -48,7 +48,8 @@ class Context:
         layers = self.record.layers
         never_ran = layers[0].calls is not None and not any(layer.calls for layer in layers)
         for name, values in () if never_ran else self.columns.items():
-            for layer, value in zip(layers, values, strict=True):
+            # A column is shorter if the model built a module after that pass.
+            for layer, value in zip(layers, values, strict=False):
                 if layer.calls is not None or layers[0].calls is None:
                     setattr(layer, name, value)
         for name, value in self.fields.items():

@@ -2,20 +2,30 @@
 
 import re
 from collections.abc import Callable
-from threading import get_ident
+from contextlib import ExitStack
+from dataclasses import fields
+from threading import Condition, Lock, get_ident
 from typing import Any
 
 import torch
 from torch import nn
 
+from benchsuite.profiler.capture.clock import Clock
 from benchsuite.profiler.capture.dispatch import Dispatched, Watcher, size_bytes, tensors_in
+from benchsuite.profiler.capture.threads import OtherThreads, handovers_marked
+from benchsuite.profiler.capture.torch_private import weights
 from benchsuite.profiler.capture.torch_private.hooks import Function, hidden_from_dynamo
 from benchsuite.profiler.capture.tracker import Tracker
 from benchsuite.profiler.capture.tree import Tree
 from benchsuite.profiler.passes.context import Context
+from benchsuite.profiler.scopes import Scope
 from benchsuite.profiler.trace.work import Counts
 
 MAX_SHAPES = 16
+# How long the pass waits after the step, for calls that other threads have not finished.
+THREAD_WAIT_S = 10
+# Stands in `uncounted` for any operators that other threads ran outside the call of a module.
+OTHER_THREADS = "operators in other threads"
 # These read only the elements that they return.
 _GATHERS = {"aten::embedding", "aten::index", "aten::index_select", "aten::gather", "aten::take"}
 # These access only the part of their first argument that the other arguments select.
@@ -73,28 +83,91 @@ def _shapes(value: Any) -> list[list[int]]:
 
 class _Counter(Watcher):
     tracker: _ShapeTracker
+    _lock = Lock()  # In TorchScript, a fork takes this dispatch mode with it to another thread.
 
     def watch(self, call: Dispatched) -> Any:
         output, elapsed_ns = call.run()
-        counts, scope_id = self.tracker.counts, self.scope_id()
-        work = counts.work[scope_id]
-        work.operators += 1
-        work.operator_ns += elapsed_ns
-        work.moved_bytes += _moved_bytes(call, output)
-        flops = call.flops(output)
-        if flops is None:
-            counts.uncounted[scope_id].add(call.name)
-        elif flops:
-            work.flops += flops
-            counts.flops_by_dtype[call.inputs[0].dtype] += flops
-            counts.cudnn_flops += flops if "convolution" in call.name or "rnn" in call.name else 0
+        tracker, counts = self.tracker, self.tracker.counts
+        moved_bytes, flops = _moved_bytes(call, output), call.flops(output)
+        if get_ident() != tracker.thread:
+            tracker.tree.in_other_threads.update(tracker.scope.chain)
+        with self._lock:
+            work = counts.work[scope_id := self.scope_id()]
+            work.operators += 1
+            work.operator_ns += elapsed_ns
+            work.moved_bytes += moved_bytes
+            if flops is None:
+                counts.uncounted[scope_id].add(call.name)
+            elif flops:
+                work.flops += flops
+                counts.flops_by_dtype[call.inputs[0].dtype] += flops
+                counts.cudnn_flops += flops if "convolution" in call.name or "rnn" in call.name else 0
         return output
+
+
+class _CountedThreads(OtherThreads):
+    """Each outermost call in another thread runs under a `_Counter` of its own."""
+
+    def __init__(self, tree: Tree) -> None:
+        super().__init__(tree)
+        self._changed, self._is_open = Condition(), True
+        self._unfinished = 0
+        self._finished: list[_ShapeTracker] = []
+
+    def follower(self, run: Function, until_return: ExitStack) -> tuple[Clock, Function]:
+        with self._changed:
+            if not self._is_open:
+                return super().follower(run, until_return)
+            self._unfinished += 1
+        tracker = _ShapeTracker(self._tree)
+        until_return.callback(self._finish, tracker)
+        until_return.enter_context(_Counter(tracker))
+        return tracker, tracker.wrap_call(run)
+
+    def _finish(self, tracker: _ShapeTracker) -> None:
+        with self._changed:
+            self._unfinished -= 1
+            self._finished.append(tracker)
+            self._changed.notify()
+
+    def close(self) -> list[_ShapeTracker]:
+        """Call this before the step's dispatch mode ends. A mode that ends later leaves torch's global flags set."""
+        with self._changed:
+            self._is_open = False
+            self._changed.wait_for(lambda: not self._unfinished, THREAD_WAIT_S)
+            return self._finished.copy()
+
+
+def _add_counts(tracker: _ShapeTracker, other: Counts) -> None:
+    counts = tracker.counts
+    for scope_id, work in other.work.items():
+        total = counts.work[tracker.id_of(other.scopes[scope_id])]
+        for field in fields(work):
+            setattr(total, field.name, getattr(total, field.name) + getattr(work, field.name))
+    for scope_id, names in other.uncounted.items():
+        counts.uncounted[tracker.id_of(other.scopes[scope_id])] |= names
+    counts.flops_by_dtype += other.flops_by_dtype
+    counts.cudnn_flops += other.cudnn_flops
+    counts.shapes = other.shapes | counts.shapes
 
 
 def count(tree: Tree, step: Callable[[], object]) -> Counts:
     tracker = _ShapeTracker(tree)
+    tracker.threads = threads = _CountedThreads(tree)
     with _Counter(tracker).watching():
-        step()
+        try:
+            with handovers_marked(tracker, tree):
+                step()
+        finally:
+            followers = threads.close()
+    ran_whole = 0 in tracker.called_layers
+    for follower in followers:
+        if not (ran_whole and 0 in follower.called_layers):
+            _add_counts(tracker, follower.counts)
+    unseen = {layer: weights.undispatched_products(tree.modules[layer]) for layer in tree.opaque}
+    for layer in unseen.keys() | tree.in_other_threads:
+        if names := unseen.get(layer, set()) | ({OTHER_THREADS} if layer in tree.in_other_threads else set()):
+            tracker.counts.uncounted[tracker.id_of(Scope(layer, "forward", tree.extend((), layer)))] |= names
     tracker.counts.saw_backward = tracker.backward.ran
     return tracker.counts
 

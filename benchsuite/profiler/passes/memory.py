@@ -44,7 +44,9 @@ def measure_memory(tree: Tree, step: Step, device: torch.device) -> StepMemory:
     start = next(index for index, mark in enumerate(trace.marks) if mark.scope_id == _SECOND_STEP) + 1
     del trace.marks[:start]
     trace.allocations = [event for event in trace.allocations if event.start_ns >= trace.marks[0].start_ns]
+    columns = {name: values + [0] * (len(tree) - len(values)) for name, values in columns.items()}  # Newer layers.
     columns |= memory_columns(trace, tracker.scopes, len(tree), tracker.called_layers)
+    tracker.threads.clear_unseen(tracker, columns, lambda name: "backward" not in name)
     memory = StepMemory(columns, step_peak_bytes(trace), memory_curve(trace, tracker.scopes))
     return add_graph_pools(memory, replays, tracker.scopes) if replays else memory
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from benchsuite.profiler.capture.torch_private import kineto
+from benchsuite.profiler.capture.torch_private import compiler, kineto
 from benchsuite.profiler.capture.tracer import trace_steps
 from benchsuite.profiler.capture.tracker import Tracker
 from benchsuite.profiler.capture.tree import Tree
@@ -27,7 +27,7 @@ def trace_operators(
         wait()
         tracker.end_step()
 
-    with tracker.attached():
+    with tracker.attached(), compiler.compiled_kernels_named():
         done, failure = trace_steps(tracked_step, device, steps)
     traces = [trace for trace, _ in done]
     names = [path or type(module).__name__ for path, module in zip(tree.paths, tree.modules, strict=True)]

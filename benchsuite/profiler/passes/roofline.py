@@ -54,7 +54,7 @@ def add_roofline(profile: ProfileRecord, scopes: Sequence[Scope], work: Sequence
     headroom_ms = [0.0] * len(layers)
     overhead_ms = 0.0
     for index, (layer, total, chain) in enumerate(zip(layers, own_work, ancestors, strict=True)):
-        if layer.self_ms is None or layer.uncounted:
+        if layer.self_ms is None or layer.uncounted or layer.other_threads:
             continue
         bound, floor_ms = _bound(layer.self_ms, None if idle_ms is None else idle_ms.get(index, 0.0), total, limits)
         layer.self_headroom_ms = max(layer.self_ms - floor_ms, 0.0)
@@ -64,7 +64,7 @@ def add_roofline(profile: ProfileRecord, scopes: Sequence[Scope], work: Sequence
             time_by_bound[parent][bound] = time_by_bound[parent].get(bound, 0.0) + layer.self_ms
 
     for layer, times, headroom in zip(layers, time_by_bound, headroom_ms, strict=True):
-        if not layer.total_ms or layer.forward_flops is None or layer.moved_bytes is None:
+        if not layer.total_ms or layer.other_threads or layer.forward_flops is None or layer.moved_bytes is None:
             continue
         layer.bytes_per_s = 1000 * layer.moved_bytes / layer.total_ms
         if not layer.uncounted:

@@ -1,6 +1,6 @@
 """The time pass: each layer's share of real steps, on the host and, with CUDA, on the device."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
@@ -11,11 +11,13 @@ from typing import NamedTuple
 
 import torch
 
+from benchsuite.profiler.capture.clock import IN_LOSS
 from benchsuite.profiler.capture.devices import synchronizer
-from benchsuite.profiler.capture.torch_private import kineto
+from benchsuite.profiler.capture.torch_private import kineto, weights
 from benchsuite.profiler.capture.tracer import Tracer, unsupported
 from benchsuite.profiler.capture.tracker import Tracker
 from benchsuite.profiler.capture.tree import Tree
+from benchsuite.profiler.passes.before_backward import LONG_NS, LossWatch
 from benchsuite.profiler.passes.context import Context
 from benchsuite.profiler.passes.totals import Totals
 from benchsuite.profiler.scopes import FORWARD, Columns, Scope, column
@@ -26,6 +28,7 @@ from benchsuite.results.profile import Layer, ProfileRecord, Samples, ScopeSampl
 
 _FIELDS = [field.name for field in fields(Layer)]
 _STRUCTURE = ("path", "type", "params", "self_params")
+MAX_NAMED = 5
 
 
 class _Step(NamedTuple):
@@ -50,6 +53,11 @@ class _Steps:
         self.on_host.add(step.host_ns)
         if self.kept is not None:
             self.kept.append(step)
+
+
+def _some(paths: list[str]) -> str:
+    rest = f" and {len(paths) - MAX_NAMED} more" * (len(paths) > MAX_NAMED)
+    return ", ".join(path or "the model" for path in paths[:MAX_NAMED]) + rest
 
 
 def _why_no_kernels(tree: Tree, device: torch.device) -> str | None:
@@ -82,6 +90,11 @@ class TimePass:
         self._activity = Activity()
         self._awaiting_trace: deque[_Step] = deque()
         self._calls: list[int] = []
+        self._other_calls: Counter[Scope] = Counter()
+        self._layer_count = len(tree)
+        self._loss = LossWatch(self.tracker)
+        if device.type == "cpu":  # An accelerator's loss is the time of its kernels.
+            self.tracker.modules.before_loss = self._loss.start
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -90,7 +103,16 @@ class TimePass:
             try:
                 yield
             finally:
+                self._loss.stop()
+                self._include_new_layers()
                 self._read_trace()
+
+    def _include_new_layers(self) -> None:
+        if len(self._tree.modules) > self._layer_count:
+            self._layer_count = len(self._tree)
+            for steps in (self._complete, self._incomplete):
+                steps.on_host.include_layers(self._layer_count)
+                steps.on_device.include_layers(self._layer_count)
 
     def _read_trace(self) -> None:
         if self._tracer:
@@ -108,6 +130,11 @@ class TimePass:
         host_ns = self.tracker.end_step()
         before, self._calls = self._calls, self.tracker.calls.copy()
         self.steps += 1
+        self._include_new_layers()
+        if host_ns[IN_LOSS] >= LONG_NS:
+            self._loss.saw_long_loss = True
+        if self._tree.in_other_threads:
+            self._other_calls = self.tracker.threads.calls(self.tracker)
         if self._tracer:
             self._awaiting_trace.append(_Step(before, self._calls, host_ns, []))
             self._tracer.end()
@@ -140,7 +167,7 @@ class TimePass:
             totals.lost = None
 
     def step_has_work(self) -> bool:
-        return self.tracker.calls != self._calls
+        return self.tracker.calls != self._calls or self.tracker.threads.calls(self.tracker) != self._other_calls
 
     @property
     def own_ns(self) -> list[list[int]]:
@@ -153,18 +180,25 @@ class TimePass:
         return self._tracer.failure if self._tracer else self._untraced
 
     def record(self) -> ProfileRecord:
+        unfollowed = self._tree.hide_unfollowed()
+        self._include_new_layers()
         self._read_trace()
         backward, on_host = self.tracker.backward.ran, self._device.type == "cpu"
         totals = self._complete if self._complete.on_host.steps else self._incomplete
         timed = totals.on_host if on_host else totals.on_device
         calls = column(self.tracker.scopes, self._calls, len(self._tree), FORWARD, own=True)
         model_ran = any(calls)
+        for scope, count in self._other_calls.items():
+            calls[scope.layer] += count
         columns = self._tree.columns()
         columns["calls"] = [n // self.steps if n % self.steps == 0 else n / self.steps for n in calls]
         if model_ran and not on_host:
             columns |= totals.on_host.columns(backward=backward, host=True)
         if model_ran and totals.lost is not None:
             columns |= self._without(totals.lost, timed.columns(backward=backward))
+        if in_other_threads := self._tree.in_other_threads:
+            columns["other_threads"] = [layer in in_other_threads or None for layer in range(len(calls))]
+            self.tracker.threads.clear_unseen(self.tracker, columns, lambda name: "forward" in name)
         whole = timed if totals is self._complete else totals.on_host
         record = ProfileRecord(
             device=str(self._device),
@@ -182,11 +216,27 @@ class TimePass:
             self._itemise_outside(record, timed.outside_ms() if model_ran else {"unattributed": timed.busy_ms})
         if self.failure:
             record.notes.append(f"{self._what_is_missing(totals)} {self.failure}")
-        if not model_ran:
-            record.notes.append(
-                "The model was never seen running. Call it as model(...), in this thread, outside a compiled function."
-            )
+        if not any(calls):
+            record.notes.append("The model was never seen running. Call it as model(...), outside a compiled function.")
+        record.notes += self._notes_on_modules(unfollowed)
         return record
+
+    def _notes_on_modules(self, unfollowed: list[str]) -> Iterator[str]:
+        tree = self._tree
+        if layers := sorted(tree.in_other_threads):
+            callers = {parent for layer in layers for parent in tree.parents[layer][:1]}
+            yield (
+                f"Other threads did work for {_some([tree.paths[layer] for layer in layers if layer not in callers])}."
+                " For these layers and their parents, FLOPs, times and memory are lower bounds. Times, memory and"
+                " operators come only from the profiled thread, where a wait counts for the layer that waits."
+            )
+        if unfollowed:
+            yield (
+                f"The model built or replaced {_some(unfollowed)} while it was profiled. Any work in these modules"
+                " counts for their callers."
+            )
+        if frozen := [tree.paths[layer] for layer in tree.opaque if weights.is_frozen(tree.modules[layer])]:
+            yield f"The weights of {_some(frozen)} are frozen into constants, so they are not counted as parameters."
 
     def _what_is_missing(self, totals: _Steps) -> str:
         if totals is self._complete:
@@ -226,7 +276,11 @@ class TimePass:
 
     def _layers(self, columns: Columns) -> list[Layer]:
         called = (scope.chain for scope, calls in zip(self.tracker.scopes, self._calls, strict=False) if calls)
-        unseen = self._tree.hidden.keys() - set().union(*called) if self._tree.hidden else ()
+        unseen = (
+            self._tree.hidden.keys() - set().union(*called, *(s.chain for s in self._other_calls))
+            if self._tree.hidden
+            else ()
+        )
         # Positional arguments: about forty keywords for each layer would double the time of the analysis.
         layers = list(map(Layer, *(columns.get(name, repeat(None)) for name in _FIELDS)))
         for index in unseen:
@@ -254,6 +308,7 @@ def run(context: Context) -> None:
         profiled_ms = [timing.run(context.step) for _ in range(context.steps)]
     context.time_clean_steps(context.steps)
     context.record = record = timing.record()
+    context.tree.grows = False  # The record's layers are final.
     typical = median if context.device.type == "cuda" else fmean  # The first clean step may still capture a CUDA graph.
     record.clean_step_ms, record.slowdown = median(context.clean_ms), typical(profiled_ms) / typical(context.clean_ms)
     context.warnings[:0] = record.notes  # The most important ones come first.

@@ -40,6 +40,15 @@ class Totals:
             self._first[:] = values
         self.steps += 1
 
+    def include_layers(self, layers: int) -> None:
+        """The model has built more modules. They took no time in the steps so far."""
+        old = self._layers
+        values = np.stack((self._first, self._sums, self._squares))
+        self._first, self._sums, self._squares = np.insert(
+            values, np.repeat(old * np.arange(1, len(_SERIES) + 1), layers - old), 0.0, axis=1
+        )
+        self._targets, self._layers = self._targets // old * layers + self._targets % old, layers
+
     def _include_scopes(self, count: int) -> None:
         known, layers = len(self._scope_ns), self._layers
         sources: list[int] = []

@@ -21,6 +21,8 @@ def _structure(node: Node) -> Hashable:
 
 
 def _combined(column: str, values: list[Any]) -> Any:
+    if column == "other_threads":
+        return any(values) or None
     if column.endswith(("_sd_ms", "_per_s")) or None in values:
         return None
     if column == "uncounted":

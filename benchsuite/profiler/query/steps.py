@@ -57,6 +57,7 @@ def at_step(profile: ProfileRecord, number: int) -> ProfileRecord:
     for row, layer in enumerate(profile.layers):
         changes: dict[str, Any] = dict.fromkeys(_OF_MEANS)
         changes |= {name: values[row] for name, values in columns.items() if getattr(layer, name, None) is not None}
+        changes |= {"calls": None} if layer.other_threads else {}  # The samples have only the profiled thread's.
         operators = layer.operators and [_operator(operator, index) for operator in layer.operators]
         layers.append(replace(layer, **changes, operators=operators))
     step_ms = profile.samples.step_ns[index] / NS_PER_MS

@@ -12,6 +12,7 @@ SCREEN_ROWS = 24
 TOP_LAYERS = 5
 TOP_OPERATORS = 10
 NAME_WIDTH = 48
+DISTURBED = "measured while the machine was busy, so its real limits are higher"
 ACTIVITY_HEADERS = {
     "Idle ms": "idle_ms",
     "Longest gap ms": "longest_gap_ms",
@@ -22,6 +23,8 @@ ACTIVITY_HEADERS = {
     "Copy ms": "copy_ms",
     "Collective ms": "collective_ms",
 }
+# The columns that leave out the work of other threads.
+_LOWER_BOUNDS = ("Forward ms", "Backward ms", "Total ms", "Host ms", "FLOPs", "Peak", "Saved")
 _Cells = dict[str, str]
 
 
@@ -131,6 +134,9 @@ class _Tree:
             cells["Calls"] = MISSING if first.calls is None else f"{first.calls:g}"
             cells["Peak"] = scaled(first.peak_bytes, "B")
             cells["Bound"] = first.bound or MISSING
+        if any(layer.other_threads for layer in layers):
+            for header in (header for header in _LOWER_BOUNDS if cells.get(header, MISSING) != MISSING):
+                cells[header] = f"≥{cells[header].removeprefix('≥')}"
         return cells
 
     @staticmethod
@@ -194,6 +200,7 @@ def _largest_savings(profile: ProfileRecord) -> str:
     if limits is None or not rows:
         return ""
     rates = f"{scaled(limits.flops_per_s, 'FLOP/s')} in {limits.dtype} and {scaled(limits.bytes_per_s, 'B/s')}"
+    rates += f" ({DISTURBED})" * limits.disturbed
     return f"Largest possible savings, at this machine's {rates}:\n{_aligned(list(rows[0]), rows, left=['Layer'])}"
 
 

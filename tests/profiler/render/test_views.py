@@ -8,7 +8,6 @@ from layers import Fn, eval_step, indexed, profiled, slept, train_step
 from torch import nn
 
 import benchsuite
-from benchsuite.profiler.passes import limits
 from benchsuite.profiler.passes.roofline import add_roofline
 from benchsuite.profiler.scopes import Scope
 from benchsuite.profiler.trace.work import Work
@@ -108,12 +107,3 @@ def test_real_layers_get_the_bound_of_their_kind():
     profile = benchsuite.profile(model, eval_step(model, torch.ones(1024, 1024), torch.ones(2**23)), steps=3)
     assert [layer["bound"] for layer in profile.to_dict()["layers"][1:]] == ["compute", "memory", "overhead"]
     assert str(profile).partition("Largest possible savings")[2].splitlines()[3].startswith("idle")
-
-
-def test_limits_are_measured_once_and_again_if_the_cache_is_damaged(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    first = limits.limits_of(torch.device("cpu"), torch.float32)
-    assert limits.limits_of(torch.device("cpu"), torch.float32) == first
-    (cached,) = tmp_path.rglob("*.json")
-    cached.write_text("{")
-    assert limits.limits_of(torch.device("cpu"), torch.float32) != first

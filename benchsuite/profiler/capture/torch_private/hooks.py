@@ -83,6 +83,9 @@ LEAVE_RANGE = Patch(torch.autograd.profiler.record_function, "__exit__")
 # Both torch.compile and a user's own code replay CUDA graphs through this.
 REPLAY_GRAPH = Patch(torch.cuda.CUDAGraph, "replay")
 OPTIMIZER_RANGES = ("Optimizer.step#", "Optimizer.zero_grad#")
+# A DataLoader fetches each batch inside record_function too.
+LOADER_RANGE = "enumerate(DataLoader)#"
+_GRAPH_MODULES = (torch.jit.ScriptModule, torch.fx.GraphModule)
 
 
 @contextmanager
@@ -111,18 +114,43 @@ def compiled_original(module: nn.Module) -> nn.Module | None:
     return module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401
 
 
+def original_key(module: nn.Module) -> int:
+    """The same for a module and for the replicas that DataParallel makes of it, which share its dicts of hooks."""
+    return id(module._forward_hooks)
+
+
+def is_replica(module: nn.Module) -> bool:
+    return "_is_replica" in vars(module)
+
+
 def inspect(module: nn.Module) -> tuple[dict[str, nn.Module | None], dict[str, nn.Parameter | None], Opaque | None]:
-    """Return a module's children, its own parameters, and whether it is compiled or scripted."""
+    """Return a module's children, its own parameters, and why it is opaque. The dicts change with the module."""
     attributes = vars(module)
+    if isinstance(module, _GRAPH_MODULES):
+        if isinstance(module, torch.jit.ScriptModule):  # A traced module has these only through __getattr__.
+            return dict(module._modules.items()), dict(module._parameters.items()), "script"
+        if _is_exported(module):
+            return module._modules, module._parameters, "exported"
     children = attributes["_modules"]
-    if isinstance(module, torch.jit.ScriptModule):
-        return dict(children.items()), dict(attributes["_parameters"].items()), "script"
     compiled = (
         attributes.get("_compiled_call_impl") is not None
         or "_orig_mod" in children
         or hasattr(attributes.get("forward") or type(module).forward, "_torchdynamo_orig_callable")
     )
     return children, attributes["_parameters"], "compiled" if compiled else None
+
+
+def _is_exported(module: torch.fx.GraphModule) -> bool:
+    """The graph calls torch's operators directly, and its children only hold parameters."""
+    nodes = module.graph.nodes
+    return any(isinstance(node.target, torch._ops.OperatorBase) for node in nodes) and all(
+        node.target == "_guards_fn" for node in nodes if node.op == "call_module"
+    )
+
+
+def in_autograd_function() -> bool:
+    """The forward of a custom autograd function runs with forward-mode gradients off. So does inference mode."""
+    return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def inside_compiled_function(frame: FrameType | None, stop_at: CodeType | None) -> bool:

@@ -1,0 +1,165 @@
+"""Follows the model's modules when other threads call them.
+
+Each outermost call in another thread gets a clock of its own. Its times overlap the step's, so they are not used. It
+gives the calls, and the scope of each autograd node, because every thread numbers its nodes separately.
+"""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from queue import Queue
+from typing import Any
+
+from torch import Tensor, nn
+
+from benchsuite.profiler.capture.clock import TOP, Clock
+from benchsuite.profiler.capture.module_calls import ModuleCalls
+from benchsuite.profiler.capture.node_scopes import Switches
+from benchsuite.profiler.capture.torch_private import hooks
+from benchsuite.profiler.capture.torch_private.hooks import Function, hidden_from_dynamo, next_node_number, node_number
+from benchsuite.profiler.capture.tree import Tree
+from benchsuite.profiler.scopes import Columns, Scope
+from benchsuite.pytree import leaves
+
+# With these, code gives work to another thread or takes its result.
+_HANDOVERS = (
+    hooks.Patch(threading.Thread, "start"),
+    hooks.Patch(threading.Event, "wait"),
+    hooks.Patch(threading.Condition, "wait"),
+    hooks.Patch(ThreadPoolExecutor, "submit"),
+    hooks.Patch(Queue, "get"),
+)
+
+
+class OtherThreads:
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        self._running = threading.local()
+        self._lock = threading.Lock()
+        # The calls of each scope, by whether the outermost call was of the whole model.
+        self._calls: dict[bool, Counter[Scope]] = {False: Counter(), True: Counter()}
+
+    @hidden_from_dynamo(callees=True)
+    def follower(self, run: Function, until_return: ExitStack) -> tuple[Clock, Function]:
+        """The clock for one outermost call, and the function that calls modules under it. A subclass can add more."""
+        clock = Clock()
+        return clock, ModuleCalls(clock, self._tree).wrap(run, self.call)
+
+    @hidden_from_dynamo(callees=False)
+    def call(self, run: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if followed := getattr(self._running, "call", None):
+            return followed(module, *args, **kwargs)
+        finish = self._start(run, module, (args, kwargs))
+        if finish is None:
+            return run(module, *args, **kwargs)
+        output = None
+        try:
+            output = self._running.call(module, *args, **kwargs)
+            return output
+        finally:
+            finish(output)
+
+    @hidden_from_dynamo(callees=True)
+    def _start(self, run: Function, module: nn.Module, inputs: Any) -> Callable[[Any], None] | None:
+        """None for a module of another model."""
+        tree = self._tree
+        if tree.find(module) is None and tree.find(hooks.compiled_original(module) or module) is None:
+            return None
+        until_return, older_nodes = ExitStack(), _nodes_of(inputs)
+        clock, self._running.call = self.follower(run, until_return)
+
+        @hidden_from_dynamo(callees=True)
+        def finish(output: Any) -> None:
+            self._running.call = None
+            with until_return, self._lock:
+                calls = {scope: count for scope, count in zip(clock.scopes, clock.calls, strict=True) if count}
+                self._calls[0 in clock.called_layers].update(calls)
+                tree.in_other_threads.update(layer for scope in calls for layer in scope.chain)
+            self._label_nodes(clock, _nodes_of(output), older_nodes)
+
+        return finish
+
+    def _label_nodes(self, clock: Clock, nodes: set[Any], seen: set[Any]) -> None:
+        while nodes := nodes - seen:
+            seen |= nodes
+            made = {node: maker for node in nodes if (maker := _maker(clock, node)) is not None}
+            for node, maker in made.items():
+                node.metadata[id(self._tree)] = clock.scopes[maker]
+            nodes = {following for node in made for following, _ in node.next_functions} - {None}
+
+    def calls(self, profiled: Clock) -> Counter[Scope]:
+        """The calls so far. If the profiled thread runs the whole model, other runs of it are not part of the step."""
+        with self._lock:
+            return self._calls[False] + (Counter() if 0 in profiled.called_layers else self._calls[True])
+
+    def clear_unseen(self, profiled: Clock, columns: Columns, of_forward: Callable[[str], bool]) -> None:
+        """Set the forward columns to None for the layers that ran in other threads, and never in the profiled one."""
+        here = (scope.chain for scope, calls in zip(profiled.scopes, profiled.calls, strict=True) if calls)
+        for layer in {layer for scope in self.calls(profiled) for layer in scope.chain}.difference(*here):
+            for name in filter(of_forward, columns):
+                columns[name][layer] = None
+
+    @hidden_from_dynamo(callees=True)
+    def see_backward(self, roots: Sequence[Any]) -> None:
+        """Another thread runs backward. Mark the layers whose parameters it reaches."""
+        tree, nodes, seen = self._tree, set(roots), set[Any]()
+        while nodes := nodes - seen:
+            seen |= nodes
+            nodes = {following for node in nodes for following, _ in node.next_functions} - {None}
+        for node in seen:
+            if type(node) is hooks.AccumulateGrad and (owner := tree.owners.get(id(node.variable))) is not None:  # type: ignore[attr-defined]
+                tree.in_other_threads.update(tree.extend((), owner))
+
+    def find_switches(self, roots: Sequence[Any], profiled: Clock) -> Switches:
+        """A graph from several threads runs in no known order, so every node needs a hook.
+
+        A node whose scope is not known goes to the scope that used its output.
+        """
+        found, seen = Switches([], [], {}), set(roots)
+        pending = [(root, TOP) for root in roots]
+        while pending:
+            node, user = pending.pop()
+            if type(node) is hooks.AccumulateGrad:
+                if (owner := self._tree.owners.get(id(node.variable))) is not None:  # type: ignore[attr-defined]
+                    found.accumulations[node] = owner
+                continue
+            scope = node.metadata.get(id(self._tree))
+            maker = profiled.id_of(scope) if scope else _maker(profiled, node)
+            maker = user if maker is None else maker
+            (found.checkpoints if type(node) is hooks.ReentrantCheckpoint else found.entries).append((node, maker))
+            for following, _ in node.next_functions:
+                if following is not None and following not in seen:
+                    seen.add(following)
+                    pending.append((following, maker))
+        return found
+
+
+def _nodes_of(value: Any) -> set[Any]:
+    return {tensor.grad_fn for tensor in leaves(value, Tensor)} - {None}
+
+
+def _maker(clock: Clock, node: Any) -> int | None:
+    """The id of the scope that made the node, or None if its number was not given out under this thread's clock."""
+    index = clock.node_scopes.range_of(number := node_number(node))
+    return clock.node_scopes.scope_ids[index] if index >= 0 and number < next_node_number() else None
+
+
+@contextmanager
+def handovers_marked(clock: Clock, tree: Tree) -> Iterator[None]:
+    """Mark the layers that start a thread or wait for one. It may run operators outside any module's call."""
+
+    def wrap(run: Function) -> Function:
+        @hidden_from_dynamo(callees=True)
+        def mark(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() == clock.thread:
+                tree.in_other_threads.update(clock.scope.chain)
+            return run(*args, **kwargs)
+
+        return mark
+
+    with ExitStack() as stack:
+        for patch in _HANDOVERS:
+            stack.enter_context(patch.wrapped(wrap))
+        yield

@@ -1,0 +1,111 @@
+import sys
+import time
+from itertools import count
+
+import pytest
+import torch
+from layers import indexed, nap, profiled, slept, timed
+from torch import nn
+from torch._dynamo.utils import counters
+from torch.utils.data import DataLoader
+
+import benchsuite
+
+X = torch.ones(2, 4)
+
+
+class SlowData:
+    def __len__(self):
+        return 1000
+
+    def __getitem__(self, index):
+        time.sleep(0.04)
+        return X * 2
+
+
+def slow_batches():
+    while True:
+        yield SlowData()[0]
+
+
+def busy_batches():
+    while True:
+        until = time.perf_counter() + 0.04
+        while time.perf_counter() < until:
+            pass
+        yield X
+
+
+def fetching_step(model, batches, loss=torch.sum):
+    def step():
+        output = model(X)
+        next(batches)
+        loss(output).backward()
+
+    return step
+
+
+@pytest.mark.reads_the_clock
+@pytest.mark.parametrize("measure", [profiled, timed])
+@pytest.mark.parametrize("source", [lambda: iter(DataLoader(SlowData())), slow_batches, lambda: iter(SlowData())])
+def test_a_batch_fetched_between_forward_and_backward_is_not_the_loss(measure, source):
+    model = nn.Linear(4, 4)
+    profile = measure(model, fetching_step(model, source(), lambda output: nap(output, 25, 25).sum()), 2)
+    assert slept(profile["unattributed_ms"], 40)
+    assert slept(profile["loss_ms"], 50)
+    assert sys.getprofile() is None
+
+
+@pytest.mark.reads_the_clock
+def test_a_batch_that_takes_many_python_calls_is_not_the_loss():
+    model = nn.Linear(4, 4)
+    profile = timed(model, fetching_step(model, busy_batches()), 2)
+    assert slept(profile["unattributed_ms"], 40) and slept(profile["loss_ms"] or 0, 0)
+
+
+@pytest.mark.reads_the_clock
+def test_the_advice_is_about_the_data():
+    model = nn.Linear(4, 4)
+    first = benchsuite.profile(model, fetching_step(model, slow_batches()), 2).advise().findings[0]
+    assert (first.kind, "--compile" in first.command) == ("work_outside_model", False)
+
+
+@pytest.mark.reads_the_clock
+def test_a_block_with_several_iterations_and_no_steps():
+    model = nn.Linear(4, 4)
+    step = fetching_step(model, slow_batches())
+    step()
+    with benchsuite.Profiler(model) as profiler:
+        step(), step(), step()
+    assert slept(indexed(profiler.profile)["unattributed_ms"], 120)
+
+
+@pytest.mark.reads_the_clock
+def test_of_occasional_slow_batches_only_the_first_is_taken_for_the_loss():
+    model = nn.Linear(4, 4)
+    batches = (time.sleep(0.2 * (number % 2 == 0 < number)) for number in count())
+    profile = timed(model, fetching_step(model, batches), 6)
+    assert profile["unattributed_ms"] >= 400 / 6
+
+
+def test_a_profile_function_of_the_user_stays_and_an_error_leaves_none():
+    model, own = nn.Linear(4, 4), lambda *_: None
+    sys.setprofile(own)
+    try:
+        timed(model, fetching_step(model, count()))
+        assert sys.getprofile() is own
+    finally:
+        sys.setprofile(None)
+    with pytest.raises(StopIteration), benchsuite.Profiler(model):
+        fetching_step(model, iter(()))()
+    assert sys.getprofile() is None
+
+
+def test_a_compiled_loss_is_not_compiled_again():
+    torch._dynamo.reset()
+    model, loss = nn.Linear(4, 4), torch.compile(lambda output: output.square().sum(), backend="aot_eager")
+    step = fetching_step(model, slow_batches(), loss)
+    step()
+    frames = dict(counters["frames"])
+    assert timed(model, step, 2)["loss_ms"] > 0
+    assert dict(counters["frames"]) == frames
