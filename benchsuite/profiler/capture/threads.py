@@ -70,6 +70,9 @@ class OtherThreads:
         until_return, older_nodes = ExitStack(), _nodes_of(inputs)
         clock, self._running.call = self.follower(run, until_return)
 
+        def scope_of(node: Any) -> Scope | None:
+            return None if (maker := _maker(clock, node)) is None else clock.scopes[maker]
+
         @hidden_from_dynamo(callees=True)
         def finish(output: Any) -> None:
             self._running.call = None
@@ -77,16 +80,36 @@ class OtherThreads:
                 calls = {scope: count for scope, count in zip(clock.scopes, clock.calls, strict=True) if count}
                 self._calls[0 in clock.called_layers].update(calls)
                 tree.in_other_threads.update(layer for scope in calls for layer in scope.chain)
-            self._label_nodes(clock, _nodes_of(output), older_nodes)
+            self._label_nodes(output, older_nodes, scope_of)
 
         return finish
 
-    def _label_nodes(self, clock: Clock, nodes: set[Any], seen: set[Any]) -> None:
+    def wrap_forks(self, run: Function, profiled: Clock) -> Function:
+        """After a fork, any thread may run any part of a TorchScript module. All its nodes get the module's scope."""
+
+        @hidden_from_dynamo(callees=True)
+        def run_script(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            scope, older_nodes = profiled.scope, _nodes_of((args, kwargs))
+            self._tree.in_other_threads.update(scope.chain)
+            output = run(module, *args, **kwargs)
+            self._label_nodes(output, older_nodes, lambda _: scope)
+            return output
+
+        @hidden_from_dynamo(callees=False)
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            forks = id(module) in self._tree.forking and threading.get_ident() == profiled.thread
+            return (run_script if forks else run)(module, *args, **kwargs)
+
+        return call
+
+    def _label_nodes(self, output: Any, seen: set[Any], scope_of: Callable[[Any], Scope | None]) -> None:
+        """Label the nodes behind `output`, up to those in `seen` and those that have no scope."""
+        nodes = _nodes_of(output)
         while nodes := nodes - seen:
             seen |= nodes
-            made = {node: maker for node in nodes if (maker := _maker(clock, node)) is not None}
-            for node, maker in made.items():
-                node.metadata[id(self._tree)] = clock.scopes[maker]
+            made = {node: scope for node in nodes if (scope := scope_of(node))}
+            for node, scope in made.items():
+                node.metadata[id(self._tree)] = scope
             nodes = {following for node in made for following, _ in node.next_functions} - {None}
 
     def calls(self, profiled: Clock) -> Counter[Scope]:

@@ -24,6 +24,8 @@ class Tracker(Clock):
 
     def wrap_call(self, run: Function) -> Function:
         """A subclass can add to what happens around each module's call."""
+        if self.tree.forking:
+            run = self.threads.wrap_forks(run, self)
         return self.modules.wrap(run, self.threads.call)
 
     @contextmanager

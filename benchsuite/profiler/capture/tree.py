@@ -70,6 +70,12 @@ class Tree:
     def _originals(self) -> dict[int, int]:
         return {hooks.original_key(self.modules[layer]): layer for layer in reversed(range(len(self)))}
 
+    @cached_property
+    def forking(self) -> set[int]:
+        """The id() of each TorchScript module that forks."""
+        scripts = (layer for layer, why in self.opaque.items() if why == "script" and layer not in self.hidden)
+        return {id(self.modules[layer]) for layer in scripts if hooks.forks(self.modules[layer])}
+
     def _child_ids(self) -> list[int]:
         return list(map(id, itertools.chain.from_iterable(map(dict.values, self._children))))
 

@@ -13,7 +13,6 @@ from torch import nn
 from benchsuite.profiler.capture.clock import Clock
 from benchsuite.profiler.capture.dispatch import Dispatched, Watcher, size_bytes, tensors_in
 from benchsuite.profiler.capture.threads import OtherThreads, handovers_marked
-from benchsuite.profiler.capture.torch_private import weights
 from benchsuite.profiler.capture.torch_private.hooks import Function, hidden_from_dynamo
 from benchsuite.profiler.capture.tracker import Tracker
 from benchsuite.profiler.capture.tree import Tree
@@ -164,10 +163,8 @@ def count(tree: Tree, step: Callable[[], object]) -> Counts:
     for follower in followers:
         if not (ran_whole and 0 in follower.called_layers):
             _add_counts(tracker, follower.counts)
-    unseen = {layer: weights.undispatched_products(tree.modules[layer]) for layer in tree.opaque}
-    for layer in unseen.keys() | tree.in_other_threads:
-        if names := unseen.get(layer, set()) | ({OTHER_THREADS} if layer in tree.in_other_threads else set()):
-            tracker.counts.uncounted[tracker.id_of(Scope(layer, "forward", tree.extend((), layer)))] |= names
+    for layer in tree.in_other_threads.copy():
+        tracker.counts.uncounted[tracker.id_of(Scope(layer, "forward", tree.extend((), layer)))].add(OTHER_THREADS)
     tracker.counts.saw_backward = tracker.backward.ran
     return tracker.counts
 

@@ -41,3 +41,5 @@ def run(context: Context) -> None:
     context.columns["operators"] = [by_owner.get(layer, []) for layer in range(len(tree))]
     context.fields["outside_operators"] = {owner: rows for owner, rows in by_owner.items() if isinstance(owner, str)}
     context.warnings += [f"Operators have no kernel times. {failure}"] if failure else []
+    if context.device.type == "cpu" and tree.opaque and compiler.uses_cpp_wrapper():
+        context.warnings.append("The operators leave out inductor's kernels in graphs compiled with cpp_wrapper.")

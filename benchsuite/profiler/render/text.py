@@ -29,6 +29,8 @@ def heat(share: float | None) -> str | None:
 def cell(column: str, value: Any) -> str:
     if value is None:
         return MISSING
+    if isinstance(value, bool):
+        return "yes" if value else "no"
     if isinstance(value, list):
         return printable(
             ", ".join(item if isinstance(item, str) else f"[{'×'.join(map(str, item))}]" for item in value)

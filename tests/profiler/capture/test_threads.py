@@ -67,7 +67,7 @@ def test_a_module_in_another_thread_has_its_flops_and_the_rest_is_marked(elsewhe
     assert damage_in(made._record) is None
     assert sum(row["share"] for row in made.query("type").rows) == pytest.approx(1)
     assert by_name(made.query(step=1))["b"]["calls"] is None
-    assert "True" in made.query(columns=["other_threads"]).text() and made.advise().text()
+    assert "yes" in made.query(columns=["other_threads"]).text() and made.advise().text()
 
 
 def test_operators_outside_any_module_make_a_marked_lower_bound(elsewhere):
@@ -88,6 +88,7 @@ def test_backward_goes_to_the_layer_that_another_thread_ran(elsewhere):
     assert (profile["far.0"]["calls"], profile["far.0"]["forward_ms"]) == (1, None)
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(st.integers(0, 3), st.booleans()), min_size=1, max_size=8))
 def test_calls_that_run_at_once_are_each_counted_for_their_layer(calls):
     def forward(model, x):
@@ -184,3 +185,4 @@ def test_a_fork_is_counted_in_full(scripted):
     forking = profiled(model, train_step(model, X))["0"]
     assert (forking["forward_flops"], forking["backward_flops"]) == (4096, 8192)
     assert bool(forking["other_threads"]) == scripted  # Outside TorchScript, a fork runs in the calling thread.
+    assert bool(timed(model, train_step(model, X))["0"]["other_threads"]) == scripted

@@ -67,12 +67,6 @@ def test_a_frozen_module_says_where_its_parameters_went():
     assert "frozen into constants" in profile["notes"][0]
 
 
-def test_a_convolution_that_torchscript_runs_without_the_dispatcher_is_named():
-    x = torch.ones(1, 3, 8, 8)
-    model = torch.jit._freeze.optimize_for_inference(trace(nn.Conv2d(3, 4, 3).eval(), x))
-    assert "prim::mkldnn_convolution" in profiled(model, eval_step(model, x))[""]["uncounted"]
-
-
 def test_dynamic_quantisation_keeps_the_parameter_count():
     model = quantization.quantize_dynamic(mlp())
     profile = profiled(model, eval_step(model, X))
@@ -175,6 +169,7 @@ def test_a_module_that_is_built_after_some_steps_took_no_time_in_them():
     assert slept(profile["late.new"]["forward_sd_ms"], 40) and profile["late.new"]["calls"] == 0.25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first_step", range(1, 12))
 def test_a_module_may_be_built_in_any_pass(first_step):
     late, steps = builds(new=lambda: nn.Linear(32, 2)), count()

@@ -101,6 +101,7 @@ def test_a_profile_function_of_the_user_stays_and_an_error_leaves_none():
     assert sys.getprofile() is None
 
 
+@pytest.mark.slow
 def test_a_compiled_loss_is_not_compiled_again():
     torch._dynamo.reset()
     model, loss = nn.Linear(4, 4), torch.compile(lambda output: output.square().sum(), backend="aot_eager")

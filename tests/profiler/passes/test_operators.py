@@ -5,6 +5,7 @@ import pytest
 import torch
 from layers import by_name, train_step
 from torch import nn
+from torch._inductor.codecache import PyCodeCache
 from torch._inductor.utils import run_and_get_code
 
 import benchsuite
@@ -25,3 +26,14 @@ def test_the_operator_view_of_a_compiled_model_has_every_kernel():
     assert {name: row["calls"] for name, row in kernels.items()} == launched
     assert all(row["total_ms"] > 0 for row in kernels.values())
     assert sum(row["share"] for row in rows.values()) == pytest.approx(1)
+
+
+@pytest.mark.slow
+def test_kernels_that_a_cpp_wrapper_hides_are_noted():
+    torch._dynamo.reset()
+    model = torch.compile(nn.Tanh(), options={"cpp_wrapper": True})
+    try:
+        notes = benchsuite.profile(model, lambda: model(torch.ones(4)), 1, operators=True).query("operator").notes
+    finally:
+        PyCodeCache.cache_clear()
+    assert any("cpp_wrapper" in note for note in notes)

@@ -22,6 +22,17 @@ def compiler_counts() -> dict[str, Any]:
     }
 
 
+def _generated_code() -> list[dict[str, Any]]:
+    """The globals of each Python module that inductor has generated."""
+    cache = sys.modules.get("torch._inductor.codecache")
+    return [vars(module) for module in set(cache.PyCodeCache.modules)] if cache else []
+
+
+def uses_cpp_wrapper() -> bool:
+    """Whether C++ code calls the kernels of some compiled graph. `compiled_kernels_named` cannot reach those."""
+    return any("inductor_entry" in space for space in _generated_code())
+
+
 @contextmanager
 def compiled_kernels_named() -> Iterator[None]:
     """Make inductor's C++ kernels appear in a trace. Inductor's own option for this would change the compiled code."""
@@ -33,8 +44,7 @@ def compiled_kernels_named() -> Iterator[None]:
 
         return call
 
-    cache = sys.modules.get("torch._inductor.codecache")
-    spaces = [vars(module) for module in set(cache.PyCodeCache.modules)] if cache else []
+    spaces = _generated_code()
     kernels = [(space, name, item) for space in spaces for name, item in space.items() if name.startswith("cpp_")]
     for space, name, kernel in kernels:
         space[name] = named(name, kernel)

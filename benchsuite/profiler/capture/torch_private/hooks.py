@@ -148,6 +148,11 @@ def _is_exported(module: torch.fx.GraphModule) -> bool:
     )
 
 
+def forks(script: Any) -> bool:
+    """Whether a TorchScript module's forward can run a part of its work in another thread."""
+    return script._c._has_method("forward") and script.inlined_graph.findNode("prim::fork") is not None
+
+
 def in_autograd_function() -> bool:
     """The forward of a custom autograd function runs with forward-mode gradients off. So does inference mode."""
     return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

@@ -10,8 +10,6 @@ from benchsuite.pytree import leaves
 _C: Any = torch._C
 _MAY_HOLD_WEIGHTS = frozenset([torch.ScriptObject, Tensor])
 _PACKED_CLASSES = tuple(f"__torch__.torch.classes.{namespace}." for namespace in ("quantized", "rnn", "sparse"))
-# torch.jit.optimize_for_inference makes these. The TorchScript interpreter runs them without the dispatcher.
-_UNDISPATCHED_PRODUCTS = ("prim::mkldnn_convolution",)
 
 
 def packed_count(module: nn.Module) -> int:
@@ -48,10 +46,3 @@ def _elements(packed: Any) -> int:
 def is_frozen(module: Any) -> bool:
     """torch.jit.freeze removes every attribute, and `training` is one."""
     return isinstance(module, torch.jit.ScriptModule) and not module._c.hasattr("training")
-
-
-def undispatched_products(module: Any) -> set[str]:
-    """The products in a frozen module that a dispatch mode cannot see."""
-    if not is_frozen(module) or not module._c._has_method("forward"):
-        return set()
-    return {kind for kind in _UNDISPATCHED_PRODUCTS if module.graph.findAllNodes(kind)}
