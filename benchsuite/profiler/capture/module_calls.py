@@ -23,8 +23,8 @@ class ModuleCalls:
         self._clock, self._tree = clock, tree
         # The scope id of a call, by the caller's scope id and then the id() of the called module.
         self._callees: dict[int, dict[int, int]] = defaultdict(dict)
-        # Called just before the clock switches to the loss.
-        self.before_loss: Callable[[], None] | None = None
+        # Called whenever the step enters the loss, or returns to it.
+        self.on_loss: Callable[[], None] | None = None
         # Callers and types for which the model had no new module. A forward may make a temporary one in every call.
         self._not_in_model: set[tuple[int, type]] = set()
 
@@ -69,7 +69,7 @@ class ModuleCalls:
             try:
                 return function(*args, **kwargs)
             finally:
-                switch(outer or self._after_top_call(scope_id))
+                switch(outer if outer > IN_LOSS else self._after_top_call(outer, scope_id))
 
         return call
 
@@ -122,11 +122,11 @@ class ModuleCalls:
                     callees.clear()
 
     @hidden_from_dynamo(callees=True)
-    def _after_top_call(self, scope_id: int) -> int:
+    def _after_top_call(self, outer: int, scope_id: int) -> int:
         """The work between the model's return and backward is the loss."""
         self._clock.node_scopes.trim()
-        if self._clock.scopes[scope_id].layer or not torch.is_grad_enabled():
+        if outer == TOP and (self._clock.scopes[scope_id].layer or not torch.is_grad_enabled()):
             return TOP
-        if self.before_loss:
-            self.before_loss()
+        if self.on_loss:
+            self.on_loss()
         return IN_LOSS

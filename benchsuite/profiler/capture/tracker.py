@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from threading import get_ident
 from typing import Any
 
 from benchsuite.profiler.capture.backward import Backward
-from benchsuite.profiler.capture.clock import IN_OPTIMIZER, TOP, Clock
+from benchsuite.profiler.capture.clock import IN_LOSS, IN_OPTIMIZER, TOP, Clock
 from benchsuite.profiler.capture.module_calls import ModuleCalls
 from benchsuite.profiler.capture.threads import OtherThreads
 from benchsuite.profiler.capture.torch_private import hooks
@@ -28,6 +29,11 @@ class Tracker(Clock):
             run = self.threads.wrap_forks(run, self)
         return self.modules.wrap(run, self.threads.call)
 
+    def _leave_range(self, _: int) -> None:
+        self.leave()
+        if self.scope_id == IN_LOSS and self.modules.on_loss and get_ident() == self.thread:
+            self.modules.on_loss()
+
     @contextmanager
     def attached(self) -> Iterator[None]:
         patches: dict[hooks.Patch, Callable[[Function], Function]] = {
@@ -35,7 +41,7 @@ class Tracker(Clock):
             hooks.RUN_BACKWARD: partial(self.backward.wrap, threads=self.threads),
             hooks.NEW_CHECKPOINT: self.backward.wrap_checkpoint,
             hooks.ENTER_RANGE: partial(_wrap_range, self.enter),
-            hooks.LEAVE_RANGE: partial(_wrap_range, self.leave),
+            hooks.LEAVE_RANGE: partial(_wrap_range, self._leave_range),
         }
         with ExitStack() as stack:
             for patch, wrap in patches.items():

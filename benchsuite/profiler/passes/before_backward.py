@@ -15,34 +15,40 @@ from benchsuite.profiler.capture.torch_private.hooks import hidden_from_dynamo, 
 LONG_NS = 1_000_000
 # A profile function slows Python. It is removed after a stretch of this many events, and the rest is unattributed.
 MAX_EVENTS = 5000
+# The most watches in a first step with a short loss. That step may be a whole loop.
+FIRST_WATCHES = 8
 _SWITCH = Clock.switch.__code__
 
 
 class LossWatch:
-    """Watches the first loss, and every loss after `saw_long_loss` is set."""
+    """Watches the loss in the first step, and in every step after one with a long loss."""
 
     def __init__(self, clock: Clock) -> None:
-        self.saw_long_loss = False
-        self._clock, self._is_first = clock, True
+        self._clock, self._saw_long_loss, self._first_watches = clock, False, FIRST_WATCHES
         self._node_number = self._events = self._stretch_ns = self._total_ns = 0
 
     @hidden_from_dynamo(callees=True)
     def start(self) -> None:
-        """Call this just before the clock switches to the loss. The next switch ends the watch."""
-        if (self._is_first or self.saw_long_loss) and sys.getprofile() is None:
-            self._is_first, self._node_number = False, next_node_number()
+        """The watch ends when the clock leaves the loss."""
+        if (self._first_watches > 0 or self._saw_long_loss) and sys.getprofile() is None:
+            self._first_watches -= 1
+            self._node_number = next_node_number()
             self._events = self._stretch_ns = self._total_ns = 0
             sys.setprofile(self._see)
 
     def stop(self) -> None:
         if sys.getprofile() == self._see:
             sys.setprofile(None)
-            self.saw_long_loss |= self._total_ns >= LONG_NS
+            self._saw_long_loss |= self._total_ns >= LONG_NS
+
+    def end_step(self, loss_ns: int) -> None:
+        self._first_watches = 0
+        self._saw_long_loss |= loss_ns >= LONG_NS
 
     @hidden_from_dynamo(callees=True)
     def _see(self, frame: FrameType, event: str, _: Any) -> None:
         clock = self._clock
-        if clock.scope_id != IN_LOSS:
+        if clock.scope_id != IN_LOSS:  # The clock is still switching to it.
             return
         elapsed_ns, number = clock.lap(), next_node_number()
         self._total_ns += elapsed_ns

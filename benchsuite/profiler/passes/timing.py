@@ -17,7 +17,7 @@ from benchsuite.profiler.capture.torch_private import kineto, weights
 from benchsuite.profiler.capture.tracer import Tracer, unsupported
 from benchsuite.profiler.capture.tracker import Tracker
 from benchsuite.profiler.capture.tree import Tree
-from benchsuite.profiler.passes.before_backward import LONG_NS, LossWatch
+from benchsuite.profiler.passes.before_backward import LossWatch
 from benchsuite.profiler.passes.context import Context
 from benchsuite.profiler.passes.totals import Totals
 from benchsuite.profiler.scopes import FORWARD, Columns, Scope, column
@@ -94,7 +94,7 @@ class TimePass:
         self._layer_count = len(tree)
         self._loss = LossWatch(self.tracker)
         if device.type == "cpu":  # An accelerator's loss is the time of its kernels.
-            self.tracker.modules.before_loss = self._loss.start
+            self.tracker.modules.on_loss = self._loss.start
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -131,8 +131,7 @@ class TimePass:
         before, self._calls = self._calls, self.tracker.calls.copy()
         self.steps += 1
         self._include_new_layers()
-        if host_ns[IN_LOSS] >= LONG_NS:
-            self._loss.saw_long_loss = True
+        self._loss.end_step(host_ns[IN_LOSS])
         if self._tree.in_other_threads:
             self._other_calls = self.tracker.threads.calls(self.tracker)
         if self._tracer:

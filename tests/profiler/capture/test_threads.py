@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from layers import Fn, Sleeper, by_name, eval_step, indexed, profiled, slept, timed, torch_state, train_step
 from torch import nn
+from torch._dynamo.utils import counters
 from torch.utils import _python_dispatch
 
 import benchsuite
@@ -151,6 +152,20 @@ def test_an_error_in_another_thread_passes_through():
         with pytest.raises(RuntimeError, match="cannot be multiplied"):
             benchsuite.profile(model, eval_step(model, X))
         assert pool.submit(torch._C._len_torch_dispatch_stack).result() == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_compiled_module_in_another_thread_is_not_compiled_again(breaks):
+    torch._dynamo.reset()
+    inner = Fn(lambda m, x: m.linear(x.relu() if not breaks or x.sum() > 0 else x), linear=nn.Linear(16, 16))
+    model = Fn(lambda m, x: in_new_thread(m.far, x), far=torch.compile(inner, backend="aot_eager"))
+    step = train_step(model, X)
+    step()
+    frames = dict(counters["frames"])
+    far = profiled(model, step)["far"]
+    assert dict(counters["frames"]) == frames
+    assert (far["opaque"], far["calls"], far["forward_flops"], far["backward_flops"]) == ("compiled", 1, 2048, 4096)
 
 
 def test_replicas_count_for_the_modules_that_they_copy():

@@ -1,5 +1,6 @@
 import sys
 import time
+from functools import partial
 from itertools import count
 
 import pytest
@@ -61,6 +62,20 @@ def test_a_batch_that_takes_many_python_calls_is_not_the_loss():
     model = nn.Linear(4, 4)
     profile = timed(model, fetching_step(model, busy_batches()), 2)
     assert slept(profile["unattributed_ms"], 40) and slept(profile["loss_ms"] or 0, 0)
+
+
+@pytest.mark.reads_the_clock
+@pytest.mark.parametrize("before", ["zero_grad", "the model", "another model", "a loader"])
+def test_a_batch_is_found_after_other_work_that_follows_the_model(before):
+    model, batches = nn.Linear(4, 4), slow_batches()
+    work = {
+        "zero_grad": torch.optim.SGD(model.parameters()).zero_grad,
+        "the model": partial(model, X),
+        "another model": partial(nn.Linear(4, 4), X),
+        "a loader": partial(next, iter(DataLoader(range(9)))),
+    }[before]
+    profile = timed(model, fetching_step(model, ((work(), next(batches)) for _ in count())))
+    assert slept(profile["unattributed_ms"], 40) and slept(profile["loss_ms"], 0)
 
 
 @pytest.mark.reads_the_clock
