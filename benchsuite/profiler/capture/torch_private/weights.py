@@ -8,12 +8,16 @@ from torch import Tensor, nn
 from benchsuite.pytree import leaves
 
 _C: Any = torch._C
+# Most layers have one of these types, which keep their weights as parameters. Skipping them saves time.
+_ORDINARY = frozenset(getattr(nn, name) for name in nn.modules.__all__) - {nn.Module}
 _MAY_HOLD_WEIGHTS = frozenset([torch.ScriptObject, Tensor])
 _PACKED_CLASSES = tuple(f"__torch__.torch.classes.{namespace}." for namespace in ("quantized", "rnn", "sparse"))
 
 
 def packed_count(module: nn.Module) -> int:
     """The number of elements in the module's own quantised or packed weights and biases."""
+    if type(module) in _ORDINARY:
+        return 0
     attributes = vars(module)
     if isinstance(module, torch.jit.ScriptModule):
         attributes = _script_attributes(module._c)
