@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from benchsuite.profiler.capture.torch_private import kineto
+from benchsuite.profiler.capture.torch_private import compiler, kineto
 from benchsuite.profiler.capture.tracer import trace_steps
 from benchsuite.profiler.capture.tracker import Tracker
 from benchsuite.profiler.capture.tree import Tree
@@ -27,7 +27,7 @@ def trace_operators(
         wait()
         tracker.end_step()
 
-    with tracker.attached():
+    with tracker.attached(), compiler.compiled_kernels_named():
         done, failure = trace_steps(tracked_step, device, steps)
     traces = [trace for trace, _ in done]
     names = [path or type(module).__name__ for path, module in zip(tree.paths, tree.modules, strict=True)]
@@ -41,3 +41,5 @@ def run(context: Context) -> None:
     context.columns["operators"] = [by_owner.get(layer, []) for layer in range(len(tree))]
     context.fields["outside_operators"] = {owner: rows for owner, rows in by_owner.items() if isinstance(owner, str)}
     context.warnings += [f"Operators have no kernel times. {failure}"] if failure else []
+    if context.device.type == "cpu" and tree.opaque and compiler.uses_cpp_wrapper():
+        context.warnings.append("The operators leave out inductor's kernels in graphs compiled with cpp_wrapper.")
