@@ -53,7 +53,7 @@ def run_job(path: str, index: int) -> None:
 def _threads(plan: Plan, index: int, job: SlurmJob | None) -> int:
     """One for each core. Slurm's CPUs may be hardware threads, and two threads on one core slow each other down."""
     assert plan.slurm is not None
-    limits = [host.usable_physical_cores(), max(int(cgroup.usable_cores()), 1), job and job.cpus]
+    limits = [host.usable_physical_cores(), max(int(cgroup.usable_cores()), 1), job.cpus if job else None]
     if not (plan.slurm.cpus or "cpus-per-task" in plan.slurm.sbatch):
         limits.append(plan.entries[index].cpus)
     # This is for a cluster that does not bind jobs to their cores.

@@ -23,7 +23,8 @@ def recent(tmp_path_factory):
     prolog = tmp_path_factory.mktemp("prolog") / "prolog"
     prolog.write_text('#!/bin/sh\n[ "$SLURM_JOB_PARTITION" != faulty ]\n')
     prolog.chmod(0o755)
-    extra = f"Prolog={prolog}\nPartitionName=faulty Nodes=ALL\nPartitionName=short Nodes=ALL MaxTime=5 PriorityTier=3"
+    extra = f"Prolog={prolog}\nPartitionName=faulty Nodes=ALL\nPartitionName=short Nodes=ALL MaxTime=5"
+    extra += "\nPartitionName=small Nodes=node1 MaxCPUsPerNode=1"
     cpus = "Sockets=1 CoresPerSocket=2 ThreadsPerCore=2 MemSpecLimit=1024"
     with Cluster(port=16867, extra=extra, memory_mb=8192, cpus=cpus, home=RECENT) as cluster:
         yield cluster
@@ -68,7 +69,7 @@ def test_invalid_account_does_not_cancel_a_job(shell, slurm):
 def test_one_of_several_partitions_is_enough(shell, slurm):
     busy = slurm("sbatch", "--parsable", "-N", "2", "--exclusive", "-o", os.devnull, "--wrap=sleep 300")
     until(lambda: slurm.jobs()[busy] == "RUNNING")
-    sweep = shell.start(*RUN, *without_torch(shell), "--partition", "main,short", "--time", "10")
+    sweep = shell.start(*RUN, *without_torch(shell), "--partition", "main,short,small", "--time", "10")
     wait_for_line(sweep, "Submitted 1 job(s)")
     time.sleep(2)
     slurm("scancel", busy)
@@ -109,16 +110,17 @@ def test_damaged_results_are_named_and_the_other_jobs_are_followed(shell, slurm)
         path.write_text(content)
         wait_for_line(sweep, f"Skipped: {path}")
     slurm("scontrol", "release", *slurm.jobs())
-    wait_for_line(sweep, "this run found 1.13.0")
-    sweep.communicate()
+    assert "2 unreadable, 1 failed" in finish(sweep, 1).stdout
 
 
-def test_bytes_that_are_not_utf_8_in_the_results_folder_and_in_replies(shell, slurm):
+def test_bytes_that_are_not_utf_8_in_paths_flags_and_replies(shell, slurm):
     for program in ("sbatch", "squeue", "scontrol"):
         wrap(shell, program, f'echo {LATIN_1}; echo {LATIN_1} >&2; exec $real "$@"')
-    shell(*RUN, *without_torch(shell), "--results-dir", LATIN_1, "--no-wait", WHO=LATIN_1)
+    flags = ["--results-dir", LATIN_1, "--env", f"WHO={LATIN_1}", "--setup", f"echo {LATIN_1} > who"]
+    shell(*RUN, *without_torch(shell), *flags, "--no-wait", WHO=LATIN_1)
     until(lambda: not slurm.jobs())
     (path,) = shell.folder.glob(f"{LATIN_1}/*/*.json")
+    assert ((shell.folder / "who").read_bytes(), path.with_name("report.html").exists()) == (b"caf\xe9\n", True)
     assert "this run found 1.13.0" in json.loads(path.read_text())["error"]
 
 
