@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
+from benchsuite.profiler.render.summary import DISTURBED
 from benchsuite.report.grid import Cell, Grid, numeric, words
 from benchsuite.results.comparison import Comparison, MetricChange
 from benchsuite.results.metrics import IDLE_TIME, METRICS, Metric
@@ -24,10 +25,11 @@ def metric_lines(result: Result) -> dict[str, str]:
     context = {"causes": f", by {' and '.join(gpu.throttled_by)}" if gpu and gpu.throttled_by else ""}
     if profile and (limits := profile.limits):
         at_least = " (or more: some FLOPs are not counted)" * bool(profile.uncounted)
+        busy = f" ({DISTURBED})" * limits.disturbed
         context["peak_flops"] = (
-            f"the measured peak of {scaled(limits.flops_per_s, 'FLOP/s')} in {limits.dtype}{at_least}"
+            f"the measured peak of {scaled(limits.flops_per_s, 'FLOP/s')} in {limits.dtype}{busy}{at_least}"
         )
-        context["peak_bw"] = scaled(limits.bytes_per_s, "B/s")
+        context["peak_bw"] = scaled(limits.bytes_per_s, "B/s") + busy
     phrases = defaultdict(list)
     for metric in METRICS.values():
         if metric.unit == "W" and gpu and gpu.no_power:

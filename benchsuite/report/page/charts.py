@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from benchsuite.analysis.history.trends import Trend
 from benchsuite.profiler.render.nodes import total
-from benchsuite.profiler.render.summary import full_name
+from benchsuite.profiler.render.summary import DISTURBED, full_name
 from benchsuite.report import findings
 from benchsuite.report.overview import tone
 from benchsuite.report.page.flames import Chart, type_colours
@@ -19,6 +19,7 @@ def roofline(profile: ProfileRecord) -> Chart | None:
     """Each layer's own work. A layer without counted FLOPs cannot be shown on logarithmic axes."""
     if (limits := profile.limits) is None:
         return None
+    busy = f" ({DISTURBED})" * limits.disturbed
     colours, points, shown_ms = type_colours(profile.layers), defaultdict(list), 0.0
     for layer in profile.layers:
         flops = total([layer.self_forward_flops, layer.self_backward_flops, layer.self_recompute_flops])
@@ -36,7 +37,8 @@ def roofline(profile: ProfileRecord) -> Chart | None:
         "bytes_per_s": limits.bytes_per_s,
         "groups": [[name, colours.get(name, "muted"), members] for name, members in points.items()],
         "caption": f"The roof is the machine's measured peak: {scaled(limits.flops_per_s, 'FLOP/s')} in {limits.dtype},"
-        f" and {scaled(limits.bytes_per_s, 'B/s')} from memory. Caches or faster algorithms can put a layer above it."
+        f" and {scaled(limits.bytes_per_s, 'B/s')} from memory{busy}."
+        " Caches or faster algorithms can put a layer above it."
         f" Only layers with counted FLOPs are shown: {shown_ms / profile.step_ms:.0%} of the step.",
     }
 

@@ -13,6 +13,7 @@ from benchsuite.results.result import Result
 
 MOST_LAYERS = 5000
 _ORDER = ("Layer", "Type", "Calls", "Forward ms", "Backward ms", "Total ms", "Own ms", "Share")
+_WITHOUT_OTHER_THREADS = ("Forward ms", "Backward ms", "Total ms", "Own ms", "Host ms", "Peak", "Saved")
 
 
 def _share(ms: float | None, profile: ProfileRecord) -> Cell:
@@ -24,7 +25,7 @@ def _layer_cells(layer: Layer, profile: ProfileRecord) -> dict[str, Cell]:
     flops = size(total([layer.forward_flops, layer.backward_flops]))
     if layer.uncounted and flops.key is not None:
         flops = flops._replace(text=f"≥{flops.text}", hint=f"Not counted: {', '.join(layer.uncounted)}")
-    return {
+    cells = {
         "Layer": words(name_of(layer)),
         "Type": words(f"{layer.type} [{layer.opaque}]" if layer.opaque else layer.type),
         "Calls": numeric(layer.calls),
@@ -41,6 +42,10 @@ def _layer_cells(layer: Layer, profile: ProfileRecord) -> dict[str, Cell]:
         "Parameters": size(layer.params),
         "Bound": words(layer.bound),
     }
+    for name in _WITHOUT_OTHER_THREADS if layer.other_threads else ():
+        if cells[name].key is not None:
+            cells[name] = cells[name]._replace(text=f"≥{cells[name].text}", hint="Leaves out other threads")
+    return cells
 
 
 def layers_grid(profile: ProfileRecord) -> Grid:
