@@ -2,8 +2,9 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,7 +15,9 @@ from benchsuite.pytree import leaves, map_leaves
 from benchsuite.results.spec import Options, Test
 from benchsuite.zoo import precision
 from benchsuite.zoo.backends import backend_of
-from benchsuite.zoo.loading.checkpoints import StateDict, load_into, read_state_dict
+from benchsuite.zoo.loading.checkpoints import StateDict
+from benchsuite.zoo.loading.checkpoints.fit import load_into
+from benchsuite.zoo.loading.checkpoints.search import build_with
 from benchsuite.zoo.loading.hooks import Needs, read_hook
 from benchsuite.zoo.loading.metadata import Metadata, read_metadata
 from benchsuite.zoo.loading.sources import choose_data, choose_weights
@@ -75,7 +78,7 @@ class Model(ABC):
 
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.options.seed)
-            module = self.build() if self.weights.path is None else self.build_from(read_state_dict(self.weights.path))
+            module = self.build() if self.weights.path is None else self._build_with(self.weights.path)
             # Seed again, so that the batch does not depend on which weights are used.
             torch.default_generator.manual_seed(self.options.seed + 1)
             inputs, target = self.make_batch()
@@ -96,8 +99,27 @@ class Model(ABC):
     def build_from(self, state: StateDict) -> nn.Module:
         """The module with these weights."""
         module = self.build()
-        load_into(module, {self.rename(key): tensor for key, tensor in state.items()})
+        load_into(module, self._renamed(state))
         return module
+
+    def _renamed(self, state: StateDict) -> StateDict:
+        return {self.rename(key): tensor for key, tensor in state.items()}
+
+    def _build_with(self, weights: Path) -> nn.Module:
+        """The search may build the module several times. Each time starts like the first."""
+
+        def afresh(build: Callable[..., nn.Module], *arguments: StateDict) -> nn.Module:
+            torch.default_generator.manual_seed(self.options.seed)
+            self.warnings.clear()
+            return build(*arguments)
+
+        build, build_from = partial(afresh, self._build_for_keys), partial(afresh, self.build_from)
+        is_overridden = not self.build_from.__module__.startswith("benchsuite.zoo.")
+        return build_with(weights, build, build_from, self.warnings, converts=is_overridden)
+
+    def _build_for_keys(self) -> nn.Module:
+        """A module with the keys and shapes that `build_from` takes."""
+        return self.build()
 
     def rename(self, key: str) -> str:
         """The module's name for a tensor in a checkpoint."""

@@ -8,8 +8,18 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from benchsuite.errors import one_line
 from benchsuite.zoo.inputs.text import TextModel
-from benchsuite.zoo.loading.checkpoints import StateDict, check_fit
+from benchsuite.zoo.loading.checkpoints import StateDict
+from benchsuite.zoo.loading.checkpoints.contents import some_of
+from benchsuite.zoo.loading.checkpoints.fit import (
+    DoesNotFit,
+    Layout,
+    check_fit,
+    check_loaded,
+    check_not_quantized,
+    size_mismatch,
+)
 from benchsuite.zoo.model import Inputs, Model
 
 MASKED_SHARE = 0.15
@@ -36,13 +46,36 @@ class TransformersModel(Model):
     def build(self) -> nn.Module:
         return self.around(self.architecture(self._config()))
 
+    def _build_for_keys(self) -> nn.Module:
+        with torch.device("meta"):
+            return self.architecture(self._config())
+
     def build_from(self, state: StateDict) -> nn.Module:
         """Uses `from_pretrained`, which handles old checkpoint keys and tied weights."""
-        loaded: Any = self.architecture.from_pretrained(
-            None, config=self._config(), state_dict=state, dtype=torch.float32, output_loading_info=True
-        )
+        state = self._renamed(state)
+        check_not_quantized(state)
+        is_custom = self.weights.kind == "custom"
+        if is_custom:
+            Layout(self._build_for_keys()).check_tensors(state)
+        try:
+            loaded: Any = self.architecture.from_pretrained(
+                None,
+                config=self._config(),
+                state_dict={key: value for key, value in state.items() if isinstance(value, Tensor)},
+                dtype=torch.float32,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # They are refused below, with their names.
+            )
+        except (RuntimeError, ValueError) as error:
+            raise DoesNotFit(f"transformers refused them ({one_line(error)})") from None
         module: nn.Module = loaded[0]
         check_fit(loaded[1]["missing_keys"])
+        if mismatched := loaded[1]["mismatched_keys"]:
+            raise size_mismatch(*min(mismatched))
+        if is_custom:
+            check_loaded(module, state)
+            if unused := sorted(loaded[1]["unexpected_keys"]):
+                self.warnings.append(f"The model does not use these weights of the checkpoint: {some_of(unused)}.")
         # The parameters are still memory-mapped and may be unaligned. Copy them into memory that torch allocates.
         for parameter in module.parameters():
             parameter.data = parameter.data.clone()

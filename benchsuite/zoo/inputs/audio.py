@@ -1,5 +1,6 @@
 """Makes batches of audio. Files are read with soundfile, because torchaudio.load needs FFmpeg."""
 
+import os
 from pathlib import Path
 from typing import ClassVar
 
@@ -17,12 +18,14 @@ SAMPLE_RATE = 16_000
 
 def read_audio(path: Path, seconds: int, sample_rate: int = SAMPLE_RATE) -> Tensor:
     """The start of a recording in mono, padded with silence to the full length."""
-    with soundfile.SoundFile(path) as recording:
+    with soundfile.SoundFile(os.fsencode(path)) as recording:
         frames = recording.read(seconds * recording.samplerate, dtype="float32", always_2d=True)
         rate = recording.samplerate
     if not len(frames):
         raise ValueError("the recording is empty")
     waveform: Tensor = resample(torch.from_numpy(frames).mean(dim=1), rate, sample_rate)
+    if not waveform.isfinite().all():
+        raise ValueError("the recording has samples that are NaN or infinite")
     return pad(waveform, (0, seconds * sample_rate - len(waveform)))
 
 

@@ -4,11 +4,12 @@ from pathlib import Path
 from typing import ClassVar
 
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torchvision.transforms import functional as transforms
 
+from benchsuite.zoo.inputs.pixels import read_rgb
 from benchsuite.zoo.loading.files import draw
 from benchsuite.zoo.model import Inputs, Model
 
@@ -31,13 +32,10 @@ IMAGENETTE_CLASSES = {
 
 def read_image(path: Path, side: int) -> Tensor:
     """The centre crop of an image after EXIF rotation, as 3 × side × side RGB values from 0 to 1."""
-    with Image.open(path) as opened:
-        image = ImageOps.exif_transpose(opened)
-    if image.mode.startswith("I;16"):  # Converting a 16-bit image to RGB would clip its values, not scale them.
-        image = image.convert("I").point(lambda level: level / 257)
+    image = read_rgb(path)
     kept = CROP * min(image.size)
     left, top = (image.width - kept) / 2, (image.height - kept) / 2
-    centre = image.convert("RGB").resize((side, side), Image.Resampling.BICUBIC, (left, top, left + kept, top + kept))
+    centre = image.resize((side, side), Image.Resampling.BICUBIC, (left, top, left + kept, top + kept))
     tensor: Tensor = transforms.to_tensor(centre)
     return tensor
 

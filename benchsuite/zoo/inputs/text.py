@@ -18,7 +18,7 @@ CHARACTERS_PER_TOKEN = 32
 def read_text(path: Path, characters: int) -> str:
     """The start of a file, or of the files in a folder. Consecutive white space becomes one space."""
     text = ""
-    for file in find(path, "text"):
+    for file in filter(Path.is_file, find(path, "text")):
         try:
             with file.open(encoding="utf-8-sig") as lines:
                 while len(text) < characters and (chunk := lines.read(2**20)):
@@ -27,6 +27,8 @@ def read_text(path: Path, characters: int) -> str:
                     text += chunk
         except UnicodeError:
             raise UsageError(f"--data: {file} is not UTF-8 text. Save it as UTF-8.") from None
+        except OSError as error:
+            raise UsageError(f"--data: {file} cannot be read: {error.strerror}.") from None
         if len(text) >= characters:
             break
         text += " "

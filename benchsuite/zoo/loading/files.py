@@ -1,4 +1,4 @@
-"""Finds the image, audio or text files in a dataset or at a user's path."""
+"""Finds the files that a user's path or a dataset names: images, audio, text or a checkpoint."""
 
 import os
 import random
@@ -11,13 +11,25 @@ from benchsuite.errors import UsageError, one_line
 from benchsuite.zoo.assets import Medium
 
 SUFFIXES: dict[Medium, tuple[str, ...]] = {
-    "images": (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"),
+    "images": (
+        *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jp2", ".tga"),
+        *(".ppm", ".pgm", ".pbm", ".pnm", ".pfm"),
+    ),
     "audio": (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff", ".au"),
     "text": (".txt", ".md"),
 }
 # Look at no more than this many file names, so that a very large folder is still fast.
 MAX_NAMES = 100_000
 _T = TypeVar("_T")
+
+
+def split_place(weights: Path) -> tuple[Path, str | None]:
+    """Splits `last.ckpt:ema` into a checkpoint and a place in it. A file's own name may have a colon too."""
+    text = str(weights)
+    for end in reversed([index for index, character in enumerate(f"{text}:") if character == ":"]):
+        if os.path.exists(text[:end]):  # noqa: PTH110 (Path.exists raises for a name that is too long)
+            return Path(text[:end]), text[end + 1 :] if end < len(text) else None
+    return weights, None
 
 
 @cache
@@ -30,8 +42,9 @@ def find(path: Path, medium: Medium) -> list[Path]:
     found: list[Path] = []
     looked_at = 0
     for folder, subfolders, names in os.walk(path, followlinks=True):
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
-        wanted = (name for name in sorted(names)[:MAX_NAMES] if name.lower().endswith(SUFFIXES[medium]))
+        subfolders[:] = sorted((name for name in subfolders if not name.startswith(".")), key=os.fsencode)
+        names.sort(key=os.fsencode)  # The order of the bytes is the same in every locale.
+        wanted = (name for name in names[:MAX_NAMES] if name.lower().endswith(SUFFIXES[medium]))
         found += (Path(folder, name) for name in wanted if not name.startswith("."))
         looked_at += 1 + len(names)
         if looked_at >= MAX_NAMES:
@@ -51,6 +64,8 @@ def draw(
     skipped = []
     for file in random.Random(seed).sample(files, len(files)):
         try:
+            if not file.is_file():  # Reading a pipe would wait for ever.
+                raise OSError("it is a broken link, or not a regular file")
             drawn.append((file, read(file)))
         except Exception as error:  # Decoders raise many error types for a damaged file.
             skipped.append(f"{file} ({one_line(error)})")

@@ -1,7 +1,9 @@
 """Reads a model's metadata.toml, which lets a sweep be planned without importing the model."""
 
 import tomllib
+from collections.abc import Callable
 from dataclasses import MISSING, dataclass, field, fields
+from math import ceil
 from pathlib import Path
 from typing import Any, get_args
 
@@ -9,6 +11,8 @@ from benchsuite.errors import UsageError, did_you_mean
 from benchsuite.results.spec import Test
 
 MAX_FILE_BYTES = 2**20
+# The most GiB or minutes that a model may ask for.
+MAX_AMOUNT = 10**6
 # The memory of a Slurm job for a model that does not set memory_gb.
 UNDECLARED_MEMORY_GB = 6
 
@@ -25,7 +29,7 @@ class Metadata:
     parameters: int | None = None
     suites: list[str] = field(default_factory=list)
     cpus: int = 4
-    memory_gb: int | dict[Test, int] | None = None
+    memory_gb: float | dict[Test, float] | None = None
     minutes: int = 10
 
     @property
@@ -36,9 +40,9 @@ class Metadata:
         """None if the model does not have this test."""
         return self.batch_size["cpu" if device.startswith("cpu") else "accelerator"].get(test)
 
-    def memory_need_gb(self, test: Test) -> int:
+    def memory_need_gb(self, test: Test) -> float:
         need = self.memory_gb or UNDECLARED_MEMORY_GB
-        return need if isinstance(need, int) else need.get(test, max(need.values()))
+        return need.get(test, max(need.values())) if isinstance(need, dict) else need
 
 
 def of_unknown_model(description: str, library: str, on_cpu: int = 1, on_accelerator: int = 1) -> Metadata:
@@ -62,13 +66,17 @@ def _is_count(value: Any) -> bool:
     return type(value) is int and value > 0
 
 
+def _is_amount(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value <= MAX_AMOUNT
+
+
 def _is_text(value: Any) -> bool:
     return isinstance(value, str) and bool(value)
 
 
-def _is_per_test(value: Any) -> bool:
+def _is_per_test(value: Any, is_valid: Callable[[Any], bool] = _is_count) -> bool:
     tests = isinstance(value, dict) and bool(value) and value.keys() <= set(get_args(Test))
-    return tests and all(map(_is_count, value.values()))
+    return tests and all(map(is_valid, value.values()))
 
 
 def _is_per_device(value: Any) -> bool:
@@ -76,14 +84,26 @@ def _is_per_device(value: Any) -> bool:
     return devices and all(map(_is_per_test, value.values())) and value["cpu"].keys() == value["accelerator"].keys()
 
 
+_AMOUNT = f"a number above 0 and at most {MAX_AMOUNT:,}"
 # Validated here, because a worker must read this file with only the standard library.
 _EXPECTED = {
     **dict.fromkeys(["description", "domain", "library"], (_is_text, "text")),
-    **dict.fromkeys(["workload_version", "parameters", "cpus", "minutes"], (_is_count, "a whole number above 0")),
+    **dict.fromkeys(["workload_version", "parameters", "cpus"], (_is_count, "a whole number above 0")),
+    "minutes": (_is_amount, _AMOUNT),
     "suites": (lambda value: isinstance(value, list) and all(map(_is_text, value)), "a list of names"),
-    "memory_gb": (lambda value: _is_count(value) or _is_per_test(value), "a whole number, or { train = 8, eval = 2 }"),
+    "memory_gb": (
+        lambda value: _is_amount(value) or _is_per_test(value, _is_amount),
+        _AMOUNT + ", or like { train = 8, eval = 0.5 }",
+    ),
     "batch_size": (_is_per_device, "cpu and accelerator, each like { train = 8, eval = 2 } and with the same tests"),
 }
+
+
+def _with_whole_numbers(value: Any, depth: int = 3) -> Any:
+    """TOML reads 8.0 and 25.6e6 as floats."""
+    if isinstance(value, dict) and depth:
+        return {key: _with_whole_numbers(item, depth - 1) for key, item in value.items()}
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def read_metadata(folder: Path) -> Metadata:
@@ -94,6 +114,7 @@ def read_metadata(folder: Path) -> Metadata:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not TOML in UTF-8: {error}") from None
+    table = _with_whole_numbers(table)
     for key, value in table.items():
         if key not in _EXPECTED:
             raise UsageError(f"{path}: unknown key {key!r}.{did_you_mean(key, _EXPECTED)}")
@@ -103,4 +124,6 @@ def read_metadata(folder: Path) -> Metadata:
     required = [item.name for item in fields(Metadata) if item.default is item.default_factory is MISSING]
     if missing := [key for key in required if key not in table]:
         raise UsageError(f"{path} is missing {', '.join(missing)}.")
+    if "minutes" in table:
+        table["minutes"] = ceil(table["minutes"])
     return Metadata(**table)

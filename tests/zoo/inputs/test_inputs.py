@@ -120,7 +120,7 @@ def test_weights_as_people_save_them(tmp_path):
     [
         ("resnet18", lambda: {"fc.bias": torch.ones(1000)}, "missing, such as bn1"),
         ("resnet18", lambda: torchvision.models.resnet18(num_classes=3).state_dict(), "size mismatch"),
-        ("resnet18", lambda: torch.nn.Linear(1, 1), "read safely"),
+        ("resnet18", lambda: torch.nn.Linear(1, 1), "missing.*The file has weight, bias"),
         ("hf_T5", lambda: {"x": torch.ones(1)}, "missing"),
     ],
 )
