@@ -11,12 +11,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from benchsuite.errors import one_line
 from benchsuite.pytree import leaves, map_leaves
 from benchsuite.results.spec import Options, Test
 from benchsuite.zoo import precision
 from benchsuite.zoo.backends import backend_of
 from benchsuite.zoo.loading.checkpoints import StateDict
-from benchsuite.zoo.loading.checkpoints.fit import load_into
+from benchsuite.zoo.loading.checkpoints.fit import DoesNotFit, load_into
 from benchsuite.zoo.loading.checkpoints.search import build_with
 from benchsuite.zoo.loading.hooks import Needs, read_hook
 from benchsuite.zoo.loading.metadata import Metadata, read_metadata
@@ -103,7 +104,10 @@ class Model(ABC):
         return module
 
     def _renamed(self, state: StateDict) -> StateDict:
-        return {self.rename(key): tensor for key, tensor in state.items()}
+        try:
+            return {self.rename(key): tensor for key, tensor in state.items()}
+        except (LookupError, ValueError) as error:  # The search also offers keys that `rename` was not written for.
+            raise DoesNotFit(f"its `rename` raised {one_line(error)}") from None
 
     def _build_with(self, weights: Path) -> nn.Module:
         """The search may build the module several times. Each time starts like the first."""

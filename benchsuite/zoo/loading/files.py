@@ -28,7 +28,7 @@ def split_place(weights: Path) -> tuple[Path, str | None]:
     text = str(weights)
     for end in reversed([index for index, character in enumerate(f"{text}:") if character == ":"]):
         if os.path.exists(text[:end]):  # noqa: PTH110 (Path.exists raises for a name that is too long)
-            return Path(text[:end]), text[end + 1 :] if end < len(text) else None
+            return Path(text[:end]), text[end + 1 :].strip(".") if end < len(text) else None
     return weights, None
 
 

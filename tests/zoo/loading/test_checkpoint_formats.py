@@ -9,6 +9,7 @@ import os
 import pickle
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -134,6 +135,7 @@ def test_a_file_that_is_cut_short_is_refused(write, share, is_safetensors):
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "git lfs pull"),
         (b"<!DOCTYPE html>", "starts with b'<!DOCTYPE html>'"),
         (b"", "is empty"),
+        pytest.param(tarfile.TarInfo("storages").tobuf(), "is a tar archive", id="tar"),
     ],
 )
 def test_a_file_that_is_no_checkpoint_is_named(content, cause, tmp_path):

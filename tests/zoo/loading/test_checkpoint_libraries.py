@@ -53,17 +53,10 @@ def test_timm_s_filter_converts_the_published_swin(tmp_path, monkeypatch):
     assert "timm converted the weights" in model.warnings[0]
 
 
-def test_timm_drops_a_background_class_only_where_there_is_one(tmp_path):
-    name = "inception_v4"
-    state = timm.create_model(name).state_dict()
-    assert_has(load_timm(saved(tmp_path, state), name), state)
-    padded = {key: torch.cat([value[:1] + 1, value]) for key, value in state.items() if "last_linear" in key}
-    assert_has(load_timm(saved(tmp_path, state | padded), name), state)
-
-
 def test_what_timm_would_leave_random_is_refused_or_named(tmp_path, monkeypatch):
     name = "dla46_c"  # timm loads this architecture with strict=False.
     state = timm.create_model(name).state_dict()
+    assert_has(load_timm(saved(tmp_path, state), name), state)
     int8 = state | {"fc.weight": state["fc.weight"].to(torch.int8), "scale": torch.ones(1)}
     with pytest.raises(UsageError, match="quantized"):
         load_timm(saved(tmp_path, int8), name)

@@ -96,6 +96,8 @@ def test_the_model_may_have_the_wrappers(tmp_path):
             lambda one, other: {"state_dict": under("net.", one) | under("ema.", other)},
             ("state_dict.net", "state_dict.ema"),
         ),
+        (lambda one, other: {0.99: one, 0.999: other}, ("0.99", "0.999")),
+        (lambda one, other: {("a", 1): one, ("b", 1): other}, ("0", "1")),
         (lambda one, other: [one, other], ("0", "1")),
         (lambda one, other: {**one, "ema": other}, ("", "ema")),
     ],
@@ -135,10 +137,21 @@ def test_a_model_s_own_build_from_gets_what_it_always_got(tmp_path):
     assert_has(load(saved(tmp_path, content), build_from=build_from), net.state_dict())
 
 
+def test_a_model_s_own_build_from_gets_the_reading_that_the_search_found(tmp_path):
+    def build_from(self, state):
+        module = self.build()
+        module.load_state_dict(state)
+        return module
+
+    state = Net().state_dict()
+    assert_has(load(saved(tmp_path, LAYOUTS["Lightning"](state)), build_from=build_from), state)
+
+
 def test_a_model_s_rename_applies_at_any_place(tmp_path):
     state = Net().state_dict()
     path = saved(tmp_path, {"run": under("net.", inner(state, "head.", "fc."))})
-    assert_has(load(path, rename=lambda _, key: key.replace("fc.", "head.")), state)
+    names = {key.replace("head.", "fc."): key for key in state}
+    assert_has(load(path, rename=lambda _, key: names[key]), state)
 
 
 def test_weights_that_were_left_out_are_named(tmp_path):

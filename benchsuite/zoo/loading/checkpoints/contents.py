@@ -84,10 +84,10 @@ def entries_of(saved: Any, also: Callable[[Key], bool]) -> Iterator[Entry]:
         waiting.append((saved, (), (), (id(saved),)))
     while waiting:
         container, start, holder, parents = waiting.popleft()
-        for name, value in _members(container):
+        for position, (name, value) in enumerate(_members(container)):
             if not isinstance(value, (Tensor, *_CONTAINERS)) and not isinstance(name, str):
                 continue
-            key = (*start, *(str(name) if isinstance(name, str | int) else type(name).__name__).split("."))
+            key = (*start, *str(name if isinstance(name, str | int | float) else position).split("."))
             if len(key) > MAX_DEPTH:
                 continue
             if is_tensor(value) or also(key):

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from tarfile import is_tarfile
 from typing import IO, Any
 
 import torch
@@ -65,6 +66,8 @@ def _read_file(path: Path) -> Any:
         if start == _GIT_LFS:
             raise UsageError(f"--weights: {path} is a Git LFS pointer, not the weights. Run `git lfs pull` there.")
         if not start.startswith((_ZIP, _PICKLE)):
+            if is_tarfile(path):
+                raise UsageError(f"--weights: {path} is a tar archive. Unpack it, or save it again with today's torch.")
             what = f"starts with {start!r}" if start else "is empty"
             raise UsageError(f"--weights: {path} is not from safetensors or torch.save. It {what}.")
         return _read_saved(file)
@@ -105,12 +108,10 @@ def _read_folder(folder: Path) -> Any:
 
 def _read_index(index: Path) -> dict[str, Any]:
     shard_of = json.loads(index.read_bytes())["weight_map"]
-    merged = {}
+    merged: dict[str, Any] = {}
     for name in sorted(set(shard_of.values())):
         shard = _read_file(index.with_name(name))
-        merged |= {key: tensor for key, tensor in shard.items() if shard_of.get(key, name) == name}
-    if lost := sorted(shard_of.keys() - merged.keys()):
-        raise UsageError(f"--weights: {index} lists {lost[0]}, which is not in {shard_of[lost[0]]}.")
+        merged |= {key: tensor for key, tensor in shard.items() if key not in merged or shard_of.get(key) == name}
     return merged
 
 

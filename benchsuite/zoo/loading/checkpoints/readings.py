@@ -109,6 +109,7 @@ def renamed_readings(entries: list[Entry], layout: Layout) -> Iterator[Reading]:
 def plain_readings(entries: list[Entry]) -> Iterator[Reading]:
     """Each dict, and each group of its keys with one prefix. They are for a model that converts keys by itself."""
     for place, node, _ in _Node.of(entries).places():
-        held = (entry for entry in node.below() if len(entry.holder) <= len(place))
-        if found := {".".join(entry.key[len(place) :]): entry for entry in held}:
+        held = [entry for entry in node.below() if len(entry.holder) <= len(place)]
+        found = {".".join(entry.key[len(place) :]): entry for entry in held}
+        if held and len(found) == len(held):
             yield Reading(place, found)

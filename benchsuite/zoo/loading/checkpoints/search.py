@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from benchsuite.errors import UsageError
+from benchsuite.errors import UsageError, one_line
 from benchsuite.zoo.loading.checkpoints import StateDict
 from benchsuite.zoo.loading.checkpoints.contents import MAX_DEPTH, Entry, Key, entries_of, is_tensor, some_of
 from benchsuite.zoo.loading.checkpoints.fit import (
@@ -43,7 +43,11 @@ def build_with(
         try:
             return build_from(default if converts else dict(saved))
         except DoesNotFit as error:
-            refusal = error
+            refusal = DoesNotFit(error.cause)
+        except (KeyError, RuntimeError) as error:  # From a user's own call of load_state_dict.
+            if not converts or isinstance(error, NotImplementedError):
+                raise
+            refusal = DoesNotFit(one_line(error))
     layout = Layout(build())
     entries = _entries(saved, layout, path, place)
     renamed = list(renamed_readings(entries, layout))
@@ -54,7 +58,7 @@ def build_with(
         try:
             module = build_from(different[0].state)
         except DoesNotFit as error:
-            refusal, different = error, []
+            refusal, different = DoesNotFit(error.cause), []
         else:
             warnings += _left_out(entries, fitting, different[0], layout)
             return module
@@ -144,7 +148,7 @@ def _refusal(attempt: Callable[[StateDict], object], reading: Reading) -> DoesNo
     try:
         attempt(reading.state)
     except DoesNotFit as error:
-        return error.with_traceback(None)
+        return DoesNotFit(error.cause)  # The error's traceback would keep the module in memory.
     return None
 
 
