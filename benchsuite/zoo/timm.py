@@ -10,7 +10,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from benchsuite.zoo.inputs.images import ImageClassifier
 from benchsuite.zoo.loading.checkpoints import StateDict
 from benchsuite.zoo.loading.checkpoints.contents import some_of
-from benchsuite.zoo.loading.checkpoints.fit import STEP_COUNT, DoesNotFit, check_not_quantized, load_into
+from benchsuite.zoo.loading.checkpoints.fit import STEP_COUNT, DoesNotFit, Layout, check_not_quantized, load_into
 
 LEARNING_RATE = 1e-5
 
@@ -62,6 +62,7 @@ class Classifier(ImageClassifier):
             load_into(module, state)
         except DoesNotFit as refusal:
             check_not_quantized(state)
+            Layout(module).check_tensors(state)
             try:
                 converted, missing = _converted(self.architecture, state)
             except Exception:  # The filters raise many error types for keys that they do not expect.

@@ -57,9 +57,9 @@ def test_what_timm_would_leave_random_is_refused_or_named(tmp_path, monkeypatch)
     name = "dla46_c"  # timm loads this architecture with strict=False.
     state = timm.create_model(name).state_dict()
     assert_has(load_timm(saved(tmp_path, state), name), state)
-    int8 = state | {"fc.weight": state["fc.weight"].to(torch.int8), "scale": torch.ones(1)}
-    with pytest.raises(UsageError, match="quantized"):
-        load_timm(saved(tmp_path, int8), name)
+    for key in ("fc.weight", "fc.bias"):
+        with pytest.raises(UsageError, match="quantized"):
+            load_timm(saved(tmp_path, state | {key: state[key].to(torch.int8), "scale": torch.ones(1)}), name)
     del state["fc.bias"]
     with pytest.raises(UsageError, match=r"1 missing, such as fc\.bias"):
         load_timm(saved(tmp_path, state), name)
