@@ -53,8 +53,8 @@ WORK = (
     Setting("--inductor", "the same as --compile", action=SWITCH, implies=_INDUCTOR),
     Setting("--torchdynamo", f"like --backend, with torch's names: {', '.join(DYNAMO_BACKENDS)}", "NAME",
             supported(list(DYNAMO_BACKENDS)), implies=_COMPILE),
-    Setting("--weights", "pretrained, random, or a file (default: pretrained if they are installed)", "W",
-            path_unless=_SOURCES),
+    Setting("--weights", "pretrained, random, or a checkpoint as PATH or PATH:PLACE (default: pretrained if they are"
+            " installed)", "W", path_unless=_SOURCES),
     Setting("--data", "standard, synthetic, or a path to your images, audio or text (default: standard if it is"
             " installed)", "D", path_unless=_SOURCES),
     Setting("--seed", "seed for random weights and for choosing data (default: {default})", "N", whole(0, 2**32),

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchsuite.errors import BenchsuiteError, UsageError
-from benchsuite.zoo.loading.files import find
+from benchsuite.zoo.loading.files import find, split_place
 from benchsuite.zoo.loading.hooks import Needs
 from benchsuite.zoo.loading.pins import is_library_name
 
@@ -30,7 +30,7 @@ def _not_installed(what: str, model: str) -> BenchsuiteError:
 def choose_weights(choice: str, model: str, needs: Needs) -> Source:
     if choice not in ("auto", "pretrained", "random"):
         path = Path(choice).expanduser().absolute()
-        if not path.exists():
+        if not split_place(path)[0].exists():
             raise UsageError(f"--weights: there is no file {path}. It takes auto, pretrained, random or a path.")
         return Source("custom", str(path), path)
     if choice != "random" and needs.weights and needs.weights.is_installed():
