@@ -1,7 +1,9 @@
 """A dispatch mode that sees each operator of a step. The counting, stacks and flow passes use it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
+from threading import local
 from time import perf_counter_ns
 from typing import Any, NamedTuple
 
@@ -9,10 +11,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from benchsuite.profiler.capture.flops import FORMULAS, has_no_products, is_sparse
-from benchsuite.profiler.capture.torch_private import dispatcher
+from benchsuite.profiler.capture.flops import COUNTED_INSIDE, FORMULAS, flops_of, has_no_products, packed
+from benchsuite.profiler.capture.flops.matrices import is_sparse
+from benchsuite.profiler.capture.torch_private import dispatcher, higher_order, native_code
+from benchsuite.profiler.capture.torch_private.hooks import Function
 from benchsuite.profiler.capture.tracker import Tracker
 from benchsuite.pytree import leaves
+
+_ONEDNN_COPIES = ("aten::to_mkldnn", "aten::_to_dense")
+
+
+def _do_nothing() -> None:
+    pass
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -20,8 +30,10 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def size_bytes(tensor: Tensor) -> int:
+    if is_sparse(tensor):
+        return sum(map(size_bytes, dispatcher.sparse_parts(tensor)))
     if tensor.is_nested or tensor.layout != torch.strided:
-        return 0 if is_sparse(tensor) else tensor.numel() * tensor.element_size()
+        return tensor.numel() * tensor.element_size()
     size = tensor.element_size()
     for length, stride in zip(tensor.shape, tensor.stride(), strict=True):
         size *= length if stride else min(length, 1)  # A broadcast dimension is read once.
@@ -50,20 +62,33 @@ class Dispatched(NamedTuple):
 
     def run(self) -> tuple[Any, int]:
         """Run the operator. Return its output and the host time in nanoseconds."""
-        with dispatcher.restore_autocast() if self.name in FORMULAS else nullcontext():
+        needs_autocast = dispatcher.is_ordinary(self.operator) and not has_no_products(self.name, self.operator)
+        with dispatcher.restore_autocast() if needs_autocast else nullcontext():
             started_ns = perf_counter_ns()
             return self.operator(*self.args, **self.kwargs), perf_counter_ns() - started_ns
 
     def flops(self, output: Any) -> int | None:
-        """None if the operator may contain matrix products that cannot be counted."""
-        formula = FORMULAS.get(self.name)
-        if not formula:
-            return 0 if has_no_products(self.operator) else None
-        if (self.name == "aten::bmm" and self.inputs[0].is_nested) or any(map(is_sparse, self.inputs)):
-            return None
-        arguments = dispatcher.named_arguments(self.operator, self.args, self.kwargs)
-        flops = formula(arguments, output)
-        return flops - flops * self.head_padding // arguments["query"].size(-1) if self.head_padding else flops
+        """None if the operator may contain matrix products that cannot be counted.
+
+        Some formulas read offsets from the device, so a timed step must not call this.
+        """
+        if self.name.startswith("higher_order::") and any(map(dispatcher.inner_tensors, self.inputs)):
+            return None  # The shape of a subclass, such as a DTensor, is not that of this process's share.
+        flops = flops_of(self.name, self.operator, self.args, self.kwargs, output)
+        if flops and self.head_padding:
+            flops -= flops * self.head_padding // _heads(self.name, self.args)[0].size(-1)
+        return flops
+
+    def packed_bytes(self, output: Any) -> int:
+        """The size of the weights that are not among `inputs`, because they are packed into an object."""
+        if not packed.has_packed_weights(self.name):
+            return 0
+        return packed.weight_bytes(dispatcher.arguments_of(self.operator, self.args, self.kwargs), output)
+
+
+def _heads(name: str, args: tuple[Any, ...]) -> tuple[Tensor, ...]:
+    """The query, key and value of flash attention."""
+    return args[1:4] if name.endswith(("backward", "inplace")) else args[:3]
 
 
 class _PaddedHeads:
@@ -77,10 +102,9 @@ class _PaddedHeads:
             self._added_to[output.untyped_storage()] = sides[1] if sides[0] == 0 and 0 < sides[1] < 8 else 0
 
     def padding(self, name: str, args: tuple[Any, ...]) -> int:
-        if not (self._added_to and name.startswith("aten::_scaled_dot_product_flash_attention")):
+        if not (self._added_to and name.startswith("aten::") and "_flash_attention" in name):
             return 0
-        heads = args[1:4] if name.endswith("backward") else args[:3]
-        return int(min(self._added_to.get(tensor.untyped_storage(), 0) for tensor in heads))
+        return int(min(self._added_to.get(tensor.untyped_storage(), 0) for tensor in _heads(name, args)))
 
 
 class Watcher(dispatcher.DispatchMode):
@@ -90,38 +114,134 @@ class Watcher(dispatcher.DispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.tracker = tracker
         self._padded_heads = _PaddedHeads()
+        self._thread = local()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """torch.compile would otherwise refuse to run under this mode, but higher-order operators need it."""
+        return True
 
     def watch(self, call: Dispatched) -> Any:
         """Runs the operator, and returns its output."""
         raise NotImplementedError
 
+    def after_control_flow(self, output: Any) -> None:
+        """Called with the output of a higher-order operator. Only the operators inside its functions are watched."""
+
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Watch one step. Compiled code runs eagerly."""
-        with dispatcher.run_eagerly(), self.tracker.attached(), self:
+        with (
+            dispatcher.run_eagerly(),
+            dispatcher.shown_to_modes(packed.FALSE_COMPOSITES),
+            native_code.reported(self._see_native_code),
+            self.tracker.attached(),
+            self,
+        ):
             self.tracker.begin_step()
             yield
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if dispatcher.FakeTensor in types:  # A library is only inferring shapes.
+        if dispatcher.FakeTensor in types or dispatcher.is_tracing():  # A library is only inferring shapes.
             return operator(*args, **kwargs)
         if any(kind not in (Tensor, nn.Parameter) for kind in types):
             return NotImplemented  # The subclass turns this into plain operators, which come back here.
         name = dispatcher.operator_name(operator)
         inputs = tensors_in((args, kwargs))
-        if name not in FORMULAS and dispatcher.is_composite(operator) and not any(t.is_nested for t in inputs):
-            with self, dispatcher.restore_autocast():
-                return dispatcher.run_composite(operator, args, kwargs)
+        if run := self._way_inside(operator, name, args, inputs):
+            return run(args, kwargs)
         call = Dispatched(operator, name, args, kwargs, inputs, self._padded_heads.padding(name, args))
         output = self.watch(call)
         self._padded_heads.see(call, output)
+        if name in _ONEDNN_COPIES and native_code.has_frozen_convolutions(self._running_module()):
+            self._see_unknown(native_code.FROZEN_CONVOLUTION)
         return output
+
+    def _running_module(self) -> nn.Module:
+        return self.tracker.tree.modules[max(self.tracker.scope.layer, 0)]
+
+    def _see_native_code(self, name: str) -> None:
+        if dispatcher.is_active(self):  # Otherwise it belongs to an operator that was watched, or to another thread.
+            self._see_unknown(name)
+
+    def _see_unknown(self, name: str) -> None:
+        """Watch a stand-in for code that the dispatcher does not run. It has no formula, so it is named as such."""
+        self.watch(Dispatched(_do_nothing, name, (), {}, []))
+
+    def _way_inside(self, operator: Any, name: str, args: tuple[Any, ...], inputs: list[Tensor]) -> Function | None:
+        """A function that runs the operator so that the operators inside it are watched, if that is how it counts."""
+        # The formula of matmul is for its own kernel for nested tensors.
+        if name != "aten::matmul" and (name in FORMULAS or dispatcher.registered_formula(operator)):
+            return None
+        if name in COUNTED_INSIDE:
+            return partial(self._with_autocast, partial(dispatcher.run_kernel, operator, inputs))
+        if dispatcher.is_composite(operator) and not any(tensor.is_nested for tensor in inputs):
+            return partial(self._with_autocast, partial(dispatcher.run_composite, operator))
+        if higher_order.is_higher_order(operator):
+            if higher_order.takes_an_operator(operator, args):
+                return partial(self._watched, partial(higher_order.run_kernel, operator))
+            if any(map(higher_order.is_function, leaves(args, Callable))):  # type: ignore[arg-type]
+                return partial(self._run_control_flow, operator, inputs)
+        return None
+
+    def _watched(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        with dispatcher.reentered(self):
+            return function(*args, **kwargs)
+
+    def _with_autocast(self, run: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with dispatcher.restore_autocast():
+            return self._watched(run, args, kwargs)
+
+    def _run_control_flow(
+        self, operator: Any, inputs: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """torch's own kernel chooses the branch or runs the loop. It refuses to run under a dispatch mode."""
+
+        def watch_function(value: Any) -> Any:
+            if type(value) in (tuple, list):
+                return type(value)(map(watch_function, value))
+            if not higher_order.is_function(value):
+                return value
+            if id(value) not in self.tracker.tree.layer_of:  # In an exported model, a branch is a layer.
+                value = higher_order.interpreted(value, self._recomputing)
+            return partial(self._watched, value)
+
+        self._hide_layers_inside(inputs)
+        output = higher_order.dispatch(operator, watch_function(args), kwargs)
+        self.after_control_flow(output)
+        return output
+
+    def _hide_layers_inside(self, operands: list[Tensor]) -> None:
+        """The functions are compiled, so the layers inside them are never called. Their weights show which they are."""
+        tree = self.tracker.tree
+        caller, phase, chain = self.tracker.scope
+        if caller < 0 or phase != "forward":
+            return
+        given = set(map(id, operands))
+        layers = {tree.owners[key] for key in given & tree.owners.keys()} - {*chain, *tree.hidden}
+        while layers:
+            layer = layers.pop()
+            tree.opaque.setdefault(caller, "partly compiled")
+            tree.hide_inside(layer, behind=caller)
+            parents = set(tree.parents[layer]) - {*chain, *tree.hidden}
+            layers |= {parent for parent in parents if given.issuperset(map(id, tree.modules[parent].parameters()))}
+
+    @contextmanager
+    def _recomputing(self) -> Iterator[None]:
+        before, self._thread.recomputing = getattr(self._thread, "recomputing", False), True
+        try:
+            yield
+        finally:
+            self._thread.recomputing = before
 
     def scope_id(self) -> int:
         """Backward runs with gradients disabled. If they are enabled, a checkpoint is recomputing."""
         tracker = self.tracker
         scope = tracker.scope
-        if scope.phase == "backward" and torch.is_grad_enabled() and not tracker.backward.creating_graph:
+        if scope.phase == "backward" and (
+            getattr(self._thread, "recomputing", False)
+            or (torch.is_grad_enabled() and not tracker.backward.creating_graph)
+        ):
             return tracker.id_of(scope._replace(phase="recompute"))
         return tracker.scope_id

@@ -6,12 +6,10 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from benchsuite.profiler.capture.torch_private.hooks import hidden_from_dynamo, sparse_values
+from benchsuite.profiler.capture.flops.matrices import is_sparse
+from benchsuite.profiler.capture.torch_private import dispatcher
+from benchsuite.profiler.capture.torch_private.hooks import hidden_from_dynamo
 from benchsuite.profiler.capture.tracker import Tracker
-
-
-def _values_of(tensor: torch.Tensor) -> torch.Tensor:
-    return sparse_values(tensor) if tensor.is_sparse else tensor.values()
 
 
 class SavedTensors(torch.autograd.graph.saved_tensors_hooks):
@@ -25,15 +23,22 @@ class SavedTensors(torch.autograd.graph.saved_tensors_hooks):
         self.bytes_by_scope: Counter[int] = Counter()
         self._tracker = tracker
         self._seen: WeakValueDictionary[int, torch.UntypedStorage] = WeakValueDictionary()
-        model = tracker.tree.modules[0]
-        for tensor in chain(model.parameters(), model.buffers()):
+        self._leave_out_weights(0, recurse=True)
+
+    def _leave_out_weights(self, layer: int, *, recurse: bool) -> None:
+        module = self._tracker.tree.modules[layer]
+        for tensor in chain(module.parameters(recurse), module.buffers(recurse)):
             self._new_bytes(tensor)
 
     def _new_bytes(self, tensor: torch.Tensor) -> int:
-        if torch.nn.parameter.is_lazy(tensor):
+        if torch.nn.parameter.is_lazy(tensor) or tensor.is_mkldnn or isinstance(tensor, dispatcher.FakeTensor):
             return 0
-        if tensor.layout != torch.strided:
-            return 0 if tensor.is_mkldnn else self._new_bytes(_values_of(tensor.detach()))
+        if is_sparse(tensor):
+            return self._new_bytes(dispatcher.sparse_parts(tensor)[0])
+        if tensor.layout == torch.jagged:
+            return self._new_bytes(tensor.detach().values())
+        if (inner := dispatcher.inner_tensors(tensor)) is not None:
+            return sum(map(self._new_bytes, inner))
         storage = tensor.untyped_storage()
         if id(storage) in self._seen:
             return 0
@@ -45,7 +50,10 @@ class SavedTensors(torch.autograd.graph.saved_tensors_hooks):
 
     @hidden_from_dynamo(callees=True)
     def _pack(self, tensor: torch.Tensor) -> torch.Tensor:
-        self.bytes_by_scope[self._tracker.scope_id] += self._new_bytes(tensor)
+        # A weight can appear during the step. For example, FSDP gathers it just before the layer runs.
+        self._leave_out_weights(max(self._tracker.scope.layer, 0), recurse=False)
+        is_weight = isinstance(dispatcher.base_of(tensor), torch.nn.Parameter)
+        self.bytes_by_scope[self._tracker.scope_id] += 0 if is_weight else self._new_bytes(tensor)
         # Without detach, a saved output would refer to its own node and never be freed.
         return tensor.detach()
 

@@ -69,6 +69,12 @@ class _FlowRecorder(Watcher):
                 self.tracker.record(tensor, layer, wrote=not call.is_view)
         return output
 
+    def after_control_flow(self, output: Any) -> None:
+        layer, phase, _ = self.tracker.scope
+        if layer >= 0 and phase == "forward":
+            for tensor in tensors_in(output):
+                self.tracker.record(tensor, layer, wrote=False)
+
 
 def run(context: Context) -> None:
     recorder = _FlowRecorder(context.tree)

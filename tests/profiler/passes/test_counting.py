@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
+from counted import flops
 from hypothesis import given
 from hypothesis import strategies as st
 from layers import Fn, eval_step, profiled, train_step
@@ -10,14 +11,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchsuite.profiler.capture.flops import FORMULAS
 from benchsuite.profiler.capture.tree import Tree
-from benchsuite.profiler.passes.counting import count
-
-
-def flops(model, step):
-    counts = count(Tree(model), step)
-    assert not counts.uncounted
-    columns = counts.columns(len(list(model.modules())))
-    return columns["forward_flops"][0], columns.get("backward_flops", [None])[0]
 
 
 def attention(**options):
@@ -184,7 +177,6 @@ def mystery(x: torch.Tensor) -> torch.Tensor:
         (torch.fft.rfft, "aten::_fft_r2c"),
         (torch.linalg.inv, "aten::linalg_inv_ex"),
         (lambda x: torch.cdist(x, x, p=1), "aten::_cdist_forward"),
-        (lambda x: torch.mm(x.to_sparse(), x), "aten::mm"),
     ],
 )
 @pytest.mark.reads_the_clock

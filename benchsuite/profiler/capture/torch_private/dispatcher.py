@@ -1,23 +1,56 @@
 """What the passes that see each operator need from the dispatcher and from autograd."""
 
+import re
 import sys
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from inspect import signature
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._subclasses import FakeTensor
+from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
 
-from benchsuite.profiler.capture.torch_private.hooks import node_number
+from benchsuite.profiler.capture.torch_private import higher_order
+from benchsuite.profiler.capture.torch_private.hooks import Function, node_number
 
 _C: Any = torch._C
+_BELOW_MODES = _C._dispatch_keyset_full_after(_C.DispatchKey.Python)
 __all__ = ["DispatchMode", "FakeTensor"]
 
 
-def run_eagerly() -> AbstractContextManager[Any]:
-    """Bypass compiled code. Nothing is compiled unless dynamo was imported, which takes seconds."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+@contextmanager
+def run_eagerly() -> Iterator[None]:
+    """Bypass compiled code."""
+    with torch.compiler.set_stance("force_eager"), higher_order.still_compiled():
+        yield
+
+
+@contextmanager
+def reentered(mode: DispatchMode) -> Iterator[None]:
+    """Let a mode see the operators that its handler runs. Unlike `with mode`, this changes only this thread's state."""
+    _python_dispatch._push_mode(mode)
+    try:
+        yield
+    finally:
+        _python_dispatch._pop_mode()
+
+
+def is_active(mode: DispatchMode) -> bool:
+    """Whether the mode would see an operator that this thread ran now."""
+    return mode in _python_dispatch._get_current_dispatch_mode_stack()
+
+
+def is_ordinary(operator: Any) -> bool:
+    """Whether the dispatcher itself runs this operator, which it does not for a higher-order one."""
+    return isinstance(operator, torch._ops.OpOverload)
+
+
+def is_tracing() -> bool:
+    """Whether operators run on fake tensors, to infer shapes or to record a graph."""
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
 
 
 def running_node() -> tuple[int, bool] | None:
@@ -29,8 +62,16 @@ def running_node() -> tuple[int, bool] | None:
     return None if node is None else (node_number(node), type(node) is _C._functions.CopySlices)
 
 
-def needed_gradients() -> list[bool]:
-    """For each input of the autograd node that is running, whether this backward pass wants its gradient."""
+def needed_gradients(name: str) -> list[bool] | None:
+    """For each input of the forward operator, whether this backward pass wants its gradient.
+
+    `name` is the backward operator. The result is None unless the forward operator's own autograd node is running.
+    """
+    node = _C._current_autograd_node()
+    if node is None or not getattr(node, "_forward_cls", Tensor).__module__.startswith("torch"):
+        return None
+    if re.sub(r".*::|_|backward", "", name) not in node.name().replace("_", "").lower():
+        return None
 
     def is_needed(node: Any) -> bool:
         try:
@@ -38,7 +79,7 @@ def needed_gradients() -> list[bool]:
         except RuntimeError:  # torch raises this for a leaf that is an input of autograd.grad.
             return True
 
-    return [is_needed(node) for node, _ in _C._current_autograd_node().next_functions]
+    return [is_needed(following) for following, _ in node.next_functions]
 
 
 @contextmanager
@@ -60,8 +101,20 @@ def operator_name(operator: Any) -> str:
     return name
 
 
-def named_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
+def arguments_of(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str | int, Any]:
+    """The arguments both by name and by position, with their defaults. The key "operator" gives its name."""
+    if higher_order.is_higher_order(operator):
+        named = dict(signature(operator.__call__).bind(*args, **kwargs).arguments)
+    else:
+        named = {each.name: each.default_value for each in operator._schema.arguments}
+        named |= dict(zip(named, args, strict=False)) | kwargs
+    return {**named, **dict(enumerate(named.values())), "operator": operator_name(operator)}
+
+
+def registered_formula(operator: Any) -> Function | None:
+    """The formula that `register_flop_formula` was given for this operator."""
+    counter = sys.modules.get("torch.utils.flop_counter")
+    return counter.flop_registry.get(getattr(operator, "overloadpacket", operator)) if counter else None
 
 
 def is_composite(operator: Any) -> bool:
@@ -75,3 +128,44 @@ def is_composite(operator: Any) -> bool:
 def run_composite(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # `operator.decompose` prefers the compiler's Python decompositions, which are not what eager mode runs.
     return operator._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def run_kernel(operator: Any, inputs: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run the operator's kernel without passing the dispatch modes. They see the operators that the kernel calls."""
+    keys = _C._dispatch_keys(inputs[0])
+    for tensor in inputs[1:]:
+        keys |= _C._dispatch_keys(tensor)
+    return operator.redispatch(keys & _BELOW_MODES, *args, **kwargs)
+
+
+@contextmanager
+def shown_to_modes(names: Iterable[str]) -> Iterator[None]:
+    """Let these composite operators of aten reach a dispatch mode. Otherwise they run at the level of autograd."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for name in names:
+            if _C._dispatch_has_kernel(name):
+                library.impl(name, torch.library.fallthrough_kernel, "AutogradCPU")
+        yield
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, ...]:
+    """The values of a sparse tensor, and then its indices. This also works on an uncoalesced tensor."""
+    tensor = tensor.detach()
+    if tensor.layout == torch.sparse_coo:
+        return tensor._values(), tensor._indices()
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.values(), tensor.crow_indices(), tensor.col_indices()
+    return tensor.values(), tensor.ccol_indices(), tensor.row_indices()
+
+
+def inner_tensors(tensor: Tensor) -> list[Tensor] | None:
+    """The tensors that hold the data of a wrapper subclass, such as a DTensor. None for any other tensor."""
+    if not _python_dispatch.is_traceable_wrapper_subclass(tensor):
+        return None
+    parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [part for part in parts if isinstance(part, Tensor)]
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor of which this is a view, or else the tensor itself."""
+    return tensor if tensor._base is None else tensor._base

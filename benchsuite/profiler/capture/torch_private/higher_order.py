@@ -1,0 +1,81 @@
+"""Higher-order operators, such as `torch.cond`, which take functions as arguments."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import fx
+from torch._higher_order_ops import utils
+from torch._higher_order_ops.base_hop import FunctionWithNoFreeVars
+from torch._ops import HigherOrderOperator, OpOverload
+
+from benchsuite.profiler.capture.torch_private.hooks import Function, Patch
+
+_DENSE = torch._C.DispatchKey.CompositeExplicitAutograd
+# Outside compiled code, each higher-order operator calls torch.compile inside this context.
+_OWN_COMPILATION = Patch(utils, "_set_compilation_env")
+
+
+def is_higher_order(operator: Any) -> bool:
+    return isinstance(operator, HigherOrderOperator)
+
+
+def still_compiled() -> AbstractContextManager[None]:
+    """Let these operators compile their functions, although other compiled code runs eagerly.
+
+    Compiling turns the tensors that a function captures into operands. Without that, they would get no gradients.
+    """
+
+    def wrap(run: Function) -> Function:
+        @contextmanager
+        def compiling() -> Iterator[None]:
+            with run(), torch.compiler.set_stance("default"):
+                yield
+
+        return compiling
+
+    return _OWN_COMPILATION.wrapped(wrap)
+
+
+def takes_an_operator(operator: Any, args: tuple[Any, ...]) -> bool:
+    """Whether it only calls an ordinary operator that is among its arguments, as `out_dtype` does."""
+    return _DENSE in operator.py_kernels and any(isinstance(arg, OpOverload) for arg in args)
+
+
+def run_kernel(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return operator.py_kernels[_DENSE](*args, **kwargs)
+
+
+def dispatch(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call the operator without its own checks of the arguments, which they have passed already."""
+    return HigherOrderOperator.__call__(operator, *args, **kwargs)
+
+
+def is_function(value: Any) -> bool:
+    """Whether an argument is a function that runs torch's operators, and not compiled code of another kind."""
+    return isinstance(value, fx.GraphModule | FunctionType | MethodType | partial | FunctionWithNoFreeVars)
+
+
+class _Interpreter(fx.Interpreter):
+    def __init__(self, graph: fx.GraphModule, recomputing: Callable[[], AbstractContextManager[Any]]) -> None:
+        super().__init__(graph)
+        self.extra_traceback, self._recomputing = False, recomputing
+
+    def run_node(self, n: fx.Node) -> Any:
+        if n.meta.get("partitioner_tag") != "is_forward":
+            return super().run_node(n)
+        with self._recomputing():
+            return super().run_node(n)
+
+
+def interpreted(function: Function, recomputing: Callable[[], AbstractContextManager[Any]]) -> Function:
+    """The backward of a branch or a loop's body first runs its forward again. Run that part inside `recomputing`.
+
+    This also keeps a graph's generated code out of Python stacks. It has a new file name in each step.
+    """
+    if not isinstance(function, fx.GraphModule):
+        return function
+    return lambda *args: _Interpreter(function, recomputing).run(*args)
