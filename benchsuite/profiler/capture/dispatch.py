@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from benchsuite.profiler.capture.flops import COUNTED_INSIDE, FORMULAS, flops_of, has_no_products, packed
-from benchsuite.profiler.capture.flops.matrices import is_sparse
 from benchsuite.profiler.capture.torch_private import dispatcher, higher_order, native_code
 from benchsuite.profiler.capture.torch_private.hooks import Function
+from benchsuite.profiler.capture.torch_private.tensors import inner_tensors, is_sparse, sparse_parts
 from benchsuite.profiler.capture.tracker import Tracker
 from benchsuite.pytree import leaves
 
@@ -31,7 +31,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def size_bytes(tensor: Tensor) -> int:
     if is_sparse(tensor):
-        return sum(map(size_bytes, dispatcher.sparse_parts(tensor)))
+        return sum(map(size_bytes, sparse_parts(tensor)))
     if tensor.is_nested or tensor.layout != torch.strided:
         return tensor.numel() * tensor.element_size()
     size = tensor.element_size()
@@ -72,7 +72,7 @@ class Dispatched(NamedTuple):
 
         Some formulas read offsets from the device, so a timed step must not call this.
         """
-        if self.name.startswith("higher_order::") and any(map(dispatcher.inner_tensors, self.inputs)):
+        if self.name.startswith("higher_order::") and any(map(inner_tensors, self.inputs)):
             return None  # The shape of a subclass, such as a DTensor, is not that of this process's share.
         flops = flops_of(self.name, self.operator, self.args, self.kwargs, output)
         if flops and self.head_padding:
@@ -88,7 +88,7 @@ class Dispatched(NamedTuple):
 
 def _heads(name: str, args: tuple[Any, ...]) -> tuple[Tensor, ...]:
     """The query, key and value of flash attention."""
-    return args[1:4] if name.endswith(("backward", "inplace")) else args[:3]
+    return args[1:4] if name.endswith("backward") else args[:3]
 
 
 class _PaddedHeads:
@@ -102,7 +102,7 @@ class _PaddedHeads:
             self._added_to[output.untyped_storage()] = sides[1] if sides[0] == 0 and 0 < sides[1] < 8 else 0
 
     def padding(self, name: str, args: tuple[Any, ...]) -> int:
-        if not (self._added_to and name.startswith("aten::") and "_flash_attention" in name):
+        if not (self._added_to and name.startswith("aten::_scaled_dot_product_flash_attention")):
             return 0
         return int(min(self._added_to.get(tensor.untyped_storage(), 0) for tensor in _heads(name, args)))
 

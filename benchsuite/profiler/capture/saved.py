@@ -6,8 +6,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from benchsuite.profiler.capture.flops.matrices import is_sparse
-from benchsuite.profiler.capture.torch_private import dispatcher
+from benchsuite.profiler.capture.torch_private import tensors
 from benchsuite.profiler.capture.torch_private.hooks import hidden_from_dynamo
 from benchsuite.profiler.capture.tracker import Tracker
 
@@ -31,13 +30,13 @@ class SavedTensors(torch.autograd.graph.saved_tensors_hooks):
             self._new_bytes(tensor)
 
     def _new_bytes(self, tensor: torch.Tensor) -> int:
-        if torch.nn.parameter.is_lazy(tensor) or tensor.is_mkldnn or isinstance(tensor, dispatcher.FakeTensor):
+        if torch.nn.parameter.is_lazy(tensor) or tensor.is_mkldnn or isinstance(tensor, tensors.FakeTensor):
             return 0
-        if is_sparse(tensor):
-            return self._new_bytes(dispatcher.sparse_parts(tensor)[0])
+        if tensors.is_sparse(tensor):
+            return self._new_bytes(tensors.sparse_parts(tensor)[0])
         if tensor.layout == torch.jagged:
             return self._new_bytes(tensor.detach().values())
-        if (inner := dispatcher.inner_tensors(tensor)) is not None:
+        if (inner := tensors.inner_tensors(tensor)) is not None:
             return sum(map(self._new_bytes, inner))
         storage = tensor.untyped_storage()
         if id(storage) in self._seen:
@@ -52,7 +51,7 @@ class SavedTensors(torch.autograd.graph.saved_tensors_hooks):
     def _pack(self, tensor: torch.Tensor) -> torch.Tensor:
         # A weight can appear during the step. For example, FSDP gathers it just before the layer runs.
         self._leave_out_weights(max(self._tracker.scope.layer, 0), recurse=False)
-        is_weight = isinstance(dispatcher.base_of(tensor), torch.nn.Parameter)
+        is_weight = isinstance(tensors.base_of(tensor), torch.nn.Parameter)
         self.bytes_by_scope[self._tracker.scope_id] += 0 if is_weight else self._new_bytes(tensor)
         # Without detach, a saved output would refer to its own node and never be freed.
         return tensor.detach()

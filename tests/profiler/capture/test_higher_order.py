@@ -16,7 +16,7 @@ PRODUCT = 2 * 3 * 16 * 16
 
 
 def cond(m, x):
-    return torch.cond(x.sum() > 0, lambda x: m.a(x), lambda x: m.b(x), (x,))
+    return torch.cond(x.sum() > 0, m.a, m.b, (x,))
 
 
 def while_loop(m, x):

@@ -7,21 +7,17 @@ import torch
 from torch import Tensor
 
 from benchsuite.profiler.capture.flops.formula import Arguments, Formula, read_values, table
-from benchsuite.profiler.capture.torch_private import dispatcher
-
-
-def is_sparse(tensor: Tensor) -> bool:
-    return tensor.layout not in (torch.strided, torch.jagged) and not tensor.is_mkldnn
+from benchsuite.profiler.capture.torch_private.tensors import is_sparse, sparse_parts
 
 
 def _stored(tensor: Tensor) -> int:
     """The number of elements that take part in a product."""
-    return dispatcher.sparse_parts(tensor)[0].numel() if is_sparse(tensor) else tensor.numel()
+    return sparse_parts(tensor)[0].numel() if is_sparse(tensor) else tensor.numel()
 
 
 def _stored_along(matrix: Tensor, dim: int) -> Tensor:
     """The number of stored elements at each index of `dim`."""
-    indices = dispatcher.sparse_parts(matrix.to_sparse_coo())[1][dim]
+    indices = sparse_parts(matrix.to_sparse_coo())[1][dim]
     return indices.bincount(minlength=matrix.size(dim))
 
 

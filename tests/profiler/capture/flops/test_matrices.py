@@ -1,4 +1,4 @@
-"""Each count is compared with a product of ones, whose sum is its number of multiply-adds, or with the dense product."""
+"""Counts are compared with the dense product, or with a product of ones, whose sum is its multiply-adds."""
 
 from itertools import accumulate
 
@@ -83,6 +83,11 @@ def test_a_complex_product_takes_four_real_ones(product, shapes):
     assert complex_ == (4 * real[0], 4 * real[1]) and real[0]
 
 
+def test_a_complex_convolution_counts_the_three_real_ones_that_torch_runs():
+    x, w = torch.ones(2, 4, 5), torch.ones(6, 4, 3)
+    assert forward_flops(F.conv1d, x.cfloat(), w.cfloat()) == 3 * 2 * F.conv1d(x, w).sum()
+
+
 LAYOUTS = {
     "coo": torch.Tensor.to_sparse,
     "csr": torch.Tensor.to_sparse_csr,
@@ -99,7 +104,6 @@ LAYOUTS = {
         *((product, "coo", None) for product in (torch.sparse.mm, torch.hspmm, torch.smm)),
         (lambda a, b: torch.sparse.mm(a, b, "sum"), "csr", None),
         (lambda a, b: torch.sparse.addmm(torch.zeros(a.size(0), b.size(1)), a, b), "coo", None),
-        (lambda a, b: F.linear(a, b.t()), None, "csc"),
     ],
 )
 @given(size, size, size, seed)
@@ -119,6 +123,9 @@ def test_other_sparse_products(m, k, n, seed):
     assert forward_flops(torch.mv, a.to_sparse_csr(), torch.ones(k)) == 2 * a.sum()
     assert forward_flops(torch.bmm, batch.to_sparse(), torch.ones(3, k, n)) == 2 * batch.sum() * n
     assert forward_flops(torch.mm, blocks.to_sparse_bsr(2), torch.ones(2 * k, n)) == 2 * blocks.sum() * n
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            assert forward_flops(F.linear, torch.ones(n, k), a.to_sparse_csr()) == 2 * a.sum() * n
     sampled = forward_flops(torch.sparse.sampled_addmm, mask.to_sparse_csr(), torch.ones(m, k), torch.ones(k, n))
     assert sampled == 2 * (mask * k).sum()
 
@@ -143,10 +150,13 @@ def test_a_nested_batch_counts_as_its_sequences(layout, lengths):
     sequences, linear = [torch.randn(n, 8, requires_grad=True) for n in lengths], nn.Linear(8, 4)
 
     def nested():
-        x = linear(torch.nested.as_nested_tensor(sequences, layout=layout))
-        return (x.transpose(1, 2) @ x).unbind()
+        x = linear(torch.nested.as_nested_tensor(sequences, layout=layout)).reshape(len(lengths), -1, 2, 2)
+        return (x @ x.transpose(2, 3)).unbind()
 
-    assert training_flops(nested) == training_flops(lambda: [x.T @ x for x in map(linear, sequences)])
+    def one_by_one():
+        return [x @ x.transpose(1, 2) for x in (linear(each).unflatten(-1, (2, 2)) for each in sequences)]
+
+    assert training_flops(nested) == training_flops(one_by_one)
 
 
 def test_a_batched_product_of_nested_tensors():
@@ -203,7 +213,8 @@ def test_chunked_cross_entropy_counts_its_logits_and_both_gradients():
     x, w = torch.randn(8, 16, requires_grad=True), torch.randn(32, 16, requires_grad=True)
     target, options = torch.arange(8), nn.LinearCrossEntropyOptions(batch_chunk_size=3)
     chunked = training_flops(lambda: F.linear_cross_entropy(x, w, target, options=options))
-    assert sum(chunked) == by_torch(lambda: F.cross_entropy(F.linear(x, w), target).backward())
+    weighted_sums = 2 * 2 * len(target)  # It adds up the losses with two dot products.
+    assert sum(chunked) - weighted_sums == by_torch(lambda: F.cross_entropy(F.linear(x, w), target).backward())
 
 
 def meta(*shape, dtype=torch.float16):

@@ -27,6 +27,7 @@ NOT_PRODUCTS = {
         r"|quantized::(make_quantized_cell_params\w*|conv\w+_(stride|padding|dilation|groups|transpose))"
         r"|aten::fbgemm_linear_quantize_weight"
     ),
+    "chooses a kernel": r"aten::_fused_sdp_choice",
     "looks up rows": r"quantized::embedding\w+",
     "gets the gates after their products": r"aten::_thnn_(fused|differentiable)_(lstm|gru)_cell\w*",
     "interpolates": r"aten::_?upsample_\w+",

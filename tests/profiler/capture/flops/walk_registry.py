@@ -23,7 +23,7 @@ from benchsuite.profiler.capture.torch_private import dispatcher
 
 DEFINES_OPERATORS = re.compile(r"""custom_op\(\s*["']|Library\([^)]*"(DEF|FRAGMENT)"|\(HigherOrderOperator\):""")
 NAME = re.compile(
-    r"mm(_|$)|mv_?$|matmul|gemm|dot$|addr_?$|(^|_)q?(bi|tri)?linear(_|$)|conv(?!ert)|att(entio)?n|rnn(_|$)|lstm|gru"
+    r"mm(_|$)|(^|add)mv_?$|matmul|gemm|dot$|addr_?$|(^|_)q?(bi|tri)?linear(_|$)|conv(?!ert)|att(entio)?n|rnn(_|$)|lstm|gru"
     r"|transformer",
     re.IGNORECASE,
 )
