@@ -83,4 +83,4 @@ def test_a_triton_kernel_is_named_as_not_counted():
     def clear(pointer):
         tl.store(pointer, 0.0)
 
-    assert uncounted(lambda x: clear[(1,)](x), torch.ones(1, device=CUDA)) == {"triton::clear"}
+    assert uncounted(clear[(1,)], torch.ones(1, device=CUDA)) == {"triton::clear"}

@@ -1,9 +1,8 @@
 """A dispatch mode that sees each operator of a step. The counting, stacks and flow passes use it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from threading import local
 from time import perf_counter_ns
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from benchsuite.profiler.capture.control_flow import ControlFlow, takes_a_function
 from benchsuite.profiler.capture.flops import COUNTED_INSIDE, FORMULAS, flops_of, has_no_products, packed
 from benchsuite.profiler.capture.torch_private import dispatcher, higher_order, native_code
 from benchsuite.profiler.capture.torch_private.hooks import Function
@@ -114,7 +114,7 @@ class Watcher(dispatcher.DispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.tracker = tracker
         self._padded_heads = _PaddedHeads()
-        self._thread = local()
+        self._control_flow = ControlFlow(tracker, self._watched)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -176,12 +176,12 @@ class Watcher(dispatcher.DispatchMode):
             return None
         if name in COUNTED_INSIDE:
             return partial(self._with_autocast, partial(dispatcher.run_kernel, operator, inputs))
-        if dispatcher.is_composite(operator) and not any(tensor.is_nested for tensor in inputs):
+        if dispatcher.is_composite(operator, inputs):
             return partial(self._with_autocast, partial(dispatcher.run_composite, operator))
         if higher_order.is_higher_order(operator):
             if higher_order.takes_an_operator(operator, args):
                 return partial(self._watched, partial(higher_order.run_kernel, operator))
-            if any(map(higher_order.is_function, leaves(args, Callable))):  # type: ignore[arg-type]
+            if takes_a_function(args):
                 return partial(self._run_control_flow, operator, inputs)
         return None
 
@@ -193,55 +193,17 @@ class Watcher(dispatcher.DispatchMode):
         with dispatcher.restore_autocast():
             return self._watched(run, args, kwargs)
 
-    def _run_control_flow(
-        self, operator: Any, inputs: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        """torch's own kernel chooses the branch or runs the loop. It refuses to run under a dispatch mode."""
-
-        def watch_function(value: Any) -> Any:
-            if type(value) in (tuple, list):
-                return type(value)(map(watch_function, value))
-            if not higher_order.is_function(value):
-                return value
-            if id(value) not in self.tracker.tree.layer_of:  # In an exported model, a branch is a layer.
-                value = higher_order.interpreted(value, self._recomputing)
-            return partial(self._watched, value)
-
-        self._hide_layers_inside(inputs)
-        output = higher_order.dispatch(operator, watch_function(args), kwargs)
+    def _run_control_flow(self, *call: Any) -> Any:
+        output = self._control_flow.run(*call)
         self.after_control_flow(output)
         return output
-
-    def _hide_layers_inside(self, operands: list[Tensor]) -> None:
-        """The functions are compiled, so the layers inside them are never called. Their weights show which they are."""
-        tree = self.tracker.tree
-        caller, phase, chain = self.tracker.scope
-        if caller < 0 or phase != "forward":
-            return
-        given = set(map(id, operands))
-        layers = {tree.owners[key] for key in given & tree.owners.keys()} - {*chain, *tree.hidden}
-        while layers:
-            layer = layers.pop()
-            tree.opaque.setdefault(caller, "partly compiled")
-            tree.hide_inside(layer, behind=caller)
-            parents = set(tree.parents[layer]) - {*chain, *tree.hidden}
-            layers |= {parent for parent in parents if given.issuperset(map(id, tree.modules[parent].parameters()))}
-
-    @contextmanager
-    def _recomputing(self) -> Iterator[None]:
-        before, self._thread.recomputing = getattr(self._thread, "recomputing", False), True
-        try:
-            yield
-        finally:
-            self._thread.recomputing = before
 
     def scope_id(self) -> int:
         """Backward runs with gradients disabled. If they are enabled, a checkpoint is recomputing."""
         tracker = self.tracker
         scope = tracker.scope
         if scope.phase == "backward" and (
-            getattr(self._thread, "recomputing", False)
-            or (torch.is_grad_enabled() and not tracker.backward.creating_graph)
+            self._control_flow.is_recomputing or (torch.is_grad_enabled() and not tracker.backward.creating_graph)
         ):
             return tracker.id_of(scope._replace(phase="recompute"))
         return tracker.scope_id

@@ -211,3 +211,17 @@ def test_a_fused_backward_counts_only_the_gradients_that_were_asked_for():
     fused = flops(model, lambda: torch.autograd.grad(model(x)[0].sum(), x))
     with torch.backends.mkldnn.flags(enabled=False):
         assert fused == flops(model, lambda: torch.autograd.grad(model(x)[0].sum(), x))
+
+
+@pytest.mark.parametrize("activation", [nn.SiLU(), nn.Mish()])
+def test_counting_runs_an_operator_s_own_kernel(activation):
+    """These backward operators also have a composite implementation, which rounds differently."""
+    x = torch.linspace(-4, 4, 1000, dtype=torch.bfloat16, requires_grad=True)
+    gradients = []
+
+    def step():
+        gradients.append(torch.autograd.grad(activation(x).sum(), x)[0])
+
+    step()
+    flops(activation, step)
+    assert torch.equal(*gradients)

@@ -2,9 +2,11 @@
 
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial, reduce
 from inspect import signature
+from operator import or_
 from typing import Any
 
 import torch
@@ -117,11 +119,19 @@ def registered_formula(operator: Any) -> Function | None:
     return counter.flop_registry.get(getattr(operator, "overloadpacket", operator)) if counter else None
 
 
-def is_composite(operator: Any) -> bool:
-    """Whether the operator is implemented by other operators. A dispatch mode sees these in inference mode."""
-    return hasattr(operator, "_schema") and bool(
-        _C._dispatch_has_kernel(operator.name())
-        and _C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd")
+def _backend_keys(inputs: Sequence[Tensor]) -> Any:
+    return reduce(or_, map(_C._dispatch_keys, inputs), _C.DispatchKeySet(_C.DispatchKey.CPU)) & _BELOW_MODES
+
+
+def is_composite(operator: Any, inputs: Sequence[Tensor] = ()) -> bool:
+    """Whether other operators implement this one, for these inputs. A dispatch mode sees these in inference mode."""
+    if not (is_ordinary(operator) and _C._dispatch_has_kernel(operator.name())):
+        return False
+    has_kernel = partial(_C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    return bool(
+        has_kernel("CompositeImplicitAutograd")
+        and not has_kernel(_backend_keys(inputs).highestPriorityTypeId())
+        and not (has_kernel("CompositeImplicitAutogradNestedTensor") and any(tensor.is_nested for tensor in inputs))
     )
 
 
@@ -132,10 +142,7 @@ def run_composite(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 def run_kernel(operator: Any, inputs: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run the operator's kernel without passing the dispatch modes. They see the operators that the kernel calls."""
-    keys = _C._dispatch_keys(inputs[0])
-    for tensor in inputs[1:]:
-        keys |= _C._dispatch_keys(tensor)
-    return operator.redispatch(keys & _BELOW_MODES, *args, **kwargs)
+    return operator.redispatch(_backend_keys(inputs), *args, **kwargs)
 
 
 @contextmanager

@@ -43,5 +43,5 @@ def reported(report: Callable[[str], None]) -> Iterator[None]:
 
 def has_frozen_convolutions(module: torch.nn.Module) -> bool:
     """`torch.jit.optimize_for_inference` makes convolutions that call oneDNN themselves."""
-    graph = getattr(module, "graph", None) if isinstance(module, torch.jit.ScriptModule) else None
-    return graph is not None and bool(graph.findAllNodes(FROZEN_CONVOLUTION))
+    is_script = isinstance(module, torch.jit.ScriptModule) and hasattr(module, "forward")
+    return is_script and bool(module.graph.findAllNodes(FROZEN_CONVOLUTION))  # type: ignore[union-attr, operator]

@@ -53,6 +53,14 @@ def test_jagged_attention(lengths):
     assert training_flops(jagged) == training_flops(one_by_one, q, k, k)
 
 
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
+@torch.inference_mode()
+def test_nested_attention_in_inference_mode(layout):
+    sequences = [torch.randn(3, 2, 8), torch.randn(5, 2, 8)]
+    x = torch.nested.nested_tensor(sequences, layout=layout).transpose(1, 2).contiguous()
+    assert forward_flops(F.scaled_dot_product_attention, x, x, x) == forward_flops(one_by_one, *[sequences] * 3)
+
+
 def by_formula(operator, **arguments):
     return flops_of(operator._schema.name, operator, (), arguments, None)
 
