@@ -25,7 +25,7 @@ def _convolution(a: Arguments, output: Tensor) -> int:
 
 def _convolution_backward(a: Arguments, output: Any) -> int:
     transposed = a.get("transposed") or "transpose" in a["operator"]
-    positions = a.get("input", a.get("self")) if transposed else a["grad_output"]
+    positions = a["input" if "input" in a else "self"] if transposed else a["grad_output"]
     wanted = a.get("output_mask") or [gradient is not None for gradient in output]
     return _apply(a["weight"], positions) * int(sum(wanted[:2]))
 

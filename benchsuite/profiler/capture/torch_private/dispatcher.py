@@ -105,6 +105,7 @@ def operator_name(operator: Any) -> str:
 
 def arguments_of(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str | int, Any]:
     """The arguments both by name and by position, with their defaults. The key "operator" gives its name."""
+    named: dict[Any, Any]
     if higher_order.is_higher_order(operator):
         named = dict(signature(operator.__call__).bind(*args, **kwargs).arguments)
     else:

@@ -288,3 +288,11 @@ def test_counting_keeps_autocast_inside_an_operator(function):
 def test_frozen_convolutions_are_named_as_not_counted():
     frozen = torch.jit.optimize_for_inference(torch.jit.script(nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU()).eval()))
     assert uncounted(frozen, torch.randn(1, 3, 8, 8)) == {"prim::mkldnn_convolution"}
+
+
+@pytest.mark.slow
+def test_an_aotinductor_package_is_named_as_not_counted(tmp_path):
+    x = torch.ones(2, 4)
+    exported = torch.export.export(nn.Linear(4, 4), (x,))
+    package = torch._inductor.aoti_compile_and_package(exported, package_path=str(tmp_path / "linear.pt2"))
+    assert "aoti::compiled_model" in uncounted(torch._inductor.aoti_load_package(package), x)
