@@ -55,6 +55,7 @@ def test_jagged_attention(lengths):
 
 @pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
 @torch.inference_mode()
+@sdpa_kernel(SDPBackend.MATH)
 def test_nested_attention_in_inference_mode(layout):
     sequences = [torch.randn(3, 2, 8), torch.randn(5, 2, 8)]
     x = torch.nested.nested_tensor(sequences, layout=layout).transpose(1, 2).contiguous()
