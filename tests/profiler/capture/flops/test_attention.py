@@ -55,10 +55,10 @@ def test_jagged_attention(lengths):
 
 @pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
 @torch.inference_mode()
-@sdpa_kernel(SDPBackend.MATH)
 def test_nested_attention_in_inference_mode(layout):
     sequences = [torch.randn(3, 2, 8), torch.randn(5, 2, 8)]
-    x = torch.nested.nested_tensor(sequences, layout=layout).transpose(1, 2).contiguous()
+    x = torch.nested.nested_tensor(sequences, layout=layout).transpose(1, 2)
+    x = x.contiguous() if layout == torch.strided else x
     assert forward_flops(F.scaled_dot_product_attention, x, x, x) == forward_flops(one_by_one, *[sequences] * 3)
 
 
