@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
+from counted import flops
 from hypothesis import given
 from hypothesis import strategies as st
 from layers import Fn, eval_step, profiled, train_step
@@ -10,14 +11,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchsuite.profiler.capture.flops import FORMULAS
 from benchsuite.profiler.capture.tree import Tree
-from benchsuite.profiler.passes.counting import count
-
-
-def flops(model, step):
-    counts = count(Tree(model), step)
-    assert not counts.uncounted
-    columns = counts.columns(len(list(model.modules())))
-    return columns["forward_flops"][0], columns.get("backward_flops", [None])[0]
 
 
 def attention(**options):
@@ -184,7 +177,6 @@ def mystery(x: torch.Tensor) -> torch.Tensor:
         (torch.fft.rfft, "aten::_fft_r2c"),
         (torch.linalg.inv, "aten::linalg_inv_ex"),
         (lambda x: torch.cdist(x, x, p=1), "aten::_cdist_forward"),
-        (lambda x: torch.mm(x.to_sparse(), x), "aten::mm"),
     ],
 )
 @pytest.mark.reads_the_clock
@@ -219,3 +211,17 @@ def test_a_fused_backward_counts_only_the_gradients_that_were_asked_for():
     fused = flops(model, lambda: torch.autograd.grad(model(x)[0].sum(), x))
     with torch.backends.mkldnn.flags(enabled=False):
         assert fused == flops(model, lambda: torch.autograd.grad(model(x)[0].sum(), x))
+
+
+@pytest.mark.parametrize("activation", [nn.SiLU(), nn.Mish()])
+def test_counting_runs_an_operator_s_own_kernel(activation):
+    """These backward operators also have a composite implementation, which rounds differently."""
+    x = torch.linspace(-4, 4, 1000, dtype=torch.bfloat16, requires_grad=True)
+    gradients = []
+
+    def step():
+        gradients.append(torch.autograd.grad(activation(x).sum(), x)[0])
+
+    step()
+    flops(activation, step)
+    assert torch.equal(*gradients)

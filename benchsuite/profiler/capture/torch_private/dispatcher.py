@@ -1,23 +1,58 @@
 """What the passes that see each operator need from the dispatcher and from autograd."""
 
+import re
 import sys
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial, reduce
+from inspect import signature
+from operator import or_
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._subclasses import FakeTensor
+from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
 
-from benchsuite.profiler.capture.torch_private.hooks import node_number
+from benchsuite.profiler.capture.torch_private import higher_order
+from benchsuite.profiler.capture.torch_private.hooks import Function, node_number
 
 _C: Any = torch._C
+_BELOW_MODES = _C._dispatch_keyset_full_after(_C.DispatchKey.Python)
 __all__ = ["DispatchMode", "FakeTensor"]
 
 
-def run_eagerly() -> AbstractContextManager[Any]:
-    """Bypass compiled code. Nothing is compiled unless dynamo was imported, which takes seconds."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+@contextmanager
+def run_eagerly() -> Iterator[None]:
+    """Bypass compiled code."""
+    with torch.compiler.set_stance("force_eager"), higher_order.still_compiled():
+        yield
+
+
+@contextmanager
+def reentered(mode: DispatchMode) -> Iterator[None]:
+    """Let a mode see the operators that its handler runs. Unlike `with mode`, this changes only this thread's state."""
+    _python_dispatch._push_mode(mode)
+    try:
+        yield
+    finally:
+        _python_dispatch._pop_mode()
+
+
+def is_active(mode: DispatchMode) -> bool:
+    """Whether the mode would see an operator that this thread ran now."""
+    return mode in _python_dispatch._get_current_dispatch_mode_stack()
+
+
+def is_ordinary(operator: Any) -> bool:
+    """Whether the dispatcher itself runs this operator, which it does not for a higher-order one."""
+    return isinstance(operator, torch._ops.OpOverload)
+
+
+def is_tracing() -> bool:
+    """Whether operators run on fake tensors, to infer shapes or to record a graph."""
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
 
 
 def running_node() -> tuple[int, bool] | None:
@@ -29,8 +64,16 @@ def running_node() -> tuple[int, bool] | None:
     return None if node is None else (node_number(node), type(node) is _C._functions.CopySlices)
 
 
-def needed_gradients() -> list[bool]:
-    """For each input of the autograd node that is running, whether this backward pass wants its gradient."""
+def needed_gradients(name: str) -> list[bool] | None:
+    """For each input of the forward operator, whether this backward pass wants its gradient.
+
+    `name` is the backward operator. The result is None unless the forward operator's own autograd node is running.
+    """
+    node = _C._current_autograd_node()
+    if node is None or not getattr(node, "_forward_cls", Tensor).__module__.startswith("torch"):
+        return None
+    if re.sub(r".*::|_|backward", "", name) not in node.name().replace("_", "").lower():
+        return None
 
     def is_needed(node: Any) -> bool:
         try:
@@ -38,7 +81,7 @@ def needed_gradients() -> list[bool]:
         except RuntimeError:  # torch raises this for a leaf that is an input of autograd.grad.
             return True
 
-    return [is_needed(node) for node, _ in _C._current_autograd_node().next_functions]
+    return [is_needed(following) for following, _ in node.next_functions]
 
 
 @contextmanager
@@ -60,18 +103,54 @@ def operator_name(operator: Any) -> str:
     return name
 
 
-def named_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
+def arguments_of(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str | int, Any]:
+    """The arguments both by name and by position, with their defaults. The key "operator" gives its name."""
+    named: dict[Any, Any]
+    if higher_order.is_higher_order(operator):
+        named = dict(signature(operator.__call__).bind(*args, **kwargs).arguments)
+    else:
+        named = {each.name: each.default_value for each in operator._schema.arguments}
+        named |= dict(zip(named, args, strict=False)) | kwargs
+    return {**named, **dict(enumerate(named.values())), "operator": operator_name(operator)}
 
 
-def is_composite(operator: Any) -> bool:
-    """Whether the operator is implemented by other operators. A dispatch mode sees these in inference mode."""
-    return hasattr(operator, "_schema") and bool(
-        _C._dispatch_has_kernel(operator.name())
-        and _C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd")
+def registered_formula(operator: Any) -> Function | None:
+    """The formula that `register_flop_formula` was given for this operator."""
+    counter = sys.modules.get("torch.utils.flop_counter")
+    return counter.flop_registry.get(getattr(operator, "overloadpacket", operator)) if counter else None
+
+
+def _backend_keys(inputs: Sequence[Tensor]) -> Any:
+    return reduce(or_, map(_C._dispatch_keys, inputs), _C.DispatchKeySet(_C.DispatchKey.CPU)) & _BELOW_MODES
+
+
+def is_composite(operator: Any, inputs: Sequence[Tensor] = ()) -> bool:
+    """Whether other operators implement this one, for these inputs. A dispatch mode sees these in inference mode."""
+    if not (is_ordinary(operator) and _C._dispatch_has_kernel(operator.name())):
+        return False
+    has_kernel = partial(_C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    return bool(
+        has_kernel("CompositeImplicitAutograd")
+        and not has_kernel(_backend_keys(inputs).highestPriorityTypeId())
+        and not (has_kernel("CompositeImplicitAutogradNestedTensor") and any(tensor.is_nested for tensor in inputs))
     )
 
 
 def run_composite(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # `operator.decompose` prefers the compiler's Python decompositions, which are not what eager mode runs.
     return operator._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def run_kernel(operator: Any, inputs: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run the operator's kernel without passing the dispatch modes. They see the operators that the kernel calls."""
+    return operator.redispatch(_backend_keys(inputs), *args, **kwargs)
+
+
+@contextmanager
+def shown_to_modes(names: Iterable[str]) -> Iterator[None]:
+    """Let these composite operators of aten reach a dispatch mode. Otherwise they run at the level of autograd."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for name in names:
+            if _C._dispatch_has_kernel(name):
+                library.impl(name, torch.library.fallthrough_kernel, "AutogradCPU")
+        yield
