@@ -18,7 +18,14 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 @pytest.mark.parametrize(
-    "page", ["docs/profiling/profiler.md", "docs/models.md", "docs/profiling/queries.md", "docs/other-tools.md"]
+    "page",
+    [
+        "docs/profiling/profiler.md",
+        "docs/profiling/flops.md",
+        "docs/models.md",
+        "docs/profiling/queries.md",
+        "docs/other-tools.md",
+    ],
 )
 @pytest.mark.slow
 def test_the_python_example_runs(page, tmp_path):

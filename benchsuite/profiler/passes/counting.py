@@ -48,7 +48,7 @@ def _moved_bytes(call: Dispatched, output: Any) -> int:
         return 2 * sum(map(size_bytes, inputs[1:]))
     if name in _OVERWRITERS or call.takes_only_a_shape:
         inputs = inputs[1:]
-    return written + sum(map(size_bytes, inputs))
+    return written + sum(map(size_bytes, inputs)) + call.packed_bytes(output)
 
 
 class _ShapeTracker(Tracker):
@@ -99,7 +99,7 @@ class _Counter(Watcher):
                 counts.uncounted[scope_id].add(call.name)
             elif flops:
                 work.flops += flops
-                counts.flops_by_dtype[call.inputs[0].dtype] += flops
+                counts.flops_by_dtype[call.inputs[0].dtype if call.inputs else torch.float32] += flops
                 counts.cudnn_flops += flops if "convolution" in call.name or "rnn" in call.name else 0
         return output
 

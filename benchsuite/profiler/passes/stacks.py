@@ -23,10 +23,10 @@ from benchsuite.results.profile import Frame, Site
 
 
 class _Recorder(Watcher):
-    def __init__(self, tree: Tree, frames: Frames, device: torch.device) -> None:
+    def __init__(self, tree: Tree, frames: Frames, device: torch.device, *, timed: bool) -> None:
         super().__init__(Tracker(tree))
         self.records: list[OperatorRecord] = []
-        self._frames, self._device = frames, device
+        self._frames, self._device, self._timed = frames, device, timed
         self._attention = operator_traits.AttentionFinder()
         self._first_node = hooks.next_node_number()
         # For each record, the number of the next autograd node. An operator's node is created before it is dispatched.
@@ -45,7 +45,8 @@ class _Recorder(Watcher):
             output, _ = call.run()
         finally:
             kineto.leave_mark(BETWEEN)
-        record.flops = call.flops(output)
+        if not self._timed:  # Some formulas wait for the device.
+            record.flops = call.flops(output)
         record.output_bytes = 0 if call.is_view else sum(map(size_bytes, tensors_in(output)))
         record.changes_layout = operator_traits.changes_layout(call, output)
         # An optimizer keeps its counters on the host, whatever the device.
@@ -68,9 +69,15 @@ class _Recorder(Watcher):
 
 
 def _record_step(
-    tree: Tree, step: Callable[[], object], device: torch.device, frames: Frames, wait: Callable[[], None]
+    tree: Tree,
+    step: Callable[[], object],
+    device: torch.device,
+    frames: Frames,
+    wait: Callable[[], None],
+    *,
+    timed: bool = True,
 ) -> list[OperatorRecord]:
-    recorder = _Recorder(tree, frames, device)
+    recorder = _Recorder(tree, frames, device, timed=timed)
     kineto.leave_mark(BETWEEN)
     with recorder.watching():
         step()
@@ -85,7 +92,7 @@ def trace_stacks(
     frames = Frames(_record_step.__code__)
     record_step = partial(_record_step, tree, step, device, frames)
     with kineto.traced(device, memory=True) as trace:
-        memory_step = RecordedStep(trace, record_step(synchronizer(device)))
+        memory_step = RecordedStep(trace, record_step(synchronizer(device), timed=False))
     done, failure = trace_steps(record_step, device, steps)
     timed = list(starmap(RecordedStep, done))
     sites = sites_of(timed, memory_step, on_host=device.type == "cpu")

@@ -182,8 +182,3 @@ def call_after_graph(root: Any, callback: Function) -> RemovableHandle:
 
     handle: RemovableHandle = root.register_prehook(queue)
     return handle
-
-
-def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
-    """The values of a sparse tensor. Unlike `values()`, this works on an uncoalesced tensor."""
-    return tensor._values()

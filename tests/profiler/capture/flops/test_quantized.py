@@ -21,6 +21,7 @@ def test_quantize_dynamic():
     profile = profiled(model, eval_step(model, torch.randn(4, 32)), stacks=True, flow=True)
     assert [profile[path]["forward_flops"] for path in ("", "0", "2")] == [24_576, 16_384, 8192]
     assert profile["uncounted"] == []
+    assert profile["0"]["moved_bytes"] == 4 * 4 * (32 + 64) + 32 * 64
 
 
 @pytest.mark.parametrize("dtype", [torch.qint8, torch.float16])
