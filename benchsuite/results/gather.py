@@ -27,7 +27,7 @@ def result_files(folder: Path, skipped: Callable[[str], None]) -> Iterator[str]:
             continue
         seen.add(real)
         folders[:] = [] if PLAN in files else sorted(name for name in folders if not name.startswith("."))
-        if PLAN in files and packed.ARCHIVE in files:
+        if packed.ARCHIVE in files:
             try:
                 files.extend(packed.names(Path(parent)))
             except UsageError as error:
@@ -44,7 +44,9 @@ def started(result: Result) -> datetime:
 
 def _check(result: Result) -> None:
     started(result)
-    timing = result.timing
+    timing, memory = result.timing, vars(result.memory).values() if result.memory else ()
+    if not all(abs(number or 0) < 2**63 for number in (result.spec.batch_size, *memory)):
+        raise ValueError("its batch size or memory is too large")
     if (timing is None) == (result.status == "ok"):
         raise ValueError(f"its status is {result.status}, but it has {'a' if timing else 'no'} timing")
     if timing and not (timing.samples_ms and all(timing.samples_ms)):

@@ -13,7 +13,8 @@ import msgspec
 
 from benchsuite.errors import UsageError
 
-ARCHIVE = "results.zip"
+# The second archive has the logs, scripts and code. These small files compress far better together than in a zip file.
+ARCHIVE, OTHER_FILES = "packed-results.zip", "packed-files.tar.xz"
 # The suffix of a result whose tables are stored by column, which compresses better, and the key that marks a table.
 BY_COLUMN, _TABLE = ".columns", "$columns"
 MAX_FILE_BYTES = 2**30
@@ -57,7 +58,7 @@ def _opened(path: Path, _version: tuple[int, int, int]) -> ZipFile:
     try:
         return ZipFile(path)
     except _DAMAGE as error:
-        raise UsageError(f"{path} cannot be read: {error}") from None
+        raise UsageError(f"{path} cannot be read ({error}). Restore it from a backup, or remove it.") from None
 
 
 def _archive(folder: Path) -> ZipFile | None:
@@ -74,7 +75,8 @@ def names(folder: Path) -> list[str]:
 
 
 def holds(path: Path) -> bool:
-    return path.name in names(path.parent)
+    target = Path(os.path.realpath(path))  # A link to a result keeps working.
+    return target.name in names(target.parent)
 
 
 def status_of(file: str) -> os.stat_result:
@@ -82,7 +84,8 @@ def status_of(file: str) -> os.stat_result:
     try:
         return os.stat(file)  # noqa: PTH116
     except FileNotFoundError:
-        return os.stat(f"{file.rpartition('/')[0]}/{ARCHIVE}")  # noqa: PTH116
+        target = os.path.realpath(file) if os.path.lexists(file) else file
+        return os.stat(f"{target.rpartition('/')[0]}/{ARCHIVE}")  # noqa: PTH116
 
 
 def _open(path: Path) -> tuple[IO[bytes], bool]:
@@ -99,8 +102,12 @@ def read_bytes(path: Path) -> bytes:
     with suppress(FileNotFoundError):  # It may be packed at this moment.
         if path.is_file() and path.stat().st_size <= MAX_FILE_BYTES:
             return path.read_bytes()
+    return read_packed(path)
+
+
+def read_packed(path: Path) -> bytes:
     try:
-        member, by_column = _open(path)
+        member, by_column = _open(Path(os.path.realpath(path)))
         with member:
             return _restored(member.read()) if by_column else member.read()
     except FileNotFoundError:

@@ -31,7 +31,9 @@ def run(executor: Executor, observer: Observer, *, wait: bool = True, redo_faile
             if not (redo or folder.unfinished()):
                 return
             packing.unpack(folder)
-        observer.started(sorted({*folder.unfinished(), *redo}))
+        indices = sorted({*folder.unfinished(), *redo})
+        (folder.path / "logs").mkdir(exist_ok=True)  # A copy may lack it, because it is often empty.
+        observer.started(indices)
         executor.run(observer, redo, wait=wait)
         _cancel_if_asked(folder)
 

@@ -49,10 +49,15 @@ class SweepFolder:
 
     @classmethod
     def all_in(cls, results_dir: Path) -> list[Self]:
-        """Oldest first. The time in an id has whole seconds, so the plan's mtime breaks ties."""
-        plans = results_dir.glob(f"*/{PLAN}")
-        by_age = sorted(plans, key=lambda plan: (plan.parent.name.rpartition("-")[0], plan.stat().st_mtime))
-        return [cls(plan.parent) for plan in by_age]
+        """Oldest first."""
+        return sorted((cls(plan.parent) for plan in results_dir.glob(f"*/{PLAN}")), key=cls._age)
+
+    def _age(self) -> tuple[str, bool, float]:
+        """A renamed copy comes before its original. The time in an id has whole seconds, so the mtime breaks ties."""
+        named, began = re.fullmatch(r"([0-9]{8}-[0-9]{6})-[0-9a-f]+", self.path.name), ""
+        with suppress(UsageError, OSError):
+            began = named[1] if named else f"{self.created:%Y%m%d-%H%M%S}"
+        return began, bool(named), (self.path / PLAN).stat().st_mtime
 
     @classmethod
     def find(cls, name: str, results_dir: Path) -> Self:
@@ -181,3 +186,8 @@ class SweepFolder:
     @property
     def is_locked(self) -> bool:
         return is_held(self._lock)
+
+    @property
+    def stopped_holder(self) -> Holder | None:
+        holder = Holder.of(self._lock)
+        return holder if holder and holder.is_stopped and self.is_locked else None

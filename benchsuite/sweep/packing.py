@@ -6,7 +6,6 @@ A file is deleted only after its archive is on the disk and has been read back, 
 import io
 import lzma
 import os
-import shutil
 import tarfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,12 +14,11 @@ from typing import IO
 from zipfile import ZIP_DEFLATED, ZIP_LZMA, ZipFile
 
 from benchsuite.errors import UsageError
-from benchsuite.results import packed
+from benchsuite.results import packed, store
 from benchsuite.results.atomic import write_atomically
+from benchsuite.results.packed import OTHER_FILES
 from benchsuite.sweep.folder import SweepFolder
 
-# The logs, scripts and code. They are many similar files, which compress far better together than in a zip file.
-OTHER_FILES = "files.tar.xz"
 _SUBFOLDERS = ("logs", "code", "slurm")
 # Given a file's name and content, an edit returns the content to keep, or None to keep nothing.
 Edit = Callable[[str, bytes], bytes | None]
@@ -139,8 +137,17 @@ def _sync(directory: Path) -> None:
         os.close(descriptor)
 
 
+def _keep_overridden(folder: SweepFolder) -> None:
+    """If a file outside the archive differs from its packed copy, that copy is kept as an earlier attempt."""
+    for path in _loose_results(folder):
+        with suppress(UsageError):  # It has no copy that can be read.
+            if (content := packed.read_packed(path)) != path.read_bytes():
+                _restore(folder, f"logs/{path.stem}.{store.new_id()}.attempt", content)
+
+
 def pack(folder: SweepFolder, edit: Edit = keep) -> None:
     """The caller holds the sweep's lock. The report is deleted, since `benchsuite report` can make it again."""
+    _keep_overridden(folder)
     # The results go last, because `is_whole` looks only for them.
     others, results = _loose_others(folder), _loose_results(folder)
     with _replacing(folder.path / OTHER_FILES, _check_others) as output:
@@ -172,20 +179,29 @@ def bytes_freed(folder: SweepFolder, edit: Edit) -> int:
 
 
 def unpack(folder: SweepFolder) -> None:
-    """The caller holds the sweep's lock. If a result in the archive is damaged, the archive moves to logs/."""
-    damaged = False
-    (folder.path / "logs").mkdir(exist_ok=True)
-    for name, content in _tar_members(folder.path / OTHER_FILES) if (folder.path / OTHER_FILES).exists() else ():
-        _restore(folder, name, content)
+    """The caller holds the sweep's lock. A damaged archive is kept under another name."""
+    results, others, damaged = folder.path / packed.ARCHIVE, folder.path / OTHER_FILES, set()
+    _keep_overridden(folder)
+    try:
+        _check_others(others)  # A job must not run with a part of its code.
+    except FileNotFoundError:
+        pass
+    except UsageError:
+        damaged.add(others)
+    else:
+        for name, content in _tar_members(others):
+            _restore(folder, name, content)
     for name in packed.names(folder.path):
         try:
-            _restore(folder, name, packed.read_bytes(folder.path / name))
+            content = packed.read_bytes(folder.path / name)
         except UsageError:
-            damaged = True
+            damaged.add(results)
+        else:
+            _restore(folder, name, content)
     _sync(folder.path)
-    if damaged:
-        shutil.move(folder.path / packed.ARCHIVE, folder.path / "logs" / f"damaged-{packed.ARCHIVE}")
-    for path in (folder.pruned, folder.path / OTHER_FILES, folder.path / packed.ARCHIVE):
+    for path in damaged:
+        path.rename(path.with_name(f"damaged-{store.new_id()}-{path.name}"))
+    for path in (folder.pruned, others, results):
         path.unlink(missing_ok=True)
 
 

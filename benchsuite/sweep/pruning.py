@@ -1,6 +1,6 @@
 """Makes old sweeps smaller: by packing them, which loses nothing, or by pruning their detail."""
 
-import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any
@@ -17,17 +17,18 @@ from benchsuite.sweep.folder import SweepFolder
 # Comparisons, histories and the table of layers use none of these fields of a profile.
 DETAIL = ("frames", "sites", "flow", "call_graph", "memory_curve")
 NOTE = "This profile was pruned. It has the means of its layers and operators, but little other detail."
+_TRACE_OR_LOG = re.compile(r"[0-9]{4,}-[\w-]+\.(trace\.json|prof)|logs/[0-9]{4,}-[\w-]+\.log")
 
 
 def _without_detail(name: str, content: bytes) -> bytes | None:
-    if name.endswith((".trace.json", ".prof", ".log")) and not name.startswith("code/"):
+    if _TRACE_OR_LOG.fullmatch(name):
         return None
     if "/" in name:
         return content
     try:
-        result: Any = json.loads(content)
+        result: Any = msgspec.json.decode(content)
         record = msgspec.convert(result, Result).profile
-    except (ValueError, RecursionError, msgspec.ValidationError):
+    except (ValueError, RecursionError, msgspec.DecodeError):
         return content  # It is damaged, or from a newer release.
     result["trace_file"] = None
     if record and NOTE not in record.notes and not damage_in(record):

@@ -61,7 +61,7 @@ def answers(cli, night):
 def test_a_packed_sweep_gives_the_same_answers_by_the_same_paths(cli, night, tmp_path):
     before, shown = answers(cli, night), cli("show", "latest", "--only-step", "2")
     assert "Packed 2 of 2" in cli(*PACK)
-    assert set(files_in(night.path)) == {"plan.sweep", "results.zip", "files.tar.xz", "notes.txt", "comparison.md"}
+    assert set(files_in(night.path)) == {"plan.sweep", packed.ARCHIVE, packed.OTHER_FILES, "notes.txt", "comparison.md"}
     assert (answers(cli, night), cli("show", "latest", "--only-step", "2")) == (before, shown)
     benchsuite.load_profile(night.result_path(0)).write_trace(tmp_path / "trace")
     assert (tmp_path / "trace").read_text() == '{"traceEvents": []}'
@@ -180,6 +180,47 @@ def test_a_damaged_archive_is_named_and_never_replaced(cli, night):
     assert archive.read_bytes() == whole[:100]
 
 
+def test_a_stray_file_never_costs_a_packed_result(cli, night):
+    content = night.result_path(0).read_bytes()
+    cli(*PACK)
+    for output in (night.result_path(0), night.path / packed.ARCHIVE):
+        assert "must not replace" in cli("report", "1-a", "--format", "md", "-o", output, expect=2)
+    night.result_path(0).write_text("{")
+    cli(*PACK)
+    packing.unpack(night)
+    assert [path.read_bytes() for path in night.path.glob("logs/*.attempt")] == [content]
+
+
+def test_links_to_results_keep_working(cli, night, tmp_path):
+    (tmp_path / "pinned").mkdir()
+    (tmp_path / "pinned" / "good.json").symlink_to(night.result_path(0))
+    commands = [("compare", old, night.result_path(0)) for old in ("pinned", "pinned/good.json")]
+    before = [cli(*command) for command in commands]
+    cli(*PACK)
+    assert [cli(*command) for command in commands] == before
+
+
+def test_damaged_logs_do_not_keep_the_results_packed(night):
+    results = night.results()
+    packing.pack(night)
+    others = night.path / packed.OTHER_FILES
+    others.write_bytes(others.read_bytes()[:-10])
+    packing.unpack(night)
+    assert (night.is_packed, night.results(), night.code.exists()) == (False, results, False)
+    assert len(list(night.path.glob("damaged-*"))) == 1
+
+
+def test_pruning_keeps_the_users_logs_and_results_that_it_cannot_read(cli, night):
+    (night.path / "logs" / "nvidia-smi.log").write_text("mine")
+    night.result_path(1).write_bytes(content := night.result_path(1).read_bytes().replace(b"slow", b"\\udce9"))
+    cli(*PRUNE)
+    packing.unpack(night)
+    assert (night.result_path(1).read_bytes(), (night.path / "logs" / "nvidia-smi.log").read_text()) == (
+        content,
+        "mine",
+    )
+
+
 def test_an_archive_cannot_write_outside_its_folder(night):
     packing.pack(night)
     with tarfile.open(night.path / packing.OTHER_FILES, "w:xz") as archive:
@@ -217,7 +258,7 @@ def test_a_pruned_profile_has_its_layers_and_operators(cli, tmp_path):
     assert [layer.self_ms for layer in profile.layers] == [layer.self_ms for layer in result.profile.layers]
     assert "aten::relu" in cli("show", "latest", "--view", "operator")
     cli("show", "latest", "--advise")
-    cli("show", "latest", "--only-step", "1", expect=2)
+    assert "was pruned" in cli("show", "latest", "--only-step", "1", expect=2)
     cli("report", "latest")
 
 

@@ -2,6 +2,8 @@
 
 import json
 import os
+import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,6 +21,7 @@ from simulated import Network, failed
 
 from benchsuite.cli.output.progress import Display
 from benchsuite.errors import BenchsuiteError
+from benchsuite.results import store
 from benchsuite.results.spec import RunSpec
 from benchsuite.runner.launch import locks, logs
 from benchsuite.sweep.folder import SweepFolder
@@ -76,6 +79,7 @@ def test_an_entry_that_cannot_even_start_fails_alone(shell):
     plan = json.loads((folder / "plan.sweep").read_text())
     plan["entries"][1]["model_file"] = str(shell.folder / "toys.py")
     (folder / "plan.sweep").write_text(json.dumps(plan))
+    (folder / "logs").rmdir()  # As in a copy by git.
     assert "Argument list too long" in shell("resume", "latest", expect=1).stdout
     assert shell.statuses() == ["failed", "ok"]
 
@@ -104,6 +108,36 @@ def test_resume_leaves_a_newer_releases_result_alone(cli, tmp_path, newer):
     path.write_text(content := json.dumps(json.loads(path.read_text()) | newer))
     assert "newer benchsuite" in cli("resume", "latest", expect=1)
     assert path.read_text() == content
+
+
+@pytest.mark.parametrize("part", ["spec.batch_size", "memory.cpu_peak_bytes", "profile.steps"])
+def test_an_impossible_value_costs_only_its_own_result(cli, tmp_path, part):
+    path = SweepFolder(two_nights(tmp_path / "results")).result_path(0)
+    stored, (record, field) = json.loads(path.read_text()), part.split(".")
+    stored[record][field] = 10**400
+    path.write_text(json.dumps(stored))
+    assert "slow" in cli("show", "latest")
+    cli("history")
+    cli("report", "latest")
+
+
+def test_a_renamed_copy_is_not_the_latest(tmp_path):
+    sweep = save_sweep(tmp_path, store.new_id(), [RunSpec(model="net")])
+    plan = json.loads((sweep / "plan.sweep").read_text()) | {"created_at": "2020-01-01T00:00:00Z"}
+    (shutil.copytree(sweep, tmp_path / "golden-v1") / "plan.sweep").write_text(json.dumps(plan))
+    assert SweepFolder.find("latest", tmp_path).path == sweep
+
+
+def test_a_sweep_that_was_stopped_is_named_and_the_suggested_command_works(shell):
+    sweep = shell.start("run", "toys.py:waits", *QUICK)
+    shell.reached("waiting")
+    sweep.send_signal(signal.SIGSTOP)
+    assert f"kill -CONT {sweep.pid}" in shell("status", "latest").stdout
+    cancel = shell.start("cancel", "latest")
+    assert f"kill -9 {sweep.pid}" in cancel.stderr.readline()
+    sweep.kill()
+    (shell.folder / "go").touch()
+    assert "1 ok" in shell(*shlex.split(finish(cancel).stdout.split("`")[1])[-3:]).stdout
 
 
 def test_status_on_a_read_only_disk(cli, small_disk, monkeypatch):

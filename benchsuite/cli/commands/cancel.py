@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from benchsuite.cli.flags.parser import Parser, common
 from benchsuite.cli.flags.stored import SWEEP, WHERE_SWEEPS_ARE, find_sweep
-from benchsuite.cli.output.comparisons import skipped
+from benchsuite.cli.output.comparisons import skipped, warn
 from benchsuite.cli.output.sweeps import command_for
 from benchsuite.sweep import control
 from benchsuite.sweep.folder import SweepFolder
@@ -26,6 +26,8 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _cancel(folder: SweepFolder, unfinished: list[int]) -> None:
+    if holder := folder.stopped_holder:
+        warn(f"Waiting for the benchsuite process that has this sweep. {holder}")
     control.cancel(folder)
     results = folder.results(skipped)
     cancelled = sum(results[index].status == "cancelled" for index in results.keys() & unfinished)

@@ -11,6 +11,7 @@ from benchsuite.cli.flags.parser import Parser, common
 from benchsuite.cli.flags.stored import WHERE_SWEEPS_ARE, stored_path
 from benchsuite.cli.output.comparisons import skipped, threshold_of
 from benchsuite.errors import UsageError
+from benchsuite.results import packed
 from benchsuite.results.atomic import write_output
 from benchsuite.results.units import printable
 from benchsuite.settings import values
@@ -47,6 +48,8 @@ def _format_of(output: Path | None) -> str:
 
 def _refuse_to_overwrite_data(output: Path) -> None:
     """Results, plans, comparisons and traces are JSON. The only JSON file that may be replaced is a metrics file."""
+    if output.name in (packed.ARCHIVE, packed.OTHER_FILES) or packed.holds(output):
+        raise UsageError(f"-o: {output} holds stored data, which a report must not replace.")
     if not output.is_file():
         return
     try:

@@ -1,6 +1,7 @@
 """`benchsuite show`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from benchsuite.cli.flags.parser import Parser, common
@@ -13,6 +14,7 @@ from benchsuite.report.stored import check_sound
 from benchsuite.report.text.run import run_text
 from benchsuite.results import store
 from benchsuite.results.gather import PLAN
+from benchsuite.results.result import Result
 from benchsuite.settings.setting import SWITCH, Setting
 from benchsuite.settings.table import VIEWS
 
@@ -47,7 +49,20 @@ def main(arguments: Sequence[str]) -> int:
     if views:
         views.write(results, several=len(results) > 1)
     else:
-        for result in results:
-            check_sound(result)
-        print("\n\n".join(run_text(result, None if "all" in flags else SCREEN_ROWS) for result in results))
+        texts = [run_text(one, None if "all" in flags else SCREEN_ROWS) for one in _sound(results)]
+        print("\n\n".join(texts))
     return 0
+
+
+def _sound(results: list[Result]) -> Iterator[Result]:
+    """Among several results, one with a damaged profile is shown without it."""
+    for result in results:
+        try:
+            check_sound(result)
+        except UsageError as error:
+            if len(results) == 1:
+                raise
+            skipped(str(error))
+            yield replace(result, profile=None)
+        else:
+            yield result

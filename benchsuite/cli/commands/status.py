@@ -41,6 +41,8 @@ def main(arguments: Sequence[str]) -> int:
     print(table_of(folder, results, state.states))
     if state.error:
         print(printable(state.error))
+    elif state.live and (holder := folder.stopped_holder):
+        print(printable(f"A benchsuite process still has this sweep. {holder}"))
     elif state.states:
         print("It is still running." if state.live else f"It has stopped. {command_for('resume', folder)} resumes it.")
     if json_file:

@@ -20,7 +20,7 @@ from benchsuite.sweep.folder import Busy, SweepFolder
 def command_for(verb: str, folder: SweepFolder) -> str:
     """A command to suggest. A user who started run.py in a checkout may have no `benchsuite` command."""
     program = ["benchsuite"] if shutil.which("benchsuite") else [sys.executable, "-m", "benchsuite"]
-    return printable(f"`{shlex.join([*program, verb, str(folder.path)])}`")
+    return printable(f"`{shlex.join([*program, *verb.split(), str(folder.path)])}`")
 
 
 def table_of(folder: SweepFolder, results: Mapping[int, Result], states: Mapping[int, str]) -> str:

@@ -23,6 +23,7 @@ from benchsuite.results.atomic import write_output
 from benchsuite.results.result import Result
 from benchsuite.results.units import printable
 from benchsuite.settings.setting import Settings
+from benchsuite.sweep import pruning
 from benchsuite.sweep.folder import SweepFolder
 
 _BINARY = ("pprof", "prof")
@@ -104,9 +105,12 @@ class Views:
                 profile = profile_of(result)
                 views[label] = [make(profile) for make in self.requested.values()]
             except UsageError as error:
+                cause = (
+                    f"{error} {pruning.NOTE}" if result.profile and pruning.NOTE in result.profile.notes else str(error)
+                )
                 if len(results) == 1:
-                    raise
-                warn(f"Left out {label}: {str(error).removeprefix(result.spec.label).strip()}")
+                    raise UsageError(cause) from None
+                warn(f"Left out {label}: {cause.removeprefix(result.spec.label).strip()}")
         if not views:
             raise BenchsuiteError("No result has the profile data for this view.")
         return views
