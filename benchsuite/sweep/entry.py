@@ -43,8 +43,8 @@ def run_entry(
     plan = folder.plan
     entry = plan.entries[index]
     spec = replace(entry.spec, threads=entry.spec.threads or threads)
-    if entry.unsupported:
-        return new_result(spec, "unsupported", entry.unsupported)
+    if known := entry.known_result():
+        return known
     # A job runs the snapshot. A local run uses the current code, which may be newer after `resume`.
     commit = plan.git_commit if plan.slurm else host.git_commit(PACKAGE)
     if plan.torch and (found := libraries.version_of("torch")) != plan.torch:

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
@@ -92,13 +93,17 @@ def installed_by_default(models_dir: Path | None = None) -> list[str]:
 
 def suite(name: str, models_dir: Path | None = None) -> list[str]:
     """The models of a suite. Each domain is also a suite."""
-    about = {model: metadata_of(model, models_dir) for model in names(models_dir)}
+    about = {}
+    for model in names(models_dir):
+        with suppress(UsageError, OSError):
+            about[model] = metadata_of(model, models_dir)
     suites = {model: [*map(str.casefold, [metadata.domain, *metadata.suites])] for model, metadata in about.items()}
     members = [model for model, its_suites in suites.items() if name.casefold() in its_suites]
     if not members:
         known = sorted({known for its_suites in suites.values() for known in its_suites})
         raise UsageError(f"There is no suite {name!r}. The suites are {', '.join(known)}.")
-    return members
+    # A model whose metadata is broken may be a member. It is kept, so that its error is shown.
+    return [model for model in names(models_dir) if model in members or model not in about]
 
 
 def load_model_by_name(name: str, models_dir: Path | str | None = None) -> "type[Model]":

@@ -20,8 +20,10 @@ def models_dir_of(settings: Mapping[str, Any]) -> Path | None:
 
 def without(models: Sequence[str], skipped: Sequence[str], models_dir: Path | None) -> list[str]:
     """Remove duplicates and skipped models. An unknown name is an error, also in `skipped`."""
+    zoo = registry.names(models_dir)
     for name in (*models, *skipped):
-        registry.metadata_of(name, models_dir)
+        if name not in zoo:
+            registry.metadata_of(name, models_dir)
     chosen = [name for name in dict.fromkeys(models) if name not in skipped]
     if not chosen:
         raise UsageError("--skip leaves no model.")
