@@ -42,6 +42,7 @@ def main(arguments: Sequence[str]) -> int:
         list_models(_models(chosen), models_dir_of(settings), json_file)
         return 0
 
+    from benchsuite.cli.output.old_sweeps import shrink_old_sweeps
     from benchsuite.cli.output.sweeps import run_and_report
     from benchsuite.cli.output.views import Views
     from benchsuite.report.text.sweep import plan_text
@@ -84,7 +85,9 @@ def main(arguments: Sequence[str]) -> int:
     if traces:
         for trace in filter(Path.exists, map(folder.trace_path, range(len(plan.entries)))):
             shutil.copyfile(trace, traces / f"{plan.id}-{trace.name}")
-    return max(status, views.write_after_run(folder)) if views and wait else status
+    status = max(status, views.write_after_run(folder)) if views and wait else status
+    shrink_old_sweeps(folder, settings)
+    return status
 
 
 def _selectors(settings: Settings) -> list[str]:

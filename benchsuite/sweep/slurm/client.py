@@ -5,7 +5,7 @@ import re
 import shutil
 import subprocess
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -24,8 +24,12 @@ _LEAKING = ("SLURM", "SRUN_", "SUBMITIT_", "SQUEUE_", "SINFO_", "SCANCEL_", "SAC
 _NEEDED = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 _OF_THE_ALLOCATION = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK")
 _ALWAYS_DROPPED = ("SBATCH_ARRAY_INX", "SBATCH_CLUSTERS", "SBATCH_ERROR", "SBATCH_WAIT")
-# sbatch refuses --mem together with these.
-_OTHER_MEMORY = ("SBATCH_MEM_PER_CPU", "SBATCH_MEM_PER_GPU")
+# SBATCH_ variables override a script's #SBATCH lines. Most have their option's name. These are the exceptions.
+_VARIABLES = {
+    "time": ["TIMELIMIT"],
+    "mem": ["MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU"],
+    "requeue": ["REQUEUE", "NO_REQUEUE"],
+}
 # The limits of an association or a QoS, and then MaxJobCount.
 _QUEUE_IS_FULL = re.compile(r"(Max|Grp)SubmitJob|temporarily unavailable|temporarily unable|job queue full")
 
@@ -64,7 +68,8 @@ class Job(NamedTuple):
 
 def clean_environment(options: Collection[str] = ()) -> dict[str, str]:
     """This process's environment, without variables that would affect a new job or conflict with sbatch `options`."""
-    dropped = {*_ALWAYS_DROPPED, *(_OTHER_MEMORY if "mem" in options else ())}
+    dropped = {f"SBATCH_{name}" for key in options for name in _VARIABLES.get(key, [key.upper().replace("-", "_")])}
+    dropped.update(_ALWAYS_DROPPED)
     if "SLURM_JOB_ID" in os.environ:
         dropped.update(_OF_THE_ALLOCATION)
     return {
@@ -74,12 +79,20 @@ def clean_environment(options: Collection[str] = ()) -> dict[str, str]:
     }
 
 
+def reaching(cluster: str) -> dict[str, str]:
+    """No option for this host's cluster, because --clusters needs slurmdbd, which not every cluster has."""
+    return {"clusters": cluster} if cluster and cluster != local_cluster() else {}
+
+
+def refusal(program: str, stderr: str) -> SlurmError:
+    cause = "; ".join(dict.fromkeys(stderr.strip().splitlines())) or f"{program} failed"
+    return (QueueFull if program == "sbatch" and _QUEUE_IS_FULL.search(cause) else SlurmError)(cause)
+
+
 def _run(program: str, *arguments: str, cluster: str = "", options: Collection[str] = ()) -> str:
-    # --clusters needs slurmdbd, which not every cluster has.
-    elsewhere = [f"--clusters={cluster}"] if cluster and cluster != local_cluster() else []
     try:
         done = subprocess.run(
-            [program, *elsewhere, *arguments],
+            [program, *as_flags(reaching(cluster)), *arguments],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",
@@ -92,13 +105,12 @@ def _run(program: str, *arguments: str, cluster: str = "", options: Collection[s
     except OSError as error:
         raise SlurmError(f"{program} cannot be run: {error.strerror}") from None
     if done.returncode:
-        cause = "; ".join(dict.fromkeys(done.stderr.strip().splitlines())) or f"{program} failed"
-        raise (QueueFull if program == "sbatch" and _QUEUE_IS_FULL.search(cause) else SlurmError)(cause)
+        raise refusal(program, done.stderr)
     return done.stdout
 
 
 def require_slurm() -> None:
-    missing = [name for name in ("sbatch", "squeue", "sinfo", "scancel", "scontrol") if not shutil.which(name)]
+    missing = [name for name in ("sbatch", "squeue", "sinfo", "scancel", "scontrol", "srun") if not shutil.which(name)]
     if missing:
         raise SlurmError(f"Slurm is not on this host's PATH (no {missing[0]}). Use a login node, or drop --slurm.")
 
@@ -144,22 +156,28 @@ def as_flags(options: Mapping[str, str]) -> list[str]:
     return [f"--{key}={value}" if value else f"--{key}" for key, value in options.items()]
 
 
-def _sbatch(options: Mapping[str, str], *arguments: str) -> str:
-    flags = as_flags({"nodes": "1"} | {key: value for key, value in options.items() if key != "clusters"})
-    clusters = options.get("clusters", "")
+def on_any_of(clusters: str, attempt: Callable[[str], str]) -> str:
+    """With several clusters, sbatch gives no cause, and refuses a job that one cluster alone would queue."""
     try:
-        return _run("sbatch", *flags, *arguments, cluster=clusters, options=options)
+        return attempt(clusters)
     except SlurmError as error:
         if "Can't run on any of the specified clusters" not in str(error):
             raise
-        refusals = []
-    # With several clusters, sbatch gives no cause, and refuses a job that one cluster alone would queue.
+    errors = []
     for cluster in each_cluster(clusters):
         try:
-            return _run("sbatch", *flags, *arguments, cluster=cluster, options=options)
+            return attempt(cluster)
         except SlurmError as error:
-            refusals.append(error)
-    raise max(refusals, key=lambda refusal: isinstance(refusal, QueueFull))
+            errors.append(error)
+    raise max(errors, key=lambda error: isinstance(error, QueueFull))
+
+
+def _sbatch(options: Mapping[str, str], *arguments: str) -> str:
+    flags = as_flags({"nodes": "1"} | {key: value for key, value in options.items() if key != "clusters"})
+    return on_any_of(
+        options.get("clusters", ""),
+        lambda cluster: _run("sbatch", *flags, *arguments, cluster=cluster, options=options),
+    )
 
 
 def try_request(options: Mapping[str, str]) -> None:
@@ -167,9 +185,9 @@ def try_request(options: Mapping[str, str]) -> None:
     _sbatch(options, "--test-only", "--wrap=true")
 
 
-def submit(options: Mapping[str, str], script: Path, *arguments: str) -> tuple[str, str]:
-    """Return the new job's id and its cluster."""
-    reply = _sbatch(options, "--parsable", str(script), *arguments)
+def submit(options: Mapping[str, str], script: Path) -> tuple[str, str]:
+    """Submit a script, and return the new job's id and its cluster."""
+    reply = _sbatch(options, "--parsable", str(script))
     found = re.search(r"^(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )(\S+))?$", reply, re.MULTILINE)
     if not found:
         raise SlurmError(f"sbatch printed no job id: {reply.strip()[:300]!r}")

@@ -29,7 +29,7 @@ _LOG_PATTERNS = {
     r"DUE TO NODE FAILURE": "NODE_FAIL",
     r"CANCELLED AT": "CANCELLED",
 }
-# A job's first line. The second form is that of release 0.1.0.
+# The first line of a job's script, and of submitit.
 _START = re.compile(rf"{START_LINE}|Starting with JobEnvironment")
 
 
@@ -54,7 +54,7 @@ def ending_of(folder: SweepFolder, job_id: str, state: str | None) -> tuple[Stat
             return "cancelled", "left the queue without starting"
         return "crashed", f"ended as {state} and wrote no log; the results folder must be on a disk that nodes share"
     last = next((line.strip() for line in reversed(lines) if line.strip() and NOT_FED not in line), "")
-    detail = f": {last[:300]}" if last and "submitit INFO" not in last else ""  # Release 0.1.0 ran under submitit.
+    detail = f": {last[:300]}" if last and "submitit INFO" not in last else ""
     return "crashed", f"was killed or died ({state or 'no longer known to Slurm'}){detail}"
 
 

@@ -33,7 +33,8 @@ def run_job(path: str, index: int) -> None:
     if folder.result_path(index).exists():
         return  # Requeued after it had finished.
     stop = Event()
-    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())  # submitit would ignore it.
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit would treat it as a timeout.
 
     plan = folder.plan
     spec = plan.entries[index].spec

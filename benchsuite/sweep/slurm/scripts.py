@@ -13,23 +13,21 @@ START_LINE = "benchsuite: the job starts"
 NOT_FED = "benchsuite: no more jobs were submitted"
 # The exit status with which `unattended` asks the job that ran it to write the report.
 REPORT_IS_DUE = 75
-# The snapshot of every release has this function.
-_RUN_JOB = "import sys; from benchsuite.sweep.slurm.job import run_job; run_job(sys.argv[1], int(sys.argv[2]))"
 _UNATTENDED = "benchsuite.sweep.slurm.unattended"
 
 # The setup lines are in a subshell, so that the jobs which this one submits do not inherit their effects.
 # Unlike `set -e`, the trap spares commands inside a sourced file or a function, such as `module` or `conda`.
 _JOB = """\
 #!/bin/bash
-# The arguments are the plan's entries, one for each task of the array.
-benchsuite_entry=${{@:${{SLURM_ARRAY_TASK_ID:-0}}+1:1}}
+# submitit runs this script in Python's place.
+benchsuite_arguments=("$@")
 set --
 echo {start_line}
 (
     trap '((${{#BASH_SOURCE[@]}} > 1)) || {{ echo "benchsuite: a --setup line failed: $BASH_COMMAND"; exit 1; }}' ERR
     {setup}
     trap - ERR
-    {run} "$benchsuite_entry"
+    {run} "${{benchsuite_arguments[@]}}"
 )
 status=$?
 {then}
@@ -59,7 +57,7 @@ def write(folder: SweepFolder, *, unattended: bool) -> None:
     # The snapshot of release 0.1.0 can run an entry, but cannot feed the queue.
     code = folder.code if (folder.code / f"{_UNATTENDED.replace('.', '/')}.py").exists() else PACKAGE.parent
     feed, status = _python(code, "-m", _UNATTENDED, where), _python(code, "-m", "benchsuite", "status", where)
-    run = _python(folder.code, "-c", _RUN_JOB, where)
+    run = _python(folder.code)
     then = f"{feed}\n[ $? != {REPORT_IS_DUE} ] || {status}" if unattended else ""
     job = _JOB.format(start_line=quote(START_LINE), setup=setup, run=run, then=then)
     write_atomically(job_path(folder), os.fsencode(job))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchsuite.errors import UsageError
 from benchsuite.sweep.folder import SweepFolder
-from benchsuite.sweep.slurm import backlog, client, job_arrays, scripts
+from benchsuite.sweep.slurm import backlog, client, job_arrays, submitter
 from benchsuite.sweep.slurm.client import QueueFull, SlurmError
 from benchsuite.sweep.slurm.job_arrays import Array
 from benchsuite.sweep.slurm.monitor import Monitor
@@ -30,9 +30,10 @@ _LIMIT_OF_THE_USER = re.compile(r"AssocMaxSubmitJob|QOSMaxSubmitJobPerUser")
 
 def check(requests: Sequence[Request], nodes: Sequence[Node], results_dir: Path) -> None:
     """Raise an error for a request that waiting cannot help. Slurm would leave some of them pending forever."""
-    where = os.fsencode(results_dir.absolute()).decode(errors="replace")
+    where = str(results_dir.absolute())
     if not where.isprintable() or "%" in where or "\\" in where or ":" in where:
-        raise UsageError(f"Slurm jobs cannot use {where!r}: it contains %, \\, : or a control character.")
+        forbidden = "%, \\, :, a control character, or a byte that is not UTF-8"
+        raise UsageError(f"Slurm jobs cannot use {where!r}: it contains {forbidden}.")
     for request in requests:
         try:
             client.try_request(request.options)
@@ -114,8 +115,7 @@ def _submit_array(monitor: Monitor, requested: Mapping[str, str], entries: list[
     folder, todo = monitor.folder, monitor.backlog
     assert todo is not None
     name = f"benchsuite-{folder.plan.id}-{secrets.token_hex(3)}"
-    options = deadline_option(todo.deadline, requested) | {"open-mode": "append"} | dict(requested) | {"job-name": name}
-    options["output"] = str(folder.job_log_path("%A_%a" if len(entries) > 1 else "%j"))
+    options = deadline_option(todo.deadline, requested) | dict(requested)
     if "no-requeue" not in options:
         options["requeue"] = ""
     options |= _parallelism_options(folder, options, len(entries), [*monitor.unfinished_arrays(), *new])
@@ -131,7 +131,7 @@ def _submit_array(monitor: Monitor, requested: Mapping[str, str], entries: list[
         name=name, entries=entries, deadline=todo.deadline, cluster=cluster, user=os.getuid(), backlog=todo.id
     )
     monitor.add(array)
-    array.job_id, array.cluster = client.submit(options, scripts.job_path(folder), *map(str, entries))
+    array.job_id, array.cluster = submitter.submit(folder, name, options, entries)
     job_arrays.write(folder, monitor.arrays)
     return array
 

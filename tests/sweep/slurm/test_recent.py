@@ -114,12 +114,13 @@ def test_damaged_results_are_named_and_the_other_jobs_are_followed(shell, slurm)
 
 
 def test_bytes_that_are_not_utf_8_in_paths_flags_and_replies(shell, slurm):
-    for program in ("sbatch", "squeue", "scontrol"):
+    assert "not UTF-8" in shell(*RUN, "--results-dir", LATIN_1, expect=2).stderr
+    for program in ("squeue", "scontrol"):
         wrap(shell, program, f'echo {LATIN_1}; echo {LATIN_1} >&2; exec $real "$@"')
-    flags = ["--results-dir", LATIN_1, "--env", f"WHO={LATIN_1}", "--setup", f"echo {LATIN_1} > who"]
+    flags = ["--env", f"WHO={LATIN_1}", "--setup", f"echo {LATIN_1} > who"]
     shell(*RUN, *without_torch(shell), *flags, "--no-wait", WHO=LATIN_1)
     until(lambda: not slurm.jobs())
-    (path,) = shell.folder.glob(f"{LATIN_1}/*/*.json")
+    (path,) = shell.folder.glob("results/*/*.json")
     assert ((shell.folder / "who").read_bytes(), path.with_name("report.html").exists()) == (b"caf\xe9\n", True)
     assert "this run found 1.13.0" in json.loads(path.read_text())["error"]
 

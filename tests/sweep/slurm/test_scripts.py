@@ -25,9 +25,8 @@ def job(tmp_path, monkeypatch):
         monkeypatch.setattr(sys, "executable", shutil.which("echo"))
         scripts.write(folder, unattended=False)
         (tmp_path / "tolerant.sh").write_text("false\nmodule() { false; true; }\n")
-        env = os.environ | {"SLURM_ARRAY_TASK_ID": "1"}
-        command = ["bash", scripts.job_path(folder), "10", "11", "12"]
-        return subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, check=False)
+        command = ["bash", scripts.job_path(folder), "-m", "submitit"]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, check=False)
 
     return run
 
@@ -45,7 +44,7 @@ def job(tmp_path, monkeypatch):
 )
 def test_a_failing_line_ends_the_job(job, setup):
     done = job(setup, "true")
-    assert (done.returncode, b"a --setup line failed" in done.stdout, b"run_job" in done.stdout) == (1, True, False)
+    assert (done.returncode, b"a --setup line failed" in done.stdout, b"submitit" in done.stdout) == (1, True, False)
 
 
 @pytest.mark.parametrize(
@@ -61,9 +60,9 @@ def test_a_failing_line_ends_the_job(job, setup):
         "set -- 5",
     ],
 )
-def test_the_job_runs_its_own_entry_after_lines_that_succeed(job, setup):
+def test_the_job_runs_python_with_its_arguments_after_lines_that_succeed(job, setup):
     done = job(setup)
-    assert (done.returncode, done.stdout.split()[-1]) == (0, b"11")
+    assert (done.returncode, done.stdout.split()[-1]) == (0, b"submitit")
 
 
 def test_bytes_that_are_not_utf_8_reach_the_shell(job):
