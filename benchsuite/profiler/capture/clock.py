@@ -37,8 +37,12 @@ class Clock:
         return self.scopes[self.scope_id]
 
     @property
+    def called_scopes(self) -> list[Scope]:
+        return [scope for scope, calls in zip(self.scopes, self.calls, strict=True) if calls]
+
+    @property
     def called_layers(self) -> set[int]:
-        return {scope.layer for scope, calls in zip(self.scopes, self.calls, strict=True) if calls}
+        return {scope.layer for scope in self.called_scopes}
 
     def id_of(self, scope: Scope) -> int:
         scope_id = self._ids.setdefault(scope, len(self.scopes))

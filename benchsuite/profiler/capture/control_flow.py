@@ -36,6 +36,9 @@ class ControlFlow:
     def run(self, operator: Any, inputs: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """torch's own kernel chooses the branch or runs the loop. It refuses to run under a dispatch mode."""
         self._hide_layers_inside(inputs)
+        scope = self._tracker.scope
+        if higher_order.saves_without_hooks(operator) and scope.layer >= 0 and scope.phase == "forward":
+            self._tracker.tree.saving_unseen.add(scope)
         return higher_order.dispatch(operator, self._watch_functions(args), kwargs)
 
     def _watch_functions(self, value: Any) -> Any:

@@ -119,7 +119,7 @@ class OtherThreads:
 
     def clear_unseen(self, profiled: Clock, columns: Columns, of_forward: Callable[[str], bool]) -> None:
         """Set the forward columns to None for the layers that ran in other threads, and never in the profiled one."""
-        here = (scope.chain for scope, calls in zip(profiled.scopes, profiled.calls, strict=True) if calls)
+        here = (scope.chain for scope in profiled.called_scopes if scope.phase == "forward")
         for layer in {layer for scope in self.calls(profiled) for layer in scope.chain}.difference(*here):
             for name in filter(of_forward, columns):
                 columns[name][layer] = None

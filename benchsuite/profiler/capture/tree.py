@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from benchsuite.profiler.capture.torch_private import hooks, weights
-from benchsuite.profiler.scopes import Columns
+from benchsuite.profiler.scopes import Columns, Scope
 from benchsuite.results.profile import Opaque
 
 
@@ -35,6 +35,8 @@ class Tree:
         self.hidden: dict[int, int] = {}
         # The layers that had a part of their work done in another thread.
         self.in_other_threads: set[int] = set()
+        # The scopes that keep tensors for backward where saved-tensor hooks do not see them.
+        self.saving_unseen: set[Scope] = set()
         self._children: list[dict[str, nn.Module | None]] = []
         self._parameters: list[dict[str, nn.Parameter | None]] = []
         self._add(model, "", [])
@@ -109,6 +111,13 @@ class Tree:
             inner = self.layer_of.get(id(module), behind)
             if inner != behind:
                 self.hidden.setdefault(inner, behind)
+
+    def hide_uncalled(self, caller: int, called: set[int]) -> None:
+        """The caller ran compiled code, which may have included any layer below it that was never called."""
+        for module in self.modules[caller].modules():
+            if (layer := self.layer_of.get(id(module), caller)) not in called and layer not in self.hidden:
+                self.opaque.setdefault(caller, "partly compiled")
+                self.hide_inside(layer, behind=caller)
 
     def extend(self, chain: tuple[int, ...], layer: int) -> tuple[int, ...]:
         """The chain after a call to `layer`. It includes containers that are not called, such as a ModuleList."""

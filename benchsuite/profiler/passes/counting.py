@@ -13,6 +13,7 @@ from torch import nn
 from benchsuite.profiler.capture.clock import Clock
 from benchsuite.profiler.capture.dispatch import Dispatched, Watcher, size_bytes, tensors_in
 from benchsuite.profiler.capture.threads import OtherThreads, handovers_marked
+from benchsuite.profiler.capture.torch_private import higher_order
 from benchsuite.profiler.capture.torch_private.hooks import Function, hidden_from_dynamo
 from benchsuite.profiler.capture.tracker import Tracker
 from benchsuite.profiler.capture.tree import Tree
@@ -153,7 +154,13 @@ def _add_counts(tracker: _ShapeTracker, other: Counts) -> None:
 def count(tree: Tree, step: Callable[[], object]) -> Counts:
     tracker = _ShapeTracker(tree)
     tracker.threads = threads = _CountedThreads(tree)
-    with _Counter(tracker).watching():
+    compiling: set[int] = set()
+
+    def see_compilation() -> None:
+        if get_ident() == tracker.thread and tracker.scope.layer >= 0:
+            compiling.add(tracker.scope.layer)
+
+    with _Counter(tracker).watching(), higher_order.compilations_reported(see_compilation):
         try:
             with handovers_marked(tracker, tree):
                 step()
@@ -163,6 +170,10 @@ def count(tree: Tree, step: Callable[[], object]) -> Counts:
     for follower in followers:
         if not (ran_whole and 0 in follower.called_layers):
             _add_counts(tracker, follower.counts)
+    if compiling:
+        called = {layer for clock in (tracker, *followers) for scope in clock.called_scopes for layer in scope.chain}
+        for layer in sorted(compiling, reverse=True):
+            tree.hide_uncalled(layer, called)
     for layer in tree.in_other_threads.copy():
         tracker.counts.uncounted[tracker.id_of(Scope(layer, "forward", tree.extend((), layer)))].add(OTHER_THREADS)
     tracker.counts.saw_backward = tracker.backward.ran

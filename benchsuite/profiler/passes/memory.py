@@ -35,6 +35,10 @@ def measure_memory(tree: Tree, step: Step, device: torch.device) -> StepMemory:
         if _step_with(saved, step) and (tracker.backward.ran or saved.bytes_by_scope):
             by_scope = [saved.bytes_by_scope[scope_id] for scope_id in range(len(tracker.scopes))]
             columns = both_columns("saved_bytes", tracker.scopes, by_scope, len(tree), FORWARD)
+            for scope in tree.saving_unseen:
+                columns["self_saved_bytes"][scope.layer] = None
+                for layer in scope.chain:
+                    columns["saved_bytes"][layer] = None
         kineto.leave_mark(_SECOND_STEP)
         tracker.begin_step()
         step()

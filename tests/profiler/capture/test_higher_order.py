@@ -1,5 +1,7 @@
 """`torch.cond` and its relatives count as the same control flow in Python, and the step stays as it is."""
 
+import threading
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -67,6 +69,38 @@ def test_cond_in_training(compiled):
     assert [root[f"{phase}_flops"] for phase in ("forward", "backward", "recompute")] == [1536] * 3
     assert root["opaque"] == ("compiled" if compiled else "partly compiled")
     assert {layer["forward_flops"] for layer in inside} == {None}
+
+
+def test_counting_a_branch_starts_no_thread(monkeypatch):
+    model = two_layers(cond)
+    step = train_step(model, torch.ones(3, 16))
+    step()
+    monkeypatch.setattr("tqdm.tqdm.monitor", None)  # As in a new process.
+    threads = set(threading.enumerate())
+    assert flops(model, step) == (PRODUCT, PRODUCT)
+    assert set(threading.enumerate()) <= threads
+
+
+@pytest.mark.parametrize("function", [while_loop, scanned])
+def test_what_a_loop_keeps_for_backward_is_unknown(function):
+    model = nn.Sequential(nn.Linear(16, 16), two_layers(function))
+    profile = profiled(model, train_step(model, torch.ones(3, 16)))
+    assert [profile[path]["saved_bytes"] for path in ("", "0", "1")] == [None, 192, None]
+    assert [profile[path]["self_saved_bytes"] for path in ("", "0", "1")] == [0, 192, None]
+
+
+@pytest.mark.parametrize(
+    ("make", "products"),
+    [
+        (lambda: two_layers(lambda m, x: torch.vmap(lambda row: cond(m, row))(x)), 2),
+        (lambda: Fn(cond, a=nn.Tanh(), b=nn.Sigmoid()), 0),
+    ],
+)
+def test_layers_in_a_branch_have_nulls_under_vmap_and_without_weights(make, products):
+    model = make()
+    root, *inside = profiled(model, train_step(model, torch.ones(3, 16, requires_grad=True)))["layers"]
+    assert (root["opaque"], root["forward_flops"]) == ("partly compiled", products * PRODUCT)
+    assert {layer[name] for layer in inside for name in ("calls", "forward_flops", "forward_ms")} == {None}
 
 
 def test_only_the_branch_that_ran_counts():

@@ -201,3 +201,13 @@ def test_a_fork_is_counted_in_full(scripted):
     assert (forking["forward_flops"], forking["backward_flops"]) == (4096, 8192)
     assert bool(forking["other_threads"]) == scripted  # Outside TorchScript, a fork runs in the calling thread.
     assert bool(timed(model, train_step(model, X))["0"]["other_threads"]) == scripted
+
+
+def test_a_recomputation_is_not_a_forward_call_in_the_profiled_thread():
+    with ThreadPoolExecutor(1) as pool:
+        model = Fn(
+            lambda m, x: pool.submit(torch.utils.checkpoint.checkpoint, m.a, x, use_reentrant=False).result(),
+            a=nn.Linear(16, 16),
+        )
+        layer = profiled(model, train_step(model, torch.ones(4, 16)))["a"]
+    assert (layer["forward_flops"], layer["forward_ms"], layer["peak_bytes"]) == (2048, None, None)

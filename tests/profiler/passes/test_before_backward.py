@@ -31,10 +31,7 @@ def slow_batches():
 
 def busy_batches():
     while True:
-        until = time.perf_counter() + 0.04
-        while time.perf_counter() < until:
-            pass
-        yield X
+        yield many_calls(X)
 
 
 def fetching_step(model, batches, loss=torch.sum):
@@ -101,6 +98,105 @@ def test_of_occasional_slow_batches_only_the_first_is_taken_for_the_loss():
     batches = (time.sleep(0.2 * (number % 2 == 0 < number)) for number in count())
     profile = timed(model, fetching_step(model, batches), 6)
     assert profile["unattributed_ms"] >= 400 / 6
+
+
+def slow_matching(cost):
+    time.sleep(0.04)
+    return cost.argmin(1)
+
+
+def many_calls(cost):
+    for _ in range(20_000):
+        abs(1)
+    return slow_matching(cost)
+
+
+def criterion(outputs, match=slow_matching):
+    index = match(outputs["boxes"][0].detach())
+    return nap(outputs["boxes"][0][:, index], 0, 25).sum()
+
+
+class Criterion(nn.Module):
+    def forward(self, output):
+        return criterion({"boxes": [output]})
+
+
+@pytest.mark.reads_the_clock
+@pytest.mark.parametrize("measure", [profiled, timed])
+@pytest.mark.parametrize("loss", [Criterion(), lambda output: criterion({"boxes": [output]}, many_calls)])
+def test_matching_inside_a_loss_function_is_the_loss(measure, loss):
+    model = nn.Linear(4, 4)
+    profile = measure(model, lambda: loss(model(X)).backward(), 2)
+    assert profile["loss_ms"] >= 65 and slept(profile["unattributed_ms"], 0)
+
+
+@torch.no_grad()
+def batch_without_gradients():
+    return SlowData()[0]
+
+
+@pytest.mark.reads_the_clock
+@pytest.mark.parametrize("fetch", [batch_without_gradients, partial(SlowData().__getitem__, 0)])
+def test_matching_in_a_no_grad_block_is_the_loss_and_a_batch_after_it_is_not(fetch):
+    model = nn.Linear(4, 4)
+
+    def step():
+        output = model(X)
+        with torch.no_grad():
+            index = slow_matching(output.abs())
+        loss = output[:, index].sum() + Criterion()(output)
+        fetch()
+        loss.backward()
+
+    profile = timed(model, step, 2)
+    assert profile["loss_ms"] >= 105 and slept(profile["unattributed_ms"], 40)
+
+
+@pytest.mark.reads_the_clock
+def test_a_batch_is_found_in_a_function_that_gets_the_output():
+    model, batches = nn.Linear(4, 4), slow_batches()
+
+    def loss_with_labels(output):
+        return (output * next(batches)).sum()
+
+    def finish(output):
+        loss = loss_with_labels(output)
+        SlowData()[0]
+        loss.backward()
+
+    profile = timed(model, lambda: finish(model(X)), 2)
+    assert profile["unattributed_ms"] >= 80 and slept(profile["loss_ms"], 0)
+
+
+@pytest.mark.reads_the_clock
+def test_a_steady_loss_is_watched_only_in_the_first_step():
+    model, watched = nn.Linear(4, 4), []
+
+    def step():
+        loss = Criterion()(model(X))
+        watched.append(sys.getprofile() is not None)
+        loss.backward()
+
+    timed(model, step, 3)
+    assert watched == [False, True, False, False]
+
+
+def test_clean_steps_have_no_profile_function_even_if_another_profiler_puts_it_back():
+    model, seen = nn.Linear(4, 4), []
+
+    def step():
+        watched_at_start = sys.getprofile() is not None
+        loss = model(X).sum()
+        previous = sys.getprofile()
+        sys.setprofile(lambda *_: None)
+        loss.backward()
+        sys.setprofile(previous)
+        seen.append((watched_at_start, previous is not None))
+
+    benchsuite.profile(model, step, 2)
+    # The warm-up, counting, memory twice, and one clean step come before the two profiled steps.
+    assert [watched for _, watched in seen[:6]] == [False] * 5 + [True]
+    assert seen[-1] == (False, False) and not any(at_start for at_start, _ in seen)
 
 
 def test_a_profile_function_of_the_user_stays_and_an_error_leaves_none():

@@ -40,6 +40,24 @@ def still_compiled() -> AbstractContextManager[None]:
     return _OWN_COMPILATION.wrapped(wrap)
 
 
+def compilations_reported(report: Callable[[], None]) -> AbstractContextManager[None]:
+    """Call `report` before an operator compiles its functions. Under vmap, a dispatch mode never sees the operator."""
+
+    def wrap(run: Function) -> Function:
+        def reporting() -> Any:
+            report()
+            return run()
+
+        return reporting
+
+    return _OWN_COMPILATION.wrapped(wrap)
+
+
+def saves_without_hooks(operator: Any) -> bool:
+    """Whether its autograd function keeps tensors as attributes. Only with gradients does a loop stack its outputs."""
+    return operator.name() in ("while_loop_stack_output", "scan")
+
+
 def takes_an_operator(operator: Any, args: tuple[Any, ...]) -> bool:
     """Whether it only calls an ordinary operator that is among its arguments, as `out_dtype` does."""
     return _DENSE in operator.py_kernels and any(isinstance(arg, OpOverload) for arg in args)
@@ -62,7 +80,16 @@ def is_function(value: Any) -> bool:
 class _Interpreter(fx.Interpreter):
     def __init__(self, graph: fx.GraphModule, recomputing: Callable[[], AbstractContextManager[Any]]) -> None:
         super().__init__(graph)
-        self.extra_traceback, self._recomputing = False, recomputing
+        self._recomputing = recomputing
+
+    def run_graph(self, *args: Any) -> Any:
+        """Like `run`, but without its progress bar, which starts a thread even when it is hidden."""
+        self.args_iter = iter(self.graph.process_inputs(*args))
+        for node in self.graph.nodes:
+            self.env[node] = self.run_node(node)
+            for used in self.user_to_last_uses.get(node, ()):
+                del self.env[used]
+        return self.graph.process_outputs(self.env[self.graph.output_node()])
 
     def run_node(self, n: fx.Node) -> Any:
         if n.meta.get("partitioner_tag") != "is_forward":
@@ -78,4 +105,4 @@ def interpreted(function: Function, recomputing: Callable[[], AbstractContextMan
     """
     if not isinstance(function, fx.GraphModule):
         return function
-    return lambda *args: _Interpreter(function, recomputing).run(*args)
+    return lambda *args: _Interpreter(function, recomputing).run_graph(*args)
