@@ -3,10 +3,11 @@
 import lzma
 import os
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 from zipfile import BadZipFile, ZipFile
 
 import msgspec
@@ -18,6 +19,7 @@ ARCHIVE, OTHER_FILES = "packed-results.zip", "packed-files.tar.xz"
 # The suffix of a result whose tables are stored by column, which compresses better, and the key that marks a table.
 BY_COLUMN, _TABLE = ".columns", "$columns"
 MAX_FILE_BYTES = 2**30
+_T = TypeVar("_T")
 # What zipfile raises for damaged data, and then what `_by_row` does.
 _DAMAGE = (
     *(BadZipFile, lzma.LZMAError, zlib.error, EOFError, OSError, RuntimeError),
@@ -41,8 +43,12 @@ def _by_row(value: Any) -> Any:
     return {key: _by_row(item) for key, item in value.items()}
 
 
+def _decoded(columns: bytes) -> Any:
+    return _by_row(msgspec.json.decode(columns))
+
+
 def _restored(columns: bytes) -> bytes:
-    return msgspec.json.encode(_by_row(msgspec.json.decode(columns))) + b"\n"
+    return msgspec.json.encode(_decoded(columns)) + b"\n"
 
 
 def in_columns(content: bytes) -> bytes | None:
@@ -97,22 +103,36 @@ def _open(path: Path) -> tuple[IO[bytes], bool]:
     raise FileNotFoundError
 
 
-def read_bytes(path: Path) -> bytes:
-    """The content of a file of up to 1 GiB, whether it is packed or not."""
+def _read_loose(path: Path) -> bytes | None:
     with suppress(FileNotFoundError):  # It may be packed at this moment.
         if path.is_file() and path.stat().st_size <= MAX_FILE_BYTES:
             return path.read_bytes()
-    return read_packed(path)
+    return None
 
 
-def read_packed(path: Path) -> bytes:
+def _read_member(path: Path, from_columns: Callable[[bytes], _T]) -> _T | bytes:
     try:
         member, by_column = _open(Path(os.path.realpath(path)))
         with member:
-            return _restored(member.read()) if by_column else member.read()
+            return from_columns(member.read()) if by_column else member.read()
     except FileNotFoundError:
         raise UsageError(f"{path} cannot be read: there is no such file, or it is over 1 GiB.") from None
     except UsageError:
         raise
     except _DAMAGE as error:
         raise UsageError(f"{path} is damaged in {ARCHIVE}: {error}") from None
+
+
+def read_packed(path: Path) -> bytes:
+    return _read_member(path, _restored)
+
+
+def read_bytes(path: Path) -> bytes:
+    """The content of a file of up to 1 GiB, whether it is packed or not."""
+    return read_packed(path) if (content := _read_loose(path)) is None else content
+
+
+def read_json(path: Path) -> Any:
+    """Faster than decoding `read_bytes`, which would encode a packed result again."""
+    content = _read_member(path, _decoded) if (loose := _read_loose(path)) is None else loose
+    return msgspec.json.decode(content.decode("utf-8-sig")) if isinstance(content, bytes) else content

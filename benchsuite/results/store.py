@@ -72,7 +72,7 @@ def export(path: Path, records: Iterable[object]) -> None:
 
 def _items(path: Path) -> list[Any]:
     try:
-        content = msgspec.json.decode(packed.read_bytes(path).decode("utf-8-sig"))
+        content = packed.read_json(path)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not a benchsuite result in UTF-8 JSON: {error}") from None
     return content if isinstance(content, list) else [content]

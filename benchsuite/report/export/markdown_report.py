@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from benchsuite.analysis.history.causes import grouped
+from benchsuite.profiler.advice.adviser import advise
 from benchsuite.report import findings, overview
 from benchsuite.report.data import ReportData, Row
 from benchsuite.report.export.markdown import bullets, code, details, fenced, table
 from benchsuite.report.grid import Grid
-from benchsuite.report.stored import profile_of
 from benchsuite.report.text.comparison import history_text
 from benchsuite.report.text.run import run_text
 
@@ -37,7 +37,7 @@ def _single_run(row: Row) -> Iterator[str]:
     if result := row.result:
         yield fenced(run_text(result))
         if result.profile:
-            yield fenced(profile_of(result).advise().text())
+            yield fenced(advise(result.profile, result.spec).text())
 
 
 def report_markdown(report: ReportData) -> str:
