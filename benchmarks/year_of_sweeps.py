@@ -28,7 +28,7 @@ from benchsuite.sweep.plan import Entry, Plan
 from benchsuite.sweep.pruning import shrink
 from benchsuite.sweep.slurm.snapshot import take_snapshot
 
-RUNS, NIGHTS = 144, 365
+RUNS = 144
 # A job of a Slurm sweep leaves about this much in its two logs and its two pickles.
 JOB_FILES = {"log.out": 900, "log.err": 0, "submitted.pkl": 900, "result.pkl": 30}
 
@@ -72,14 +72,14 @@ def disk_use(path):
     return 512 * sum(blocks), len(blocks)
 
 
-def write_year(folder, real_dir):
+def write_year(folder, real_dir, nights):
     if not real_dir:
         benchsuite(folder, "run", *MODELS, "-t", "eval,train", "--results-dir", real_dir := folder / "real")
     real = [one for one in gather(real_dir, print) if one.profile]
     layers, steps = fmean(len(one.profile.layers) for one in real), fmean(one.profile.steps for one in real)
     print(f"{len(real)} real results, with {layers:.0f} layers and {steps:.0f} profiled steps on average", flush=True)
     with ProcessPoolExecutor() as pool:
-        list(pool.map(partial(write_night, folder / "results", real), range(NIGHTS)))
+        list(pool.map(partial(write_night, folder / "results", real), range(nights)))
 
 
 def measure(folder):
@@ -112,12 +112,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--real", type=Path, help="a folder of real results with profiles")
     parser.add_argument("--keep", type=Path, help="keep the year in this folder, or use the one that is there")
+    parser.add_argument("--nights", type=int, default=365, help="at least 6, so that one is packed")
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = (flags.keep or Path(name)).resolve()
         folder.mkdir(exist_ok=True)
         if not (folder / "results").exists():
-            write_year(folder, flags.real)
+            write_year(folder, flags.real, flags.nights)
         measure(folder)
     conclude()
 

@@ -10,7 +10,6 @@ from layers import Fn, eval_step, profiled, torch_state, train_step
 from torch import nn
 from torch._higher_order_ops import InvokeQuant, associative_scan, scan
 from torch._higher_order_ops import map as map_rows
-from torch._higher_order_ops.flex_gemm import flex_gemm
 from torch._higher_order_ops.out_dtype import out_dtype
 
 pytestmark = pytest.mark.slow
@@ -145,7 +144,7 @@ def test_an_associative_scan_counts_the_products_that_it_ran():
     "product",
     [
         lambda a, b: out_dtype(torch.ops.aten.mm.default, torch.int32, a.char(), b.char()),
-        lambda a, b: flex_gemm(torch.mm, (a, b), torch.relu),
+        lambda a, b: pytest.importorskip("torch._higher_order_ops.flex_gemm").flex_gemm(torch.mm, (a, b), torch.relu),
         lambda a, b: InvokeQuant()(torch.fx.symbolic_trace(lambda a, b: (a @ b,)), a, b),
     ],
 )

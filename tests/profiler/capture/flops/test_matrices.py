@@ -218,6 +218,7 @@ def test_an_affine_grid_is_a_product():
     assert forward_flops(F.affine_grid, torch.ones(2, 2, 3), (2, 1, 4, 5), False) == 2 * (2 * 4 * 5) * 3 * 2
 
 
+@pytest.mark.skipif(not hasattr(nn, "LinearCrossEntropyOptions"), reason="needs a newer torch")
 def test_chunked_cross_entropy_counts_its_logits_and_both_gradients():
     x, w = torch.randn(8, 16, requires_grad=True), torch.randn(32, 16, requires_grad=True)
     target, options = torch.arange(8), nn.LinearCrossEntropyOptions(batch_chunk_size=3)
