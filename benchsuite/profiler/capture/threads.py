@@ -4,6 +4,7 @@ Each outermost call in another thread gets a clock of its own. Its times overlap
 gives the calls, and the scope of each autograd node, because every thread numbers its nodes separately.
 """
 
+import gc
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -172,17 +173,25 @@ def _maker(clock: Clock, node: Any) -> int | None:
 @contextmanager
 def handovers_marked(clock: Clock, tree: Tree) -> Iterator[None]:
     """Mark the layers that start a thread or wait for one. It may run operators outside any module's call."""
+    collecting: set[int] = set()
+
+    @hidden_from_dynamo(callees=True)
+    def see_collection(phase: str, _: object) -> None:
+        """A finalizer, such as that of an old DataLoader, may wait for a thread in the middle of any layer."""
+        (collecting.add if phase == "start" else collecting.discard)(threading.get_ident())
 
     def wrap(run: Function) -> Function:
         @hidden_from_dynamo(callees=True)
         def mark(*args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() == clock.thread:
+            if threading.get_ident() == clock.thread and clock.thread not in collecting:
                 tree.in_other_threads.update(clock.scope.chain)
             return run(*args, **kwargs)
 
         return mark
 
     with ExitStack() as stack:
+        gc.callbacks.append(see_collection)
+        stack.callback(gc.callbacks.remove, see_collection)
         for patch in _HANDOVERS:
             stack.enter_context(patch.wrapped(wrap))
         yield

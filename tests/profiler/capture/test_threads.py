@@ -1,3 +1,4 @@
+import gc
 import queue
 import threading
 import time
@@ -6,6 +7,7 @@ from multiprocessing.pool import ThreadPool
 
 import pytest
 import torch
+from counted import flops
 from hypothesis import given
 from hypothesis import strategies as st
 from layers import Fn, Sleeper, by_name, eval_step, indexed, profiled, slept, timed, torch_state, train_step
@@ -211,3 +213,19 @@ def test_a_recomputation_is_not_a_forward_call_in_the_profiled_thread():
         )
         layer = profiled(model, train_step(model, torch.ones(4, 16)))["a"]
     assert (layer["forward_flops"], layer["forward_ms"], layer["peak_bytes"]) == (2048, None, None)
+
+
+def test_a_finalizer_that_waits_is_not_work_of_the_model():
+    class Garbage:
+        def __del__(self):
+            threading.Event().wait(0)
+
+    def forward(net, x):
+        garbage = Garbage()
+        garbage.cycle = garbage
+        del garbage
+        gc.collect(0)
+        return net.a(x)
+
+    model = Fn(forward, a=nn.Linear(16, 16))
+    assert flops(model, eval_step(model, torch.ones(4, 16)))[0] == 2048
