@@ -83,7 +83,7 @@ class Loader:
         rows = [Row(spec=entry.spec) for entry in plan.entries]
         for index in sorted(folder.finished()):
             try:
-                rows[index] = self._row(gather(folder.result_path(index), self._skip)[0])
+                rows[index] = self._row(folder.result(index))
             except UsageError as error:
                 self._skip(str(error))
         report, results_dir = self._report(f"Sweep {plan.id}", rows, plan.threshold), folder.path.parent

@@ -15,6 +15,8 @@ from benchsuite.results.result import Result
 # A sweep's plan is JSON, but has another suffix so that *.json matches only results. Subfolders have no results.
 PLAN = "plan.sweep"
 LEAST_MS, MOST_MS = 1e-9, 1e12
+# Comparisons, histories and the table of layers use none of these fields of a profile.
+DETAIL = ("frames", "sites", "flow", "call_graph", "memory_curve")
 
 
 def result_files(folder: Path, skipped: Callable[[str], None]) -> Iterator[str]:
@@ -107,5 +109,5 @@ def gather(path: Path, skipped: Callable[[str], None]) -> list[Result]:
 
 def for_comparing(result: Result) -> Result:
     """Without the parts of its profile that no comparison uses. They can take most of its memory."""
-    unused: dict[str, Any] = dict.fromkeys(["samples", "frames", "sites", "flow", "call_graph", "memory_curve"])
+    unused: dict[str, Any] = dict.fromkeys(("samples", *DETAIL))
     return replace(result, profile=result.profile and replace(result.profile, **unused))

@@ -9,13 +9,12 @@ import msgspec
 
 from benchsuite.errors import BenchsuiteError, one_line
 from benchsuite.profiler.query.layer_views import called_from_elsewhere
+from benchsuite.results.gather import DETAIL
 from benchsuite.results.result import Result
 from benchsuite.results.soundness import damage_in
 from benchsuite.sweep import packing
 from benchsuite.sweep.folder import SweepFolder
 
-# Comparisons, histories and the table of layers use none of these fields of a profile.
-DETAIL = ("frames", "sites", "flow", "call_graph", "memory_curve")
 NOTE = "This profile was pruned. It has the means of its layers and operators, but little other detail."
 _TRACE_OR_LOG = re.compile(r"[0-9]{4,}-[\w-]+\.(trace\.json|prof)|logs/[0-9]{4,}-[\w-]+\.log")
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from benchsuite.profiler.advice.findings import Finding
 from benchsuite.profiler.advice.profiled_run import COSTLY_SHARE, MAX_EVIDENCE, ProfiledRun, measured
 from benchsuite.profiler.render.nodes import name_of
-from benchsuite.profiler.render.summary import DISTURBED
+from benchsuite.profiler.render.summary import rates_of
 from benchsuite.results.profile import Layer
 from benchsuite.results.units import scaled
 
@@ -135,8 +135,7 @@ def far_from_limit(run: ProfiledRun) -> Finding | None:
         f" {_own_ms(layers) - _headroom_ms(layers):,.3f} ms"
         for layers in far
     ]
-    rates = f"{scaled(limits.flops_per_s, 'FLOP/s')} in {limits.dtype} and {scaled(limits.bytes_per_s, 'B/s')}"
-    rates += f" ({DISTURBED})" * limits.disturbed
+    rates = rates_of(limits)
     of_images = far[0][0].type.endswith(_IMAGE_LAYERS) and not run.commands.spec.channels_last
     return Finding(
         title="Some layers run far below the machine's peak speed",

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from benchsuite.profiler.render.folding import fold
 from benchsuite.profiler.render.nodes import total
 from benchsuite.profiler.render.text import aligned, branches
-from benchsuite.results.profile import Layer, Operator, Owner, ProfileRecord
+from benchsuite.results.profile import Layer, Limits, Operator, Owner, ProfileRecord
 from benchsuite.results.units import MISSING, number, printable, scaled
 
 SCREEN_ROWS = 24
@@ -181,6 +181,11 @@ def _activity_cell(header: str, value: float | None) -> str:
     return number(value, 3) if value is None or header.endswith(" ms") else f"{value:g}"
 
 
+def rates_of(limits: Limits) -> str:
+    rates = f"{scaled(limits.flops_per_s, 'FLOP/s')} in {limits.dtype} and {scaled(limits.bytes_per_s, 'B/s')}"
+    return rates + f" ({DISTURBED})" * limits.disturbed
+
+
 def _largest_savings(profile: ProfileRecord) -> str:
     limits = profile.limits
     ranked = sorted(profile.layers, key=lambda layer: layer.self_headroom_ms or 0.0, reverse=True)[:TOP_LAYERS]
@@ -199,8 +204,7 @@ def _largest_savings(profile: ProfileRecord) -> str:
             )
     if limits is None or not rows:
         return ""
-    rates = f"{scaled(limits.flops_per_s, 'FLOP/s')} in {limits.dtype} and {scaled(limits.bytes_per_s, 'B/s')}"
-    rates += f" ({DISTURBED})" * limits.disturbed
+    rates = rates_of(limits)
     return f"Largest possible savings, at this machine's {rates}:\n{_aligned(list(rows[0]), rows, left=['Layer'])}"
 
 

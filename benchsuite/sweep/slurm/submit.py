@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchsuite.errors import UsageError
 from benchsuite.sweep.folder import SweepFolder
-from benchsuite.sweep.slurm import backlog, client, job_arrays, submitter
+from benchsuite.sweep.slurm import backlog, client, job_arrays
 from benchsuite.sweep.slurm.client import QueueFull, SlurmError
 from benchsuite.sweep.slurm.job_arrays import Array
 from benchsuite.sweep.slurm.monitor import Monitor
@@ -112,6 +112,8 @@ def _feed_request(monitor: Monitor, request: Request, size: int, new: list[Array
 
 
 def _submit_array(monitor: Monitor, requested: Mapping[str, str], entries: list[int], new: Sequence[Array]) -> Array:
+    from benchsuite.sweep.slurm import submitter  # submitit is slow to import, and only this needs it.
+
     folder, todo = monitor.folder, monitor.backlog
     assert todo is not None
     name = f"benchsuite-{folder.plan.id}-{secrets.token_hex(3)}"
