@@ -163,4 +163,4 @@ def _goes_on_alone(monitor: Monitor) -> bool:
     if not monitor.backlog or not monitor.waiting():
         return True
     own = {index for array in monitor.arrays if array.backlog == monitor.backlog.id for index in array.entries}
-    return bool(monitor.last_job and monitor.active()) or len(own & monitor.active().keys()) > 1
+    return bool(monitor.last_job and monitor.counted()) or len(own & monitor.counted()) > 1

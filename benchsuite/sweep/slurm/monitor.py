@@ -48,6 +48,10 @@ class Monitor:
     def active(self) -> dict[int, Job]:
         return {index: job for index, job in self.jobs.items() if not job.is_over}
 
+    def counted(self) -> set[int]:
+        """The entries whose jobs count for a submission limit. A job stops counting before it leaves its node."""
+        return {index for index, job in self.active().items() if job.state != "COMPLETING"}
+
     def unfinished_jobs(self) -> dict[int, Job]:
         """The active jobs that have not stored their result yet."""
         finished = self.folder.finished()

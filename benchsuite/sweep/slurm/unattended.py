@@ -32,7 +32,9 @@ def feed(monitor: Monitor) -> list[Array]:
     if not monitor.last_job:
         _submit_last_job(monitor)
     new = submit.feed(monitor)
-    if monitor.last_job and monitor.waiting() and not monitor.active():
+    if monitor.last_job and monitor.waiting():
+        monitor.look()  # The last job may have got the place of a job that ended since the previous look.
+    if monitor.last_job and monitor.waiting() and not monitor.counted():
         cancel_last_job(monitor)
         new += submit.feed(monitor)
         _submit_last_job(monitor)

@@ -1,7 +1,7 @@
 """Submission limits and other clusters, on two real clusters that share their accounts."""
 
 import pytest
-from cluster import Cluster, why_not, without_torch
+from cluster import Cluster, why_not, without_torch, wrap
 from commands import QUICK, until
 
 pytestmark = [pytest.mark.slurm, pytest.mark.skipif(bool(why_not()), reason=why_not() or "")]
@@ -65,6 +65,15 @@ def test_after_no_wait_the_jobs_feed_the_queue_and_write_the_report(shell, slurm
     assert ("Waiting for room" in printed) == (limit == 1)
     until(lambda: not slurm.jobs())
     assert (len(jobs_that_stored(shell)), len(reports(shell))) == (limit + 1, 1)
+
+
+def test_the_last_job_does_not_keep_the_only_place_that_a_run_has_just_left(shell, slurm):
+    limit_to(slurm, 1)
+    wait_for_room = 'until [ -z "$(squeue -h -t pending,running)" ]; do sleep 0.1; done'
+    wrap(shell, "sbatch", f'[[ $* != *report.sh || -z $(ls results/*/slurm/*.out) ]] || {wait_for_room}\n$real "$@"')
+    shell(*RUN, "--bs", "1,2", *without_torch(shell), "--no-wait")
+    until(lambda: not slurm.jobs(), 60)
+    assert (len(jobs_that_stored(shell)), len(reports(shell))) == (2, 1)
 
 
 def test_the_last_job_takes_over_from_jobs_that_were_killed(shell, slurm):
