@@ -1,6 +1,6 @@
-"""How often `ab` and `compare` raise a false alarm, and how often they find extra work and name its layer.
+"""How often `ab`, `compare`, `--baseline` and `bisect` raise a false alarm, and how often they find extra work.
 
-Recording takes about 80 minutes on an idle machine. You can stop it at any time, and the same command resumes it.
+Recording takes about three hours on an idle machine. You can stop it at any time, and the same command resumes it.
 """
 
 import argparse
@@ -9,13 +9,16 @@ import json
 import random
 from dataclasses import replace
 from functools import partial
-from itertools import combinations
+from itertools import combinations, product
 from pathlib import Path
 from statistics import median
 
 import msgspec
+from helpers.commit_scores import score_bisections, score_commits, show_other_torch
+from helpers.commits import BISECTIONS, EARLIER_NIGHTS, KINDS, ROUNDS, CommitRecorder
 from helpers.pairs import ROOT, conclude, verdict
-from helpers.trials import AB_TRIALS, MODELS, NIGHTS, SHARES, Recorder
+from helpers.scores import rate
+from helpers.trials import AB_TRIALS, MODELS, NIGHTS, SHARES
 
 from benchsuite.analysis.compare import paired
 from benchsuite.analysis.compare.stored import compare
@@ -24,18 +27,7 @@ from benchsuite.results.result import Result
 
 SWEEP_SIZE, SWEEPS = 140, 200
 CHANGES = ("slower", "faster")
-
-
-def rate(what, hits, *, least=None, most=None):
-    hits = list(hits)
-    if not hits:
-        return print(f"  {what}: no trial")
-    share, target = sum(hits) / len(hits), ""
-    if least is not None:
-        target = f"  (at least {least:.0%}: {verdict(what, share >= least)})"
-    if most is not None:
-        target = f"  (at most {most:.0%}: {verdict(what, share <= most)})"
-    return print(f"  {what}: {sum(hits)} of {len(hits)}, {share:.0%}{target}")
+PARTS = ("compare", "ab", "commits", "bisect", "torch")
 
 
 def score(command, trials, least_found):
@@ -165,27 +157,51 @@ def export(records, path):
     path.write_bytes(gzip.compress(json.dumps(rounded).encode(), mtime=0))
 
 
+def record(folder, parts):
+    recorder = CommitRecorder(folder)
+    for number in range(len(NIGHTS)) if "compare" in parts else ():
+        recorder.night(number)
+    for number in range(len(AB_TRIALS)) if "ab" in parts else ():
+        recorder.ab(number)
+    if "commits" in parts:
+        for number in range(EARLIER_NIGHTS):
+            recorder.earlier_night(number)
+        for number, kind in product(range(ROUNDS), KINDS):
+            recorder.trial_night(kind, number)
+    for number in range(BISECTIONS) if "bisect" in parts else ():
+        recorder.bisection(number)
+    if "torch" in parts:
+        recorder.other_torch()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=ROOT / "results" / ".regressions")
-    parser.add_argument("--only", choices=["ab", "compare"])
+    parser.add_argument("--only", choices=PARTS, action="append", help="you can repeat this flag")
     parser.add_argument("--no-record", action="store_true", help="score what is recorded so far")
     parser.add_argument("--export", type=Path, metavar="DIR", help="such as tests/analysis/recorded")
     given = parser.parse_args()
+    parts = given.only or PARTS
     if not given.no_record:
-        recorder = Recorder(given.folder.absolute())
-        for number in range(len(NIGHTS)) if given.only != "ab" else ():
-            recorder.night(number)
-        for number in range(len(AB_TRIALS)) if given.only != "compare" else ():
-            recorder.ab(number)
-    for command, prefix, scorer in (("compare", "night", score_compare), ("ab", "ab", score_ab)):
-        if given.only in (None, command):
-            records = [json.loads(path.read_text()) for path in sorted(given.folder.glob(f"{prefix}-*.trial"))]
-            if len(records) < 3:
-                parser.error(f"{given.folder} holds too few trials of {command}")
-            scorer(records)
+        record(given.folder.absolute(), parts)
+
+    def recorded(prefix, least=3):
+        records = [json.loads(path.read_text()) for path in sorted(given.folder.glob(f"{prefix}-*.trial"))]
+        if len(records) < least:
+            parser.error(f"{given.folder} holds too few files {prefix}-*.trial")
+        return records
+
+    for part, prefix, scorer in (("compare", "night", score_compare), ("ab", "ab", score_ab)):
+        if part in parts:
+            scorer(recorded(prefix))
             if given.export:
-                export(records, given.export / f"{prefix}.json.gz")
+                export(recorded(prefix), given.export / f"{prefix}.json.gz")
+    if "commits" in parts:
+        score_commits(recorded("commit"), recorded("earlier"))
+    if "bisect" in parts:
+        score_bisections(recorded("bisect"))
+    if "torch" in parts:
+        show_other_torch(recorded("torch", 1))
     conclude()
 
 

@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from benchsuite.results import store
-from benchsuite.results.comparison import Pair
-from benchsuite.results.result import LayerSamples
+from benchsuite.results.result import LayerSamples, Pair
 
 RELEASED = Path(__file__).parent / "results" / "released" / "0.1.0" / "0000-word_lstm-train-cpu.json"
 [TEMPLATE] = store.read(RELEASED)

@@ -1,7 +1,7 @@
-"""Three models whose step takes about 30 ms on two cores, and extra work to add to one of their layers.
+"""Three models whose step takes 20 to 30 ms on two cores, and extra work to add to one of their layers or to all.
 
 regressions.py copies this file to NAME.py and writes NAME.plant next to it. For each model, that file names a layer and
-a number of matrix rows. benchsuite sees this as a change in the model's source.
+a number of matrix rows. NAME.spread has, for each model, the factor by which all its layers get slower.
 """
 
 import json
@@ -15,6 +15,7 @@ from torch import nn
 TESTS = {"resnet": "eval", "mobilenet": "eval", "transformer": "train"}
 WIDTH = 256
 EXTRA_WORK_FILE = Path(__file__).with_suffix(".plant")
+SPREAD_FILES = [Path(__file__).with_suffix(suffix) for suffix in (".spread", ".uncommitted")]
 
 
 def add_work(layer, rows):
@@ -32,7 +33,49 @@ def add_work(layer, rows):
     return seconds
 
 
+def spread_work(module, factor):
+    """Each layer spins for `factor` times its own time. Its FLOPs, operators and share of the step stay as they are.
+
+    Returns a list whose only item sums the layers' own seconds.
+    """
+    total_s = [0.0]
+
+    def slowed(forward):
+        def slower(*args, **kwargs):
+            started = perf_counter()
+            output = forward(*args, **kwargs)
+            own_s = perf_counter() - started
+            total_s[0] += own_s
+            while perf_counter() - started < (1 + factor) * own_s:
+                pass
+            return output
+
+        return slower
+
+    for layer in module.modules():
+        if isinstance(layer, nn.MultiheadAttention) or not list(layer.children()):
+            layer.forward = slowed(layer.forward)
+    return total_s
+
+
+def forward_share(name):
+    """The share of a step that `spread_work` can make slower."""
+    from benchsuite.runner.worker import heap
+    from benchsuite.zoo.user import load_user_model
+
+    heap.hold()
+    model = load_user_model(Path(__file__), name)(TESTS[name], "cpu")
+    total_s, shares = spread_work(model.module, 0), []
+    for _ in range(100):
+        total_s[0], started = 0.0, perf_counter()
+        model.invoke()
+        shares.append(total_s[0] / (perf_counter() - started))
+    return median(shares)
+
+
 def with_extra_work(name, module, inputs):
+    for file in [file for file in SPREAD_FILES if file.exists()][-1:]:
+        spread_work(module, json.loads(file.read_text())[name])
     if EXTRA_WORK_FILE.exists():
         path, rows = json.loads(EXTRA_WORK_FILE.read_text())[name]
         add_work(module.get_submodule(path), rows)

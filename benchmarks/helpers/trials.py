@@ -31,10 +31,10 @@ class Recorder:
             sizes.write_text(self.python("-c", script).stdout)
         self.sizes = json.loads(sizes.read_text())
 
-    def python(self, *arguments):
+    def python(self, *arguments, statuses=(0, 3)):
         command = ["env", f"PYTHONPATH={ROOT}", sys.executable, *arguments]
         done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, check=False)
-        if done.returncode not in (0, 3):
+        if done.returncode not in statuses:
             sys.exit(done.stdout + done.stderr)
         return done
 

@@ -5,7 +5,7 @@ layer's change is measured relative to the other layers. docs/statistics.md give
 """
 
 from dataclasses import dataclass, field
-from math import exp
+from math import exp, log
 from typing import Self
 
 import numpy as np
@@ -32,6 +32,8 @@ MOST_DRIFT = 1.5
 # A replicate's speed is estimated from this many of the largest layers. More would only take longer.
 MOST_SPEED_LAYERS = 64
 MAD_TO_SD = 1.4826
+# A layer counts as unchanged within this factor. Load that slows every layer by more also scatters them by this much.
+UNCHANGED_WITHIN, LOAD_SCATTER = 1.25, 0.15
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,6 +107,23 @@ class Contrast:
         both, old_rows = self._both, len(self._old)
         old_ms, new_ms = (np.median(rows, axis=0).astype(float).round(6) for rows in np.split(both.ms, [old_rows]))
         return LayerSides(paths=[*both.paths], kinds=[*both.kinds], old_ms=old_ms.tolist(), new_ms=new_ms.tolist())
+
+    @property
+    def bulk_ratio(self) -> float:
+        """The typical layer's ratio."""
+        return exp(float(weighted_median(self._moved[: self._count], self._weights)))
+
+    def range_under_load(self, *, loaded: bool) -> tuple[float, float] | None:
+        """The ratios of the layers that matter, if nearly all of them changed much, and by different factors.
+
+        `loaded` says that other processes were seen to use the CPU. Then the factors need not differ.
+        """
+        moved, bulk = self._moved[: self._count], self.bulk_ratio
+        scatter = MAD_TO_SD * float(weighted_median(np.abs(moved - log(bulk)), self._weights))
+        if self._weights[np.abs(moved) < log(UNCHANGED_WITHIN)].sum() >= FEW or not is_large(bulk, MOST_DRIFT - 1):
+            return None
+        ratios = np.exp(moved[self._weights >= self._weights.mean() / 2])
+        return (float(ratios.min()), float(ratios.max())) if loaded or scatter > LOAD_SCATTER else None
 
     def paired(self, alpha: float, least_share: float) -> Blame:
         """For old and new rows that were measured together, so that absolute times can be compared."""

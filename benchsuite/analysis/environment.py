@@ -5,13 +5,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from benchsuite.results.comparison import Difference
-from benchsuite.results.result import Result
+from benchsuite.results.result import Result, Source
 from benchsuite.results.spec import Precision, RunSpec, Test
+from benchsuite.runner.loop import LEAST_STEPS
 from benchsuite.settings.setting import Role
 from benchsuite.settings.table import SETTINGS
 
 Facts = dict[str, str]
 _DEFAULTS = RunSpec(model="")
+# Facts that follow from the code and the packages, or that change without a change of any machine.
+_OF_CODE = ("commit", "torch commit", "cuda", "hip", "benchsuite", "benchsuite commit", "host")
 
 
 class Benchmark(NamedTuple):
@@ -89,6 +92,19 @@ def hardware_name(facts: Facts) -> str:
     return f"{facts['device']} on {host}" if "device" in facts else host
 
 
+def commit_of(source: Source | None) -> str | None:
+    return source.commit[:12] + "-dirty" * source.dirty if source else None
+
+
+def is_quick(spec: RunSpec) -> bool:
+    """Whether it measures too little to be a baseline."""
+    return spec.processes == 1 or (spec.steps or LEAST_STEPS) < LEAST_STEPS
+
+
+def effort(spec: RunSpec) -> str:
+    return f"{spec.processes} {spec.steps or spec.budget_s} {spec.warmup} {spec.profile == 'none'}"
+
+
 def environment(result: Result) -> Facts:
     """What may change the speed of the same work on the same kind of machine, the likeliest cause first."""
     spec, machine = result.spec, result.machine
@@ -96,10 +112,12 @@ def environment(result: Result) -> Facts:
     chosen = {name: value for name, value in _beyond_benchmark(spec, "speed").items() if name not in ("threads", "env")}
     facts: dict[str, object] = {"compile": spec.compile, **chosen, "channels-last": spec.channels_last}
     if machine:
-        build = machine.torch_build or {}
+        build, commit = machine.torch_build or {}, commit_of(result.source) or ""
         drivers = {gpu.driver for gpu in machine.gpus or []} if spec.device_type == "cuda" else ()
         facts |= machine.packages or {}
         facts |= {
+            # For a model of the zoo, this is benchsuite's commit.
+            "commit": None if (machine.git_commit or "").startswith(commit[:12]) else commit,
             "torch commit": build.get("git_version"),
             "driver": ", ".join(sorted(drivers)) or None,
             "cuda": build.get("cuda"),
@@ -120,9 +138,15 @@ def environment(result: Result) -> Facts:
         **{name: getattr(spec, name) for name, setting in SETTINGS.items() if setting.role == "listed"},
         "benchsuite": result.benchsuite_version,
         "benchsuite commit": machine and machine.git_commit,
-        "host": machine and machine.hostname,
+        "host": machine and ((machine.slurm and machine.slurm.node) or machine.hostname),
     }
     return _known(facts)
+
+
+def beyond_code(old: Result, new: Result) -> list[Difference]:
+    """The differences in the environment that pairs cannot show, because both their sides run tonight."""
+    packages = {name for result in (old, new) if result.machine for name in result.machine.packages or ()}
+    return [fact for fact in differences(environment(old), environment(new)) if fact.name not in {*packages, *_OF_CODE}]
 
 
 def all_facts(result: Result) -> Facts:

@@ -1,7 +1,8 @@
 """The logarithm of a ratio of times with its uncertainty, and the verdict that follows from it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from math import exp, hypot, log1p
+from math import exp, fsum, hypot, log, log1p, sqrt
 from typing import Literal
 
 import numpy as np
@@ -45,6 +46,10 @@ class Estimate:
     def ratio(self) -> float:
         return exp(self.log_ratio)
 
+    def minus(self, other: "Estimate") -> "Estimate":
+        freedom, known_sd = min(self.freedom, other.freedom), hypot(self.known_sd, other.known_sd)
+        return Estimate(self.log_ratio - other.log_ratio, hypot(self.error, other.error), freedom, known_sd)
+
     def _margin(self, alpha: float) -> float:
         return float(margin(self.error, self.freedom, self.known_sd, alpha))
 
@@ -59,7 +64,7 @@ class Estimate:
         return abs(self.log_ratio) - self._margin(alpha) > log1p(threshold)
 
     def finding(self, threshold: float, alpha: float, same_alpha: float = ALPHA) -> Finding:
-        """A change must be significant and half_width the threshold. `same` needs the whole interval within it."""
+        """A change must be significant and reach the threshold. `same` needs the whole interval within it."""
         if self.is_beyond(0, alpha) and is_large(self.ratio, threshold):
             return "slower" if self.log_ratio > 0 else "faster"
         return "same" if self.is_within(threshold, same_alpha) else "inconclusive"
@@ -87,3 +92,11 @@ def of_levels(
     factor = sum((MEDIAN_VARIANCE if len(side) > 2 else 1) / len(side) + drift for side in (old, new))
     log_ratio = float(np.log(np.median(new_ms) / np.median(old_ms)))
     return Estimate(log_ratio, float(np.sqrt(factor * max(float(variance), least_variance))), freedom, known_sd)
+
+
+def against_earlier(earlier: Sequence[float], value: float, known_sd: float) -> Estimate:
+    """The ratio of one value to the geometric mean of at least two earlier ones. Their scatter is its noise too."""
+    logs = list(map(log, earlier))
+    mean = fsum(logs) / len(logs)
+    variance = fsum((each - mean) ** 2 for each in logs) / (len(logs) - 1)
+    return Estimate(log(value) - mean, sqrt(variance * (1 + 1 / len(logs))), len(logs) - 1, known_sd)

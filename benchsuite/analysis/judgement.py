@@ -20,11 +20,26 @@ class Judgement:
     note: str | None = None
 
 
-def judge(ratio: float, step: Estimate | None, layers: Contrast | None, threshold: float, alpha: float) -> Judgement:
-    """`ratio` is the step's. The step and the layers can each raise an alarm, and each gets half of `alpha`."""
-    finding = step.finding(threshold, alpha / 2) if step else "inconclusive"
+def judge(
+    ratio: float,
+    step: Estimate | None,
+    layers: Contrast | None,
+    threshold: float,
+    alpha: float,
+    *,
+    finding: Finding | None = None,
+    loaded: bool = False,
+) -> Judgement:
+    """`ratio` is the step's. The step and the layers can each raise an alarm, and each gets half of `alpha`.
+
+    `finding` is the step's, if it has been tested already. `loaded` says that a run had a warning about load.
+    """
+    finding = finding or (step.finding(threshold, alpha / 2) if step else "inconclusive")
     if layers is None or not layers.overlap:
         return Judgement(finding, note=OTHER_NAMES if layers else None)
+    if factors := layers.range_under_load(loaded=loaded):
+        note = f"The layers changed by factors from {factors[0]:.2g} to {factors[1]:.2g}, so load or a global setting"
+        return Judgement(finding, note=f"{note} hides the cause. Repeat the run on an idle machine, or use ab.")
     if step and finding in ("slower", "faster"):
         return explain(finding, step, layers, threshold)
     blame = layers.by_shares(alpha / 2, WORTH_NAMING * threshold)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from benchsuite.analysis.environment import Benchmark, hardware, hardware_name, settings, telling_apart, workload
 from benchsuite.analysis.history.trends import Trend
 from benchsuite.report import findings
-from benchsuite.results.comparison import Change, Comparison
+from benchsuite.results.comparison import FAIL_ON, Change, Comparison, Regression
 from benchsuite.results.result import Result
 from benchsuite.results.spec import RunSpec
 
@@ -67,6 +67,7 @@ class ReportData:
     changes: list[Change] | None = None
     notes: list[str] = field(default_factory=list)
     every_result: Callable[[], Iterator[Result]] | None = None
+    fail_on: tuple[Regression, ...] = FAIL_ON
 
     @property
     def results(self) -> list[Result]:

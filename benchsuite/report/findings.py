@@ -3,10 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from statistics import geometric_mean
+from typing import Protocol
 
 from benchsuite.analysis.environment import Benchmark
 from benchsuite.report import metrics
-from benchsuite.results.comparison import Comparison, Difference
+from benchsuite.results.comparison import Comparison, Difference, KindChange, LayerChange
 from benchsuite.results.units import number, printable, scaled, span
 from benchsuite.zoo import registry
 
@@ -20,6 +21,23 @@ _PEAKS = {
     "device_peak_bytes": "Device memory",
     "step_peak_bytes": "Tensor memory of a step",
 }
+_COUNTERS = {
+    "flops": "FLOPs",
+    "parameters": "Parameters",
+    "operators": "Operator calls",
+    "kernels": "Kernel launches",
+    "allocated_bytes": "Allocated bytes",
+    "graph_breaks": "Graph breaks",
+}
+_RATIOS = {"pairs": "paired ratio", "probes": "corrected ratio"}
+
+
+class WithLayers(Protocol):
+    @property
+    def layers(self) -> list[LayerChange]: ...
+
+    @property
+    def kinds(self) -> list[KindChange]: ...
 
 
 def modes_of(benchmark: Benchmark | Comparison, settings: str) -> str:
@@ -48,7 +66,7 @@ def ratio_line(comparison: Comparison) -> str | None:
     if comparison.ratio is None:
         return None
     interval = f"95% interval {span(comparison.ci95)}" if comparison.ci95 else "no interval"
-    ratio = f"{'paired ratio' if comparison.pairs else 'ratio'} {comparison.ratio:.3f}"
+    ratio = f"{_RATIOS.get('pairs' if comparison.pairs else comparison.method, 'ratio')} {comparison.ratio:.3f}"
     line = f"{number(comparison.old_ms, 3)} → {number(comparison.new_ms, 3)} ms, {ratio} ({interval})"
     return f"{line}; by layers {comparison.layer_ratio:.3f}" if comparison.layer_ratio else line
 
@@ -56,7 +74,9 @@ def ratio_line(comparison: Comparison) -> str | None:
 def row(comparison: Comparison, quote: Quote) -> list[str]:
     numbers = (number(value, 3) for value in (comparison.old_ms, comparison.new_ms, comparison.ratio))
     by_layers = number(comparison.layer_ratio, 3)
-    verdict = comparison.verdict + " (by layers)" * comparison.by_layers
+    how = {"pairs": "paired", "probes": "by probes"}.get("" if comparison.pairs else comparison.method)
+    remarks = ", ".join(filter(None, ["by layers" if comparison.by_layers else how, "accepted" * comparison.accepted]))
+    verdict = comparison.verdict + f" ({remarks})" * bool(remarks)
     return [quote(label(comparison)), verdict, *numbers, span(comparison.ci95), by_layers]
 
 
@@ -65,7 +85,7 @@ def difference(fact: Difference, quote: Quote) -> str:
     return f"{quote(fact.name)}: {old} → {new}"
 
 
-def layer_lines(comparison: Comparison, quote: Quote, most: int | None = MOST_LAYERS) -> Iterator[str]:
+def layer_lines(comparison: WithLayers, quote: Quote, most: int | None = MOST_LAYERS) -> Iterator[str]:
     for kind in comparison.kinds[:most]:
         yield f"{kind.delta_ms:+,.3f} ms in the {kind.layers} {quote(kind.kind)} layers together (total of this type)"
     for layer in comparison.layers[:most]:
@@ -77,8 +97,25 @@ def layer_lines(comparison: Comparison, quote: Quote, most: int | None = MOST_LA
 
 
 def growth_lines(comparison: Comparison) -> Iterator[str]:
+    """Memory that grew, and counts that changed."""
     for growth in comparison.memory_growth:
         yield f"{_PEAKS[growth.name]} grew from {scaled(growth.old_bytes, 'B')} to {scaled(growth.new_bytes, 'B')}"
+    for counter in comparison.counters:
+        old, new = scaled(counter.old), scaled(counter.new)
+        if old == new or counter.new < 10**5:
+            old, new = f"{counter.old:,}", f"{counter.new:,}"
+        yield f"{_COUNTERS[counter.name]}: {old} → {new}"
+
+
+def since_lines(comparison: Comparison, quote: Quote) -> Iterator[str]:
+    """Since when a regression is open, and how to find its cause."""
+    if since := comparison.since:
+        commit = f", commit {quote(since.commit[:12])}" if since.commit else ""
+        runs = "this is its first run" if since.runs == 1 else f"{since.runs} runs"
+        yield f"Since {printable(since.date[:10])}{commit}: {runs}"
+    if comparison.accepted:
+        yield "This run was accepted as the new baseline"
+    yield from (f"To find the cause: {quote(command)}" for command in comparison.bisect)
 
 
 def side_lines(comparison: Comparison, quote: Quote) -> list[str]:
@@ -99,7 +136,7 @@ def details(comparison: Comparison, shared: Sequence[Difference], quote: Quote) 
         lines += map(quote, comparison.warnings)
     if lines or comparison.verdict in ("slower", "faster"):
         lines += (difference(fact, quote) for fact in comparison.differences if fact not in shared)
-    return lines
+    return [*lines, *since_lines(comparison, quote)]
 
 
 def shared_differences(comparisons: Sequence[Comparison]) -> dict[Difference, int]:
@@ -141,4 +178,6 @@ def tally(comparisons: Sequence[Comparison], threshold: float | None) -> str:
     parts = [f"{counts[verdict]} {verdict}" for verdict in _URGENCY if counts[verdict]]
     if grown := sum(bool(comparison.memory_growth) for comparison in comparisons):
         parts.append(f"{grown} with more memory")
+    if counted := sum(bool(comparison.counters) for comparison in comparisons):
+        parts.append(f"{counted} with other counts")
     return ", ".join(parts) + ("" if threshold is None else f", at a threshold of {100 * threshold:g}%")

@@ -8,11 +8,9 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 
-from benchsuite.analysis.baseline import PREVIOUS, with_baseline, with_previous
-from benchsuite.analysis.compare.matching import Match
-from benchsuite.analysis.compare.stored import compare
-from benchsuite.analysis.history.changes import changes
-from benchsuite.analysis.history.index import Index
+from benchsuite.analysis.baseline.paired_changes import every_change
+from benchsuite.analysis.baseline.verdicts import LATEST, Compared, against, against_latest
+from benchsuite.analysis.history.index import Filter, Index
 from benchsuite.analysis.history.trends import Trends, last_results
 from benchsuite.errors import UsageError
 from benchsuite.report.data import ReportData, Row, with_tags
@@ -39,9 +37,12 @@ class Loader:
     threshold: float | None = None
     usual_threshold: float = THRESHOLD
     trends: bool = True
+    only: Filter = field(default_factory=Filter)
     _notes: list[str] = field(default_factory=list)
 
     def load(self, path: Path) -> ReportData:
+        if self.only != Filter() and (not path.is_dir() or (path / PLAN).is_file()):
+            raise UsageError("--tag, --branch and --by are for a results folder with many sweeps.")
         if (path / PLAN).is_file():
             report = self._sweep(SweepFolder(path.resolve()))
         else:
@@ -87,23 +88,30 @@ class Loader:
             except UsageError as error:
                 self._skip(str(error))
         report, results_dir = self._report(f"Sweep {plan.id}", rows, plan.threshold), folder.path.parent
+        report, with_missing = replace(report, fail_on=plan.fail_on), "missing" in plan.fail_on
         if self.baseline:
             return self._with_given_baseline(report, results_dir)
+        results, threshold = report.results, _threshold(report)
         try:
             if plan.baseline:
-                matches = with_baseline(report.results, plan.baseline, results_dir, self._skip, planned=True)
+                found = against(
+                    results, plan.baseline, results_dir, threshold, self._skip, planned=True, with_missing=with_missing
+                )
             else:  # The rest of that folder may hold other files than results.
-                matches = with_previous(report.results, Index.of(results_dir, self._skip, sweeps_only=True))
+                found = against_latest(
+                    results, Index.of(results_dir, self._skip, sweeps_only=True), results_dir, threshold
+                )
         except UsageError as error:
             self._notes.append(f"There is no comparison: {error}")
             return report
         # A sweep may deliberately run only a part of its baseline.
-        if absent := sum(new is None for _, new in matches):
+        if absent := sum(one.new is None for one in found):
             self._notes.append(f"{absent} benchmark(s) of the baseline have no result in this sweep.")
-        return _compared(report, [(old, new) for old, new in matches if new], plan.baseline or "latest")
+        return _compared(report, [one for one in found if one.new or with_missing], plan.baseline or "latest")
 
     def _folder(self, path: Path) -> ReportData:
-        index = Index.of(path, self._skip)
+        whole = Index.of(path, self._skip)
+        index = self.only.applied(whole)
         rows = sorted(map(self._row, last_results(index)), key=lambda row: row.benchmark)
         if not rows:
             raise UsageError(f"{path} holds no result.")
@@ -112,24 +120,23 @@ class Loader:
         report = self._report(f"History of {path.resolve().name}/", rows, self.usual_threshold)
         report = replace(report, every_result=partial(_every_result, index))
         if self.trends:
-            assert report.threshold is not None
-            found = changes(index, index.runs_by_series(), report.threshold)
+            found = every_change(index, index.runs_by_series(), _threshold(report))
             trends = Trends(index, found)
             rows = [replace(row, trend=trends.of(row.result) if row.result else None) for row in rows]
             report = replace(report, rows=rows, changes=found)
         if self.baseline in (None, "latest"):
-            return _compared(report, with_previous(report.results, index), "latest")
+            return _compared(report, against_latest(report.results, whole, path, _threshold(report)), "latest")
         return self._with_given_baseline(report, path)
 
     def _with_given_baseline(self, report: ReportData, results_dir: Path) -> ReportData:
         if self.baseline is None:
             return report
-        matches = with_baseline(report.results, self.baseline, results_dir, self._skip, planned=False)
+        found = against(report.results, self.baseline, results_dir, _threshold(report), self._skip, planned=False)
         if len(report.rows) == 1:  # One run against a sweep does not make the rest missing.
-            matches = [(old, new) for old, new in matches if new]
-        if not any(old for old, _ in matches):
+            found = [one for one in found if one.new]
+        if not any(one.old for one in found):
             raise UsageError(f"--baseline {self.baseline}: there is no other result to compare with.")
-        return _compared(report, matches, self.baseline)
+        return _compared(report, found, self.baseline)
 
 
 def _with_mean_samples(result: Result) -> Result:
@@ -144,23 +151,27 @@ def _with_mean_samples(result: Result) -> Result:
     return replace(result, profile=replace(result.profile, samples=replace(samples, places=places)))
 
 
-def _compared(report: ReportData, matches: Sequence[Match], baseline: str) -> ReportData:
-    if not any(old for old, _ in matches):
-        return report
+def _threshold(report: ReportData) -> float:
     assert report.threshold is not None
-    pairs = list(zip(matches, compare(matches, report.threshold), strict=True))
-    of_result = {id(new): comparison for (old, new), comparison in pairs if new and (old or new.timing)}
+    return report.threshold
+
+
+def _compared(report: ReportData, found: Sequence[Compared], baseline: str) -> ReportData:
+    if not any(one.old for one in found):
+        return report
+    of_result = {id(new): comparison for old, new, comparison in found if new and (old or new.timing)}
     rows = [replace(row, comparison=of_result.get(id(row.result))) for row in report.rows]
-    rows += (Row(comparison=comparison) for (_, new), comparison in pairs if not new)
-    return replace(report, rows=rows, against=PREVIOUS if baseline == "latest" else baseline)
+    rows += (Row(comparison=one.comparison) for one in found if not one.new)
+    return replace(report, rows=rows, against=LATEST if baseline == "latest" else baseline)
 
 
 def _every_result(index: Index) -> Iterator[Result]:
     """Yields one result at a time, to limit memory. A result that was also exported is yielded once."""
     seen = set()
-    for file in index.files:
+    for file, indexed in index.files.items():
+        wanted = {run.id for run in (*indexed.runs, *indexed.lapses)}
         with suppress(UsageError):  # The file was valid a moment ago, so `resume` has moved it.
             for result in read_checked(Path(file)):
-                if result.id not in seen:
+                if result.id in wanted and result.id not in seen:
                     seen.add(result.id)
                     yield result

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from benchsuite.analysis.baseline import PREVIOUS
+from benchsuite.analysis.baseline.verdicts import LATEST
 from benchsuite.report import findings, metrics
 from benchsuite.report.data import ReportData, Row
 from benchsuite.report.grid import EMPTY, Cell, Grid, count, decimal, interval, numeric, size, words
@@ -15,10 +15,10 @@ from benchsuite.results.result import Result
 
 _TONES = {
     **dict.fromkeys(["slower", "broken", "failed", "oom", "timeout", "crashed"], "bad"),
-    **dict.fromkeys(["more memory", "missing", "no result", "cancelled"], "doubt"),
+    **dict.fromkeys(["more memory", "more FLOPs", "missing", "no result", "cancelled"], "doubt"),
     **dict.fromkeys(["faster", "fixed"], "good"),
 }
-_PROBLEMS = ("broken", "slower", "failed", "more memory", "missing", "cancelled", "no result")
+_PROBLEMS = ("broken", "slower", "failed", "more memory", "more FLOPs", "missing", "cancelled", "no result")
 _RUN_COLUMNS = (
     *("Model", "Test", "Device", "Batch", "Precision", "Settings", "Status", "Verdict", "Ratio", "Ratio's interval"),
     *("By layers", "Old ms", "New ms", "Median ms", "95% interval", "Throughput", "Peak memory"),
@@ -43,8 +43,8 @@ def problem_of(row: Row) -> str | None:
         return comparison.verdict
     if result and result.failed:
         return "cancelled" if result.status == "cancelled" else "failed"
-    if comparison and comparison.memory_growth:
-        return "more memory"
+    if comparison and (grown := comparison.regressions(["memory", "flops"])):
+        return "more memory" if grown[0] == "memory" else "more FLOPs"
     if comparison and comparison.verdict == "missing":
         return "missing"
     return "no result" if row.status == "no result" else None
@@ -63,16 +63,26 @@ def problems(report: ReportData) -> list[Problem]:
 
 def headline(report: ReportData) -> str:
     counts = Counter(problem.word for problem in problems(report))
-    phrases = {"more memory": "with more memory", "no result": "with no result"}
+    phrases = {"more memory": "with more memory", "more FLOPs": "with more FLOPs", "no result": "with no result"}
     verdicts = Counter(comparison.verdict for comparison in report.comparisons)
+    is_checked = bool(verdicts.keys() & {"same", "inconclusive", "faster", "slower"})
+    reasons = {
+        "had no baseline": verdicts["added"],
+        "could not be compared": sum(one.verdict == "incomparable" and bool(one.new_ms) for one in report.comparisons),
+        "could not run": sum(result.status == "unsupported" and not result.failed for result in report.results),
+    }
+    unchecked = " and ".join(f"{number:,} {reason}" for reason, number in reasons.items() if number)
     if counts:
         text = ", ".join(f"{number:,} {phrases.get(word, word)}" for word, number in counts.items())
-    elif verdicts.keys() & {"same", "inconclusive", "faster"}:
-        text = "No new regression was found" if report.every_result else "No regression was found"
-        text += f", but {verdicts['incomparable']:,} could not be compared" * bool(verdicts["incomparable"])
+        text += f"; {unchecked}" * bool(unchecked and is_checked)
+    elif is_checked:
+        text = "No regression is open" if report.every_result else "No regression was found"
+        text += f", but {unchecked}" * bool(unchecked)
+    elif any(result.timing for result in report.results):
+        text = "No run failed, but nothing was compared"
     else:
-        text = "No run failed" if any(result.timing for result in report.results) else "Nothing was compared"
-    slowdowns = sum(change.verdict == "slower" for change in report.changes or ())
+        text = "Nothing was measured" if report.results else "Nothing was compared"
+    slowdowns = sum(change.verdict == "slower" and not change.node for change in report.changes or ())
     return f"{text}; {slowdowns:,} slowdown{'s' * (slowdowns > 1)} over time" if slowdowns else text
 
 
@@ -85,7 +95,7 @@ def summary(report: ReportData, quote: findings.Quote) -> list[str]:
         counts = ", ".join(f"{number:,} {status}" for status, number in statuses.most_common())
         lines.append(f"{what}{f', started {span} UTC' if span else ''}: {counts}.")
     if comparisons := report.comparisons:
-        against = report.against and (report.against if report.against == PREVIOUS else quote(report.against))
+        against = report.against and (report.against if report.against == LATEST else quote(report.against))
         lines.append(
             f"{f'Against {against}' if against else 'Verdicts'}: {findings.tally(comparisons, report.threshold)}."
         )

@@ -1,14 +1,18 @@
 """The records of comparisons and of changes in a history. docs/regressions.md defines each field."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
-from benchsuite.results.result import LayerSamples
+from benchsuite.results.result import Pair, Verdict
 from benchsuite.results.spec import Precision, Test
 
 # The default of --threshold: smaller changes are ignored.
 THRESHOLD = 0.02
-Verdict = Literal["slower", "faster", "same", "inconclusive", "incomparable", "broken", "fixed", "added", "missing"]
+Counter = Literal["flops", "parameters", "operators", "kernels", "allocated_bytes", "graph_breaks"]
+# What --fail-on can name, and its default.
+Regression = Literal["slower", "broken", "memory", "flops", "missing"]
+FAIL_ON: tuple[Regression, ...] = ("slower", "broken")
 Peak = Literal["cpu_peak_bytes", "device_peak_bytes", "step_peak_bytes"]
 
 
@@ -67,13 +71,22 @@ class MetricChange:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pair:
-    """Two workers' step times, one value for each round. A ran first in the even rounds, and B in the odd rounds."""
+class CounterChange:
+    """An exact count of one step."""
 
-    a_ms: list[float]
-    b_ms: list[float]
-    # A's row, and B's.
-    layers: LayerSamples | None = None
+    name: Counter
+    old: int
+    new: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Since:
+    """The first run of a regression that is still open, and the number of runs from it on."""
+
+    id: str
+    date: str
+    commit: str | None
+    runs: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,15 +121,30 @@ class Comparison:
     metrics: list[MetricChange] = field(default_factory=list)
     # One for each of `warnings`. Between stored runs, each starts with "old:" or "new:".
     warning_codes: list[str] = field(default_factory=list)
+    # Where `ratio` and `ci95` come from.
+    method: Literal["runs", "pairs", "history", "probes"] = "runs"
+    counters: list[CounterChange] = field(default_factory=list)
+    since: Since | None = None
+    accepted: bool = False
+    bisect: list[str] = field(default_factory=list)
 
     @property
     def by_layers(self) -> bool:
         """Whether only the layers show the change, because the step's interval contains 1."""
-        return self.verdict in ("slower", "faster") and not (self.ci95 and (self.ci95[0] > 1) == (self.ci95[1] > 1))
+        step_changed = self.ci95 and (self.ci95[0] > 1) == (self.ci95[1] > 1)
+        return self.verdict in ("slower", "faster") and self.layer_ratio is not None and not step_changed
+
+    def regressions(self, wanted: Collection[Regression]) -> list[Regression]:
+        found = {
+            self.verdict: True,
+            "memory": bool(self.memory_growth),
+            "flops": any(counter.name == "flops" and counter.new > counter.old for counter in self.counters),
+        }
+        return [name for name in wanted if found.get(name) and not self.accepted]
 
     @property
     def alarming(self) -> bool:
-        return self.verdict in ("slower", "broken")
+        return bool(self.regressions(FAIL_ON))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,3 +156,7 @@ class Change(Comparison):
     runs_before: int
     runs_after: int
     where: str | None
+    old_commit: str | None = None
+    new_commit: str | None = None
+    # Set if this is no change over time, but a node that is slower than the others.
+    node: str | None = None

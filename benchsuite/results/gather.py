@@ -56,8 +56,17 @@ def _check(result: Result) -> None:
     for times_ms in [[timing.median_ms], *timing.samples_ms] if timing else []:
         if not LEAST_MS < min(times_ms) <= max(times_ms) < MOST_MS:
             raise ValueError("a step's time is zero, negative or too large")
-    if result.layer_samples:
-        rows = result.layer_samples.self_ms
+    pairs = result.baseline.pairs if result.baseline else []
+    for pair in pairs:
+        times_ms = [*pair.a_ms, *pair.b_ms]
+        if not (len(pair.a_ms) == len(pair.b_ms) > 1 and LEAST_MS < min(times_ms) <= max(times_ms) < MOST_MS):
+            raise ValueError("the times of a pair are missing, negative or too large")
+        if pair.layers and len(pair.layers.self_ms) != 2:
+            raise ValueError("a pair does not have the layers of two sides")
+    if result.baseline and (result.baseline.benchmarks < 1 or result.baseline.threshold < 0):
+        raise ValueError("its baseline has a negative threshold, or no benchmarks")
+    for samples in filter(None, [result.layer_samples, *(pair.layers for pair in pairs)]):
+        rows = samples.self_ms
         if not rows or not all(row and min(row) >= 0 and LEAST_MS < max(row) < MOST_MS for row in rows):
             raise ValueError("its layers' times are missing, negative or too large")
 

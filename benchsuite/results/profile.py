@@ -251,6 +251,8 @@ class ProfileRecord:
     device_activity: list[DeviceActivity] | None = None
     lost_kernels: int | None = None
     graph_pool_bytes: int | None = None
+    operator_calls: int | None = None
+    kernel_launches: int | None = None
 
     @property
     def device_busy_ms(self) -> float | None:

@@ -15,6 +15,7 @@ SCHEMA_VERSION: Final = 1
 Status = Literal["ok", "failed", "oom", "timeout", "crashed", "cancelled", "unsupported"]
 WeightsKind = Literal["pretrained", "random", "custom"]
 DataKind = Literal["standard", "synthetic", "custom"]
+Verdict = Literal["slower", "faster", "same", "inconclusive", "incomparable", "broken", "fixed", "added", "missing"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +60,77 @@ class LayerSamples:
     def __post_init__(self) -> None:
         if {len(self.kinds), *map(len, self.self_ms)} != {len(self.paths)}:
             raise ValueError("layer_samples needs a kind and a time for each path")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pair:
+    """Two workers' step times, one value for each round. A ran first in the even rounds, and B in the odd rounds."""
+
+    a_ms: list[float]
+    b_ms: list[float]
+    # A's row, and B's.
+    layers: LayerSamples | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BaselineCheck:
+    """What a run with --baseline found. In its pairs, A is the baseline's code and packages, and B is its own."""
+
+    id: str
+    verdict: Verdict
+    threshold: float
+    # The number of benchmarks that shared the chance of a false alarm.
+    benchmarks: int
+    pairs: list[Pair] = field(default_factory=list)
+    seconds: float | None = None
+    # Why there are no pairs, although the code or the packages differ.
+    not_paired: str | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probes:
+    """Fixed pieces of work that were timed between steps. Each list has one median for each process."""
+
+    step_ms: list[float]
+    probe_ms: dict[str, list[float]]
+
+    def __post_init__(self) -> None:
+        if not all(
+            len(times) == len(self.step_ms) > 0 < min(times) for times in (self.step_ms, *self.probe_ms.values())
+        ):
+            raise ValueError("probes need a time above zero for each process")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """The state of the repository that holds the model's file. `branch` is null for a detached HEAD."""
+
+    commit: str
+    dirty: bool
+    branch: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Code:
+    """A folder of source code: a commit, plus a `copy` in the cache of the files that are not in that commit."""
+
+    folder: str
+    commit: str | None
+    copy: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kept:
+    """What is needed to run the same code and packages again."""
+
+    model: Code | None = None
+    # The folders of editable installs and of PYTHONPATH.
+    libraries: list[Code] = field(default_factory=list)
+    # Each folder of installed packages, with the name of its copy in the cache. Null if they were not looked at.
+    packages: dict[str, str] | None = None
+    # Sorts commits: the time of `source.commit` in seconds, and its number of ancestors.
+    commit_order: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,6 +214,11 @@ class Result:
     gpu: GpuUse | None = None
     # One for each of `warnings`. Results of release 0.1.0 have none.
     warning_codes: list[str] = field(default_factory=list)
+    source: Source | None = None
+    tags: dict[str, str] = field(default_factory=dict)
+    kept: Kept | None = None
+    probes: Probes | None = None
+    baseline: BaselineCheck | None = None
 
     @property
     def failed(self) -> bool:

@@ -70,6 +70,10 @@ def export(path: Path, records: Iterable[object]) -> None:
     write_output(path, _encoded(list(records)))
 
 
+def export_one(path: Path, record: object) -> None:
+    write_output(path, _encoded(record))
+
+
 def _items(path: Path) -> list[Any]:
     try:
         content = packed.read_json(path)

@@ -4,7 +4,7 @@ A request is pickled. A reply is JSON, so that no object of torch's can reach th
 """
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from multiprocessing.connection import Connection
 from typing import Generic, Literal, TypeVar
 
@@ -38,6 +38,18 @@ def send_reply(connection: Connection, reply: object) -> None:
     connection.send_bytes(json.dumps({key: reply}, default=asdict).encode())
 
 
+@dataclass(frozen=True)
+class Imports:
+    """Makes a process import another version of some code. `added` takes the place of `dropped` in sys.path.
+
+    A module that would come from under a key of `moved` comes from the same place under its value.
+    """
+
+    moved: dict[str, str] = field(default_factory=dict)
+    dropped: list[str] = field(default_factory=list)
+    added: list[str] = field(default_factory=list)
+
+
 @dataclass
 class Software:
     python: str
@@ -62,6 +74,7 @@ class Built:
     threads: int
     interop_threads: int
     switches: dict[str, str | bool]
+    build_ms: float
     warnings: list[RunWarning]
 
 
@@ -94,9 +107,10 @@ class Timed:
 
 @dataclass
 class Preload(Request[Software]):
-    """To the server: import torch, and a model of the zoo."""
+    """To the server: import torch, and a model of the zoo. Only a server's first request can have `imports`."""
 
     model: str | None
+    imports: Imports | None = None
 
 
 @dataclass
@@ -128,6 +142,7 @@ class Open(Request[DeviceIdentity]):
     device: str
     model_file: str | None = None
     model_copy: str | None = None
+    imports: Imports | None = None
 
 
 @dataclass
@@ -152,6 +167,17 @@ class WarmUp(Request[list[float]]):
 @dataclass
 class RunSteps(Request[list[float]]):
     steps: int
+
+
+@dataclass
+class RunProbes(Request[tuple[float, dict[str, float]]]):
+    """Time the probes between more steps. The reply has the median milliseconds of the step, and of each probe."""
+
+    steps: int
+
+
+class ListImports(Request[list[str]]):
+    """The real path of each module that was imported since `Imports` were first applied."""
 
 
 class HoldHeap(Request[None]):

@@ -9,7 +9,7 @@ from typing import get_args
 from benchsuite.profiler.passes import PASSES
 from benchsuite.profiler.query.options import View
 from benchsuite.profiler.render.exports import FORMATS
-from benchsuite.results.comparison import THRESHOLD
+from benchsuite.results.comparison import FAIL_ON, THRESHOLD, Regression
 from benchsuite.results.spec import BackendName, CompileMode, Precision, Test, TorchBenchLine
 from benchsuite.settings import values
 from benchsuite.settings.setting import ON_OFF, SWITCH, Setting
@@ -87,10 +87,14 @@ OUTPUT = (
     Setting("--profile-folder", "like --profile, and copy each trace to this folder", "DIR", path_unless=(),
             implies={"profile": True}),
     Setting("--metrics", f"which TorchBench lines to print: {', '.join(_LINES)}", "A,B", several(one_of(_LINES))),
-    Setting("--baseline", "compare with these results; `latest` means each benchmark's last good run", "PATH",
+    Setting("--baseline", "compare with these results; `latest` takes each benchmark's own from earlier runs", "PATH",
             path_unless=("latest",), common=True),
     Setting("--threshold", f"ignore changes smaller than this (default: {THRESHOLD:.0%})", "PERCENT",
             values.percentage),
+    Setting("--fail-on", f"what gives exit status 3: {', '.join(get_args(Regression))} (default: {','.join(FAIL_ON)})",
+            "A,B", several(one_of(get_args(Regression)))),
+    Setting("--junit", "also write JUnit XML to this file", "FILE", path_unless=()),
+    Setting("--tag", "store this tag with each result", "KEY=VALUE", values.tag, action="append", pairs=True),
     Setting("--dry-run", "print the plan, and run nothing", action=SWITCH, in_files=False),
 )
 VIEWS = (

@@ -132,3 +132,14 @@ def sbatch_option(text: str) -> tuple[str, str]:
     if not re.fullmatch(r"[a-z][a-z0-9_-]+", key) or not value.isprintable():
         _refuse(text, "OPTION or OPTION=VALUE on one line, with sbatch's long name for the option")
     return key.replace("_", "-"), value
+
+
+def tag(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not (equals and re.fullmatch(r"[\w.-]{1,100}", key) and value.isprintable() and len(value) <= 1000):
+        _refuse(text, "KEY=VALUE on one line, with only letters, digits, _, - and . in KEY")
+    return key, value
+
+
+package = matching(r"[A-Za-z0-9][A-Za-z0-9._-]*", "the name of a package")
+pin = matching(r"[A-Za-z0-9][A-Za-z0-9._-]*==[0-9][A-Za-z0-9.!+_-]*", "PACKAGE==VERSION, such as torch==2.15.0")

@@ -6,7 +6,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
 
+from benchsuite.analysis.environment import is_quick
+from benchsuite.errors import BenchsuiteError
 from benchsuite.machine import host, libraries, nvidia
+from benchsuite.results import store
 from benchsuite.results.result import Result, Status
 from benchsuite.results.store import new_result
 from benchsuite.runner.launch.measure import RunContext, measure
@@ -14,6 +17,7 @@ from benchsuite.runner.launch.pool import Pool
 from benchsuite.sweep import memory
 from benchsuite.sweep.folder import SweepFolder
 from benchsuite.sweep.plan import Entry
+from benchsuite.versions.keeping import keep_libraries, keep_model
 from benchsuite.zoo.assets import PACKAGE
 
 
@@ -52,6 +56,11 @@ def run_entry(
         return replace(new_result(spec, "failed", cause), machine=host.describe(spec.env, commit))
     if shortfall := _shortfall(entry):
         return new_result(spec, "unsupported", shortfall)
+    if entry.ab:
+        return _run_ab(folder, index, pool, progress, threads)
+    kept, source = (entry.kept, entry.source) if entry.kept else keep_model(spec.model, entry.model_file)
+    wanted = bool(plan.baseline)
+    kept, problems = keep_libraries(kept, spec, with_packages=wanted or not is_quick(spec), may_copy=wanted)
     copy = folder.model_copy_path(entry.model_file) if entry.model_file and plan.slurm else None
     context = RunContext(
         log=folder.log_path(index),
@@ -62,7 +71,37 @@ def run_entry(
         git_commit=commit,
         ends_by=ends_by,
     )
-    return measure(spec, context, pool, progress)
+    result = replace(measure(spec, context, pool, progress), source=source, kept=kept, tags=plan.tags)
+    for problem in problems:
+        text = f"A later run cannot be paired with these packages, because they were not kept. {problem}"
+        result = replace(result, warnings=[*result.warnings, text], warning_codes=[*result.warning_codes, "not_kept"])
+    if not (plan.baseline and result.timing):
+        return result
+    # These import numpy and scipy, which most commands do not need.
+    from benchsuite.pairing.baseline import with_check
+    from benchsuite.sweep.baselines import baseline_of
+
+    if old := baseline_of(plan, entry, result):
+        benchmarks = sum(each.runs for each in plan.entries)
+        return with_check(old, result, context, pool, progress, threshold=plan.threshold, benchmarks=benchmarks)
+    return result
+
+
+def _run_ab(
+    folder: SweepFolder, index: int, pool: Pool, progress: Callable[[str], None], threads: int | None
+) -> Result:
+    """Stores the comparison beside the result. That is side B's, and only tells the sweep that the entry is done."""
+    from benchsuite.pairing import ab
+
+    entry, log = folder.plan.entries[index], folder.log_path(index)
+    assert entry.ab is not None
+    try:
+        measured = ab.measure(entry.ab, (log, log), pool, progress, in_job=True, threads=threads)
+        comparison, result = measured.comparison, measured.result
+    except BenchsuiteError as error:
+        comparison, result = ab.unmeasured(entry.ab, error), new_result(entry.spec, "failed", str(error))
+    store.export(folder.comparison_path(index), [comparison])
+    return result
 
 
 def _shortfall(entry: Entry) -> str | None:

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
@@ -103,6 +104,10 @@ class SweepFolder:
     def prof_path(self, index: int) -> Path:
         return self.path / f"{self._stem(index)}.prof"
 
+    def comparison_path(self, index: int) -> Path:
+        """Only `ab --slurm` writes these."""
+        return self.path / f"{self._stem(index)}.comparison"
+
     def log_path(self, index: int) -> Path:
         return self.path / "logs" / f"{self._stem(index)}.log"
 
@@ -148,15 +153,18 @@ class SweepFolder:
         stamps = (self.result_path(index).stat().st_mtime_ns for index in self.finished())
         return self.report.is_file() and self.report.stat().st_mtime_ns > max(stamps, default=0)
 
+    def _described(self, index: int, result: Result) -> Result:
+        return replace(result, tags=self.plan.tags, source=result.source or self.plan.entries[index].source)
+
     def store(self, index: int, result: Result) -> None:
         """Store the result that a run produced. It replaces an inferred result."""
-        store.write(self.result_path(index), result)
+        store.write(self.result_path(index), self._described(index, result))
         self.start_note_path(index).unlink(missing_ok=True)
 
     def store_inferred(self, index: int, result: Result) -> None:
         """Store a result for a run that could not store its own. This never replaces a result."""
         with suppress(FileExistsError):
-            store.write(self.result_path(index), result, replace=False)
+            store.write(self.result_path(index), self._described(index, result), replace=False)
 
     def set_aside(self, index: int) -> None:
         """Prepare for another attempt. The earlier result moves to logs/, and the new attempt appends to the log."""

@@ -10,8 +10,9 @@ from typing import Literal
 from benchsuite.errors import UsageError, one_line
 from benchsuite.machine.host import git_commit
 from benchsuite.machine.libraries import version_of
-from benchsuite.results.comparison import THRESHOLD
-from benchsuite.results.result import Result
+from benchsuite.pairing.ab_plan import AbPlan
+from benchsuite.results.comparison import FAIL_ON, THRESHOLD, Regression
+from benchsuite.results.result import Kept, Result, Source
 from benchsuite.results.spec import Precision, RunSpec, Test
 from benchsuite.results.store import new_id, new_result, now
 from benchsuite.sweep import memory
@@ -58,6 +59,13 @@ class Entry:
     # `memory_gb` is what a job requests. The run is not tried if its device has less than `need_gb`.
     need_gb: float | None = None
     failure: str | None = None
+    # With --baseline latest: the file and the id of each result that may be its baseline.
+    baselines: list[tuple[str, str]] = field(default_factory=list)
+    # For a Slurm job: the model's code when the snapshot was taken.
+    source: Source | None = None
+    kept: Kept | None = None
+    # If this is set, the entry is a comparison of `ab`, and `spec` is its side B.
+    ab: AbPlan | None = None
 
     @property
     def runs(self) -> bool:
@@ -88,6 +96,8 @@ class Plan:
     # What to compare the results with, once they are all there: a path, or "latest".
     baseline: str | None = None
     threshold: float = THRESHOLD
+    tags: dict[str, str] = field(default_factory=dict)
+    fail_on: tuple[Regression, ...] = FAIL_ON
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,11 +117,17 @@ def make_plan(axes: Axes, template: RunSpec, slurm: SlurmOptions | None = None, 
     sizes = [axes.models, axes.tests or ("eval", "train"), axes.devices, axes.batch_sizes or [0], axes.precisions]
     if prod(map(len, sizes)) > MAX_ENTRIES:
         raise UsageError(f"That is {prod(map(len, sizes)):,} runs. A sweep holds at most {MAX_ENTRIES:,}.")
+    return plan_of(
+        [entry for model in axes.models for entry in _entries(model, axes, template, has_timeout=has_timeout)], slurm
+    )
+
+
+def plan_of(entries: list[Entry], slurm: SlurmOptions | None) -> Plan:
     return Plan(
         schema_version=1,
         id=new_id(),
         created_at=now(),
-        entries=[entry for model in axes.models for entry in _entries(model, axes, template, has_timeout=has_timeout)],
+        entries=entries,
         torch=version_of("torch"),
         git_commit=git_commit(assets.PACKAGE),
         assets=str(assets.home()),

@@ -74,6 +74,13 @@ def own_file(name: str, models_dir: Path | None) -> Path | None:
     return folder_of(name, models_dir) / "__init__.py" if private else user_file(name)
 
 
+def file_of(name: str, own: str | None) -> Path | None:
+    """The file that defines a model, given its `own_file`. None for a library's model."""
+    if own:
+        return Path(own)
+    return _folders(None)[name] / "__init__.py" if name in _folders(None) else None
+
+
 @cache
 def metadata_of(name: str, models_dir: Path | None = None) -> Metadata:
     if user_file(name):
@@ -116,7 +123,11 @@ def load_model_by_name(name: str, models_dir: Path | str | None = None) -> "type
         model: type[Model] = import_module(f"benchsuite.zoo.named.{library}").model_class(library_model)
         model._declare(name, pins.metadata_of(name), pins.needs_of(name))
         return model
-    folder = folder_of(name, Path(models_dir).expanduser().absolute() if models_dir else None)
+    return model_in(folder_of(name, Path(models_dir).expanduser().absolute() if models_dir else None))
+
+
+def model_in(folder: Path) -> "type[Model]":
+    name = folder.name
     module_name = f"benchsuite_models_{name}"
     if folder.parent != MODELS:
         module_name = f"benchsuite_models_{crc32(bytes(folder))}"

@@ -1,54 +1,85 @@
 """The verdict on each pair of stored results."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import zip_longest
-from math import hypot, log
+from math import log, sqrt
 from statistics import median
 from typing import Any
 
-import numpy as np
-
 from benchsuite.analysis.blame import MAD_TO_SD, Contrast
+from benchsuite.analysis.compare import paired
+from benchsuite.analysis.compare.bisect_commands import bisect_commands
+from benchsuite.analysis.compare.counters import counter_changes
 from benchsuite.analysis.compare.growth import memory_growth
 from benchsuite.analysis.compare.matching import Match
 from benchsuite.analysis.compare.metric_changes import metric_changes
-from benchsuite.analysis.environment import Benchmark, all_facts, differences, environment, hardware, settings, workload
-from benchsuite.analysis.estimate import ALPHA, Estimate, of_levels
+from benchsuite.analysis.compare.unpaired import Earlier, Step, of_runs, step_change
+from benchsuite.analysis.environment import (
+    Benchmark,
+    all_facts,
+    beyond_code,
+    differences,
+    environment,
+    hardware,
+    settings,
+    workload,
+)
+from benchsuite.analysis.estimate import ALPHA, is_large
 from benchsuite.analysis.judgement import FUSED, NO_OPERATORS, Judgement, explain, judge
 from benchsuite.analysis.layers import LayerTimes
-from benchsuite.results.comparison import Comparison, Verdict
-from benchsuite.results.result import Result, Timing
+from benchsuite.results.comparison import Comparison
+from benchsuite.results.result import LayerSamples, Pair, Result, Verdict
 
-# The assumed drift between runs, as a share of the variance between the processes of one run.
-DRIFT = 0.5
-# The least uncertainty of a ratio, even if all processes agree: clock speeds, temperature and other jobs change.
-LEAST_SD = 0.005
 # With this many benchmarks, the scatter of their ratios also estimates the drift. Scatter above the cap counts as real.
 LEAST_FOR_SCATTER, MOST_SCATTER = 8, 0.03
-# Each process's steps are split into this many windows, if each window then has enough steps for a median.
-WINDOWS, LEAST_WINDOW_STEPS = 4, 5
 
 
-def compare(matches: Sequence[Match], threshold: float, *, among: int = 1) -> list[Comparison]:
-    """The chance of any false alarm is at most ALPHA, over all matches or over `among` benchmarks if that is more."""
+@dataclass(frozen=True)
+class Past:
+    """What a benchmark's history adds to a comparison. `open_ratio` is that of a slowdown which is still open.
+
+    `was_slow` says that the last run took longer than `earlier`, whatever its pairs showed.
+    """
+
+    earlier: Sequence[Earlier] = ()
+    open_ratio: float | None = None
+    was_slow: bool = False
+
+
+def compare(
+    matches: Sequence[Match], threshold: float, *, among: int = 1, pasts: Mapping[str, Past] | None = None
+) -> list[Comparison]:
+    """The chance of any false alarm is at most ALPHA, over all matches or over `among` benchmarks if that is more.
+
+    `pasts` are found by the id of the new result.
+    """
     log_ratios = [
         log(new.timing.median_ms / old.timing.median_ms)
         for old, new in matches
-        if old and new and old.timing and new.timing and _alike(old, new)
+        if old and new and old.timing and new.timing and alike(old, new)
     ]
     scatter = 0.0
     if len(log_ratios) >= LEAST_FOR_SCATTER:
         middle = median(log_ratios)
         scatter = min(MAD_TO_SD * median(abs(value - middle) for value in log_ratios), MOST_SCATTER)
-    return [_compared(old, new, threshold, ALPHA / max(len(log_ratios), among), scatter) for old, new in matches]
+    comparisons = []
+    for old, new in matches:
+        past = (pasts or {}).get(new.id if new else "", Past())
+        found = _compared(old, new, past, threshold, ALPHA / max(len(log_ratios), among), scatter)
+        comparisons.append(
+            replace(found, bisect=bisect_commands(old, new)) if old and new and found.alarming else found
+        )
+    return comparisons
 
 
-def _alike(old: Result, new: Result) -> bool:
+def alike(old: Result, new: Result) -> bool:
     return workload(old) == workload(new) and hardware(old) == hardware(new)
 
 
-def _compared(old: Result | None, new: Result | None, threshold: float, alpha: float, scatter: float) -> Comparison:
+def _compared(
+    old: Result | None, new: Result | None, past: Past, threshold: float, alpha: float, scatter: float
+) -> Comparison:
     either = new or old
     assert either is not None
     base = Comparison(
@@ -67,30 +98,103 @@ def _compared(old: Result | None, new: Result | None, threshold: float, alpha: f
     base = replace(base, differences=[*other_work, *other_hardware, *differences(environment(old), environment(new))])
     if other_work:
         return replace(base, notes=[f"The work differs in {', '.join(fact.name for fact in other_work)}."])
-    step = _step(old.timing, new.timing, scatter)
-    base = replace(base, ratio=new.timing.median_ms / old.timing.median_ms, ci95=step.interval() if step else None)
-    if other_hardware:
-        note = "The hardware differs, so the ratio compares two machines."
-        return replace(base, notes=[note], metrics=metric_changes(old, new, old.timing.median_ms, 0))
-    judgement = (
-        Judgement("same", note="Old and new are one result.")
-        if old == new
-        else _judged(old, new, step, threshold, alpha)
+    if other_hardware or old == new:
+        estimate = of_runs(old.timing, new.timing, scatter)
+        base = replace(
+            base, ratio=new.timing.median_ms / old.timing.median_ms, ci95=estimate.interval() if estimate else None
+        )
+        base = replace(
+            base, metrics=metric_changes(old, new, old.timing.median_ms, 0), counters=counter_changes(old, new)
+        )
+        if other_hardware:
+            return replace(base, notes=["The hardware differs, so the ratio compares two machines."])
+        return replace(base, verdict="same", notes=["Old and new are one result."])
+    step = step_change(old, new, past.earlier, scatter, threshold, alpha / 2)
+    found = _with_pairs(base, old, new, step, past, threshold, alpha) or _unpaired(
+        base, old, new, step, threshold, alpha
     )
-    notes = [judgement.note, None if step else "The step time has no interval, because each run used one process."]
-    change_ms = new.timing.median_ms - old.timing.median_ms if judgement.finding in ("slower", "faster") else 0
+    assert found.ratio and found.old_ms
+    change_ms = (found.ratio - 1) * found.old_ms
+    is_still_slow = past.open_ratio and found.ratio >= sqrt(past.open_ratio) and is_large(found.ratio, threshold)
+    if found.verdict == "inconclusive" and is_still_slow:
+        note = "This run alone is inconclusive, but it is nearer to the earlier slowdown than to the baseline."
+        found = replace(found, verdict="slower", notes=[note, *found.notes])
+    change_ms *= found.verdict in ("slower", "faster")
     return replace(
-        base,
-        verdict=judgement.finding,
+        found,
         metrics=metric_changes(old, new, old.timing.median_ms, change_ms),
-        layers=judgement.blame.layers,
-        kinds=judgement.blame.kinds,
-        layer_ratio=judgement.blame.ratio,
-        layer_times=judgement.blame.sides,
+        counters=counter_changes(old, new),
         memory_growth=memory_growth(old, new, threshold),
-        notes=[note for note in notes if note],
         **_warnings(old, new, lambda run: zip_longest(run.warning_codes, run.warnings, fillvalue="unknown")),
     )
+
+
+def _with_judgement(base: Comparison, judgement: Judgement) -> Comparison:
+    blame = judgement.blame
+    base = replace(base, layers=blame.layers, kinds=blame.kinds, layer_ratio=blame.ratio, layer_times=blame.sides)
+    return replace(base, verdict=judgement.finding, notes=[*filter(None, [judgement.note]), *base.notes])
+
+
+def _unpaired(base: Comparison, old: Result, new: Result, step: Step, threshold: float, alpha: float) -> Comparison:
+    notes = list(step.notes)
+    if not step.estimate:
+        notes.append("The step time has no interval, because each run used one process.")
+    if new.baseline and new.baseline.id == old.id and new.baseline.not_paired:
+        notes.append(f"It was not measured in pairs, so a small change may be missed. {new.baseline.not_paired}")
+    base = replace(base, method=step.method, old_ms=step.old_ms, ratio=step.ratio, notes=notes)
+    base = replace(base, ci95=step.estimate.interval() if step.estimate else None)
+    return _with_judgement(base, _judged(old, new, step, threshold, alpha))
+
+
+def _swapped(pair: Pair) -> Pair:
+    layers = pair.layers and replace(pair.layers, self_ms=pair.layers.self_ms[::-1])
+    return Pair(a_ms=pair.b_ms, b_ms=pair.a_ms, layers=layers)
+
+
+def _from_pairs(base: Comparison, old: Result, new: Result, threshold: float) -> Comparison | None:
+    """One run was paired with the other, or both have one baseline. A run with its baseline's code has no pairs."""
+    before, check, old_pairs = old.baseline, new.baseline, list[Pair]()
+    if before and before.id == new.id:
+        check = replace(before, pairs=list(map(_swapped, before.pairs)))
+    elif before and check and before.id == check.id and not before.not_paired:
+        if check.pairs or check.not_paired:
+            old_pairs = before.pairs
+        else:
+            check = replace(before, pairs=list(map(_swapped, before.pairs)))
+    elif not (check and check.id == old.id):
+        return None
+    if not check.pairs:
+        return None
+    among = among_for(check.benchmarks)
+    base = replace(base, notes=check.notes)
+    return paired.judged(base, check.pairs, threshold, among=among, fused=new.spec.compile, old_pairs=old_pairs)
+
+
+def among_for(benchmarks: int) -> int:
+    """Pairs get half of a benchmark's chance of a false alarm. The layers' shares get the other half."""
+    return 2 * benchmarks
+
+
+def _with_pairs(
+    base: Comparison, old: Result, new: Result, step: Step, past: Past, threshold: float, alpha: float
+) -> Comparison | None:
+    found = _from_pairs(base, old, new, threshold)
+    if found is None or found.verdict in ("slower", "faster"):
+        return found
+    unpaired = _unpaired(base, old, new, step, threshold, alpha)
+    if step.finding == "slower":
+        note = "The baseline's code is as slow now. So the cause is the machine, a setting, or a file that is not kept."
+        if beyond_code(old, new) or past.was_slow:
+            return replace(unpaired, notes=[note, *unpaired.notes])
+        return replace(found, notes=[*found.notes, f"The run took {step.ratio:.2f} times as long as usual. {note}"])
+    # One layer's share can show a change that is too small for these pairs.
+    if found.verdict == "inconclusive" and found.ci95 and unpaired.by_layers and unpaired.layer_ratio:
+        low, high = found.ci95
+        if low < unpaired.layer_ratio < high and (unpaired.layer_ratio > 1) == (low * high > 1):
+            return replace(
+                unpaired, method="pairs", ratio=found.ratio, ci95=found.ci95, old_ms=found.old_ms, new_ms=found.new_ms
+            )
+    return found
 
 
 def _warnings(
@@ -124,47 +228,25 @@ def _asked_for(result: Result) -> Benchmark:
     return Benchmark.of(result.spec)._replace(device=result.spec.device_type, compile=False, channels_last=False)
 
 
-def _window_variance(timing: Timing) -> float:
-    """The variance of the log median between windows of steps. Three process medians alone can agree by chance."""
-    windows = [
-        np.array_split(steps, WINDOWS) for steps in timing.samples_ms if len(steps) >= WINDOWS * LEAST_WINDOW_STEPS
-    ]
-    medians = [log(median(window.tolist())) for process in windows for window in process]
-    return float(np.var(medians, ddof=1)) if medians else 0.0
-
-
-def _step(old: Timing, new: Timing, scatter: float) -> Estimate | None:
-    # System time is mostly page faults. It varies between runs, but is similar in all processes of one run.
-    system_change = 0.0
-    if old.system_ms is not None and new.system_ms is not None:
-        system_change = abs(new.system_ms / new.median_ms - old.system_ms / old.median_ms)
-    old_ms, new_ms = (np.array([median(steps) for steps in timing.samples_ms]) for timing in (old, new))
-    return of_levels(
-        old_ms,
-        new_ms,
-        drift=DRIFT,
-        known_sd=hypot(system_change, max(scatter, LEAST_SD)),
-        least_variance=(_window_variance(old) + _window_variance(new)) / 2,
-    )
-
-
-def _judged(old: Result, new: Result, step: Estimate | None, threshold: float, alpha: float) -> Judgement:
+def _judged(old: Result, new: Result, step: Step, threshold: float, alpha: float) -> Judgement:
     assert old.timing and new.timing
-    ratio = new.timing.median_ms / old.timing.median_ms
+    old_ms, loaded = old.timing.median_ms, "load" in (*old.warning_codes, *new.warning_codes)
+
+    def by(was: LayerSamples | None, now: LayerSamples | None) -> Judgement:
+        layers = Contrast.of(LayerTimes.of_samples(was), LayerTimes.of_samples(now), old_ms) if was and now else None
+        return judge(step.ratio, step.estimate, layers, threshold, alpha, finding=step.finding, loaded=loaded)
+
     if (old.spec.compile or new.spec.compile) and old.operator_samples and new.operator_samples:
-        was, now = LayerTimes.of_samples(old.operator_samples), LayerTimes.of_samples(new.operator_samples)
-        judgement = judge(ratio, step, Contrast.of(was, now, old.timing.median_ms), threshold, alpha)
+        judgement = by(old.operator_samples, new.operator_samples)
         return (
             replace(judgement, note=f"{FUSED} {judgement.note or ''}".strip()) if judgement.blame.ratio else judgement
         )
     if old.spec.compile != new.spec.compile:
-        return replace(judge(ratio, step, None, threshold, alpha), note=NO_OPERATORS)
+        return Judgement(step.finding, note=NO_OPERATORS)
     if old.layer_samples and new.layer_samples:
-        was, now = LayerTimes.of_samples(old.layer_samples), LayerTimes.of_samples(new.layer_samples)
-        return judge(ratio, step, Contrast.of(was, now, old.timing.median_ms), threshold, alpha)
-    judgement = judge(ratio, step, None, threshold, alpha)
+        return by(old.layer_samples, new.layer_samples)
     # A profile comes from one process and its heap. That is enough to explain a change, but not to detect one.
     before, after = (result.profile and LayerTimes.of_profile(result.profile) for result in (old, new))
-    if step and before and after and judgement.finding in ("slower", "faster"):
-        return explain(judgement.finding, step, Contrast.of(before, after, old.timing.median_ms), threshold)
-    return judgement
+    if step.estimate and before and after and step.finding in ("slower", "faster"):
+        return explain(step.finding, step.estimate, Contrast.of(before, after, old_ms), threshold)
+    return Judgement(step.finding)

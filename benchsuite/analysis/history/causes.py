@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
+from math import log
 from statistics import mode
 
-from benchsuite.analysis.blame import Blame
 from benchsuite.analysis.environment import Facts
-from benchsuite.results.comparison import Change, Difference
+from benchsuite.results.comparison import Change, Difference, KindChange, LayerChange
 
 # A side has a value if this share of its runs have it. This tolerates a change point that is off by one run.
 STEADY = 0.8
@@ -14,6 +14,7 @@ STEADY = 0.8
 INCIDENTAL = ("host", "benchsuite commit")
 # Changes with one cause come within this time of each other, even if some benchmarks run only weekly.
 SAME_CAUSE_WITHIN = timedelta(days=14)
+LEAST_EXPLAINED = 0.25
 
 
 def lasting_differences(before: Sequence[Facts], after: Sequence[Facts]) -> list[Difference]:
@@ -33,12 +34,16 @@ def lasting_differences(before: Sequence[Facts], after: Sequence[Facts]) -> list
     return found
 
 
-def where(blame: Blame) -> str | None:
-    """The kind of layer that changed most."""
+def where(
+    layers: Sequence[LayerChange], kinds: Sequence[KindChange], ratio: float, layer_ratio: float | None
+) -> str | None:
+    """The kind of layer that changed most, unless the changed layers are a small part of the step's change."""
+    if abs(log(layer_ratio or 1)) < LEAST_EXPLAINED * abs(log(ratio)):
+        return None
     by_kind: dict[str, float] = {}
-    for layer in blame.layers:
+    for layer in layers:
         by_kind[layer.kind] = by_kind.get(layer.kind, 0.0) + layer.delta_ms
-    by_kind |= {kind.kind: kind.delta_ms for kind in blame.kinds}
+    by_kind |= {kind.kind: kind.delta_ms for kind in kinds}
     return max(by_kind, key=lambda kind: abs(by_kind[kind]), default=None)
 
 
@@ -53,7 +58,7 @@ def grouped(found: Sequence[Change]) -> list[list[Change]]:
     for change in found:
         cause = change.differences[0] if change.differences else change.date[:10]
         key = change.verdict, change.where, change.hardware, cause
-        if key not in latest or _moment(change) - _moment(latest[key][0]) > SAME_CAUSE_WITHIN:
+        if key not in latest or (_moment(change) - _moment(latest[key][0]) > SAME_CAUSE_WITHIN and not change.node):
             latest[key] = []
             groups.append(latest[key])
         latest[key].append(change)

@@ -33,16 +33,15 @@ def _noise(signals: Array, least: float) -> Array:
 
 
 class Search:
-    """Queues the signals for the search. `outliers` holds the runs that are outliers in any signal."""
+    """Queues the signals for the search. `outliers` holds the runs that are outliers in each signal."""
 
     def __init__(self, signals: Iterable[Signal], pelt: Pelt) -> None:
         self._signals = list(signals)
         self._ends = pelt([smooth for _, smooth, _ in self._signals])
-        self.outliers = {
-            runs[at]
+        self.outliers = [
+            {runs[at] for at in np.flatnonzero(abs(raw - smooth) > OUTLIER_SD).tolist()}
             for raw, smooth, runs in self._signals
-            for at in np.flatnonzero(abs(raw - smooth) > OUTLIER_SD).tolist()
-        }
+        ]
 
     def candidates(self) -> list[int]:
         """The first run of each new level, largest jump first. A jump too near a larger one is dropped."""

@@ -5,15 +5,18 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from functools import cache
+from statistics import median
+from typing import Any
 
 import numpy as np
 
 from benchsuite.analysis.blame import Contrast
 from benchsuite.analysis.environment import hardware_name
-from benchsuite.analysis.estimate import ALPHA, Array, Estimate, of_levels
+from benchsuite.analysis.estimate import ALPHA, Array, Estimate, against_earlier, is_large, of_levels
 from benchsuite.analysis.history import change_points
 from benchsuite.analysis.history.causes import lasting_differences, where
 from benchsuite.analysis.history.index import Index, Run
+from benchsuite.analysis.history.nodes import node_note, slow_nodes
 from benchsuite.analysis.history.pelt import LEAST_RUNS, Pelt, batched
 from benchsuite.analysis.judgement import Judgement, judge
 from benchsuite.results.comparison import Change, Difference
@@ -24,21 +27,72 @@ DRIFT, LEAST_SD = 0.02, 0.002
 LAYER_RUNS, ENVIRONMENT_RUNS = 20, 5
 # How many series may wait for the search. Each holds its layer times in memory.
 MOST_SEARCHING = 150
+# Two levels differ, whatever their noise, if all runs of one are this many times as long as all runs of the other.
+CLEAR_GAP = 1.5
+# The last run is a change by itself if it is this many times as long as every run of the level before it.
+LONE_GAP = 3.0
+ONE_RUN = "Only the last run shows this so far. It may have been disturbed."
 
 
 def changes(index: Index, series: dict[int, list[Run]], threshold: float) -> list[Change]:
     """Oldest first. Each gap between two runs could give a false alarm, so ALPHA is divided among them."""
     alpha = ALPHA / max(sum(map(len, series.values())), 1)
-    separate = (runs for mixed in series.values() for runs in split_by_settings(mixed) if len(runs) >= 2 * LEAST_RUNS)
     found: list[Change] = []
     pelt = batched()
     searching: deque[_Series] = deque()
-    for runs in separate:
-        searching.append(_Series(index, runs, threshold, alpha, pelt))
+    for every in (runs for mixed in series.values() for runs in split_by_settings(mixed)):
+        runs = [run for run in every if not index.origins[run.origin].is_quick] or every
+        slow = slow_nodes(index, runs, threshold, len(series))
+        found += (_slow_node(index, runs, node, estimate) for node, estimate in slow.items())
+        runs = [run for run in runs if index.node_of(run) not in slow] if slow else runs
+        if len(runs) >= 2 * LEAST_RUNS:
+            searching.append(_Series(index, runs, threshold, alpha, pelt))
         if len(searching) > MOST_SEARCHING:
             found += searching.popleft().changes()
     found += (change for one in searching for change in one.changes())
     return sorted(found, key=lambda change: change.date)
+
+
+def facts_at(index: Index, run: Run) -> dict[str, Any]:
+    """The fields of a change that begins with this run."""
+    series = index.series[run.series]
+    return series.benchmark._asdict() | {
+        "settings": run.settings,
+        "date": f"{datetime.fromtimestamp(run.started_s, UTC):%Y-%m-%dT%H:%M:%SZ}",
+        "hardware": hardware_name(series.hardware),
+    }
+
+
+def _slow_node(index: Index, runs: Sequence[Run], node: str, estimate: Estimate) -> Change:
+    own = [run for run in runs if index.node_of(run) == node]
+    others_ms = [run.median_ms for run in runs if index.node_of(run) != node]
+    return Change(
+        **facts_at(index, own[0]),
+        verdict="slower",
+        method="history",
+        ratio=estimate.ratio,
+        ci95=estimate.interval(),
+        old_ms=median(others_ms),
+        new_ms=median(run.median_ms for run in own),
+        differences=[Difference(name="host", old=None, new=node)],
+        notes=[f"{node_note(node, estimate)} Its runs are left out of the search for changes."],
+        runs_before=len(others_ms),
+        runs_after=len(own),
+        where=None,
+        node=node,
+    )
+
+
+def _is_apart(steady_ms: Array, other_ms: Array, threshold: float, alpha: float) -> bool:
+    """Whether even the nearest of the other runs is far from the steady ones. They may differ much among themselves."""
+    if len(steady_ms) <= LEAST_RUNS or (other_ms.min() <= steady_ms.max() and other_ms.max() >= steady_ms.min()):
+        return False
+    nearest_ms, edge_ms = (
+        (other_ms.min(), steady_ms.max()) if other_ms[0] > steady_ms[0] else (other_ms.max(), steady_ms.min())
+    )
+    nearest = against_earlier(steady_ms.tolist(), nearest_ms, LEAST_SD)
+    is_clear = nearest.is_beyond(0, alpha) or is_large(nearest_ms / edge_ms, CLEAR_GAP - 1)
+    return is_clear and is_large(nearest.ratio, threshold)
 
 
 def split_by_settings(runs: Sequence[Run]) -> list[list[Run]]:
@@ -69,14 +123,16 @@ class _Series:
             signals += change_points.of_shares(layers, with_layers, threshold)
         self._search = change_points.Search(signals, pelt)
         # One outlier would inflate the variance and hide a change, so the tests leave outliers out.
-        outliers = self._search.outliers
+        outliers = set().union(*self._search.outliers)
         self._layers = layers and layers.rows([row for row, at in enumerate(with_layers) if at not in outliers])
         self._with_layers = [at for at in with_layers if at not in outliers]
         self._renamings = self._layers.renamings() if self._layers else []
-        self._usual = np.array([at not in outliers for at in range(len(runs))])
+        self._usual = np.array([at not in self._search.outliers[0] for at in range(len(runs))])
 
     def _level_ms(self, start: int, end: int) -> Array:
-        return np.compress(self._usual[start:end], self._step_ms[start:end])
+        """Without its outliers, unless too few runs would be left."""
+        usual_ms = np.compress(self._usual[start:end], self._step_ms[start:end])
+        return usual_ms if len(usual_ms) >= LEAST_RUNS else self._step_ms[start:end]
 
     def changes(self) -> Iterator[Change]:
         """Drops the weakest candidate that fails its test, until none fails. Its neighbours get its runs."""
@@ -90,28 +146,35 @@ class _Series:
             candidates.remove(weakest)
         for span in spans.values():
             yield self._change(*span, *tested(*span))
+        start, last = edges[-2], len(self._runs) - 1
+        level_ms = self._step_ms[start:last]
+        if len(level_ms) > LEAST_RUNS and self._step_ms[last] >= LONE_GAP * level_ms.max():
+            step = against_earlier(level_ms.tolist(), self._step_ms[last], LEAST_SD)
+            yield self._change(start, last, last + 1, step, Judgement("slower", note=ONE_RUN))
 
-    def _tested(self, start: int, split: int, end: int) -> tuple[Estimate | None, Judgement]:
+    def _tested(self, start: int, split: int, end: int) -> tuple[Estimate, Judgement]:
         before, after = self._level_ms(start, split), self._level_ms(split, end)
-        if min(len(before), len(after)) < LEAST_RUNS:
-            return None, Judgement("inconclusive")
         step = of_levels(before, after, drift=DRIFT, known_sd=LEAST_SD)
         assert step is not None
+        finding = step.finding(self._threshold, self._alpha / 2)
+        sides = (before, self._step_ms[split:end]), (after, self._step_ms[start:split])
+        if any(_is_apart(steady, other, self._threshold, self._alpha / 2) for steady, other in sides):
+            finding = "slower" if step.ratio > 1 else "faster"
         first, middle, last = (bisect_left(self._with_layers, at) for at in (start, split, end))
         first = max(first, middle - LAYER_RUNS, *(row for row in self._renamings if row < middle))
         last = min(last, middle + LAYER_RUNS, *(row for row in self._renamings if row > middle))
         contrast = None
         if self._layers and min(middle - first, last - middle) >= LEAST_RUNS:
             contrast = Contrast(self._layers.rows(slice(first, last)), middle - first, float(np.median(before)))
-        return step, judge(step.ratio, step, contrast, self._threshold, self._alpha)
+        return step, judge(step.ratio, step, contrast, self._threshold, self._alpha, finding=finding)
 
-    def _change(self, start: int, split: int, end: int, step: Estimate | None, judgement: Judgement) -> Change:
-        assert step is not None
+    def _change(self, start: int, split: int, end: int, step: Estimate, judgement: Judgement) -> Change:
         runs, blame = self._runs, judgement.blame
-        series = self._index.series[runs[split].series]
         return Change(
-            **series.benchmark._asdict(),
-            settings=runs[split].settings,
+            **facts_at(self._index, runs[split]),
+            method="history",
+            old_commit=self._index.commit_of(runs[split - 1]),
+            new_commit=self._index.commit_of(runs[split]),
             verdict=judgement.finding,
             ratio=step.ratio,
             ci95=step.interval(),
@@ -125,13 +188,19 @@ class _Series:
             new_id=runs[split].id,
             differences=self._differences(start, split, end),
             notes=[judgement.note] if judgement.note else [],
-            date=f"{datetime.fromtimestamp(runs[split].started_s, UTC):%Y-%m-%dT%H:%M:%SZ}",
-            hardware=hardware_name(series.hardware),
             runs_before=split - start,
             runs_after=end - split,
-            where=where(blame),
+            where=where(blame.layers, blame.kinds, step.ratio, blame.ratio),
         )
 
     def _differences(self, start: int, split: int, end: int) -> list[Difference]:
         near = self._runs[max(start, split - ENVIRONMENT_RUNS) : split][::-1], self._runs[split:end][:ENVIRONMENT_RUNS]
-        return lasting_differences(*([self._index.environments[run.environment] for run in runs] for runs in near))
+        found = lasting_differences(*([self._index.environments[run.environment] for run in runs] for runs in near))
+        before, after = (
+            {self._index.node_of(run) for run in runs} for runs in (self._runs[start:split], self._runs[split:end])
+        )
+        # One node's turn can be a level of its own.
+        if not before & after and 1 in (len(before), len(after)) and all(fact.name != "host" for fact in found):
+            old, new = (", ".join(sorted(map(str, nodes))) for nodes in (before, after))
+            found.append(Difference(name="host", old=old, new=new))
+        return found

@@ -3,27 +3,40 @@
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
-from typing import Any, Self
+from statistics import median
+from typing import Any, NamedTuple, Self, TypeVar
 
 import msgspec
 import numpy as np
 from platformdirs import user_cache_path
 
 from benchsuite import __version__
-from benchsuite.analysis.environment import Benchmark, Facts, environment, hardware, knows_machine, settings, workload
+from benchsuite.analysis.environment import (
+    Benchmark,
+    Facts,
+    effort,
+    environment,
+    hardware,
+    is_quick,
+    knows_machine,
+    settings,
+    workload,
+)
+from benchsuite.analysis.estimate import Estimate
 from benchsuite.analysis.layers import LayerTimes
+from benchsuite.analysis.pairs import estimate
 from benchsuite.errors import UsageError
 from benchsuite.results import packed
 from benchsuite.results.atomic import write_atomically
 from benchsuite.results.gather import PLAN, read_checked, result_files, started
-from benchsuite.results.result import Result
+from benchsuite.results.result import Probes, Result, Source
 
 # Increase this when a result would be indexed differently.
-FORMAT = 5
+FORMAT = 6
 
 
 class Series(msgspec.Struct, array_like=True):
@@ -42,6 +55,30 @@ class Layout(msgspec.Struct, array_like=True):
     sampled: bool
 
 
+class Origin(msgspec.Struct, array_like=True):
+    """Which code a run measured, and how thoroughly."""
+
+    source: Source | None
+    commit_order: tuple[int, int] | None
+    tags: dict[str, str]
+    effort: str
+    is_quick: bool
+
+    @classmethod
+    def of(cls, result: Result) -> Self:
+        order = result.kept.commit_order if result.kept else None
+        return cls(result.source, order, result.tags, effort(result.spec), is_quick(result.spec))
+
+
+class Check(msgspec.Struct, array_like=True, gc=False):
+    """The short form of a run's `baseline`. `step` is the estimate of its pairs."""
+
+    id: str
+    verdict: str
+    step: Estimate | None
+    could_not_pair: bool
+
+
 class Indexed(msgspec.Struct, array_like=True, gc=False):
     """A result. The integer fields are row numbers in the index's tables."""
 
@@ -51,6 +88,7 @@ class Indexed(msgspec.Struct, array_like=True, gc=False):
     series: int
     settings: str
     device: str
+    origin: int
 
 
 class Run(Indexed):
@@ -60,6 +98,9 @@ class Run(Indexed):
     median_ms: float
     layout: int | None
     layer_ms: bytes
+    process_ms: tuple[float, ...]
+    probes: Probes | None
+    check: Check | None
 
 
 class Lapse(Indexed):
@@ -67,6 +108,9 @@ class Lapse(Indexed):
 
     status: str
     knows_machine: bool
+
+
+_Run = TypeVar("_Run", bound=Indexed)
 
 
 class _File(msgspec.Struct, array_like=True, gc=False):
@@ -80,6 +124,8 @@ class Index(msgspec.Struct, dict=True):
     series: list[Series] = []
     environments: list[Facts] = []
     layouts: list[Layout] = []
+    origins: list[Origin] = []
+    by_commit: bool = False
 
     @classmethod
     def of(cls, folder: Path, skipped: Callable[[str], None], *, sweeps_only: bool = False) -> Self:
@@ -132,12 +178,12 @@ class Index(msgspec.Struct, dict=True):
     def _lapse(self, file: str, result: Result) -> Lapse:
         series, spec = self._row(self.series, series_of(result)), result.spec
         known = file, result.id, started(result).timestamp(), series, settings(spec), spec.device
-        return Lapse(*known, result.status, knows_machine(result))
+        return Lapse(*known, self._row(self.origins, Origin.of(result)), result.status, knows_machine(result))
 
     def _run(self, file: str, result: Result) -> Run:
         assert result.timing is not None
         samples = (result.operator_samples if result.spec.compile else None) or result.layer_samples
-        profile = result.profile
+        profile, check = result.profile, result.baseline
         layers = LayerTimes.of_samples(samples) if samples else profile and LayerTimes.of_profile(profile)
         layout = layers and Layout(list(layers.paths), list(layers.kinds), samples is not None)
         return Run(
@@ -151,7 +197,31 @@ class Index(msgspec.Struct, dict=True):
             median_ms=result.timing.median_ms,
             layout=self._row(self.layouts, layout) if layout else None,
             layer_ms=layers.ms.mean(axis=0).astype(np.float32).tobytes() if layers else b"",
+            origin=self._row(self.origins, Origin.of(result)),
+            process_ms=tuple(map(median, result.timing.samples_ms)),
+            probes=result.probes,
+            check=Check(check.id, check.verdict, estimate(check.pairs), bool(check.not_paired)) if check else None,
         )
+
+    def commit_of(self, run: Indexed) -> str | None:
+        source = self.origins[run.origin].source
+        return source.commit if source else None
+
+    def node_of(self, run: Run) -> str | None:
+        return self.environments[run.environment].get("host")
+
+    def in_order(self, runs: Iterable[_Run]) -> list[_Run]:
+        """By time, or by commit. A commit whose order was not stored has the place of its first run."""
+        ordered = sorted(runs, key=lambda run: (run.started_s, run.id))
+        if not self.by_commit:
+            return ordered
+        first_s = {self.commit_of(run): run.started_s for run in reversed(ordered)}
+
+        def place(run: Indexed) -> tuple[float, ...]:
+            began_s = first_s[self.commit_of(run)]
+            return *(self.origins[run.origin].commit_order or (began_s, 0)), began_s
+
+        return sorted(ordered, key=place)
 
     def runs_by_series(self) -> dict[int, list[Run]]:
         """Oldest first. A result that was also exported into the folder counts once."""
@@ -159,7 +229,7 @@ class Index(msgspec.Struct, dict=True):
         for file in self.files.values():
             for run in file.runs:
                 runs[run.series][run.started_s, run.id] = run
-        return {series: [unique[key] for key in sorted(unique)] for series, unique in runs.items()}
+        return {series: self.in_order(unique.values()) for series, unique in runs.items()}
 
     def lapses(self) -> list[Lapse]:
         """Oldest first, each once."""
@@ -174,6 +244,42 @@ class Index(msgspec.Struct, dict=True):
             ms: Any = np.frombuffer(b"".join(run.layer_ms for run in alike), np.float32)
             parts.append(LayerTimes(layout.paths, layout.kinds, ms.reshape(-1, len(layout.paths))))
         return LayerTimes.stacked(parts)
+
+
+class Filter(NamedTuple):
+    """The runs with all these tags on this branch. `by_commit` drops dirty ones, and sorts the rest by commit."""
+
+    tags: Mapping[str, str] = {}
+    branch: str | None = None
+    by_commit: bool = False
+
+    def accepts(self, origin: Origin) -> bool:
+        source = origin.source
+        is_placed = not self.by_commit or bool(source and not source.dirty)
+        return (
+            self.tags.items() <= origin.tags.items() and self.branch in (None, source and source.branch) and is_placed
+        )
+
+    def applied(self, index: Index) -> Index:
+        if self == Filter():
+            return index
+        wanted = list(map(self.accepts, index.origins))
+        files = {
+            name: _File(
+                file.stamp,
+                [run for run in file.runs if wanted[run.origin]],
+                tuple(lapse for lapse in file.lapses if wanted[lapse.origin]),
+            )
+            for name, file in index.files.items()
+        }
+        if not any(file.runs or file.lapses for file in files.values()):
+            raise UsageError(f"No result {self}.")
+        return msgspec.structs.replace(index, files=files, by_commit=self.by_commit)
+
+    def __str__(self) -> str:
+        parts = [f"has the tag {key}={value}" for key, value in self.tags.items()]
+        parts += [f"is of the branch {self.branch}"] * bool(self.branch) + ["is of a clean commit"] * self.by_commit
+        return " and ".join(parts)
 
 
 def stored(run: Indexed) -> Result | None:

@@ -27,6 +27,8 @@ class Trend:
     lines: list[Line]
     changes: list[Change]
     lapses: list[Lapse]
+    # If the trend goes by commit: the commit of each run and lapse by its id, in the commits' order.
+    commits: dict[str, str] | None = None
 
 
 def _alike(one: Series, other: Series) -> bool:
@@ -36,14 +38,17 @@ def _alike(one: Series, other: Series) -> bool:
 def last_results(index: Index) -> Iterator[Result]:
     """The last result of each series and choice of settings, even if it failed. Only these files are read.
 
-    A run that failed before it recorded its machine or its weights replaces the last run that it could match.
+    A run that failed before it recorded its machine or its weights replaces the last run that it could match. A quick
+    run replaces no thorough one, because that may show an open regression.
     """
     everything: list[Indexed] = [run for runs in index.runs_by_series().values() for run in runs]
     kept: dict[object, list[Indexed]] = defaultdict(list)
-    for run in sorted([*everything, *index.lapses()], key=lambda run: run.started_s):
+    for run in index.in_order([*everything, *index.lapses()]):
         series = index.series[run.series]
         latest = kept[series.benchmark, run.settings, run.device]
         alike = [other for other in latest if _alike(series, index.series[other.series])]
+        if index.origins[run.origin].is_quick and not all(index.origins[other.origin].is_quick for other in alike):
+            continue
         replaced = [other for other in alike if isinstance(other, Lapse) or isinstance(run, Run) or other is alike[-1]]
         latest[:] = [*(other for other in latest if other not in replaced), run]
     return (result for runs in kept.values() for run in runs if (result := stored(run)))
@@ -86,7 +91,9 @@ class Trends:
             Line(name, runs, [index.environments[run.environment] for run in runs])
             for name, runs in zip(names, chains, strict=True)
         ]
-        return Trend(lines, [self._change_at[run.id] for run in own if run.id in self._change_at], lapses)
+        shown: list[Indexed] = [*lapses, *(run for runs in chains for run in runs)]
+        commits = {run.id: str(index.commit_of(run)) for run in index.in_order(shown)} if index.by_commit else None
+        return Trend(lines, [self._change_at[run.id] for run in own if run.id in self._change_at], lapses, commits)
 
     def _description(self, run: Run) -> list[str]:
         work = self._index.series[run.series].workload

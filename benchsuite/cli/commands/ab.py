@@ -1,61 +1,100 @@
 """`benchsuite ab`."""
 
-import sys
-import time
+import shutil
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
-from math import exp
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from benchsuite.cli.flags.ab_sides import BUDGET_S, read_flags, sides_of
-from benchsuite.cli.flags.files import destination, with_site
-from benchsuite.cli.output.comparisons import export, status_of, threshold_of, warn
-from benchsuite.results.warnings import as_fields
+from benchsuite.cli.flags.ab_sides import entries_of, read_flags, site_defaults
+from benchsuite.cli.flags.files import merged, results_dir
+from benchsuite.cli.flags.runs import slurm_of
+from benchsuite.cli.output.comparisons import Outputs, warn
+from benchsuite.errors import BenchsuiteError
+from benchsuite.results.comparison import Comparison
 
 if TYPE_CHECKING:
-    from benchsuite.results.comparison import Pair
-    from benchsuite.runner.launch.interleaving import Interleaver
+    from benchsuite.sweep.plan import Entry, SlurmOptions
+
+# In the results folder. It is hidden, because the results of these jobs are not ordinary runs.
+JOBS_FOLDER = ".ab"
 
 
 def main(arguments: Sequence[str]) -> int:
-    started = time.monotonic()
     flags = read_flags(arguments)
-    json_file, threshold = destination(flags.get("json")), threshold_of(with_site(flags))
-    a, b = sides_of(flags)
+    settings = merged(site_defaults(), flags)
+    outputs, slurm, where = Outputs(flags, settings), slurm_of(settings, flags), results_dir(settings).absolute()
 
-    from benchsuite.analysis.compare.paired import conclude
-    from benchsuite.report.text.comparison import ab_text
-    from benchsuite.runner.launch.interleaving import interleaved
+    from benchsuite.report.text.comparison import ab_text, comparison_text
+    from benchsuite.versions.choosing import Versions
 
+    with Versions(warn) as versions:
+        entries = entries_of(flags, outputs.threshold, versions, warn)
+        comparisons = _on_slurm(entries, slurm, where / JOBS_FOLDER) if slurm else _here(entries, where)
+    if len(comparisons) > 1:
+        print(comparison_text(comparisons, outputs.threshold))
+    elif comparisons[0].pairs:
+        print(ab_text(comparisons[0], outputs.threshold))
+    status = outputs.write(comparisons)
+    if len(comparisons) == 1 and not comparisons[0].pairs:
+        raise BenchsuiteError(comparisons[0].warnings[0])
+    return status or int(not all(comparison.pairs for comparison in comparisons))
+
+
+def _here(entries: "Sequence[Entry]", where: Path) -> list[Comparison]:
+    from benchsuite.pairing import ab
+    from benchsuite.results.store import new_id
+    from benchsuite.runner.launch.pool import Pool
+    from benchsuite.runner.launch.side import SideFailed
+
+    comparisons = []
+    with Pool() as pool:
+        for number, entry in enumerate(entries, 1):
+            assert entry.ab is not None
+            if len(entries) > 1:
+                warn(f"[{number}/{len(entries)}] {entry.spec.label}")
+            (folder := where / f"ab-{new_id()}").mkdir(parents=True)
+            logs, failed = (folder / "a.log", folder / "b.log"), False
+            try:
+                comparisons.append(ab.measure(entry.ab, logs, pool, warn).comparison)
+            except SideFailed as error:
+                comparisons.append(ab.unmeasured(entry.ab, error))
+                failed = True
+            finally:
+                with suppress(OSError):
+                    folder.rmdir() if failed else shutil.rmtree(folder)
+    return comparisons
+
+
+def _on_slurm(entries: "list[Entry]", slurm: "SlurmOptions", where: Path) -> list[Comparison]:
+    """The jobs need this process's checkouts, so they are cancelled if it is interrupted."""
+    from benchsuite.cli.output.progress import Display
+    from benchsuite.cli.output.submitting import check_with_slurm
+    from benchsuite.pairing.ab import unmeasured
+    from benchsuite.results.gather import stored_comparisons
+    from benchsuite.sweep import control
+    from benchsuite.sweep.folder import SweepFolder
+    from benchsuite.sweep.plan import plan_of
+    from benchsuite.sweep.slurm.executor import SlurmExecutor
+
+    plan, requests = check_with_slurm(plan_of(entries, slurm), where)
+    folder = SweepFolder.create(where, plan)
     try:
-        with interleaved(a, b, warn) as interleaver:
-            ends_by = started + interleaver.waited_s + flags.get("total_s", BUDGET_S)
-            pairs = _pairs(interleaver, flags.get("processes"), threshold, ends_by)
-        for side in (a, b):
-            side.log.unlink(missing_ok=True)
-    finally:
+        with Display(folder, brief=True, layers=False) as display:
+            control.run(SlurmExecutor(folder, requests), display)
+    except BaseException:
+        control.cancel(folder)
+        raise
+    comparisons, results = [], folder.results()
+    for index, entry in enumerate(entries):
+        assert entry.ab is not None
+        if folder.comparison_path(index).exists():
+            comparisons += stored_comparisons(folder.comparison_path(index))
+        else:
+            cause = f"{results[index].status}: {results[index].error}" if index in results else "it has no result"
+            comparisons.append(unmeasured(entry.ab, BenchsuiteError(f"The job of {entry.spec.label} ended: {cause}")))
+    if all(comparison.pairs for comparison in comparisons):
+        shutil.rmtree(folder.path, ignore_errors=True)
         with suppress(OSError):
-            a.log.parent.rmdir()
-    comparison = conclude(a.result, b.result, pairs, threshold, sequential="processes" not in flags)
-    warnings = as_fields([*a.warnings, *b.warnings, *interleaver.warnings])
-    label_a, label_b = (f"{side.spec.label}  {flags.get(side.name.lower(), '')}".rstrip() for side in (a, b))
-    comparison = replace(comparison, **warnings, sides=(label_a, label_b))
-    print(ab_text(comparison, threshold))
-    export(json_file, [comparison])
-    return status_of([comparison])
-
-
-def _pairs(interleaver: "Interleaver", count: int | None, threshold: float, ends_by: float) -> "list[Pair]":
-    """Measure `count` pairs. Without a count, stop when the verdict is clear or the next would end after `ends_by`."""
-    from benchsuite.analysis.compare.paired import LEAST_PAIRS, MOST_PAIRS, is_clear, log_ratio
-
-    pairs: list[Pair] = []
-    while len(pairs) < (count or MOST_PAIRS):
-        began = time.monotonic()
-        pairs.append(interleaver.pair())
-        now = time.monotonic()
-        print(f"Pair {len(pairs)}: B/A = {exp(log_ratio(pairs[-1])):.3f}", file=sys.stderr)
-        if not count and (is_clear(pairs, threshold) or (len(pairs) >= LEAST_PAIRS and 2 * now - began > ends_by)):
-            break
-    return pairs
+            where.rmdir()
+    return comparisons

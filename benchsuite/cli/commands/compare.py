@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-from benchsuite.cli.flags.files import destination, with_site
+from benchsuite.cli.flags.files import with_site
 from benchsuite.cli.flags.parser import Parser, common
 from benchsuite.cli.flags.stored import WHERE_SWEEPS_ARE, stored_path
-from benchsuite.cli.output.comparisons import export, skipped, status_of, threshold_of
-from benchsuite.results.atomic import write_output
+from benchsuite.cli.output.comparisons import Outputs, skipped
 from benchsuite.settings.setting import Setting
 from benchsuite.settings.table import SETTINGS
 
@@ -21,24 +20,21 @@ FLAGS = common(
     SETTINGS["threshold"],
     SETTINGS["json"].but("also write the list of comparisons to this file"),
     Setting("--markdown", "also write the comparison as Markdown, for a pull request", "FILE"),
+    SETTINGS["junit"],
+    SETTINGS["fail_on"],
     WHERE_SWEEPS_ARE,
 )
 
 
 def main(arguments: Sequence[str]) -> int:
     flags = Parser("compare", "OLD NEW [flags]", EXAMPLES, {"arguments": FLAGS}).read(arguments)
-    json_file, markdown_file = destination(flags.get("json")), destination(flags.get("markdown"), "--markdown")
-    threshold = threshold_of(with_site(flags))
+    outputs = Outputs(flags, with_site(flags))
 
     from benchsuite.analysis.compare.matching import latest_in, matched
     from benchsuite.analysis.compare.stored import compare
-    from benchsuite.report.export.markdown import comparison_markdown
     from benchsuite.report.text.comparison import comparison_text
 
     old, new = (latest_in(stored_path(flags[side], flags), skipped) for side in ("old", "new"))
-    comparisons = compare(matched(old, new), threshold)
-    print(comparison_text(comparisons, threshold))
-    export(json_file, comparisons)
-    if markdown_file:
-        write_output(markdown_file, comparison_markdown(comparisons, threshold).encode())
-    return status_of(comparisons) or int(not any(comparison.new_ms for comparison in comparisons))
+    comparisons = compare(matched(old, new), outputs.threshold)
+    print(comparison_text(comparisons, outputs.threshold))
+    return outputs.write(comparisons) or int(not any(comparison.new_ms for comparison in comparisons))

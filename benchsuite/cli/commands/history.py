@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from benchsuite.cli.flags.files import destination, with_site
 from benchsuite.cli.flags.parser import Parser, common
-from benchsuite.cli.flags.stored import folder_of
+from benchsuite.cli.flags.stored import BY, FILTERS, filter_of, folder_of
 from benchsuite.cli.output.comparisons import export, skipped, threshold_of
 from benchsuite.errors import UsageError, did_you_mean
 from benchsuite.settings import values
@@ -19,11 +19,14 @@ if TYPE_CHECKING:
 EXAMPLES = """
     history
     history results --model resnet50 --since 2026-01-01
+    history --model net.py:make --branch main --by commit
 """
 FLAGS = common(
     Setting("folder", "searched with all its subfolders (default: results)", "RESULTS_DIR", nargs="?"),
     Setting("--model", "only this model; you can repeat this flag", "MODEL", action="append"),
     Setting("--since", "only changes on or after this day", "YYYY-MM-DD", values.day),
+    *FILTERS,
+    BY,
     SETTINGS["threshold"],
     SETTINGS["json"].but("also write the list of changes to this file"),
     SETTINGS["results_dir"].but("the same as RESULTS_DIR"),
@@ -35,14 +38,16 @@ def main(arguments: Sequence[str]) -> int:
     json_file, settings, since = destination(flags.get("json")), with_site(flags), flags.get("since", "")
     folder, threshold = folder_of(flags), threshold_of(settings)
 
+    from benchsuite.analysis.baseline.paired_changes import every_change
     from benchsuite.analysis.history.causes import grouped
-    from benchsuite.analysis.history.changes import changes
     from benchsuite.analysis.history.index import Index
-    from benchsuite.report.text.comparison import history_text
+    from benchsuite.report.text.comparison import commits_text, history_text
 
-    index = Index.of(folder, skipped)
+    index = filter_of(flags).applied(Index.of(folder, skipped))
     series = _chosen(index, flags.get("model", []), folder)
-    found = [change for change in changes(index, series, threshold) if change.date >= since]
+    found = [change for change in every_change(index, series, threshold) if change.date >= since]
+    if index.by_commit:
+        print(commits_text(index, series, since) + "\n")
     if found:
         print(history_text(grouped(found)) + "\n")
     results = sum(map(len, series.values()))

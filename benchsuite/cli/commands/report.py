@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from benchsuite.cli.flags.files import destination, results_dir, with_site
 from benchsuite.cli.flags.parser import Parser, common
-from benchsuite.cli.flags.stored import WHERE_SWEEPS_ARE, stored_path
+from benchsuite.cli.flags.stored import BY, FILTERS, WHERE_SWEEPS_ARE, filter_of, stored_path
 from benchsuite.cli.output.comparisons import skipped, threshold_of
 from benchsuite.errors import UsageError
 from benchsuite.results import packed
@@ -21,8 +21,8 @@ from benchsuite.settings.table import SETTINGS
 if TYPE_CHECKING:
     from benchsuite.report.data import ReportData
 
-FORMATS = ("html", "md", "csv", "torchbench")
-_SUFFIXES = {".html": "html", ".htm": "html", ".md": "md", ".markdown": "md", ".csv": "csv"}
+FORMATS = ("html", "md", "csv", "torchbench", "junit")
+_SUFFIXES = {".html": "html", ".htm": "html", ".md": "md", ".markdown": "md", ".csv": "csv", ".xml": "junit"}
 EXAMPLES = """
     report latest
     report results -o history.html
@@ -30,19 +30,26 @@ EXAMPLES = """
 """
 FLAGS = common(
     Setting("path", "a result file, a sweep, `latest`, a results folder, or the --json file of a comparison", "PATH"),
-    Setting("-o --output", "a .html, .md or .csv file (default: report.html)", "FILE"),
+    Setting("-o --output", "a .html, .md, .csv or JUnit .xml file (default: report.html)", "FILE"),
     Setting(
-        "--format", "html, md, csv or torchbench; without -o, only html goes to a file", "F", values.one_of(FORMATS)
+        "--format",
+        "html, md, csv, junit or torchbench; without -o, only html goes to a file",
+        "F",
+        values.one_of(FORMATS),
     ),
-    Setting("--baseline", "results to compare with (default: the sweep's baseline, or the previous runs)", "OLD"),
+    Setting("--baseline", "results to compare with (default: the sweep's baseline, or `latest`)", "OLD"),
     SETTINGS["threshold"],
+    *FILTERS,
+    BY,
     WHERE_SWEEPS_ARE,
 )
 
 
 def _format_of(output: Path | None) -> str:
     if output and output.suffix.lower() not in _SUFFIXES:
-        raise UsageError(f"{output.name} has no known suffix. Use .html, .md or .csv, or give --format torchbench.")
+        raise UsageError(
+            f"{output.name} has no known suffix. Use .html, .md, .csv or .xml, or give --format torchbench."
+        )
     return _SUFFIXES[output.suffix.lower()] if output else "html"
 
 
@@ -61,13 +68,14 @@ def _refuse_to_overwrite_data(output: Path) -> None:
 
 
 def _rendered(report: "ReportData", form: str) -> str:
+    from benchsuite.report.export.junit import report_junit
     from benchsuite.report.export.markdown_report import report_markdown
     from benchsuite.report.export.spreadsheet import report_csv
     from benchsuite.report.export.torchbench import report_torchbench
     from benchsuite.report.page.render import report_html
 
     renderers = {"html": report_html, "md": report_markdown, "csv": report_csv, "torchbench": report_torchbench}
-    return renderers[form](report)
+    return (renderers | {"junit": report_junit})[form](report)
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -91,6 +99,7 @@ def main(arguments: Sequence[str]) -> int:
         baseline=baseline,
         threshold=flags.get("threshold"),
         usual_threshold=threshold_of(settings),
+        only=filter_of(flags),
         trends=form in ("html", "md"),
     )
     text = _rendered(loader.load(path), form)

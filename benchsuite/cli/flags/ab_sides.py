@@ -2,45 +2,70 @@
 
 import shlex
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from math import ceil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from benchsuite.cli.flags import aliases
-from benchsuite.cli.flags.files import merged, results_dir, site_settings
+from benchsuite.cli.flags.files import merged, site_settings
 from benchsuite.cli.flags.parser import Parser, common
-from benchsuite.cli.flags.runs import axes_of, template_of
+from benchsuite.cli.flags.runs import models_of, one_entry, selectors_in
 from benchsuite.errors import BenchsuiteError, UsageError
+from benchsuite.settings import values
 from benchsuite.settings.setting import Setting, Settings
-from benchsuite.settings.table import MODEL_HELP, SETTINGS, WORK, WORKERS
-from benchsuite.settings.values import whole
+from benchsuite.settings.table import SETTINGS, SLURM, WORK, WORKERS
 
 if TYPE_CHECKING:
-    from benchsuite.runner.launch.interleaving import Side
+    from benchsuite.pairing.ab_plan import PlannedSide
+    from benchsuite.sweep.plan import Entry
+    from benchsuite.versions.choosing import Versions
 
 BUDGET_S = 110
 EXAMPLES = """
     ab resnet50 --b=--compile
-    ab resnet50 --a="--threads 1" --b="--threads 2"
-    ab net.py:old --b="--model net.py:new"
-    ab hf_Bert -d cuda --b="--python /envs/nightly"
+    ab net.py:make --a="--rev main" --markdown comment.md
+    ab --suite core -d cuda --slurm --b="--with torch==2.15.0"
 """
+REPO = Setting("--repo", "the git repository (default: the one that holds the model's file)", "DIR")
+BUILD = Setting("--build", "a shell command that builds or installs each commit, in its checkout", "COMMAND")
 _FOR_BOTH = (
     *common(
-        Setting("both", MODEL_HELP, "MODEL", nargs="?"),
+        SETTINGS["models"],
+        SETTINGS["suite"].but("smoke, core, large, or a domain"),
         Setting("--a", "flags for side A only", "FLAGS"),
         Setting("--b", "flags for side B only; the ratio is B's time divided by A's", "FLAGS"),
         SETTINGS["threshold"],
-        SETTINGS["budget_s"].but(f"total time in seconds (default: {BUDGET_S})", dest="total_s"),
-        SETTINGS["json"].but("also write the comparison to this file, in a list"),
+        SETTINGS["budget_s"].but(f"seconds for each model (default: {BUDGET_S})", dest="total_s"),
+        SETTINGS["json"].but("also write the list of comparisons to this file"),
+        Setting("--markdown", "also write them as Markdown, for a pull request", "FILE"),
     ),
-    Setting("--processes", "exactly N pairs of processes (default: until the verdict is sure)", "N", whole(1, 1000)),
+    *(SETTINGS[name] for name in ("junit", "fail_on", "skip")),
+    SETTINGS["all"].but("every model of the zoo", common=False),
+    Setting(
+        "--processes", "exactly N pairs of processes (default: until the verdict is sure)", "N", values.whole(1, 1000)
+    ),
     SETTINGS["steps"].but("steps per side in each pair (default: as many as take about two seconds)"),
     SETTINGS["results_dir"].but("where the log of a failed side is kept (default: results)"),
+    SETTINGS["slurm"].but("measure each model in a Slurm job"),
+    *(setting for setting in SLURM if setting.name not in ("slurm", "wait")),
 )
 _FOR_A_SIDE = (
+    Setting("--rev", "run this git commit, branch or tag (default: your files as they are)", "REV", common=True),
+    Setting(
+        "--with",
+        "use this version of a package",
+        "NAME==VERSION",
+        values.pin,
+        action="append",
+        dest="pins",
+        common=True,
+    ),
     Setting("--model", "use another model", "MODEL", common=True),
-    Setting("--python", "use another Python, which needs torch but not benchsuite", "PATH", common=True),
+    Setting("--python", "use another Python, which needs torch but not benchsuite", "PATH"),
+    REPO,
+    BUILD,
     *WORK,
     *WORKERS,
     SETTINGS["profile"].but("also time the layers (default), or only the whole step", common=False),
@@ -52,7 +77,7 @@ def read_flags(arguments: Sequence[str]) -> Settings:
     words = iter(arguments)
     joined = [f"{word}={next(words, '')}" if word in ("--a", "--b") else word for word in words]
     groups = {"the comparison": _FOR_BOTH, "for both sides, or for one side inside --a or --b": _FOR_A_SIDE}
-    parser = Parser("ab", 'MODEL [flags] --a="FLAGS" --b="FLAGS"', EXAMPLES, groups)
+    parser = Parser("ab", 'MODEL ... [flags] --a="FLAGS" --b="FLAGS"', EXAMPLES, groups)
     return parser.read(list(aliases.spelled_out(joined)))
 
 
@@ -81,37 +106,81 @@ def _interpreter(name: str) -> str:
     return str(Path(found).absolute())
 
 
-def _side(name: str, settings: Settings, logs: Path) -> "Side":
-    from benchsuite.runner.launch.interleaving import Side
-    from benchsuite.sweep.plan import make_plan
-
-    model = settings.get("model") or settings.get("both")
-    if not model:
-        raise UsageError(f"Name a model, or give one with --model in --{name}.")
-    entries = make_plan(axes_of([model], settings, ["eval"]), template_of(settings)).entries
-    if len(entries) > 1:
-        raise UsageError(f"Side {name.upper()} is {len(entries)} runs. Give it one test, device, batch and precision.")
-    if entries[0].spec.auto_batch:
-        raise UsageError("`ab` needs a number for --bs: both sides are in memory at once. `run --bs auto` finds one.")
-    if entries[0].unsupported:
-        raise BenchsuiteError(entries[0].unsupported)
-    return Side(
-        name=name.upper(),
-        spec=entries[0].spec,
-        log=logs / f"{name}.log",
-        model_file=entries[0].model_file,
-        python=_interpreter(settings["python"]) if "python" in settings else None,
-    )
+def site_defaults() -> Settings:
+    """benchsuite.toml is written for `run`, where settings such as `steps` mean something else."""
+    wanted = {"results_dir", "threshold", "fail_on", *(setting.name for setting in (*_FOR_A_SIDE, *SLURM))}
+    return {name: value for name, value in site_settings().items() if name in wanted - {"slurm", "wait"}}
 
 
-def sides_of(flags: Settings) -> "tuple[Side, Side]":
-    """Build the two sides, and create the folder for their logs."""
-    from benchsuite.results.store import new_id
+class _Choice:
+    """One side of one model's comparison. Nothing is installed or checked out yet."""
 
-    # benchsuite.toml is written for `run`, where settings such as `steps` mean something else.
-    wanted = {"results_dir", *(setting.name for setting in _FOR_A_SIDE)}
-    site = {name: value for name, value in site_settings().items() if name in wanted}
-    logs = results_dir(merged(site, flags)).absolute() / f"ab-{new_id()}"
-    a, b = (_side(name, merged(site, flags, _own_flags(name, flags.get(name, ""))), logs) for name in "ab")
-    logs.mkdir(parents=True)
-    return a, b
+    def __init__(self, name: str, model: str | None, flags: Settings) -> None:
+        from benchsuite.versions import git
+        from benchsuite.versions.choosing import Version, repository_for
+
+        own = _own_flags(name, flags.get(name, ""))
+        settings = merged(site_defaults(), flags, own)
+        if not (model := settings.get("model") or model):
+            raise UsageError(f"Name a model, or give one with --model in --{name}.")
+        self.entry = one_entry(model, settings, f"Side {name.upper()}")
+        self._flags = flags.get(name, "")
+        pins = {pin.partition("==")[0].lower(): pin for pin in (*flags.get("pins", ()), *own.get("pins", ()))}
+        python = _interpreter(settings["python"]) if "python" in settings else None
+        self.version: Version = Version(pins=tuple(pins.values()), python=python)
+        if "rev" in settings:
+            if python and "build" in settings:
+                raise UsageError("--build makes an environment of its own, so it cannot go with --python.")
+            top = repository_for(model, self.entry.model_file, settings.get("repo"))
+            commit = git.resolve(top, settings["rev"])
+            self.version = replace(self.version, repository=top, commit=commit, build=settings.get("build"))
+        for key in () if "rev" in settings else {"repo", "build"} & own.keys():
+            raise UsageError(f"--{name}: --{key} is for a commit. Add --rev.")
+
+    def planned(self, versions: "Versions") -> "PlannedSide":
+        from benchsuite.pairing.ab_plan import PlannedSide
+
+        spec, version = self.entry.spec, self.version
+        return PlannedSide(
+            label=f"{spec.label}  {self._flags}".rstrip(),
+            spec=spec,
+            setup=versions.setup(version, spec, self.entry.model_file),
+            repository=str(version.repository) if version.repository else None,
+            commit=version.commit and version.commit[:12],
+        )
+
+
+def entries_of(flags: Settings, threshold: float, versions: "Versions", note: Callable[[str], None]) -> "list[Entry]":
+    """One for each model, with its `ab` set. Every flag is checked before the first version is installed."""
+    from benchsuite.pairing.ab_plan import AbPlan
+    from benchsuite.sweep.baselines import PAIRING_FACTOR
+
+    models: Sequence[str | None] = models_of(merged(site_defaults(), flags)) if selectors_in(flags) else [None]
+    chosen = []
+    for a, b in [(_Choice("a", model, flags), _Choice("b", model, flags)) for model in models]:
+        for key in () if a.version.commit or b.version.commit else {"repo", "build"} & flags.keys():
+            raise UsageError(f"--{key} is for a commit. Give a side --rev.")
+        if not (cause := a.entry.unsupported or b.entry.unsupported):
+            chosen.append((a, b))
+        elif len(models) > 1:
+            note(f"Skipped: {cause}")
+    if not chosen:
+        raise BenchsuiteError(cause)
+    budget_s, pairs = flags.get("total_s", BUDGET_S), flags.get("processes")
+    return [
+        replace(
+            max(b.entry, a.entry, key=lambda entry: (entry.spec.device != "cpu", entry.cpus)),
+            memory_gb=a.entry.memory_gb + b.entry.memory_gb,
+            minutes=max(a.entry.minutes, b.entry.minutes) * PAIRING_FACTOR + ceil(budget_s / 60) + (pairs or 0),
+            model_file=None,
+            ab=AbPlan(
+                a=a.planned(versions),
+                b=b.planned(versions),
+                threshold=threshold,
+                budget_s=budget_s,
+                pairs=pairs,
+                among=len(chosen),
+            ),
+        )
+        for a, b in chosen
+    ]

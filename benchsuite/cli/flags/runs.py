@@ -5,13 +5,15 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from benchsuite.cli.flags.files import SELECTION
 from benchsuite.errors import UsageError
 from benchsuite.profiler.passes import PASSES
 from benchsuite.results.spec import RunSpec, Test
+from benchsuite.settings.table import SETTINGS
 from benchsuite.zoo import registry
 
 if TYPE_CHECKING:
-    from benchsuite.sweep.plan import Axes
+    from benchsuite.sweep.plan import Axes, Entry, SlurmOptions
 
 
 def models_dir_of(settings: Mapping[str, Any]) -> Path | None:
@@ -73,3 +75,42 @@ def passes_for_views(settings: Mapping[str, Any]) -> dict[str, bool]:
         "flow": view == "flow",
     }
     return {name: True for name, needed in needs.items() if needed}
+
+
+def selectors_in(settings: Mapping[str, Any]) -> list[str]:
+    return [key for key in SELECTION if settings.get(key)]
+
+
+def models_of(settings: Mapping[str, Any]) -> list[str]:
+    if len(selectors_in(settings)) != 1:
+        raise UsageError("Name one or more models, or give --all, or --suite NAME. --list shows the zoo.")
+    private = models_dir_of(settings)
+    named = settings.get("models") or (
+        registry.names(private) if settings.get("all") else registry.suite(settings["suite"], private)
+    )
+    return without(named, settings.get("skip", []), private)
+
+
+def slurm_of(settings: Mapping[str, Any], given: Mapping[str, Any]) -> "SlurmOptions | None":
+    """`given` does not have the defaults from benchsuite.toml."""
+    from benchsuite.sweep.plan import SlurmOptions
+
+    if settings.get("slurm"):
+        return SlurmOptions(**fields_of(SlurmOptions, settings))
+    for key in () if given.get("slurm") is False else (*fields_of(SlurmOptions, given), *({"wait"} & given.keys())):
+        flag = "--no-wait" if key == "wait" else SETTINGS[key].flag
+        raise UsageError(f"{flag} is for Slurm jobs. Add --slurm, or leave it out to run on this machine.")
+    return None
+
+
+def one_entry(model: str, settings: Mapping[str, Any], who: str) -> "Entry":
+    """The run of one model in pairs. `who` names it in an error."""
+    from benchsuite.sweep.plan import make_plan
+
+    axes = axes_of([model], settings, ["eval"])
+    entries = make_plan(axes, template_of(settings), has_timeout="timeout_s" in settings).entries
+    if len(entries) > 1:
+        raise UsageError(f"{who} is {len(entries)} runs. Give it one test, device, batch and precision.")
+    if entries[0].spec.auto_batch:
+        raise UsageError("Pairs need a number for --bs: both sides are in memory at once. `run --bs auto` finds one.")
+    return entries[0]

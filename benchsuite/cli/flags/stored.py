@@ -7,12 +7,25 @@ from benchsuite.cli.flags.files import results_dir, with_site
 from benchsuite.errors import UsageError
 from benchsuite.settings.setting import Setting, Settings
 from benchsuite.settings.table import SETTINGS
+from benchsuite.settings.values import one_of
 
 if TYPE_CHECKING:
+    from benchsuite.analysis.history.index import Filter
     from benchsuite.sweep.folder import SweepFolder
 
 SWEEP = Setting("sweep", "a sweep's folder or id, or `latest`", "SWEEP")
 WHERE_SWEEPS_ARE = SETTINGS["results_dir"].but("where to look for sweeps (default: results)")
+FILTERS = (
+    SETTINGS["tag"].but("only runs with this tag; you can repeat this flag"),
+    Setting("--branch", "only runs of this git branch", "NAME"),
+)
+BY = Setting("--by", "put the runs in order by date (default) or by commit", "ORDER", one_of(("date", "commit")))
+
+
+def filter_of(flags: Settings) -> "Filter":
+    from benchsuite.analysis.history.index import Filter
+
+    return Filter(dict(flags.get("tag", ())), flags.get("branch"), flags.get("by") == "commit")
 
 
 def where_sweeps_are(flags: Settings) -> Path:

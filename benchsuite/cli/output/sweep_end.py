@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
-from benchsuite.analysis.baseline import PREVIOUS, with_baseline
-from benchsuite.analysis.compare.stored import compare
-from benchsuite.cli.output.comparisons import skipped, status_of, warn
+from benchsuite.analysis.baseline.verdicts import LATEST, against
+from benchsuite.cli.output.comparisons import add_to_step_summary, skipped, status_of, warn
 from benchsuite.errors import UsageError, one_line
+from benchsuite.report.export.junit import report_junit
 from benchsuite.report.export.markdown import comparison_markdown
 from benchsuite.report.loading import Loader
 from benchsuite.report.text.comparison import comparison_text
-from benchsuite.results.atomic import write_atomically
+from benchsuite.results.atomic import write_atomically, write_output
 from benchsuite.results.result import Result
 from benchsuite.results.units import printable
 from benchsuite.sweep.folder import SweepFolder
@@ -18,24 +19,36 @@ from benchsuite.sweep.folder import SweepFolder
 
 def compare_with_baseline(folder: SweepFolder, results: Sequence[Result]) -> int:
     """Print and store the comparison, and return its exit status."""
-    baseline, threshold = folder.plan.baseline, folder.plan.threshold
+    plan = folder.plan
+    baseline, threshold, with_missing = plan.baseline, plan.threshold, "missing" in plan.fail_on
     assert baseline is not None
     try:
-        matches = with_baseline(results, baseline, folder.path.parent, skipped, planned=True)
+        found = against(
+            results, baseline, folder.path.parent, threshold, skipped, planned=True, with_missing=with_missing
+        )
     except UsageError as error:
         warn(f"There is no comparison: {error}")
         return 1
     # A sweep may run only some of its baseline's benchmarks.
-    comparisons = compare([(old, new) for old, new in matches if new], threshold)
-    against = PREVIOUS if baseline == "latest" else baseline
-    print(f"\nCompared with {printable(against)}:\n{comparison_text(comparisons, threshold)}")
-    if absent := len(matches) - len(comparisons):
+    comparisons = [one.comparison for one in found if one.new or with_missing]
+    name = LATEST if baseline == "latest" else baseline
+    print(f"\nCompared with {printable(name)}:\n{comparison_text(comparisons, threshold)}")
+    if added := sum(one.verdict == "added" for one in comparisons):
+        print(f"{added} of {len(results)} benchmark(s) had no baseline, so they were not checked.")
+    if absent := len(found) - len(comparisons):
         print(f"{absent} benchmark(s) of the baseline are missing from this sweep. `benchsuite compare` lists them.")
+    if baseline == "latest" and any(one.regressions(["slower"]) for one in comparisons):
+        print("A slowdown is reported until it is fixed. If it is intended, run `benchsuite accept`.")
+    markdown = comparison_markdown(comparisons, threshold)
+    add_to_step_summary(markdown)
     with suppress(OSError):  # Another user's sweep can be read, but not written.
-        write_atomically(
-            folder.comparison, comparison_markdown(comparisons, threshold).encode(errors="backslashreplace")
-        )
-    return status_of(comparisons)
+        write_atomically(folder.comparison, markdown.encode(errors="backslashreplace"))
+    return status_of(comparisons, plan.fail_on)
+
+
+def write_junit(folder: SweepFolder, path: Path) -> None:
+    report = Loader(skipped=lambda _: None, results_dir=folder.path.parent).load(folder.path)
+    write_output(path, report_junit(report).encode())
 
 
 def write_report(folder: SweepFolder) -> None:

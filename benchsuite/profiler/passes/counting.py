@@ -184,3 +184,4 @@ def run(context: Context) -> None:
     context.counts = counts = count(context.tree, context.step)
     context.columns |= counts.columns(len(context.tree))
     context.fields["uncounted"] = sorted(set().union(*counts.uncounted.values()))
+    context.fields["operator_calls"] = sum(work.operators for work in counts.work.values())

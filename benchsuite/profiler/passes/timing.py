@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
 from itertools import repeat
-from statistics import fmean, median
+from statistics import fmean, median, median_low
 from time import perf_counter
 from typing import NamedTuple
 
@@ -88,6 +88,7 @@ class TimePass:
         )
         self._incomplete.lost = set() if self._tracer else None
         self._activity = Activity()
+        self._kernel_counts: list[int] = []
         self._awaiting_trace: deque[_Step] = deque()
         self._calls: list[int] = []
         self._other_calls: Counter[Scope] = Counter()
@@ -160,6 +161,7 @@ class TimePass:
         totals.on_device.add(busy_ns, idle_ns)
         if trace.is_complete:
             self._activity.add(trace, charged)
+            self._kernel_counts.append(len(trace.kernels))
         elif trace.covered and totals.lost is not None:
             totals.lost.update(trace.scope_id_at(launch.start_ns) for launch in trace.lost)
         else:
@@ -294,6 +296,7 @@ class TimePass:
         record.outside_ms = (record.loss_ms or 0.0) + (record.optimizer_ms or 0.0) + record.unattributed_ms
         if self._device.type != "cpu":
             record.device_idle_ms = max(record.step_ms - self._complete.on_device.busy_ms, 0.0)
+            record.kernel_launches = median_low(self._kernel_counts) if self._kernel_counts else None
             record.device_activity = self._activity.by_owner(self.tracker.scopes)
             record.outside_ms += record.device_idle_ms
 

@@ -46,7 +46,7 @@ def details(comparison: Comparison, shared: Sequence[Difference]) -> list[str]:
 
 
 def _is_quiet(comparison: Comparison) -> bool:
-    return comparison.verdict in ("same", "inconclusive") and not comparison.memory_growth
+    return comparison.verdict in ("same", "inconclusive") and not (comparison.memory_growth or comparison.counters)
 
 
 def comparison_markdown(comparisons: Sequence[Comparison], threshold: float) -> str:
@@ -54,6 +54,8 @@ def comparison_markdown(comparisons: Sequence[Comparison], threshold: float) -> 
     ordered, common = findings.by_urgency(comparisons), findings.everywhere(comparisons)
     quiet = list(filter(_is_quiet, ordered))
     blocks = [f"### Benchmarks: {findings.tally(comparisons, threshold)}"]
+    if len(comparisons) == 1:
+        blocks += findings.side_lines(comparisons[0], code)
     if notable := [one for one in ordered if not _is_quiet(one)]:
         blocks.append(table(findings.HEADERS, (findings.row(one, code) for one in notable)))
     for one in notable:

@@ -2,7 +2,11 @@
 
 from collections import defaultdict
 from datetime import UTC, datetime
+from itertools import pairwise
+from statistics import median
 
+from benchsuite.analysis.environment import Facts
+from benchsuite.analysis.history.index import Indexed
 from benchsuite.analysis.history.trends import Trend
 from benchsuite.profiler.render.nodes import total
 from benchsuite.profiler.render.summary import DISTURBED, full_name
@@ -13,6 +17,8 @@ from benchsuite.results.comparison import Change
 from benchsuite.results.profile import MemoryCurve, ProfileRecord
 from benchsuite.results.result import Timing
 from benchsuite.results.units import scaled
+
+COMMIT_DIGITS = 9
 
 
 def roofline(profile: ProfileRecord) -> Chart | None:
@@ -63,35 +69,57 @@ def _moment(seconds: float) -> str:
     return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}"
 
 
-def _levels(history: Trend) -> list[tuple[str, str, float | None]]:
+def _place(history: Trend, run: Indexed) -> str:
+    """On the horizontal axis."""
+    return history.commits[run.id][:COMMIT_DIGITS] if history.commits else _moment(run.started_s)
+
+
+def _levels(history: Trend) -> list[tuple[str, str, float]]:
     """The start, the end and the median of each segment between change points."""
-    runs, changes = history.lines[0].runs, history.changes
-    first_ids = {change.new_id for change in changes}
-    times = [_moment(run.started_s) for run in (runs[0], *(run for run in runs if run.id in first_ids), runs[-1])]
-    medians = [change.old_ms for change in changes[:1]] + [change.new_ms for change in changes]
-    return list(zip(times, times[1:], medians, strict=False))
+    runs, first_ids = history.lines[0].runs, {change.new_id for change in history.changes}
+    starts = [at for at, run in enumerate(runs) if run.id in first_ids and at]
+    return [
+        (
+            _place(history, runs[start]),
+            _place(history, runs[min(end, len(runs) - 1)]),
+            median(run.median_ms for run in runs[start:end]),
+        )
+        for start, end in pairwise([0, *starts, len(runs)] if starts else [])
+    ]
 
 
-def _change_point(change: Change) -> dict[str, str]:
+def _change_point(history: Trend, change: Change) -> dict[str, str]:
     what = [*findings.layer_lines(change, str, 3), *(findings.difference(fact, str) for fact in change.differences[:3])]
     return {
-        "date": _moment(datetime.fromisoformat(change.date).timestamp()),
+        "date": _place(history, next(run for run in history.lines[0].runs if run.id == change.new_id)),
         "text": f"{(findings.size(change) or 1) - 1:+.1%}",
         "colour": tone(change.verdict),
         "detail": "; ".join([change.verdict, *what]),
     }
 
 
+def _detail(facts: Facts) -> str:
+    return (
+        f"commit {facts.get('commit')}, " * ("commit" in facts) + f"torch {facts.get('torch')} on {facts.get('host')}"
+    )
+
+
 def trend(history: Trend) -> Chart:
     lines = [
         {
             "name": line.name,
-            "dates": [_moment(run.started_s) for run in line.runs],
+            "dates": [_place(history, run) for run in line.runs],
             "ms": [round(run.median_ms, 6) for run in line.runs],
-            "details": [f"torch {facts.get('torch')} on {facts.get('host')}" for facts in line.environments],
+            "details": list(map(_detail, line.environments)),
         }
         for line in history.lines
     ]
-    lapses = [[_moment(lapse.started_s), lapse.status] for lapse in history.lapses]
-    changes = list(map(_change_point, history.changes))
-    return {"kind": "trend", "lines": lines, "lapses": lapses, "levels": _levels(history), "changes": changes}
+    return {
+        "kind": "trend",
+        "lines": lines,
+        "lapses": [[_place(history, lapse), lapse.status] for lapse in history.lapses],
+        "levels": _levels(history),
+        "changes": [_change_point(history, change) for change in history.changes],
+        "commits": history.commits
+        and list(dict.fromkeys(commit[:COMMIT_DIGITS] for commit in history.commits.values())),
+    }

@@ -149,6 +149,11 @@ def change_flame(comparison: Comparison, sides: LayerSides) -> Chart:
     old_ms, new_ms, net_ms = (defaultdict[int, float](float) for _ in range(3))
     remarks: dict[int, str] = {}
     numbers = {}
+    noise = (
+        "the noise between pairs"
+        if comparison.method == "pairs" or comparison.pairs
+        else "the machine's own change of speed"
+    )
     for path, kind, old, new in zip(sides.paths, sides.kinds, sides.old_ms, sides.new_ms, strict=True):
         # An operator or a kernel is its own kind, and its name is not a module path.
         parts, number = [path] if kind == path else path.split(".") if path else [], 0
@@ -166,7 +171,7 @@ def change_flame(comparison: Comparison, sides: LayerSides) -> Chart:
             net_ms[each] += part_ms
         if delta_ms := named.get(path, part_ms):
             frame.colour = "slower" if delta_ms > 0 else "faster"
-            own = f" Its own time changed significantly, by {delta_ms:+,.3f} ms."
+            own = f" Without its children and {noise}, it changed by {delta_ms:+,.3f} ms."
             remarks[number] = own if path in named else f" All {kind} layers changed together."
     for number, frame in enumerate(flame.frames):
         if net_ms[number] and number not in remarks:

@@ -79,12 +79,15 @@ def changed_grid(comparison: Comparison) -> Grid:
         (f"all {kind.layers} of this kind together, including any listed below", kind.kind, kind.delta_ms)
         for kind in comparison.kinds
     ]
+    header = (
+        "Change ms" if comparison.method == "pairs" or comparison.pairs else "Change ms, at the old run's machine speed"
+    )
     changed += [(layer.path or "the model's own code", layer.kind, layer.delta_ms) for layer in comparison.layers]
     return Grid.of(
         {
             "Layer": words(place),
             "Kind": words(kind),
-            "Change ms": Cell(f"{delta_ms:+,.3f}", delta_ms, tone="bad" if delta_ms > 0 else "good"),
+            header: Cell(f"{delta_ms:+,.3f}", delta_ms, tone="bad" if delta_ms > 0 else "good"),
         }
         for place, kind, delta_ms in changed
     )
@@ -93,4 +96,6 @@ def changed_grid(comparison: Comparison) -> Grid:
 def environment(result: Result) -> dict[str, str]:
     job = result.machine and result.machine.slurm
     facts = {"id": result.id, "started": result.started_at, **all_facts(result)}
+    facts |= {"branch": result.source.branch} if result.source and result.source.branch else {}
+    facts |= {f"tag {key}": value for key, value in result.tags.items()}
     return facts | ({"Slurm job": f"{job.job_id} on {job.node}, partition {job.partition}"} if job else {})

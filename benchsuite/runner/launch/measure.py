@@ -15,7 +15,7 @@ from benchsuite.machine import host, libraries, nvidia, processor
 from benchsuite.machine.disturbance import Watch
 from benchsuite.machine.finding import warnings_in
 from benchsuite.machine.sensors import Readings
-from benchsuite.results.result import LayerSamples, Machine, Result
+from benchsuite.results.result import LayerSamples, Machine, Probes, Result
 from benchsuite.results.spec import RunSpec
 from benchsuite.results.store import new_result
 from benchsuite.results.warnings import Code, RunWarning, as_fields
@@ -28,9 +28,13 @@ from benchsuite.runner.worker import heap, stress
 LEAST_PROFILE_STEPS, MOST_PROFILE_STEPS = 2, 50
 # The share of its budget that each process spends on timing the layers.
 SAMPLING_SHARE = 0.25
+# The share of its budget that each process spends on more steps, with probes between them.
+PROBING_SHARE = 0.2
+# Probes would see only a few moments of a longer step.
+LONGEST_PROBED_STEP_MS = 250.0
 # The share of free memory that the batch size search may use. The rest is for the profile and the system.
 HOST_SHARE = 0.9
-MEASUREMENTS = ("timing", "memory", "gpu", "profile", "layer_samples", "operator_samples")
+MEASUREMENTS = ("timing", "memory", "gpu", "profile", "layer_samples", "operator_samples", "probes")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +87,7 @@ class _Run:
         self._profiling = spec.profile != "none"
         self._samples: dict[messages.Parts, list[messages.PartTimes]] = {"layers": [], "operators": []}
         self._readings: list[Readings] = []
+        self._probes: list[tuple[float, dict[str, float]]] = []
 
     def _begin(self, activity: str) -> None:
         self.activity = activity
@@ -251,6 +256,14 @@ class _Run:
         self.result = replace(self.result, layer_samples=sampled("layers"))
         if spec.compile or spec.profile == "operators":
             self.result = replace(self.result, operator_samples=sampled("operators"))
+        if step_ms <= LONGEST_PROBED_STEP_MS and not self._context.samples_only:
+            self._probe(worker, self._profiled_steps(step_ms, PROBING_SHARE))
+
+    def _probe(self, worker: Worker, steps: int) -> None:
+        self._probes.append(worker.ask(messages.RunProbes(steps)))
+        step_ms, times = zip(*self._probes, strict=True)
+        probe_ms = {name: [process[name] for process in times] for name in times[0]}
+        self.result = replace(self.result, probes=Probes(step_ms=list(step_ms), probe_ms=probe_ms))
 
     def _profile(self, worker: Worker, step_ms: float) -> None:
         self._begin("profiling")

@@ -22,7 +22,7 @@ from benchsuite.errors import one_line
 from benchsuite.machine import cgroup
 from benchsuite.results.result import Status
 from benchsuite.runner.launch import logs
-from benchsuite.runner.messages import Failure, Fork, Preload, Reap, Reply, Request, Software
+from benchsuite.runner.messages import Failure, Fork, Imports, Preload, Reap, Reply, Request, Software
 from benchsuite.runner.worker import boot
 from benchsuite.zoo.assets import home
 
@@ -111,10 +111,12 @@ class Server:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def preload(self, model: str | None, log: Path, meanwhile: Callable[[], object]) -> Software:
+    def preload(
+        self, model: str | None, log: Path, meanwhile: Callable[[], object], imports: Imports | None = None
+    ) -> Software:
         """Import torch and a zoo model while `meanwhile` runs here. Returns the versions of the software."""
         try:
-            return self._ask(Preload(model), meanwhile)
+            return self._ask(Preload(model, imports), meanwhile)
         except RunError as error:
             logs.append(log, error.traceback)
             raise
@@ -230,7 +232,7 @@ class Pool:
 
     def __init__(self, stop: Event | None = None, assets: Path | None = None) -> None:
         self.stop = stop or Event()
-        self._assets = assets or home()
+        self.assets = assets or home()
         self._server: Server | None = None
         self._started_with: tuple[Mapping[str, str], str | None] = {}, None
 
@@ -238,7 +240,7 @@ class Pool:
         """Libraries read environment variables on import, so different variables need a new server."""
         if self._server is None or (env, python) != self._started_with or not self._server.alive:
             self.close()
-            self._server = Server({"BENCHSUITE_HOME": str(self._assets), **env}, self.stop, python or sys.executable)
+            self._server = Server({"BENCHSUITE_HOME": str(self.assets), **env}, self.stop, python or sys.executable)
             self._started_with = env, python
         return self._server
 

@@ -26,12 +26,12 @@ from benchsuite.results.profile import ProfileRecord
 from benchsuite.results.result import Status
 from benchsuite.results.warnings import RunWarning
 from benchsuite.runner import messages
-from benchsuite.runner.worker import device_memory, heap, resident, stress
+from benchsuite.runner.worker import device_memory, heap, imports, probes, resident, stress
 from benchsuite.runner.worker.stopwatch import EVENT_DEVICES
 from benchsuite.runner.worker.timing import Timer
 from benchsuite.zoo.model import Model, check_device
 from benchsuite.zoo.precision import read_switches, set_switches
-from benchsuite.zoo.registry import load_model_by_name, user_file
+from benchsuite.zoo.registry import load_model_by_name, model_in, user_file
 from benchsuite.zoo.user import load_user_model
 
 if TYPE_CHECKING:
@@ -115,6 +115,8 @@ class Worker:
     @answer.register
     def _open(self, request: messages.Open) -> messages.DeviceIdentity:
         self._opened, self._spec, self._device = request, request.spec, torch.device(request.device)
+        if request.imports:
+            imports.apply(request.imports)
         check_device(self._device)
         if self._device.index is not None:
             torch.accelerator.set_device_index(self._device)
@@ -129,7 +131,7 @@ class Worker:
         if file and user_file(name):
             return load_user_model(Path(file), name.rpartition(":")[2], Path(copy) if copy else None)
         source = copy if copy and Path(copy).is_file() else file  # A large folder has no copy.
-        return load_model_by_name(name, Path(source).parents[1] if source else None)
+        return model_in(Path(source).parent) if source else load_model_by_name(name)
 
     @answer.register
     def _limit_memory(self, request: messages.LimitMemory) -> int | None:
@@ -151,7 +153,8 @@ class Worker:
         started = perf_counter()
         self._model = model = model_class(spec.test, str(self._device), spec.batch_size, spec.options)
         device_memory.make_cublas_workspaces(model.module, model.device, backward=spec.test == "train")
-        self._timer = Timer(model, spec, 1000 * (perf_counter() - started), baseline_bytes)
+        build_ms = 1000 * (perf_counter() - started)
+        self._timer = Timer(model, spec, build_ms, baseline_bytes)
         resident.settle()
 
         sources: dict[str, Any] = {}
@@ -166,6 +169,7 @@ class Worker:
             threads=torch.get_num_threads(),
             interop_threads=torch.get_num_interop_threads(),
             switches=read_switches(),
+            build_ms=build_ms,
             warnings=[RunWarning("model", text) for text in model.warnings],
         )
 
@@ -180,6 +184,14 @@ class Worker:
     @answer.register
     def _run_steps(self, request: messages.RunSteps) -> list[float]:
         return [self._timer.stopwatch() for _ in range(request.steps)]
+
+    @answer.register
+    def _run_probes(self, request: messages.RunProbes) -> tuple[float, dict[str, float]]:
+        return probes.between_steps(self._timer.stopwatch, request.steps, self._device)
+
+    @answer.register
+    def _list_imports(self, _: messages.ListImports) -> list[str]:
+        return imports.imported_files()
 
     @answer.register
     def _hold_heap(self, _: messages.HoldHeap) -> None:

@@ -20,6 +20,7 @@ from typing import NoReturn
 
 from benchsuite.machine.remedies import explained
 from benchsuite.runner.messages import Failure, Fork, Preload, Reap, Software, send_reply
+from benchsuite.runner.worker import imports
 from benchsuite.zoo.registry import load_model_by_name
 
 PACKAGES = ("torch", "torchvision", "torchaudio", "torchtext", "timm", "transformers", "numpy", "triton")
@@ -43,7 +44,9 @@ def serve(descriptor: int) -> NoReturn:
         with suppress(EOFError, ConnectionError):
             while True:
                 match connection.recv():
-                    case Preload(model):
+                    case Preload(model, other_imports):
+                        if other_imports:
+                            imports.apply(other_imports)
                         send_reply(connection, _preload(model))
                     case Fork(log):
                         workers.add(pid := _fork(connection, log))

@@ -17,6 +17,9 @@ from benchsuite.sweep.executor import Executor, SweepState
 from benchsuite.sweep.folder import SweepFolder
 from benchsuite.sweep.local.queues import DeviceQueue, stages
 
+# A run and its pairs with the baseline are expected to end within this many times its timeout.
+PAIRING_TIMEOUTS = 8
+
 
 class LocalExecutor(Executor):
     def run(self, observer: Observer, redo: set[int], *, wait: bool) -> None:
@@ -80,7 +83,7 @@ def _run_queue(folder: SweepFolder, queue: DeviceQueue, pool: Pool, observer: Ob
     with suppress(Stopped):
         for index in queue:
             spec = folder.plan.entries[index].spec
-            limit_s = spec.timeout_s + (spec.stress_s or 0)
+            limit_s = spec.timeout_s * (PAIRING_TIMEOUTS if folder.plan.baseline else 1) + (spec.stress_s or 0)
             with device_lock(queue.key, queue.device, pool.stop, observer.note, work=spec.label, limit_s=limit_s):
                 folder.start_note_path(index).touch()
                 result = run_entry(folder, index, pool, partial(observer.activity, index), device=queue.device)

@@ -1,15 +1,30 @@
 """Copies the code into the sweep's folder, so that a `git pull` during the sweep does not change what jobs run."""
 
 import shutil
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from benchsuite.errors import UsageError
 from benchsuite.sweep.folder import SweepFolder
+from benchsuite.sweep.plan import Entry, Plan
+from benchsuite.versions.keeping import keep_model
 from benchsuite.zoo.assets import PACKAGE
 from benchsuite.zoo.registry import MODELS
 
 MAX_USER_FILES = 10_000
 MAX_PACKAGE_BYTES = 64 * 2**20
+
+
+def with_sources(plan: Plan) -> Plan:
+    """Jobs run the code as it is now, so their results must name today's commit even if they start tomorrow."""
+    keep = cache(keep_model)
+
+    def described(entry: Entry) -> Entry:
+        kept, source = keep(entry.spec.model, entry.model_file)
+        return replace(entry, kept=kept, source=source)
+
+    return replace(plan, entries=list(map(described, plan.entries)))
 
 
 def take_snapshot(folder: SweepFolder) -> None:

@@ -62,11 +62,11 @@ const charts = {
     });
   },
 
-  trend(plot, { lines, lapses, levels, changes }) {
+  trend(plot, { lines, lapses, levels, changes, commits }) {
     const traces = lines.map((line, number) => ({
       x: line.dates, y: line.ms, name: literal(line.name) + (number ? "" : " (this one)"), showlegend: lines.length > 1, mode: "lines+markers",
       line: { color: ink(hueOf(number), 0.35), width: 1 }, marker: { color: ink(hueOf(number)), size: line.ms.length > 60 ? 4 : 7 },
-      hovertext: line.details.map(literal), hovertemplate: "%{x|%Y-%m-%d %H:%M}: %{y:,.3f} ms<br>%{hovertext}<extra></extra>",
+      hovertext: line.details.map(literal), hovertemplate: `%{x${commits ? "" : "|%Y-%m-%d %H:%M"}}: %{y:,.3f} ms<br>%{hovertext}<extra></extra>`,
     }));
     const crosses = {
       x: column(lapses, 0), y: lapses.map(() => 0.04), yaxis: "y2", mode: "markers", showlegend: false,
@@ -81,7 +81,8 @@ const charts = {
         x: change.date, y: 1, yref: "paper", yanchor: "bottom", showarrow: false, font: { color: colour(change.colour) },
         text: literal(change.text), hovertext: tooltip(...change.detail.split("; ")),
       })),
-      xaxis: axis("UTC", { type: "date" }), yaxis: axis("ms"),
+      xaxis: commits ? axis("Commit", { type: "category", categoryorder: "array", categoryarray: commits }) : axis("UTC", { type: "date" }),
+      yaxis: axis("ms"),
       yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
     });
   },

@@ -1,0 +1,1 @@
+"""Chooses the baseline of new results, and compares them with it."""

@@ -1,0 +1,126 @@
+"""Runs a baseline's code and packages again, in pairs with those of a new result."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from benchsuite.analysis.compare.paired import LOOKS, MOST_PAIRS, is_decided, is_suspect
+from benchsuite.analysis.compare.stored import alike, among_for, compare
+from benchsuite.errors import BenchsuiteError, one_line
+from benchsuite.machine import host
+from benchsuite.results.gather import started
+from benchsuite.results.result import BaselineCheck, Pair, Result
+from benchsuite.runner.launch.interleaving import interleaved
+from benchsuite.runner.launch.measure import RunContext
+from benchsuite.runner.launch.pool import Pool
+from benchsuite.runner.launch.side import Setup, Side, SideFailed
+from benchsuite.versions import keeping
+from benchsuite.versions.choosing import shared_imports
+from benchsuite.versions.code import NotKept
+
+LEAST_PAIRS = LOOKS[0]
+# After this time, only a benchmark whose ratio is beyond the threshold gets more pairs.
+SCREENING_S = 25
+# Those end after this time, or after this many times the run's own duration if that is more.
+MOST_S, MOST_DURATIONS = 180, 6
+ONE_AT_A_TIME = "Two copies of the model do not fit in memory, so whole processes took turns. That is less precise."
+
+
+def is_enough(pairs: list[Pair], seconds: float, check: BaselineCheck, most_s: float = MOST_S) -> bool:
+    limit_s = most_s if is_suspect(pairs, check.threshold) else SCREENING_S
+    is_over = len(pairs) >= MOST_PAIRS or (len(pairs) >= LEAST_PAIRS and seconds >= limit_s)
+    return is_over or is_decided(pairs, check.threshold, among_for(check.benchmarks))
+
+
+class _Pairing:
+    def __init__(self, old: Result, new: Result, context: RunContext, check: BaselineCheck) -> None:
+        self.pairs: list[Pair] = []
+        self.notes: list[str] = []
+        self._old, self._new, self._context, self._check = old, new, context, check
+
+    def _is_done(self, seconds: float) -> bool:
+        check, most_s = self._check, max(MOST_S, MOST_DURATIONS * (self._new.duration_s or 0))
+        next_ends = time.monotonic() + 1.5 * seconds / len(self.pairs)
+        return next_ends > self._context.ends_by or is_enough(self.pairs, seconds, check, most_s)
+
+    def _check_imports(self, side: Side) -> None:
+        """Both sides share the files that are not kept. If one has changed, side A is not the baseline."""
+        for file in shared_imports(side.setup, side.imported):
+            if file.stat().st_mtime > started(self._old).timestamp():
+                raise NotKept(
+                    f"{file} has changed since the baseline, and was not kept: it is built, or git ignores it."
+                )
+
+    def measure(self, pool: Pool, progress: Callable[[str], None]) -> None:
+        new, context = self._new, self._context
+        with keeping.restored(self._old, new, context.model_file) as old_setup:
+            setups = {
+                "A (the baseline)": old_setup,
+                "B": Setup(model_file=context.model_file, model_copy=context.model_copy),
+            }
+            a, b = (
+                Side(name=name, spec=new.spec, log=context.log, setup=setups[name], device=context.device)
+                for name in setups
+            )
+            progress("importing the baseline")
+            with interleaved((a, b), pool) as interleaver:
+                interleaver.deadline, began = context.ends_by, time.monotonic()
+                interleaver.one_at_a_time = not _fits_twice(new)
+                while not (self.pairs and self._is_done(time.monotonic() - began)):
+                    progress(f"timing pair {len(self.pairs) + 1} with the baseline")
+                    pair = interleaver.pair()
+                    self._check_imports(a)
+                    self.pairs.append(pair)
+                    self.notes = [ONE_AT_A_TIME] * interleaver.one_at_a_time
+                self.notes += (warning.text for warning in interleaver.warnings)
+
+
+def _fits_twice(result: Result) -> bool:
+    """On the host. A GPU that runs out of memory raises an error, which does no harm."""
+    peak_bytes = result.memory and result.memory.cpu_peak_bytes
+    return 2 * (peak_bytes or 0) < host.free_memory_bytes()
+
+
+def _short(pair: Pair, *, with_layers: bool) -> Pair:
+    """The layers of a pair only explain a change, and would be much of a stored result."""
+    if not (pair.layers and with_layers):
+        return replace(pair, layers=None)
+    self_ms = [[float(f"{ms:.4g}") for ms in row] for row in pair.layers.self_ms]
+    return replace(pair, layers=replace(pair.layers, self_ms=self_ms))
+
+
+def with_check(
+    old: Result,
+    new: Result,
+    context: RunContext,
+    pool: Pool,
+    progress: Callable[[str], None],
+    *,
+    threshold: float,
+    benchmarks: int,
+) -> Result:
+    """Adds `new.baseline`. A failure here never loses the result. Raises only `Stopped`."""
+    if not (old.timing and new.timing and alike(old, new)):
+        return new
+    check = BaselineCheck(id=old.id, verdict="inconclusive", threshold=threshold, benchmarks=benchmarks)
+    if keeping.differ(old, new):
+        pairing, began, failure = _Pairing(old, new, context, check), time.monotonic(), None
+        try:
+            pairing.measure(pool, progress)
+        except (BenchsuiteError, OSError) as error:
+            is_late = isinstance(error, SideFailed) and time.monotonic() > context.ends_by
+            failure = "The Slurm job's time limit (--time) was reached." if is_late else one_line(error)
+        else:
+            with suppress(OSError):
+                if context.log.stat().st_size == 0:
+                    context.log.unlink()
+        check = replace(check, seconds=time.monotonic() - began)
+        if len(pairing.pairs) > 1:
+            pairs = [_short(pair, with_layers=is_suspect(pairing.pairs, threshold / 2)) for pair in pairing.pairs]
+            notes = [*pairing.notes, *([f"The pairs ended early. {failure}"] if failure else [])]
+            check = replace(check, pairs=pairs, notes=notes)
+        else:
+            check = replace(check, not_paired=failure or "The Slurm job's time limit (--time) left no time.")
+    [found] = compare([(old, replace(new, baseline=check))], threshold, among=benchmarks)
+    return replace(new, baseline=replace(check, verdict=found.verdict))

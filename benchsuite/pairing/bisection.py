@@ -1,0 +1,171 @@
+"""Finds the first commit or version that made a step slower, or that broke the run."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from math import exp, log, log2, sqrt
+
+from benchsuite.analysis.compare.paired import LOOKS, is_decided, is_suspect
+from benchsuite.analysis.estimate import Estimate
+from benchsuite.analysis.pairs import estimate
+from benchsuite.errors import BenchsuiteError
+from benchsuite.pairing.search import Search
+from benchsuite.pairing.trials import Failure, Subject, Trial, Trials
+from benchsuite.results.comparison import KindChange, LayerChange
+from benchsuite.results.result import Pair
+from benchsuite.versions.cache import CacheFull
+
+# From this probability on, the suspect is compared with its parent. That comparison decides.
+LIKELY = 0.8
+# After this many suspects that were not confirmed, the change is taken to be gradual.
+MOST_CLEARED = 3
+# A version is good or bad once its ratio is this many standard errors from the middle between the two ends.
+CLEAR_ERRORS, MOST_STEP_PAIRS, LEAST_PAIR_SD = 2.5, 8, 0.005
+# The limits of a comparison that needs a verdict. It gets the second look even if that takes longer.
+MOST_PAIRS, MOST_S = 30, 150
+# The result has a note if its ratio is a smaller part of the change between the two ends.
+LEAST_EXPLAINED = 0.7
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bisection:
+    """What `bisect --json` writes. docs/bisect.md defines each field."""
+
+    first_bad: str | None = None
+    range: tuple[str, str] | None = None
+    ratio: float | None = None
+    ci95: tuple[float, float] | None = None
+    layers: list[LayerChange] = field(default_factory=list)
+    kinds: list[KindChange] = field(default_factory=list)
+    error: str | None = None
+    candidates: list[str] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def short(version: str) -> str:
+    return version[:12] if len(version) in (40, 64) else version
+
+
+def _described(trial: Trial) -> Bisection:
+    if not (found := trial.comparison):
+        return Bisection(error=trial.failure.error if trial.failure else None)
+    return Bisection(ratio=found.ratio, ci95=found.ci95, layers=found.layers, kinds=found.kinds, notes=found.notes)
+
+
+class _Bisector:
+    def __init__(self, subject: Subject, trials: Trials, note: Callable[[str], None]) -> None:
+        self._subject, self._trials, self._note = subject, trials, note
+        self._skipped: dict[str, str] = {}
+
+    def _has_verdict(self, pairs: list[Pair], seconds: float) -> bool:
+        threshold = self._subject.threshold
+        is_over = seconds > MOST_S or len(pairs) >= MOST_PAIRS or not is_suspect(pairs, threshold)
+        return is_decided(pairs, threshold, 1) or (is_over and len(pairs) >= LOOKS[1])
+
+    def run(self, parents: Mapping[str, Sequence[str]]) -> Bisection:
+        good, bad = self._subject.good, self._subject.bad
+        self._note(f"Comparing the two ends, {short(good)} and {short(bad)}.")
+        ends = self._trials.run(good, bad, is_enough=self._has_verdict)
+        if ends.failure and (
+            failure := ends.failure if ends.failure.version == good else self._trials.run(good).failure
+        ):
+            raise BenchsuiteError(f"--good {short(good)} does not run: {failure.error}")
+        if ends.comparison and ends.comparison.verdict != "slower":
+            faster = "--bad is faster than --good." if ends.comparison.verdict == "faster" else None
+            note = (
+                faster
+                or f"--bad is not clearly slower than --good, at a threshold of {100 * self._subject.threshold:g}%."
+            )
+            return replace(_described(ends), layers=[], kinds=[], notes=[note])
+        self._note(f"{short(bad)}: {_outcome(ends)}. Searching {len(parents):,} version(s).")
+        return replace(self._search(Search(parents), ends, len(parents)), skipped=self._skipped)
+
+    def _search(self, search: Search, ends: Trial, count: int) -> Bisection:
+        good, cleared, answers = self._subject.good, 0, 0
+        while cleared < MOST_CLEARED and answers < 10 + 4 * log2(count):
+            (suspects, chance), name = search.suspects(), search.next()
+            if name and chance < LIKELY:
+                if (is_bad := self._is_bad(name, ends, search)) is not None:
+                    search.observe(name, is_bad=is_bad)
+                    answers += 1
+                continue
+            old, new = search.around(suspects, good)
+            self._note(f"Checking {short(new)} against {short(old)}.")
+            is_enough = self._has_verdict if ends.step else None
+            trial = ends if (old, new) == ends.versions else self._trials.run(old, new, is_enough=is_enough)
+            if trial.failure and not _fails_alike(trial.failure, ends):
+                self._skip(trial.failure, search)
+            elif (
+                trial.failure.version == new
+                if trial.failure
+                else trial.comparison and trial.comparison.verdict == "slower"
+            ):
+                return _found(trial, ends, suspects)
+            else:
+                self._note(f"{short(new)} is not the cause.")
+                search.clear(suspects)
+                cleared += 1
+        note = "No single version could be confirmed. The change may be gradual, or the machine too noisy."
+        return replace(_described(ends), range=(good, self._subject.bad), notes=[note, *_described(ends).notes])
+
+    def _skip(self, failure: Failure, search: Search) -> None:
+        if failure.version in (self._subject.good, self._subject.bad):
+            raise BenchsuiteError(f"{short(failure.version)} does not behave as it did at first: {failure.error}")
+        self._note(f"{short(failure.version)}: skipped: {failure.error}")
+        self._skipped[failure.version] = failure.error
+        search.skipped.append(failure.version)
+
+    def _is_bad(self, name: str, ends: Trial, search: Search) -> bool | None:
+        """None if it is skipped."""
+        if step := ends.step:
+            trial = self._trials.run(self._subject.good, name, is_enough=lambda pairs, _: _is_on_a_side(pairs, step))
+        else:
+            trial = self._trials.run(name)
+        if trial.failure and not _fails_alike(trial.failure, ends):
+            self._skip(trial.failure, search)
+            return None
+        is_bad = trial.step.log_ratio > step.log_ratio / 2 if trial.step and step else bool(trial.failure)
+        self._note(f"{short(name)}: {'bad' if is_bad else 'good'}, {_outcome(trial)}")
+        return is_bad
+
+
+def _fails_alike(failure: Failure, ends: Trial) -> bool:
+    return ends.failure is not None and failure.kind == ends.failure.kind
+
+
+def _is_on_a_side(pairs: list[Pair], ends: Estimate) -> bool:
+    """Two or three pairs say little about their own scatter, so that of the ends is a lower limit."""
+    step = estimate(pairs)
+    assert step is not None
+    error = max(step.error, max(ends.error * sqrt(ends.freedom + 1), LEAST_PAIR_SD) / sqrt(len(pairs)))
+    return len(pairs) >= MOST_STEP_PAIRS or abs(step.log_ratio - ends.log_ratio / 2) > CLEAR_ERRORS * error
+
+
+def _outcome(trial: Trial) -> str:
+    return (
+        f"ratio {exp(trial.step.log_ratio):.3f}" if trial.step else trial.failure.error if trial.failure else "it runs"
+    )
+
+
+def _found(trial: Trial, ends: Trial, suspects: list[str]) -> Bisection:
+    found = _described(trial)
+    notes = list(found.notes)
+    if trial.step and ends.step and log(trial.step.ratio) < LEAST_EXPLAINED * ends.step.log_ratio:
+        notes.append(f"The two ends have a ratio of {ends.step.ratio:.3f}, so other versions may add to the slowdown.")
+    old, new = trial.versions
+    return replace(
+        found, first_bad=suspects[0] if len(suspects) == 1 else None, range=(old, new), candidates=suspects, notes=notes
+    )
+
+
+def bisect(subject: Subject, parents: Mapping[str, Sequence[str]], note: Callable[[str], None]) -> Bisection:
+    """`parents` is as for `Search`. Only an interruption or a full disk leaves measurements to resume from."""
+    with Trials(subject, note) as trials:
+        try:
+            found = _Bisector(subject, trials, note).run(parents)
+        except BenchsuiteError as error:
+            if not isinstance(error, CacheFull):
+                trials.forget()
+            raise
+        trials.forget()
+    return found

@@ -1,0 +1,160 @@
+"""One side of a paired measurement, and its worker in one pair."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from math import ceil
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from benchsuite.errors import BenchsuiteError
+from benchsuite.machine import host, nvidia
+from benchsuite.machine.finding import warnings_in
+from benchsuite.results.result import Status
+from benchsuite.results.spec import RunSpec
+from benchsuite.results.store import new_result
+from benchsuite.results.warnings import RunWarning
+from benchsuite.runner import messages
+from benchsuite.runner.launch import gpu_use, summary
+from benchsuite.runner.launch.pool import RunError, Worker
+
+# In each round, each side runs one block of steps. A block starts with the other side's data in the caches. That slows
+# a step shorter than this, so such a block has one untimed step and then enough steps to fill this time.
+BLOCK_MS = 15.0
+GPU_PROFILE_STEPS, CPU_PROFILE_STEPS = 5, 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """What a side runs. `libraries` apply before torch is imported, so they need a fork server of their own."""
+
+    model_file: str | None = None
+    model_copy: str | None = None
+    python: str | None = None
+    code: messages.Imports = field(default_factory=messages.Imports)
+    libraries: messages.Imports | None = None
+
+
+class SideFailed(BenchsuiteError):
+    """One side could not be measured."""
+
+    def __init__(self, side: "Side", status: Status, cause: str) -> None:
+        log = f" (log: {side.log})" if status != "unsupported" and side.log.exists() else ""
+        super().__init__(f"Side {side.name}, {side.spec.label}: {status}: {cause}{log}")
+        self.side, self.cause = side, cause
+        self.status: Status = status
+
+
+@dataclass(kw_only=True, eq=False)
+class Side:
+    """`result` describes the side's machine and model. It has no timing, because this is not an ordinary run.
+
+    `device` replaces the spec's `cuda` with one GPU.
+    """
+
+    name: str
+    spec: RunSpec
+    log: Path
+    setup: Setup = field(default_factory=Setup)
+    device: str | None = None
+
+    def __post_init__(self) -> None:
+        self.result = new_result(self.spec, "ok")
+        self.warnings: list[RunWarning] = []
+        # The files of the modules that its first worker imported.
+        self.imported: list[str] = []
+        # One for each of its workers.
+        self.builds_ms: list[float] = []
+        self.warmups_ms: list[list[float]] = []
+
+    def update_machine(self, **facts: Any) -> None:
+        machine = self.result.machine or host.describe(self.spec.env, None)
+        self.result = replace(self.result, machine=replace(machine, **facts))
+
+    @contextmanager
+    def reporting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except RunError as error:
+            raise SideFailed(self, error.status, str(error)) from None
+        except TimeoutError:
+            raise SideFailed(self, "timeout", f"a pair was not done within {self.spec.timeout_s:g} s") from None
+
+
+class SideWorker:
+    """It is paused while the other side runs, because its idle threads would spin."""
+
+    def __init__(self, side: Side, worker: Worker, core: int | None) -> None:
+        self.side, self._worker, self._core = side, worker, core
+        self._steps = 1
+
+    def _move_to_core(self) -> None:
+        """Cores differ in speed, and a process tends to stay on its core. So both sides start on the same core."""
+        if self._core is not None:
+            self._worker.ask(messages.MoveToCore(self._core))
+
+    def open(self) -> None:
+        side, setup = self.side, self.side.setup
+        request = messages.Open(
+            side.spec, side.device or side.spec.device, setup.model_file, setup.model_copy, setup.code
+        )
+        with side.reporting_failure():
+            side.update_machine(**vars(self._worker.ask(request)))
+
+    def begin_building(self) -> None:
+        self.open()
+        self._worker.send(messages.Build())
+
+    def finish_building(self) -> None:
+        side = self.side
+        with side.reporting_failure():
+            built = self._worker.reply_to(messages.Build())
+        self._worker.pause()
+        side.result = summary.with_build(side.result, built)
+        side.warnings += built.warnings
+        side.builds_ms.append(built.build_ms)
+
+    def ask(self, request: messages.Request[messages.Reply]) -> messages.Reply:
+        with self.side.reporting_failure():
+            self._worker.resume()
+            self._move_to_core()
+            reply = self._worker.ask(request)
+        self._worker.pause()
+        return reply
+
+    def warm_up(self) -> float:
+        """Returns about how many milliseconds a block of steps will take."""
+        side = self.side
+        times_ms = self.ask(messages.WarmUp()) or self.ask(messages.RunSteps(1))
+        side.warmups_ms.append(times_ms)
+        if not side.imported and (side.setup.code.moved or side.setup.libraries):
+            side.imported = self.ask(messages.ListImports())
+        step_ms = min(times_ms[-1], median(times_ms))
+        self._steps = 1 if step_ms >= BLOCK_MS else 1 + ceil(BLOCK_MS / step_ms)
+        return step_ms * self._steps
+
+    def time_block(self) -> float:
+        times_ms = self.ask(messages.RunSteps(self._steps))
+        return median(times_ms[1:] or times_ms)
+
+    def profile_block(self, parts: messages.Parts) -> None:
+        self.ask(messages.Sample(parts, self._steps))
+
+    def measure_alone(self, *, profiling: bool) -> list[RunWarning]:
+        """Add the profile, and the GPU's metrics. A block of steps is too short for its sensors. Returns warnings."""
+        side, machine, warnings, step_ms = self.side, self.side.result.machine, [], None
+        if side.spec.device_type == "cuda" and machine and machine.device_uuid:
+            timed, readings = gpu_use.time_with_sensors(self.ask, machine.device_uuid)
+            use, step_ms = gpu_use.from_sensors([timed], [readings], side.spec.batch_size), median(timed.measured_ms)
+            side.result = replace(side.result, gpu=use, memory=summary.memory([timed]))
+            warnings = warnings_in(nvidia.throttling(use.throttled_by or ()))
+        if profiling:
+            profile, profile_warnings = self.ask(
+                messages.MakeProfile(GPU_PROFILE_STEPS if step_ms else CPU_PROFILE_STEPS)
+            )
+            side.result = replace(side.result, profile=profile)
+            if side.result.gpu and step_ms:
+                side.result = replace(side.result, gpu=gpu_use.with_profile(side.result.gpu, profile, step_ms))
+            warnings += profile_warnings
+        return warnings

@@ -1,0 +1,73 @@
+"""Makes this process import another version of the user's code or packages."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from importlib import invalidate_caches
+from importlib.machinery import ModuleSpec
+from importlib.util import spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+
+from benchsuite.runner.messages import Imports
+
+# The modules that were there before the first change. A fork server has imported the current version of some models.
+_earlier: set[str] = set()
+
+
+class _Mover:
+    """Editable installs and code that edits sys.path also lead to the user's folder, so each module is checked."""
+
+    def __init__(self, moved: Mapping[str, str]) -> None:
+        # A virtual environment or the cache may lie inside a moved folder.
+        staying = {os.path.realpath(path) for path in (sys.prefix, sys.base_prefix, *moved.values())}
+        self._moved = {path: path for path in staying} | dict(moved)
+
+    def place_of(self, path: str) -> str:
+        for candidate in map(Path, (os.path.abspath(path), os.path.realpath(path))):  # noqa: PTH100
+            for folder in (candidate, *candidate.parents):
+                if (target := self._moved.get(str(folder))) is not None:
+                    return path if target == str(folder) else str(target / candidate.relative_to(folder))
+        return path
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name.partition(".")[0] == "benchsuite":
+            return None
+        others = (finder for finder in sys.meta_path if not isinstance(finder, _Mover) and hasattr(finder, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec is None:
+            return None
+        folders = spec.submodule_search_locations
+        if folders and (moved := list(map(self.place_of, folders))) != list(folders):
+            spec.submodule_search_locations = folders = moved
+        if not (spec.has_location and spec.origin) or (origin := self.place_of(spec.origin)) == spec.origin:
+            return spec
+        if not Path(origin).exists():
+            raise ModuleNotFoundError(f"No module named {name!r} in this version", name=name)
+        return spec_from_file_location(name, origin, submodule_search_locations=folders)
+
+
+def apply(imports: Imports) -> None:
+    _earlier.update(() if _earlier else sys.modules)
+    sys.dont_write_bytecode = True  # Leave the user's checkout and the kept packages as they are.
+    dropped = [at for at, entry in enumerate(sys.path) if os.path.realpath(entry) in imports.dropped]
+    rest = [entry for at, entry in enumerate(sys.path) if at not in dropped]
+    first = min(dropped, default=0)
+    sys.path[:] = [*rest[:first], *imports.added, *rest[first:]]
+    if imports.moved:
+        mover = _Mover({path: path for path in imports.added} | imports.moved)
+        sys.path[:] = map(mover.place_of, sys.path)
+        sys.meta_path.insert(0, mover)
+        with suppress(OSError):  # A model may open its settings by a relative path.
+            os.chdir(mover.place_of(str(Path.cwd())))
+    invalidate_caches()
+
+
+def imported_files() -> list[str]:
+    """`getattr` would make a lazy module import its parts."""
+    modules = (
+        item for name, item in sys.modules.copy().items() if name not in _earlier and issubclass(type(item), ModuleType)
+    )
+    files = (object.__getattribute__(module, "__dict__").get("__file__") for module in modules)
+    return [os.path.realpath(file) for file in files if isinstance(file, str) and Path(file).is_absolute()]

@@ -1,0 +1,153 @@
+"""Keeps a folder of source code, as a commit plus a copy of what is not committed, and restores it."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from itertools import islice
+from pathlib import Path
+
+from benchsuite.errors import BenchsuiteError
+from benchsuite.results.result import Code, Source
+from benchsuite.versions import cache, git
+from benchsuite.zoo.assets import PACKAGE
+
+# Of the files that git does not track, only these are copied. The others, such as data, are shared by all versions.
+SOURCE_FILES = ("*.py", "*.toml", "*.yaml", "*.yml", "*.cfg", "*.ini", "*config*.json")
+MOST_FILES, MOST_BYTES = 10_000, 64 * 2**20
+# In a copy: the changed files, and the paths of the deleted ones.
+_CHANGED, _DELETED = "changed", "deleted"
+
+
+class NotKept(BenchsuiteError):
+    """An earlier version cannot be run again."""
+
+
+def _is_source(path: Path) -> bool:
+    return any(fnmatchcase(path.name, pattern) for pattern in SOURCE_FILES) and path.is_file()
+
+
+def _is_importable(folder: Path) -> bool:
+    if not folder.name.isidentifier() or folder.is_symlink() or folder == PACKAGE:
+        return False
+    return folder.name == "src" or any(folder.glob("*.py"))
+
+
+def _sources(entries: Iterable[Path]) -> Iterator[Path]:
+    for entry in entries:
+        with suppress(OSError):
+            if _is_source(entry):
+                yield entry
+            elif entry.is_dir() and _is_importable(entry):
+                yield from _sources(entry.iterdir())
+
+
+def _keep_copy(folder: Path, files: Iterable[Path]) -> str | None:
+    """Returns the name of the copy. Too many files still get a name, so that a later run sees whether they changed."""
+    chosen = sorted(islice(files, MOST_FILES + 1))
+    if not chosen:
+        return None
+    statuses = {file: file.lstat() for file in chosen if os.path.lexists(file)}
+    # A changed submodule is a folder.
+    fits = len(chosen) <= MOST_FILES and sum(status.st_size for status in statuses.values()) <= MOST_BYTES
+    fits = fits and not any(file.is_dir() and not file.is_symlink() for file in statuses)
+    contents = {file: file.read_bytes() for file in statuses if fits and not file.is_symlink()}
+    digest = hashlib.sha256()
+    for file in chosen:
+        status = statuses.get(file)
+        state = contents.get(file, status and (status.st_size, status.st_mtime_ns))
+        digest.update(repr((str(file.relative_to(folder)), state)).encode())
+
+    def fill(copy: Path) -> None:
+        (copy / _CHANGED).mkdir()
+        for file, status in statuses.items():
+            target = copy / _CHANGED / file.relative_to(folder)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if file in contents:
+                target.write_bytes(contents[file])
+                target.chmod(status.st_mode & 0o777 | 0o600)
+            else:
+                target.symlink_to(file.readlink())
+        deleted = (os.fsencode(file.relative_to(folder)) for file in chosen if file not in statuses)
+        (copy / _DELETED).write_bytes(b"\0".join(deleted))
+
+    name = digest.hexdigest()[:32]
+    with suppress(
+        OSError, cache.CacheFull
+    ):  # The run goes on. A later run that needs the copy says that it is missing.
+        if fits:
+            cache.add("code", name, fill)
+    return name
+
+
+def repository_of(path: Path) -> tuple[Path, str, str | None] | None:
+    """As `git.head`, for a file or a folder. None if no repository holds it, or if git ignores it."""
+    path = path.resolve()
+    with suppress(git.GitError):
+        top, commit, branch = git.head(path if path.is_dir() else path.parent)
+        return None if path != top and git.is_ignored(top, path) else (top, commit, branch)
+    return None
+
+
+def keep(folder: Path, file: Path | None = None, *, whole_repository: bool = True) -> tuple[Code, Source | None]:
+    """`folder` is where `file` imports from. If a repository holds them, the code is that whole repository."""
+    folder, source = folder.resolve(), None
+    if repository := repository_of(file or folder):
+        top, commit, branch = repository
+        changed = [
+            top / line[3:] for line in git.paths(top, "status", "--porcelain", "--untracked-files=no", "--no-renames")
+        ]
+        others = [top / path for path in git.paths(top, "ls-files", "--others", "--directory", "--exclude-standard")]
+        is_new = bool(file and any(map(file.resolve().is_relative_to, others)))
+        source = Source(commit=commit, dirty=bool(changed) or is_new, branch=branch)
+        if whole_repository:
+            new = _sources([*others, *(folder.iterdir() if is_new and any(map(folder.is_relative_to, others)) else ())])
+            copy = _keep_copy(top, {*changed, *islice(new, MOST_FILES + 1)})
+            return Code(folder=str(top), commit=commit, copy=copy), source
+    return Code(folder=str(folder), commit=None, copy=_keep_copy(folder, _sources(folder.iterdir()))), source
+
+
+def restore(code: Code, live: Path, target: Path) -> None:
+    """Write `code` into `target`. `live` is today's version of its folder."""
+    target.mkdir(parents=True)
+    if code.commit:
+        try:
+            git.check_out(live, git.resolve(live, code.commit), target)
+        except cache.CacheFull:
+            raise
+        except BenchsuiteError as error:
+            raise NotKept(str(error)) from None
+    if code.copy:
+        with cache.using("code", code.copy) as copy:
+            if copy is None:
+                limits = f"{MOST_FILES:,} files and {MOST_BYTES // 2**20} MiB, and no changed submodule"
+                raise NotKept(
+                    f"The cache has no copy of the uncommitted files in {code.folder}."
+                    f" It was removed, or could not be made: the limits are {limits}."
+                )
+            files = (file for file in (copy / _CHANGED).rglob("*") if file.is_symlink() or file.is_file())
+            deleted = (Path(os.fsdecode(path)) for path in (copy / _DELETED).read_bytes().split(b"\0") if path)
+            for path in (*deleted, *(file.relative_to(copy / _CHANGED) for file in files)):
+                (target / path).unlink(missing_ok=True)
+            shutil.copytree(copy / _CHANGED, target, symlinks=True, dirs_exist_ok=True)
+    share_other_files(live, target, in_repository=bool(code.commit))
+
+
+def share_other_files(live: Path, target: Path, *, in_repository: bool) -> None:
+    """Link to the files that are no part of any version, such as data and checkpoints."""
+    others = git.paths(live, "ls-files", "--others", "--directory") if in_repository else os.listdir(live)  # noqa: PTH208
+    for path in others:
+        _link(live / path, target / path)
+
+
+def _link(live: Path, target: Path) -> None:
+    if live.name in ("__pycache__", ".git"):
+        return
+    if not os.path.lexists(target):
+        with suppress(FileNotFoundError, NotADirectoryError):  # That version does not have its folder.
+            target.symlink_to(live)
+    elif live.is_dir() and target.is_dir() and not target.is_symlink():
+        for entry in live.iterdir():
+            _link(entry, target / entry.name)
