@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from commands import Shell
 from hypothesis import HealthCheck, settings
+from repositories import Repository
 from zoo.loopback import serving
 from zoo_models import SPREAD
 
@@ -34,7 +35,8 @@ def private_caches(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("TMPDIR", str(tmp_path_factory.mktemp("tmp")))
-        patch.delenv("BENCHSUITE_MIRROR", raising=False)
+        for name in ("BENCHSUITE_MIRROR", "BENCHSUITE_CACHE", "GITHUB_STEP_SUMMARY"):
+            patch.delenv(name, raising=False)
         yield
 
 
@@ -106,6 +108,18 @@ def cli(tmp_path, monkeypatch, capsys):
         return output
 
     return run
+
+
+@pytest.fixture
+def repository(tmp_path):
+    return Repository(tmp_path / "my repo")
+
+
+@pytest.fixture
+def cache_folder(tmp_path, monkeypatch):
+    """An empty cache of versions, for this process and its children."""
+    monkeypatch.setenv("BENCHSUITE_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "versions"
 
 
 @pytest.fixture(scope="session")

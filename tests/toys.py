@@ -1,6 +1,7 @@
 """Models for `FILE.py:FUNCTION`, well-behaved and otherwise. Tests copy this file to their own folder."""
 
 import ctypes
+import fcntl
 import os
 import resource
 import subprocess
@@ -154,6 +155,18 @@ def naps(batch_size):
     extra_s = float(file.read_text() if file.exists() else os.environ.get("NAP_MS", "0")) / 1000
     layers = (Sleeper(0.004 + extra_s * (number == 3), 0) for number in range(5))
     return nn.Sequential(*layers), torch.ones(batch_size, 4)
+
+
+def fits_only_once(batch_size):
+    """Runs out of memory while another process has built it."""
+    lock = (HERE / "memory").open("w")
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise MemoryError from None
+    module, inputs = naps(batch_size)
+    module.lock = lock
+    return module, inputs
 
 
 @toy

@@ -28,7 +28,7 @@ LEAST_EXPLAINED = 0.7
 
 @dataclass(frozen=True, kw_only=True)
 class Bisection:
-    """What `bisect --json` writes. docs/bisect.md defines each field."""
+    """What `bisect --json` writes. docs/regressions/bisect.md defines each field."""
 
     first_bad: str | None = None
     range: tuple[str, str] | None = None

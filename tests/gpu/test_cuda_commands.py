@@ -261,6 +261,22 @@ def test_ab_and_compare_name_a_layer_that_stalls_the_gpu(shell):
     assert "GPU idle time in 1" in (shell.folder / "change.html").read_text()
 
 
+@pytest.mark.reads_the_clock
+def test_a_commit_is_paired_with_its_baseline_and_found_by_bisect(shell, repository):
+    def commit(kernels):
+        text = MODELS + f"def make(_):\n    return nn.Sequential(*map(spin, [4] * {kernels})), torch.ones(1, 4)\n"
+        return repository.commit({"net.py": text, "toys.py": (shell.folder / "toys.py").read_text()})
+
+    flags = (repository.model, "-d", "cuda", "--warmup", "3", "--steps", "10", "--threshold", "10%")
+    commit(4)
+    shell("run", *flags, "--processes", "2")
+    bad = commit(6)
+    text = shell("run", *flags, "--processes", "2", "--baseline", "latest", "--json", "night", expect=3).stdout
+    assert "slower (paired)" in text and "Kernel launches: " in text
+    assert set(stored(shell, "night")[0]["probes"]["probe_ms"]) == {"copy", "matmul", "python"}
+    assert f"First bad: {bad}" in shell("bisect", *flags, "--good", "HEAD~1", "--bad", "HEAD").stdout
+
+
 def test_the_doctor_measures_the_gpu_and_sees_this_process_on_it(shell):
     held = x(4096, 4096)
     shell("doctor", "-d", "cuda", "--json", "found")

@@ -7,6 +7,7 @@ from simulated import NOISY, QUIET, Network, failed, save
 
 from benchsuite.analysis.history import index
 from benchsuite.results import store
+from benchsuite.results.result import Kept, Source
 
 
 @pytest.fixture
@@ -163,3 +164,49 @@ def test_a_layer_is_found_after_all_were_renamed(history, results):
     later = nights(renamed, {30: {"change": renamed.adding("module.block1.0", 0.05)}}, noise=NOISY)[20:]
     [found] = history(save(results, *nights(network, {}, 20, NOISY), *later))[1]
     assert (found["date"][:10], found["layers"][0]["path"]) == ("2026-01-31", "module.block1.0")
+
+
+@pytest.mark.parametrize("count", [5, 6, 7, 8])
+@pytest.mark.parametrize("loaded", [False, True])
+def test_a_large_change_to_a_noisier_level_is_found_and_stays_found(history, results, count, loaded):
+    network = Network()
+    for night, ms in enumerate([7.6, 5.7, 6.4, 6.3, 24.9, 35.2, 25.8, 35.6][:count]):
+        factors = network.random.lognormal(0, 0.5 * (loaded and night > 3), 60)
+        result = network.result(change=dict(zip(network.paths, factors, strict=True)) | {"*": ms / 30}, night=night)
+        save(results, replace(result, timing=replace(result.timing, median_ms=ms)))
+    for seed in range(30):
+        save(results, *nights(Network(f"other{seed}", layers=6, seed=seed), {}, count))
+    assert [(one["model"], one["verdict"], one["date"][:10]) for one in history()[1]] == [("net", "slower", "2026-01-05")]
+
+
+@pytest.mark.parametrize(("turn", "count"), [(1, 12), (1, 40), (2, 16), (3, 48), (3, 12)])
+def test_a_slow_node_is_named(history, results, turn, count):
+    network = Network()
+    for night in range(count):
+        node = night // turn % 4
+        save(results, network.result(night=night, hostname=f"n{node}", change={"*": 1.3 if node == 3 else 1}))
+    text, [found] = history()
+    assert (found["ratio"], found["differences"][0]["new"]) == (pytest.approx(1.3, abs=0.02), "n3")
+    assert "n3" in text.partition("\n")[0] and "no change of environment" not in text
+
+
+def test_nodes_that_are_alike_hide_no_change_and_are_not_blamed(history, results):
+    network = Network()
+    for night in range(40):
+        save(results, network.result(night=night, hostname=f"n{night % 4}", change={"*": 1.3 if night > 21 else 1}))
+    assert [(one["node"], one["date"][:10]) for one in history()[1]] == [(None, "2026-01-23")]
+
+
+def test_by_commit_by_branch_and_by_tag(history, results, cli):
+    network = Network()
+    for night, place in enumerate([7, 0, 6, 1, 5, 2, 4, 3]):
+        result = network.result(night=night, change={"*": 1.3 if place >= 4 else 1})
+        source = Source(commit=f"c{place}" * 20, dirty=False, branch="main")
+        save(results, replace(result, source=source, kept=Kept(commit_order=(0, place)), tags={"site": "a"}))
+        save(results, replace(network.result(night=night + 0.5), source=replace(source, branch="other")))
+    for flags in (("--branch", "main"), ("--tag", "site=a")):
+        text, [found] = history("--by", "commit", *flags)
+        assert (found["old_commit"], found["new_commit"], "in 8 results" in text) == ("c3" * 20, "c4" * 20, True)
+        assert [line[:2] for line in text.splitlines()[3:11]] == [f"c{place}" for place in range(8)]
+    assert cli("report", results, "--branch", "other", "--format", "csv").count("\n") == 9
+    assert "No result has the tag site=b" in cli("history", "--tag", "site=b", expect=2)

@@ -2,7 +2,10 @@
 
 import json
 import re
+import shlex
 import signal
+import subprocess
+import sys
 import sysconfig
 import venv
 from importlib import metadata
@@ -10,8 +13,9 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from commands import finish
+from commands import block, finish
 from layers import slept
+from repositories import NET, leftovers, wheels
 
 SHORT = ("--warmup", "1", "--steps", "6")
 
@@ -111,7 +115,11 @@ def test_no_frozen_worker_outlives_the_command(shell, number, status):
         (["resnet18", "--bs", "1,2"], "Side A is 2 runs"),
         (["resnet18", "--b=--python nowhere/python"], "there is no interpreter"),
         (["resnet18", "--b=--python /bin/true"], "is not Python 3.11"),
-        (["resnet18", "--slurm"], "does not take --slurm"),
+        (["resnet18", "--partition", "gpu"], "Add --slurm"),
+        (["resnet18", "--a=--with torch"], "expected PACKAGE==VERSION"),
+        (["resnet18", "--a=--build make"], "Add --rev"),
+        (["resnet18", "--repo", "."], "Give a side --rev"),
+        (["resnet18", "--fail-on", "slow"], "expected slower or broken"),
     ],
 )
 def test_wrong_usage(cli, arguments, message):
@@ -137,3 +145,57 @@ def test_three_nights_against_a_baseline(shell):
 
     (shell.folder / "NAP_MS").write_text("no number")
     assert "1 broken" in shell(*night, first, expect=3).stdout
+
+
+@pytest.mark.reads_the_clock
+def test_the_documented_check_of_a_pull_request(shell, repository, cache_folder):
+    repository.speed("MS = 3")
+    repository.commit({"other.py": NET.replace("speed.MS", "1").replace('getattr(speed, "THIRD_MS", 0)', "0"), "gone.py": NET})
+    repository.commit({"speed.py": "MS = 3; THIRD_MS = 9", "gone.py": "raise OSError('gone')"})
+    before = repository.state()
+    [line] = re.findall(r"benchsuite ab net.py:make (.*)", block("docs/regressions/ci.md", "yaml"))
+    models = [repository.model.replace("net.py", name) for name in ("net.py", "other.py", "gone.py")]
+    summary = shell.folder / "summary"
+    shell("ab", *models, *shlex.split(line), *SHORT, "--threshold", "20%", "--json", "out", expect=3, GITHUB_STEP_SUMMARY=str(summary))
+    found = json.loads((shell.folder / "out").read_text())
+    assert ([one["verdict"] for one in found], found[0]["layers"][0]["path"]) == (["slower", "same", "broken"], "2")
+    assert "1 broken, 1 slower, 1 same" in summary.read_text()
+    assert 'tests="3" failures="2"' in (shell.folder / "benchmarks.xml").read_text()
+    assert (repository.state(), leftovers(cache_folder)) == (before, [])
+
+
+@pytest.mark.reads_the_clock
+def test_a_package_s_version_against_a_commit_that_is_installed_by_its_build(shell, repository, cache_folder):
+    pip = wheels(shell.folder / "wheels", {"1.0": "MS = 3"})
+    wheels(repository.path / "dist", {"2.0": "MS = 6"})
+    repository.commit()
+    (shell.folder / "net.py").write_text(NET)
+    built = f"--b=--repo '{repository.path}' --rev main --build 'pip install dist/*.whl'"
+    flags = ("--processes", "3", "--json", "out", "--markdown", "out.md")
+    shell("ab", "net.py:make", *SHORT, "--a=--with speed==1.0", built, *flags, expect=3, **pip)
+    assert answer(shell)["ratio"] == pytest.approx(1.9, abs=0.25)
+    assert "--with speed==1.0" in (shell.folder / "out.md").read_text()
+    assert subprocess.run([sys.executable, "-c", "import speed"], capture_output=True, check=False).returncode
+
+
+def test_a_commit_that_the_model_does_not_import_is_refused(shell, repository):
+    repository.commit({"unused.py": ""})
+    error = shell("ab", "toys.py:naps", *SHORT, f"--a=--repo '{repository.path}' --rev main", expect=2).stderr
+    assert "imports nothing that is committed" in error
+
+
+def test_sides_that_do_not_fit_together_take_turns(shell):
+    text = shell("ab", "toys.py:fits_only_once", *SHORT, "--processes", "2", "--threshold", "90%", "--json", "out").stdout
+    assert "whole processes took turns" in text
+    assert [len(pair["b_ms"]) for pair in answer(shell)["pairs"]] == [6, 6]
+
+
+def test_a_version_that_cannot_be_made_gets_an_error_and_leaves_nothing(cli, repository, tmp_path, small_disk, monkeypatch):
+    repository.speed("#" * 2**20)
+    monkeypatch.setenv("BENCHSUITE_CACHE", str(disk := small_disk(512)))
+    assert "has no revision 'nothing'" in cli("ab", repository.model, "--a=--rev nothing", expect=2)
+    assert "is full" in cli("ab", repository.model, "--a=--rev HEAD", expect=1)
+    repository.speed("MS = 1")
+    failing = "--a=--rev HEAD --build 'echo no compiler; exit 4'"
+    assert "the build exited with status 4: no compiler" in cli("ab", repository.model, failing, expect=1)
+    assert (leftovers(disk / "versions"), (tmp_path / "results").exists()) == ([], False)

@@ -1,6 +1,7 @@
 import json
 from dataclasses import replace
 from html import escape
+from xml.etree import ElementTree
 
 import pytest
 from hypothesis import given
@@ -8,9 +9,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from simulated import RELEASED, TEMPLATE, Network, failed, save
 
-from benchsuite.analysis.baseline import with_previous
 from benchsuite.analysis.compare import stored
-from benchsuite.analysis.history.index import Index
 from benchsuite.report.export.markdown import comparison_markdown
 from benchsuite.results import store
 from benchsuite.results.result import Gpu
@@ -150,20 +149,6 @@ def test_released_results_compare_and_their_profile_explains(cli, tmp_path):
     assert f"ms in {TEMPLATE.profile.layers[-1].path} (" in text
 
 
-def test_latest_is_the_previous_ok_run_on_the_same_kind_of_hardware(tmp_path):
-    network = Network()
-    wanted = network.result(night=2, hostname="another node")
-    others = [network.result(night=1), network.result(night=3, cpu="Other"), failed(network.result(night=4))]
-    tonight, first = network.result(night=5), Network("new").result(night=5)
-    lost = replace(failed(network.result(night=2.5)), machine=None)
-    save(tmp_path, wanted, *others, tonight, first, lost, network.result(night=6))
-    assert with_previous([tonight, first, lost], Index.of(tmp_path, pytest.fail)) == [
-        (wanted, tonight),
-        (None, first),
-        (wanted, lost),
-    ]
-
-
 @given(st.text("ab |`\\*_<>[]()@#&!~\n\x1b", min_size=1))
 def test_names_and_errors_stay_text_in_markdown(text):
     network = Network(text, layers=6)
@@ -259,3 +244,52 @@ def test_compiled_runs_are_compared_by_their_operators(compare):
     text, found = compare([compiled(before)], [compiled(after)], expect=3)
     assert [layer["path"] for layer in found["net"]["layers"]] == ["aten::op7"]
     assert "operators and kernels are compared instead" in text
+
+
+def with_flops(result, flops):
+    root, *others = TEMPLATE.profile.layers
+    layers = [replace(root, forward_flops=flops, backward_flops=None), *others]
+    return replace(result, profile=replace(TEMPLATE.profile, layers=layers))
+
+
+def test_more_flops_are_reported_and_fail_only_if_asked(compare, tmp_path):
+    network = Network()
+    old, new = [with_flops(network.result(), 96_500_000)], [with_flops(network.result(), 120_600_000)]
+    text, found = compare(old, new, "--markdown", "out.md")
+    assert found["net"]["counters"] == [{"name": "flops", "old": 96_500_000, "new": 120_600_000}]
+    assert "FLOPs: 96.5 M → 121 M" in text and "FLOPs" in (tmp_path / "out.md").read_text().partition("<details>")[0]
+    compare(old, new, "--fail-on", "flops", expect=3)
+    assert "96,500,000 → 96,500,001" in compare(old, [with_flops(new[0], 96_500_001)])[0]
+    compare(old, [with_flops(new[0], 5)], "--fail-on", "flops")
+
+
+@pytest.mark.parametrize("kind", ["slower", "broken", "memory", "missing"])
+def test_fail_on_chooses_the_exit_status_and_the_failures_in_junit(compare, tmp_path, kind):
+    old = {name: Network(name).result() for name in ("slower", "broken", "memory", "missing", "<a>\x1b&")}
+    grown = replace(TEMPLATE.memory, cpu_peak_bytes=2**40)
+    new = [Network("slower").result(change={"*": 2}), failed(old["broken"]), replace(old["memory"], memory=grown)]
+    compare(old.values(), new, "--fail-on", "flops")
+    compare(old.values(), new, "--fail-on", f"flops,{kind}", "--junit", "out.xml", expect=3)
+    cases = ElementTree.parse(tmp_path / "out.xml").findall(".//testcase")
+    failures = {case.get("classname") for case in cases if case.find("failure") is not None}
+    assert (len(cases), failures) == (5, {kind, "<a>\\x1b&"} if kind == "missing" else {kind})
+
+
+def test_the_step_summary_is_appended_to_and_never_grows_too_large(compare, tmp_path, monkeypatch):
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(summary := tmp_path / "summary"))
+    summary.write_text("An earlier step\n")
+    sides = [Network().result()], [Network().result(change={"*": 2})]
+    compare(*sides, expect=3)
+    assert summary.read_text().startswith("An earlier step\n### Benchmarks: 1 slower")
+    summary.write_text("x" * (2**20 - 1100))
+    compare(*sides, expect=3)
+    assert summary.stat().st_size < 2**20 and summary.read_text().endswith("too long for this summary.\n")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_under_load_no_layer_is_named_and_the_text_says_why(compare, seed):
+    network = Network(seed=seed)
+    factors = dict(zip(network.paths, network.random.uniform(1.6, 4.8, 60), strict=True)) | {"block3.0": 9.7}
+    text, found = compare([network.result()], [network.result(change=factors)], expect=3)
+    assert (found["net"]["layers"], "load or a global setting hides the cause" in text) == ([], True)
+    assert "changed by about" not in text

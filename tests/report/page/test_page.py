@@ -10,6 +10,7 @@ from reported import SHOWN, forty_nights, hostile_nights, real_profile, save_swe
 from simulated import RELEASED, Network, save
 
 from benchsuite.report.page import flames, render
+from benchsuite.results.result import Source
 
 READY = "body[aria-busy=false]"
 
@@ -295,3 +296,18 @@ def test_an_unfinished_sweep_says_what_has_no_result(opened, tmp_path):
     page = opened(save_sweep(tmp_path / "results", "1-a", [result, replace(result.spec, model="later")]))
     assert page.locator("h1").inner_text() == "1 with no result"
     assert "later" in page.locator(".card").inner_text()
+
+
+def test_a_trend_by_commit_and_an_open_regression_with_its_command(opened, tmp_path):
+    network, commits = Network(), [f"{number}" * 40 for number in (7, 3, 9, 1, 8, 2)]
+    for night, commit in enumerate(commits):
+        result = network.result(night=night, change=network.adding("block2.1", 0.2) if night > 2 else {})
+        save(tmp_path / "results", replace(result, source=Source(commit=commit, dirty=False, branch="main")))
+    page = opened("results", "--by", "commit", "--branch", "main")
+    figure = page.locator("figure[data-chart=trend]")
+    figure.scroll_into_view_if_needed()
+    figure.locator(".xtick").first.wait_for()
+    assert figure.locator(".xtick").all_text_contents() == [commit[:9] for commit in commits]
+    text = section(page, "Against its baseline").inner_text()
+    assert "Since 2026-01-04, commit 111111111111: 3 runs" in text and "benchsuite bisect net -d cpu" in text
+    assert "Change ms, at the old run's machine speed" in text

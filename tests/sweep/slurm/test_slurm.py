@@ -14,6 +14,7 @@ import psutil
 import pytest
 from cluster import Cluster, why_not, without_torch
 from commands import QUICK, ROOT, finish, private_zoo, until
+from repositories import SHORT
 
 from benchsuite.doctor import site
 from benchsuite.sweep.plan import SlurmOptions
@@ -310,3 +311,19 @@ def test_arrays_are_split_at_the_limit_polled_together_and_cancelled_together(sh
     assert "Cancelled 7 run(s)" in shell("cancel", "latest").stdout
     finish(sweep, 1)
     assert (shell.statuses(), slurm.jobs()) == (["cancelled"] * 7, {})
+
+
+@pytest.mark.reads_the_clock
+def test_a_job_pairs_its_run_with_the_baseline_and_ab_runs_in_a_job(shell, slurm, repository):
+    night = ("run", repository.model, *SHORT, "--processes", "2", "--slurm", "--mem", "2G", "--baseline", "latest")
+    repository.speed("MS = 3")
+    shell(*night)
+    bad = repository.speed("MS = 4.5")
+    assert "slower (paired)" in shell(*night, expect=3).stdout
+    result = shell.results()[-1]
+    assert (result["source"]["commit"], bool(result["machine"]["slurm"])) == (bad, True)
+
+    shell("ab", repository.model, *SHORT, "--slurm", "--mem", "2G", "--a=--rev HEAD~1", "--json", "out", expect=3)
+    [found] = json.loads((shell.folder / "out").read_text())
+    assert found["ratio"] == pytest.approx(1.45, abs=0.1)
+    assert len(list((shell.folder / "results").iterdir())) == 2
