@@ -58,7 +58,9 @@ def test_an_upgraded_package_is_paired_with_its_kept_files_until_they_are_gone(s
     def night(text, expect):
         (site.parent / "speed.py").unlink(missing_ok=True)
         (site.parent / "speed.py").write_text(text)
-        return shell("run", "net.py:make", *NIGHT, expect=expect, PYTHONPATH=python_path(site.parent, shell.root)).stdout
+        return shell(
+            "run", "net.py:make", *NIGHT, expect=expect, PYTHONPATH=python_path(site.parent, shell.root)
+        ).stdout
 
     night("MS = 3", 0)
     assert re.search(r"slower \(paired\).*\+\d+\.\d+ ms in 2 \(Sleeper", night("MS = 3; THIRD_MS = 9", 3), re.DOTALL)
@@ -69,7 +71,19 @@ def test_an_upgraded_package_is_paired_with_its_kept_files_until_they_are_gone(s
 
 def test_a_private_zoo_is_paired_and_its_counts_are_compared(shell):
     file = private_zoo(shell.folder) / "__init__.py"
-    night = ("run", "mlp", "--models-dir", "mine", *SHORT[:4], "--processes", "2", "--threshold", "900%", "--baseline", "latest")
+    night = (
+        "run",
+        "mlp",
+        "--models-dir",
+        "mine",
+        *SHORT[:4],
+        "--processes",
+        "2",
+        "--threshold",
+        "900%",
+        "--baseline",
+        "latest",
+    )
     shell(*night)
     file.write_text(file.read_text().replace("nn.Sequential(", "nn.Sequential(nn.Identity(), nn.Tanh(), "))
     assert re.search(r"Operator calls: \d+ → \d+", shell(*night).stdout)
@@ -80,7 +94,18 @@ def test_a_private_zoo_is_paired_and_its_counts_are_compared(shell):
 def test_a_changed_file_that_is_not_kept_makes_pairs_impossible(shell, repository):
     repository.commit({"net.py": NET, ".gitignore": "speed.py"})
     repository.write({"speed.py": "MS = 3"})
-    night = ("run", repository.model, *SHORT[:4], "--processes", "2", "--no-profile", "--threshold", "900%", "--baseline", "latest")
+    night = (
+        "run",
+        repository.model,
+        *SHORT[:4],
+        "--processes",
+        "2",
+        "--no-profile",
+        "--threshold",
+        "900%",
+        "--baseline",
+        "latest",
+    )
     shell(*night)
     repository.commit({"speed.py": "MS = 3.0"})
     assert "speed.py has changed since the baseline" in shell(*night).stdout

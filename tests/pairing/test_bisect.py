@@ -32,10 +32,28 @@ def test_it_names_the_commit_and_the_layer_after_a_skip_and_an_interruption(shel
 
 def test_it_builds_each_commit_and_finds_the_one_that_broke_the_run(shell, repository):
     repository.commit({".gitignore": "speed.py", "net.py": NET})
-    scripts = ["echo MS=1 > speed.py", "exit 7", "echo MS=1 > speed.py", "echo MS=-1 > speed.py", "echo MS=-1 > speed.py"]
+    scripts = [
+        "echo MS=1 > speed.py",
+        "exit 7",
+        "echo MS=1 > speed.py",
+        "echo MS=-1 > speed.py",
+        "echo MS=-1 > speed.py",
+    ]
     commits = [repository.commit({"build.sh": f"{script} # {at}"}) for at, script in enumerate(scripts)]
     repository.write({"speed.py": "MS = 2"})
-    shell("bisect", repository.model, *SHORT, "--good", commits[0], "--bad", "HEAD", "--build", "sh build.sh", "--json", "out")
+    shell(
+        "bisect",
+        repository.model,
+        *SHORT,
+        "--good",
+        commits[0],
+        "--bad",
+        "HEAD",
+        "--build",
+        "sh build.sh",
+        "--json",
+        "out",
+    )
     found = answer(shell)
     assert (found["first_bad"], found["ratio"], "must be non-negative" in found["error"]) == (commits[3], None, True)
     assert (repository.path / "speed.py").read_text() == "MS = 2"
@@ -45,7 +63,9 @@ def test_it_builds_each_commit_and_finds_the_one_that_broke_the_run(shell, repos
 def test_it_searches_the_versions_of_a_package(shell, cache_folder):
     pip = wheels(shell.folder / "wheels", {"1.0": "MS = 3", "1.1": "MS = 5", "2.0": "MS = 5"})
     (shell.folder / "net.py").write_text(NET)
-    shell("bisect", "net.py:make", *SHORT, "--package", "speed", "--good", "1.0", "--bad", "2.0", "--json", "out", **pip)
+    shell(
+        "bisect", "net.py:make", *SHORT, "--package", "speed", "--good", "1.0", "--bad", "2.0", "--json", "out", **pip
+    )
     assert (answer(shell)["first_bad"], answer(shell)["range"]) == ("1.1", ["1.0", "1.1"])
 
 

@@ -53,7 +53,12 @@ def slower_from(first):
 @pytest.mark.parametrize("first", range(1, 17))
 def test_each_of_16_is_found_in_six_measurements_and_despite_any_wrong_step(first):
     found, count = search(slower_from(first))
-    assert (found.first_bad, found.range, found.ratio, count) == (NAMES[first], (NAMES[first - 1], NAMES[first]), 1.1, 6)
+    assert (found.first_bad, found.range, found.ratio, count) == (
+        NAMES[first],
+        (NAMES[first - 1], NAMES[first]),
+        1.1,
+        6,
+    )
     assert {search(slower_from(first), wrong=wrong)[0].first_bad for wrong in range(2, 6)} == {NAMES[first]}
 
 
@@ -73,11 +78,16 @@ def test_the_cause_may_be_on_either_side_of_a_merge(cause):
     def contains(name):
         return name == cause or any(map(contains, parents.get(name, ())))
 
-    assert search({name: 1.1 if contains(name) else 1 for name in ("good", "older", *parents)}, parents)[0].first_bad == cause
+    assert (
+        search({name: 1.1 if contains(name) else 1 for name in ("good", "older", *parents)}, parents)[0].first_bad
+        == cause
+    )
 
 
 def test_the_commit_that_broke_the_run_is_told_from_one_that_fails_in_another_way():
-    times = {name: f"failed: ValueError: no /tmp/{name}/x of size {at}" if at >= 11 else 1 for at, name in enumerate(NAMES)}
+    times = {
+        name: f"failed: ValueError: no /tmp/{name}/x of size {at}" if at >= 11 else 1 for at, name in enumerate(NAMES)
+    }
     found, _ = search(times | {"c8": "failed: SyntaxError"})
     assert (found.first_bad, found.ratio, list(found.skipped)) == ("c11", None, ["c8"])
     assert "ValueError" in found.error

@@ -34,6 +34,8 @@ import lib.space.part, lib.only_old
 print(lib.V, lib.space.part.V, open("settings").read(), find_spec("lib.only_live"))
 print(any(live in file for file in imports.imported_files()))
 """
-    done = subprocess.run([sys.executable, "-P", "-c", script], cwd=tmp_path / "live", capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        [sys.executable, "-P", "-c", script], cwd=tmp_path / "live", capture_output=True, text=True, check=False
+    )
     assert (done.stdout, done.stderr) == ("old old V = 'old' None\nFalse\n", "")
     assert list(tmp_path.rglob("__pycache__")) == []

@@ -107,7 +107,9 @@ def test_a_checkout_has_its_submodules_and_tags_and_runs_no_hook(repository, tmp
 def test_a_shallow_clone_is_named_as_the_cause(repository, tmp_path):
     first, *_, last = (repository.commit() for _ in range(4))
     repository.git("branch", "first", first)
-    repository.git("clone", "--depth=1", "--no-single-branch", repository.path.as_uri(), shallow := tmp_path / "shallow")
+    repository.git(
+        "clone", "--depth=1", "--no-single-branch", repository.path.as_uri(), shallow := tmp_path / "shallow"
+    )
     with pytest.raises(UsageError, match="no revision 'HEAD~2'. It is a shallow clone"):
         git.resolve(shallow, "HEAD~2")
     with pytest.raises(UsageError, match="shallow clone, and lacks commits"):

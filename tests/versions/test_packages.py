@@ -90,7 +90,10 @@ def test_pip_lists_versions_and_a_missing_one_leaves_nothing(tmp_path, cache_fol
     assert installs.versions_between("speed", "1.0+cpu", "1.10") == ["1.0", "1.2", "1.10"]
     with pytest.raises(UsageError, match=r"no speed==3.0 .* The newest are .*1.10"):
         installs.versions_between("speed", "1.0", "3.0")
-    with pytest.raises(UsageError, match=r"no speed==3.0 .* The newest are .*1.10"), installs.installed(["speed==3.0"], None, print):
+    with (
+        pytest.raises(UsageError, match=r"no speed==3.0 .* The newest are .*1.10"),
+        installs.installed(["speed==3.0"], None, print),
+    ):
         pytest.fail("it was installed")
     assert leftovers(cache_folder) == []
 

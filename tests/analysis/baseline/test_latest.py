@@ -163,7 +163,9 @@ def test_ten_nights_find_what_three_noisy_processes_cannot(tmp_path):
 def probed(night, machine, model=1.0, probe=1.0):
     result, jitter = night.made(machine * model), night.network.random.lognormal(0, 0.01, (2, 3))
     probe_ms = {"copy": (machine * probe * jitter[0]).tolist(), "python": [1.0, 1.0, 1.0]}
-    return night.add(replace(result, probes=Probes(step_ms=(30 * machine * model * jitter[1]).tolist(), probe_ms=probe_ms)))
+    return night.add(
+        replace(result, probes=Probes(step_ms=(30 * machine * model * jitter[1]).tolist(), probe_ms=probe_ms))
+    )
 
 
 def test_probes_take_out_the_machine_s_noise_but_never_hide_its_change(tmp_path):
@@ -197,7 +199,10 @@ def test_compare_and_history_use_the_stored_pairs(tmp_path, cli):
     assert [one.verdict for one in found] == ["same", "slower", "slower", "slower", "same", "same"]
     assert "Spread over all layers" in found[1].notes[0]
     cli("history", "--json", "out")
-    changes = [(one["date"][8:10], one["verdict"], round(one["ratio"], 2)) for one in json.loads((tmp_path / "out").read_text())]
+    changes = [
+        (one["date"][8:10], one["verdict"], round(one["ratio"], 2))
+        for one in json.loads((tmp_path / "out").read_text())
+    ]
     assert changes == [("03", "slower", 1.05), ("05", "slower", 1.07), ("06", "faster", 0.89)]
     for old, new, text in ((1, 3, "1 slower"), (2, 3, "1 slower"), (3, 4, "1 same"), (3, 1, "1 faster")):
         assert text in cli("compare", f"results/00{old}", f"results/00{new}", expect=3 * ("slower" in text))
@@ -222,6 +227,8 @@ def test_the_headline_says_what_was_not_checked(cli, tmp_path):
 
     networks = [Network(name) for name in "abcd"]
     assert headline("1-a", [networks[0].result()]) == "# No run failed, but nothing was compared"
-    assert headline("2-a", [one.result(night=1) for one in networks]) == "# No regression was found, but 3 had no baseline"
+    assert (
+        headline("2-a", [one.result(night=1) for one in networks]) == "# No regression was found, but 3 had no baseline"
+    )
     assert headline("3-a", [one.result().spec for one in networks]) == "# 4 with no result"
     assert headline("4-a", [failed(Network("e").result(), "unsupported")]) == "# Nothing was measured"

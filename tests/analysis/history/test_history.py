@@ -176,7 +176,9 @@ def test_a_large_change_to_a_noisier_level_is_found_and_stays_found(history, res
         save(results, replace(result, timing=replace(result.timing, median_ms=ms)))
     for seed in range(30):
         save(results, *nights(Network(f"other{seed}", layers=6, seed=seed), {}, count))
-    assert [(one["model"], one["verdict"], one["date"][:10]) for one in history()[1]] == [("net", "slower", "2026-01-05")]
+    assert [(one["model"], one["verdict"], one["date"][:10]) for one in history()[1]] == [
+        ("net", "slower", "2026-01-05")
+    ]
 
 
 @pytest.mark.parametrize(("turn", "count"), [(1, 12), (1, 40), (2, 16), (3, 48), (3, 12)])

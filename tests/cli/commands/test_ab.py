@@ -150,13 +150,26 @@ def test_three_nights_against_a_baseline(shell):
 @pytest.mark.reads_the_clock
 def test_the_documented_check_of_a_pull_request(shell, repository, cache_folder):
     repository.speed("MS = 3")
-    repository.commit({"other.py": NET.replace("speed.MS", "1").replace('getattr(speed, "THIRD_MS", 0)', "0"), "gone.py": NET})
+    repository.commit(
+        {"other.py": NET.replace("speed.MS", "1").replace('getattr(speed, "THIRD_MS", 0)', "0"), "gone.py": NET}
+    )
     repository.commit({"speed.py": "MS = 3; THIRD_MS = 9", "gone.py": "raise OSError('gone')"})
     before = repository.state()
     [line] = re.findall(r"benchsuite ab net.py:make (.*)", block("docs/regressions/ci.md", "yaml"))
     models = [repository.model.replace("net.py", name) for name in ("net.py", "other.py", "gone.py")]
     summary = shell.folder / "summary"
-    shell("ab", *models, *shlex.split(line), *SHORT, "--threshold", "20%", "--json", "out", expect=3, GITHUB_STEP_SUMMARY=str(summary))
+    shell(
+        "ab",
+        *models,
+        *shlex.split(line),
+        *SHORT,
+        "--threshold",
+        "20%",
+        "--json",
+        "out",
+        expect=3,
+        GITHUB_STEP_SUMMARY=str(summary),
+    )
     found = json.loads((shell.folder / "out").read_text())
     assert ([one["verdict"] for one in found], found[0]["layers"][0]["path"]) == (["slower", "same", "broken"], "2")
     assert "1 broken, 1 slower, 1 same" in summary.read_text()
@@ -185,12 +198,16 @@ def test_a_commit_that_the_model_does_not_import_is_refused(shell, repository):
 
 
 def test_sides_that_do_not_fit_together_take_turns(shell):
-    text = shell("ab", "toys.py:fits_only_once", *SHORT, "--processes", "2", "--threshold", "90%", "--json", "out").stdout
+    text = shell(
+        "ab", "toys.py:fits_only_once", *SHORT, "--processes", "2", "--threshold", "90%", "--json", "out"
+    ).stdout
     assert "whole processes took turns" in text
     assert [len(pair["b_ms"]) for pair in answer(shell)["pairs"]] == [6, 6]
 
 
-def test_a_version_that_cannot_be_made_gets_an_error_and_leaves_nothing(cli, repository, tmp_path, small_disk, monkeypatch):
+def test_a_version_that_cannot_be_made_gets_an_error_and_leaves_nothing(
+    cli, repository, tmp_path, small_disk, monkeypatch
+):
     repository.speed("#" * 2**20)
     monkeypatch.setenv("BENCHSUITE_CACHE", str(disk := small_disk(512)))
     assert "has no revision 'nothing'" in cli("ab", repository.model, "--a=--rev nothing", expect=2)
