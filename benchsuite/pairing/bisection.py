@@ -15,7 +15,7 @@ from benchsuite.results.result import Pair
 from benchsuite.versions.cache import CacheFull
 
 # From this probability on, the suspect is compared with its parent. That comparison decides.
-LIKELY = 0.8
+LIKELY = 0.75
 # After this many suspects that were not confirmed, the change is taken to be gradual.
 MOST_CLEARED = 3
 # A version is good or bad once its ratio is this many standard errors from the middle between the two ends.

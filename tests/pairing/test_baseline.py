@@ -85,7 +85,7 @@ def test_a_private_zoo_is_paired_and_its_counts_are_compared(shell):
         "latest",
     )
     shell(*night)
-    file.write_text(file.read_text().replace("nn.Sequential(", "nn.Sequential(nn.Identity(), nn.Tanh(), "))
+    file.write_text(file.read_text().replace("nn.Sequential(", "nn.Sequential(torch.nn.Tanh(), "))
     assert re.search(r"Operator calls: \d+ → \d+", shell(*night).stdout)
     assert (last(shell)["source"], last(shell)["baseline"]["verdict"]) == (None, "same")
     assert last(shell)["baseline"]["pairs"]

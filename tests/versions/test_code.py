@@ -110,7 +110,7 @@ def test_a_shallow_clone_is_named_as_the_cause(repository, tmp_path):
     repository.git(
         "clone", "--depth=1", "--no-single-branch", repository.path.as_uri(), shallow := tmp_path / "shallow"
     )
-    with pytest.raises(UsageError, match="no revision 'HEAD~2'. It is a shallow clone"):
+    with pytest.raises(UsageError, match=r"no revision 'HEAD~2'\. It is a shallow clone"):
         git.resolve(shallow, "HEAD~2")
     with pytest.raises(UsageError, match="shallow clone, and lacks commits"):
         git.commits_between(shallow, first, last)

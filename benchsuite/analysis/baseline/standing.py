@@ -5,6 +5,7 @@ The baseline stays where it is while nothing changes. So small slowdowns add up 
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from math import log, sqrt
 
 import numpy as np
@@ -21,11 +22,15 @@ MOST_USUAL = 10
 
 @dataclass
 class Standing:
-    """`usual` has runs at the baseline's level, and `later` all runs after the baseline."""
+    """`usual` has runs at the baseline's level, and `later` all runs after the baseline.
+
+    The first `closed` of the later runs cannot be part of an open slowdown: the last of them ended one.
+    """
 
     baseline: Run
     usual: list[Run]
     later: list[Run] = field(default_factory=list)
+    closed: int = 0
     open_ratio: float | None = None
     was_slow: bool = False
     note: str | None = None
@@ -71,8 +76,8 @@ def standing_of(
         standing.was_slow = level == "slower"
         if finding == "slower":
             standing.open_ratio = ratio if is_large(ratio, threshold) and ratio > 1 else None
-        elif finding == "same" or ratio < sqrt(standing.open_ratio or 1):
-            standing.open_ratio = None
+        elif standing.open_ratio and (finding == "same" or ratio < sqrt(standing.open_ratio)):
+            standing.open_ratio, standing.closed = None, len(standing.later)
         if finding == "slower" or standing.open_ratio or standing.was_slow or (check and check.verdict == "slower"):
             continue
         if is_like(run) and not is_like(standing.baseline):
@@ -109,5 +114,9 @@ def slow_runs(index: Index, standing: Standing, comparison: Comparison) -> list[
             ratio = 1 if now is None or now >= 1 else (1 - was) / (1 - now) if was < 1 else 1
         return min(max(log(ratio) / size - 0.5, -1), 1)
 
-    totals = np.cumsum([0, *map(score, reversed(standing.later))]) if size > 0 else np.zeros(1)
+    def may_be_open(run: Run) -> bool:
+        return not (run.check and run.check.id == standing.baseline.id) or score(run) > 0
+
+    last_runs = takewhile(may_be_open, reversed(standing.later[standing.closed :]))
+    totals = np.cumsum([0, *map(score, last_runs)]) if size > 0 else np.zeros(1)
     return standing.later[len(standing.later) - int(totals.argmax()) :]

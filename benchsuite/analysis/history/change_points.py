@@ -44,16 +44,21 @@ class Search:
         ]
 
     def candidates(self) -> list[int]:
-        """The first run of each new level, largest jump first. A jump too near a larger one is dropped."""
+        """The first run of each new level, largest jump first."""
         jumps = []
         for (_, smooth, runs), ends in zip(self._signals, self._ends(), strict=True):
             levels = pairwise(float(part.mean()) for part in np.split(smooth, ends[:-1]))
             jumps += [(abs(after - before), runs[end]) for end, (before, after) in zip(ends, levels, strict=False)]
-        kept: list[int] = []
-        for _, point in sorted(jumps, reverse=True):
-            if all(abs(point - other) >= LEAST_RUNS for other in kept):
-                kept.append(point)
-        return kept
+        return list(dict.fromkeys(point for _, point in sorted(jumps, reverse=True)))
+
+
+def spaced(candidates: Iterable[int]) -> list[int]:
+    """Without those that are too near an earlier one in the list."""
+    kept: list[int] = []
+    for point in candidates:
+        if all(abs(point - other) >= LEAST_RUNS for other in kept):
+            kept.append(point)
+    return kept
 
 
 def of_steps(step_ms: Array) -> Signal:

@@ -136,14 +136,15 @@ class _Series:
 
     def changes(self) -> Iterator[Change]:
         """Drops the weakest candidate that fails its test, until none fails. Its neighbours get its runs."""
-        candidates, tested = self._search.candidates(), cache(self._tested)
+        remaining, tested = self._search.candidates(), cache(self._tested)
         while True:
+            candidates = change_points.spaced(remaining)
             edges = [0, *sorted(candidates), len(self._runs)]
             spans = {span[1]: span for span in zip(edges, edges[1:], edges[2:], strict=False)}
             failing = (at for at in candidates[::-1] if tested(*spans[at])[1].finding not in ("slower", "faster"))
             if (weakest := next(failing, None)) is None:
                 break
-            candidates.remove(weakest)
+            remaining.remove(weakest)
         for span in spans.values():
             yield self._change(*span, *tested(*span))
         start, last = edges[-2], len(self._runs) - 1

@@ -77,6 +77,13 @@ def test_a_regression_stays_open_with_its_first_night_until_it_is_fixed(night, c
     assert (night().since, night(1.3).since.runs) == (None, 1)
 
 
+def test_a_regression_that_comes_back_after_pairs_showed_its_fix_is_new(tmp_path):
+    night = Nights(tmp_path, NOISY)
+    night()
+    found = [night.add(night.paired(night.made(factor), factor, sd=0.003)) for factor in (1.05, 1.05, 1.05, 1, 1.05)]
+    assert [one.since and one.since.runs for one in found] == [1, 2, 3, None, 1]
+
+
 def test_one_slow_layer_and_a_failure_stay_open_too(tmp_path):
     night = Nights(tmp_path, NOISY)
     slow = night.network.adding("block2.1", 0.1)
