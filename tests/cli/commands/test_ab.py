@@ -109,7 +109,7 @@ def test_no_frozen_worker_outlives_the_command(shell, number, status):
     [
         (["--b=--compile"], "Name a model"),
         (["resnet81"], "Did you mean resnet18"),
-        (["resnet18", "--b=--thread 1"], "--b: `benchsuite ab` does not take --thread. Did you mean --threads?"),
+        (["resnet18", "--b=--thread 1"], "--b: `benchsuite ab` does not take --thread. Did you mean --threads"),
         (["resnet18", "--b=--env 'A=1"], "--b: No closing quotation"),
         (["resnet18", "--a=--steps 5"], "goes outside --a"),
         (["resnet18", "--bs", "1,2"], "Side A is 2 runs"),

@@ -104,7 +104,7 @@ def test_a_row_has_its_own_trend_and_an_old_failure_is_ignored(tmp_path):
     report = Loader(skipped=print, results_dir=tmp_path).load(tmp_path)
     found = {row.settings: row.trend and (row.trend.lines[0].name, len(row.trend.changes)) for row in report.rows}
     assert found == {"threads=7": None, "threads=1": ("threads=1", 1), "": ("default settings", 0)}
-    assert overview.headline(report) == "No regression is open; 1 slowdown over time"
+    assert overview.headline(report) == "1 slower; 1 slowdown over time"
 
 
 def test_what_could_not_be_compared_is_not_called_fine(cli, tmp_path):
@@ -218,7 +218,7 @@ def test_wrong_usage_writes_nothing_and_spares_results(cli, tmp_path):
         (sweep, "--format", "torchbench", "-o", result): "must not replace",
         (sweep, "--format", "torchbench", "-o", "c.json"): "must not replace",
         (sweep, "--format", "md", "-o", sweep / "plan.sweep"): "must not replace",
-        (sweep, "-o", "report.pdf"): "Use .html, .md or .csv",
+        (sweep, "-o", "report.pdf"): "Use .html, .md, .csv or .xml",
         (sweep, "-o", "no/report.html"): "a folder that exists",
         (sweep, "--baseline", sweep): "no other result",
     }.items():

@@ -72,13 +72,15 @@ const charts = {
       x: column(lapses, 0), y: lapses.map(() => 0.04), yaxis: "y2", mode: "markers", showlegend: false,
       marker: { symbol: "x", color: colour("bad"), size: 8 }, hoverinfo: "text", hovertext: lapses.map(lapse => tooltip(...lapse)),
     };
-    const medians = levels.map(([x0, x1, y]) => rule({ x0, x1, y0: y, y1: y }, { color: colour("text"), width: 2 }));
+    // In a shape or an annotation, plotly would read a hash that has only digits as a position.
+    const at = x => commits ? commits.indexOf(x) : x;
+    const medians = levels.map(([first, last, y]) => rule({ x0: at(first), x1: at(last), y0: y, y1: y }, { color: colour("text"), width: 2 }));
     return draw(plot, [...traces, crosses], {
       margin: { l: 10, r: 24, t: 26, b: 10 },
       legend: { orientation: "h", x: 0, y: 0, yref: "container", yanchor: "bottom" },
-      shapes: [...medians, ...changes.map(change => rule(upright(change.date), { color: colour(change.colour), dash: "dash" }))],
+      shapes: [...medians, ...changes.map(change => rule(upright(at(change.date)), { color: colour(change.colour), dash: "dash" }))],
       annotations: changes.map(change => ({
-        x: change.date, y: 1, yref: "paper", yanchor: "bottom", showarrow: false, font: { color: colour(change.colour) },
+        x: at(change.date), y: 1, yref: "paper", yanchor: "bottom", showarrow: false, font: { color: colour(change.colour) },
         text: literal(change.text), hovertext: tooltip(...change.detail.split("; ")),
       })),
       xaxis: commits ? axis("Commit", { type: "category", categoryorder: "array", categoryarray: commits }) : axis("UTC", { type: "date" }),
