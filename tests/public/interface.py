@@ -89,8 +89,8 @@ def flag_facts():
         actions = parser_of(command)._actions
         for position, action in enumerate(action for action in actions if not action.option_strings):
             yield f"{command} argument {position} takes {action.nargs or 1} value(s)"
-            if action.nargs == "?":
-                yield f"{command} argument {position} takes 1 value(s)"
+            for narrower in {"?": (1,), "*": (1, "?", "+")}.get(action.nargs, ()):
+                yield f"{command} argument {position} takes {narrower} value(s)"
         for action in actions:
             for flag in action.option_strings:
                 yield f"{command} {flag} takes {1 if action.nargs is None else action.nargs} value(s)"

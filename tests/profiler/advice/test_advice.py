@@ -11,10 +11,11 @@ from layers import Fn, Sleeper, dawdle, eval_step, resnet18, slept, train_step
 from torch import nn
 
 import benchsuite
-from benchsuite.cli.flags.ab_sides import read_flags, sides_of
+from benchsuite.cli.flags.ab_sides import entries_of, read_flags
 from benchsuite.machine.cgroup import usable_cores
 from benchsuite.profiler.advice.commands import AbCommands
 from benchsuite.results.spec import RunSpec
+from benchsuite.versions.choosing import Versions
 
 
 def found(kind, model, *inputs, make_step=eval_step):
@@ -191,5 +192,6 @@ def test_it_says_what_it_could_not_check():
 def test_a_command_s_side_a_is_the_run_itself(command_of, settings, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     spec = RunSpec(model="resnet18", batch_size=1, weights="random", data="synthetic", **settings)
-    a, b = sides_of(read_flags(shlex.split(command_of(AbCommands(spec)))[2:]))
-    assert a.spec == spec != b.spec
+    with Versions(pytest.fail) as versions:
+        [entry] = entries_of(read_flags(shlex.split(command_of(AbCommands(spec)))[2:]), 0.02, versions, pytest.fail)
+    assert entry.ab.a.spec == spec != entry.ab.b.spec
