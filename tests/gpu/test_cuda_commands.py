@@ -269,7 +269,7 @@ def test_a_commit_is_paired_with_its_baseline_and_found_by_bisect(shell, reposit
 
     flags = (repository.model, "-d", "cuda", "--warmup", "3", "--steps", "10", "--threshold", "10%")
     commit(4)
-    shell("run", *flags, "--processes", "2")
+    shell("run", *flags, "--processes", "2", "--baseline", "latest")
     bad = commit(6)
     text = shell("run", *flags, "--processes", "2", "--baseline", "latest", "--json", "night", expect=3).stdout
     assert "slower (paired)" in text and "Kernel launches: " in text
