@@ -18,7 +18,7 @@ from benchsuite.results.comparison import THRESHOLD, Comparison
 from benchsuite.results.result import Result
 
 LEAST_FOUND = {"spread 10%": 0.9, "spread 5%": 0.8, "unpaired 30%": 0.8, "one layer 5%": 0.8}
-SWEEP_SIZE, SWEEPS = 140, 100
+SWEEP_SIZE, SWEEPS, DRAWS = 140, 100, 10
 CHANGES = ("slower", "faster")
 
 
@@ -70,6 +70,21 @@ def _unpaired(new, earlier, *, probes=True):
     return compare([(olds[0], new)], THRESHOLD, pasts={new.id: past})[0].verdict
 
 
+def _score_with_drift(slowed, unchanged, earlier):
+    """The earlier nights were recorded together, and the machine drifts. So draw them from the whole recording."""
+    draw, pool = random.Random(0), [*(old for night in earlier for old in night), *unchanged]
+
+    def verdicts(news, **how):
+        for new in news:
+            others = [old for old in pool if old.spec == new.spec and old.id != new.id]
+            yield from (_unpaired(new, [draw.sample(others, len(earlier))], **how) for _ in range(DRAWS))
+
+    print("unpaired, with the earlier nights drawn from all unchanged runs")
+    rate("30% is found with drift", (found == "slower" for found in verdicts(slowed)), least=0.8)
+    rate("found without probes", (found == "slower" for found in verdicts(slowed, probes=False)))
+    rate("unpaired false alarms with drift", (found in CHANGES for found in verdicts(pool)), most=0.05)
+
+
 def score_commits(records, earlier_records):
     earlier = [msgspec.convert(record["results"], list[Result]) for record in earlier_records]
     by_kind = {kind: [] for kind in KINDS}
@@ -99,6 +114,7 @@ def score_commits(records, earlier_records):
             rate("its layer is named first", first, least=0.9)
         else:
             rate("said to be spread", ("Spread over all layers" in " ".join(found.notes) for found, _ in finds))
+    _score_with_drift(*([new for new, _, _ in by_kind[kind]] for kind in ("unpaired 30%", "unchanged")), earlier)
 
 
 def score_bisections(records):

@@ -101,9 +101,12 @@ def judged(
 
 def _spread(ratio: float, layers: Contrast, blame: Blame, step_ms: float) -> str | None:
     """A large layer is the first to show a change that all layers share. It must not look like the cause."""
-    share = min(max(sum(layer.delta_ms for layer in blame.layers) / ((ratio - 1) * step_ms), 0), 1)
-    explained = f" The layers that are named explain {share:.0%} of the change." if blame.layers else ""
-    if log(layers.bulk_ratio) / log(ratio) >= SPREAD_SHARE:
+    share = sum(layer.delta_ms for layer in blame.layers) / ((ratio - 1) * step_ms)
+    explained = f" The layers that are named explain {min(max(share, 0), 1):.0%} of the change." if blame.layers else ""
+    # The typical layer's ratio is noisy. So the change is not spread if the named layers have far more than their part.
+    sides, named = layers.sides(), {layer.path for layer in blame.layers}
+    part = sum(ms for path, ms in zip(sides.paths, sides.old_ms, strict=True) if path in named) / sum(sides.old_ms)
+    if log(layers.bulk_ratio) / log(ratio) >= SPREAD_SHARE > share - part:
         return f"Spread over all layers: the typical layer changed by {layers.bulk_ratio - 1:+.1%}.{explained}"
     if ((blame.ratio or 1) - 1) / (ratio - 1) < SPREAD_SHARE:
         return f"No layer clearly explains most of the change.{explained}"

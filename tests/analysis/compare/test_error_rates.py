@@ -151,3 +151,17 @@ def test_renamed_layers_are_not_compared():
     assert "different names" in found.notes[0]
     renamed.paths[1:] = network.paths[1:]
     assert not any(verdict(network.result(NOISY), renamed.result(NOISY)).layer_ratio for _ in range(30))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_one_slow_layer_is_not_called_spread_when_noise_lifts_all_layers_of_one_side(seed):
+    network = Network(seed=seed)
+
+    def notes(change, lift):
+        pairs = [network.pair(change, 0.003) for _ in range(6)]
+        for pair in pairs:
+            pair.layers.self_ms[1][:] = [ms * lift for ms in pair.layers.self_ms[1]]
+        return " ".join(paired.conclude(network.result(), network.result(), pairs, 0.02, sequential=False).notes)
+
+    assert "Spread" not in notes(network.adding("block2.1", 0.04), 1.03)
+    assert "Spread" in notes({"*": 1.2}, 1)
