@@ -83,6 +83,7 @@ def _score_with_drift(slowed, unchanged, earlier):
     rate("30% is found with drift", (found == "slower" for found in verdicts(slowed)), least=0.8)
     rate("found without probes", (found == "slower" for found in verdicts(slowed, probes=False)))
     rate("unpaired false alarms with drift", (found in CHANGES for found in verdicts(pool)), most=0.05)
+    rate("the same, for the later runs only", (found in CHANGES for found in verdicts(unchanged)))
 
 
 def score_commits(records, earlier_records):

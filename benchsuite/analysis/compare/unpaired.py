@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from benchsuite.analysis.compare.probe_fit import fitted
 from benchsuite.analysis.environment import Facts, environment
 from benchsuite.analysis.estimate import ALPHA, Estimate, Finding, against_earlier, is_large, of_levels
 from benchsuite.results.result import Probes, Result, Timing
@@ -82,8 +83,12 @@ def _probe_estimate(earlier: Sequence[Probes], new: Probes, name: str, *, of_ste
     return of_levels(np.array(values(earlier[0])), np.array(values(new)), drift=DRIFT, known_sd=LONE_PROBE_SD)
 
 
+def _with_same_probes(earlier: Sequence[Earlier], new: Probes) -> list[Probes]:
+    return [run.probes for run in earlier if run.probes and run.probes.probe_ms.keys() == new.probe_ms.keys()]
+
+
 def _probe_estimates(earlier: Sequence[Earlier], new: Probes, *, of_step: bool) -> dict[str, Estimate]:
-    probes = [run.probes for run in earlier if run.probes and run.probes.probe_ms.keys() == new.probe_ms.keys()]
+    probes = _with_same_probes(earlier, new)
     found = {name: _probe_estimate(probes, new, name, of_step=of_step) for name in new.probe_ms} if probes else {}
     return {name: estimate for name, estimate in found.items() if estimate}
 
@@ -117,11 +122,14 @@ def step_change(
         step = replace(step, notes=(f"The machine or torch changed speed, as the probes show: {', '.join(changed)}.",))
     if step.finding != "inconclusive" or not corrected:
         return step
-    # The choice of the steadiest probe depends on the data, so each has its own part of `alpha`.
-    name = min(corrected, key=lambda name: corrected[name].sd)
-    finding = corrected[name].finding(threshold, alpha / len(corrected))
+    if len(known := _with_same_probes(alike, new.probes)) >= LEAST_EARLIER:
+        best = fitted(known, new.probes, PROBE_SD)
+    else:
+        best = min(corrected.values(), key=lambda estimate: estimate.sd)
+    # The data choose how much each probe counts, so `alpha` is divided among them.
+    finding = best.finding(threshold, alpha / len(corrected))
     # A step is not slower only because a probe got faster.
     if finding != ("slower" if step.ratio > 1 else "faster") or not is_large(step.ratio, threshold):
         return step
-    note = f"The ratio is corrected for the machine's speed, by the {name} probe. As measured, it is {step.ratio:.3f}."
-    return Step("probes", step.old_ms, corrected[name].ratio, corrected[name], finding, (note, *step.notes))
+    note = f"The ratio is corrected for the machine's speed, by the probes. As measured, it is {step.ratio:.3f}."
+    return Step("probes", step.old_ms, best.ratio, best, finding, (note, *step.notes))

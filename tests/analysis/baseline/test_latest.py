@@ -184,7 +184,7 @@ def test_probes_take_out_the_machine_s_noise_but_never_hide_its_change(tmp_path)
 
     found = after_ten_nights("model", 1, 1.25)
     assert (found.verdict, found.method, found.ratio) == ("slower", "probes", pytest.approx(1.25, abs=0.04))
-    assert "by the copy probe" in " ".join(found.notes)
+    assert "corrected for the machine's speed" in " ".join(found.notes)
     found = after_ten_nights("machine", 3)
     assert (found.verdict, "as the probes show: copy +" in " ".join(found.notes)) == ("slower", True)
     assert not after_ten_nights("probe", 0.85, 1, 0.5).alarming
