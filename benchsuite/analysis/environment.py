@@ -23,14 +23,19 @@ class Benchmark(NamedTuple):
     model: str
     test: Test
     device: str
-    batch_size: int
-    precision: Precision
+    batch_size: int | None
+    precision: Precision | None
     compile: bool
     channels_last: bool
 
+    @property
+    def order(self) -> "Benchmark":
+        """A key for sorting, which has no None."""
+        return self._replace(batch_size=self.batch_size or 0, precision=self.precision or "fp32")
+
     @classmethod
     def of(cls, spec: RunSpec) -> "Benchmark":
-        model = os.path.normpath(spec.model) if ".py:" in spec.model else spec.model
+        model = os.path.normpath(spec.model) if ".py:" in f"{spec.model}:" else spec.model
         return cls(model, spec.test, spec.device, spec.batch_size, spec.precision, spec.compile, spec.channels_last)
 
 

@@ -44,10 +44,10 @@ class LayerTimes:
     @classmethod
     def of_profile(cls, profile: ProfileRecord) -> Self | None:
         rows = [(layer.path, layer.type, ms) for layer in profile.layers if (ms := layer.self_ms or 0.0) > 0]
-        outside = {"loss": profile.loss_ms, "optimizer": profile.optimizer_ms, "unattributed": profile.unattributed_ms}
+        outside = {name: ms for name, ms in profile.outside_parts.items() if name != "device idle"}
         if not rows:
             return None
-        rows += [(f"({name})", f"({name})", ms) for name, ms in outside.items() if ms and ms > 0]
+        rows += [(f"({name})", f"({name})", ms) for name, ms in outside.items() if ms > 0]
         paths, kinds, times_ms = zip(*rows, strict=True)
         return cls(paths, kinds, np.array([times_ms]))
 

@@ -8,6 +8,7 @@ from typing import Protocol
 from benchsuite.analysis.environment import Benchmark
 from benchsuite.report import metrics
 from benchsuite.results.comparison import Comparison, Difference, KindChange, LayerChange
+from benchsuite.results.spec import place_and_size
 from benchsuite.results.units import number, printable, scaled, span
 from benchsuite.zoo import registry
 
@@ -45,7 +46,7 @@ def modes_of(benchmark: Benchmark | Comparison, settings: str) -> str:
 
 
 def label_of(benchmark: Benchmark | Comparison, settings: str, *, auto_batch: bool = False) -> str:
-    where = f"{benchmark.device} bs={'auto' if auto_batch else benchmark.batch_size} {benchmark.precision}"
+    where = place_and_size(benchmark.device, "auto" if auto_batch else benchmark.batch_size, benchmark.precision)
     return f"{benchmark.model} {benchmark.test} {where} {modes_of(benchmark, settings)}".rstrip()
 
 

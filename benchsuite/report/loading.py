@@ -112,7 +112,7 @@ class Loader:
     def _folder(self, path: Path) -> ReportData:
         whole = Index.of(path, self._skip)
         index = self.only.applied(whole)
-        rows = sorted(map(self._row, last_results(index)), key=lambda row: row.benchmark)
+        rows = sorted(map(self._row, last_results(index)), key=lambda row: row.benchmark.order)
         if not rows:
             raise UsageError(f"{path} holds no result.")
         stale_before = max(started(row.result) for row in rows if row.result) - STALE_AFTER

@@ -102,8 +102,8 @@ class Comparison:
     kinds: list[KindChange] = field(default_factory=list)
     layer_ratio: float | None = None
     device: str
-    batch_size: int
-    precision: Precision
+    batch_size: int | None
+    precision: Precision | None
     compile: bool
     channels_last: bool
     settings: str = ""

@@ -6,8 +6,10 @@ from typing import Literal
 Bound = Literal["compute", "memory", "overhead"]
 Opaque = Literal["compiled", "partly compiled", "script", "exported"]
 Phase = Literal["forward", "backward", "recompute"]
-# An index into a profile's layers, or work outside the model: "loss", "optimizer" or "unattributed".
+# An index into a profile's layers, or work outside the model: "data", "loss", "optimizer", "unattributed", or REGION
+# followed by the name of a region.
 Owner = int | str
+REGION = "region "
 
 
 @dataclass(kw_only=True, slots=True)
@@ -217,6 +219,26 @@ class Limits:
     disturbed: bool = False
 
 
+@dataclass(frozen=True, kw_only=True)
+class Region:
+    """A named range of the user's code. `self_ms` leaves out the layers, data, optimizer and other regions in it."""
+
+    name: str
+    calls: float
+    ms: float | None
+    self_ms: float | None
+    host_ms: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Line:
+    """A line of Python, as FILE:NUMBER, and its mean time in a step."""
+
+    where: str
+    text: str
+    ms: float
+
+
 @dataclass(kw_only=True)
 class ProfileRecord:
     """Means per step. The layers' self times and `outside_ms` add up to `step_ms`."""
@@ -253,6 +275,24 @@ class ProfileRecord:
     graph_pool_bytes: int | None = None
     operator_calls: int | None = None
     kernel_launches: int | None = None
+    # The host's wait for the batches of a DataLoader, and the most workers that one had. Null if none was used.
+    data_ms: float | None = None
+    loader_workers: int | None = None
+    regions: list[Region] = field(default_factory=list)
+    unattributed_lines: list[Line] | None = None
+
+    @property
+    def outside_parts(self) -> dict[str, float]:
+        """The parts of `outside_ms` that were measured. An accelerator's wait for data is part of its idle time."""
+        parts = {
+            "data": self.data_ms if self.device == "cpu" else None,
+            "loss": self.loss_ms,
+            "optimizer": self.optimizer_ms,
+            **{REGION + region.name: region.self_ms or None for region in self.regions},
+            "device idle": self.device_idle_ms,
+            "unattributed": self.unattributed_ms,
+        }
+        return {name: ms for name, ms in parts.items() if ms is not None}
 
     @property
     def device_busy_ms(self) -> float | None:

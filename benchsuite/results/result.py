@@ -26,15 +26,17 @@ class Timing:
     ci95_ms: tuple[float, float] | None
     samples_ms: list[list[float]]
     device_median_ms: float | None
-    samples_per_s: float
-    first_step_ms: float
-    build_ms: float
+    samples_per_s: float | None
+    first_step_ms: float | None
+    build_ms: float | None
     warmup_steps: list[int]
     system_ms: float | None = None
     throughput: float | None = None
     throughput_unit: str | None = None
     first_token_ms: float | None = None
     later_tokens_per_s: float | None = None
+    # Of all measured steps. Unlike the median, it includes work that comes in few steps.
+    mean_ms: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -219,6 +221,8 @@ class Result:
     kept: Kept | None = None
     probes: Probes | None = None
     baseline: BaselineCheck | None = None
+    # The loss and the optimizer of a training step, if benchsuite supplied them for the user's own module.
+    supplied: str | None = None
 
     @property
     def failed(self) -> bool:

@@ -6,9 +6,9 @@ from functools import cache
 from operator import attrgetter
 from typing import Any
 
-from benchsuite.results.profile import MemoryCurve, ProfileRecord
+from benchsuite.results.profile import REGION, MemoryCurve, ProfileRecord
 
-_OUTSIDE = ("loss", "optimizer", "unattributed")
+_OUTSIDE = ("data", "loss", "optimizer", "unattributed")
 _MOST = 1e30
 
 
@@ -51,7 +51,8 @@ def _checks(profile: ProfileRecord) -> Iterator[tuple[str, bool]]:
     curve = profile.memory_curve or MemoryCurve(at=[], held_bytes=[], owners=[], phases=[])
     yield "its memory curve has lists of different lengths", len(set(map(len, vars(curve).values()))) == 1
     activity = profile.device_activity or []
-    numbers = [number for record in (profile, *layers, *operators, *calls, *activity) for number in _numbers(record)]
+    records = (profile, *layers, *operators, *calls, *activity, *profile.regions, *(profile.unattributed_lines or ()))
+    numbers = [number for record in records for number in _numbers(record)]
     numbers += (value or 0 for values in (*series, *(row for rows in samples for row in rows)) for value in values)
     numbers += (*curve.at, *curve.held_bytes)
     yield "a value is negative or too large", all(-1e-6 < number < _MOST for number in numbers)
@@ -60,7 +61,7 @@ def _checks(profile: ProfileRecord) -> Iterator[tuple[str, bool]]:
 
     owners = (*(each.owner for each in scopes), *(each.owner for each in sites), *(each.owner for each in activity))
     owners += (*curve.owners,)
-    named: list[Any] = [owner for owner in owners if owner not in _OUTSIDE]
+    named: list[Any] = [owner for owner in owners if owner not in _OUTSIDE and not str(owner).startswith(REGION)]
     named += (index for chain in (*(s.chain for s in scopes), *(o.chain for o in operators)) for index in chain or ())
     named += (index for flow in profile.flow or () for index in (flow.layer, *flow.inputs))
     yield "it refers to a missing layer", _within(named, len(layers))

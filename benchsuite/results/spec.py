@@ -7,6 +7,8 @@ Test = Literal["eval", "train"]
 Precision = Literal["fp32", "tf32", "fp16", "bf16", "amp", "amp_fp16", "amp_bf16", "torch_default"]
 CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 BackendName = Literal["inductor", "cudagraph", "aot_eager"]
+# What was measured: a model that benchsuite steps, a user's script, an imported trace, or a saved profile.
+Kind = Literal["model", "script", "trace", "profile"]
 TorchBenchLine = Literal["cpu_peak_mem", "gpu_peak_mem", "ttfb", "flops", "model_flops", "none"]
 
 
@@ -40,12 +42,16 @@ def asks_for_cuda_graphs(options: Options) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class RunSpec(Options):
-    """What the user asked for. If `warmup`, `steps` or `threads` is null, the run chooses the number."""
+    """What the user asked for. If `warmup`, `steps` or `threads` is null, the run chooses the number.
+
+    Unless `kind` is "model", the test, device, batch size and precision are those that were seen, or null.
+    """
 
     model: str
     test: Test = "eval"
     device: str = "cpu"
-    batch_size: int = 1
+    batch_size: int | None = 1
+    precision: Precision | None = "fp32"  # type: ignore[assignment]
     processes: int = 3
     warmup: int | None = None
     steps: int | None = None
@@ -66,6 +72,11 @@ class RunSpec(Options):
     call_graph: bool = False
     passes: list[str] = field(default_factory=list)
     models_dir: str | None = None
+    kind: Kind = "model"
+    # A script's own arguments.
+    script_args: list[str] = field(default_factory=list)
+    # True for a script without -t, until its test has been seen.
+    auto_test: bool = False
 
     @property
     def options(self) -> Options:
@@ -82,4 +93,11 @@ class RunSpec(Options):
     @property
     def label(self) -> str:
         size = "auto" if self.auto_batch else self.batch_size
-        return f"{self.model} {self.test} {self.device} bs={size} {self.precision}"
+        if self.auto_test:
+            return self.model
+        return f"{self.model} {self.test} {place_and_size(self.device, size, self.precision)}"
+
+
+def place_and_size(device: str, batch_size: int | str | None, precision: str | None) -> str:
+    """The end of a run's label, without the values that are not known."""
+    return " ".join(filter(None, [device, f"bs={batch_size}" if batch_size else None, precision]))

@@ -16,7 +16,7 @@ ACCURACY_FACTOR = 2
 def growth(spec: RunSpec, about: Metadata) -> int:
     """The batch size divided by the default, rounded up to a power of two so that many sizes share one request."""
     default = about.default_batch_size(spec.test, spec.device)
-    return _power_of_two(spec.batch_size / default) if default and spec.device == "cpu" else 1
+    return _power_of_two((spec.batch_size or 1) / default) if default and spec.device == "cpu" else 1
 
 
 def request_gb(spec: RunSpec, about: Metadata) -> int:
@@ -36,7 +36,7 @@ def need_gb(spec: RunSpec, about: Metadata) -> float | None:
         copies = 2 if spec.test == "train" else 1  # The weights, and their gradients.
         return about.parameters and about.parameters * (2 if half else 4) * copies / GIB
     default = about.default_batch_size(spec.test, spec.device)
-    if about.memory_gb is None or default is None or spec.batch_size < default or spec.auto_batch:
+    if about.memory_gb is None or default is None or (spec.batch_size or 0) < default or spec.auto_batch:
         return None
     return about.memory_need_gb(spec.test) / (2 if half else 1)
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from zlib import crc32
 
 from benchsuite.errors import UsageError, did_you_mean
+from benchsuite.zoo import scripts
 from benchsuite.zoo.assets import PACKAGE
 from benchsuite.zoo.loading import pins
 from benchsuite.zoo.loading.hooks import Needs, read_hook
@@ -54,16 +55,16 @@ def names(models_dir: Path | None = None) -> list[str]:
 def folder_of(name: str, models_dir: Path | None = None) -> Path:
     if name not in _folders(models_dir):
         hint = did_you_mean(name, names(models_dir)) or " `benchsuite run --list` shows the zoo."
-        if name.endswith(".py"):
-            hint = f" For a module of your own, write {name}:FUNCTION."
-        elif ":" in name:
+        if ":" in name:
             hint = " Other models are named timm:NAME, torchvision:NAME, hf:REPO or FILE.py:FUNCTION."
         raise UsageError(f"There is no model {name!r}.{hint}")
     return _folders(models_dir)[name]
 
 
 def user_file(name: str) -> Path | None:
-    """The file in a name of the form FILE.py:FUNCTION."""
+    """The file of a script, or in a name of the form FILE.py:FUNCTION."""
+    if scripts.is_script(name):
+        return scripts.file_of(name)
     file = name.rpartition(":")[0]
     return Path(file).expanduser().absolute() if file.endswith(".py") else None
 
@@ -83,13 +84,13 @@ def file_of(name: str, own: str | None) -> Path | None:
 
 @cache
 def metadata_of(name: str, models_dir: Path | None = None) -> Metadata:
-    if user_file(name):
+    if user_file(name) or scripts.is_script(name):
         return OF_USER_MODEL
     return pins.metadata_of(name) if pins.is_library_name(name) else read_metadata(folder_of(name, models_dir))
 
 
 def needs_of(name: str, models_dir: Path | None = None) -> Needs:
-    if user_file(name):
+    if user_file(name) or scripts.is_script(name):
         return Needs()
     return pins.needs_of(name) if pins.is_library_name(name) else read_hook(folder_of(name, models_dir))
 

@@ -128,7 +128,7 @@ def conclude(
     found = judged(base, pairs, threshold, among=among, sequential=sequential, fused=a.spec.compile or b.spec.compile)
     assert found.ratio and found.old_ms
     notes = []
-    if a.spec.batch_size != b.spec.batch_size:
+    if a.spec.batch_size and b.spec.batch_size and a.spec.batch_size != b.spec.batch_size:
         per_sample = found.ratio * a.spec.batch_size / b.spec.batch_size
         notes.append(f"The ratio compares whole steps. For each sample, B takes {per_sample:.3f} times as long as A.")
     change_ms = (found.ratio - 1) * found.old_ms if found.verdict in ("slower", "faster") else 0

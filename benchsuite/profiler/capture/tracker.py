@@ -38,6 +38,7 @@ class Tracker(Clock):
     def attached(self) -> Iterator[None]:
         patches: dict[hooks.Patch, Callable[[Function], Function]] = {
             hooks.MODULE_CALL: self.wrap_call,
+            hooks.METHOD_CALL: self.wrap_call,
             hooks.RUN_BACKWARD: partial(self.backward.wrap, threads=self.threads),
             hooks.NEW_CHECKPOINT: self.backward.wrap_checkpoint,
             hooks.ENTER_RANGE: partial(_wrap_range, self.enter),

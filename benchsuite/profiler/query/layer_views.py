@@ -63,11 +63,9 @@ def _group(name: str, layers: Sequence[Layer]) -> Node:
 
 
 def outside_rows(profile: ProfileRecord) -> list[Node]:
-    times = {name: getattr(profile, f"{name}_ms") for name in ("loss", "optimizer", "device_idle", "unattributed")}
     return [
-        Node(f"({name.replace('_', ' ')})", {"total_ms": ms, "self_ms": ms}, own_part({"total_ms": ms}))
-        for name, ms in times.items()
-        if ms is not None
+        Node(f"({name})", {"total_ms": ms, "self_ms": ms}, own_part({"total_ms": ms}))
+        for name, ms in profile.outside_parts.items()
     ]
 
 

@@ -86,17 +86,12 @@ class _Tree:
             if rows is None:
                 indent = branch.replace("├─ ", "│  ").replace("└─ ", "   ")
                 cells += (self._operator(indent, operator) for operator in layers[0].operators or ())
-        outside = {
-            "loss": profile.loss_ms,
-            "optimizer": profile.optimizer_ms,
-            "device idle": profile.device_idle_ms,
-            "unattributed": profile.unattributed_ms,
-        }
-        for name, ms in outside.items():
-            if ms is not None:
-                cells.append({"Layer": f"({name})", **self._shares(ms)})
-                if rows is None:
-                    cells += (self._operator("", op) for op in (profile.outside_operators or {}).get(name, ()))
+        if profile.data_ms is not None and profile.device != "cpu":
+            cells.append({"Layer": "(data)", "Host ms": number(profile.data_ms, 3)})
+        for name, ms in profile.outside_parts.items():
+            cells.append({"Layer": f"({_shortened(name)})", **self._shares(ms)})
+            if rows is None:
+                cells += (self._operator("", op) for op in (profile.outside_operators or {}).get(name, ()))
         cells.append({"Layer": "(step)", **self._shares(profile.step_ms)})
         return _aligned(self.HEADERS, cells, left=("Layer", "Bound"))
 

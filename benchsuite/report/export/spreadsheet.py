@@ -5,7 +5,7 @@ from typing import Any
 
 from benchsuite.profiler.render.nodes import ROOT
 from benchsuite.report.data import ReportData, Row
-from benchsuite.report.text.run import rate
+from benchsuite.report.text.run import rate, rate_unit
 from benchsuite.results.comparison import Change
 from benchsuite.results.metrics import METRICS
 from benchsuite.results.sheets import csv_text
@@ -35,7 +35,7 @@ def _values(row: Row) -> list[Any]:
         values["torch"] = result.machine and (result.machine.packages or {}).get("torch")
         if timing := result.timing:
             values |= _taken(timing, "samples_per_s")
-            values |= {"throughput": rate(timing), "throughput_unit": timing.throughput_unit or "samples"}
+            values |= {"throughput": rate(timing), "throughput_unit": rate_unit(timing)}
             values["ci95_low_ms"], values["ci95_high_ms"] = timing.ci95_ms or (None, None)
     if comparison := row.comparison:
         values |= _taken(comparison, "verdict", "old_ms", "new_ms", "ratio", "layer_ratio")

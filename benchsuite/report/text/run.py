@@ -1,5 +1,6 @@
 """One result as text. The first lines match TorchBench's exactly, because scripts parse them."""
 
+import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ from benchsuite.results.units import printable
 
 GB = 1e9
 DEFAULT_METRICS = ("cpu_peak_mem", "gpu_peak_mem", "ttfb")
+_OPENINGS = {"script": "Running", "trace": "The trace", "profile": "The profile of"}
 TF32_HINT = (
     "fp32 switches TF32 off, but torch's default lets cuDNN use it, which is faster on Ampere and later GPUs."
     " To match a plain script, add --precision torch_default."
@@ -43,11 +45,16 @@ def further_notes(result: Result) -> list[str]:
 
 
 def rate(timing: Timing) -> float:
-    return timing.samples_per_s if timing.throughput is None else timing.throughput
+    """Steps per second, if the batch size is not known."""
+    return timing.throughput or timing.samples_per_s or 1000 / timing.median_ms
+
+
+def rate_unit(timing: Timing) -> str:
+    return timing.throughput_unit or ("samples" if timing.samples_per_s else "steps")
 
 
 def throughput(timing: Timing) -> str:
-    return f"{rate(timing):,.{2 if rate(timing) >= 1 else 4}f} {timing.throughput_unit or 'samples'}/s"
+    return f"{rate(timing):,.{2 if rate(timing) >= 1 else 4}f} {rate_unit(timing)}/s"
 
 
 def peak_bytes(result: Result) -> int | None:
@@ -58,11 +65,18 @@ def peak_bytes(result: Result) -> int | None:
 
 
 def _heading(spec: RunSpec) -> str:
+    if spec.kind != "model":
+        return f"{_OPENINGS[spec.kind]} {shlex.join([spec.model, *spec.script_args])}: {_seen(spec)}."
     mode = "eager" if not spec.compile else spec.backend if spec.backend == "cudagraph" else f"dynamo {spec.backend}"
     return (
         f"Running {spec.test} method from {spec.model} on {spec.device} in {mode} mode"
         f" with input batch size {spec.batch_size} and precision {spec.precision}."
     )
+
+
+def _seen(spec: RunSpec) -> str:
+    parts = [spec.batch_size and f"batch size {spec.batch_size}", spec.precision and f"precision {spec.precision}"]
+    return ", ".join([f"{spec.test} on {spec.device}", *map(str, filter(None, parts))])
 
 
 def _aligned(label: str, value: str) -> str:
@@ -80,7 +94,7 @@ def _torchbench_lines(result: Result, timing: Timing) -> Iterator[tuple[str, str
         root = result.profile.layers[0]
         flops = (root.forward_flops or 0) + (root.backward_flops or 0)
         yield "Model Flops:", f"{flops / timing.median_ms / 1e9:.4f} TFLOPs per second"
-    if "ttfb" in metrics:
+    if "ttfb" in metrics and timing.build_ms is not None and timing.first_step_ms is not None:
         yield "Time to first batch:", f"{timing.build_ms + timing.first_step_ms:.4f} ms"
     if "gpu_peak_mem" in metrics and memory and memory.device_peak_bytes is not None:
         index = (result.machine and result.machine.device_index) or spec.device.partition(":")[2] or 0
@@ -106,15 +120,18 @@ def run_facts(result: Result, timing: Timing) -> dict[str, str]:
         "Throughput": throughput(timing),
         **metric_lines(result),
         **dict(mode_facts(result)),
-        "Weights": _source(result.weights, result.weights_source),
-        "Data": _source(result.data, result.data_source),
     }
+    if result.spec.kind == "model":
+        facts["Weights"] = _source(result.weights, result.weights_source)
+        facts["Data"] = _source(result.data, result.data_source)
+    if result.supplied:
+        facts["Training"] = result.supplied
     if timing.throughput not in (None, timing.samples_per_s):
         facts["Throughput"] += f" ({timing.samples_per_s:,.2f} samples/s)"
     if machine := result.machine:
         software = f"torch {(machine.packages or {}).get('torch')}, {machine.threads} threads"
         facts["Machine"] = f"{machine.hostname}, {machine.device_name or machine.cpu}, {software}"
-    if (result.spec.device_type, result.spec.precision) == ("cuda", "fp32"):
+    if (result.spec.kind, result.spec.device_type, result.spec.precision) == ("model", "cuda", "fp32"):
         facts["Hint"] = TF32_HINT + FP16_HINT * (result.spec.test == "eval")
     return facts
 

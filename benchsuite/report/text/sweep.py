@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from benchsuite.report.metrics import cell
-from benchsuite.report.text.run import failure_line, peak_bytes, throughput
+from benchsuite.report.text.run import failure_line, peak_bytes, rate, throughput
 from benchsuite.report.text.tables import table
 from benchsuite.results.result import Result, Timing
 from benchsuite.results.spec import RunSpec
@@ -18,17 +18,19 @@ _RUN_HEADERS = ("Model", "Test", "Device", "Batch", "Precision")
 def _batch(spec: RunSpec, result: Result | None) -> str:
     if result and result.batch_search:
         return f"{result.spec.batch_size} (auto)"
-    return "auto" if spec.auto_batch else str(spec.batch_size)
+    return "auto" if spec.auto_batch else str(spec.batch_size or MISSING)
 
 
 def _run_cells(spec: RunSpec, result: Result | None = None) -> list[object]:
-    return [spec.model, spec.test, spec.device, _batch(spec, result), spec.precision]
+    spec = result.spec if result and spec.kind != "model" else spec
+    test, device = (MISSING, MISSING) if spec.auto_test else (spec.test, spec.device)
+    return [spec.model, test, device, _batch(spec, result), spec.precision or MISSING]
 
 
 def _sources(spec: RunSpec) -> list[str]:
     """A user's function brings its own weights and inputs."""
     return [
-        "custom" if user_file(spec.model) and one in ("random", "synthetic") else one
+        "custom" if (user_file(spec.model) or spec.kind != "model") and one in ("random", "synthetic") else one
         for one in (spec.weights, spec.data)
     ]
 
@@ -51,7 +53,7 @@ def result_line(result: Result) -> str:
 def _result_cells(result: Result) -> list[str]:
     if (timing := result.timing) is None:
         return [MISSING] * 5
-    used = f"{result.weights}, {result.data}"
+    used = f"{result.weights}, {result.data}" if result.weights else MISSING
     return [
         number(timing.median_ms, 3),
         span(timing.ci95_ms),
@@ -64,8 +66,8 @@ def _result_cells(result: Result) -> list[str]:
 def _scaling_tables(results: Iterable[Result]) -> Iterator[str]:
     """One for each benchmark that was measured at several batch sizes."""
     groups: dict[str, list[tuple[Result, Timing]]] = defaultdict(list)
-    for result in sorted(results, key=lambda result: result.spec.batch_size):
-        if result.timing:
+    for result in sorted(results, key=lambda result: result.spec.batch_size or 0):
+        if result.timing and result.spec.batch_size:
             spec = result.spec
             groups[f"{spec.model} {spec.test} {spec.device} {spec.precision}"].append((result, result.timing))
     for name, runs in sorted(groups.items()):
@@ -75,9 +77,9 @@ def _scaling_tables(results: Iterable[Result]) -> Iterator[str]:
                     _batch(result.spec, result),
                     number(timing.median_ms, 3),
                     span(timing.ci95_ms),
-                    number(timing.median_ms / result.spec.batch_size, 3),
+                    number(timing.median_ms / (result.spec.batch_size or 1), 3),
                     throughput(timing),
-                    f"{timing.samples_per_s / runs[0][1].samples_per_s:.2f}×",
+                    f"{rate(timing) / rate(runs[0][1]):.2f}×",
                     scaled(peak_bytes(result), "B"),
                 ]
                 for result, timing in runs

@@ -44,7 +44,7 @@ def _power_w(processes: Sequence[Readings]) -> float | None:
     return joules / seconds if seconds else None
 
 
-def from_sensors(processes: Sequence[Timed], each: Sequence[Readings], batch_size: int) -> GpuUse:
+def from_sensors(processes: Sequence[Timed], each: Sequence[Readings], batch_size: int | None) -> GpuUse:
     readings = [reading for one in each for reading in one.others]
     long_enough = [one for one, process in zip(each, processes, strict=True) if _seconds(process) >= LEAST_ENERGY_S]
     power_w = _power_w(long_enough)
@@ -57,7 +57,7 @@ def from_sensors(processes: Sequence[Timed], each: Sequence[Readings], batch_siz
         power_w=power_w,
         power_limit_w=each[-1].power_limit_w,
         energy_per_step_j=None if power_w is None else power_w * step_s,
-        energy_per_sample_j=None if power_w is None else power_w * step_s / batch_size,
+        energy_per_sample_j=None if power_w is None or not batch_size else power_w * step_s / batch_size,
         sm_clock_mhz=_mean(reading.sm_clock_mhz for reading in readings),
         lowest_sm_clock_mhz=min(_known(reading.sm_clock_mhz for reading in readings), default=None),
         memory_clock_mhz=_mean(reading.memory_clock_mhz for reading in readings),

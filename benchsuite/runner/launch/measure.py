@@ -158,7 +158,7 @@ class _Run:
             steps = spec.processes * each + 2 * LEAST_PROFILE_STEPS + 4
             return 1000 * (deadline - (spec.stress_s or 0) - time.monotonic()) / 2 / steps
 
-        found, error = batch_search.search(trial, spec.batch_size, longest_step_ms)
+        found, error = batch_search.search(trial, spec.batch_size or 1, longest_step_ms)
         self._spec = replace(spec, batch_size=found.fitted[-1])
         self.result = replace(self.result, spec=self._spec, batch_search=replace(found, memory_bytes=memory_limits[0]))
         if found.limit == "time":

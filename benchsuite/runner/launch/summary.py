@@ -47,7 +47,7 @@ def _combined(processes: Sequence[Timed], record: str) -> dict[str, Any]:
 def timing(processes: Sequence[Timed], spec: RunSpec) -> Timing:
     metrics = _combined(processes, "timing")
     first_steps_ms = [(process.warmup_ms or process.measured_ms)[0] for process in processes]
-    samples_per_s = 1000 * spec.batch_size / metrics["median_ms"]
+    samples_per_s = spec.batch_size and 1000 * spec.batch_size / metrics["median_ms"]
     return Timing(
         **metrics,
         ci95_ms=interval([median(process.measured_ms) for process in processes]),
@@ -56,8 +56,9 @@ def timing(processes: Sequence[Timed], spec: RunSpec) -> Timing:
         # The first process compiles, and the others find its work in the cache.
         first_step_ms=first_steps_ms[0] if spec.compile else median(first_steps_ms),
         warmup_steps=[len(process.warmup_ms) for process in processes],
-        throughput=samples_per_s * processes[0].units_per_sample,
-        throughput_unit=processes[0].unit,
+        throughput=samples_per_s and samples_per_s * processes[0].units_per_sample,
+        throughput_unit=processes[0].unit if samples_per_s else None,
+        mean_ms=fmean(ms for process in processes for ms in process.measured_ms),
     )
 
 

@@ -122,7 +122,7 @@ class Worker:
             torch.accelerator.set_device_index(self._device)
         if self._spec.threads:
             torch.set_num_threads(self._spec.threads)
-        set_switches(self._spec.precision)
+        set_switches(self._spec.options.precision)
         return _identity(self._device)
 
     def _model_class(self) -> type[Model]:
@@ -242,7 +242,7 @@ class Worker:
         from benchsuite.zoo import accuracy
 
         spec = self._spec
-        return accuracy.check(self._model_class(), spec.test, str(self._device), spec.batch_size, spec.options)
+        return accuracy.check(self._model_class(), spec.test, str(self._device), spec.batch_size or 1, spec.options)
 
     @answer.register
     def _make_profile(self, request: messages.MakeProfile) -> tuple[ProfileRecord, list[RunWarning]]:

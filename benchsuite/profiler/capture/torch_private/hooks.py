@@ -73,6 +73,22 @@ def plain_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 # much cheaper, includes the module's own hooks, and sees every exit from forward. It is also invisible to dynamo's
 # guards, fused fast paths, pickle and deepcopy.
 MODULE_CALL = Patch(nn.Module, "_compiled_call_impl", default=plain_call)
+
+
+class _Methods:
+    @staticmethod
+    @hidden_from_dynamo(callees=False)
+    def call(_: nn.Module, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+
+@hidden_from_dynamo(callees=False)
+def call_as_forward(module: nn.Module, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function`. A running profiler counts that as a call of `module`, as for Lightning's `training_step`."""
+    return _Methods.call(module, function, *args, **kwargs)
+
+
+METHOD_CALL = Patch(_Methods, "call")
 # Both torch.autograd.backward and torch.autograd.grad end here.
 RUN_BACKWARD = Patch(torch.autograd, "_engine_run_backward")
 # Takes the function with which a non-reentrant checkpoint will run forward again.
