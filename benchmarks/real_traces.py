@@ -90,6 +90,7 @@ def bound_by_overhead(trace, charged, events):
     trace.marks = marks_of([call[:2] for call in calls], events)
     scopes = [Scope(scope_id - 1 if scope_id else UNATTRIBUTED, "forward", ()) for scope_id in range(len(calls) + 1)]
     activity = Activity()
+    activity.steps = 1
     activity.add(trace, charged)
     idle_ms = {row.owner: row.idle_ms for row in activity.by_owner(scopes)}
     busy_ns = device_time(trace, charged, len(scopes))[0][1:]

@@ -8,23 +8,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from benchsuite.profiler.api import Profiler, profile
+    from benchsuite.profiler.api import profile
     from benchsuite.profiler.finished import Profile
+    from benchsuite.profiler.own_loop import Profiler, region
     from benchsuite.report.stored import load_profile
     from benchsuite.results.spec import Options
     from benchsuite.zoo.registry import load_model_by_name
 
 __version__ = "0.1.0"
-__all__ = ["Options", "Profile", "Profiler", "load_model_by_name", "load_profile", "profile"]
+__all__ = ["Options", "Profile", "Profiler", "load_model_by_name", "load_profile", "profile", "region"]
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
     "Options": "results.spec",
     "Profile": "profiler.finished",
-    "Profiler": "profiler.api",
+    "Profiler": "profiler.own_loop",
     "load_model_by_name": "zoo.registry",
     "load_profile": "report.stored",
     "profile": "profiler.api",
+    "region": "profiler.own_loop",
 }
 
 

@@ -1,6 +1,7 @@
 """The workload, hardware and environment of a result. They decide whether two results can be compared."""
 
 import os
+import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -46,7 +47,8 @@ def changed_settings(spec: RunSpec, *roles: Role) -> dict[str, Any]:
 
 
 def _beyond_benchmark(spec: RunSpec, *roles: Role) -> dict[str, Any]:
-    return {name: value for name, value in changed_settings(spec, *roles).items() if name not in Benchmark._fields}
+    chosen = {name: value for name, value in changed_settings(spec, *roles).items() if name not in Benchmark._fields}
+    return {name: shlex.join(value) if name == "script_args" else value for name, value in chosen.items()}
 
 
 def settings(spec: RunSpec) -> str:
@@ -85,6 +87,11 @@ def hardware(result: Result) -> Facts:
         return {}
     device = machine.device_name or (None if result.spec.device_type == "cpu" else result.spec.device_type)
     return _known({"device": device, "cpu": machine.cpu, "cores": machine.logical_cores})
+
+
+def is_unseen(spec: RunSpec) -> bool:
+    """Whether it is a script that has not shown its test, batch size and precision, as when it failed early."""
+    return spec.kind == "script" and (spec.auto_test or spec.precision is None)
 
 
 def knows_machine(result: Result) -> bool:

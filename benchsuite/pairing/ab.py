@@ -68,7 +68,7 @@ def _timing(side: Side, pairs: list[Pair]) -> Timing:
         ci95_ms=summary.interval(medians_ms),
         samples_ms=[pair.b_ms for pair in pairs],
         device_median_ms=None,
-        samples_per_s=side.spec.batch_size and 1000 * side.spec.batch_size / median(medians_ms),
+        samples_per_s=side.result.spec.batch_size and 1000 * side.result.spec.batch_size / median(medians_ms),
         first_step_ms=median(times_ms[0] for times_ms in side.warmups_ms),
         build_ms=median(side.builds_ms),
         warmup_steps=list(map(len, side.warmups_ms)),

@@ -59,6 +59,7 @@ class _Pairing:
                 "A (the baseline)": old_setup,
                 "B": Setup(model_file=context.model_file, model_copy=context.model_copy),
             }
+            setups = {name: replace(each, working_folder=context.working_folder) for name, each in setups.items()}
             a, b = (
                 Side(name=name, spec=new.spec, log=context.log, setup=setups[name], device=context.device)
                 for name in setups

@@ -1,11 +1,9 @@
-"""`profile`, which runs the passes, and `Profiler`, which times the caller's own loop."""
+"""`profile`, which runs the passes."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from importlib import import_module
 from statistics import fmean
 from traceback import walk_tb
-from typing import Self
 
 import torch
 from torch import nn
@@ -17,11 +15,11 @@ from benchsuite.profiler.capture.tree import Tree, check_model
 from benchsuite.profiler.finished import Profile
 from benchsuite.profiler.passes import PASSES, Pass
 from benchsuite.profiler.passes.context import Context
-from benchsuite.profiler.passes.timing import TimePass
 from benchsuite.results.profile import Layer, ProfileRecord
 
 # Steps whose standard deviation is over this share of their mean probably do different work.
 UNEVEN_STEPS = 0.5
+MOST_TRIES = 3
 
 
 def profile(
@@ -57,12 +55,20 @@ def profile(
     named_device = None if device is None else torch.device(device)
     step()  # A warm-up without hooks, for compilation and other one-time work. It may build parts of the model.
     tree = Tree(model, grows=True)
-    context = Context(tree, step, named_device or tree.device(), steps)
-    traced_before = context.device.type == "cuda" and kineto.has_traced_cuda()
     passes |= {"operators": operators, "stacks": stacks, "flow": flow, "call_graph": call_graph}
-    for each in PASSES:
-        if not each.optional or passes.get(each.name):
+    return run_passes(Context(tree, step, named_device or tree.device(), steps), passes)
+
+
+def run_passes(context: Context, passes: dict[str, bool]) -> Profile:
+    traced_before = context.device.type == "cuda" and kineto.has_traced_cuda()
+    for each in (each for each in PASSES if not each.optional or passes.get(each.name)):
+        for _ in range(MOST_TRIES):
+            unusual_steps = context.unusual_steps
             _run(each, context)
+            if not each.one_step or context.unusual_steps == unusual_steps:
+                break
+        else:
+            context.warnings.append(f"The {each.name} pass saw only steps that differ from the usual one.")
 
     record = context.record = context.record or _without_times(context)
     context.fields.update(threads=torch.get_num_threads(), cores=usable_cores(), notes=context.warnings.copy())
@@ -72,7 +78,7 @@ def profile(
     if traced_before:
         record.notes.append("This process has been traced before, which can make the clean steps slower.")
     made = Profile(record, context.timeline)
-    made._warnings = context.warnings
+    made._warnings, made._step_times_ms = context.warnings, context.clean_ms
     return made
 
 
@@ -101,52 +107,3 @@ def _without_times(context: Context) -> ProfileRecord:
     return ProfileRecord(
         device=str(context.device), steps=context.steps, step_ms=fmean(context.clean_ms), layers=layers
     )
-
-
-class Profiler:
-    """Times each module of `model` in your own loop. Its memory use does not grow with the number of steps."""
-
-    def __init__(self, model: nn.Module, *, device: torch.device | str | None = None) -> None:
-        self._model, self._device = model, device
-        self._timing: TimePass | None = None
-        self._attachments: ExitStack | None = None
-        self._profile: Profile | None = None
-
-    def __enter__(self) -> Self:
-        if self._attachments is not None:
-            raise RuntimeError("this Profiler is already running")
-        tree = Tree(self._model, grows=True)
-        self._timing = TimePass(tree, tree.device() if self._device is None else torch.device(self._device))
-        self._timing.tracker.backward.ends_round = True
-        self._profile = None
-        with ExitStack() as attachments:
-            attachments.enter_context(self._timing.attached())
-            self._timing.begin()
-            self._attachments = attachments.pop_all()
-        return self
-
-    def step(self) -> None:
-        """End one step and begin the next. Without it, the whole block is one step."""
-        if self._attachments is None or self._timing is None:
-            raise RuntimeError("step() must be called inside the Profiler's with block")
-        self._timing.tracker.backward.ends_round = False
-        self._timing.end()
-        self._timing.begin()
-
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        timing, attachments, self._attachments = self._timing, self._attachments, None
-        assert timing is not None and attachments is not None
-        with attachments:
-            # The code after the last step() counts as a step only if it ran the model and did not raise.
-            if error_type is None and (timing.steps == 0 or timing.step_has_work()):
-                timing.end()
-
-    @property
-    def profile(self) -> Profile:
-        if self._timing is None or self._attachments is not None:
-            raise RuntimeError("the profile is ready once the Profiler's with block has ended")
-        if self._timing.steps == 0:
-            raise RuntimeError("there is no profile: the block raised before a step was complete")
-        if self._profile is None:
-            self._profile = Profile(self._timing.record())
-        return self._profile

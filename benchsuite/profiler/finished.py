@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Callable
 from dataclasses import asdict, fields
+from importlib import import_module
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ class Profile:
         self._record, self._timeline, self._spec = record, timeline, spec
         # The notes that report missing measurements.
         self._warnings: list[str] = []
+        self._step_times_ms: list[float] = []
 
     def to_dict(self) -> dict[str, Any]:
         """All values, as a JSON-serialisable dict."""
@@ -73,6 +75,23 @@ class Profile:
             Path(path).write_bytes(self._timeline())
         else:
             Path(path).write_text(json.dumps(self._timeline.to_chrome()), encoding="utf-8")
+
+    def save(
+        self,
+        path: str | PathLike[str] = "results",
+        *,
+        name: str | None = None,
+        batch_size: int | None = None,
+    ) -> Path:
+        """Write a result that `show`, `compare`, `history` and `report` read, and return its file.
+
+        `path` is a results folder, or a file that ends in .json. `name` is the model's name in the result, by default
+        its class. `batch_size` is the number of samples in a step.
+        """
+        # Storing needs the layers above the profiler, and libraries that a worker may not have.
+        saving = import_module("benchsuite.sweep.saved_profiles")
+        file: Path = saving.save(self, Path(path).expanduser(), name, batch_size)
+        return file
 
     def _repr_html_(self) -> str:
         return self.query(fold=True, top=SCREEN_ROWS).to_html()

@@ -24,8 +24,8 @@ def kind_of(module: nn.Module) -> str:
 class LayerSampler:
     """The hooks are attached only during `sample`, so clean steps can run between its calls."""
 
-    def __init__(self, model: nn.Module, step: Callable[[], object], device: torch.device) -> None:
-        self._tree, self._step = Tree(model), step
+    def __init__(self, tree: Tree, step: Callable[[], object], device: torch.device) -> None:
+        self._tree, self._step = tree, step
         self._timing = TimePass(self._tree, device, keep_steps=True)
 
     def sample(self, steps: int) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
-from benchsuite.results.profile import Owner, Phase
+from benchsuite.results.profile import REGION, Owner, Phase
 
 FORWARD: tuple[Phase, ...] = ("forward",)
 BACKWARD: tuple[Phase, ...] = ("backward",)
@@ -12,8 +12,16 @@ DURING_BACKWARD = BACKWARD + RECOMPUTE
 EVERY_PHASE = FORWARD + DURING_BACKWARD
 
 # Layers are numbered from 0, in the order of named_modules(). These stand for what is outside the model.
-UNATTRIBUTED, LOSS, OPTIMIZER, OTHER_MODEL, PROFILER = -1, -2, -3, -4, -5
-OUTSIDE_NAMES = {UNATTRIBUTED: "unattributed", LOSS: "loss", OPTIMIZER: "optimizer", OTHER_MODEL: "unattributed"}
+UNATTRIBUTED, LOSS, OPTIMIZER, OTHER_MODEL, PROFILER, DATA = -1, -2, -3, -4, -5, -6
+# `region_layer` adds to these.
+OUTSIDE_NAMES = {
+    UNATTRIBUTED: "unattributed",
+    LOSS: "loss",
+    OPTIMIZER: "optimizer",
+    OTHER_MODEL: "unattributed",
+    DATA: "data",
+}
+_region_layers: dict[str, int] = {}
 
 # Maps a field of `Layer` to a list with one value for each layer.
 Columns = dict[str, list[Any]]
@@ -33,6 +41,13 @@ class Scope(NamedTuple):
     @property
     def owner(self) -> Owner:
         return self.layer if self.layer >= 0 else OUTSIDE_NAMES.get(self.layer, "unattributed")
+
+
+def region_layer(name: str) -> int:
+    """The number that stands for a region's own work. It is the same in every pass."""
+    layer = _region_layers.setdefault(name, DATA - 1 - len(_region_layers))
+    OUTSIDE_NAMES[layer] = REGION + name
+    return layer
 
 
 def column(

@@ -1,9 +1,19 @@
 """The parts of a result that exist only if their mode was asked for. docs/results.md defines each field."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import median
 from typing import Literal
 
 CacheUse = Literal["cold", "partly cached", "cached"]
+# fmt: off
+Work = Literal[
+    "compiling", "checkpoint", "garbage collection", "data loading", "evaluation", "logging", "other",
+    "the usual work", "forward", "backward", "optimizer",
+]
+# fmt: on
+# A slow step takes this many times the median, and at least this much longer.
+SLOW_FACTOR, SLOW_BY_MS = 1.5, 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,3 +85,27 @@ class Stress:
 
     seconds: float
     stretches: list[StressPeriod]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cause:
+    """Work that added `ms` to each of a `share` of the steps. `where` is FILE:LINE, or empty."""
+
+    work: Work
+    where: str
+    text: str
+    share: float
+    ms: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScriptSteps:
+    """`slow_steps` is null if slow steps added too little time to look for their causes."""
+
+    ends_at: str
+    slow_steps: list[Cause] | None = None
+
+
+def slow_steps(times_ms: Sequence[float]) -> list[int]:
+    usual_ms = median(times_ms)
+    return [at for at, ms in enumerate(times_ms) if ms > max(SLOW_FACTOR * usual_ms, usual_ms + SLOW_BY_MS)]

@@ -8,10 +8,10 @@ from dataclasses import asdict, dataclass, field
 from multiprocessing.connection import Connection
 from typing import Generic, Literal, TypeVar
 
-from benchsuite.results.modes import Accuracy, Stress
-from benchsuite.results.profile import ProfileRecord
+from benchsuite.results.modes import Accuracy, Cause, Stress
+from benchsuite.results.profile import Line, ProfileRecord
 from benchsuite.results.result import DataKind, Status, WeightsKind
-from benchsuite.results.spec import RunSpec
+from benchsuite.results.spec import Precision, RunSpec, Test
 from benchsuite.results.warnings import RunWarning
 
 Reply = TypeVar("Reply")
@@ -31,6 +31,16 @@ class Failure:
     status: Status
     error: str
     traceback: str = ""
+    # The number of its steps, if a script came to its end.
+    script_steps: int | None = None
+
+
+class ScriptStopped(Exception):
+    """Raised in a worker. `steps` is set if the script came to its end, and the cause if it raised an exception."""
+
+    def __init__(self, message: str, steps: int | None = None) -> None:
+        super().__init__(message)
+        self.steps = steps
 
 
 def send_reply(connection: Connection, reply: object) -> None:
@@ -65,12 +75,29 @@ class DeviceIdentity:
 
 
 @dataclass(kw_only=True)
+class Seen:
+    """What a script's first steps showed."""
+
+    test: Test
+    device: str
+    batch_size: int | None
+    precision: Precision | None
+    step_ends: str
+    loader_workers: int
+    prefetched_batches: int
+
+
+@dataclass(kw_only=True)
 class Built:
-    weights: WeightsKind
-    weights_source: str | None
-    data: DataKind
-    data_source: str | None
-    workload_version: int | None
+    weights: WeightsKind = "custom"
+    weights_source: str | None = None
+    data: DataKind = "custom"
+    data_source: str | None = None
+    workload_version: int | None = None
+    supplied: str | None = None
+    script: Seen | None = None
+    # Set if a script chose the device.
+    identity: DeviceIdentity | None = None
     threads: int
     interop_threads: int
     switches: dict[str, str | bool]
@@ -103,6 +130,8 @@ class Timed:
     cpu_baseline_bytes: int | None
     compiler: CompilerCounts | None
     warnings: list[RunWarning]
+    # The number of a script's first measured step.
+    first_step: int = 1
 
 
 @dataclass
@@ -143,6 +172,7 @@ class Open(Request[DeviceIdentity]):
     model_file: str | None = None
     model_copy: str | None = None
     imports: Imports | None = None
+    working_folder: str | None = None
 
 
 @dataclass
@@ -219,3 +249,19 @@ class CheckAccuracy(Request[Accuracy]):
 class MakeProfile(Request[tuple[ProfileRecord, list[RunWarning]]]):
     steps: int
     trace_file: str | None = None
+
+
+@dataclass
+class ExplainSlowSteps(Request[list[Cause]]):
+    """Run a script's steps with these numbers, and look at its stack meanwhile."""
+
+    first: int
+    count: int
+
+
+@dataclass
+class FindLines(Request[list[Line]]):
+    """Find the lines of a script that have the time outside its layers."""
+
+    most_steps: int
+    seconds: float

@@ -15,7 +15,7 @@ from benchsuite.settings import values
 from benchsuite.settings.setting import ON_OFF, SWITCH, Setting
 from benchsuite.settings.values import amount, one_of, seconds, several, supported, whole
 
-MODEL_HELP = "a zoo model, timm:NAME, torchvision:NAME, hf:REPO or FILE.py:FUNCTION"
+MODEL_HELP = "a zoo model, timm:NAME, torchvision:NAME, hf:REPO, FILE.py:FUNCTION or SCRIPT.py"
 _PRECISIONS, _MODES, _LINES, _VIEWS = map(get_args, (Precision, CompileMode, TorchBenchLine, View))
 _SOURCES = ("auto", "pretrained", "random", "standard", "synthetic")
 _COMPILE = {"compile": True}
@@ -26,6 +26,7 @@ DYNAMO_BACKENDS = {"inductor": "inductor", "cudagraphs": "cudagraph", "aot_eager
 # fmt: off
 MODELS = (
     Setting("models", MODEL_HELP, "MODEL", nargs="*", common=True),
+    Setting("-m --module", "run a module as a script, as `python -m` does", "MODULE", values.module, in_files=False),
     Setting("--all", "every model of the zoo, in eval and train", action=SWITCH, common=True),
     Setting("--suite", "smoke, core, large, or a domain; in eval and train", "NAME", common=True),
     Setting("--skip", "leave these models out", "MODEL", nargs="+", action="extend"),
@@ -60,6 +61,8 @@ WORK = (
     Setting("--seed", "seed for random weights and for choosing data (default: {default})", "N", whole(0, 2**32),
             role="listed"),
     Setting("--models-dir", "a folder of your own models, added to the zoo", "DIR", path_unless=()),
+    Setting("--script-args", "an argument for the script; all words after `--` are such arguments", "WORD",
+            action="append", role="speed"),
 )
 WORKERS = (
     Setting("--warmup", "steps to run before measuring (default: until the times are steady)", "N", whole(0, 10**6)),

@@ -143,3 +143,9 @@ def tag(text: str) -> tuple[str, str]:
 
 package = matching(r"[A-Za-z0-9][A-Za-z0-9._-]*", "the name of a package")
 pin = matching(r"[A-Za-z0-9][A-Za-z0-9._-]*==[0-9][A-Za-z0-9.!+_-]*", "PACKAGE==VERSION, such as torch==2.15.0")
+
+
+def module(text: str) -> str:
+    if not all(part.isidentifier() for part in text.split(".")):
+        raise argparse.ArgumentTypeError(f"expected a module's name, such as tools.train, not {text!r}")
+    return text

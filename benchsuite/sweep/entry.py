@@ -68,6 +68,7 @@ def run_entry(
         device=device,
         model_file=entry.model_file,
         model_copy=str(copy) if copy else None,
+        working_folder=entry.working_folder,
         git_commit=commit,
         ends_by=ends_by,
     )

@@ -92,7 +92,7 @@ class SweepFolder:
 
     def _stem(self, index: int) -> str:
         spec = self.plan.entries[index].spec
-        words = f"{Path(spec.model).name[-60:]}-{spec.test}-{spec.device}"
+        words = f"{Path(spec.model).name[-60:]}-{'script' if spec.auto_test else spec.test}-{spec.device}"
         return f"{index:04}-{re.sub(r'[^A-Za-z0-9_-]', '_', words)}"
 
     def result_path(self, index: int) -> Path:

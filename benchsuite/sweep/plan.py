@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from math import ceil, prod
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from benchsuite.errors import UsageError, one_line
 from benchsuite.machine.host import git_commit
@@ -16,7 +16,7 @@ from benchsuite.results.result import Kept, Result, Source
 from benchsuite.results.spec import Precision, RunSpec, Test
 from benchsuite.results.store import new_id, new_result, now
 from benchsuite.sweep import memory
-from benchsuite.zoo import assets, registry
+from benchsuite.zoo import assets, registry, scripts
 from benchsuite.zoo.loading import pins
 from benchsuite.zoo.loading.hooks import Needs
 from benchsuite.zoo.loading.metadata import OF_USER_MODEL
@@ -66,6 +66,8 @@ class Entry:
     kept: Kept | None = None
     # If this is set, the entry is a comparison of `ab`, and `spec` is its side B.
     ab: AbPlan | None = None
+    # For the user's own code, which may import from it or open files in it.
+    working_folder: str | None = None
 
     @property
     def runs(self) -> bool:
@@ -80,6 +82,8 @@ class Entry:
     @property
     def import_root(self) -> Path | None:
         """The folder that a user's model imports from: its file's folder, or --models-dir."""
+        if self.model_file and self.spec.kind == "script":
+            return scripts.import_root(self.spec.model, Path(self.model_file))
         return Path(self.model_file).parents[not registry.user_file(self.spec.model)] if self.model_file else None
 
 
@@ -166,6 +170,8 @@ def _entries(model: str, axes: Axes, template: RunSpec, *, has_timeout: bool) ->
     file = registry.own_file(model, axes.models_dir)
     if file and not file.is_file():
         raise UsageError(f"There is no file {file}.")
+    if scripts.is_script(model):
+        return _script_entries(model, file, axes, template, has_timeout=has_timeout)
     if model.startswith("hf:"):
         pins.require_config(model)
     resolved = replace(template, model=model)
@@ -196,9 +202,30 @@ def _entries(model: str, axes: Axes, template: RunSpec, *, has_timeout: bool) ->
                     minutes=_minutes(spec, about.minutes * memory.growth(spec, about), has_timeout=has_timeout)
                     + ceil((spec.stress_s or 0) / 60),
                     model_file=str(file) if file else None,
+                    working_folder=str(Path.cwd()) if file else None,
                     unsupported=missing or (None if default_size else f"{model} has no {test} test."),
                 )
             )
+    return entries
+
+
+def _script_entries(model: str, file: Path | None, axes: Axes, template: RunSpec, *, has_timeout: bool) -> list[Entry]:
+    """The script decides its own test, batch size and precision."""
+    about, entries = OF_USER_MODEL, []
+    tests: Sequence[Test | None] = axes.tests or [None]
+    for test, device, size in product(tests, axes.devices, axes.batch_sizes or [0]):
+        labels: dict[str, Any] = {"test": test or "eval", "auto_test": test is None, "batch_size": size or None}
+        spec = replace(template, model=model, kind="script", device=device, precision=None, **labels)
+        entries.append(
+            Entry(
+                spec=spec,
+                cpus=spec.threads or about.cpus,
+                memory_gb=memory.request_gb(replace(spec, test="train", batch_size=None), about),
+                minutes=_minutes(spec, about.minutes, has_timeout=has_timeout) + ceil((spec.stress_s or 0) / 60),
+                model_file=str(file) if file else None,
+                working_folder=str(Path.cwd()),
+            )
+        )
     return entries
 
 

@@ -53,7 +53,8 @@ class Versions(ExitStack):
 
     def setup(self, version: Version, spec: RunSpec, own_file: str | None) -> Setup:
         """Raises BuildFailed and InstallFailed, or UsageError for a version that does not exist."""
-        setup, added = Setup(model_file=own_file, python=version.python), []
+        folder = str(Path.cwd()) if own_file or spec.kind == "script" else None
+        setup, added = Setup(model_file=own_file, python=version.python, working_folder=folder), []
         if version.pins:
             if version not in self._installs:
                 self._installs[version] = self.enter_context(

@@ -142,6 +142,11 @@ class Model(ABC):
         return 1
 
     @property
+    def supplied(self) -> str | None:
+        """The loss and the optimizer, if they were chosen for a user's own module."""
+        return None
+
+    @property
     def first_token_ms(self) -> float | None:
         """The time to the first token in the latest step, if the model generates."""
         return None

@@ -9,13 +9,14 @@ from pathlib import Path
 import msgspec
 
 from benchsuite.analysis.baseline.standing import Standing, slow_runs, standing_of
-from benchsuite.analysis.environment import Benchmark, agree, environment, settings
+from benchsuite.analysis.environment import Benchmark, agree, environment, is_unseen, settings
 from benchsuite.analysis.estimate import ALPHA
 from benchsuite.analysis.history.index import Index, Indexed, Lapse, Origin, Run, series_of
 from benchsuite.analysis.history.nodes import node_note, slow_nodes
 from benchsuite.results.comparison import Comparison, Since
 from benchsuite.results.gather import started
 from benchsuite.results.result import Result
+from benchsuite.results.spec import RunSpec
 
 # A planned run gets the baselines of this many kinds of machine and settings, and chooses one when it knows its own.
 MOST_CANDIDATES = 12
@@ -62,8 +63,23 @@ class Latest:
         found = standing_of(runs, self._accepted, lambda run: run.id in like, self._threshold, ALPHA / 2 / self._among)
         return replace(found, note=node_note(node, slow[node])) if node and node in slow else found
 
+    def _of_script(self, spec: RunSpec) -> list[Benchmark]:
+        model = Benchmark.of(spec).model
+        return [each for each in self._runs if each.model == model and (spec.auto_test or each.test == spec.test)]
+
+    def _as_last_seen(self, result: Result) -> Result:
+        """A script that failed early is compared with its last run that had the same arguments."""
+        runs = [(run, each) for each in self._of_script(result.spec) for run in self._runs[each]]
+        if not runs:
+            return result
+        _, last = max(runs, key=lambda pair: (pair[0].settings == settings(result.spec), pair[0].started_s))
+        spec = replace(result.spec, test=last.test, batch_size=last.batch_size, precision=last.precision)
+        return replace(result, spec=spec)
+
     def of(self, result: Result) -> Standing | None:
         """From the runs on the same kind of hardware. It prefers those with the same work, settings and GPU."""
+        if is_unseen(result.spec) and not result.timing:
+            result = self._as_last_seen(result)
         index, wanted, started_s, origin = (
             self._index,
             series_of(result),
@@ -106,7 +122,8 @@ class Latest:
         benchmark, origin = series_of(planned).benchmark, Origin.of(planned)
         sizes = (other for other in self._runs if other._replace(batch_size=benchmark.batch_size) == benchmark)
         kinds = defaultdict(list)
-        for each in list(sizes) if planned.spec.auto_batch else [benchmark]:
+        benchmarks = list(sizes) if planned.spec.auto_batch else [benchmark]
+        for each in self._of_script(planned.spec) if is_unseen(planned.spec) else benchmarks:
             for run in self._usable(self._runs[each], origin):
                 kinds[_kind(run)].append(run)
         newest = sorted(kinds.values(), key=lambda runs: -runs[-1].started_s)[:MOST_CANDIDATES]
@@ -143,6 +160,7 @@ class Latest:
         if not sweeps:
             return []
         prefix, present = f"{max(sweeps, key=sweeps.count)}/", {series_of(result).benchmark for result in results}
+        present.update(*(self._of_script(result.spec) for result in results if is_unseen(result.spec)))
         last = {benchmark: run for benchmark, runs in self._runs.items() for run in runs if run.file.startswith(prefix)}
         return [run for benchmark, run in last.items() if benchmark not in present]
 

@@ -14,7 +14,11 @@ SHORT_HASH = 12
 
 
 def _flags(spec: RunSpec) -> Iterator[str]:
-    yield from (spec.model, "-d", spec.device, "-t", spec.test, "--bs", str(spec.batch_size))
+    yield from (spec.model, "-d", spec.device, "-t", spec.test)
+    if spec.kind == "script":
+        spec = replace(spec, precision=RunSpec.precision, script_args=[])
+    else:
+        yield from ("--bs", str(spec.batch_size))
     chosen = changed_settings(replace(spec, env={}), "work", "speed", "listed")
     chosen |= {"models_dir": spec.models_dir} | (
         {} if user_file(spec.model) else {"weights": spec.weights, "data": spec.data}
@@ -46,7 +50,8 @@ def _ranges(old: Result, new: Result) -> Iterator[tuple[str, ...]]:
 
 
 def bisect_commands(old: Result, new: Result) -> list[str]:
+    arguments = ["--", *new.spec.script_args] if new.spec.script_args else []
     return [
-        shlex.join(["benchsuite", "bisect", *_flags(new.spec), *what, "--good", good, "--bad", bad])
-        for *what, good, bad in _ranges(old, new)
+        shlex.join(["benchsuite", "bisect", *_flags(new.spec), *what, "--good", good, "--bad", bad, *arguments])
+        for *what, good, bad in (_ranges(old, new) if new.spec.kind in ("model", "script") else ())
     ]

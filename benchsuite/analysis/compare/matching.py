@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from benchsuite.analysis.environment import Benchmark, hardware, knows_machine, settings
+from benchsuite.analysis.environment import Benchmark, hardware, is_unseen, knows_machine, settings
 from benchsuite.analysis.history.index import Index, Indexed, Lapse, stored
 from benchsuite.errors import UsageError
 from benchsuite.results.gather import PLAN, each_result, for_comparing, started
@@ -97,5 +97,9 @@ def matched(old: Latest, new: Latest) -> list[Match]:
         for part, keys in _by(key_part, (key for key in news if key not in partners)).items():
             if not must_be_unique or len(keys) == len(left[part]) == 1:
                 partners |= {key: olds.pop(partner) for key, partner in zip(keys, left[part], strict=False)}
+    for key in (key for key, result in news.items() if key not in partners and is_unseen(result.spec)):
+        same_script = [other for other in olds if (other[0].model, other[2]) == (key[0].model, key[2])]
+        if same_script:
+            partners[key] = olds.pop(same_script[-1])
     present: list[Match] = [(partners.get(key), result) for key, result in news.items()]
     return present + [(result, None) for result in olds.values()]

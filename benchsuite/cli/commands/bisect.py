@@ -8,6 +8,7 @@ from benchsuite.cli.flags.aliases import spelled_out
 from benchsuite.cli.flags.files import destination, merged
 from benchsuite.cli.flags.parser import Parser, common
 from benchsuite.cli.flags.runs import one_entry
+from benchsuite.cli.flags.scripts import tell_about_scripts, with_module, with_script_args
 from benchsuite.cli.output.comparisons import threshold_of, warn
 from benchsuite.errors import BenchsuiteError, UsageError
 from benchsuite.settings import values
@@ -21,7 +22,7 @@ EXAMPLES = """
     bisect resnet50 --repo ~/pytorch --build "pip install ." --good v2.14.1 --bad main
 """
 SEARCH = common(
-    Setting("model", MODEL_HELP, "MODEL"),
+    Setting("model", MODEL_HELP, "MODEL", nargs="?"),
     Setting("--good", "a commit, branch, tag or version that is fast and runs", "REV"),
     Setting("--bad", "a later one that is slower, or that fails", "REV"),
     Setting("--package", "search this package's versions instead of commits", "NAME", values.package),
@@ -31,6 +32,7 @@ SEARCH = common(
     SETTINGS["json"].but("also write the result to this file"),
 )
 MEASURING = (
+    SETTINGS["module"],
     *WORK,
     *WORKERS,
     SETTINGS["processes"].but(f"the least number of pairs in each comparison (default: {LEAST_PAIRS})"),
@@ -43,9 +45,14 @@ MEASURING = (
 
 def main(arguments: Sequence[str]) -> int:
     parser = Parser(
-        "bisect", "MODEL [flags] --good REV --bad REV", EXAMPLES, {"the search": SEARCH, "what to run": MEASURING}
+        "bisect",
+        "MODEL [flags] --good REV --bad REV [-- ARGS]",
+        EXAMPLES,
+        {"the search": SEARCH, "what to run": MEASURING},
     )
-    flags = parser.read(list(spelled_out(arguments)))
+    flags = with_module(parser.read(list(spelled_out(with_script_args(arguments)))), "model")
+    if not flags.get("model"):
+        raise UsageError("Name a model or a script.")
     if not ("good" in flags and "bad" in flags):
         raise UsageError("Give both ends of the search: --good and --bad.")
     for key in {"repo", "build"} & flags.keys() if "package" in flags else ():
@@ -59,7 +66,8 @@ def main(arguments: Sequence[str]) -> int:
     from benchsuite.versions import git, installs
     from benchsuite.versions.choosing import repository_for
 
-    entry, top = one_entry(flags["model"], settings, "That"), None
+    entry, top = one_entry(flags["model"], settings, flags, "That"), None
+    tell_about_scripts([flags["model"]])
     if entry.unsupported:
         raise BenchsuiteError(entry.unsupported)
     if "package" in flags:

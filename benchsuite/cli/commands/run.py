@@ -18,6 +18,7 @@ from benchsuite.cli.flags.runs import (
     slurm_of,
     template_of,
 )
+from benchsuite.cli.flags.scripts import for_scripts, tell_about_scripts, with_module, with_script_args
 from benchsuite.cli.flags.stored import stored_path
 from benchsuite.cli.output.comparisons import skipped, threshold_of, warn
 from benchsuite.errors import UsageError
@@ -30,14 +31,15 @@ if TYPE_CHECKING:
 PLAN_ROWS = 40
 EXAMPLES = """
     run resnet50 -d cuda -t eval
+    run train.py -- --epochs 3
     run net.py:make -t train --bs 8,16,32
     run --all --slurm --baseline latest
 """
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = Parser("run", "[MODEL ... | --all | --suite NAME] [flags]", EXAMPLES, GROUPS)
-    flags = parser.read(list(spelled_out(arguments)))
+    parser = Parser("run", "[MODEL ... | --all | --suite NAME] [flags] [-- ARGS]", EXAMPLES, GROUPS)
+    flags = with_module(parser.read(list(spelled_out(with_script_args(arguments)))))
     given = merged(read_settings(Path(flags["sweep"]).expanduser()) if "sweep" in flags else {}, flags)
     settings = with_site(given)
     json_file, junit_file = destination(settings.get("json")), destination(settings.get("junit"), "--junit")
@@ -86,6 +88,7 @@ def main(arguments: Sequence[str]) -> int:
         return 0
     # Print a full report for each model that is named, but only one line for each run of a larger sweep.
     brief = bool(settings.get("all") or settings.get("suite") or settings.get("sweep") or plan.slurm)
+    tell_about_scripts([entry.spec.model for entry in plan.entries])
     if traces:
         traces.mkdir(parents=True, exist_ok=True)
     folder = SweepFolder.create(where, with_sources(plan) if plan.slurm else plan)
@@ -112,8 +115,10 @@ def _plan(settings: Settings, given: Settings) -> "Plan":
     """`given` has the flags and the sweep file, without the defaults from benchsuite.toml."""
     from benchsuite.sweep.plan import make_plan
 
+    models = models_of(settings)
+    settings = for_scripts(models, settings, given)
     plan = make_plan(
-        axes_of(models_of(settings), settings, ["eval"] if settings.get("models") else []),
+        axes_of(models, settings, ["eval"] if settings.get("models") else []),
         template_of(settings),
         slurm_of(settings, given),
         has_timeout="timeout_s" in settings,

@@ -12,6 +12,7 @@ from benchsuite.cli.flags import aliases
 from benchsuite.cli.flags.files import merged, site_settings
 from benchsuite.cli.flags.parser import Parser, common
 from benchsuite.cli.flags.runs import models_of, one_entry, selectors_in
+from benchsuite.cli.flags.scripts import tell_about_scripts, with_module, with_script_args
 from benchsuite.errors import BenchsuiteError, UsageError
 from benchsuite.settings import values
 from benchsuite.settings.setting import Setting, Settings
@@ -41,7 +42,7 @@ _FOR_BOTH = (
         SETTINGS["json"].but("also write the list of comparisons to this file"),
         Setting("--markdown", "also write them as Markdown, for a pull request", "FILE"),
     ),
-    *(SETTINGS[name] for name in ("junit", "fail_on", "skip")),
+    *(SETTINGS[name] for name in ("module", "junit", "fail_on", "skip")),
     SETTINGS["all"].but("every model of the zoo", common=False),
     Setting(
         "--processes", "exactly N pairs of processes (default: until the verdict is sure)", "N", values.whole(1, 1000)
@@ -74,17 +75,17 @@ _FOR_A_SIDE = (
 
 def read_flags(arguments: Sequence[str]) -> Settings:
     """argparse would read the value in `--b --compile` as a separate flag."""
-    words = iter(arguments)
+    words = iter(with_script_args(arguments))
     joined = [f"{word}={next(words, '')}" if word in ("--a", "--b") else word for word in words]
     groups = {"the comparison": _FOR_BOTH, "for both sides, or for one side inside --a or --b": _FOR_A_SIDE}
-    parser = Parser("ab", 'MODEL ... [flags] --a="FLAGS" --b="FLAGS"', EXAMPLES, groups)
-    return parser.read(list(aliases.spelled_out(joined)))
+    parser = Parser("ab", 'MODEL ... [flags] --a="FLAGS" --b="FLAGS" [-- ARGS]', EXAMPLES, groups)
+    return with_module(parser.read(list(aliases.spelled_out(joined))))
 
 
 def _own_flags(name: str, text: str) -> Settings:
     for_both = {"-h", "--help", "--help-all", *(setting.flag for setting in _FOR_BOTH if setting.long_flags)}
     try:
-        words = list(aliases.spelled_out(shlex.split(text)))
+        words = list(aliases.spelled_out(with_script_args(shlex.split(text), always=True)))
         for flag in (word.partition("=")[0] for word in words):
             if flag in for_both:
                 raise UsageError(f"{flag} is for the whole comparison, so it goes outside --{name}.")
@@ -123,7 +124,8 @@ class _Choice:
         settings = merged(site_defaults(), flags, own)
         if not (model := settings.get("model") or model):
             raise UsageError(f"Name a model, or give one with --model in --{name}.")
-        self.entry = one_entry(model, settings, f"Side {name.upper()}")
+        settings["script_args"] = [*flags.get("script_args", ()), *own.get("script_args", ())]
+        self.entry = one_entry(model, settings, flags | own, f"Side {name.upper()}")
         self._flags = flags.get(name, "")
         pins = {pin.partition("==")[0].lower(): pin for pin in (*flags.get("pins", ()), *own.get("pins", ()))}
         python = _interpreter(settings["python"]) if "python" in settings else None
@@ -166,6 +168,7 @@ def entries_of(flags: Settings, threshold: float, versions: "Versions", note: Ca
             note(f"Skipped: {cause}")
     if not chosen:
         raise BenchsuiteError(cause)
+    tell_about_scripts([side.entry.spec.model for sides in chosen for side in sides])
     budget_s, pairs = flags.get("total_s", BUDGET_S), flags.get("processes")
     return [
         replace(

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from benchsuite.cli.flags.files import SELECTION
+from benchsuite.cli.flags.scripts import for_scripts
 from benchsuite.errors import UsageError
 from benchsuite.profiler.passes import PASSES
 from benchsuite.results.spec import RunSpec, Test
@@ -103,10 +104,11 @@ def slurm_of(settings: Mapping[str, Any], given: Mapping[str, Any]) -> "SlurmOpt
     return None
 
 
-def one_entry(model: str, settings: Mapping[str, Any], who: str) -> "Entry":
-    """The run of one model in pairs. `who` names it in an error."""
+def one_entry(model: str, settings: Mapping[str, Any], given: Mapping[str, Any], who: str) -> "Entry":
+    """The run of one model in pairs. `given` lacks the defaults from benchsuite.toml. `who` names it in an error."""
     from benchsuite.sweep.plan import make_plan
 
+    settings = for_scripts([model], settings, given)
     axes = axes_of([model], settings, ["eval"])
     entries = make_plan(axes, template_of(settings), has_timeout="timeout_s" in settings).entries
     if len(entries) > 1:

@@ -15,6 +15,7 @@ CHECKS = (
     of_layers.costly_layers,
     of_operators.costly_operators,
     of_operators.costly_lines,
+    of_layers.slow_input,
     of_layers.costly_optimizer,
     of_layers.work_outside_model,
     of_layers.idle_accelerator,
@@ -41,7 +42,7 @@ def _spec_of(profile: ProfileRecord) -> RunSpec:
 
 
 def advise(profile: ProfileRecord, spec: RunSpec | None) -> Advice:
-    run = ProfiledRun(profile, AbCommands(spec or _spec_of(profile)))
+    run = ProfiledRun(profile, AbCommands(spec if spec and spec.kind != "profile" else _spec_of(profile)))
     findings, unchecked = [], {}
     for check in CHECKS:
         try:

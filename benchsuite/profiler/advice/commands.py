@@ -30,6 +30,13 @@ class AbCommands:
             yield f"--env={name}={value}"
 
     def with_flags(self, flags: str) -> str:
+        if self.spec.kind == "trace":
+            return "benchsuite compare OLD.json NEW.json"
+        if self.spec.kind == "script":
+            # A script runs as it is, so most changes are made in its code.
+            side = f"--b={shlex.quote(flags)}" if flags.startswith("--threads") else "--a='--rev HEAD'"
+            arguments = f" -- {shlex.join(self.spec.script_args)}" * bool(self.spec.script_args)
+            return f"{shlex.join(['benchsuite', 'ab', self.spec.model, '-d', self.spec.device])} {side}{arguments}"
         return f"{shlex.join(['benchsuite', 'ab', self.spec.model, *self._settings()])} --b={shlex.quote(flags)}"
 
     def changed_code(self) -> str:

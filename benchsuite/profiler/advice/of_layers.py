@@ -1,6 +1,7 @@
 """The checks that need only a default profile."""
 
 from collections import defaultdict
+from math import inf
 
 from benchsuite.profiler.advice.findings import Finding
 from benchsuite.profiler.advice.profiled_run import COSTLY_SHARE, MAX_EVIDENCE, ProfiledRun, measured
@@ -68,6 +69,31 @@ def costly_optimizer(run: ProfiledRun) -> Finding | None:
     )
 
 
+def slow_input(run: ProfiledRun) -> Finding | None:
+    profile = run.profile
+    measured(profile.outside_ms)
+    data_ms, workers = profile.data_ms or 0.0, profile.loader_workers
+    # An accelerator may still have work while the host waits.
+    saves_ms = data_ms if run.on_host else min(data_ms, run.idle_ms)
+    if saves_ms < COSTLY_SHARE * run.step_ms:
+        return None
+    remedy = "Give the DataLoader workers with num_workers, so that it loads while the model works."
+    if workers and workers >= (profile.cores or inf):
+        remedy = "Its workers already use every core. Do less for each sample, or prepare the samples once beforehand."
+    elif workers:
+        remedy = "Raise the DataLoader's num_workers, or do less for each sample."
+    if workers:
+        remedy += " With short epochs, set persistent_workers=True."
+    has = "" if workers is None else f", and it has {workers or 'no'} worker(s)"
+    return Finding(
+        title="The step waits for its data",
+        evidence=[f"The DataLoader takes {data_ms:,.3f} ms, {data_ms / profile.step_ms:.0%} of the profiled step{has}"],
+        saves_ms=saves_ms,
+        remedy=remedy,
+        command=run.commands.changed_code(),
+    )
+
+
 def work_outside_model(run: ProfiledRun) -> Finding | None:
     profile = run.profile
     outside_ms = measured(profile.unattributed_ms)
@@ -75,9 +101,12 @@ def work_outside_model(run: ProfiledRun) -> Finding | None:
         return None
     return Finding(
         title="Much of the step is outside the model, its loss and its optimizer",
-        evidence=[f"{outside_ms:,.3f} ms are unattributed, {outside_ms / profile.step_ms:.0%} of the profiled step"],
+        evidence=[
+            f"{outside_ms:,.3f} ms are unattributed, {outside_ms / profile.step_ms:.0%} of the profiled step",
+            *(f"{line.where}: {line.ms:,.3f} ms in {line.text}" for line in profile.unattributed_lines or ()),
+        ][: 1 + MAX_EVIDENCE],
         saves_ms=run.without_slowdown(outside_ms),
-        remedy="If the step waits for its batches, give the DataLoader more workers. The call graph can show that.",
+        remedy="If the step makes its own batches, use a DataLoader with workers. The call graph shows what it does.",
         command=run.commands.changed_code(),
     )
 

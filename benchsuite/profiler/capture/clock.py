@@ -8,10 +8,11 @@ from typing import Any
 
 from benchsuite.profiler.capture.node_scopes import NodeScopes
 from benchsuite.profiler.capture.torch_private.hooks import hidden_from_dynamo, next_node_number
-from benchsuite.profiler.scopes import LOSS, OPTIMIZER, OTHER_MODEL, PROFILER, UNATTRIBUTED, Scope
+from benchsuite.profiler.scopes import DATA, LOSS, OPTIMIZER, OTHER_MODEL, PROFILER, UNATTRIBUTED, Scope
 
 # The ids of the scopes outside the model. A step starts in TOP.
-TOP, IN_LOSS, IN_OPTIMIZER, IN_OTHER_MODEL, IN_PROFILER = range(5)
+TOP, IN_LOSS, IN_OPTIMIZER, IN_OTHER_MODEL, IN_PROFILER, IN_DATA = range(6)
+_OUTSIDE = (UNATTRIBUTED, LOSS, OPTIMIZER, OTHER_MODEL, PROFILER, DATA)
 
 
 class Clock:
@@ -21,11 +22,14 @@ class Clock:
     """
 
     def __init__(self, mark: Callable[[int], None] | None = None) -> None:
-        self.scopes = [Scope(layer, "forward", ()) for layer in (UNATTRIBUTED, LOSS, OPTIMIZER, OTHER_MODEL, PROFILER)]
+        self.scopes = [Scope(layer, "forward", ()) for layer in _OUTSIDE]
         self.spent_ns, self.calls = [0] * len(self.scopes), [0] * len(self.scopes)
         self.scope_id = TOP
         self.node_scopes = NodeScopes()
         self.thread = get_ident()
+        # The scope that gets the work of TOP. Inside a region, that is the region's.
+        self.top_id = TOP
+        self.marks_in_step = 0
         self._mark = mark
         self._ids = {scope: scope_id for scope_id, scope in enumerate(self.scopes)}
         self._interrupted: list[int] = []
@@ -35,6 +39,11 @@ class Clock:
     @property
     def scope(self) -> Scope:
         return self.scopes[self.scope_id]
+
+    @property
+    def step_clock_ns(self) -> int:
+        """The time of the last switch, on a clock that stands still during the profiler's own work."""
+        return self._since_ns - self.spent_ns[IN_PROFILER]
 
     @property
     def called_scopes(self) -> list[Scope]:
@@ -73,7 +82,8 @@ class Clock:
             self.node_scopes.scope_ids.append(old)
             self._node_number = number
         if self._mark:
-            self._mark(scope_id)
+            self._mark(scope_id or self.top_id)
+            self.marks_in_step += 1
 
     def lap(self) -> int:
         """Give the time since the last switch or lap to the running scope, and return it."""
@@ -102,7 +112,7 @@ class Clock:
     def begin_step(self) -> None:
         self.thread = get_ident()
         self._interrupted.clear()
-        self.scope_id = TOP
+        self.scope_id, self.marks_in_step = TOP, 0
         self.switch(TOP)
         self.spent_ns[TOP] = 0
 

@@ -206,4 +206,4 @@ class Watcher(dispatcher.DispatchMode):
             self._control_flow.is_recomputing or (torch.is_grad_enabled() and not tracker.backward.creating_graph)
         ):
             return tracker.id_of(scope._replace(phase="recompute"))
-        return tracker.scope_id
+        return tracker.scope_id or tracker.top_id

@@ -125,7 +125,8 @@ class ModuleCalls:
     def _after_top_call(self, outer: int, scope_id: int) -> int:
         """The work between the model's return and backward is the loss."""
         self._clock.node_scopes.trim()
-        if outer == TOP and (self._clock.scopes[scope_id].layer or not torch.is_grad_enabled()):
+        is_part = self._clock.scopes[scope_id].layer and not self._tree.called_in_parts
+        if outer == TOP and (is_part or not torch.is_grad_enabled()):
             return TOP
         if self.on_loss:
             self.on_loss()

@@ -9,8 +9,8 @@ from types import CodeType, FrameType
 from benchsuite.results.profile import Frame
 
 _SKIPPED_MODULES = re.compile(
-    r"benchsuite\.profiler\..*|contextlib|torch(\.(_.*|autograd.*|amp\..*|functional|overrides|optim\.optimizer"
-    r"|nn\.functional|nn\.modules\.module|utils\._.*))?"
+    r"benchsuite\.(profiler|runner)\..*|contextlib|runpy"
+    r"|torch(\.(_.*|autograd.*|amp\..*|functional|overrides|optim\.optimizer|nn\.functional|nn\.modules\.module|utils\._.*))?"
 )
 
 

@@ -7,8 +7,9 @@ from threading import get_ident
 from typing import Any
 
 from benchsuite.profiler.capture.backward import Backward
-from benchsuite.profiler.capture.clock import IN_LOSS, IN_OPTIMIZER, TOP, Clock
+from benchsuite.profiler.capture.clock import IN_DATA, IN_LOSS, IN_OPTIMIZER, TOP, Clock
 from benchsuite.profiler.capture.module_calls import ModuleCalls
+from benchsuite.profiler.capture.regions import Regions
 from benchsuite.profiler.capture.threads import OtherThreads
 from benchsuite.profiler.capture.torch_private import hooks
 from benchsuite.profiler.capture.torch_private.hooks import Function, hidden_from_dynamo
@@ -21,7 +22,12 @@ class Tracker(Clock):
     def __init__(self, tree: Tree, mark: Callable[[int], None] | None = None) -> None:
         super().__init__(mark)
         self.tree, self.threads = tree, OtherThreads(tree)
-        self.modules, self.backward = ModuleCalls(self, tree), Backward(self, tree)
+        self.modules, self.backward, self.regions = ModuleCalls(self, tree), Backward(self, tree), Regions(self)
+        # The most workers that a DataLoader had. None if no batch was fetched.
+        self.loader_workers: int | None = None
+        self._attached_mark = mark
+        # The id() of each context manager that interrupted a scope, and has not ended.
+        self._interrupting: set[int] = set()
 
     def wrap_call(self, run: Function) -> Function:
         """A subclass can add to what happens around each module's call."""
@@ -29,10 +35,70 @@ class Tracker(Clock):
             run = self.threads.wrap_forks(run, self)
         return self.modules.wrap(run, self.threads.call)
 
-    def _leave_range(self, _: int) -> None:
-        self.leave()
+    def begin_step(self) -> None:
+        self._interrupting.clear()
+        super().begin_step()
+        self.regions.begin_step()
+
+    def end_step(self) -> list[int]:
+        self.regions.count_open()
+        return super().end_step()
+
+    def _interrupt(self, manager: object, scope_id: int) -> None:
+        self._interrupting.add(id(manager))
+        self.enter(scope_id)
+
+    def _returned(self) -> None:
         if self.scope_id == IN_LOSS and self.modules.on_loss and get_ident() == self.thread:
             self.modules.on_loss()
+
+    def _enter_range(self, named_range: Any) -> None:
+        name = str(named_range.name)
+        if name.startswith(hooks.OPTIMIZER_RANGES):
+            self._interrupt(named_range, IN_OPTIMIZER)
+        elif self.regions.enter(id(named_range), name):
+            self._returned()
+
+    def _enable_grad(self, manager: object) -> None:
+        """An optimizer enables gradients to call its closure, which runs the model and the loss."""
+        if self.scope_id == IN_OPTIMIZER:
+            self._interrupt(manager, TOP)
+
+    def _exit(self, manager: object) -> None:
+        if id(manager) in self._interrupting:
+            self._interrupting.remove(id(manager))
+            self.leave()
+            self._returned()
+        elif self.regions.leave(id(manager)):
+            self._returned()
+
+    def _see_loader(self, loader: object) -> None:
+        self.loader_workers = max(self.loader_workers or 0, hooks.workers_of(loader))
+
+    def _before(self, see: Callable[[Any], None], run: Function) -> Function:
+        @hidden_from_dynamo(callees=True)
+        def method(instance: object, /, *args: Any) -> Any:
+            if get_ident() == self.thread:
+                see(instance)
+            return run(instance, *args)
+
+        return method
+
+    def _inside(self, scope_id: int, run: Function) -> Function:
+        @hidden_from_dynamo(callees=False)
+        def function(*args: Any, **kwargs: Any) -> Any:
+            self.enter(scope_id)
+            try:
+                return run(*args, **kwargs)
+            finally:
+                self._leave_function()
+
+        return function
+
+    @hidden_from_dynamo(callees=True)
+    def _leave_function(self) -> None:
+        self.leave()
+        self._returned()
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -41,8 +107,13 @@ class Tracker(Clock):
             hooks.METHOD_CALL: self.wrap_call,
             hooks.RUN_BACKWARD: partial(self.backward.wrap, threads=self.threads),
             hooks.NEW_CHECKPOINT: self.backward.wrap_checkpoint,
-            hooks.ENTER_RANGE: partial(_wrap_range, self.enter),
-            hooks.LEAVE_RANGE: partial(_wrap_range, self._leave_range),
+            hooks.ENTER_RANGE: partial(self._before, self._enter_range),
+            hooks.LEAVE_RANGE: partial(self._before, self._exit),
+            hooks.ENABLE_GRAD: partial(self._before, self._enable_grad),
+            hooks.RESTORE_GRAD: partial(self._before, self._exit),
+            hooks.START_LOADER: partial(self._inside, IN_DATA),
+            hooks.NEXT_BATCH: lambda run: self._inside(IN_DATA, self._before(self._see_loader, run)),
+            **dict.fromkeys(hooks.OPTIMIZER_HELPERS, partial(self._inside, IN_OPTIMIZER)),
         }
         with ExitStack() as stack:
             for patch, wrap in patches.items():
@@ -50,17 +121,10 @@ class Tracker(Clock):
             for layer in self.tree.opaque:
                 if hooks.compiled_in_place(module := self.tree.modules[layer]):
                     stack.enter_context(hooks.compiled_call_wrapped(module, self.wrap_call))
-            yield
-
-
-def _wrap_range(on_range: Callable[[int], None], run: Function) -> Function:
-    @hidden_from_dynamo(callees=True)
-    def enter_or_exit(named_range: Any, /, *args: Any) -> Any:
-        name = str(named_range.name)
-        if name.startswith(hooks.OPTIMIZER_RANGES):
-            on_range(IN_OPTIMIZER)
-        elif name.startswith(hooks.LOADER_RANGE):
-            on_range(TOP)
-        return run(named_range, *args)
-
-    return enter_or_exit
+            self._mark = self._attached_mark
+            try:
+                yield
+            finally:
+                # A script that is suspended inside a wrapper returns through it later, perhaps in another trace.
+                self._mark = None
+                self.regions.forget_open()

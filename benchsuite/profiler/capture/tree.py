@@ -25,6 +25,8 @@ class Tree:
     def __init__(self, model: nn.Module, *, grows: bool = False) -> None:
         check_model(model)
         self.grows = grows
+        # True if the step calls the model's parts instead of the model. The loss then follows any outermost call.
+        self.called_in_parts = False
         self.modules: list[nn.Module] = []
         self.paths: list[str] = []
         self.layer_of: dict[int, int] = {}

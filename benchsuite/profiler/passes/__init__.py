@@ -18,13 +18,15 @@ class Pass:
     gives: str
     optional: bool = False
     help: str | None = None
+    # True if all its values come from one step.
+    one_step: bool = False
 
 
 # In the order in which they run. Counting comes first: it runs compiled code eagerly, and so finds the layers that the
 # other passes cannot see.
 PASSES = (
-    Pass("counting", "FLOPs or shapes"),
-    Pass("memory", "memory by layer"),
+    Pass("counting", "FLOPs or shapes", one_step=True),
+    Pass("memory", "memory by layer", one_step=True),
     Pass("timing", "times by layer"),
     Pass("roofline", "bottlenecks"),
     Pass("stacks", "Python lines", optional=True, help="also record the Python line that called each operator"),

@@ -20,6 +20,10 @@ class Context:
     step: Callable[[], object]
     device: torch.device
     steps: int
+    # After a wait, a DataLoader's workers have batches ready. This many steps use those up.
+    settling_steps: int = 0
+    # A script's step adds 1 if it did not do the usual work, as when it also evaluated the model.
+    unusual_steps: int = 0
     # A pass adds fields of each `Layer` to `columns`, and fields of the `ProfileRecord` to `fields`.
     columns: Columns = field(default_factory=dict)
     fields: dict[str, Any] = field(default_factory=dict)
@@ -37,9 +41,16 @@ class Context:
         """Fewer than `steps`, if the time pass had to leave some out."""
         return self.record.steps if self.record else self.steps
 
+    def settle(self) -> None:
+        for _ in range(self.settling_steps):
+            self.step()
+
     def time_clean_steps(self, total: int) -> None:
         """Run steps with nothing attached, until `clean_ms` has `total` times."""
-        self.clean_ms += [wall_ms(self.step, self.device) for _ in range(total - len(self.clean_ms))]
+        for tries_left in reversed(range(2 * (total - len(self.clean_ms)))):
+            if missing := total - len(self.clean_ms):
+                unusual_steps, step_ms = self.unusual_steps, wall_ms(self.step, self.device)
+                self.clean_ms += [step_ms] * (self.unusual_steps == unusual_steps or tries_left < missing)
 
     def update_record(self) -> None:
         """Move `columns` and `fields` into the record, once there is one. Layers that were not seen get no values."""

@@ -7,24 +7,27 @@ from dataclasses import fields
 from itertools import repeat
 from statistics import fmean, median, median_low
 from time import perf_counter
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
-from benchsuite.profiler.capture.clock import IN_LOSS
+from benchsuite.profiler.capture.clock import IN_LOSS, IN_PROFILER
 from benchsuite.profiler.capture.devices import synchronizer
+from benchsuite.profiler.capture.regions import MOST_REGIONS, RegionsOfStep
 from benchsuite.profiler.capture.torch_private import kineto, weights
 from benchsuite.profiler.capture.tracer import Tracer, unsupported
 from benchsuite.profiler.capture.tracker import Tracker
 from benchsuite.profiler.capture.tree import Tree
 from benchsuite.profiler.passes.before_backward import LossWatch
 from benchsuite.profiler.passes.context import Context
+from benchsuite.profiler.passes.region_totals import RegionTotals
 from benchsuite.profiler.passes.totals import Totals
 from benchsuite.profiler.scopes import FORWARD, Columns, Scope, column
 from benchsuite.profiler.trace.activity import Activity
 from benchsuite.profiler.trace.events import Trace
-from benchsuite.profiler.trace.kernels import charges, device_time
-from benchsuite.results.profile import Layer, ProfileRecord, Samples, ScopeSamples
+from benchsuite.profiler.trace.kernels import Charge, charges, device_time
+from benchsuite.results.profile import REGION, Layer, ProfileRecord, Samples, ScopeSamples
+from benchsuite.results.units import NS_PER_MS
 
 _FIELDS = [field.name for field in fields(Layer)]
 _STRUCTURE = ("path", "type", "params", "self_params")
@@ -38,6 +41,7 @@ class _Step(NamedTuple):
     calls: list[int]
     host_ns: list[int]
     busy_ns: list[int]
+    regions: RegionsOfStep
     idle_ns: int = 0
 
 
@@ -46,11 +50,13 @@ class _Steps:
 
     def __init__(self, scopes: list[Scope], layers: int, *, keep_steps: bool) -> None:
         self.on_host, self.on_device = Totals(scopes, layers), Totals(scopes, layers)
+        self.regions = RegionTotals()
         self.kept: list[_Step] | None = [] if keep_steps else None
         self.lost: set[int] | None = set()
 
     def add(self, step: _Step) -> None:
         self.on_host.add(step.host_ns)
+        self.regions.add(step.regions)
         if self.kept is not None:
             self.kept.append(step)
 
@@ -75,7 +81,9 @@ class TimePass:
     """
 
     def __init__(self, tree: Tree, device: torch.device, *, keep_steps: bool = False) -> None:
-        self.steps = 0
+        self.steps = self.dropped = 0
+        # The latest step's time on the host.
+        self.last_step_ms = 0.0
         self._tree, self._device = tree, device
         self._untraced = _why_no_kernels(tree, device)
         traces_kernels = device.type == "cuda" and not self._untraced
@@ -89,7 +97,9 @@ class TimePass:
         self._incomplete.lost = set() if self._tracer else None
         self._activity = Activity()
         self._kernel_counts: list[int] = []
-        self._awaiting_trace: deque[_Step] = deque()
+        self._awaiting_trace: deque[_Step | Literal["paused", "dropped"]] = deque()
+        self._traces_of_step: list[tuple[Trace, list[Charge]]] = []
+        self._paused_scope_id = 0
         self._calls: list[int] = []
         self._other_calls: Counter[Scope] = Counter()
         self._layer_count = len(tree)
@@ -119,53 +129,94 @@ class TimePass:
         if self._tracer:
             self._tracer.close()
 
-    def begin(self) -> None:
+    def _begin_trace(self) -> None:
         if self._tracer:
             self._tracer.begin()
         else:
             self._wait()
+
+    def begin(self) -> None:
+        self._begin_trace()
         self.tracker.begin_step()
+
+    def pause(self) -> None:
+        """Leave the time until `resume` out of the running step. Meanwhile, the pass need not be attached."""
+        self._wait()
+        self.tracker.regions.count_open()
+        self._paused_scope_id = self.tracker.scope_id
+        self.tracker.switch(IN_PROFILER)
+        if self._tracer:
+            self._awaiting_trace.append("paused")
+            self._tracer.end()
+
+    def resume(self) -> None:
+        self._begin_trace()
+        self.tracker.switch(self._paused_scope_id)
 
     def end(self) -> None:
         self._wait()
         host_ns = self.tracker.end_step()
         before, self._calls = self._calls, self.tracker.calls.copy()
         self.steps += 1
+        self.last_step_ms = sum(host_ns) / NS_PER_MS
         self._include_new_layers()
         self._loss.end_step(host_ns[IN_LOSS])
         if self._tree.in_other_threads:
             self._other_calls = self.tracker.threads.calls(self.tracker)
+        step = _Step(before, self._calls, host_ns, [], self.tracker.regions.step)
         if self._tracer:
-            self._awaiting_trace.append(_Step(before, self._calls, host_ns, []))
+            self._awaiting_trace.append(step)
             self._tracer.end()
         elif self._untraced:
-            self._incomplete.add(_Step(before, self._calls, host_ns, []))
+            self._incomplete.add(step)
         else:
-            self._complete.add(_Step(before, self._calls, host_ns, host_ns))
+            self._complete.add(step._replace(busy_ns=host_ns))
 
-    def run(self, step: Callable[[], object]) -> float:
-        """One step. Returns its milliseconds on the wall clock."""
+    def run(self, step: Callable[[], object], *, ends: bool = True) -> float:
+        """One step. Returns its milliseconds on the wall clock. Without `ends`, call `end` or `drop` next."""
         self.begin()
         started = perf_counter()
         step()
         self._wait()
         elapsed_ms = 1000 * (perf_counter() - started)
-        self.end()
+        if ends:
+            self.end()
         return elapsed_ms
 
+    def drop(self) -> None:
+        """End the step, and do not count it."""
+        self.tracker.end_step()
+        self._loss.stop()
+        self.dropped += 1
+        calls = self.tracker.calls
+        calls[:] = self._calls + [0] * (len(calls) - len(self._calls))
+        if self._tracer:
+            self._awaiting_trace.append("dropped")
+            self._tracer.end()
+
     def _add_trace(self, trace: Trace) -> None:
-        step, charged = self._awaiting_trace.popleft(), charges(trace)
-        busy_ns, idle_ns = device_time(trace, charged, len(step.host_ns))
-        totals = self._complete if trace.is_complete else self._incomplete
+        self._traces_of_step.append((trace, charges(trace)))
+        if (step := self._awaiting_trace.popleft()) == "paused":
+            return
+        traces, self._traces_of_step = self._traces_of_step, []
+        if isinstance(step, str):
+            return
+        busy, idle = zip(*(device_time(*each, len(step.host_ns)) for each in traces), strict=True)
+        busy_ns, idle_ns = busy[0] if len(busy) == 1 else list(map(sum, zip(*busy, strict=True))), sum(idle)
+        totals = self._complete if all(trace.is_complete for trace, _ in traces) else self._incomplete
         totals.add(step._replace(busy_ns=busy_ns, idle_ns=idle_ns))
         totals.on_device.add(busy_ns, idle_ns)
-        if trace.is_complete:
-            self._activity.add(trace, charged)
-            self._kernel_counts.append(len(trace.kernels))
-        elif trace.covered and totals.lost is not None:
-            totals.lost.update(trace.scope_id_at(launch.start_ns) for launch in trace.lost)
-        else:
-            totals.lost = None
+        totals.regions.add_kernels(step.regions, traces)
+        if totals is self._complete:
+            self._activity.steps += 1
+            self._kernel_counts.append(sum(len(trace.kernels) for trace, _ in traces))
+        for trace, charged in traces:
+            if totals is self._complete:
+                self._activity.add(trace, charged)
+            elif trace.covered and totals.lost is not None:
+                totals.lost.update(trace.scope_id_at(launch.start_ns) for launch in trace.lost)
+            else:
+                totals.lost = None
 
     def step_has_work(self) -> bool:
         return self.tracker.calls != self._calls or self.tracker.threads.calls(self.tracker) != self._other_calls
@@ -213,8 +264,18 @@ class TimePass:
             record.samples = self._samples(totals.kept, totals.lost)
         if not on_host:
             record.host_outside_ms = sum(totals.on_host.outside_ms().values())
-        if totals is self._complete:
-            self._itemise_outside(record, timed.outside_ms() if model_ran else {"unattributed": timed.busy_ms})
+        outside = timed.outside_ms() if totals is self._complete else None
+        scope_ids, record.loader_workers = self.tracker.regions.scope_ids, self.tracker.loader_workers
+        record.regions = totals.regions.regions(scope_ids, whole.steps, outside, on_host=on_host)
+        if record.loader_workers is not None:
+            record.data_ms = totals.on_host.outside_ms().get("data")
+        if outside is not None:
+            if not model_ran:
+                named = {name: ms for name, ms in outside.items() if name == "data" or name.startswith(REGION)}
+                outside = named | {"unattributed": timed.busy_ms - sum(named.values())}
+            self._itemise_outside(record, outside)
+        if self.tracker.regions.too_many:
+            record.notes.append(f"Only the first {MOST_REGIONS} names of regions were followed.")
         if self.failure:
             record.notes.append(f"{self._what_is_missing(totals)} {self.failure}")
         if not any(calls):
@@ -292,8 +353,9 @@ class TimePass:
         if self.tracker.backward.ran:
             record.loss_ms = outside.pop("loss", None)
         record.optimizer_ms = outside.pop("optimizer", None)
-        record.unattributed_ms = sum(outside.values(), 0.0)
-        record.outside_ms = (record.loss_ms or 0.0) + (record.optimizer_ms or 0.0) + record.unattributed_ms
+        itemised = record.outside_parts
+        record.unattributed_ms = sum((ms for name, ms in outside.items() if name not in itemised), 0.0)
+        record.outside_ms = sum(record.outside_parts.values())
         if self._device.type != "cpu":
             record.device_idle_ms = max(record.step_ms - self._complete.on_device.busy_ms, 0.0)
             record.kernel_launches = median_low(self._kernel_counts) if self._kernel_counts else None
@@ -305,12 +367,24 @@ def run(context: Context) -> None:
     """The profiled steps are consecutive, so work that happens every second step appears in half of them."""
     timing = TimePass(context.tree, context.device, keep_steps=True)
     # Clean steps before and after cancel a steady drift. On CUDA, the memory pass has already run them all.
+    context.settle()
     context.time_clean_steps(context.steps // 2)
     with timing.attached():
-        profiled_ms = [timing.run(context.step) for _ in range(context.steps)]
+        profiled_ms, are_mixed = [], False
+        while timing.steps < context.steps:
+            before = context.unusual_steps
+            step_ms = timing.run(context.step, ends=False)
+            if context.unusual_steps == before or timing.dropped >= context.steps:
+                timing.end()
+                are_mixed |= context.unusual_steps != before
+                profiled_ms.append(step_ms)
+            else:
+                timing.drop()
     context.time_clean_steps(context.steps)
     context.record = record = timing.record()
     context.tree.grows = False  # The record's layers are final.
     typical = median if context.device.type == "cuda" else fmean  # The first clean step may still capture a CUDA graph.
     record.clean_step_ms, record.slowdown = median(context.clean_ms), typical(profiled_ms) / typical(context.clean_ms)
     context.warnings[:0] = record.notes  # The most important ones come first.
+    if are_mixed:
+        context.warnings.append("The profiled steps did different work. FLOPs and memory come from the usual step.")

@@ -99,7 +99,7 @@ class Totals:
         return columns
 
     def outside_ms(self) -> dict[str, float]:
-        """The mean time of the loss, the optimizer and the unattributed rest. Times of 0 are left out."""
+        """The mean time of each owner outside the model. Times of 0 are left out."""
         outside: dict[str, float] = defaultdict(float)
         for scope, total in zip(self._scopes, self._scope_ns.tolist(), strict=False):
             if scope.layer < 0 and total:

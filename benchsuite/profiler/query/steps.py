@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from benchsuite.errors import UsageError
 from benchsuite.profiler.scopes import DURING_BACKWARD, FORWARD, RECOMPUTE, UNATTRIBUTED, Columns, Scope, column
-from benchsuite.results.profile import Layer, Operator, ProfileRecord, ScopeSamples
+from benchsuite.results.profile import REGION, Layer, Operator, ProfileRecord, ScopeSamples
 from benchsuite.results.units import NS_PER_MS
 
 _O = TypeVar("_O", bound=Operator)
@@ -33,16 +33,23 @@ def _columns(samples: list[ScopeSamples], index: int, layers: int) -> Columns:
 def _outside(profile: ProfileRecord, samples: list[ScopeSamples], index: int, step_ms: float) -> dict[str, Any]:
     if profile.outside_ms is None:
         return {}
-    outside = {name: 0.0 for name in ("loss_ms", "optimizer_ms") if getattr(profile, name) is not None}
-    outside["unattributed_ms"] = busy_ms = 0.0
+    own_ms = dict.fromkeys([*profile.outside_parts, "unattributed"], 0.0)
+    busy_ms = data_ms = 0.0
     for sample in samples:
         ms = sample.ns[index] / NS_PER_MS if sample.ns else 0.0
         busy_ms += ms
         if isinstance(sample.owner, str):
-            outside[f"{sample.owner}_ms" if f"{sample.owner}_ms" in outside else "unattributed_ms"] += ms
+            own_ms[sample.owner if sample.owner in own_ms else "unattributed"] += ms
+        if sample.owner == "data":
+            data_ms += sample.host_ns[index] / NS_PER_MS if sample.host_ns else ms
     if profile.device_idle_ms is not None:
-        outside["device_idle_ms"] = step_ms - busy_ms
-    return outside | {"outside_ms": sum(outside.values())}
+        own_ms["device idle"] = step_ms - busy_ms
+    fields = {f"{name.replace(' ', '_')}_ms": ms for name, ms in own_ms.items() if not name.startswith(REGION)}
+    regions = [
+        replace(region, ms=None, host_ms=None, self_ms=own_ms.get(REGION + region.name)) for region in profile.regions
+    ]
+    data = {"data_ms": None if profile.data_ms is None else data_ms, "unattributed_lines": None}
+    return fields | data | {"regions": regions, "outside_ms": sum(own_ms.values())}
 
 
 def at_step(profile: ProfileRecord, number: int) -> ProfileRecord:

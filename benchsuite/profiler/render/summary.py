@@ -11,7 +11,7 @@ from benchsuite.results.units import MISSING, number, printable, scaled
 SCREEN_ROWS = 24
 TOP_LAYERS = 5
 TOP_OPERATORS = 10
-NAME_WIDTH = 48
+NAME_WIDTH, LINE_WIDTH = 48, 80
 DISTURBED = "measured while the machine was busy, so its real limits are higher"
 ACTIVITY_HEADERS = {
     "Idle ms": "idle_ms",
@@ -32,6 +32,8 @@ def profile_table(profile: ProfileRecord, *, rows: int | None = SCREEN_ROWS, bat
     sections = [
         heading(profile),
         _Tree(profile, batch_size).text(rows),
+        _regions(profile),
+        _lines(profile),
         _device_activity(profile, None if rows is None else TOP_LAYERS),
         _largest_savings(profile),
         _top_operators(profile),
@@ -150,6 +152,29 @@ def full_name(layer: Layer) -> str:
 
 def owner_name(profile: ProfileRecord, owner: Owner) -> str:
     return full_name(profile.layers[owner]) if isinstance(owner, int) else f"({owner})"
+
+
+def _regions(profile: ProfileRecord) -> str:
+    rows = [
+        {
+            "Region": _shortened(region.name),
+            "Calls": f"{region.calls:g}",
+            "Total ms": number(region.ms, 3),
+            "Share": MISSING if region.ms is None else f"{region.ms / profile.step_ms:.1%}",
+            "Host ms": number(region.host_ms, 3),
+        }
+        for region in sorted(profile.regions, key=lambda region: -(region.ms or region.host_ms or 0.0))[:SCREEN_ROWS]
+    ]
+    return f"Regions, with all the work in them:\n{_aligned(list(rows[0]), rows, left=['Region'])}" if rows else ""
+
+
+def _lines(profile: ProfileRecord) -> str:
+    rows = [
+        {"Line": _shortened(line.where), "Host ms": number(line.ms, 3), "Code": printable(line.text[:LINE_WIDTH])}
+        for line in profile.unattributed_lines or ()
+    ]
+    heading = "The longest lines of the loss and of the unattributed time:"
+    return f"{heading}\n{_aligned(list(rows[0]), rows, left=['Line', 'Code'])}" if rows else ""
 
 
 def _device_activity(profile: ProfileRecord, most: int | None) -> str:

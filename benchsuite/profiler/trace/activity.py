@@ -33,16 +33,15 @@ def _scopes_between(trace: Trace, start_ns: int, end_ns: int) -> Iterator[tuple[
 
 
 class Activity:
-    """Sums the device activity over steps."""
+    """Sums the device activity of traces. The caller counts the `steps`, because a paused step has several traces."""
 
     def __init__(self) -> None:
-        self._steps = 0
+        self.steps = 0
         self._totals: dict[int, Counter[str]] = defaultdict(Counter)
         self._longest_gap_ns: Counter[int] = Counter()
         self._sees_synchronizations = True
 
     def add(self, trace: Trace, charged: Sequence[Charge]) -> None:
-        self._steps += 1
         launches = {each.launch_id: each for each in trace.launches if trace.thread in (None, each.thread)}
         returned_ns = trace.marks[-1].start_ns if trace.returned_ns is None else trace.returned_ns
         for gap in idle_gaps(trace, launches, returned_ns):
@@ -77,7 +76,7 @@ class Activity:
                 owner = scopes[scope_id].owner
                 totals[owner].update(counts)
                 longest_ns[owner] = max(longest_ns[owner], self._longest_gap_ns[scope_id])
-        steps, seen = self._steps, self._sees_synchronizations
+        steps, seen = self.steps, self._sees_synchronizations
         rows = [
             DeviceActivity(
                 owner=owner,

@@ -2,16 +2,22 @@
 
 from collections.abc import Iterator
 
-from benchsuite.results.modes import BatchSearch, Compilation, Stress
+from benchsuite.results.modes import BatchSearch, Cause, Compilation, Stress
 from benchsuite.results.result import Result
 from benchsuite.results.spec import compiler_settings
 from benchsuite.results.units import scaled
 
 MOST_REASONS = 3
+# Its text has a line for each cause.
+SLOW_STEPS = "Slow steps"
 
 
 def mode_facts(result: Result) -> Iterator[tuple[str, str]]:
     """Labels, and their texts."""
+    if script := result.script:
+        yield "Step", f"ends at {script.ends_at}"
+        if script.slow_steps is not None:
+            yield SLOW_STEPS, "\n".join(map(_cause, script.slow_steps)) or "none came when the steps were run again"
     if result.batch_search:
         yield "Batch", _batch(result.batch_search)
     if compilation := result.compilation:
@@ -23,6 +29,11 @@ def mode_facts(result: Result) -> Iterator[tuple[str, str]]:
         yield "Checked", result.accuracy.summary
     if result.stress:
         yield "Stress", _stress(result.stress)
+
+
+def _cause(cause: Cause) -> str:
+    line = f", at {cause.where}: {cause.text}" * bool(cause.where)
+    return f"{cause.work} adds {cause.ms:,.1f} ms to {cause.share:.1%} of the steps{line}"
 
 
 def _batch(search: BatchSearch) -> str:

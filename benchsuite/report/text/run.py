@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from benchsuite.profiler.render.summary import SCREEN_ROWS, profile_table
 from benchsuite.report.metrics import metric_lines
-from benchsuite.report.text.modes import mode_facts
+from benchsuite.report.text.modes import SLOW_STEPS, mode_facts
+from benchsuite.results.modes import SLOW_FACTOR, slow_steps
 from benchsuite.results.result import Result, Timing
 from benchsuite.results.spec import RunSpec
 from benchsuite.results.units import printable
@@ -30,7 +31,9 @@ def run_text(result: Result, rows: int | None = SCREEN_ROWS, *, layers: bool = T
         verdict = [_heading(result.spec), _aligned("Accuracy:", "fail_accuracy")] if result.accuracy else []
         return "\n".join([*map(printable, verdict), failure_line(result)])
     lines = [_heading(result.spec), *(_aligned(*line) for line in _torchbench_lines(result, result.timing)), ""]
-    lines += (f"{label + ':':<14}{value}" for label, value in run_facts(result, result.timing).items())
+    for label, value in run_facts(result, result.timing).items():
+        first, *more = value.split("\n") if label == SLOW_STEPS else [value]
+        lines += [f"{label + ':':<14}{first}", *(f"{'':<14}{line}" for line in more)]
     lines += (f"Warning: {warning}" for warning in result.warnings)
     text = "\n".join(map(printable, lines))
     if result.profile and layers:
@@ -117,6 +120,7 @@ def run_facts(result: Result, timing: Timing) -> dict[str, str]:
         )
     facts = {
         "95% interval": interval,
+        **({"Mean": _mean(timing)} if result.spec.kind != "model" and timing.mean_ms else {}),
         "Throughput": throughput(timing),
         **metric_lines(result),
         **dict(mode_facts(result)),
@@ -134,6 +138,12 @@ def run_facts(result: Result, timing: Timing) -> dict[str, str]:
     if (result.spec.kind, result.spec.device_type, result.spec.precision) == ("model", "cuda", "fp32"):
         facts["Hint"] = TF32_HINT + FP16_HINT * (result.spec.test == "eval")
     return facts
+
+
+def _mean(timing: Timing) -> str:
+    slow, steps = (sum(map(len, each)) for each in (map(slow_steps, timing.samples_ms), timing.samples_ms))
+    text = f"{timing.mean_ms:,.3f} ms, and the median is {timing.median_ms:,.3f} ms"
+    return text + f"; {slow:,} of {steps:,} steps took over {SLOW_FACTOR:g} times the median" * bool(slow)
 
 
 def _source(kind: str | None, name: str | None) -> str:

@@ -84,13 +84,17 @@ class Interleaver:
     def pair(self) -> Pair:
         """Measure in two new processes, because the steps within one process are not independent."""
         self._pairs += 1
-        try:
-            return self._pair()
-        except SideFailed as error:
-            if error.status != "oom" or self.one_at_a_time:
-                raise
-        self.one_at_a_time = True
-        return self._pair()
+        while True:
+            try:
+                return self._pair()
+            except SideFailed as error:
+                if error.script_steps and not error.side.script_steps:
+                    for side in self._sides:
+                        side.script_steps = error.script_steps
+                elif error.status == "oom" and not self.one_at_a_time:
+                    self.one_at_a_time = True
+                else:
+                    raise
 
     def _pair(self) -> Pair:
         self._rounds, order = None, 1 if self._pairs % 2 else -1
@@ -107,10 +111,13 @@ class Interleaver:
         return Pair(a_ms=times_ms[a], b_ms=times_ms[b], layers=samples)
 
     def _prepare(self, workers: Sequence[SideWorker]) -> tuple[int, int]:
-        for worker in workers:
-            worker.begin_building()
-        for worker in workers:
-            worker.finish_building()
+        # Two scripts that start at once could write the same files.
+        is_script = any(side.spec.kind == "script" for side in self._sides)
+        for together in [[worker] for worker in workers] if is_script else [workers]:
+            for worker in together:
+                worker.begin_building()
+            for worker in together:
+                worker.finish_building()
         specs = [side.spec for side in self._sides]
         if not any(heap.is_chosen(spec.env) for spec in specs):
             for worker in workers:
@@ -120,6 +127,9 @@ class Interleaver:
             affordable = min(CLEAN_MS, 1000 * specs[0].budget_s) / round_ms
             rounds = _even(max(spec.steps or 0 for spec in specs) or affordable)
             self._rounds = rounds, min(_even(LAYERS_SHARE * affordable), rounds)
+            if (most := min(worker.most_blocks for worker in workers)) < sum(self._rounds):
+                layer_rounds = min(self._rounds[1], _even(max(most, 1) / 6))
+                self._rounds = max(int(most - layer_rounds) // 2 * 2, 2), layer_rounds
         return self._rounds
 
     def _layers(self, workers: Sequence[SideWorker], rounds: int) -> dict[Side, messages.PartTimes]:
@@ -134,6 +144,8 @@ class Interleaver:
             self.warnings += (warning for _, warnings in replies.values() for warning in warnings)
             return {side: times for side, (times, _) in replies.items()}
         except SideFailed as error:
+            if error.script_steps and not error.side.script_steps:
+                raise
             self.warnings.append(RunWarning("incomplete_profile", f"The {self._parts} could not be timed. {error}"))
             self._profiling = False
             return {}
@@ -146,7 +158,7 @@ def interleaved(sides: Sequence[Side], pool: Pool) -> Iterator[Interleaver]:
         servers: dict[Side, Server] = {}
         shared, sharing = None, []
         for side in sides[::-1]:
-            wanted = side.spec.env, side.setup.python
+            wanted = side.spec.env, side.setup.python, side.spec.kind == "script"
             if side.setup.libraries is None and shared in (None, wanted):
                 shared, servers[side] = wanted, pool.server(*wanted)
                 sharing.append(side)
@@ -157,7 +169,7 @@ def interleaved(sides: Sequence[Side], pool: Pool) -> Iterator[Interleaver]:
             """Two servers import at the same time."""
             at_once = bool(others) and servers[others[0]] is not servers[side]
             meanwhile = (lambda: preload(*others)) if at_once else side.update_machine
-            model = None if side.setup.model_file else side.spec.model
+            model = None if side.setup.model_file or side.spec.kind == "script" else side.spec.model
             with side.reporting_failure():
                 side.update_machine(**vars(servers[side].preload(model, side.log, meanwhile, side.setup.libraries)))
             if others and not at_once:

@@ -20,7 +20,7 @@ from benchsuite.results.spec import RunSpec
 from benchsuite.results.store import new_result
 from benchsuite.results.warnings import Code, RunWarning, as_fields
 from benchsuite.runner import messages
-from benchsuite.runner.launch import batch_search, gpu_use, logs, summary
+from benchsuite.runner.launch import batch_search, gpu_use, logs, script_steps, summary
 from benchsuite.runner.launch.pool import Pool, RunError, Server, Stopped, Worker
 from benchsuite.runner.loop import LEAST_STEPS, LEAST_WARMUP_STEPS
 from benchsuite.runner.worker import heap, stress
@@ -34,6 +34,8 @@ PROBING_SHARE = 0.2
 LONGEST_PROBED_STEP_MS = 250.0
 # The share of free memory that the batch size search may use. The rest is for the profile and the system.
 HOST_SHARE = 0.9
+# The lines of a script are looked for if this share of its step is outside its layers, its loader and its optimizer.
+UNATTRIBUTED_SHARE = 0.05
 MEASUREMENTS = ("timing", "memory", "gpu", "profile", "layer_samples", "operator_samples", "probes")
 
 
@@ -46,6 +48,7 @@ class RunContext:
     device: str | None = None
     model_file: str | None = None
     model_copy: str | None = None
+    working_folder: str | None = None
     git_commit: str | None = None
     # The time.monotonic() just before Slurm kills the job.
     ends_by: float = math.inf
@@ -83,8 +86,13 @@ class _Run:
         self.activity = ""
         self.limit = f"{spec.timeout_s:g} s"
         self._spec, self._context, self._progress = spec, context, progress
+        self._seen: messages.Seen | None = None
+        self._forget_processes()
+
+    def _forget_processes(self) -> None:
+        self.warnings.clear()
         self._watch = Watch()
-        self._profiling = spec.profile != "none"
+        self._profiling = self._spec.profile != "none"
         self._samples: dict[messages.Parts, list[messages.PartTimes]] = {"layers": [], "operators": []}
         self._readings: list[Readings] = []
         self._probes: list[tuple[float, dict[str, float]]] = []
@@ -107,15 +115,31 @@ class _Run:
     def execute(self, pool: Pool) -> None:
         spec, context = self._spec, self._context
         self._begin("importing")
-        server = pool.server(spec.env)
-        software = server.preload(None if context.model_file else spec.model, context.log, self._describe_host)
+        server = pool.server(spec.env, for_script=spec.kind == "script")
+        in_zoo = spec.kind == "model" and not context.model_file
+        software = server.preload(spec.model if in_zoo else None, context.log, self._describe_host)
         self._update_machine(**vars(software))
         deadline = time.monotonic() + spec.timeout_s + (spec.stress_s or 0)
         if context.ends_by < deadline:
             deadline, self.limit = context.ends_by, "the Slurm job's time limit (--time)"
         if spec.auto_batch:
             self._find_batch_size(server, deadline)
-        processes = []
+        try:
+            self._measure(server, deadline)
+        except RunError as error:
+            if error.script_steps is None:
+                raise
+            prefetched = self._seen.prefetched_batches if self._seen else 0
+            self._spec = script_steps.fitted(spec, error.script_steps, prefetched, MOST_PROFILE_STEPS)
+            self._forget_processes()
+            self._warn("script", f"The script has only {error.script_steps:,} steps. More would give steadier times.")
+            self._measure(server, deadline)
+        if spec.accuracy:  # This is last, or it would fill the compiler's cache before compiling is timed.
+            with server.worker(context.log, deadline) as worker:
+                self._check_accuracy(worker)
+
+    def _measure(self, server: Server, deadline: float) -> None:
+        spec, context, processes = self._spec, self._context, []
         for number in range(1, spec.processes + 1):
             with server.worker(context.log, deadline) as worker:
                 processes.append(self._time(worker, f"process {number} of {spec.processes}"))
@@ -130,13 +154,34 @@ class _Run:
                 if self._profiling:
                     with self._optional(f"Profiling ended in process {number}"):
                         self._sample(worker, median(processes[0].measured_ms))
-        if spec.accuracy:  # This is last, or it would fill the compiler's cache before compiling is timed.
-            with server.worker(context.log, deadline) as worker:
-                self._check_accuracy(worker)
+        if self.result.script and self._profiling and not context.samples_only:
+            self._explain(server, deadline, processes)
+
+    def _explain(self, server: Server, deadline: float, processes: list[messages.Timed]) -> None:
+        """In one more process, which repeats the steps that were measured. A slow step may come only once."""
+        script, profile, first = self.result.script, self.result.profile, processes[0]
+        outside_ms = profile and (profile.unattributed_ms if profile.device == "cpu" else profile.host_outside_ms)
+        wants_lines = profile and (outside_ms or 0) > UNATTRIBUTED_SHARE * profile.step_ms
+        if not (script and ((is_uneven := script_steps.has_slow_steps(processes)) or wants_lines)):
+            return
+        self._begin("looking at the script's stack")
+        self._seen = None
+        with self._optional("The script's lines are not known"), server.worker(self._context.log, deadline) as worker:
+            self._open(worker, self._spec)
+            worker.ask(messages.Build())
+            if is_uneven:
+                causes = worker.ask(messages.ExplainSlowSteps(first.first_step, len(first.measured_ms)))
+                self.result = replace(self.result, script=replace(script, slow_steps=causes))
+            else:
+                worker.ask(messages.WarmUp())
+            if profile and wants_lines:
+                lines = worker.ask(messages.FindLines(2 * profile.steps, self._spec.budget_s / 2))
+                self.result = replace(self.result, profile=replace(profile, unattributed_lines=lines))
 
     def _open(self, worker: Worker, spec: RunSpec) -> None:
         context = self._context
-        request = messages.Open(spec, context.device or spec.device, context.model_file, context.model_copy)
+        files = context.model_file, context.model_copy
+        request = messages.Open(spec, context.device or spec.device, *files, working_folder=context.working_folder)
         self._update_machine(**vars(worker.ask(request)))
 
     def _find_batch_size(self, server: Server, deadline: float) -> None:
@@ -173,8 +218,9 @@ class _Run:
         built = worker.ask(messages.Build())
         self.result = summary.with_build(self.result, built)
         self.warnings += built.warnings
+        self._seen = built.script
         self._begin(f"timing in {process}")
-        gpu = self._update_machine().device_uuid if self._spec.device_type == "cuda" else None
+        gpu = self._update_machine().device_uuid if self.result.spec.device_type == "cuda" else None
         self._watch.start()
         timed, readings = gpu_use.time_with_sensors(worker.ask, gpu) if gpu else (worker.ask(messages.Time()), None)
         self._watch.stop(timed.cpu_s)
@@ -201,19 +247,20 @@ class _Run:
             self._warn("accuracy", "The accuracy check is weak: rounding alone can change most tensors by over 50%.")
 
     def _summarise(self, processes: list[messages.Timed]) -> None:
-        timing = summary.timing(processes, self._spec)
+        timing = summary.timing(processes, self.result.spec)
         self.result = replace(
             self.result, timing=timing, memory=summary.memory(processes), compilation=summary.compilation(processes)
         )
         machine = self._update_machine()
         findings = [*self._watch.findings(), processor.governor(), processor.threads(machine.threads or 1)]
         if self._readings:
-            use = gpu_use.from_sensors(processes, self._readings, self._spec.batch_size)
+            use = gpu_use.from_sensors(processes, self._readings, self.result.spec.batch_size)
             self.result = replace(self.result, gpu=use)
             findings += nvidia.throttling(use.throttled_by or ())
         # With --env PYTHONPATH the workers may have other libraries than this process sees.
         findings += libraries.conflicts() if "PYTHONPATH" not in self._spec.env else []
         self.warnings += [*summary.warnings(processes), *warnings_in(findings)]
+        self.warnings += script_steps.warnings(timing) if self.result.script else ()
         if machine.slurm:
             later = host.slurm_job()
             if machine.slurm.shared_node or (later and later.shared_node):
@@ -228,6 +275,8 @@ class _Run:
         except Stopped:
             raise
         except Exception as error:
+            if isinstance(error, RunError) and error.script_steps and self._seen and self._spec.steps is None:
+                raise  # The run starts again with fewer steps.
             cause = str(error) if isinstance(error, RunError) else one_line(error)
             cause = f"not done within {self.limit}" if isinstance(error, TimeoutError) else cause
             self._warn("incomplete_profile", f"{consequence}: {cause} (log: {self._context.log})")
@@ -236,7 +285,9 @@ class _Run:
     def _profiled_steps(self, step_ms: float, share_of_budget: float) -> int:
         spec = self._spec
         affordable = int(1000 * share_of_budget * spec.budget_s / step_ms)
-        return min(max(affordable, LEAST_PROFILE_STEPS), MOST_PROFILE_STEPS, spec.steps or MOST_PROFILE_STEPS)
+        most = min(MOST_PROFILE_STEPS, spec.steps or MOST_PROFILE_STEPS)
+        workers = min((self._seen and self._seen.loader_workers) or 1, most)  # The waits for their batches repeat.
+        return min(workers * math.ceil(max(affordable, LEAST_PROFILE_STEPS) / workers), most - most % workers)
 
     def _sample(self, worker: Worker, step_ms: float) -> None:
         """This must come last, because `HoldHeap` cannot be undone."""

@@ -30,19 +30,19 @@ POLL_S = 0.2
 IMPORT_TIMEOUT_S = 900  # A cold import from a cluster's shared disk can take minutes.
 STACK_DUMP_S = 0.2
 SERVER_ENV = {
-    "HF_HUB_OFFLINE": "1",  # A run never touches the network.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # A library may check for CUDA on import, and forks can still use it.
-    "TOKENIZERS_PARALLELISM": "false",
 }
+# A model's run never touches the network. A script keeps the user's own settings.
+MODEL_ENV = {"HF_HUB_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 
 class RunError(Exception):
     """The run ended with this status, and has no measurements."""
 
-    def __init__(self, status: Status, cause: str, traceback: str = "") -> None:
+    def __init__(self, status: Status, cause: str, traceback: str = "", script_steps: int | None = None) -> None:
         super().__init__(cause)
         self.status: Status = status
-        self.traceback = traceback
+        self.traceback, self.script_steps = traceback, script_steps
 
 
 class Stopped(Exception):
@@ -57,7 +57,7 @@ def _receive(connection: Connection, request: Request[Reply]) -> Reply:
         raise EOFError from None
     if "failure" in message:
         failure = msgspec.convert(message["failure"], Failure)
-        raise RunError(failure.status, failure.error, failure.traceback)
+        raise RunError(failure.status, failure.error, failure.traceback, failure.script_steps)
     request_type: Any = type(request)
     try:
         reply: Reply = msgspec.convert(message["reply"], *get_args(request_type.__orig_bases__[0]))
@@ -234,14 +234,15 @@ class Pool:
         self.stop = stop or Event()
         self.assets = assets or home()
         self._server: Server | None = None
-        self._started_with: tuple[Mapping[str, str], str | None] = {}, None
+        self._started_with: tuple[Mapping[str, str], str | None, bool] | None = None
 
-    def server(self, env: Mapping[str, str], python: str | None = None) -> Server:
+    def server(self, env: Mapping[str, str], python: str | None = None, for_script: bool = False) -> Server:
         """Libraries read environment variables on import, so different variables need a new server."""
-        if self._server is None or (env, python) != self._started_with or not self._server.alive:
+        if self._server is None or (env, python, for_script) != self._started_with or not self._server.alive:
             self.close()
-            self._server = Server({"BENCHSUITE_HOME": str(self.assets), **env}, self.stop, python or sys.executable)
-            self._started_with = env, python
+            whole = {"BENCHSUITE_HOME": str(self.assets), **({} if for_script else MODEL_ENV), **env}
+            self._server = Server(whole, self.stop, python or sys.executable)
+            self._started_with = env, python, for_script
         return self._server
 
     def close(self) -> None:

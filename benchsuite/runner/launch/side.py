@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from math import ceil
+from math import ceil, inf
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 from benchsuite.errors import BenchsuiteError
@@ -16,12 +16,14 @@ from benchsuite.results.spec import RunSpec
 from benchsuite.results.store import new_result
 from benchsuite.results.warnings import RunWarning
 from benchsuite.runner import messages
-from benchsuite.runner.launch import gpu_use, summary
+from benchsuite.runner.launch import gpu_use, script_steps, summary
 from benchsuite.runner.launch.pool import RunError, Worker
 
 # In each round, each side runs one block of steps. A block starts with the other side's data in the caches. That slows
 # a step shorter than this, so such a block has one untimed step and then enough steps to fill this time.
 BLOCK_MS = 15.0
+# The least timed steps in a script's block, and the least blocks that a short script is divided into.
+SCRIPT_BLOCK, LEAST_BLOCKS = 2, 6
 GPU_PROFILE_STEPS, CPU_PROFILE_STEPS = 5, 2
 
 
@@ -32,6 +34,7 @@ class Setup:
     model_file: str | None = None
     model_copy: str | None = None
     python: str | None = None
+    working_folder: str | None = None
     code: messages.Imports = field(default_factory=messages.Imports)
     libraries: messages.Imports | None = None
 
@@ -39,10 +42,10 @@ class Setup:
 class SideFailed(BenchsuiteError):
     """One side could not be measured."""
 
-    def __init__(self, side: "Side", status: Status, cause: str) -> None:
+    def __init__(self, side: "Side", status: Status, cause: str, script_steps: int | None = None) -> None:
         log = f" (log: {side.log})" if status != "unsupported" and side.log.exists() else ""
         super().__init__(f"Side {side.name}, {side.spec.label}: {status}: {cause}{log}")
-        self.side, self.cause = side, cause
+        self.side, self.cause, self.script_steps = side, cause, script_steps
         self.status: Status = status
 
 
@@ -67,6 +70,8 @@ class Side:
         # One for each of its workers.
         self.builds_ms: list[float] = []
         self.warmups_ms: list[list[float]] = []
+        # Known once a script has come to its end.
+        self.script_steps: int | None = None
 
     def update_machine(self, **facts: Any) -> None:
         machine = self.result.machine or host.describe(self.spec.env, None)
@@ -77,7 +82,7 @@ class Side:
         try:
             yield
         except RunError as error:
-            raise SideFailed(self, error.status, str(error)) from None
+            raise SideFailed(self, error.status, str(error), error.script_steps) from None
         except TimeoutError:
             raise SideFailed(self, "timeout", f"a pair was not done within {self.spec.timeout_s:g} s") from None
 
@@ -88,6 +93,9 @@ class SideWorker:
     def __init__(self, side: Side, worker: Worker, core: int | None) -> None:
         self.side, self._worker, self._core = side, worker, core
         self._steps = 1
+        self._seen: messages.Seen | None = None
+        # The blocks that a short script has steps for.
+        self.most_blocks = inf
 
     def _move_to_core(self) -> None:
         """Cores differ in speed, and a process tends to stay on its core. So both sides start on the same core."""
@@ -96,9 +104,8 @@ class SideWorker:
 
     def open(self) -> None:
         side, setup = self.side, self.side.setup
-        request = messages.Open(
-            side.spec, side.device or side.spec.device, setup.model_file, setup.model_copy, setup.code
-        )
+        device, files = side.device or side.spec.device, (setup.model_file, setup.model_copy)
+        request = messages.Open(side.spec, device, *files, setup.code, setup.working_folder)
         with side.reporting_failure():
             side.update_machine(**vars(self._worker.ask(request)))
 
@@ -114,6 +121,7 @@ class SideWorker:
         side.result = summary.with_build(side.result, built)
         side.warnings += built.warnings
         side.builds_ms.append(built.build_ms)
+        self._seen = built.script
 
     def ask(self, request: messages.Request[messages.Reply]) -> messages.Reply:
         with self.side.reporting_failure():
@@ -126,16 +134,31 @@ class SideWorker:
     def warm_up(self) -> float:
         """Returns about how many milliseconds a block of steps will take."""
         side = self.side
-        times_ms = self.ask(messages.WarmUp()) or self.ask(messages.RunSteps(1))
+        tenth = side.script_steps and ceil(side.script_steps / 10)
+        times_ms = self.ask(messages.RunSteps(tenth) if tenth else messages.WarmUp()) or self.ask(messages.RunSteps(1))
         side.warmups_ms.append(times_ms)
         if not side.imported and (side.setup.code.moved or side.setup.libraries):
             side.imported = self.ask(messages.ListImports())
         step_ms = min(times_ms[-1], median(times_ms))
         self._steps = 1 if step_ms >= BLOCK_MS else 1 + ceil(BLOCK_MS / step_ms)
+        if seen := self._seen:
+            workers = seen.loader_workers or 1
+            self._steps = self._unsettled + workers * ceil(max(self._steps, SCRIPT_BLOCK) / workers)
+        if tenth and side.script_steps:
+            left = side.script_steps - tenth - script_steps.OBSERVED_STEPS
+            self._steps = max(min(self._steps, left // LEAST_BLOCKS), 1)
+            self.most_blocks = left // self._steps
         return step_ms * self._steps
+
+    @property
+    def _unsettled(self) -> int:
+        """A script's first steps after a pause find an idle device, and perhaps batches that are ready."""
+        return max(self._seen.prefetched_batches, 1) if self._seen else 0
 
     def time_block(self) -> float:
         times_ms = self.ask(messages.RunSteps(self._steps))
+        if self._seen:
+            return fmean(times_ms[self._unsettled :] or times_ms)
         return median(times_ms[1:] or times_ms)
 
     def profile_block(self, parts: messages.Parts) -> None:
@@ -144,9 +167,14 @@ class SideWorker:
     def measure_alone(self, *, profiling: bool) -> list[RunWarning]:
         """Add the profile, and the GPU's metrics. A block of steps is too short for its sensors. Returns warnings."""
         side, machine, warnings, step_ms = self.side, self.side.result.machine, [], None
+        if side.script_steps:
+            return []
         if side.spec.device_type == "cuda" and machine and machine.device_uuid:
             timed, readings = gpu_use.time_with_sensors(self.ask, machine.device_uuid)
-            use, step_ms = gpu_use.from_sensors([timed], [readings], side.spec.batch_size), median(timed.measured_ms)
+            use, step_ms = (
+                gpu_use.from_sensors([timed], [readings], side.result.spec.batch_size),
+                median(timed.measured_ms),
+            )
             side.result = replace(side.result, gpu=use, memory=summary.memory([timed]))
             warnings = warnings_in(nvidia.throttling(use.throttled_by or ()))
         if profiling:

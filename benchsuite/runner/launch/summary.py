@@ -8,7 +8,7 @@ from statistics import fmean, median, stdev
 from typing import Any
 
 from benchsuite.results.metrics import METRICS
-from benchsuite.results.modes import CacheUse, Compilation
+from benchsuite.results.modes import CacheUse, Compilation, ScriptSteps
 from benchsuite.results.profile import Layer, ProfileRecord
 from benchsuite.results.result import LayerSamples, Memory, Result, Timing
 from benchsuite.results.spec import RunSpec
@@ -54,7 +54,7 @@ def timing(processes: Sequence[Timed], spec: RunSpec) -> Timing:
         samples_ms=[process.measured_ms for process in processes],
         samples_per_s=samples_per_s,
         # The first process compiles, and the others find its work in the cache.
-        first_step_ms=first_steps_ms[0] if spec.compile else median(first_steps_ms),
+        first_step_ms=first_steps_ms[0] if processes[0].compiler else median(first_steps_ms),
         warmup_steps=[len(process.warmup_ms) for process in processes],
         throughput=samples_per_s and samples_per_s * processes[0].units_per_sample,
         throughput_unit=processes[0].unit if samples_per_s else None,
@@ -74,7 +74,13 @@ def with_machine(result: Result, **facts: Any) -> Result:
 
 def with_build(result: Result, built: Built) -> Result:
     result = with_machine(result, threads=built.threads, interop_threads=built.interop_threads, switches=built.switches)
-    result = replace(result, weights=built.weights, weights_source=built.weights_source)
+    if seen := built.script:
+        labels: dict[str, Any] = {name: getattr(seen, name) for name in ("test", "device", "batch_size", "precision")}
+        spec = replace(result.spec, **labels, auto_test=False)
+        result = replace(result, spec=spec, script=ScriptSteps(ends_at=seen.step_ends))
+    if built.identity:
+        result = with_machine(result, **vars(built.identity))
+    result = replace(result, weights=built.weights, weights_source=built.weights_source, supplied=built.supplied)
     return replace(result, data=built.data, data_source=built.data_source, workload_version=built.workload_version)
 
 

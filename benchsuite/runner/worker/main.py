@@ -21,8 +21,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from benchsuite.machine.remedies import explained
-from benchsuite.results.modes import Accuracy, Stress
-from benchsuite.results.profile import ProfileRecord
+from benchsuite.results.modes import Accuracy, Cause, Stress
+from benchsuite.results.profile import Line, ProfileRecord
 from benchsuite.results.result import Status
 from benchsuite.results.warnings import RunWarning
 from benchsuite.runner import messages
@@ -37,6 +37,8 @@ from benchsuite.zoo.user import load_user_model
 if TYPE_CHECKING:
     from benchsuite.profiler.layer_samples import LayerSampler
     from benchsuite.profiler.operator_samples import OperatorSampler
+    from benchsuite.runner.worker.script.model import ScriptModel
+    from benchsuite.runner.worker.script.timing import ScriptTimer
 
 OUT_OF_MEMORY_PHRASES = ("can't allocate memory", "out of memory", "std::bad_alloc", "not enough memory")
 # torch's errors for an operator that has no fp16 or bf16 kernel on a device.
@@ -58,7 +60,10 @@ def work(connection: Connection) -> None:
                 reply = worker.answer(request)
             except BaseException as error:  # A model that calls sys.exit() has failed too.
                 reply = messages.Failure(_status_of(error, request), explained(error))
-                if reply.status == "unsupported":
+                if isinstance(error, messages.ScriptStopped):  # Its traceback is in the log already.
+                    status: Status = "oom" if _status_of(error.__cause__ or error, None) == "oom" else "failed"
+                    reply = messages.Failure(status, str(error), script_steps=error.steps)
+                elif reply.status == "unsupported":
                     reply.error = reply.error.removeprefix(f"{type(error).__name__}: ")
                 else:
                     with suppress(OSError):
@@ -97,6 +102,11 @@ def _identity(device: torch.device) -> messages.DeviceIdentity:
     return messages.DeviceIdentity(properties.name, f"{'MIG' if is_instance else 'GPU'}-{properties.uuid}", index)
 
 
+def _torch_settings() -> dict[str, Any]:
+    threads = {"threads": torch.get_num_threads(), "interop_threads": torch.get_num_interop_threads()}
+    return threads | {"switches": read_switches()}
+
+
 class Worker:
     """messages.py describes each request."""
 
@@ -115,6 +125,8 @@ class Worker:
     @answer.register
     def _open(self, request: messages.Open) -> messages.DeviceIdentity:
         self._opened, self._spec, self._device = request, request.spec, torch.device(request.device)
+        if request.working_folder:
+            os.chdir(request.working_folder)
         if request.imports:
             imports.apply(request.imports)
         check_device(self._device)
@@ -122,7 +134,8 @@ class Worker:
             torch.accelerator.set_device_index(self._device)
         if self._spec.threads:
             torch.set_num_threads(self._spec.threads)
-        set_switches(self._spec.options.precision)
+        if self._spec.kind == "model":
+            set_switches(self._spec.options.precision)
         return _identity(self._device)
 
     def _model_class(self) -> type[Model]:
@@ -146,15 +159,18 @@ class Worker:
 
     @answer.register
     def _build(self, _: messages.Build) -> messages.Built:
+        if self._spec.kind == "script":
+            return self._start_script()
         spec, model_class = self._spec, self._model_class()
         size_bytes = resident.settle()
         # A user's file may build its module when it is imported. Those tensors count as the model's memory.
         baseline_bytes = size_bytes and size_bytes - _tensor_bytes()
         started = perf_counter()
-        self._model = model = model_class(spec.test, str(self._device), spec.batch_size, spec.options)
+        model = model_class(spec.test, str(self._device), spec.batch_size, spec.options)
+        self._model: Model | ScriptModel = model
         device_memory.make_cublas_workspaces(model.module, model.device, backward=spec.test == "train")
         build_ms = 1000 * (perf_counter() - started)
-        self._timer = Timer(model, spec, build_ms, baseline_bytes)
+        self._timer: Timer | ScriptTimer = Timer(model, spec, build_ms, baseline_bytes)
         resident.settle()
 
         sources: dict[str, Any] = {}
@@ -165,13 +181,41 @@ class Worker:
             )
         return messages.Built(
             **sources,
+            **_torch_settings(),
             workload_version=model.metadata.workload_version,
-            threads=torch.get_num_threads(),
-            interop_threads=torch.get_num_interop_threads(),
-            switches=read_switches(),
+            supplied=model.supplied,
             build_ms=build_ms,
             warnings=[RunWarning("model", text) for text in model.warnings],
         )
+
+    def _start_script(self) -> messages.Built:
+        from benchsuite.runner.worker.script.model import ScriptModel
+        from benchsuite.runner.worker.script.timing import ScriptTimer
+
+        file, copy = (Path(path) if path else None for path in (self._opened.model_file, self._opened.model_copy))
+        baseline_bytes = resident.settle()
+        self._model = self._script = model = ScriptModel(self._spec, file, copy)
+        self._timer = ScriptTimer(model, self._spec, baseline_bytes)
+        self._device = model.device
+        return messages.Built(
+            **_torch_settings(),
+            script=model.seen,
+            identity=_identity(model.device),
+            build_ms=model.build_ms,
+            warnings=[RunWarning("script", text) for text in model.warnings],
+        )
+
+    @answer.register
+    def _explain_slow_steps(self, request: messages.ExplainSlowSteps) -> list[Cause]:
+        from benchsuite.runner.worker.script.explaining import causes_of_slow_steps
+
+        return causes_of_slow_steps(self._script, request.first, request.count)
+
+    @answer.register
+    def _find_lines(self, request: messages.FindLines) -> list[Line]:
+        from benchsuite.runner.worker.script.explaining import lines_outside_layers
+
+        return lines_outside_layers(self._script, request.most_steps, request.seconds)
 
     @answer.register
     def _time(self, _: messages.Time) -> messages.Timed:
@@ -183,7 +227,7 @@ class Worker:
 
     @answer.register
     def _run_steps(self, request: messages.RunSteps) -> list[float]:
-        return [self._timer.stopwatch() for _ in range(request.steps)]
+        return self._timer.run_steps(request.steps)
 
     @answer.register
     def _run_probes(self, request: messages.RunProbes) -> tuple[float, dict[str, float]]:
@@ -207,12 +251,13 @@ class Worker:
     @answer.register
     def _sample(self, request: messages.Sample) -> None:
         if request.parts not in self._samplers:
+            from benchsuite.profiler.capture.tree import Tree
             from benchsuite.profiler.layer_samples import LayerSampler
             from benchsuite.profiler.operator_samples import OperatorSampler
 
-            model = self._model
+            model, is_script = self._model, self._spec.kind == "script"
             self._samplers[request.parts] = (
-                LayerSampler(model.module, model.invoke, model.device)
+                LayerSampler(self._script.tree() if is_script else Tree(model.module), model.invoke, model.device)
                 if request.parts == "layers"
                 else OperatorSampler(model.invoke, model.device)
             )
@@ -250,7 +295,10 @@ class Worker:
 
         model = self._model
         passes = dict.fromkeys(self._spec.optional_passes, True) | {"operators": request.trace_file is not None}
-        profiled = profile(model.module, model.invoke, request.steps, device=model.device, **passes)
+        if self._spec.kind == "script":
+            profiled = self._script.profile(request.steps, passes)
+        else:
+            profiled = profile(model.module, model.invoke, request.steps, device=model.device, **passes)
         if request.trace_file and profiled._timeline:
             profiled.write_trace(request.trace_file)
         return profiled._record, [RunWarning("incomplete_profile", text) for text in profiled._warnings]

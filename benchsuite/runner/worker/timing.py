@@ -36,6 +36,9 @@ class Timer:
                 break
         return times_ms
 
+    def run_steps(self, steps: int) -> list[float]:
+        return [self.stopwatch() for _ in range(steps)]
+
     def time(self) -> Timed:
         model, stopwatch, cpu_s = self._model, self.stopwatch, sum(os.times()[:4])
         first_token_ms: list[float] = []

@@ -50,6 +50,7 @@ def spent(trace):
 
 def activity_of(trace):
     activity = Activity()
+    activity.steps = 1
     activity.add(trace, charges(trace))
     return {row.owner: row for row in activity.by_owner(SCOPES)}
 

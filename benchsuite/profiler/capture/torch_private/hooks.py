@@ -1,5 +1,6 @@
 """Patches on module calls and on autograd. Every pass needs these."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from operator import attrgetter, methodcaller
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 from torch.utils import checkpoint
+from torch.utils.data import dataloader
 from torch.utils.hooks import RemovableHandle
 
 from benchsuite.results.profile import Opaque
@@ -98,9 +100,21 @@ ENTER_RANGE = Patch(torch.autograd.profiler.record_function, "__enter__")
 LEAVE_RANGE = Patch(torch.autograd.profiler.record_function, "__exit__")
 # Both torch.compile and a user's own code replay CUDA graphs through this.
 REPLAY_GRAPH = Patch(torch.cuda.CUDAGraph, "replay")
+COMPILE = Patch(torch, "compile")
 OPTIMIZER_RANGES = ("Optimizer.step#", "Optimizer.zero_grad#")
-# A DataLoader fetches each batch inside record_function too.
-LOADER_RANGE = "enumerate(DataLoader)#"
+ENABLE_GRAD = Patch(torch.enable_grad, "__enter__")
+RESTORE_GRAD = Patch(torch.enable_grad, "__exit__")
+# The rest of the update of the weights. `clip_grad_norm_` looks its two parts up in each call.
+OPTIMIZER_HELPERS = (
+    Patch(nn.utils.clip_grad, "_get_total_norm"),
+    Patch(nn.utils.clip_grad, "_clip_grads_with_norm_"),
+    Patch(nn.Module, "zero_grad"),
+    Patch(torch.optim.lr_scheduler.LRScheduler, "step"),
+    *(Patch(torch.amp.GradScaler, name) for name in ("unscale_", "step", "update")),
+)
+START_LOADER = Patch(dataloader.DataLoader, "__iter__")
+NEXT_BATCH = Patch(dataloader._BaseDataLoaderIter, "__next__")
+workers_of: Callable[[Any], int] = attrgetter("_num_workers")
 _GRAPH_MODULES = (torch.jit.ScriptModule, torch.fx.GraphModule)
 
 
@@ -119,6 +133,14 @@ def compiled_call_wrapped(module: nn.Module, wrap: Callable[[Function], Function
         yield
     finally:
         attributes["_compiled_call_impl"] = original
+
+
+def is_called_by_module() -> bool:
+    """Whether the nearest caller outside benchsuite is the code of `Module.__call__`."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("benchsuite."):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__") == nn.Module.__module__
 
 
 def compiled_in_place(module: nn.Module) -> bool:

@@ -1,0 +1,1 @@
+"""Runs a user's script inside a worker, one step at a time."""

@@ -1,0 +1,192 @@
+"""A user's script, with the parts of a zoo model's interface that a worker uses."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from benchsuite.profiler.api import run_passes
+from benchsuite.profiler.capture.torch_private import hooks, suspending
+from benchsuite.profiler.capture.torch_private.hooks import Function, hidden_from_dynamo
+from benchsuite.profiler.capture.tree import Tree
+from benchsuite.profiler.finished import Profile
+from benchsuite.profiler.passes.context import Context
+from benchsuite.results.spec import RunSpec
+from benchsuite.runner.messages import ScriptStopped, Seen
+from benchsuite.runner.worker.script.observed import Observed
+from benchsuite.runner.worker.script.outermost import OutermostCalls
+from benchsuite.runner.worker.script.process import ScriptProcess
+from benchsuite.runner.worker.script.roots import root_of
+from benchsuite.runner.worker.script.step_ends import StepEnds
+
+# Steps are observed until two are of the same kind, or there are this many.
+MOST_OBSERVED = 6
+# torch has read these before the script starts.
+_READ_EARLIER = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "CUDA_VISIBLE_DEVICES")
+
+
+class ScriptModel:
+    """Making one runs the script's first steps. It stays attached to torch for the life of the process."""
+
+    def __init__(self, spec: RunSpec, file: Path | None, copy: Path | None) -> None:
+        self.process = ScriptProcess(spec.model, spec.script_args, file, copy, lambda: self._ends.why_none())  # noqa: PLW0108
+        self.invoke = self.process.step
+        self.warnings: list[str] = []
+        # The most that any of its DataLoaders had.
+        self.loader_workers = self.prefetched_batches = 0
+        self._ends = StepEnds(self.process, None if spec.auto_test else spec.test)
+        self._calls = OutermostCalls(self.process, self._before_model, self._ends.after_model)
+        self._calls.on_module = self._see_module
+        self._observed: Observed | None = None
+        self._first_call_s: float | None = None
+        self._attachments = self._attach()
+
+        variables, started_s = {name: os.environ.get(name) for name in _READ_EARLIER}, perf_counter()
+        with self._observing():
+            self.invoke()
+            self.build_ms = 1000 * ((self._first_call_s or started_s) - started_s)
+            self.first_step_ms = 1000 * (perf_counter() - started_s) - self.build_ms
+            usual, steps = self._observe_until_repeated()
+        called = list({key: model for step in steps for key, model in step.models.items()}.values())
+        for model in called:
+            self._calls.follow(model)
+        optimizers = self._ends.optimizers if self._ends.test == "train" else ()
+        self.module = root_of(called, optimizers, self.process.frames)
+        self.device = self.tree().device()
+        self._usual_kind = usual.kind if usual else None
+        self.seen = self._labels(spec, usual, steps[-1])
+        self.warnings += self._warnings(spec, steps, variables)
+
+    def tree(self, *, grows: bool = False) -> Tree:
+        tree = Tree(self.module, grows=grows)
+        tree.called_in_parts = True
+        return tree
+
+    def _attach(self) -> ExitStack:
+        stack, ends = ExitStack(), self._ends
+        stack.enter_context(self.process.state.followed())
+        stack.enter_context(hooks.COMPILE.wrapped(self._calls.wrap_compile))
+        stack.enter_context(suspending.NEW_OPTIMIZER.wrapped(self._wrap_new_optimizer))
+        stack.enter_context(hooks.RUN_BACKWARD.wrapped(self._wrap_backward))
+        stack.enter_context(hooks.NEXT_BATCH.wrapped(self._wrap_next_batch))
+        stack.enter_context(register_optimizer_step_post_hook(torch.compiler.disable(ends.after_optimizer)))
+        return stack
+
+    def _wrap_new_optimizer(self, run: Function) -> Function:
+        def initialise(optimizer: torch.optim.Optimizer, /, *args: Any, **kwargs: Any) -> None:
+            run(optimizer, *args, **kwargs)
+            self._ends.optimizers.add(optimizer)
+
+        return initialise
+
+    def _wrap_backward(self, run: Function) -> Function:
+        @hidden_from_dynamo(callees=False)
+        def backward(*args: Any, **kwargs: Any) -> Any:
+            self._calls.depth += 1  # A checkpoint calls modules again.
+            try:
+                gradients = run(*args, **kwargs)
+            finally:
+                self._calls.depth -= 1
+            self._after_backward(is_grad=not kwargs.get("accumulate_grad", True))
+            return gradients
+
+        return backward
+
+    @hidden_from_dynamo(callees=True)
+    def _after_backward(self, *, is_grad: bool) -> None:
+        """torch.autograd.grad is a part of a loss or of a forward pass."""
+        if self.process.is_running_here and not (is_grad or suspending.in_backward()):
+            if self._observed:
+                self._observed.backward_passes += 1
+            self._ends.after_backward()
+
+    def _wrap_next_batch(self, run: Function) -> Function:
+        @hidden_from_dynamo(callees=False)
+        def next_batch(batches: Any) -> Any:
+            if not self._observed or not self.process.is_running_here:
+                return run(batches)
+            self._calls.depth += 1  # A dataset may use a model of its own.
+            try:
+                batch = run(batches)
+            finally:
+                self._calls.depth -= 1
+            workers, size, prefetched = suspending.loader_facts(batches)
+            self._observed.batches.setdefault(id(batches), []).append(size)
+            self.loader_workers = max(self.loader_workers, workers)
+            self.prefetched_batches = max(self.prefetched_batches, prefetched)
+            return batch
+
+        return next_batch
+
+    def _see_module(self) -> None:
+        if self._observed:
+            self._observed.see_module()
+
+    def _before_model(self, models: list[nn.Module], arguments: Any) -> None:
+        self._first_call_s = self._first_call_s or perf_counter()
+        if self._observed:
+            self._observed.add_call(models, arguments)
+
+    @contextmanager
+    def _observing(self) -> Iterator[None]:
+        self._observed = Observed()
+        try:
+            with hooks.MODULE_CALL.wrapped(self._calls.wrap_module_call):
+                yield
+        finally:
+            self._observed = None
+
+    def _observed_step(self) -> Observed:
+        self._observed = observed = Observed()
+        self.invoke()
+        return observed
+
+    def _observe_until_repeated(self) -> tuple[Observed | None, list[Observed]]:
+        steps: list[Observed] = []
+        while len(steps) < MOST_OBSERVED:
+            steps.append(self._observed_step())
+            if Counter(step.kind for step in steps)[steps[-1].kind] > 1:
+                return steps[-1], steps
+        return None, steps
+
+    def profile(self, steps: int, passes: dict[str, bool]) -> Profile:
+        context = Context(self.tree(grows=True), self.invoke, self.device, steps, self.prefetched_batches)
+
+        def step() -> None:
+            context.unusual_steps += self._observed_step().kind != self._usual_kind
+            self._observed = None
+
+        if self._usual_kind is not None:
+            context.step = step
+        return run_passes(context, passes)
+
+    def _labels(self, spec: RunSpec, usual: Observed | None, last: Observed) -> Seen:
+        if spec.device_type not in ("cpu", self.device.type):
+            raise ScriptStopped(
+                f"-d {spec.device} was given, but {spec.model} keeps its model on {self.device}. A script chooses its"
+                " own device: give it its own argument after `--`."
+            )
+        return Seen(
+            test=self._ends.test,
+            device=spec.device if spec.device_type == self.device.type else self.device.type,
+            batch_size=spec.batch_size or (usual.batch_size(self.module) if usual else None),
+            precision=(usual or last).precision(self.module, self.device),
+            step_ends=self._ends.description,
+            loader_workers=self.loader_workers,
+            prefetched_batches=self.prefetched_batches,
+        )
+
+    def _warnings(self, spec: RunSpec, steps: list[Observed], variables: dict[str, str | None]) -> Iterator[str]:
+        if spec.device_type != self.device.type:
+            yield f"The script used {self.device}. Add -d {self.device.type}, so that no other run uses it meanwhile."
+        if changed := [name for name, value in variables.items() if os.environ.get(name) != value]:
+            yield f"The script sets {', '.join(changed)}, but torch was imported before it started. Use --env instead."
+        if len({tuple(step.calls) for step in steps}) > 1 and len({step.kind for step in steps}) != 2:
+            yield "The inputs differ from step to step. FLOPs and memory come from one step."

@@ -1,0 +1,72 @@
+"""What one step of a script was seen to do, and the labels of the run that follow from it."""
+
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from benchsuite.pytree import leaves
+from benchsuite.results.spec import Precision
+
+_CAST: dict[torch.dtype, Precision] = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+_AUTOCAST: dict[torch.dtype, Precision] = {torch.float16: "amp_fp16", torch.bfloat16: "amp_bf16"}
+
+
+@dataclass
+class Observed:
+    models: dict[int, nn.Module] = field(default_factory=dict)
+    # For each outermost call: the id() of its model, whether gradients were on, and the shape of its first tensor.
+    calls: list[tuple[int, bool, tuple[int, ...]]] = field(default_factory=list)
+    backward_passes: int = 0
+    # The batch size of each batch that a DataLoader gave, by the id() of its iterator.
+    batches: dict[int, list[int | None]] = field(default_factory=dict)
+    autocast: set[torch.dtype] = field(default_factory=set)
+    saw_modules: bool = False
+
+    def add_call(self, models: list[nn.Module], arguments: Any) -> None:
+        first = next((each for each in leaves(arguments, Tensor) if not each.is_nested), None)
+        self.models |= {id(model): model for model in models}
+        self.calls.append((id(models[0]), torch.is_grad_enabled(), () if first is None else tuple(first.shape)))
+
+    def see_module(self) -> None:
+        self.saw_modules = True
+        self.autocast |= {torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
+
+    @property
+    def kind(self) -> Hashable:
+        """The same for steps that do the same work, apart from the lengths of their inputs."""
+        calls = Counter((model, with_grad, shape[:1]) for model, with_grad, shape in self.calls)
+        return frozenset(calls.items()), self.backward_passes
+
+    def batch_size(self, root: nn.Module) -> int | None:
+        """The samples in a step. None if that is not clear."""
+        shapes = [shape for _, _, shape in self.calls if shape]
+        if not shapes or len(self.batches) > 1:
+            return None
+        if sizes := next(iter(self.batches.values()), None):
+            size = sizes[0]
+            if size is not None:
+                return size * len(sizes) if size in shapes[0][:2] else None
+        if not all(getattr(module, "batch_first", True) for module in root.modules()):
+            return None
+        calls_of_first = sum(model == self.calls[0][0] for model, _, _ in self.calls)
+        if calls_of_first != max(self.backward_passes, 1) or len({shape[0] for shape in shapes}) > 1:
+            return None
+        return shapes[0][0] * calls_of_first if len(shapes[0]) > 1 else None
+
+    def precision(self, root: nn.Module, device: torch.device) -> Precision | None:
+        if self.autocast:
+            return _AUTOCAST.get(next(iter(self.autocast))) if len(self.autocast) == 1 else None
+        dtypes = {parameter.dtype for parameter in root.parameters() if parameter.is_floating_point()}
+        if not self.saw_modules or len(dtypes) != 1:
+            return None
+        if dtypes != {torch.float32}:
+            return _CAST.get(dtypes.pop())
+        if device.type != "cuda":
+            return "fp32"
+        if torch.backends.cuda.matmul.fp32_precision == "tf32":
+            return "tf32"
+        return "torch_default" if torch.backends.cudnn.conv.fp32_precision == "tf32" else "fp32"  # type: ignore[attr-defined]

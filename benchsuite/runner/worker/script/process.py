@@ -1,0 +1,131 @@
+"""Runs a script as `__main__`, and suspends it at the end of each step.
+
+The script runs in a greenlet, which has a stack of its own in the same thread. So it is still in the main thread, as
+its signal handlers need, and the profiler's hooks and dispatch modes apply to it.
+"""
+
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from importlib.util import decode_source
+from pathlib import Path
+from threading import get_ident
+from types import FrameType, ModuleType
+
+from benchsuite.machine.remedies import explained
+from benchsuite.profiler.capture.torch_private.hooks import hidden_from_dynamo
+from benchsuite.profiler.capture.torch_private.suspending import ThreadState
+from benchsuite.runner.messages import ScriptStopped
+from benchsuite.zoo import scripts
+
+
+def frames_above(frame: FrameType | None) -> Iterator[FrameType]:
+    """Innermost first."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _run_as_main(name: str, arguments: list[str], file: Path | None, copy: Path | None) -> None:
+    """With `copy`, runs that snapshot and imports from its folder first. `__file__` stays the original path."""
+    roots = [str(scripts.import_root(name, source)) for source in (copy, file) if source]
+    sys.path[:0] = roots or [str(Path.cwd())]
+    sys.argv = [name, *arguments]
+    if name.startswith(scripts.MODULE):
+        runpy.run_module(name.removeprefix(scripts.MODULE), run_name="__main__", alter_sys=True)
+        return
+    assert file is not None
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__file__, source = str(file), copy or file
+    exec(compile(decode_source(source.read_bytes()), source, "exec", dont_inherit=True), vars(main))
+
+
+def _last_logged_line() -> str:
+    """A worker's standard error is its log."""
+    try:
+        return Path("/proc/self/fd/2").read_text(errors="replace").strip().rpartition("\n")[2][-300:]
+    except OSError:
+        return ""
+
+
+class ScriptProcess:
+    """`why_no_step` explains a script that ends before its first step."""
+
+    def __init__(
+        self, name: str, arguments: list[str], file: Path | None, copy: Path | None, why_no_step: Callable[[], str]
+    ) -> None:
+        try:
+            from greenlet import getcurrent, greenlet
+        except ModuleNotFoundError:
+            raise ScriptStopped(f"Scripts need greenlet. Run `{sys.executable} -m pip install greenlet`.") from None
+        self.name, self.steps = name, 0
+        self.state = ThreadState()
+        self._start, self._why_no_step = (name, arguments, file, copy), why_no_step
+        self._worker, self._script, self._current = getcurrent(), greenlet(self._run), getcurrent
+        self._owner = os.getpid(), get_ident()
+        self._end: ScriptStopped | None = None
+        self._worker_main = sys.modules["__main__"]  # Its functions are still running.
+
+    @property
+    def is_running_here(self) -> bool:
+        """False in other threads, in a DataLoader's workers, and in the worker's own code."""
+        return self._current() is self._script and (os.getpid(), get_ident()) == self._owner
+
+    @property
+    def frames(self) -> list[FrameType]:
+        """Those of the suspended script, innermost first."""
+        return list(frames_above(self._script.gr_frame))
+
+    def step(self) -> None:
+        if self._end is None:
+            self._script.switch()
+        if self._end is not None:
+            raise self._end
+
+    @hidden_from_dynamo(callees=True)
+    def end_step(self) -> None:
+        """Called inside the script. It returns when the next step is asked for."""
+        self.steps += 1
+        self.state.set_aside(self._worker.switch)
+
+    def stop(self, cause: str) -> None:
+        """Called inside the script, which never goes on. An exception could be caught by it."""
+        self._end = ScriptStopped(cause)
+        self.state.set_aside(self._worker.switch)
+
+    def _run(self) -> None:
+        try:
+            _run_as_main(*self._start)
+        except SystemExit as error:
+            if error.code:
+                said = _last_logged_line() if isinstance(error.code, int) else str(error.code)
+                status = error.code if isinstance(error.code, int) else 1
+                self._end = ScriptStopped(
+                    f"{self.name} exited with status {status} {self._when()}: {said}".rstrip(": ")
+                )
+        except BaseException as error:
+            traceback.print_exc()
+            self._end = ScriptStopped(f"{self.name} failed {self._when()}{self._place_of(error)}: {explained(error)}")
+            self._end.__cause__ = error
+        if os.getpid() != self._owner[0]:  # A process that the script forked.
+            os._exit(int(self._end is not None))
+        if self._end is None and self.steps:
+            self._end = ScriptStopped(f"{self.name} ended after {self.steps:,} step(s)", self.steps)
+        self._end = self._end or ScriptStopped(f"{self.name} ended without a step. {self._why_no_step()}")
+
+    def _when(self) -> str:
+        return f"after {self.steps:,} step(s)" if self.steps else "before its first step was done"
+
+    @staticmethod
+    def _place_of(error: BaseException) -> str:
+        frames = [each for each in traceback.extract_tb(error.__traceback__) if is_users_file(each.filename)]
+        return f", at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
+
+
+_NOT_USERS = ("<", os.path.dirname(os.__file__), str(Path(__file__).parents[3]) + os.sep)  # noqa: PTH120
+
+
+def is_users_file(file: str) -> bool:
+    return not file.startswith(_NOT_USERS) and "-packages/" not in file

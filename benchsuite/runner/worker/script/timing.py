@@ -1,0 +1,111 @@
+"""Measures a script's clean steps."""
+
+import os
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+from resource import RUSAGE_SELF, getrusage
+from statistics import median
+from time import monotonic, perf_counter_ns
+
+import torch
+
+from benchsuite.profiler.capture.torch_private.compiler import compiler_counts
+from benchsuite.results.spec import RunSpec
+from benchsuite.results.warnings import RunWarning
+from benchsuite.runner import loop
+from benchsuite.runner.messages import CompilerCounts, Timed
+from benchsuite.runner.worker import device_memory, resident
+from benchsuite.runner.worker.script.model import ScriptModel
+from benchsuite.runner.worker.stopwatch import EVENT_DEVICES, Stopwatch
+
+LEAST_STEPS = 5
+
+
+class ScriptTimer:
+    """Unlike a model's step, a script's step does not wait for the device: its next batch loads meanwhile."""
+
+    def __init__(self, model: ScriptModel, spec: RunSpec, baseline_bytes: int | None) -> None:
+        self.stopwatch = Stopwatch(model.invoke, model.device)
+        self._model, self._spec, self._baseline_bytes = model, spec, baseline_bytes
+        self._has_events = model.device.type in EVENT_DEVICES
+
+    def warm_up(self) -> list[float]:
+        times_ms = loop.warm_up(self.stopwatch, self._spec)
+        if self._spec.warmup is None:
+            times_ms += [self.stopwatch() for _ in range(self._model.prefetched_batches - len(times_ms))]
+        return [self._model.first_step_ms, *times_ms]
+
+    def _event(self) -> torch.Event:
+        event = torch.Event(self._model.device, enable_timing=True)
+        event.record()
+        return event
+
+    def run_steps(self, steps: int | None) -> list[float]:
+        """For None, use the whole budget, so that the mean includes work that comes in few steps."""
+        times_ms: list[float] = []
+        events = [self._event()] if self._has_events else []
+        left_ms, workers = 1000 * self._spec.budget_s, self._model.loader_workers or 1
+
+        def is_enough() -> bool:
+            if steps is not None:
+                return len(times_ms) == steps
+            # Each worker of a DataLoader gives a batch in turn, so the waits repeat.
+            is_over = left_ms <= 0 or len(times_ms) >= loop.MOST_STEPS
+            return is_over and len(times_ms) >= LEAST_STEPS and len(times_ms) % workers == 0
+
+        while not is_enough():
+            started_ns = perf_counter_ns()
+            self._model.invoke()
+            if self._has_events:
+                events.append(self._event())
+            elif self._model.device.type != "cpu":
+                torch.accelerator.synchronize(self._model.device)
+            times_ms.append((perf_counter_ns() - started_ns) / 1e6)
+            left_ms -= times_ms[-1]
+        if not self._has_events:
+            return times_ms
+        events[-1].synchronize()
+        return [earlier.elapsed_time(later) for earlier, later in pairwise(events)]
+
+    def time(self) -> Timed:
+        device, cpu_s = self._model.device, _cpu_seconds()
+        warmup_ms = self.warm_up()
+        warm_graphs, first_step = compiler_counts()["graphs"], self._model.process.steps + 1
+        device_memory.reset_peaks(device)
+        system_s, started_s = getrusage(RUSAGE_SELF).ru_stime, monotonic()
+        measured_ms = self.run_steps(self._spec.steps)
+        system_s, ended_s = getrusage(RUSAGE_SELF).ru_stime - system_s, monotonic()
+
+        peak, baseline, compiler = resident.peak_bytes(), self._baseline_bytes, CompilerCounts(**compiler_counts())
+        metrics = {
+            "median_ms": median(measured_ms),
+            "build_ms": self._model.build_ms,
+            "system_ms": 1000 * system_s / len(measured_ms),
+            "cpu_peak_bytes": None if peak is None or baseline is None else max(peak - baseline, 0),
+        }
+        recompiled = RunWarning("recompiled", "Some measured steps were compiling. They are in the mean.")
+        return Timed(
+            warmup_ms=warmup_ms,
+            measured_ms=measured_ms,
+            measured_between_s=(started_s, ended_s),
+            cpu_s=_cpu_seconds() - cpu_s,
+            metrics=metrics | device_memory.peaks(device, self._model.invoke),
+            unit="samples",
+            units_per_sample=1,
+            cpu_baseline_bytes=baseline,
+            compiler=compiler if compiler.graphs else None,
+            warnings=[recompiled] * (compiler.graphs > warm_graphs),
+            first_step=first_step,
+        )
+
+
+def _cpu_seconds() -> float:
+    """Of this process and of its children, such as a DataLoader's workers, which are not other work on the machine."""
+    seconds = sum(os.times()[:4])
+    for children in Path("/proc/self/task").glob("*/children"):
+        with suppress(OSError):
+            for pid in children.read_text().split():
+                ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:15]
+                seconds += sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+    return seconds
