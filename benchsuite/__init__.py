@@ -1,7 +1,8 @@
 """A PyTorch benchmark suite with a model zoo and a per-layer profiler.
 
-The names in `__all__` are the public interface, with what their methods return, `benchsuite.compat`, and the classes
-for model authors that docs/adding-models.md lists. Every other module and name is private and may change.
+The names in `__all__` are the public interface, with what their methods return, `benchsuite.compat`,
+`benchsuite.callbacks`, and the classes for model authors that docs/adding-models.md lists. Every other module and name
+is private and may change.
 """
 
 from importlib import import_module

@@ -130,6 +130,10 @@ class Contrast:
         variance, freedom = self._moderated(self._new - self._old)
         return self._blame(None, self._margins(variance / len(self._old), freedom, PAIRED_SHIFT, alpha), least_share)
 
+    def largest(self, least_ratio: float, least_share: float) -> Blame:
+        """The differences of absolute times that are this large, without a test."""
+        return self._blame(None, np.full(len(self._moved), log(least_ratio)), least_share)
+
     def by_shares(self, alpha: float, least_share: float) -> Blame:
         return self._against(self._weights, alpha, least_share)
 

@@ -68,7 +68,9 @@ def workload(result: Result) -> Facts:
     benchmark = Benchmark.of(result.spec)
     return _known(
         {
-            "model": benchmark.model,
+            # The name of a trace is that of its file.
+            "model": None if result.spec.kind == "trace" else benchmark.model,
+            "kind": None if result.spec.kind == "model" else result.spec.kind,
             "test": benchmark.test,
             "batch size": benchmark.batch_size,
             "precision": benchmark.precision,
@@ -84,13 +86,15 @@ def hardware(result: Result) -> Facts:
     """The kind of machine. Nodes of one kind are interchangeable, so the host name is left out."""
     machine = result.machine
     if machine is None:
-        return {}
+        return _known({"device": result.imported and result.imported.device_name})
     device = machine.device_name or (None if result.spec.device_type == "cpu" else result.spec.device_type)
     return _known({"device": device, "cpu": machine.cpu, "cores": machine.logical_cores})
 
 
 def is_unseen(spec: RunSpec) -> bool:
-    """Whether it is a script that has not shown its test, batch size and precision, as when it failed early."""
+    """Whether the user's code has yet to show its test, batch size or precision, as when it failed early."""
+    if spec.kind == "model":
+        return spec.batch_size is None
     return spec.kind == "script" and (spec.auto_test or spec.precision is None)
 
 

@@ -17,6 +17,7 @@ COMMANDS = {
     "run": "benchmark and profile models, on this machine or on Slurm",
     "install": "download the models' weights and datasets",
     "show": "print a stored result, or another view of its profile",
+    "import": "make a result from a trace that torch.profiler wrote",
     "ab": "measure two settings or versions side by side, and say which is faster",
     "compare": "compare stored results or sweeps",
     "bisect": "find the commit or the version that made a model slower, or broke it",

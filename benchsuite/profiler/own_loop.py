@@ -57,7 +57,7 @@ class Profiler:
         if self._timing is None:
             tree = Tree(self._model, grows=True)
             self._timing = TimePass(tree, tree.device() if self._device is None else torch.device(self._device))
-            tree.called_in_parts = self._called_in_parts
+            tree.called_in_parts |= self._called_in_parts
             self._timing.tracker.backward.ends_round = True
         with ExitStack() as attachments:
             attachments.enter_context(self._timing.attached())

@@ -106,6 +106,18 @@ class ScriptSteps:
     slow_steps: list[Cause] | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class TraceTotals:
+    """Of a whole imported trace. `unlaunched` counts the device activities whose launch is not in it."""
+
+    file: str
+    device_activities: int
+    busy_ms: float | None
+    module_frames: int
+    unlaunched: int
+    device_name: str | None = None
+
+
 def slow_steps(times_ms: Sequence[float]) -> list[int]:
     usual_ms = median(times_ms)
     return [at for at, ms in enumerate(times_ms) if ms > max(SLOW_FACTOR * usual_ms, usual_ms + SLOW_BY_MS)]

@@ -136,8 +136,8 @@ class Layer:
 
     path: str
     type: str
-    params: int
-    self_params: int
+    params: int | None
+    self_params: int | None
     opaque: Opaque | None = None
     calls: int | float | None = None
     input_shapes: list[list[int]] | None = None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Final, Literal
 
 from benchsuite.results.gpu import GpuUse
-from benchsuite.results.modes import Accuracy, BatchSearch, Compilation, ScriptSteps, Stress
+from benchsuite.results.modes import Accuracy, BatchSearch, Compilation, ScriptSteps, Stress, TraceTotals
 from benchsuite.results.profile import ProfileRecord
 from benchsuite.results.spec import RunSpec
 
@@ -224,6 +224,7 @@ class Result:
     # The loss and the optimizer of a training step, if benchsuite supplied them for the user's own module.
     supplied: str | None = None
     script: ScriptSteps | None = None
+    imported: TraceTotals | None = None
 
     @property
     def failed(self) -> bool:

@@ -94,7 +94,9 @@ class Built:
     data: DataKind = "custom"
     data_source: str | None = None
     workload_version: int | None = None
-    supplied: str | None = None
+    # As the model has them. A user's own step decides its test, and a model for TorchBench its batch size.
+    test: Test | None = None
+    batch_size: int | None = None
     script: Seen | None = None
     # Set if a script chose the device.
     identity: DeviceIdentity | None = None
@@ -132,6 +134,7 @@ class Timed:
     warnings: list[RunWarning]
     # The number of a script's first measured step.
     first_step: int = 1
+    supplied: str | None = None
 
 
 @dataclass

@@ -19,7 +19,7 @@ from benchsuite.sweep import memory
 from benchsuite.zoo import assets, registry, scripts
 from benchsuite.zoo.loading import pins
 from benchsuite.zoo.loading.hooks import Needs
-from benchsuite.zoo.loading.metadata import OF_USER_MODEL
+from benchsuite.zoo.loading.metadata import OF_TORCHBENCH_MODEL, OF_USER_MODEL
 from benchsuite.zoo.loading.sources import choose_data, choose_weights
 
 MAX_ENTRIES = 100_000
@@ -183,13 +183,13 @@ def _entries(model: str, axes: Axes, template: RunSpec, *, has_timeout: bool) ->
     entries = []
     for test, device, precision in product(axes.tests or about.tests, axes.devices, axes.precisions):
         default_size = about.default_batch_size(test, device)
-        for size in axes.batch_sizes or [default_size or 1]:
+        for size in axes.batch_sizes or [0 if about is OF_TORCHBENCH_MODEL else default_size or 1]:
             first_size = (default_size or 1) if size == "auto" else size
             spec = replace(
                 resolved,
                 test=test,
                 device=device,
-                batch_size=first_size,
+                batch_size=first_size or None,
                 auto_batch=size == "auto",
                 precision=precision,
             )

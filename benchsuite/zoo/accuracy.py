@@ -41,6 +41,8 @@ def check(model_class: type[Model], test: Test, device: str, batch_size: int, op
     with _without_dropout():
         precision.set_switches("fp32")
         reference = model_class(test, device, batch_size, plain)
+        if reference.has_own_step:
+            raise NotImplementedError(f"{reference.name} has its own step, so --accuracy cannot see its outputs.")
         random_dtype = precision.CAST_DTYPES.get(options.precision, torch.float32)
         expected = _observe_upcast(reference, dtype, random_dtype, None)
         simulated = _errors(_observe_upcast(reference, dtype, random_dtype, bits), expected)

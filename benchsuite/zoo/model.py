@@ -43,6 +43,8 @@ class Model(ABC):
     # The unit of its throughput.
     unit: ClassVar[str] = "samples"
     least_train_batch_size: ClassVar[int] = 1
+    # True if the step is the user's code. benchsuite then cannot see its outputs or its loss.
+    has_own_step = False
 
     def __init_subclass__(cls) -> None:
         file = getattr(inspect.getmodule(cls), "__file__", None)
@@ -168,10 +170,13 @@ class Model(ABC):
     def _prepared(self, module: nn.Module) -> nn.Module:
         module.to(self.device, precision.CAST_DTYPES.get(self.options.precision)).train(self.test == "train")
         if self.options.channels_last:
-            if not any(parameter.dim() == 4 for parameter in module.parameters()):
-                raise NotImplementedError(f"{self.name} has no 2-D convolution, so channels-last does not apply.")
-            module.to(memory_format=torch.channels_last)
+            self._to_channels_last(module)
         return self._compiled(module) if self.options.compile else module
+
+    def _to_channels_last(self, module: nn.Module) -> None:
+        if not any(parameter.dim() == 4 for parameter in module.parameters()):
+            raise NotImplementedError(f"{self.name} has no 2-D convolution, so channels-last does not apply.")
+        module.to(memory_format=torch.channels_last)
 
     def _compiled(self, module: nn.Module) -> nn.Module:
         return self._backend.compiled(module, self.options)

@@ -15,7 +15,7 @@ from benchsuite.zoo import scripts
 from benchsuite.zoo.assets import PACKAGE
 from benchsuite.zoo.loading import pins
 from benchsuite.zoo.loading.hooks import Needs, read_hook
-from benchsuite.zoo.loading.metadata import OF_USER_MODEL, Metadata, read_metadata
+from benchsuite.zoo.loading.metadata import OF_TORCHBENCH_MODEL, OF_USER_MODEL, Metadata, read_metadata
 
 if TYPE_CHECKING:
     from benchsuite.zoo.model import Model
@@ -28,6 +28,14 @@ def _folders_in(zoo: Path) -> dict[str, Path]:
     return {path.parent.name: path.parent for path in zoo.glob("*/metadata.toml")}
 
 
+def _is_for_torchbench(folder: Path) -> bool:
+    """Every such model has a class Model, and imports its base class from TorchBench."""
+    if (folder / "metadata.toml").exists() or not (folder / "__init__.py").is_file():
+        return False
+    source = (folder / "__init__.py").read_bytes()
+    return all(re.search(pattern, source) for pattern in (rb"\bModel\b", rb"torchbenchmark|\.util\.(model|framework)"))
+
+
 @cache
 def _folders(models_dir: Path | None) -> dict[str, Path]:
     """The folder of each model. `models_dir` is a private zoo, whose models are added to the built-in ones."""
@@ -35,11 +43,16 @@ def _folders(models_dir: Path | None) -> dict[str, Path]:
     if models_dir is None:
         return ours
     private = _folders_in(models_dir)
-    if not private:
-        hint = " Give the folder above the model's folder." if (models_dir / "metadata.toml").exists() else ""
-        raise UsageError(f"--models-dir: {models_dir} contains no folder with a metadata.toml.{hint}")
+    # The zoo has many of TorchBench's names, so such a folder takes the place of the zoo's model.
+    for_torchbench = {folder.name: folder for folder in models_dir.glob("*/") if _is_for_torchbench(folder)}
+    if not (private := private | for_torchbench):
+        is_model = (models_dir / "metadata.toml").exists() or _is_for_torchbench(models_dir)
+        hint = " Give the folder above the model's folder." * is_model
+        raise UsageError(
+            f"--models-dir: {models_dir} contains no folder with a metadata.toml, and no model for TorchBench.{hint}"
+        )
     for name, folder in private.items():
-        if name in ours:
+        if name in ours and name not in for_torchbench:
             raise UsageError(f"--models-dir: the zoo already has a {name}. Rename {folder}.")
         if not re.fullmatch(r"\w[\w.-]*", name):
             raise UsageError(f"--models-dir: rename {folder}. Use only letters, digits, _, - and . in its name.")
@@ -71,7 +84,7 @@ def user_file(name: str) -> Path | None:
 
 def own_file(name: str, models_dir: Path | None) -> Path | None:
     """The user's file that defines a model, for a private zoo or for FILE.py:FUNCTION."""
-    private = name in _folders(models_dir) and name not in _folders(None)
+    private = _folders(models_dir).get(name) != _folders(None).get(name)
     return folder_of(name, models_dir) / "__init__.py" if private else user_file(name)
 
 
@@ -86,13 +99,17 @@ def file_of(name: str, own: str | None) -> Path | None:
 def metadata_of(name: str, models_dir: Path | None = None) -> Metadata:
     if user_file(name) or scripts.is_script(name):
         return OF_USER_MODEL
-    return pins.metadata_of(name) if pins.is_library_name(name) else read_metadata(folder_of(name, models_dir))
+    if pins.is_library_name(name):
+        return pins.metadata_of(name)
+    return OF_TORCHBENCH_MODEL if _is_for_torchbench(folder := folder_of(name, models_dir)) else read_metadata(folder)
 
 
 def needs_of(name: str, models_dir: Path | None = None) -> Needs:
     if user_file(name) or scripts.is_script(name):
         return Needs()
-    return pins.needs_of(name) if pins.is_library_name(name) else read_hook(folder_of(name, models_dir))
+    if pins.is_library_name(name):
+        return pins.needs_of(name)
+    return Needs() if _is_for_torchbench(folder := folder_of(name, models_dir)) else read_hook(folder)
 
 
 def installed_by_default(models_dir: Path | None = None) -> list[str]:
@@ -128,6 +145,9 @@ def load_model_by_name(name: str, models_dir: Path | str | None = None) -> "type
 
 
 def model_in(folder: Path) -> "type[Model]":
+    if _is_for_torchbench(folder):
+        model: type[Model] = import_module("benchsuite.zoo.torchbench.adapter").model_class(folder)
+        return model
     name = folder.name
     module_name = f"benchsuite_models_{name}"
     if folder.parent != MODELS:

@@ -63,17 +63,20 @@ class Latest:
         found = standing_of(runs, self._accepted, lambda run: run.id in like, self._threshold, ALPHA / 2 / self._among)
         return replace(found, note=node_note(node, slow[node])) if node and node in slow else found
 
-    def _of_script(self, spec: RunSpec) -> list[Benchmark]:
+    def _may_be(self, spec: RunSpec) -> list[Benchmark]:
+        """The benchmarks that a run may turn out to be."""
         model = Benchmark.of(spec).model
         return [each for each in self._runs if each.model == model and (spec.auto_test or each.test == spec.test)]
 
     def _as_last_seen(self, result: Result) -> Result:
-        """A script that failed early is compared with its last run that had the same arguments."""
-        runs = [(run, each) for each in self._of_script(result.spec) for run in self._runs[each]]
+        """Code that failed early is compared with its last run that had the same arguments."""
+        runs = [(run, each) for each in self._may_be(result.spec) for run in self._runs[each]]
         if not runs:
             return result
         _, last = max(runs, key=lambda pair: (pair[0].settings == settings(result.spec), pair[0].started_s))
-        spec = replace(result.spec, test=last.test, batch_size=last.batch_size, precision=last.precision)
+        spec = replace(
+            result.spec, test=last.test, batch_size=last.batch_size, precision=result.spec.precision or last.precision
+        )
         return replace(result, spec=spec)
 
     def of(self, result: Result) -> Standing | None:
@@ -123,7 +126,9 @@ class Latest:
         sizes = (other for other in self._runs if other._replace(batch_size=benchmark.batch_size) == benchmark)
         kinds = defaultdict(list)
         benchmarks = list(sizes) if planned.spec.auto_batch else [benchmark]
-        for each in self._of_script(planned.spec) if is_unseen(planned.spec) else benchmarks:
+        if ".py:" in benchmark.model and not self._runs[benchmark]:  # Its own step may decide its test.
+            benchmarks.append(benchmark._replace(test="train" if benchmark.test == "eval" else "eval"))
+        for each in self._may_be(planned.spec) if is_unseen(planned.spec) else benchmarks:
             for run in self._usable(self._runs[each], origin):
                 kinds[_kind(run)].append(run)
         newest = sorted(kinds.values(), key=lambda runs: -runs[-1].started_s)[:MOST_CANDIDATES]
@@ -160,7 +165,7 @@ class Latest:
         if not sweeps:
             return []
         prefix, present = f"{max(sweeps, key=sweeps.count)}/", {series_of(result).benchmark for result in results}
-        present.update(*(self._of_script(result.spec) for result in results if is_unseen(result.spec)))
+        present.update(*(self._may_be(result.spec) for result in results if is_unseen(result.spec)))
         last = {benchmark: run for benchmark, runs in self._runs.items() for run in runs if run.file.startswith(prefix)}
         return [run for benchmark, run in last.items() if benchmark not in present]
 

@@ -99,6 +99,7 @@ def matched(old: Latest, new: Latest) -> list[Match]:
                 partners |= {key: olds.pop(partner) for key, partner in zip(keys, left[part], strict=False)}
     for key in (key for key, result in news.items() if key not in partners and is_unseen(result.spec)):
         same_script = [other for other in olds if (other[0].model, other[2]) == (key[0].model, key[2])]
+        same_script = [other for other in same_script if news[key].spec.auto_test or other[0].test == key[0].test]
         if same_script:
             partners[key] = olds.pop(same_script[-1])
     present: list[Match] = [(partners.get(key), result) for key, result in news.items()]

@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any
 
 from benchsuite.analysis.blame import MAD_TO_SD, Contrast
-from benchsuite.analysis.compare import paired
+from benchsuite.analysis.compare import paired, single
 from benchsuite.analysis.compare.bisect_commands import bisect_commands
 from benchsuite.analysis.compare.counters import counter_changes
 from benchsuite.analysis.compare.growth import memory_growth
@@ -22,6 +22,7 @@ from benchsuite.analysis.environment import (
     differences,
     environment,
     hardware,
+    is_unseen,
     settings,
     workload,
 )
@@ -29,7 +30,7 @@ from benchsuite.analysis.estimate import ALPHA, is_large
 from benchsuite.analysis.judgement import FUSED, NO_OPERATORS, Judgement, explain, judge
 from benchsuite.analysis.layers import LayerTimes
 from benchsuite.results.comparison import Comparison
-from benchsuite.results.result import LayerSamples, Pair, Result, Verdict
+from benchsuite.results.result import LayerSamples, Pair, Result, Timing, Verdict
 
 # With this many benchmarks, the scatter of their ratios also estimates the drift. Scatter above the cap counts as real.
 LEAST_FOR_SCATTER, MOST_SCATTER = 8, 0.03
@@ -109,6 +110,9 @@ def _compared(
         if other_hardware:
             return replace(base, notes=["The hardware differs, so the ratio compares two machines."])
         return replace(base, verdict="same", notes=["Old and new are one result."])
+    if new.spec.kind in ("trace", "profile"):
+        base = replace(base, ratio=new.timing.median_ms / old.timing.median_ms)
+        return _with_judgement(base, single.judged(old, new, threshold))
     step = step_change(old, new, past.earlier, scatter, threshold, alpha / 2)
     found = _with_pairs(base, old, new, step, past, threshold, alpha) or _unpaired(
         base, old, new, step, threshold, alpha
@@ -119,6 +123,9 @@ def _compared(
     if found.verdict == "inconclusive" and is_still_slow:
         note = "This run alone is inconclusive, but it is nearer to the earlier slowdown than to the baseline."
         found = replace(found, verdict="slower", notes=[note, *found.notes])
+    found = replace(
+        found, notes=[*found.notes, *_note_on_means(old.timing, new.timing, threshold)] if new.script else found.notes
+    )
     change_ms *= found.verdict in ("slower", "faster")
     return replace(
         found,
@@ -127,6 +134,15 @@ def _compared(
         memory_growth=memory_growth(old, new, threshold),
         **_warnings(old, new, lambda run: zip_longest(run.warning_codes, run.warnings, fillvalue="unknown")),
     )
+
+
+def _note_on_means(old: Timing, new: Timing, threshold: float) -> list[str]:
+    """A median does not see work that comes in few steps."""
+    if not (old.mean_ms and new.mean_ms):
+        return []
+    ratio = new.mean_ms / old.mean_ms
+    text = f"The verdict is about the usual step. With the slow steps, the mean changed by {ratio - 1:+.1%}."
+    return [text] * is_large(ratio * old.median_ms / new.median_ms, max(threshold, single.BETWEEN_PROCESSES))
 
 
 def _with_judgement(base: Comparison, judgement: Judgement) -> Comparison:
@@ -214,7 +230,7 @@ def _unmeasured(base: Comparison, old: Result | None, new: Result | None) -> Com
     if not (old and new):
         return replace(base, verdict="added" if new else "missing")
     verdict: Verdict = "broken" if old.timing else "fixed" if new.timing else "incomparable"
-    if _asked_for(old) != _asked_for(new):
+    if _asked_for(old) != _asked_for(new) and not (is_unseen(old.spec) or is_unseen(new.spec)):
         verdict = "incomparable"
     elif new.status == "cancelled":
         verdict = "missing"

@@ -26,7 +26,7 @@ class Tree:
         check_model(model)
         self.grows = grows
         # True if the step calls the model's parts instead of the model. The loss then follows any outermost call.
-        self.called_in_parts = False
+        self.called_in_parts = type(model) in (nn.ModuleDict, nn.ModuleList)
         self.modules: list[nn.Module] = []
         self.paths: list[str] = []
         self.layer_of: dict[int, int] = {}

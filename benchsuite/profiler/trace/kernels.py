@@ -40,7 +40,7 @@ def charges(trace: Trace) -> list[Charge]:
     launches = {each.launch_id: each.start_ns for each in trace.launches if trace.thread in (None, each.thread)}
     calls = {call.operator_id: call for call in trace.calls}
     result = []
-    for kernel, share_ns in zip(trace.kernels, _shares(trace.kernels), strict=True):
+    for kernel, share_ns in zip(trace.kernels, shares_of(trace.kernels), strict=True):
         launched_ns = launches.get(kernel.launch_id)
         call = calls.get(kernel.operator_id) if kernel.operator_id else None
         # Some traces link a kernel to an operator that ran at a very different time. Trust the launch in that case.
@@ -50,7 +50,7 @@ def charges(trace: Trace) -> list[Charge]:
     return result
 
 
-def _shares(kernels: Sequence[Kernel]) -> list[int]:
+def shares_of(kernels: Sequence[Kernel]) -> list[int]:
     """Divide the device's busy time among the kernels.
 
     Kernels that overlap share the time equally. A collective, or a copy to or from the host, mostly waits for the

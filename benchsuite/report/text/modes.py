@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from benchsuite.results.modes import BatchSearch, Cause, Compilation, Stress
+from benchsuite.results.modes import BatchSearch, Cause, Compilation, Stress, TraceTotals
 from benchsuite.results.result import Result
 from benchsuite.results.spec import compiler_settings
 from benchsuite.results.units import scaled
@@ -18,6 +18,8 @@ def mode_facts(result: Result) -> Iterator[tuple[str, str]]:
         yield "Step", f"ends at {script.ends_at}"
         if script.slow_steps is not None:
             yield SLOW_STEPS, "\n".join(map(_cause, script.slow_steps)) or "none came when the steps were run again"
+    if result.imported:
+        yield "Trace", _trace(result.imported)
     if result.batch_search:
         yield "Batch", _batch(result.batch_search)
     if compilation := result.compilation:
@@ -29,6 +31,14 @@ def mode_facts(result: Result) -> Iterator[tuple[str, str]]:
         yield "Checked", result.accuracy.summary
     if result.stress:
         yield "Stress", _stress(result.stress)
+
+
+def _trace(totals: TraceTotals) -> str:
+    frames = f"{totals.module_frames:,} module frame(s)"
+    if totals.busy_ms is None:
+        return frames
+    device = totals.device_name or "the device"
+    return f"{totals.device_activities:,} activities keep {device} busy for {totals.busy_ms:,.3f} ms in all; {frames}"
 
 
 def _cause(cause: Cause) -> str:

@@ -251,6 +251,7 @@ class _Run:
         self.result = replace(
             self.result, timing=timing, memory=summary.memory(processes), compilation=summary.compilation(processes)
         )
+        self.result = replace(self.result, supplied=processes[0].supplied)
         machine = self._update_machine()
         findings = [*self._watch.findings(), processor.governor(), processor.threads(machine.threads or 1)]
         if self._readings:

@@ -78,9 +78,11 @@ def with_build(result: Result, built: Built) -> Result:
         labels: dict[str, Any] = {name: getattr(seen, name) for name in ("test", "device", "batch_size", "precision")}
         spec = replace(result.spec, **labels, auto_test=False)
         result = replace(result, spec=spec, script=ScriptSteps(ends_at=seen.step_ends))
+    elif built.test:
+        result = replace(result, spec=replace(result.spec, test=built.test, batch_size=built.batch_size))
     if built.identity:
         result = with_machine(result, **vars(built.identity))
-    result = replace(result, weights=built.weights, weights_source=built.weights_source, supplied=built.supplied)
+    result = replace(result, weights=built.weights, weights_source=built.weights_source)
     return replace(result, data=built.data, data_source=built.data_source, workload_version=built.workload_version)
 
 

@@ -168,14 +168,14 @@ class Worker:
         started = perf_counter()
         model = model_class(spec.test, str(self._device), spec.batch_size, spec.options)
         self._model: Model | ScriptModel = model
-        device_memory.make_cublas_workspaces(model.module, model.device, backward=spec.test == "train")
+        device_memory.make_cublas_workspaces(model.module, model.device, backward=model.test == "train")
         build_ms = 1000 * (perf_counter() - started)
         self._timer: Timer | ScriptTimer = Timer(model, spec, build_ms, baseline_bytes)
         resident.settle()
 
         sources: dict[str, Any] = {}
         for name, source in (("weights", model.weights), ("data", model.data)):
-            from_function = user_file(spec.model) and source.path is None
+            from_function = (user_file(spec.model) or model.has_own_step) and source.path is None
             sources[name], sources[f"{name}_source"] = (
                 ("custom", spec.model) if from_function else (source.kind, source.name)
             )
@@ -183,7 +183,8 @@ class Worker:
             **sources,
             **_torch_settings(),
             workload_version=model.metadata.workload_version,
-            supplied=model.supplied,
+            test=model.test,
+            batch_size=model.batch_size,
             build_ms=build_ms,
             warnings=[RunWarning("model", text) for text in model.warnings],
         )

@@ -84,6 +84,7 @@ class Timer:
             units_per_sample=model.units_per_sample,
             cpu_baseline_bytes=baseline,
             compiler=compiler,
+            supplied=model.supplied,
             warnings=self._warnings,
         )
 

@@ -20,8 +20,10 @@ class Backend(ABC):
         """Returns the module that a step calls instead of `module`."""
 
     def compile_in_place(self, module: nn.Module, options: Options) -> None:
-        """Compiles one part of a model that generates. The generation loop stays in Python."""
-        raise NotImplementedError(f"The {options.backend} back end cannot run a model that generates.")
+        """For a module that other code holds and calls, such as a generation loop or a user's own step."""
+        raise NotImplementedError(
+            f"The {options.backend} back end cannot run a model that generates or has its own step."
+        )
 
 
 class TorchCompile(Backend):

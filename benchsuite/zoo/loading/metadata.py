@@ -60,6 +60,8 @@ def of_unknown_model(description: str, library: str, on_cpu: int = 1, on_acceler
 
 
 OF_USER_MODEL = of_unknown_model("A module from the user's own file", "torch")
+# Its batch sizes are known only once it is built.
+OF_TORCHBENCH_MODEL = of_unknown_model("A model that was written for TorchBench", "TorchBench")
 
 
 def _is_count(value: Any) -> bool:

@@ -1,0 +1,1 @@
+"""Makes a profile from a trace that torch.profiler wrote. It imports no torch."""

@@ -1,0 +1,1 @@
+"""Runs a model's folder that was written for TorchBench."""
