@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Everything that needs a GPU, with no network. Each part ends within ten minutes, and writes its output to $OUT.
 #
-#   benchmarks/gpu.sh [PART ...]    the parts are speed, profiler, commands and sweep; the default is all of them
+#   benchmarks/gpu.sh [PART ...]    the parts are speed, profiler, commands, scripts and sweep (default: all)
 #   benchmarks/gpu.sh wheels        on a machine with a network: fills .wheels/ with the small packages that GPU images
 #                                   usually lack. The parts install what is there into a temporary folder
 # shellcheck disable=SC2317 # The parts are called by name.
@@ -33,12 +33,16 @@ part_speed() {
 }
 
 part_profiler() {
-    tests tests/gpu --ignore tests/gpu/test_cuda_commands.py
+    tests tests/gpu --ignore tests/gpu/test_cuda_commands.py --ignore tests/gpu/test_cuda_own_code.py
     cp "$scratch/tests/cuda-trace.json" "$out/" || status=1
 }
 
 part_commands() {
     tests tests/gpu/test_cuda_commands.py
+}
+
+part_scripts() {
+    tests tests/gpu/test_cuda_own_code.py
 }
 
 part_sweep() {
@@ -52,11 +56,11 @@ part_sweep() {
 if [[ $* == wheels ]]; then
     "$python" -m pip download -q -d .wheels --no-deps --only-binary :all: --python-version "${FOR_PYTHON:-3.12}" \
         --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
-        cffi msgspec platformdirs plotly pycparser pytest-rerunfailures soundfile submitit torchtext==0.6.0
+        cffi greenlet ijson msgspec platformdirs plotly pycparser pytest-rerunfailures soundfile submitit torchtext==0.6.0
     exit
 fi
 
-(($#)) || set -- speed profiler commands sweep
+(($#)) || set -- speed profiler commands scripts sweep
 for part; do
     declare -F "part_$part" >/dev/null || { echo "There is no part '$part'. See the top of $0." >&2; exit 2; }
 done

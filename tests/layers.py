@@ -90,6 +90,7 @@ def indexed(profile):
     own_ms = sum((layer["self_forward_ms"] or 0) + (layer["self_backward_ms"] or 0) for layer in data["layers"])
     assert own_ms + data["outside_ms"] == pytest.approx(data["step_ms"], rel=1e-9)
     items = [data[f"{name}_ms"] or 0 for name in ("loss", "optimizer", "device_idle", "unattributed")]
+    items += [(data["device"] == "cpu" and data["data_ms"]) or 0, *(each["self_ms"] for each in data["regions"])]
     assert sum(items) == pytest.approx(data["outside_ms"], rel=1e-9)
     return data | {layer["path"]: layer for layer in data["layers"]}
 

@@ -56,6 +56,8 @@ class Parser(argparse.ArgumentParser):
         if unknown:
             word = unknown[0].partition("=")[0]
             raise UsageError(f"`{self.prog}` does not take {word}.{did_you_mean(word, self.flags)}")
+        if "script_args" in given:  # Before Python 3.12, argparse reads the value `--` as an empty list.
+            given.script_args = ["--" if word == [] else word for word in given.script_args]
         return vars(given)
 
 

@@ -74,6 +74,8 @@ def _add(events: Events, event: dict[str, Any], threads: dict[Thread, Thread]) -
     details, thread = event.get("args") or {}, (event.get("pid"), event.get("tid"))
     start_ns, name, thread = int(1000 * (event["ts"] + 0)), sys.intern(name), threads.setdefault(thread, thread)
     end_ns = max(int(1000 * (event["ts"] + event["dur"])), start_ns)
+    if not -(2**63) < start_ns <= end_ns < 2**63:
+        raise ValueError(name)
     operator_id = int(details.get("External id") or details.get("external id") or 0)
     if kind in _ON_DEVICE and "correlation" in details:
         launch_id, device = int(details["correlation"]), int(details.get("device", 0))

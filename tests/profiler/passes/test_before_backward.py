@@ -49,7 +49,7 @@ def fetching_step(model, batches, loss=torch.sum):
 def test_a_batch_fetched_between_forward_and_backward_is_not_the_loss(measure, source):
     model = nn.Linear(4, 4)
     profile = measure(model, fetching_step(model, source(), lambda output: nap(output, 25, 25).sum()), 2)
-    assert slept(profile["unattributed_ms"], 40)
+    assert slept(profile["data_ms"] or profile["unattributed_ms"], 40)
     assert slept(profile["loss_ms"], 50)
     assert sys.getprofile() is None
 

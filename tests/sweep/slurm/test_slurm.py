@@ -15,6 +15,7 @@ import pytest
 from cluster import Cluster, why_not, without_torch
 from commands import QUICK, ROOT, finish, private_zoo, until
 from repositories import SHORT
+from training_scripts import training
 
 from benchsuite.doctor import site
 from benchsuite.sweep.plan import SlurmOptions
@@ -327,3 +328,16 @@ def test_a_job_pairs_its_run_with_the_baseline_and_ab_runs_in_a_job(shell, slurm
     [found] = json.loads((shell.folder / "out").read_text())
     assert found["ratio"] == pytest.approx(1.45, abs=0.1)
     assert len(list((shell.folder / "results").iterdir())) == 2
+
+
+def test_a_script_runs_from_its_snapshot_in_the_working_folder(shell, slurm):
+    (shell.folder / "tools").mkdir()
+    (shell.folder / "tools" / "__init__.py").write_text("")
+    (shell.folder / "data.txt").write_text("")
+    script = shell.folder / "tools" / "train.py"
+    script.write_text(training("open('data.txt'); assert sys.argv[1:] == ['$(a b)']"))
+    shell("run", "-m", "tools.train", *SLURM, "--setup", "sleep 2", "--no-wait", "--", "$(a b)")
+    script.write_text("raise SystemExit('edited')")
+    until(lambda: shell.results() and not slurm.jobs())
+    [result] = shell.results()
+    assert (result["status"], result["spec"]["test"], result["spec"]["batch_size"]) == ("ok", "train", 4)

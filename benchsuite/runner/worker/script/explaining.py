@@ -52,7 +52,9 @@ def causes_of_slow_steps(model: ScriptModel, first: int, count: int) -> list[Cau
 def lines_outside_layers(model: ScriptModel, most_steps: int, seconds: float) -> list[Line]:
     """The host's time in the loss and in the unattributed rest, per step."""
     tracker = Tracker(model.tree())
-    sampler = StackSampler(model, lambda: tracker.scope.layer in (UNATTRIBUTED, LOSS))
+    sampler = StackSampler(
+        model, lambda: tracker.scopes[tracker.scope_id or tracker.top_id].layer in (UNATTRIBUTED, LOSS)
+    )
     spent_ms: dict[tuple[str, str], float] = defaultdict(float)
     steps, ends_s = 0, perf_counter() + seconds
     with tracker.attached(), sampler.running():

@@ -19,7 +19,7 @@ from benchsuite.results.modes import Work
 from benchsuite.runner.worker.script.model import ScriptModel
 from benchsuite.runner.worker.script.process import frames_above, is_users_file
 
-INTERVAL_S = 0.001
+INTERVAL_S = 0.002
 # The first that matches the module of any running function says what the script is doing.
 _WORK_OF_MODULES: dict[Work, re.Pattern[str]] = {
     "compiling": re.compile(r"torch\._dynamo\.convert_frame|torch\._inductor\.compile_fx"),
@@ -87,9 +87,10 @@ class StackSampler:
         if self._is_busy or in_collection:
             return
         self._is_busy, elapsed_s = True, perf_counter() - self._since_s
+        self._since_s += elapsed_s
         if self._model.process.is_running_here and self._wanted():
             self._spent_ms[self._place(list(frames_above(frame)))] += 1000 * elapsed_s
-        self._is_busy, self._since_s = False, perf_counter()
+        self._is_busy = False
 
     def _place(self, frames: list[FrameType]) -> Place:
         """The line is in the loop. If a library has the loop, the user's own code below it is better."""

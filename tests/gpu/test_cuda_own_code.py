@@ -1,0 +1,87 @@
+"""Scripts, regions, pauses and imported traces on a CUDA device, real or null."""
+
+import time
+
+import pytest
+import torch
+from commands import QUICK
+from layers import indexed
+from spins import CUDA, CYCLES, spinner, spins, x
+from torch import nn
+from training_scripts import HEAD
+
+import benchsuite
+
+pytestmark = pytest.mark.gpu
+SCRIPT = f"""{HEAD}
+class Spinning(Net):
+    def forward(self, x):
+        torch.cuda._sleep({CYCLES})
+        return super().forward(x)
+
+model = Spinning().cuda()
+optimizer = torch.optim.SGD(model.parameters())
+x, y = x.cuda(), y.cuda()
+
+def step(number):
+    criterion(model(x), y).backward()
+    optimizer.step()
+    if number % 5 == 4:
+        with torch.no_grad():
+            model(x)
+"""
+
+
+@pytest.mark.reads_the_clock
+def test_a_scripts_loading_overlaps_its_kernels_as_it_does_alone(shell):
+    loop = f"for number, _ in enumerate(DataLoader(Samples({0.6 * spins(1).expected}))): step(number)"
+    (shell.folder / "train.py").write_text(SCRIPT + loop)
+    shell("run", "train.py", "-d", "cuda", "--processes", "1", "--warmup", "2", "--steps", "10")
+    [result] = shell.results()
+    profile = result["profile"]
+    assert result["timing"]["median_ms"] == spins(1) and result["memory"]["device_peak_bytes"] > 0
+    assert (profile["layers"][0]["calls"], profile["layers"][0]["forward_ms"]) == (1, spins(1))
+    assert profile["data_ms"] == spins(0.6) and result["script"]["slow_steps"] is not None
+    assert (result["spec"]["device"], result["spec"]["precision"]) == ("cuda", "torch_default")
+
+
+def test_the_device_is_the_one_that_the_script_uses(shell):
+    (shell.folder / "gpu.py").write_text(SCRIPT + "while True: step(0)")
+    (shell.folder / "cpu.py").write_text(f"{HEAD}model = Net()\nwhile True: model(x)")
+    assert "Add -d cuda" in shell("run", "gpu.py", *QUICK).stdout
+    assert shell.results()[0]["machine"]["device_name"] == torch.cuda.get_device_name()
+    assert "keeps its model on cpu" in shell("run", "cpu.py", "-d", "cuda", *QUICK, expect=1).stderr
+
+
+def test_a_region_has_the_kernels_launched_in_it_and_a_pause_has_none():
+    model = nn.Sequential(spinner(forward=1), nn.Linear(4, 4)).to(CUDA)
+    with benchsuite.Profiler(model, warmup=1) as profiler, torch.no_grad():
+        for _ in range(4):
+            with benchsuite.region("both"):
+                torch.cuda._sleep(2 * CYCLES)
+                model(x())
+            with profiler.paused():
+                model(x())
+                time.sleep(0.05)
+            with benchsuite.region("later"):
+                torch.cuda._sleep(CYCLES)
+            profiler.step()
+    profile = indexed(profiler.profile)
+    regions = [(each["ms"], each["self_ms"]) for each in profile["regions"]]
+    assert regions == [(spins(3), spins(2)), (spins(1), spins(1))]
+    assert (profile["0"]["calls"], profile["0"]["forward_ms"], profile["step_ms"]) == (1, spins(1), spins(4))
+
+
+def test_a_trace_of_torch_profiler_imports(cli, tmp_path):
+    model = nn.Sequential(spinner(forward=1), nn.Linear(4, 4), spinner(backward=2)).to(CUDA)
+    model(x()).sum().backward()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(with_stack=True) as profiler:
+        time.sleep(0.05)
+        model(x()).sum().backward()
+        torch.cuda.synchronize()
+        time.sleep(0.05)
+    profiler.export_chrome_trace(str(tmp_path / "trace.json"))
+    cli("import", "trace.json", "--json", "result.json")
+    _, first, _, last = benchsuite.load_profile(tmp_path / "result.json").to_dict()["layers"]
+    assert (first["forward_ms"], last["backward_ms"]) == (spins(1), spins(2))
