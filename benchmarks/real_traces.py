@@ -1,22 +1,29 @@
 """Checks kernel attribution on traces that torch.profiler recorded on real GPUs, given as .json.gz files.
 
 Each trace goes through the profiler's own code. The answers are compared with sums that this file makes directly from
-the JSON, in another way. Targets: they agree to the nanosecond.
+the JSON, in another way. Targets: they agree to the nanosecond, and so does `benchsuite import`. With --large, the
+first trace is also repeated to 500 MB, and importing that takes under 60 s and 2 GB.
 """
 
 import argparse
 import gzip
 import json
+import os
+import subprocess
+import sys
+import tempfile
 from collections import Counter
 from decimal import Decimal
 from pathlib import Path
+from time import monotonic
 from types import SimpleNamespace
 
 import torch
-from helpers.pairs import conclude, verdict
+from helpers.pairs import ROOT, conclude, verdict
 from torch.autograd import DeviceType
 
 from benchsuite.profiler.capture.torch_private.kineto import read_events
+from benchsuite.profiler.imported.record import import_trace
 from benchsuite.profiler.scopes import UNATTRIBUTED, Scope
 from benchsuite.profiler.trace.activity import Activity
 from benchsuite.profiler.trace.events import Mark, Trace
@@ -122,6 +129,13 @@ def check(path):
         "no launch": (unlaunched, sum(event["args"]["correlation"] not in launches for event in work)),
         "wrong module": (wrong_modules(trace, charged, modules, launches), 0),
     }
+    imported = import_trace(path)
+    totals, profile = imported.totals, imported.record
+    answers["imported"] = (
+        (totals.device_activities, round(totals.busy_ms * 1e6), totals.unlaunched, totals.module_frames),
+        (len(work), union_ns(work), answers["no launch"][1], len(modules)),
+    )
+    answers["its profile"] = round(profile.device_busy_ms * profile.steps * 1e6), union_ns(work)
     differing = {name: pair for name, pair in answers.items() if pair[0] != pair[1]}
     name = path.name.partition(".")[0]
     span_ns = max(event["end"] for event in work) - min(event["start"] for event in work)
@@ -132,15 +146,45 @@ def check(path):
     )
 
 
+def write_repeated(path, large, size_bytes):
+    """Each copy comes later than the last, and has ids of its own."""
+    events = [event for event in json.loads(gzip.decompress(path.read_bytes()))["traceEvents"] if "ts" in event]
+    span_us = max(event["ts"] + event.get("dur", 0) for event in events) - min(event["ts"] for event in events)
+    with large.open("w") as file:
+        file.write('{"traceEvents": [{"ph": "M"}')
+        while file.tell() < size_bytes:
+            for event in events:
+                event["ts"] += span_us
+                for name in {"correlation", "External id", "Sequence number"} & event.get("args", {}).keys():
+                    event["args"][name] += 10**7
+                file.write(f",\n{json.dumps(event)}")
+        file.write("]}")
+
+
+def check_large(path):
+    with tempfile.TemporaryDirectory() as folder:
+        write_repeated(path, large := Path(folder, "large.json"), 500e6)
+        command = [sys.executable, "-m", "benchsuite", "import", large, "--results-dir", folder]
+        started = monotonic()
+        process = subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL)
+        _, status, usage = os.wait4(process.pid, 0)
+        elapsed_s, peak_gb = monotonic() - started, usage.ru_maxrss * 1024 / 1e9
+        met = verdict("the large trace", status == 0 and elapsed_s < 60 and peak_gb < 2)
+        print(f"{large.stat().st_size / 1e6:.0f} MB of {path.name}: {elapsed_s:.1f} s, {peak_gb:.2f} GB; {met}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", nargs="+", type=Path)
-    paths = parser.parse_args().traces
+    parser.add_argument("--large", action="store_true")
+    flags = parser.parse_args()
+    if flags.large:
+        check_large(flags.traces[0])
     print(
         "| Trace | Activities | Busy, ms | Of their span | Compute, ms | Collectives alone, ms | With no launch "
         "| Module calls | Operators bound by overhead | Sums agree |"
     )
-    for path in paths:
+    for path in flags.traces:
         check(path)
     conclude()
 

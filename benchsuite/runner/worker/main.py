@@ -194,6 +194,7 @@ class Worker:
         from benchsuite.runner.worker.script.timing import ScriptTimer
 
         file, copy = (Path(path) if path else None for path in (self._opened.model_file, self._opened.model_copy))
+        gc.unfreeze()  # A script's own collections go through torch's objects too.
         baseline_bytes = resident.settle()
         self._model = self._script = model = ScriptModel(self._spec, file, copy)
         self._timer = ScriptTimer(model, self._spec, baseline_bytes)
