@@ -23,6 +23,7 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
         "docs/profiling/profiler.md",
         "docs/profiling/flops.md",
         "docs/models.md",
+        "docs/own-code/python.md",
         "docs/profiling/queries.md",
         "docs/other-tools.md",
     ],
