@@ -101,7 +101,7 @@ class Contrast:
 
     @classmethod
     def of(cls, old: LayerTimes, new: LayerTimes, step_ms: float) -> Self:
-        return cls(LayerTimes.stacked([old, new]), len(old.ms), step_ms)
+        return cls(LayerTimes.stacked([old, new]).folded(len(old.ms)), len(old.ms), step_ms)
 
     def sides(self) -> LayerSides:
         both, old_rows = self._both, len(self._old)

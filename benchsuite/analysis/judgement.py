@@ -9,8 +9,10 @@ from benchsuite.analysis.estimate import ALPHA, Estimate, Finding, is_large
 # A layer is reported if its change is at least this share of the threshold.
 WORTH_NAMING = 0.25
 OTHER_NAMES = "Most layers have different names on the two sides, so layers are not compared."
-FUSED = "Compiling fuses layers, so operators and kernels are compared instead."
-NO_OPERATORS = "Compiling fuses layers. To compare operators and kernels instead, run the eager side with --profile."
+FUSED = "This compiled code has no layers, so operators and kernels are compared instead."
+NO_OPERATORS = (
+    "This compiled code has no layers. To compare operators and kernels instead, run the eager side with --profile."
+)
 
 
 @dataclass(frozen=True)

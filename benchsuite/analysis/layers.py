@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchsuite.analysis.estimate import Array
-from benchsuite.results.profile import ProfileRecord
-from benchsuite.results.result import LayerSamples
+from benchsuite.results.profile import FUSED, ProfileRecord
+from benchsuite.results.result import LayerSamples, Result
 
 # This share of the step is added to every time. Then a missing time has a logarithm, and timer ticks do not matter.
 NEGLIGIBLE_SHARE = 2e-4
@@ -21,6 +21,11 @@ def overlapping(old_ms: Array, new_ms: Array) -> NDArray[np.bool_]:
     """For each row, whether most of one side's time is in layers that the other has too."""
     shares = [np.sum(one * (other > 0), axis=-1) / one.sum(axis=-1) for one, other in permutations((old_ms, new_ms))]
     return np.asarray(np.maximum(*shares) > 0.5)
+
+
+def has_hidden_layers(result: Result) -> bool:
+    """Whether its compiled code is one row, as it also is in results from before kernels were followed."""
+    return result.spec.compile and not (result.profile and any(layer.compiled for layer in result.profile.layers))
 
 
 @lru_cache(256)
@@ -58,6 +63,12 @@ class LayerTimes:
             return cls(parts[0].paths, parts[-1].kinds, np.concatenate([part.ms for part in parts]))
         layouts = {id(part.paths): part for part in parts}
         kinds = {path: kind for part in layouts.values() for path, kind in zip(part.paths, part.kinds, strict=True)}
+        kinds |= {
+            path: kind
+            for part in layouts.values()
+            for path, kind in zip(part.paths, part.kinds, strict=True)
+            if kind.endswith(FUSED)
+        }
         column = {path: number for number, path in enumerate(kinds)}
         columns = {key: np.array([column[path] for path in part.paths]) for key, part in layouts.items()}
         ms = np.zeros((sum(len(part.ms) for part in parts), len(kinds)))
@@ -66,6 +77,24 @@ class LayerTimes:
             ms[row : row + len(part.ms), columns[id(part.paths)]] = part.ms
             row += len(part.ms)
         return cls(list(kinds), list(kinds.values()), ms)
+
+    def folded(self, old_rows: int) -> Self:
+        """A layer that only one side has is added to its nearest parent that has fused kernels on the other side."""
+        fused = {path: at for at, path in enumerate(self.paths) if self.kinds[at].endswith(FUSED)}
+        if not fused:
+            return self
+        ms, kept = self.ms.copy(), []
+        sides = [np.asarray(rows.any(axis=0)) for rows in np.split(self.ms, [old_rows])]
+        for at, path in enumerate(self.paths):
+            names = path.split(".") if path and path not in fused and not path.startswith("(") else []
+            parents = (fused.get(".".join(names[:count])) for count in reversed(range(len(names))))
+            lacking = [side for side in sides if not side[at]]
+            owner = next((each for each in parents if each is not None and lacking and lacking[0][each]), None)
+            if owner is None:
+                kept.append(at)
+            else:
+                ms[:, owner] += ms[:, at]
+        return type(self)([self.paths[at] for at in kept], [self.kinds[at] for at in kept], ms[:, kept])
 
     def rows(self, which: slice | list[int]) -> Self:
         return type(self)(self.paths, self.kinds, self.ms[which])

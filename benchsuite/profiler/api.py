@@ -13,7 +13,7 @@ from benchsuite.machine.cgroup import usable_cores
 from benchsuite.profiler.capture.torch_private import kineto
 from benchsuite.profiler.capture.tree import Tree, check_model
 from benchsuite.profiler.finished import Profile
-from benchsuite.profiler.passes import PASSES, Pass
+from benchsuite.profiler.passes import PASSES, Pass, compiled
 from benchsuite.profiler.passes.context import Context
 from benchsuite.results.profile import Layer, ProfileRecord
 
@@ -53,10 +53,15 @@ def profile(
         raise RuntimeError("torch.profiler is running, and only one can run: call benchsuite.profile outside it")
     check_model(model)
     named_device = None if device is None else torch.device(device)
-    step()  # A warm-up without hooks, for compilation and other one-time work. It may build parts of the model.
+    # A warm-up without hooks, for compilation and other one-time work. It may build parts of the model.
+    runs_inductor, notes = compiled.warm_up(step)
     tree = Tree(model, grows=True)
+    if runs_inductor:
+        compiled.show_compiled_layers(tree, step)
     passes |= {"operators": operators, "stacks": stacks, "flow": flow, "call_graph": call_graph}
-    return run_passes(Context(tree, step, named_device or tree.device(), steps), passes)
+    made = run_passes(Context(tree, step, named_device or tree.device(), steps), passes)
+    made._record.notes += notes
+    return made
 
 
 def run_passes(context: Context, passes: dict[str, bool]) -> Profile:

@@ -8,8 +8,10 @@ import torch
 from torch import nn
 
 from benchsuite.profiler.capture.tree import Tree
+from benchsuite.profiler.passes.compiled import show_compiled_layers
 from benchsuite.profiler.passes.timing import TimePass
 from benchsuite.profiler.scopes import OUTSIDE_NAMES
+from benchsuite.results.profile import FUSED
 from benchsuite.results.units import NS_PER_MS
 
 
@@ -26,6 +28,7 @@ class LayerSampler:
 
     def __init__(self, tree: Tree, step: Callable[[], object], device: torch.device) -> None:
         self._tree, self._step = tree, step
+        show_compiled_layers(tree, step)
         self._timing = TimePass(self._tree, device, keep_steps=True)
 
     def sample(self, steps: int) -> None:
@@ -48,9 +51,15 @@ class LayerSampler:
         tree, count = self._tree, len(steps)
         totals_ns = list(map(sum, steps))
         shares: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0] * count)
+        graphs, scopes = self._timing.tracker.graphs, self._timing.tracker.scopes
+        fused = {scopes[scope_id].layer for scope_id, layers in graphs.layers_of.items() if len(layers) > 1}
         for scope_id, (layer, _, _) in enumerate(self._timing.tracker.scopes):
             outside = f"({OUTSIDE_NAMES.get(layer, 'unattributed')})"
-            name = (tree.paths[layer], kind_of(tree.modules[layer])) if layer >= 0 else (outside, outside)
+            name = (
+                (tree.paths[layer], kind_of(tree.modules[layer]) + FUSED * (layer in fused))
+                if layer >= 0
+                else (outside, outside)
+            )
             for number, spent_ns in enumerate(steps):
                 if scope_id < len(spent_ns) and spent_ns[scope_id]:
                     shares[name][number] += spent_ns[scope_id] / totals_ns[number]

@@ -8,12 +8,14 @@ from typing import Self
 import torch
 from torch import nn
 
+from benchsuite.profiler.capture.torch_private import generated, kernel_labels
 from benchsuite.profiler.capture.tree import Tree, check_model
 from benchsuite.profiler.finished import Profile
 from benchsuite.profiler.passes.timing import TimePass
 
 # A saved profile has the times of this many of the last steps.
 MOST_STEP_TIMES = 10_000
+NO_LABELS = "To see the layers of a compiled module, let it compile inside the Profiler's block, during its warmup."
 
 
 def region(name: str) -> torch.profiler.record_function:
@@ -44,6 +46,7 @@ class Profiler:
         if self._running:
             raise RuntimeError("this Profiler is already running")
         check_model(self._model)
+        kernel_labels.label_from_now_on()
         self._timing = self._profile = None
         self._warmup_left, self._paused, self._resumed = self._warmup, False, False
         self._attach()
@@ -57,6 +60,8 @@ class Profiler:
         if self._timing is None:
             tree = Tree(self._model, grows=True)
             self._timing = TimePass(tree, tree.device() if self._device is None else torch.device(self._device))
+            if generated.generated_modules():
+                tree.show_compiled()
             tree.called_in_parts |= self._called_in_parts
             self._timing.tracker.backward.ends_round = True
         with ExitStack() as attachments:
@@ -138,7 +143,12 @@ class Profiler:
             cause = f"no step was complete after the {self._warmup} of warm-up" if self._warmup else cause
             raise RuntimeError(f"there is no profile: {cause}")
         if self._profile is None:
+            tracker = self._timing.tracker
+            if tracker.tree.shows_compiled:
+                tracker.tree.hide_compiled(tracker.graphs.layers)
             self._profile = Profile(self._timing.record())
+            if "compiled" in tracker.tree.opaque.values() and generated.generated_modules():
+                self._profile._record.notes.append(NO_LABELS)
             times_ms, oldest = self._step_times_ms[: self._timing.steps], self._timing.steps % MOST_STEP_TIMES
             self._profile._step_times_ms = [*times_ms[oldest:], *times_ms[:oldest]]
         return self._profile

@@ -80,6 +80,12 @@ _ROWS = (
     Metric("timing", "first_token_ms", "First token", "ms", "lower", "{label}: after {value}", median, False),
     Metric("timing", "later_tokens_per_s", "Later tokens", "tokens/s", "higher", "First token: then {value}", median,
            False),
+    Metric("timing", "later_token_ms", "Time per later token", "ms", "lower", "First token: {value} for each", median,
+           False),
+    Metric("timing", "prompt_tokens", "Prompt tokens", "count", None, "Tokens: {value} in the prompt", max, False),
+    Metric("timing", "new_tokens", "New tokens", "count", None, "Tokens: {value} new", max, False),
+    *(Metric("timing", f"{name}_ms", name, "ms", "lower", "Latency: {label} {value}", compared=False)
+      for name in ("p50", "p90", "p99")),
 )
 # fmt: on
 METRICS = {metric.name: metric for metric in _ROWS}

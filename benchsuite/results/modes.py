@@ -29,6 +29,16 @@ class Compilation:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Export:
+    """An exported or quantised model. `precisions` counts its matrix products and convolutions by what really ran."""
+
+    library: str
+    seconds: float
+    size_bytes: int
+    precisions: dict[str, int]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Deviation:
     """One tensor's error, relative to the norm of its reference. Null if the tensor is not finite."""
 
@@ -47,6 +57,17 @@ class Accuracy:
     unjudged: int
     failed: int
     worst: list[Deviation]
+    # With the reference, for the first output. `top1` is the share of so many `predictions` that are the same.
+    cosine: float | None = None
+    top1: float | None = None
+    predictions: int | None = None
+    # If the check failed: the first layer whose output departs from the reference's.
+    first_layer: str | None = None
+
+    @property
+    def agreement(self) -> str:
+        parts = [] if self.top1 is None else [f"{self.top1:.1%} of {self.predictions:,} top-1 predictions are the same"]
+        return "; ".join(parts + ([] if self.cosine is None else [f"cosine similarity {self.cosine:.6f}"]))
 
     @property
     def summary(self) -> str:
@@ -58,6 +79,11 @@ class Accuracy:
             f"{self.judged - self.failed} of {self.judged} tensor(s) agree with eager {self.reference}"
             + (f", and {self.unjudged} more cannot be judged" if self.unjudged else "")
             + f"; the worst, {worst.tensor}, {error} (tolerance {worst.tolerance:.2g})"
+            + (
+                ""
+                if self.first_layer is None
+                else f"; the first layer that departs is {self.first_layer or 'the model'}"
+            )
         )
 
 

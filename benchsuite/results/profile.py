@@ -1,7 +1,7 @@
 """The record of a per-layer profile. docs/profiling/profiler.md defines each field."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Bound = Literal["compute", "memory", "overhead"]
 Opaque = Literal["compiled", "partly compiled", "script", "exported"]
@@ -10,6 +10,8 @@ Phase = Literal["forward", "backward", "recompute"]
 # followed by the name of a region.
 Owner = int | str
 REGION = "region "
+# Follows the kind of a layer whose own time has kernels that are fused from several layers.
+FUSED = " [fused]"
 
 
 @dataclass(kw_only=True, slots=True)
@@ -188,6 +190,10 @@ class Layer:
     operators: list[Operator] | None = None
     # True if other threads did some of its work. Its times, FLOPs and memory are then lower bounds.
     other_threads: bool | None = None
+    # True inside compiled or exported code whose kernels were followed.
+    compiled: bool | None = None
+    # True if it shares a kernel with another layer, or if its own time has such a kernel.
+    fused: bool | None = None
 
     @property
     def total_ms(self) -> float | None:
@@ -200,6 +206,11 @@ class Layer:
         if self.self_forward_ms is None:
             return self.self_backward_ms if self.other_threads else None
         return self.self_forward_ms + (self.self_backward_ms or 0.0)
+
+    @property
+    def mark(self) -> str:
+        """What tables add to its name."""
+        return f" [{self.opaque}]" if self.opaque else FUSED * bool(self.fused)
 
     @property
     def lacks_kernel_times(self) -> bool:
@@ -237,6 +248,34 @@ class Line:
     where: str
     text: str
     ms: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fused:
+    """The kernels that do the work of these `layers` together. Their time is own time of `owner`, the common parent."""
+
+    owner: int
+    phase: Phase
+    layers: list[int]
+    calls: float
+    ms: float | None
+
+
+class RuntimeNode(NamedTuple):
+    """One run of a node of an exported model. `paths` are those of the layers whose work it does. It is not stored."""
+
+    name: str
+    paths: tuple[str, ...]
+    ns: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphBreak:
+    """`where` is FILE:LINE. `layers` are those whose code has that line, or calls it."""
+
+    layers: list[int]
+    where: str
+    reason: str
 
 
 @dataclass(kw_only=True)
@@ -280,6 +319,8 @@ class ProfileRecord:
     loader_workers: int | None = None
     regions: list[Region] = field(default_factory=list)
     unattributed_lines: list[Line] | None = None
+    fused: list[Fused] = field(default_factory=list)
+    graph_breaks: list[GraphBreak] = field(default_factory=list)
 
     @property
     def outside_parts(self) -> dict[str, float]:

@@ -3,11 +3,12 @@
 Stored results must open in every later release: add fields with defaults, and never rename or remove one.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Final, Literal
+from typing import Any, Final, Literal
 
 from benchsuite.results.gpu import GpuUse
-from benchsuite.results.modes import Accuracy, BatchSearch, Compilation, ScriptSteps, Stress, TraceTotals
+from benchsuite.results.modes import Accuracy, BatchSearch, Compilation, Export, ScriptSteps, Stress, TraceTotals
 from benchsuite.results.profile import ProfileRecord
 from benchsuite.results.spec import RunSpec
 
@@ -37,6 +38,24 @@ class Timing:
     later_tokens_per_s: float | None = None
     # Of all measured steps. Unlike the median, it includes work that comes in few steps.
     mean_ms: float | None = None
+    # Of all measured steps. Null if there are fewer than 2, 10 and 100.
+    p50_ms: float | None = None
+    p90_ms: float | None = None
+    p99_ms: float | None = None
+    later_token_ms: float | None = None
+    prompt_tokens: float | None = None
+    new_tokens: float | None = None
+
+
+def percentiles(times_ms: Iterable[float]) -> dict[str, Any]:
+    """The fields of `Timing`. Each is the time of a real step: the least that so many percent did not exceed."""
+    ordered = sorted(times_ms)
+    return {
+        f"p{percent}_ms": ordered[-(-len(ordered) * percent // 100) - 1]
+        if len(ordered) >= 100 // (100 - percent)
+        else None
+        for percent in (50, 90, 99)
+    }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -224,6 +243,7 @@ class Result:
     # The loss and the optimizer of a training step, if benchsuite supplied them for the user's own module.
     supplied: str | None = None
     script: ScriptSteps | None = None
+    export: Export | None = None
     imported: TraceTotals | None = None
 
     @property

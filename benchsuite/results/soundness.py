@@ -64,6 +64,8 @@ def _checks(profile: ProfileRecord) -> Iterator[tuple[str, bool]]:
     named: list[Any] = [owner for owner in owners if owner not in _OUTSIDE and not str(owner).startswith(REGION)]
     named += (index for chain in (*(s.chain for s in scopes), *(o.chain for o in operators)) for index in chain or ())
     named += (index for flow in profile.flow or () for index in (flow.layer, *flow.inputs))
+    named += (index for group in profile.fused for index in (group.owner, *group.layers))
+    named += (index for each in profile.graph_breaks for index in each.layers)
     yield "it refers to a missing layer", _within(named, len(layers))
     yield "it refers to a missing line", all(_within(site.stack, len(profile.frames or ())) for site in sites)
     yield "it refers to a missing function", _within((each.function for each in calls), len(functions))

@@ -6,7 +6,10 @@ from typing import Literal
 Test = Literal["eval", "train"]
 Precision = Literal["fp32", "tf32", "fp16", "bf16", "amp", "amp_fp16", "amp_bf16", "torch_default"]
 CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
-BackendName = Literal["inductor", "cudagraph", "aot_eager"]
+BackendName = Literal["inductor", "cudagraph", "aot_eager", "onnxruntime", "openvino", "aoti"]
+# These export the model, and run it in a runtime of their own.
+EXPORTERS = ("onnxruntime", "openvino", "aoti")
+Quantization = Literal["none", "int8-dynamic", "int8-weight-only", "int4-weight-only", "fp8-dynamic"]
 # What was measured: a model that benchsuite steps, a user's script, an imported trace, or a saved profile.
 Kind = Literal["model", "script", "trace", "profile"]
 TorchBenchLine = Literal["cpu_peak_mem", "gpu_peak_mem", "ttfb", "flops", "model_flops", "none"]
@@ -28,12 +31,20 @@ class Options:
     compile_mode: CompileMode = "default"
     dynamic_shapes: bool = False
     backend: BackendName = "inductor"
+    quantize: Quantization = "none"
+    seq_len: int | None = None
+    new_tokens: int | None = None
 
 
 def compiler_settings(options: Options) -> dict[str, str | bool]:
     """The compiler settings that differ from their defaults."""
     names = ("compile_mode", "backend", "dynamic_shapes")
     return {name: getattr(options, name) for name in names if getattr(options, name) != getattr(Options, name)}
+
+
+def hides_layers(options: Options) -> bool:
+    """Whether its compiled code is one row of the profile. Comparisons then name operators instead."""
+    return options.compile and (options.backend == "aot_eager" or asks_for_cuda_graphs(options))
 
 
 def asks_for_cuda_graphs(options: Options) -> bool:
@@ -77,6 +88,7 @@ class RunSpec(Options):
     script_args: list[str] = field(default_factory=list)
     # True for a script without -t, until its test has been seen.
     auto_test: bool = False
+    max_latency_ms: float | None = None
 
     @property
     def options(self) -> Options:
@@ -95,7 +107,9 @@ class RunSpec(Options):
         size = "auto" if self.auto_batch else self.batch_size
         if self.auto_test:
             return self.model
-        return f"{self.model} {self.test} {place_and_size(self.device, size, self.precision)}"
+        extras: list[str] = [self.backend] * (self.backend in EXPORTERS) + [self.quantize] * (self.quantize != "none")
+        extras += [f"seq_len={self.seq_len}"] * bool(self.seq_len)
+        return " ".join([self.model, self.test, place_and_size(self.device, size, self.precision), *extras])
 
 
 def place_and_size(device: str, batch_size: int | str | None, precision: str | None) -> str:

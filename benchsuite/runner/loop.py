@@ -16,11 +16,20 @@ LEAST_STEPS = 3
 LEAST_STEPS_FOR_INTERVAL = 10
 LEAST_MEASURED_MS = 500.0
 MOST_STEPS = 2000
+STEPS_FOR_P99 = 100
 
 
 def measure(timed_step: Callable[[], float], spec: RunSpec) -> list[float]:
     """`timed_step` does one step and returns its milliseconds."""
-    return _repeat(timed_step, spec.steps, lambda times: _is_enough(times, 1000 * spec.budget_s))
+    return _repeat(
+        timed_step, spec.steps, lambda times: _is_enough(times, 1000 * spec.budget_s) and _has_p99(times, spec)
+    )
+
+
+def _has_p99(times: list[float], spec: RunSpec) -> bool:
+    """With --max-latency, a run that could be within it needs enough steps for its p99."""
+    limit_ms = spec.max_latency_ms
+    return limit_ms is None or len(times) * spec.processes >= STEPS_FOR_P99 or median(times) > limit_ms
 
 
 def warm_up(timed_step: Callable[[], float], spec: RunSpec) -> list[float]:

@@ -8,12 +8,14 @@ from dataclasses import asdict, dataclass, field
 from multiprocessing.connection import Connection
 from typing import Generic, Literal, TypeVar
 
-from benchsuite.results.modes import Accuracy, Cause, Stress
+from benchsuite.results.modes import Accuracy, Cause, Export, Stress
 from benchsuite.results.profile import Line, ProfileRecord
 from benchsuite.results.result import DataKind, Status, WeightsKind
 from benchsuite.results.spec import Precision, RunSpec, Test
 from benchsuite.results.warnings import RunWarning
 
+# Names a temporary folder for exported models.
+EXPORTS_VARIABLE = "BENCHSUITE_EXPORTS"
 Reply = TypeVar("Reply")
 Parts = Literal["layers", "operators"]
 # The path of a layer or the name of an operator, to its kind and its milliseconds.
@@ -98,6 +100,7 @@ class Built:
     test: Test | None = None
     batch_size: int | None = None
     script: Seen | None = None
+    export: Export | None = None
     # Set if a script chose the device.
     identity: DeviceIdentity | None = None
     threads: int

@@ -10,7 +10,7 @@ from benchsuite.profiler.passes import PASSES
 from benchsuite.profiler.query.options import View
 from benchsuite.profiler.render.exports import FORMATS
 from benchsuite.results.comparison import FAIL_ON, THRESHOLD, Regression
-from benchsuite.results.spec import BackendName, CompileMode, Precision, Test, TorchBenchLine
+from benchsuite.results.spec import BackendName, CompileMode, Precision, Quantization, Test, TorchBenchLine
 from benchsuite.settings import values
 from benchsuite.settings.setting import ON_OFF, SWITCH, Setting
 from benchsuite.settings.values import amount, one_of, seconds, several, supported, whole
@@ -18,8 +18,9 @@ from benchsuite.settings.values import amount, one_of, seconds, several, support
 MODEL_HELP = "a zoo model, timm:NAME, torchvision:NAME, hf:REPO, FILE.py:FUNCTION or SCRIPT.py"
 _PRECISIONS, _MODES, _LINES, _VIEWS = map(get_args, (Precision, CompileMode, TorchBenchLine, View))
 _SOURCES = ("auto", "pretrained", "random", "standard", "synthetic")
+_BACKENDS = ("eager", *get_args(BackendName))
 _COMPILE = {"compile": True}
-_INDUCTOR = {"compile": True, "backend": "inductor"}
+_INDUCTOR = {"compile": True, "backend": ["inductor"]}
 # The back ends by their names in torch.compile.
 DYNAMO_BACKENDS = {"inductor": "inductor", "cudagraphs": "cudagraph", "aot_eager": "aot_eager"}
 
@@ -48,8 +49,12 @@ WORK = (
     Setting("--channels-last", "use the channels-last memory format", action=ON_OFF, role="speed"),
     Setting("--compile-mode --inductor-compile-mode", ", ".join(_MODES), "MODE", one_of(_MODES), role="speed",
             implies=_COMPILE),
-    Setting("--backend", f"compile with {' or '.join(get_args(BackendName))} (default: {{default}})", "NAME",
-            supported(get_args(BackendName)), role="speed", implies=_COMPILE),
+    Setting("--backend", f"{', '.join(_BACKENDS)} (default: eager, or inductor with --compile)", "NAME",
+            several(supported(_BACKENDS)), role="speed", implies=_COMPILE),
+    Setting("--quantize", f"for eval: {', '.join(get_args(Quantization))}", "Q",
+            several(one_of(get_args(Quantization))), role="work"),
+    Setting("--seq-len", "tokens in each sample, or in the prompt", "N", several(whole(1, 2**24)), role="work"),
+    Setting("--new-tokens", "tokens to generate", "N", several(whole(1, 2**24)), role="work"),
     Setting("--dynamic-shapes", "compile for inputs of any shape", action=SWITCH, role="speed", implies=_COMPILE),
     Setting("--inductor", "the same as --compile", action=SWITCH, implies=_INDUCTOR),
     Setting("--torchdynamo", f"like --backend, with torch's names: {', '.join(DYNAMO_BACKENDS)}", "NAME",
@@ -66,7 +71,8 @@ WORK = (
 )
 WORKERS = (
     Setting("--warmup", "steps to run before measuring (default: until the times are steady)", "N", whole(0, 10**6)),
-    Setting("--threads", "CPU threads (default: torch's choice)", "N", whole(1, 4096), role="speed", common=True),
+    Setting("--threads", "CPU threads (default: torch's choice)", "N", several(whole(1, 4096)), role="speed",
+            common=True),
     Setting("--timeout", "time limit of each run in seconds (default: {default})", "S", seconds, dest="timeout_s"),
     Setting("--env", "set an environment variable for the workers", "NAME=VALUE", values.variable, action="append",
             pairs=True, role="speed"),
@@ -80,6 +86,8 @@ MEASURING = (
             " the whole step", action=ON_OFF, common=True),
     *(Setting(f"--{each.name.replace('_', '-')}", each.help, action=SWITCH) for each in PASSES if each.help),
     Setting("--accuracy", "also compare outputs and gradients with those of a higher precision", action=ON_OFF),
+    Setting("--max-latency", "name the run with the highest throughput whose p99 is within this", "MS",
+            values.milliseconds, dest="max_latency_ms"),
     Setting("--stress", "then keep running for S seconds, to find slowdowns and leaks", "S", seconds, dest="stress_s"),
 )
 OUTPUT = (

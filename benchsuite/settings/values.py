@@ -34,6 +34,11 @@ def seconds(text: str) -> float:
     return value if 0 < value <= 10**7 else _refuse(text, "a number of seconds above 0 and up to 10,000,000")
 
 
+def milliseconds(text: str) -> float:
+    match = re.fullmatch(r"([0-9]{1,9}\.?[0-9]*|\.[0-9]+) ?(ms)?", text.strip())
+    return float(match[1]) if match and float(match[1]) else _refuse(text, "a number of milliseconds above 0")
+
+
 def amount(*, scaled: bool) -> Callable[[str], float]:
     """If `scaled`, also accept prefixes as tables print them: 1.5M, 20 kB."""
 

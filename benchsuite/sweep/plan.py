@@ -1,6 +1,6 @@
 """A sweep's plan: every run that it will make, fixed before any of them starts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 from math import ceil, prod
@@ -114,16 +114,30 @@ class Axes:
     batch_sizes: Sequence[int | Literal["auto"]] = ()
     precisions: Sequence[Precision] = ("fp32",)
     models_dir: Path | None = None
+    # The values of further fields of `RunSpec`. The back end may also be "eager".
+    others: Mapping[str, Sequence[Any]] = field(default_factory=dict)
 
 
 def make_plan(axes: Axes, template: RunSpec, slurm: SlurmOptions | None = None, *, has_timeout: bool = False) -> Plan:
     """`template` has every setting that is not in `axes`. `has_timeout` says that the user chose its timeout."""
     sizes = [axes.models, axes.tests or ("eval", "train"), axes.devices, axes.batch_sizes or [0], axes.precisions]
+    sizes += axes.others.values()
     if prod(map(len, sizes)) > MAX_ENTRIES:
         raise UsageError(f"That is {prod(map(len, sizes)):,} runs. A sweep holds at most {MAX_ENTRIES:,}.")
-    return plan_of(
-        [entry for model in axes.models for entry in _entries(model, axes, template, has_timeout=has_timeout)], slurm
-    )
+    templates = [
+        _with(template, dict(zip(axes.others, values, strict=True))) for values in product(*axes.others.values())
+    ]
+    entries = (_entries(model, axes, each, has_timeout=has_timeout) for model in axes.models for each in templates)
+    return plan_of([entry for some in entries for entry in some], slurm)
+
+
+def _with(template: RunSpec, values: dict[str, Any]) -> RunSpec:
+    """Among several back ends, the compile mode is only inductor's."""
+    if values.get("backend", "inductor") != "inductor":
+        values["compile_mode"] = "default"
+    if values.get("backend") == "eager":
+        values |= {"backend": "inductor", "compile": False, "dynamic_shapes": False}
+    return replace(template, **values)
 
 
 def plan_of(entries: list[Entry], slurm: SlurmOptions | None) -> Plan:

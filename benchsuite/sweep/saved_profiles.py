@@ -9,7 +9,7 @@ from statistics import fmean, median
 from benchsuite.machine import host
 from benchsuite.profiler.finished import Profile
 from benchsuite.results import store
-from benchsuite.results.result import Machine, Result, Timing
+from benchsuite.results.result import Machine, Result, Timing, percentiles
 from benchsuite.results.spec import RunSpec
 from benchsuite.results.warnings import RunWarning, as_fields
 from benchsuite.sweep.folder import SweepFolder
@@ -24,6 +24,7 @@ def timing_of(times_ms: list[float], batch_size: int | None) -> Timing:
     return Timing(
         median_ms=median(times_ms),
         mean_ms=fmean(times_ms),
+        **percentiles(times_ms),
         ci95_ms=None,
         samples_ms=[times_ms],
         device_median_ms=None,

@@ -4,9 +4,11 @@ The size of a rounding error depends on the model as much as on the precision. S
 exactly, and once with the mode's rounding simulated. The mode's error may be a few times the simulated error.
 """
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from math import inf, isfinite
 from unittest.mock import patch
@@ -16,8 +18,8 @@ from torch import Tensor, nn
 
 from benchsuite.pytree import leaves, map_leaves
 from benchsuite.results.modes import Accuracy, Deviation
-from benchsuite.results.spec import Options, Test
-from benchsuite.zoo import precision
+from benchsuite.results.spec import EXPORTERS, Options, Test
+from benchsuite.zoo import agreement, precision
 from benchsuite.zoo.model import Model
 from benchsuite.zoo.rounding import BITS, UpcastMode, round_in_place
 
@@ -27,6 +29,8 @@ TOLERANCE_FACTOR = 4
 SMALL_TENSOR_MARGIN = 15
 # A tensor that would need a larger tolerance is only checked for being finite.
 MAX_TOLERANCE = 0.5
+# These errors are about cosine similarities of 0.99, 0.98 and 0.9.
+QUANTIZED_TOLERANCES = {"int8-dynamic": 0.15, "int8-weight-only": 0.15, "fp8-dynamic": 0.2, "int4-weight-only": 0.45}
 WORST_KEPT = 5
 FIRST_LOSS_SCALE = 2.0**16
 GRADIENT = "gradient of "
@@ -37,26 +41,47 @@ def check(model_class: type[Model], test: Test, device: str, batch_size: int, op
     dtype = torch.float64 if bits == BITS[torch.float32] else torch.float32
     if dtype == torch.float64 and device == "mps":
         raise NotImplementedError("The reference for fp32 is fp64, which mps does not support.")
-    plain = replace(Options(), weights=options.weights, data=options.data, seed=options.seed)
+    same_work = {name: getattr(options, name) for name in ("weights", "data", "seed", "seq_len", "new_tokens")}
+    plain = Options(**same_work)
     with _without_dropout():
         precision.set_switches("fp32")
         reference = model_class(test, device, batch_size, plain)
         if reference.has_own_step:
             raise NotImplementedError(f"{reference.name} has its own step, so --accuracy cannot see its outputs.")
+        if options.backend in EXPORTERS and type(reference).comparable is not Model.comparable:
+            raise NotImplementedError(f"--accuracy cannot sort the outputs of an exported {reference.name}.")
         random_dtype = precision.CAST_DTYPES.get(options.precision, torch.float32)
         expected = _observe_upcast(reference, dtype, random_dtype, None)
         simulated = _errors(_observe_upcast(reference, dtype, random_dtype, bits), expected)
+        batches, has_classes = agreement.reference_batches(reference)
+        of_layers = agreement.layer_outputs(reference, partial(_observe, reference))
         precision.set_switches(options.precision)
         # A user's function may return the same module every time. Building the candidate would then cast it.
         starting = [tensor.data for tensor in _state(reference)]
         del reference
         candidate = model_class(test, device, batch_size, options)
-        _start_from(candidate, starting)
+        if not candidate.export:  # Its weights have another form.
+            _start_from(candidate, starting)
         errors = _errors(_observe_scaled(candidate, starting), expected)
-    # The simulated error of a small tensor can be low by chance.
-    for name in simulated:
-        simulated[name] *= 1 + SMALL_TENSOR_MARGIN / max(expected[name].numel(), 1) ** 2
-    return _apply_tolerances(errors, simulated, bits, dtype)
+        # The simulated error of a small tensor can be low by chance.
+        for name in simulated:
+            simulated[name] *= 1 + SMALL_TENSOR_MARGIN / max(expected[name].numel(), 1) ** 2
+        found = _apply_tolerances(errors, simulated, bits, dtype, QUANTIZED_TOLERANCES.get(options.quantize, 0.0))
+        found = replace(found, **agreement.agreement(candidate, batches, has_classes=has_classes))
+        return replace(found, first_layer=_first_layer(candidate, of_layers, found)) if found.failed else found
+
+
+def _first_layer(candidate: Model, expected: dict[str, agreement.Sampled], found: Accuracy) -> str | None:
+    """If only gradients are wrong, the layer of the worst."""
+    outputs = [each for each in found.worst if not each.tensor.startswith(GRADIENT)]
+    if not any(each.error is None or each.error > each.tolerance for each in outputs):
+        return found.worst[0].tensor.removeprefix(GRADIENT).rpartition(".")[0]
+    try:
+        seen = agreement.layer_outputs(candidate, partial(_observe, candidate))
+    except Exception:  # The verdict stands without it.
+        traceback.print_exc()
+        return None
+    return agreement.first_departure(seen, expected, outputs[0].tolerance)
 
 
 @contextmanager
@@ -159,12 +184,14 @@ def _errors(seen: Observed, expected: Observed) -> dict[str, float]:
     return errors
 
 
-def _apply_tolerances(errors: dict[str, float], simulated: dict[str, float], bits: int, dtype: torch.dtype) -> Accuracy:
+def _apply_tolerances(
+    errors: dict[str, float], simulated: dict[str, float], bits: int, dtype: torch.dtype, least: float = 0.0
+) -> Accuracy:
     deviations = []
     for name, error in errors.items():
         # Rounding flips some ReLUs, so a gradient's error is about the square root of an output's error.
         floor = 2 ** (-bits / (4 if name.startswith(GRADIENT) else 2))
-        tolerance = max(floor, TOLERANCE_FACTOR * simulated[name])
+        tolerance = max(least, floor, TOLERANCE_FACTOR * simulated[name])
         if tolerance <= MAX_TOLERANCE or (error == inf and simulated[name] < inf):
             deviation = Deviation(
                 tensor=name, error=error if isfinite(error) else None, tolerance=min(tolerance, MAX_TOLERANCE)

@@ -13,9 +13,11 @@ from torch import Tensor, nn
 
 from benchsuite.errors import one_line
 from benchsuite.pytree import leaves, map_leaves
-from benchsuite.results.spec import Options, Test
+from benchsuite.results.modes import Export
+from benchsuite.results.spec import EXPORTERS, Options, Test
 from benchsuite.zoo import precision
-from benchsuite.zoo.backends import backend_of
+from benchsuite.zoo.backends import backend_of, quantizes_with_torchao, torchao
+from benchsuite.zoo.backends.exporting import Exporter
 from benchsuite.zoo.loading.checkpoints import StateDict
 from benchsuite.zoo.loading.checkpoints.fit import DoesNotFit, load_into
 from benchsuite.zoo.loading.checkpoints.search import build_with
@@ -45,6 +47,10 @@ class Model(ABC):
     least_train_batch_size: ClassVar[int] = 1
     # True if the step is the user's code. benchsuite then cannot see its outputs or its loss.
     has_own_step = False
+    # True if its batch has `options.seq_len` tokens in each sample, when that is set.
+    takes_seq_len = False
+    # Set if the module was exported or quantised.
+    export: Export | None = None
 
     def __init_subclass__(cls) -> None:
         file = getattr(inspect.getmodule(cls), "__file__", None)
@@ -73,7 +79,7 @@ class Model(ABC):
         check_device(self.device)
         precision.check_supported(self.options.precision, self.device)
         self._backend = backend_of(self.options)
-        self._backend.check(self.options, self.device)
+        self._check_options()
         self.weights = choose_weights(self.options.weights, self.name, self.needs)
         self.data = choose_data(self.options.data, self.name, self.needs)
         self.warnings: list[str] = []
@@ -89,11 +95,31 @@ class Model(ABC):
         self.example_inputs: Inputs = map_leaves(self._placed, inputs, Tensor)
         self.target = map_leaves(lambda tensor: tensor.to(self.device), target, Tensor)
         self._autocast_dtype = precision.autocast_dtype(self.options.precision, self.device)
+        if isinstance(self._backend, Exporter):
+            self.module = runtime = self._backend.exported(self.module, self.example_inputs, self.options)
+            self.export, self._autocast_dtype = runtime.export, None
+        if self.options.quantize != "none" and self.export and not any(map(_is_quantized, self.export.precisions)):
+            raise NotImplementedError(f"{self.export.library} quantises no layer of {self.name}.")
         if test == "train":
             if not any(parameter.requires_grad for parameter in self.module.parameters()):
                 raise NotImplementedError(f"{self.name} has no parameter to train.")
             self.optimizer = self.make_optimizer()
             self._scaler = torch.GradScaler(self.device.type, enabled=self._autocast_dtype == torch.float16)
+
+    def _check_options(self) -> None:
+        options = self.options
+        if self.test == "train" and (options.backend in EXPORTERS or options.quantize != "none"):
+            what = options.backend if options.backend in EXPORTERS else "--quantize"
+            raise NotImplementedError(f"{what} is only for eval.")
+        if options.seq_len and not self.takes_seq_len:
+            raise NotImplementedError(f"{self.name} has no sequence length to choose.")
+        if options.new_tokens and not hasattr(self, "new_tokens"):
+            raise NotImplementedError(f"{self.name} does not generate tokens.")
+        self._backend.check(options, self.device)
+
+    def _quantize(self, module: nn.Module) -> None:
+        if quantizes_with_torchao(self.options):
+            self.export = torchao.quantize(module, self.options, self.device)
 
     @abstractmethod
     def build(self) -> nn.Module:
@@ -154,6 +180,11 @@ class Model(ABC):
         return None
 
     @property
+    def prompt_tokens(self) -> int | None:
+        """The tokens that a model which generates reads first, in each sample."""
+        return None
+
+    @property
     def loss_scale(self) -> float | None:
         """The GradScaler's scale, if it is enabled. A step that overflows lowers it and skips the optimizer."""
         return self._scaler.get_scale() if self.test == "train" and self._scaler.is_enabled() else None
@@ -171,6 +202,7 @@ class Model(ABC):
         module.to(self.device, precision.CAST_DTYPES.get(self.options.precision)).train(self.test == "train")
         if self.options.channels_last:
             self._to_channels_last(module)
+        self._quantize(module)
         return self._compiled(module) if self.options.compile else module
 
     def _to_channels_last(self, module: nn.Module) -> None:
@@ -232,6 +264,10 @@ class Model(ABC):
     def optimizer_step(self) -> None:
         self._scaler.step(self.optimizer)
         self._scaler.update()
+
+
+def _is_quantized(precision: str) -> bool:
+    return precision.startswith(("int", "fp8"))
 
 
 def check_device(device: torch.device) -> None:

@@ -88,10 +88,22 @@ class LanguageModel(TransformersModel, TextModel):
     unit = "tokens"
     train_length: ClassVar[int] = 512
     eval_length: ClassVar[int] = 512
+    takes_seq_len = True
 
     @property
     def length(self) -> int:
-        return self.train_length if self.test == "train" else self.eval_length
+        return self.options.seq_len or (self.train_length if self.test == "train" else self.eval_length)
+
+    def _check_options(self) -> None:
+        super()._check_options()
+        if self.options.seq_len or self.options.new_tokens:
+            config = self._config()
+            most = getattr(config, "max_position_embeddings", None)
+            new_tokens = 0 if config.is_encoder_decoder else self.options.new_tokens or getattr(self, "new_tokens", 0)
+            if most and 0 < most < self.length + new_tokens:
+                raise NotImplementedError(
+                    f"{self.name} takes at most {most:,} tokens, not {self.length + new_tokens:,}."
+                )
 
     @property
     def units_per_sample(self) -> float:

@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from importlib.util import decode_source
 from pathlib import Path
 from types import ModuleType
@@ -73,14 +74,17 @@ class _UserModel(Model):
         self._made: dict[int, Any] = {}
         self._step: Callable[[], object] | None = None
         self._has_own_loss: bool | None = None
+        with suppress(ValueError):
+            self.takes_seq_len = "seq_len" in inspect.signature(self._function).parameters
         super().__init__(test, device, batch_size, options)
         if self._step and (seen := self._test_of_step()) != test:
             self.test = seen
             self.warnings.append(f"Its step {'runs' if seen == 'train' else 'has no'} backward, so its test is {seen}.")
 
     def build(self) -> nn.Module:
-        offered = {"device": str(self.device), "test": self.test}
+        offered: dict[str, Any] = {"device": str(self.device), "test": self.test}
         wanted = {name: offered[name] for name in _required_names(self._function) if name in offered}
+        wanted |= {"seq_len": self.options.seq_len} if self.options.seq_len else {}
         try:
             made = self._function(self.batch_size, **wanted)
         except NotImplementedError as error:  # Do not let it be reported as an unsupported setting.
@@ -119,6 +123,7 @@ class _UserModel(Model):
             )
         if options.channels_last:
             self._to_channels_last(module)
+        self._quantize(module)
         if options.compile:
             self._backend.compile_in_place(module, options)
         return module

@@ -16,6 +16,7 @@ from benchsuite.analysis.layers import LayerTimes
 from benchsuite.analysis.pairs import estimate, log_ratio
 from benchsuite.results.comparison import Comparison
 from benchsuite.results.result import Pair, Result
+from benchsuite.results.spec import hides_layers
 
 # Stopping whenever a 95% interval looks clear would be wrong far more often than 5% of the time. So a comparison may
 # stop early only after these numbers of pairs, and each of these looks gets a part of the 5%. The last look gets the
@@ -125,7 +126,9 @@ def conclude(
         counters=counter_changes(a, b),
         memory_growth=memory_growth(a, b, threshold),
     )
-    found = judged(base, pairs, threshold, among=among, sequential=sequential, fused=a.spec.compile or b.spec.compile)
+    found = judged(
+        base, pairs, threshold, among=among, sequential=sequential, fused=hides_layers(a.spec) or hides_layers(b.spec)
+    )
     assert found.ratio and found.old_ms
     notes = []
     if a.spec.batch_size and b.spec.batch_size and a.spec.batch_size != b.spec.batch_size:

@@ -28,9 +28,10 @@ from benchsuite.analysis.environment import (
 )
 from benchsuite.analysis.estimate import ALPHA, is_large
 from benchsuite.analysis.judgement import FUSED, NO_OPERATORS, Judgement, explain, judge
-from benchsuite.analysis.layers import LayerTimes
+from benchsuite.analysis.layers import LayerTimes, has_hidden_layers
 from benchsuite.results.comparison import Comparison
 from benchsuite.results.result import LayerSamples, Pair, Result, Timing, Verdict
+from benchsuite.results.spec import hides_layers
 
 # With this many benchmarks, the scatter of their ratios also estimates the drift. Scatter above the cap counts as real.
 LEAST_FOR_SCATTER, MOST_SCATTER = 8, 0.03
@@ -183,7 +184,7 @@ def _from_pairs(base: Comparison, old: Result, new: Result, threshold: float) ->
         return None
     among = among_for(check.benchmarks)
     base = replace(base, notes=check.notes)
-    return paired.judged(base, check.pairs, threshold, among=among, fused=new.spec.compile, old_pairs=old_pairs)
+    return paired.judged(base, check.pairs, threshold, among=among, fused=hides_layers(new.spec), old_pairs=old_pairs)
 
 
 def among_for(benchmarks: int) -> int:
@@ -252,12 +253,13 @@ def _judged(old: Result, new: Result, step: Step, threshold: float, alpha: float
         layers = Contrast.of(LayerTimes.of_samples(was), LayerTimes.of_samples(now), old_ms) if was and now else None
         return judge(step.ratio, step.estimate, layers, threshold, alpha, finding=step.finding, loaded=loaded)
 
-    if (old.spec.compile or new.spec.compile) and old.operator_samples and new.operator_samples:
+    is_hidden = has_hidden_layers(old) or has_hidden_layers(new)
+    if is_hidden and old.operator_samples and new.operator_samples:
         judgement = by(old.operator_samples, new.operator_samples)
         return (
             replace(judgement, note=f"{FUSED} {judgement.note or ''}".strip()) if judgement.blame.ratio else judgement
         )
-    if old.spec.compile != new.spec.compile:
+    if has_hidden_layers(old) != has_hidden_layers(new):
         return Judgement(step.finding, note=NO_OPERATORS)
     if old.layer_samples and new.layer_samples:
         return by(old.layer_samples, new.layer_samples)

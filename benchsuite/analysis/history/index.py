@@ -27,7 +27,7 @@ from benchsuite.analysis.environment import (
     workload,
 )
 from benchsuite.analysis.estimate import Estimate
-from benchsuite.analysis.layers import LayerTimes
+from benchsuite.analysis.layers import LayerTimes, has_hidden_layers
 from benchsuite.analysis.pairs import estimate
 from benchsuite.errors import UsageError
 from benchsuite.results import packed
@@ -182,7 +182,7 @@ class Index(msgspec.Struct, dict=True):
 
     def _run(self, file: str, result: Result) -> Run:
         assert result.timing is not None
-        samples = (result.operator_samples if result.spec.compile else None) or result.layer_samples
+        samples = (result.operator_samples if has_hidden_layers(result) else None) or result.layer_samples
         profile, check = result.profile, result.baseline
         layers = LayerTimes.of_samples(samples) if samples else profile and LayerTimes.of_profile(profile)
         layout = layers and Layout(list(layers.paths), list(layers.kinds), samples is not None)

@@ -49,7 +49,7 @@ def main(arguments: Sequence[str]) -> int:
     findings = []
     for finding in examine(
         device=flags.get("device") or settings.get("device", ["cpu"])[0],
-        threads=settings.get("threads"),
+        threads=max(settings.get("threads", []), default=None),
         quick=flags.get("quick", False),
         models_dir=models_dir_of(settings),
         slurm=SlurmOptions(**fields_of(SlurmOptions, settings)),

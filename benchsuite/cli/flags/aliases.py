@@ -28,7 +28,7 @@ def with_implied(given: Settings) -> Settings:
     for setting in SETTINGS.values():
         implies = dict(setting.implies) if given.get(setting.name) else {}
         if implies and setting.name == "torchdynamo":
-            implies["backend"] = DYNAMO_BACKENDS[settings.pop("torchdynamo")]
+            implies["backend"] = [DYNAMO_BACKENDS[settings.pop("torchdynamo")]]
         for name, value in implies.items():
             if (other := settings.setdefault(name, value)) != value:
                 words = ",".join(other) if isinstance(other, list) else other

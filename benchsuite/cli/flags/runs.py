@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from benchsuite.sweep.plan import Axes, Entry, SlurmOptions
 
 
+_OTHER_AXES = ("backend", "quantize", "threads", "seq_len", "new_tokens")
+
+
 def models_dir_of(settings: Mapping[str, Any]) -> Path | None:
     return Path(settings["models_dir"]).expanduser().absolute() if settings.get("models_dir") else None
 
@@ -47,19 +50,20 @@ def axes_of(models: Sequence[str], settings: Mapping[str, Any], default_tests: S
         batch_sizes=settings.get("bs", []),
         precisions=settings.get("precision", ["fp32"]),
         models_dir=models_dir_of(settings),
+        others={name: settings[name] for name in _OTHER_AXES if name in settings},
     )
 
 
 def template_of(settings: Mapping[str, Any]) -> RunSpec:
     """The settings that all runs of a sweep share."""
-    shared = {key: value for key, value in settings.items() if key not in ("test", "device", "precision")}
+    shared = {key: value for key, value in settings.items() if key not in ("test", "device", "precision", *_OTHER_AXES)}
     shared["profile"] = {None: "layers", True: "operators", False: "none"}[settings.get("profile")]
     optional = [each.name for each in PASSES if each.optional and settings.get(each.name)]
     shared["passes"] = [name for name in optional if not hasattr(RunSpec, name)]
     template = RunSpec(**fields_of(RunSpec, shared | {"model": ""}))
-    if template.backend != "inductor" and template.compile_mode != "default":
-        mode, backend = template.compile_mode, template.backend
-        raise UsageError(f"{mode} is a mode of inductor, and cannot go with --backend {backend}.")
+    backends = settings.get("backend", ["inductor"])
+    if "inductor" not in backends and template.compile_mode != "default":
+        raise UsageError(f"{template.compile_mode} is a mode of inductor, and cannot go with --backend {backends[0]}.")
     if template.profile == "none" and {"flops", "model_flops"} & set(template.metrics or ()):
         raise UsageError("--metrics: FLOPs are counted by the profile, so they cannot go with --no-profile.")
     for name in optional if template.profile == "none" else ():
@@ -112,7 +116,7 @@ def one_entry(model: str, settings: Mapping[str, Any], given: Mapping[str, Any],
     axes = axes_of([model], settings, ["eval"])
     entries = make_plan(axes, template_of(settings), has_timeout="timeout_s" in settings).entries
     if len(entries) > 1:
-        raise UsageError(f"{who} is {len(entries)} runs. Give it one test, device, batch and precision.")
+        raise UsageError(f"{who} is {len(entries)} runs. Give it one test, device, batch, precision and back end.")
     if entries[0].spec.auto_batch:
         raise UsageError("Pairs need a number for --bs: both sides are in memory at once. `run --bs auto` finds one.")
     return entries[0]

@@ -39,7 +39,7 @@ _ANY = ".*"
 _DETAILS = "record_shapes|profile_memory|with_stack|with_flops|with_modules"
 _PROFILE_IS_APART = "the timed steps run without the profiler. --no-profile leaves out the profile"
 _OWN_FILE = "in a file of your own, and run it as FILE.py:FUNCTION"
-_QUANTIZE = f"Quantize the model {_OWN_FILE}"
+_QUANTIZE = "Use --quantize"
 # inductor's switches that have an environment variable, and those that have none.
 _VARIABLES = {"max_autotune_gemm": "MAX_AUTOTUNE_GEMM", "triton-unique_kernel_names": "UNIQUE_KERNEL_NAMES"}
 _CONFIGS = ("fallback_random", "split_cat_fx_passes", "group_fusion", "batch_fusion", "debug")

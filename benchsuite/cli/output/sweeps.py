@@ -8,7 +8,8 @@ from pathlib import Path
 
 from benchsuite.cli.output.comparisons import skipped
 from benchsuite.cli.output.progress import Display
-from benchsuite.report.text.sweep import sweep_text
+from benchsuite.report.text.serving import servings
+from benchsuite.report.text.sweep import serving_text, sweep_text
 from benchsuite.results import store
 from benchsuite.results.result import Result
 from benchsuite.results.units import printable
@@ -87,6 +88,8 @@ def run_and_report(
         print(f"\n{table_of(folder, results, {})}")
         print(printable(f"Results: {folder.path}"))
     elif results and results[0].status == "ok":
+        for serving in servings(results.values()):
+            print(serving_text(serving))
         print(printable(f"Result: {folder.result_path(0)}"))
         if results[0].trace_file:
             print(printable(f"Trace: {folder.trace_path(0)}"))

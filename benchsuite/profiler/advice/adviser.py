@@ -37,7 +37,7 @@ def _spec_of(profile: ProfileRecord) -> RunSpec:
         test="eval" if root.backward_ms is None and root.host_backward_ms is None else "train",
         device=profile.device,
         threads=profile.threads,
-        compile=any(layer.opaque == "compiled" for layer in profile.layers),
+        compile=any(layer.opaque == "compiled" or layer.compiled for layer in profile.layers),
     )
 
 

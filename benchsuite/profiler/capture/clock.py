@@ -56,10 +56,15 @@ class Clock:
     def id_of(self, scope: Scope) -> int:
         scope_id = self._ids.setdefault(scope, len(self.scopes))
         if scope_id == len(self.scopes):
-            self.scopes.append(scope)
-            self.spent_ns.append(0)
-            self.calls.append(0)
+            self.add_scope(scope)
         return scope_id
+
+    def add_scope(self, scope: Scope) -> int:
+        """A new id, even if the scope has one."""
+        self.scopes.append(scope)
+        self.spent_ns.append(0)
+        self.calls.append(0)
+        return len(self.scopes) - 1
 
     def add_scopes(self, scopes: list[Scope]) -> None:
         """The same as `id_of` for many scopes that are all new."""

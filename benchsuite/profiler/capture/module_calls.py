@@ -81,6 +81,8 @@ class ModuleCalls:
         if caller in tree.opaque and tree.opaque[caller] != "partly compiled" and phase != "backward":
             return None
         layer = tree.find(module)
+        if layer == caller and layer in tree.wrappers and module is tree.modules[caller]:
+            return None  # Its wrapper's call has been counted.
         if layer is None and caller >= 0 and (outer, type(module)) not in self._not_in_model:
             tree.add_new_modules()
             if (layer := tree.find(module)) is None:
@@ -91,7 +93,11 @@ class ModuleCalls:
                 # A module without parameters is a function, such as a loss. One with parameters is another model.
                 other_model = caller in (UNATTRIBUTED, LOSS) and next(module.parameters(), None) is not None
                 return IN_OTHER_MODEL if other_model and phase == "forward" else None
-            self._mark_compiled(layer)
+            tree.wrappers.setdefault(layer, module)
+            if not tree.shows_compiled:
+                self._mark_compiled(layer)
+        elif tree.shows_compiled:
+            pass
         elif tree.hidden.get(layer) == caller and self._called_from_compiled_code(stop_at_caller=False):
             return None
         elif self._called_from_compiled_code(stop_at_caller=True):

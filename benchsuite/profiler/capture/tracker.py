@@ -8,6 +8,7 @@ from typing import Any
 
 from benchsuite.profiler.capture.backward import Backward
 from benchsuite.profiler.capture.clock import IN_DATA, IN_LOSS, IN_OPTIMIZER, TOP, Clock
+from benchsuite.profiler.capture.compiled_graphs import CompiledGraphs
 from benchsuite.profiler.capture.module_calls import ModuleCalls
 from benchsuite.profiler.capture.regions import Regions
 from benchsuite.profiler.capture.threads import OtherThreads
@@ -19,8 +20,10 @@ from benchsuite.profiler.capture.tree import Tree
 class Tracker(Clock):
     """While `attached`, module calls, backward, optimizers and data loaders switch this clock between scopes."""
 
-    def __init__(self, tree: Tree, mark: Callable[[int], None] | None = None) -> None:
+    def __init__(self, tree: Tree, mark: Callable[[int], None] | None = None, *, kernels: bool = False) -> None:
+        """With `kernels`, inductor's kernels switch it too."""
         super().__init__(mark)
+        self.graphs, self._follows_kernels = CompiledGraphs(self, tree), kernels
         self.tree, self.threads = tree, OtherThreads(tree)
         self.modules, self.backward, self.regions = ModuleCalls(self, tree), Backward(self, tree), Regions(self)
         # The most workers that a DataLoader had. None if no batch was fetched.
@@ -118,9 +121,10 @@ class Tracker(Clock):
         with ExitStack() as stack:
             for patch, wrap in patches.items():
                 stack.enter_context(patch.wrapped(wrap))
-            for layer in self.tree.opaque:
-                if hooks.compiled_in_place(module := self.tree.modules[layer]):
-                    stack.enter_context(hooks.compiled_call_wrapped(module, self.wrap_call))
+            for module in self.tree.compiled_in_place:
+                stack.enter_context(hooks.compiled_call_wrapped(module, self.wrap_call))
+            if self._follows_kernels and self.tree.shows_compiled:
+                stack.enter_context(self.graphs.followed())
             self._mark = self._attached_mark
             try:
                 yield

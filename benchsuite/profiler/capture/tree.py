@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from benchsuite.profiler.capture.torch_private import hooks, weights
-from benchsuite.profiler.scopes import Columns, Scope
+from benchsuite.profiler.scopes import Columns, Scope, shared_length
 from benchsuite.results.profile import Opaque
 
 
@@ -35,6 +35,12 @@ class Tree:
         self.opaque: dict[int, Opaque] = {}
         # Maps each layer inside a compiled or scripted region to the layer that gets its work.
         self.hidden: dict[int, int] = {}
+        # While this is set, the layers in compiled code are not hidden, because their kernels are followed.
+        self.shows_compiled = False
+        # The layers that are inside compiled code, and are shown.
+        self.compiled: set[int] = set()
+        # The modules that torch.compile made, by the layer that each wraps. They are not layers themselves.
+        self.wrappers: dict[int, nn.Module] = {}
         # The layers that had a part of their work done in another thread.
         self.in_other_threads: set[int] = set()
         # The scopes that keep tensors for backward where saved-tensor hooks do not see them.
@@ -42,6 +48,7 @@ class Tree:
         self._children: list[dict[str, nn.Module | None]] = []
         self._parameters: list[dict[str, nn.Parameter | None]] = []
         self._add(model, "", [])
+        self._compiled = {layer for layer, why in self.opaque.items() if why == "compiled"}
         self._first_children = self._child_ids()
         self._thread = get_ident()
         for layer in list(self.opaque):
@@ -51,6 +58,14 @@ class Tree:
         return len(self.modules)
 
     def _add(self, module: nn.Module, path: str, parents: list[int]) -> None:
+        if (original := hooks.compiled_original(module)) is not None:
+            if id(original) in self.layer_of:
+                self.parents[self.layer_of[id(original)]] += parents
+            else:
+                self._add(original, path, parents)
+            layer = self.layer_of[id(module)] = self.layer_of[id(original)]
+            self.wrappers[layer], self.opaque[layer] = module, "compiled"
+            return
         layer = self.layer_of[id(module)] = len(self.modules)
         self.modules.append(module)
         self.paths.append(path)
@@ -94,6 +109,7 @@ class Tree:
                     if child is not None and id(child) not in self.layer_of and path not in paths:
                         self._add(child, path, [layer])
             for layer in self.opaque.keys() - range(known):
+                self._compiled |= {layer} if self.opaque[layer] == "compiled" else set()
                 self.hide_inside(layer, behind=layer)
             vars(self).pop("owners", None)
         return range(known, len(self))
@@ -107,6 +123,29 @@ class Tree:
         for layer in (*added, *(by_path[path] for path in unknown if path in by_path)):
             self.hidden.setdefault(layer, self.parents[layer][0])
         return [*(self.paths[layer] for layer in added), *unknown]
+
+    @property
+    def compiled_in_place(self) -> list[nn.Module]:
+        return [self.modules[layer] for layer in self._compiled if hooks.compiled_in_place(self.modules[layer])]
+
+    def show_compiled(self) -> None:
+        """Until `hide_compiled`, compiled modules are like any others."""
+        self.shows_compiled = True
+        self.opaque = {layer: why for layer, why in self.opaque.items() if layer not in self._compiled}
+        self.hidden = {}
+        for layer in list(self.opaque):
+            self.hide_inside(layer, behind=layer)
+
+    def hide_compiled(self, in_kernels: set[int]) -> None:
+        """Hide the compiled modules that ran no labelled kernel, as with a back end other than inductor."""
+        self.shows_compiled = bool(in_kernels)
+        for layer in sorted(self._compiled - in_kernels):
+            if layer not in self.hidden and not in_kernels.intersection(self.extend((), layer)[:-1]) & self._compiled:
+                self.opaque[layer] = "compiled"
+                self.hide_inside(layer, behind=layer)
+        # A compiled function that is not a module's call shows only in the layers of its kernels.
+        inside = (module for layer in self._compiled & in_kernels for module in self.modules[layer].modules())
+        self.compiled = ({self.layer_of.get(id(module), 0) for module in inside} | in_kernels) - self.hidden.keys()
 
     def hide_inside(self, layer: int, behind: int) -> None:
         for module in self.modules[layer].modules():
@@ -129,6 +168,11 @@ class Tree:
         if layer == 0 or (chain and chain[-1] in parents):
             return (*chain, layer)
         return (*chain, *self._route(chain, layer))
+
+    def shared_chain(self, chain: tuple[int, ...], layers: Sequence[int]) -> tuple[int, ...]:
+        """The chain from `chain` down to the nearest common parent of `layers`."""
+        chains = [chain[: chain.index(layer) + 1] if layer in chain else self.extend(chain, layer) for layer in layers]
+        return chains[0][: min(shared_length(chains[0], other) for other in chains)] if chains else chain
 
     def _route(self, chain: tuple[int, ...], layer: int) -> tuple[int, ...]:
         """The route from the caller down to `layer`. If there is none, the ancestors that `chain` does not have."""
@@ -179,6 +223,7 @@ class Tree:
             "type": [type(module).__name__ for module in self.modules],
             "params": params,
             "self_params": self_params,
+            "compiled": [layer in self.compiled or None for layer in range(len(self))],
             "opaque": list(map(self.opaque.get, range(len(self)))),
         }
 

@@ -18,7 +18,7 @@ from benchsuite.profiler.capture.torch_private.hooks import Function, hidden_fro
 from benchsuite.profiler.capture.tracker import Tracker
 from benchsuite.profiler.capture.tree import Tree
 from benchsuite.profiler.passes.context import Context
-from benchsuite.profiler.scopes import Scope
+from benchsuite.profiler.scopes import FORWARD, Scope, column
 from benchsuite.profiler.trace.work import Counts
 
 MAX_SHAPES = 16
@@ -176,6 +176,7 @@ def count(tree: Tree, step: Callable[[], object]) -> Counts:
             tree.hide_uncalled(layer, called)
     for layer in tree.in_other_threads.copy():
         tracker.counts.uncounted[tracker.id_of(Scope(layer, "forward", tree.extend((), layer)))].add(OTHER_THREADS)
+    tracker.counts.calls = column(tracker.scopes, tracker.calls, len(tree), FORWARD, own=True)
     tracker.counts.saw_backward = tracker.backward.ran
     return tracker.counts
 

@@ -51,6 +51,10 @@ def measure_memory(tree: Tree, step: Step, device: torch.device) -> StepMemory:
     columns = {name: values + [0] * (len(tree) - len(values)) for name, values in columns.items()}  # Newer layers.
     columns |= memory_columns(trace, tracker.scopes, len(tree), tracker.called_layers)
     tracker.threads.clear_unseen(tracker, columns, lambda name: "backward" not in name)
+    # Compiled code plans its buffers for a whole graph.
+    for layer in tree.compiled - {layer for scope in tracker.called_scopes for layer in scope.chain}:
+        for values in columns.values():
+            values[layer] = None
     memory = StepMemory(columns, step_peak_bytes(trace), memory_curve(trace, tracker.scopes))
     return add_graph_pools(memory, replays, tracker.scopes) if replays else memory
 

@@ -18,7 +18,7 @@ def trace_operators(
     tree: Tree, step: Callable[[], object], device: torch.device, steps: int
 ) -> tuple[dict[int | str, list[Operator]], Timeline, str | None]:
     """Return the operators by owner, the timeline, and the reason if kernel times are missing."""
-    tracker = Tracker(tree, kineto.leave_mark)
+    tracker = Tracker(tree, kineto.leave_mark, kernels=True)
     tracker.modules.prepare_child_scopes()
 
     def tracked_step(wait: Callable[[], None]) -> None:
@@ -41,5 +41,5 @@ def run(context: Context) -> None:
     context.columns["operators"] = [by_owner.get(layer, []) for layer in range(len(tree))]
     context.fields["outside_operators"] = {owner: rows for owner, rows in by_owner.items() if isinstance(owner, str)}
     context.warnings += [f"Operators have no kernel times. {failure}"] if failure else []
-    if context.device.type == "cpu" and tree.opaque and compiler.uses_cpp_wrapper():
+    if context.device.type == "cpu" and (tree.opaque or tree.compiled) and compiler.uses_cpp_wrapper():
         context.warnings.append("The operators leave out inductor's kernels in graphs compiled with cpp_wrapper.")

@@ -54,7 +54,7 @@ def add_roofline(profile: ProfileRecord, scopes: Sequence[Scope], work: Sequence
     headroom_ms = [0.0] * len(layers)
     overhead_ms = 0.0
     for index, (layer, total, chain) in enumerate(zip(layers, own_work, ancestors, strict=True)):
-        if layer.self_ms is None or layer.uncounted or layer.other_threads:
+        if layer.self_ms is None or layer.uncounted or layer.other_threads or layer.fused:
             continue
         bound, floor_ms = _bound(layer.self_ms, None if idle_ms is None else idle_ms.get(index, 0.0), total, limits)
         layer.self_headroom_ms = max(layer.self_ms - floor_ms, 0.0)
@@ -63,7 +63,17 @@ def add_roofline(profile: ProfileRecord, scopes: Sequence[Scope], work: Sequence
             headroom_ms[parent] += layer.self_headroom_ms
             time_by_bound[parent][bound] = time_by_bound[parent].get(bound, 0.0) + layer.self_ms
 
-    for layer, times, headroom in zip(layers, time_by_bound, headroom_ms, strict=True):
+    # A layer's FLOPs and its time are of different work if a kernel that it shares counts for its parent.
+    shared = {
+        member
+        for group in profile.fused
+        for layer in group.layers
+        for member in ancestors[layer]
+        if member not in ancestors[group.owner]
+    }
+    for index, (layer, times, headroom) in enumerate(zip(layers, time_by_bound, headroom_ms, strict=True)):
+        if index in shared:
+            continue
         if not layer.total_ms or layer.other_threads or layer.forward_flops is None or layer.moved_bytes is None:
             continue
         layer.bytes_per_s = 1000 * layer.moved_bytes / layer.total_ms

@@ -98,7 +98,9 @@ def trace_stacks(
     sites = sites_of(timed, memory_step, on_host=device.type == "cpu")
     for site in sites:
         # These layers ran eagerly here, so their times do not describe the compiled code.
-        if isinstance(site.owner, int) and tree.opaque.get(site.owner) in ("compiled", "partly compiled"):
+        if isinstance(site.owner, int) and (
+            site.owner in tree.compiled or "compiled" in tree.opaque.get(site.owner, "")
+        ):
             site.ms = site.host_ms = site.layout_ms = site.samples = site.remark = None
     return frames.frames, sites, failure
 

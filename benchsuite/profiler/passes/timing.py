@@ -18,6 +18,7 @@ from benchsuite.profiler.capture.torch_private import kineto, weights
 from benchsuite.profiler.capture.tracer import Tracer, unsupported
 from benchsuite.profiler.capture.tracker import Tracker
 from benchsuite.profiler.capture.tree import Tree
+from benchsuite.profiler.passes import compiled
 from benchsuite.profiler.passes.before_backward import LossWatch
 from benchsuite.profiler.passes.context import Context
 from benchsuite.profiler.passes.region_totals import RegionTotals
@@ -89,7 +90,7 @@ class TimePass:
         traces_kernels = device.type == "cuda" and not self._untraced
         self._tracer = Tracer(device, self._add_trace, operators=False) if traces_kernels else None
         self._wait = self._tracer.wait if self._tracer else synchronizer(device)
-        self.tracker = Tracker(tree, self._tracer.mark if self._tracer else None)
+        self.tracker = Tracker(tree, self._tracer.mark if self._tracer else None, kernels=True)
         self.tracker.modules.prepare_child_scopes()
         self._complete, self._incomplete = (
             _Steps(self.tracker.scopes, len(tree), keep_steps=keep_steps) for _ in range(2)
@@ -232,7 +233,7 @@ class TimePass:
         return self._tracer.failure if self._tracer else self._untraced
 
     def record(self) -> ProfileRecord:
-        unfollowed = self._tree.hide_unfollowed()
+        unfollowed, in_kernels = self._tree.hide_unfollowed(), self.tracker.graphs.layers_of
         self._include_new_layers()
         self._read_trace()
         backward, on_host = self.tracker.backward.ran, self._device.type == "cpu"
@@ -240,10 +241,15 @@ class TimePass:
         timed = totals.on_host if on_host else totals.on_device
         calls = column(self.tracker.scopes, self._calls, len(self._tree), FORWARD, own=True)
         model_ran = any(calls)
+        for scope_id in in_kernels:  # These count kernels.
+            if (scope := self.tracker.scopes[scope_id]).phase == "forward" and scope_id < len(self._calls):
+                calls[scope.layer] -= self._calls[scope_id]
         for scope, count in self._other_calls.items():
             calls[scope.layer] += count
         columns = self._tree.columns()
         columns["calls"] = [n // self.steps if n % self.steps == 0 else n / self.steps for n in calls]
+        for layer in self._tree.compiled:  # Inside a graph, a module is not called.
+            columns["calls"][layer] = columns["calls"][layer] or None
         if model_ran and not on_host:
             columns |= totals.on_host.columns(backward=backward, host=True)
         if model_ran and totals.lost is not None:
@@ -278,7 +284,21 @@ class TimePass:
             record.notes.append(f"Only the first {MOST_REGIONS} names of regions were followed.")
         if self.failure:
             record.notes.append(f"{self._what_is_missing(totals)} {self.failure}")
-        if not any(calls):
+        if in_kernels:
+            own_ms = timed.scope_ms if totals is self._complete else []
+            kernels = [
+                (
+                    self.tracker.scopes[at],
+                    layers,
+                    self._calls[at] / self.steps,
+                    own_ms[at] if at < len(own_ms) else None,
+                )
+                for at, layers in in_kernels.items()
+                if at < len(self._calls)
+            ]
+            compiled.add_fused(record, kernels)
+        record.graph_breaks = compiled.graph_breaks(self._tree, dict(enumerate(calls)))
+        if not (model_ran or any(calls)):
             record.notes.append("The model was never seen running. Call it as model(...), outside a compiled function.")
         record.notes += self._notes_on_modules(unfollowed)
         return record
@@ -328,7 +348,10 @@ class TimePass:
                         owner=scope.owner,
                         phase=scope.phase,
                         chain=list(scope.chain),
-                        calls=[after - before for before, after in zip(calls_before, calls, strict=True)],
+                        calls=[
+                            (after - before) * (scope_id not in self.tracker.graphs.layers_of)
+                            for before, after in zip(calls_before, calls, strict=True)
+                        ],
                         ns=None if lost is None or scope_id in lost else busy_ns,
                         host_ns=None if self._device.type == "cpu" else host_ns,
                     )
@@ -382,6 +405,10 @@ def run(context: Context) -> None:
                 timing.drop()
     context.time_clean_steps(context.steps)
     context.record = record = timing.record()
+    # The counting pass runs compiled code eagerly, and so sees every call.
+    for layer, calls in enumerate(context.counts.calls if context.counts else ()):
+        if layer in context.tree.compiled:
+            record.layers[layer].calls = calls
     context.tree.grows = False  # The record's layers are final.
     typical = median if context.device.type == "cuda" else fmean  # The first clean step may still capture a CUDA graph.
     record.clean_step_ms, record.slowdown = median(context.clean_ms), typical(profiled_ms) / typical(context.clean_ms)

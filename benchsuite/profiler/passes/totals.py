@@ -75,6 +75,10 @@ class Totals:
         return float(self._first[-1] + self._sums[-1] / self.steps) / NS_PER_MS
 
     @property
+    def scope_ms(self) -> list[float]:
+        return (self._scope_ns / self.steps / NS_PER_MS).tolist()  # type: ignore[no-any-return]
+
+    @property
     def busy_ms(self) -> float:
         """The step without the device's idle time."""
         return float(self._scope_ns.sum()) / self.steps / NS_PER_MS
@@ -94,8 +98,7 @@ class Totals:
             for number, series in enumerate(_SERIES if backward else _SERIES[:2])
         }
         if not host and any(scope.phase == "recompute" for scope in self._scopes):
-            means = (self._scope_ns / self.steps / NS_PER_MS).tolist()
-            columns |= both_columns("recompute_ms", self._scopes, means, self._layers, RECOMPUTE)
+            columns |= both_columns("recompute_ms", self._scopes, self.scope_ms, self._layers, RECOMPUTE)
         return columns
 
     def outside_ms(self) -> dict[str, float]:

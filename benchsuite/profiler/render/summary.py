@@ -32,6 +32,8 @@ def profile_table(profile: ProfileRecord, *, rows: int | None = SCREEN_ROWS, bat
     sections = [
         heading(profile),
         _Tree(profile, batch_size).text(rows),
+        _fused(profile, None if rows is None else TOP_LAYERS),
+        _graph_breaks(profile, None if rows is None else TOP_LAYERS),
         _regions(profile),
         _lines(profile),
         _device_activity(profile, None if rows is None else TOP_LAYERS),
@@ -127,7 +129,7 @@ class _Tree:
             cells |= self._shares(None) | dict.fromkeys(["Forward ms", "Backward ms", "Recompute ms"], MISSING)
         if len(layers) == 1:
             name = f"{first.path.rpartition('.')[2]} ({first.type})" if first.path else first.type
-            cells["Layer"] = branch + _shortened(name) + (f" [{first.opaque}]" if first.opaque else "")
+            cells["Layer"] = branch + _shortened(name) + first.mark
             cells["Calls"] = MISSING if first.calls is None else f"{first.calls:g}"
             cells["Peak"] = scaled(first.peak_bytes, "B")
             cells["Bound"] = first.bound or MISSING
@@ -152,6 +154,48 @@ def full_name(layer: Layer) -> str:
 
 def owner_name(profile: ProfileRecord, owner: Owner) -> str:
     return full_name(profile.layers[owner]) if isinstance(owner, int) else f"({owner})"
+
+
+def _relative_names(profile: ProfileRecord, layers: Sequence[int], owner: int, most: int) -> str:
+    prefix = f"{profile.layers[owner].path}."
+    names = [profile.layers[at].path.removeprefix(prefix) if at != owner else "its own code" for at in layers]
+    return printable(", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most))
+
+
+def fused_rows(profile: ProfileRecord, most_names: int = 100) -> list[_Cells]:
+    return [
+        {
+            "Counted in": _shortened(full_name(profile.layers[group.owner])),
+            "Phase": group.phase,
+            "Calls": f"{group.calls:g}",
+            "ms": number(group.ms, 3),
+            "Layers": _relative_names(profile, group.layers, group.owner, most_names),
+        }
+        for group in profile.fused
+    ]
+
+
+def _fused(profile: ProfileRecord, most: int | None) -> str:
+    rows = fused_rows(profile, most or 100)
+    if not rows:
+        return ""
+    rest = f"\n… {len(rows) - most} more" if most and len(rows) > most else ""
+    table = _aligned(list(rows[0]), rows[:most], left=["Counted in", "Phase", "Layers"])
+    return f"Kernels that are fused from several layers:\n{table}{rest}"
+
+
+def graph_break_lines(profile: ProfileRecord, most_names: int = 100) -> list[str]:
+    def names(layers: list[int]) -> str:
+        text = ", ".join(full_name(profile.layers[at]) for at in layers[:most_names])
+        return text + f" and {len(layers) - most_names} more" * (len(layers) > most_names)
+
+    return [printable(f"{names(each.layers)}, at {each.where}: {each.reason}") for each in profile.graph_breaks]
+
+
+def _graph_breaks(profile: ProfileRecord, most: int | None) -> str:
+    lines = graph_break_lines(profile, 2 if most else 100)
+    rest = [f"… {len(lines) - most} more"] if most and len(lines) > most else []
+    return "\n  ".join(["Graph breaks:", *lines[:most], *rest]) if lines else ""
 
 
 def _regions(profile: ProfileRecord) -> str:

@@ -26,6 +26,7 @@ class Counts:
     flops_by_dtype: Counter[Any] = field(default_factory=Counter)
     # The FLOPs of convolutions and recurrent layers.
     cudnn_flops: int = 0
+    calls: list[int] = field(default_factory=list)
     shapes: dict[int, tuple[list[list[int]], list[list[int]]]] = field(default_factory=dict)
 
     def work_by_scope(self) -> list[Work]:

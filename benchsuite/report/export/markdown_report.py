@@ -10,6 +10,7 @@ from benchsuite.report.export.markdown import bullets, code, details, fenced, ta
 from benchsuite.report.grid import Grid
 from benchsuite.report.text.comparison import history_text
 from benchsuite.report.text.run import run_text
+from benchsuite.report.text.serving import servings
 
 
 def _grid(grid: Grid) -> str:
@@ -48,6 +49,8 @@ def report_markdown(report: ReportData) -> str:
         newest_first = grouped(report.changes)[::-1]
         blocks += ["## Changes over time", fenced(history_text(newest_first)) if newest_first else "None was found."]
     blocks += ["## Benchmarks", _grid(overview.runs_grid(report))]
+    for serving in servings(report.results):
+        blocks += [f"## {code(serving.title)}", _grid(serving.grid()), *map(code, serving.notes())]
     if len(report.rows) == 1:
         blocks += _single_run(report.rows[0])
     if (machines := overview.machines_grid(report.results)).rows:

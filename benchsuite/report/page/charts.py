@@ -13,6 +13,8 @@ from benchsuite.profiler.render.summary import DISTURBED, full_name
 from benchsuite.report import findings
 from benchsuite.report.overview import tone
 from benchsuite.report.page.flames import Chart, type_colours
+from benchsuite.report.text.run import peak_bytes, rate, rate_unit, throughput
+from benchsuite.report.text.serving import Serving
 from benchsuite.results.comparison import Change
 from benchsuite.results.profile import MemoryCurve, ProfileRecord
 from benchsuite.results.result import Timing
@@ -30,10 +32,10 @@ def roofline(profile: ProfileRecord) -> Chart | None:
     for layer in profile.layers:
         flops = total([layer.self_forward_flops, layer.self_backward_flops, layer.self_recompute_flops])
         if flops and layer.self_ms and layer.self_moved_bytes and not layer.uncounted:
-            intensity, rate = flops / layer.self_moved_bytes, 1000 * flops / layer.self_ms
-            detail = f"{layer.self_ms:,.3f} ms, {scaled(rate, 'FLOP/s')}, {intensity:,.1f} FLOPs per byte"
+            intensity, speed = flops / layer.self_moved_bytes, 1000 * flops / layer.self_ms
+            detail = f"{layer.self_ms:,.3f} ms, {scaled(speed, 'FLOP/s')}, {intensity:,.1f} FLOPs per byte"
             name = layer.type if layer.type in colours else "other layers"
-            points[name].append([intensity, rate, layer.self_ms / profile.step_ms, full_name(layer), detail])
+            points[name].append([intensity, speed, layer.self_ms / profile.step_ms, full_name(layer), detail])
             shown_ms += layer.self_ms
     if not points:
         return None
@@ -58,6 +60,22 @@ def memory(profile: ProfileRecord, curve: MemoryCurve) -> Chart:
             name, part = f"({owner})", "outside the model"
         points.append([at, held_bytes, part, name, scaled(held_bytes, "B")])
     return {"kind": "memory", "points": points}
+
+
+def serving(found: Serving) -> Chart:
+    points = []
+    for choice in found.choices:
+        timing, accuracy = choice.timing, choice.result.accuracy
+        facts = [
+            f"p50 {choice.latency_ms:,.3f} ms",
+            throughput(timing),
+            f"peak {scaled(peak_bytes(choice.result), 'B')}",
+        ]
+        facts += [f"p99 {timing.p99_ms:,.3f} ms"] if timing.p99_ms else []
+        facts += [accuracy.agreement] if accuracy and accuracy.agreement else []
+        backend = choice.name.partition(",")[0]
+        points.append([choice.latency_ms, rate(timing), backend, found.is_best(choice), choice.name, ", ".join(facts)])
+    return {"kind": "serving", "points": points, "limit_ms": found.limit_ms, "unit": rate_unit(found.choices[0].timing)}
 
 
 def samples(timing: Timing) -> Chart:

@@ -5,7 +5,7 @@ from heapq import nlargest
 from benchsuite.analysis.environment import all_facts
 from benchsuite.profiler.query.layer_views import outside_rows
 from benchsuite.profiler.render.nodes import name_of, total
-from benchsuite.profiler.render.summary import ACTIVITY_HEADERS, owner_name
+from benchsuite.profiler.render.summary import ACTIVITY_HEADERS, fused_rows, owner_name
 from benchsuite.report.grid import Cell, Grid, decimal, numeric, size, words
 from benchsuite.results.comparison import Comparison
 from benchsuite.results.profile import Layer, ProfileRecord
@@ -27,7 +27,7 @@ def _layer_cells(layer: Layer, profile: ProfileRecord) -> dict[str, Cell]:
         flops = flops._replace(text=f"≥{flops.text}", hint=f"Not counted: {', '.join(layer.uncounted)}")
     cells = {
         "Layer": words(name_of(layer)),
-        "Type": words(f"{layer.type} [{layer.opaque}]" if layer.opaque else layer.type),
+        "Type": words(layer.type + layer.mark),
         "Calls": numeric(layer.calls),
         "Forward ms": decimal(layer.forward_ms),
         "Backward ms": decimal(layer.backward_ms),
@@ -99,3 +99,10 @@ def environment(result: Result) -> dict[str, str]:
     facts |= {"branch": result.source.branch} if result.source and result.source.branch else {}
     facts |= {f"tag {key}": value for key, value in result.tags.items()}
     return facts | ({"Slurm job": f"{job.job_id} on {job.node}, partition {job.partition}"} if job else {})
+
+
+def fused_grid(profile: ProfileRecord) -> Grid:
+    return Grid.of(
+        {name: words(text) for name, text in row.items()} | {"Calls": numeric(group.calls), "ms": decimal(group.ms)}
+        for row, group in zip(fused_rows(profile), profile.fused[:MOST_LAYERS], strict=False)
+    )

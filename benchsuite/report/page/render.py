@@ -13,12 +13,13 @@ from benchsuite import __version__
 from benchsuite.analysis.history.causes import grouped
 from benchsuite.errors import UsageError
 from benchsuite.profiler.advice.adviser import advise
-from benchsuite.profiler.render.summary import heading
+from benchsuite.profiler.render.summary import graph_break_lines, heading
 from benchsuite.report import findings, metrics, overview
 from benchsuite.report.data import ReportData, Row
 from benchsuite.report.page import charts, flames, glyphs, layers, markup
 from benchsuite.report.text.comparison import cause_line
 from benchsuite.report.text.run import further_notes, peak_bytes, run_facts, throughput
+from benchsuite.report.text.serving import servings
 from benchsuite.results.units import number, scaled, span
 
 PARTS = Path(__file__).with_name("parts")
@@ -48,7 +49,17 @@ def _environment() -> jinja2.Environment:
         "cells": markup.cells,
     }
     modules = findings, metrics, overview, charts, flames, glyphs, layers
-    functions = advise, cause_line, further_notes, heading, peak_bytes, run_facts, throughput
+    functions = (
+        advise,
+        cause_line,
+        further_notes,
+        graph_break_lines,
+        heading,
+        servings,
+        peak_bytes,
+        run_facts,
+        throughput,
+    )
     environment.globals |= {each.__name__.rpartition(".")[2]: each for each in (*modules, *functions)}
     environment.globals |= {"plain": str, "version": __version__}
     return environment

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from benchsuite.results.modes import BatchSearch, Cause, Compilation, Stress, TraceTotals
 from benchsuite.results.result import Result
-from benchsuite.results.spec import compiler_settings
+from benchsuite.results.spec import EXPORTERS, compiler_settings
 from benchsuite.results.units import scaled
 
 MOST_REASONS = 3
@@ -27,8 +27,15 @@ def mode_facts(result: Result) -> Iterator[tuple[str, str]]:
         yield "Compiling", _compiling(compilation) + settings
         if reasons := list(compilation.break_reasons.items())[:MOST_REASONS]:
             yield "Graph breaks", "; ".join(f"{count} × {reason}" for reason, count in reasons)
+    if export := result.export:
+        what = "Exported" if result.spec.backend in EXPORTERS else "Quantised"
+        yield what, f"by {export.library} in {export.seconds:,.1f} s, to {scaled(export.size_bytes, 'B')}"
+        if export.precisions:
+            yield "Products", ", ".join(f"{count} in {name}" for name, count in export.precisions.items())
     if result.accuracy:
         yield "Checked", result.accuracy.summary
+        if result.accuracy.agreement:
+            yield "Agreement", f"{result.accuracy.agreement}, on {result.data} data"
     if result.stress:
         yield "Stress", _stress(result.stress)
 

@@ -9,7 +9,7 @@ from benchsuite.report.metrics import metric_lines
 from benchsuite.report.text.modes import SLOW_STEPS, mode_facts
 from benchsuite.results.modes import SLOW_FACTOR, slow_steps
 from benchsuite.results.result import Result, Timing
-from benchsuite.results.spec import RunSpec
+from benchsuite.results.spec import EXPORTERS, RunSpec
 from benchsuite.results.units import printable
 
 GB = 1e9
@@ -70,7 +70,7 @@ def peak_bytes(result: Result) -> int | None:
 def _heading(spec: RunSpec) -> str:
     if spec.kind != "model":
         return f"{_OPENINGS[spec.kind]} {shlex.join([spec.model, *spec.script_args])}: {_seen(spec)}."
-    mode = "eager" if not spec.compile else spec.backend if spec.backend == "cudagraph" else f"dynamo {spec.backend}"
+    mode = "eager" if not spec.compile else "dynamo " * (spec.backend not in ("cudagraph", *EXPORTERS)) + spec.backend
     return (
         f"Running {spec.test} method from {spec.model} on {spec.device} in {mode} mode"
         f" with input batch size {spec.batch_size} and precision {spec.precision}."

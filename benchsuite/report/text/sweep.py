@@ -3,8 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
+from benchsuite.analysis.environment import settings, telling_apart
 from benchsuite.report.metrics import cell
 from benchsuite.report.text.run import failure_line, peak_bytes, rate, throughput
+from benchsuite.report.text.serving import Serving, servings
 from benchsuite.report.text.tables import table
 from benchsuite.results.result import Result, Timing
 from benchsuite.results.spec import RunSpec
@@ -22,7 +24,7 @@ def _batch(spec: RunSpec, result: Result | None) -> str:
 
 
 def _run_cells(spec: RunSpec, result: Result | None = None) -> list[object]:
-    spec = result.spec if result and spec.kind != "model" else spec
+    spec = result.spec if result and not spec.auto_batch else spec
     test, device = (MISSING, MISSING) if spec.auto_test else (spec.test, spec.device)
     return [spec.model, test, device, _batch(spec, result), spec.precision or MISSING]
 
@@ -35,12 +37,29 @@ def _sources(spec: RunSpec) -> list[str]:
     ]
 
 
+def _axes(spec: RunSpec) -> list[str]:
+    """The settings that take lists, apart from those that always have a column."""
+    numbers = (f"{name}={getattr(spec, name)}" for name in ("threads", "seq_len", "new_tokens"))
+    return [spec.backend if spec.compile else "eager", spec.quantize, *numbers]
+
+
+def _with_settings(plan: Plan, rows: list[list[object]], headers: list[str]) -> list[list[object]]:
+    """Adds a column, also to `headers`, if the runs differ in such settings."""
+    texts = telling_apart([_axes(entry.spec) for entry in plan.entries]) if plan.entries else []
+    if not any(texts):
+        return rows
+    at = len(_RUN_HEADERS)
+    headers.insert(at, "Settings")
+    return [[*row[:at], text, *row[at:]] for row, text in zip(rows, texts, strict=False)]
+
+
 def plan_text(plan: Plan, most_rows: int | None = None) -> str:
     rows = [[*_run_cells(entry.spec), *_sources(entry.spec)] for entry in plan.entries[:most_rows]]
     left_out = len(plan.entries) - len(rows)
     more = f"\n… and {left_out:,} more; --dry-run lists them all" if left_out else ""
     heading = f"Plan: {len(plan.entries):,} run(s) {'on Slurm' if plan.slurm else 'on this machine'}"
-    return f"{heading}\n{table([*_RUN_HEADERS, 'Weights', 'Data'], rows)}{more}"
+    rows = _with_settings(plan, rows, headers := [*_RUN_HEADERS, "Weights", "Data"])
+    return f"{heading}\n{table(headers, rows)}{more}"
 
 
 def result_line(result: Result) -> str:
@@ -69,7 +88,8 @@ def _scaling_tables(results: Iterable[Result]) -> Iterator[str]:
     for result in sorted(results, key=lambda result: result.spec.batch_size or 0):
         if result.timing and result.spec.batch_size:
             spec = result.spec
-            groups[f"{spec.model} {spec.test} {spec.device} {spec.precision}"].append((result, result.timing))
+            name = f"{spec.model} {spec.test} {spec.device} {spec.precision} {settings(spec)}".strip()
+            groups[name + " compiled" * (spec.compile and "backend=" not in name)].append((result, result.timing))
     for name, runs in sorted(groups.items()):
         if len(runs) > 1:
             rows = [
@@ -88,6 +108,12 @@ def _scaling_tables(results: Iterable[Result]) -> Iterator[str]:
             yield f"{printable(f'Scaling of {name}')}\n{table(headers, rows)}\n"
 
 
+def serving_text(serving: Serving) -> str:
+    grid = serving.grid()
+    rows = [[cell.text for cell in row] for row in grid.rows]
+    return "\n".join([printable(serving.title), table(grid.headers, rows), *serving.notes(), ""])
+
+
 def sweep_text(plan: Plan, results: Mapping[int, Result], states: Mapping[int, str]) -> str:
     """`states` has the state of each entry that has no result."""
     rows = []
@@ -102,7 +128,15 @@ def sweep_text(plan: Plan, results: Mapping[int, Result], states: Mapping[int, s
             rows[-1].append(cell("busy_share", result).text if result else MISSING)
     headers = [*_RUN_HEADERS, "Status", "Median ms", "95% interval", "Throughput", "Peak", "Weights, data"]
     headers += ["GPU busy"] * on_gpu
-    lines = [table(headers, rows), "", *_scaling_tables(results.values())]
+    served = servings(results.values())
+    in_serving = {id(choice.result) for each in served for choice in each.choices}
+    others = (result for result in results.values() if id(result) not in in_serving)
+    lines = [
+        table(headers, _with_settings(plan, rows, headers)),
+        "",
+        *_scaling_tables(others),
+        *map(serving_text, served),
+    ]
     lines += (failure_line(result) for result in results.values() if result.status != "ok")
     if warned := sum(bool(result.warnings) for result in results.values()):
         lines.append(f"{warned} run(s) have warnings. To see them, run `benchsuite show FILE`.")

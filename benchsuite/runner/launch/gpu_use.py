@@ -80,7 +80,7 @@ def with_profile(use: GpuUse, profile: ProfileRecord, step_ms: float) -> GpuUse:
         flops = root.forward_flops + (root.backward_flops or 0) + (root.recompute_flops or 0)
         use = replace(use, flops_share=1000 * flops / step_ms / limits.flops_per_s)
     # A compiled layer moves fewer bytes than its eager form, which is the one that was counted.
-    if limits and root.moved_bytes is not None and not any(layer.opaque for layer in profile.layers):
+    if limits and root.moved_bytes is not None and not any(layer.opaque or layer.compiled for layer in profile.layers):
         use = replace(use, bandwidth_share=1000 * root.moved_bytes / step_ms / limits.bytes_per_s)
     if activity is None or profile.device_busy_ms is None:
         return use

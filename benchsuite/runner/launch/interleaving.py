@@ -10,6 +10,7 @@ import psutil
 
 from benchsuite.machine import host
 from benchsuite.results.result import Pair
+from benchsuite.results.spec import hides_layers
 from benchsuite.results.warnings import RunWarning
 from benchsuite.runner import messages
 from benchsuite.runner.launch import summary
@@ -48,7 +49,7 @@ class Interleaver:
         self.deadline = math.inf
         self._servers, self._sides = servers, list(servers)
         self._profiling = all(side.spec.profile != "none" for side in servers)
-        self._parts: messages.Parts = "operators" if any(side.spec.compile for side in servers) else "layers"
+        self._parts: messages.Parts = "operators" if any(hides_layers(side.spec) for side in servers) else "layers"
         self._pairs = 0
         # The clean rounds of the current pair, and its rounds that time the layers.
         self._rounds: tuple[int, int] | None = None

@@ -16,7 +16,7 @@ from benchsuite.machine.disturbance import Watch
 from benchsuite.machine.finding import warnings_in
 from benchsuite.machine.sensors import Readings
 from benchsuite.results.result import LayerSamples, Machine, Probes, Result
-from benchsuite.results.spec import RunSpec
+from benchsuite.results.spec import EXPORTERS, RunSpec, hides_layers
 from benchsuite.results.store import new_result
 from benchsuite.results.warnings import Code, RunWarning, as_fields
 from benchsuite.runner import messages
@@ -124,6 +124,11 @@ class _Run:
             deadline, self.limit = context.ends_by, "the Slurm job's time limit (--time)"
         if spec.auto_batch:
             self._find_batch_size(server, deadline)
+        if spec.backend in EXPORTERS:  # In a process of its own, whose memory does not count.
+            self._begin("exporting")
+            with server.worker(context.log, deadline) as worker:
+                self._open(worker, self._spec)
+                worker.ask(messages.Build())
         try:
             self._measure(server, deadline)
         except RunError as error:
@@ -306,7 +311,7 @@ class _Run:
             return summary.layer_samples(self._samples[parts], steps)
 
         self.result = replace(self.result, layer_samples=sampled("layers"))
-        if spec.compile or spec.profile == "operators":
+        if hides_layers(spec) or (spec.profile == "operators" and spec.backend not in EXPORTERS):
             self.result = replace(self.result, operator_samples=sampled("operators"))
         if step_ms <= LONGEST_PROBED_STEP_MS and not self._context.samples_only:
             self._probe(worker, self._profiled_steps(step_ms, PROBING_SHARE))
@@ -323,7 +328,7 @@ class _Run:
         # Each profiled step is paired with a clean step. Together they take about one budget.
         request = messages.MakeProfile(self._profiled_steps(step_ms, 0.5), str(trace) if trace else None)
         profile, warnings = worker.ask(request)
-        trace_file = trace.name if trace and profile.outside_operators is not None else None
+        trace_file = trace.name if trace and trace.exists() else None
         self.result = replace(self.result, profile=summary.shortened(profile), trace_file=trace_file)
         self.warnings += warnings
         if (use := self.result.gpu) and (timing := self.result.timing):

@@ -22,7 +22,7 @@ from benchsuite.errors import one_line
 from benchsuite.machine import cgroup
 from benchsuite.results.result import Status
 from benchsuite.runner.launch import logs
-from benchsuite.runner.messages import Failure, Fork, Imports, Preload, Reap, Reply, Request, Software
+from benchsuite.runner.messages import EXPORTS_VARIABLE, Failure, Fork, Imports, Preload, Reap, Reply, Request, Software
 from benchsuite.runner.worker import boot
 from benchsuite.zoo.assets import home
 
@@ -96,10 +96,12 @@ class Server:
         self.stop = stop
         self._connection, theirs = Pipe()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        # Its workers share a model that one of them has exported.
+        self._exports = tempfile.TemporaryDirectory(prefix="benchsuite-exports-", ignore_cleanup_errors=True)
         with theirs:
             self._process = subprocess.Popen(
                 [python, "-P", "-u", boot.__file__, str(theirs.fileno())],
-                env={**os.environ, **SERVER_ENV, **env},
+                env={**os.environ, **SERVER_ENV, EXPORTS_VARIABLE: self._exports.name, **env},
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
@@ -164,6 +166,7 @@ class Server:
         self._process.wait()
         self._connection.close()
         self._output.close()
+        self._exports.cleanup()
 
 
 class Worker:

@@ -9,8 +9,8 @@ from typing import Any
 
 from benchsuite.results.metrics import METRICS
 from benchsuite.results.modes import CacheUse, Compilation, ScriptSteps
-from benchsuite.results.profile import Layer, ProfileRecord
-from benchsuite.results.result import LayerSamples, Memory, Result, Timing
+from benchsuite.results.profile import FUSED, Layer, ProfileRecord
+from benchsuite.results.result import LayerSamples, Memory, Result, Timing, percentiles
 from benchsuite.results.spec import RunSpec
 from benchsuite.results.warnings import RunWarning
 from benchsuite.runner.loop import drift
@@ -58,6 +58,7 @@ def timing(processes: Sequence[Timed], spec: RunSpec) -> Timing:
         warmup_steps=[len(process.warmup_ms) for process in processes],
         throughput=samples_per_s and samples_per_s * processes[0].units_per_sample,
         throughput_unit=processes[0].unit if samples_per_s else None,
+        **percentiles(ms for process in processes for ms in process.measured_ms),
         mean_ms=fmean(ms for process in processes for ms in process.measured_ms),
     )
 
@@ -82,7 +83,7 @@ def with_build(result: Result, built: Built) -> Result:
         result = replace(result, spec=replace(result.spec, test=built.test, batch_size=built.batch_size))
     if built.identity:
         result = with_machine(result, **vars(built.identity))
-    result = replace(result, weights=built.weights, weights_source=built.weights_source)
+    result = replace(result, weights=built.weights, weights_source=built.weights_source, export=built.export)
     return replace(result, data=built.data, data_source=built.data_source, workload_version=built.workload_version)
 
 
@@ -115,6 +116,7 @@ def layer_samples(processes: Sequence[PartTimes], steps: int) -> LayerSamples | 
     if not processes or not all(processes):
         return None
     kinds = {path: kind for process in processes for path, (kind, _) in process.items()}
+    kinds |= {path: kind for process in processes for path, (kind, _) in process.items() if kind.endswith(FUSED)}
     self_ms = [[process[path][1] if path in process else 0.0 for path in kinds] for process in processes]
     return LayerSamples(paths=list(kinds), kinds=list(kinds.values()), self_ms=self_ms, steps=steps)
 

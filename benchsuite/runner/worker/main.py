@@ -12,6 +12,7 @@ import re
 import signal
 import traceback
 from contextlib import suppress
+from dataclasses import replace
 from functools import singledispatchmethod
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -24,17 +25,20 @@ from benchsuite.machine.remedies import explained
 from benchsuite.results.modes import Accuracy, Cause, Stress
 from benchsuite.results.profile import Line, ProfileRecord
 from benchsuite.results.result import Status
+from benchsuite.results.spec import EXPORTERS
 from benchsuite.results.warnings import RunWarning
 from benchsuite.runner import messages
 from benchsuite.runner.worker import device_memory, heap, imports, probes, resident, stress
 from benchsuite.runner.worker.stopwatch import EVENT_DEVICES
 from benchsuite.runner.worker.timing import Timer
+from benchsuite.zoo.backends import exporting, import_libraries
 from benchsuite.zoo.model import Model, check_device
 from benchsuite.zoo.precision import read_switches, set_switches
 from benchsuite.zoo.registry import load_model_by_name, model_in, user_file
 from benchsuite.zoo.user import load_user_model
 
 if TYPE_CHECKING:
+    from benchsuite.profiler.exported import ExportedProfiler
     from benchsuite.profiler.layer_samples import LayerSampler
     from benchsuite.profiler.operator_samples import OperatorSampler
     from benchsuite.runner.worker.script.model import ScriptModel
@@ -111,7 +115,7 @@ class Worker:
     """messages.py describes each request."""
 
     def __init__(self) -> None:
-        self._samplers: dict[messages.Parts, LayerSampler | OperatorSampler] = {}
+        self._samplers: dict[messages.Parts, LayerSampler | OperatorSampler | ExportedProfiler] = {}
 
     @singledispatchmethod
     def answer(self, request: object) -> Any:
@@ -135,6 +139,10 @@ class Worker:
         if self._spec.threads:
             torch.set_num_threads(self._spec.threads)
         if self._spec.kind == "model":
+            what = self._spec.model, self._spec.test, self._spec.device, self._spec.batch_size, self._spec.options
+            exporting.share(
+                os.environ.get(messages.EXPORTS_VARIABLE), repr((what, request.model_file, request.imports))
+            )
             set_switches(self._spec.options.precision)
         return _identity(self._device)
 
@@ -159,9 +167,15 @@ class Worker:
 
     @answer.register
     def _build(self, _: messages.Build) -> messages.Built:
+        if self._spec.profile != "none":
+            with suppress(Exception):
+                from benchsuite.profiler.capture.torch_private.kernel_labels import label_from_now_on
+
+                label_from_now_on()
         if self._spec.kind == "script":
             return self._start_script()
         spec, model_class = self._spec, self._model_class()
+        import_libraries(spec.options)
         size_bytes = resident.settle()
         # A user's file may build its module when it is imported. Those tensors count as the model's memory.
         baseline_bytes = size_bytes and size_bytes - _tensor_bytes()
@@ -183,6 +197,7 @@ class Worker:
             **sources,
             **_torch_settings(),
             workload_version=model.metadata.workload_version,
+            export=model.export,
             test=model.test,
             batch_size=model.batch_size,
             build_ms=build_ms,
@@ -250,9 +265,24 @@ class Worker:
             os.sched_setaffinity(0, {request.core})
             os.sched_setaffinity(0, allowed)
 
+    def _exported(self) -> "ExportedProfiler":
+        """The layers, their FLOPs and their shapes come from the eager model."""
+        from benchsuite.profiler.exported import ExportedProfiler
+
+        if "_exported_profiler" not in vars(self):
+            spec, model = self._spec, self._model
+            assert isinstance(model, Model) and isinstance(model.module, exporting.Runtime)
+            plain = replace(spec.options, compile=False, backend="inductor", quantize="none")
+            eager = self._model_class()(spec.test, str(self._device), model.batch_size, plain)
+            recording = model.module.recording(eager.module, eager.example_inputs)
+            self._exported_profiler = ExportedProfiler(eager.module, eager.invoke, recording.step, recording.read)
+        return self._exported_profiler
+
     @answer.register
     def _sample(self, request: messages.Sample) -> None:
-        if request.parts not in self._samplers:
+        if self._spec.backend in EXPORTERS:
+            self._samplers[request.parts] = self._exported()
+        elif request.parts not in self._samplers:
             from benchsuite.profiler.capture.tree import Tree
             from benchsuite.profiler.layer_samples import LayerSampler
             from benchsuite.profiler.operator_samples import OperatorSampler
@@ -297,6 +327,10 @@ class Worker:
 
         model = self._model
         passes = dict.fromkeys(self._spec.optional_passes, True) | {"operators": request.trace_file is not None}
+        if self._spec.backend in EXPORTERS:
+            lacking = [f"An exported model has no {name} pass." for name in self._spec.optional_passes]
+            record = self._exported().profile(request.steps, self._timer.stopwatch)
+            return record, [RunWarning("incomplete_profile", text) for text in lacking]
         if self._spec.kind == "script":
             profiled = self._script.profile(request.steps, passes)
         else:

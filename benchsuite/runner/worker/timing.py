@@ -6,7 +6,7 @@ from statistics import median
 from time import monotonic
 
 from benchsuite.errors import one_line
-from benchsuite.results.spec import RunSpec, asks_for_cuda_graphs
+from benchsuite.results.spec import EXPORTERS, RunSpec, asks_for_cuda_graphs
 from benchsuite.results.warnings import Code, RunWarning
 from benchsuite.runner import loop
 from benchsuite.runner.messages import CompilerCounts, Timed
@@ -97,7 +97,14 @@ class Timer:
         later_ms = median(step - first for step, first in zip(measured_ms, first_token_ms, strict=True))
         later_tokens = self._model.batch_size * (self._model.units_per_sample - 1)
         later_tokens_per_s = 1000 * later_tokens / later_ms if later_tokens else None
-        return {"first_token_ms": median(first_token_ms), "later_tokens_per_s": later_tokens_per_s}
+        new_tokens = self._model.units_per_sample
+        return {
+            "first_token_ms": median(first_token_ms),
+            "later_tokens_per_s": later_tokens_per_s,
+            "later_token_ms": later_ms / (new_tokens - 1) if later_tokens else None,
+            "prompt_tokens": self._model.prompt_tokens,
+            "new_tokens": new_tokens,
+        }
 
     def _device_peaks(self) -> dict[str, int | None]:
         try:
@@ -111,7 +118,7 @@ class Timer:
         return peaks
 
     def _compiler_counts(self) -> CompilerCounts | None:
-        if not self._spec.compile:
+        if not self._spec.compile or self._spec.backend in EXPORTERS:
             return None
         try:
             from benchsuite.profiler.capture.torch_private.compiler import compiler_counts

@@ -7,7 +7,15 @@ from typing import Any, get_args
 import torch
 from torch import nn
 
-from benchsuite.results.spec import BackendName, CompileMode, Options, compiler_settings
+from benchsuite.errors import BenchsuiteError
+from benchsuite.results.spec import BackendName, CompileMode, Options, Quantization, compiler_settings
+
+# The packages of each optional extra in pyproject.toml.
+EXTRAS = {
+    "onnxruntime": "onnx onnxscript onnxruntime",
+    "openvino": "onnx onnxscript openvino nncf",
+    "torchao": "torchao",
+}
 
 
 class Backend(ABC):
@@ -18,6 +26,9 @@ class Backend(ABC):
     @abstractmethod
     def compiled(self, module: nn.Module, options: Options) -> nn.Module:
         """Returns the module that a step calls instead of `module`."""
+
+    def import_libraries(self, options: Options) -> None:  # noqa: B027
+        """Raises an error with the command that installs them, if they are missing."""
 
     def compile_in_place(self, module: nn.Module, options: Options) -> None:
         """For a module that other code holds and calls, such as a generation loop or a user's own step."""
@@ -54,8 +65,28 @@ class TorchCompile(Backend):
         module.compile(**self._arguments(options))
 
 
+def required(module: str, extra: str) -> Any:
+    """Import a library of an optional extra."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise BenchsuiteError(f"{error.name} is not installed. Run `pip install {EXTRAS[extra]}`.") from None
+
+
+def import_libraries(options: Options) -> None:
+    """A worker does this before it measures its size, so that they do not count as the model's memory."""
+    backend_of(options).import_libraries(options)
+    if quantizes_with_torchao(options):
+        required("torchao.quantization", "torchao")
+
+
+def quantizes_with_torchao(options: Options) -> bool:
+    return options.quantize != "none" and options.backend not in ("onnxruntime", "openvino")
+
+
 def backend_of(options: Options) -> Backend:
-    for name, choices in (("compile_mode", get_args(CompileMode)), ("backend", get_args(BackendName))):
+    for name, kind in (("compile_mode", CompileMode), ("backend", BackendName), ("quantize", Quantization)):
+        choices = get_args(kind)
         if getattr(options, name) not in choices:
             raise ValueError(f"{name} must be one of {', '.join(choices)}, not {getattr(options, name)!r}")
     if compiler_settings(options) and not options.compile:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, EncoderDecoderCache, StaticCache
 
+from benchsuite.pytree import leaves
 from benchsuite.results.spec import asks_for_cuda_graphs
 from benchsuite.zoo.transformers import TransformersModel
 
@@ -74,12 +75,18 @@ class Generator(TransformersModel):
     new_tokens: ClassVar[int]
 
     def around(self, network: Any) -> nn.Module:
-        self._decoder = GreedyDecoder(network, self.new_tokens)
+        self._decoder = GreedyDecoder(network, int(self.units_per_sample))
         return self._decoder
 
     @property
     def units_per_sample(self) -> float:
-        return self.new_tokens
+        return self.options.new_tokens or self.new_tokens
+
+    @property
+    def prompt_tokens(self) -> int:
+        """An encoder's tokens, if it reads text."""
+        tokens = (each for each in leaves(self.example_inputs, Tensor) if not each.is_floating_point())
+        return max(each.size(1) for each in tokens)
 
     @property
     def first_token_ms(self) -> float | None:

@@ -36,6 +36,12 @@ def read_text(path: Path, characters: int) -> str:
 
 
 class TextModel(Model):
+    def _check_options(self) -> None:
+        """A model whose class has a number `length` gets `seq_len` in its place."""
+        if isinstance(getattr(type(self), "length", None), int) and self.options.seq_len:
+            self.takes_seq_len, vars(self)["length"] = True, self.options.seq_len
+        super()._check_options()
+
     def token_rows(self, length: int, vocabulary_size: int, encode: Callable[[str], list[int]]) -> Tensor:
         """A batch of consecutive sequences of `length` tokens. A text that is too short is repeated."""
         needed = self.batch_size * length

@@ -40,7 +40,7 @@ class _Adapted(Model):
         check_device(self.device)
         precision.check_supported(self.options.precision, self.device)
         self._backend = backend_of(self.options)
-        self._backend.check(self.options, self.device)
+        self._check_options()
         if self.options.weights not in ("auto", "random") or self.options.data not in ("auto", "synthetic"):
             raise NotImplementedError(f"{self.name} loads its own weights and data.")
         self.weights, self.data = (choose("auto", self.name, self.needs) for choose in (choose_weights, choose_data))
@@ -71,6 +71,7 @@ class _Adapted(Model):
         for name, value in vars(instance).items() if dtype or options.channels_last else ():
             if isinstance(value, Tensor | tuple | list | dict) and next(iter(leaves(value, Tensor)), None) is not None:
                 setattr(instance, name, map_leaves(self._placed_input, value, Tensor))
+        self._quantize(self.module)
         self._autocast_dtype = precision.autocast_dtype(options.precision, self.device)
         if self._autocast_dtype:
             (instance.forward_contexts if instance.trains_in_stages else instance.run_contexts).append(self._autocast)

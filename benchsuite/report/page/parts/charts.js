@@ -45,6 +45,22 @@ const charts = {
     });
   },
 
+  serving(plot, { points, limit_ms, unit }) {
+    const traces = [...new Set(column(points, 2))].map((name, number) => {
+      const own = points.filter(point => point[2] === name);
+      return {
+        x: column(own, 0), y: column(own, 1), mode: "markers", name: literal(name),
+        hoverinfo: "text", hovertext: own.map(point => tooltip(point[4], point[5])),
+        marker: { color: ink(hueOf(number)), size: 11, symbol: own.map(point => (point[3] ? "circle" : "circle-open")) },
+      };
+    });
+    return draw(plot, traces, {
+      showlegend: true, shapes: limit_ms ? [rule(upright(limit_ms), { dash: "dash" })] : [],
+      xaxis: axis("Latency (p50), ms", { type: "log", dtick: "D2", tickformat: "~r" }),
+      yaxis: axis(`${literal(unit)}/s`, { rangemode: "tozero" }),
+    });
+  },
+
   samples(plot, { processes, median_ms, ci95_ms }) {
     let before = 0;
     const traces = processes.map((y, number) => ({

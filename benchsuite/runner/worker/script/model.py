@@ -17,6 +17,7 @@ from benchsuite.profiler.capture.torch_private import hooks, suspending
 from benchsuite.profiler.capture.torch_private.hooks import Function, hidden_from_dynamo
 from benchsuite.profiler.capture.tree import Tree
 from benchsuite.profiler.finished import Profile
+from benchsuite.profiler.passes.compiled import show_compiled_layers
 from benchsuite.profiler.passes.context import Context
 from benchsuite.results.spec import RunSpec
 from benchsuite.runner.messages import ScriptStopped, Seen
@@ -157,7 +158,8 @@ class ScriptModel:
         return None, steps
 
     def profile(self, steps: int, passes: dict[str, bool]) -> Profile:
-        context = Context(self.tree(grows=True), self.invoke, self.device, steps, self.prefetched_batches)
+        show_compiled_layers(tree := self.tree(grows=True), self.invoke)
+        context = Context(tree, self.invoke, self.device, steps, self.prefetched_batches)
 
         def step() -> None:
             context.unusual_steps += self._observed_step().kind != self._usual_kind

@@ -1,0 +1,120 @@
+"""Runs inductor's generated Python with a call in place of each label. Otherwise its own code runs, unchanged."""
+
+import ast
+import json
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cache, partial
+from pathlib import Path
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+from benchsuite.profiler.capture.torch_private.hooks import node_number
+from benchsuite.profiler.capture.torch_private.kernel_labels import GRAPH, KERNEL
+
+_ENTER, _SWITCH = "benchsuite_graph", "benchsuite_kernel"
+
+
+@dataclass(eq=False)
+class Graph:
+    """`kernels` has the sources of each kernel's modules. `is_backward` is None if the code has no labels."""
+
+    is_backward: bool | None = None
+    kernels: list[list[str]] = field(default_factory=list)
+    codes: dict[FunctionType, CodeType] = field(default_factory=dict)
+
+
+def _codes_in(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from _codes_in(constant)
+
+
+@cache
+def _graph_of(module: ModuleType) -> Graph:
+    graph, lines, file = Graph(), Path(module.__file__ or "").read_text(encoding="utf-8").split("\n"), module.__file__
+    for number, line in enumerate(lines):
+        text = line.lstrip()
+        if text.startswith(KERNEL):
+            lines[number] = f"{line.removesuffix(text)}{_SWITCH}({len(graph.kernels)})"
+            graph.kernels.append(json.loads(text.removeprefix(KERNEL)))
+        elif text.startswith(GRAPH):
+            graph.is_backward = json.loads(text.removeprefix(GRAPH))
+    tree = ast.parse("\n".join(lines))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef) and node.name == "call":
+            node.body = [ast.With([ast.withitem(ast.parse(f"{_ENTER}()", mode="eval").body)], node.body)]
+    codes = {code.co_qualname: code for code in _codes_in(compile(ast.fix_missing_locations(tree), str(file), "exec"))}
+    for value in (*vars(module).values(), getattr(module.call, "__func__", None)):
+        if not (isinstance(value, FunctionType) and value.__globals__ is vars(module)):
+            continue
+        if (code := codes.get(value.__qualname__)) and {_ENTER, _SWITCH}.intersection(code.co_names):
+            graph.codes[value] = code
+    return graph
+
+
+def generated_modules() -> list[ModuleType]:
+    """Those with a graph whose kernels are called from Python."""
+    code_cache = sys.modules.get("torch._inductor.codecache")
+    modules = dict.fromkeys(code_cache.PyCodeCache.modules) if code_cache else {}
+    return [each for each in modules if "call" in vars(each) and "inductor_entry" not in vars(each)]
+
+
+@contextmanager
+def _swapped(module: ModuleType, graph: Graph, names: dict[str, Any]) -> Iterator[None]:
+    originals = {function: function.__code__ for function in graph.codes}
+    earlier = {name: vars(module).get(name) for name in names}
+    vars(module).update(names)
+    for function, code in graph.codes.items():
+        function.__code__ = code
+    try:
+        yield
+    finally:
+        for function, code in originals.items():
+            function.__code__ = code
+        vars(module).update({name: value for name, value in earlier.items() if value})
+
+
+@contextmanager
+def followed(
+    around: Callable[[Graph], AbstractContextManager[Any]], on_kernel: Callable[[int], None]
+) -> Iterator[None]:
+    """Each graph that exists now runs inside `around`, and calls `on_kernel` with the index of each kernel."""
+    with ExitStack() as stack:
+        for module in generated_modules():
+            if Path(module.__file__ or "").is_file():  # The cache may have been emptied.
+                graph = _graph_of(module)
+                names = {_ENTER: partial(around, graph), _SWITCH: on_kernel}
+                stack.enter_context(_swapped(module, graph, names))
+        yield
+
+
+def compiled_frame() -> FrameType | None:
+    """The frame of the function that dynamo compiled into the running graph. Sources are relative to it."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not any(name.startswith("__compiled_fn") for name in frame.f_code.co_names):
+        frame = frame.f_back
+    return frame
+
+
+def running_node_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node_number(node)
+
+
+def forget_compiled_code() -> None:
+    torch._dynamo.reset()
+
+
+def graph_breaks() -> list[tuple[str, list[tuple[str, int]]]]:
+    """Each break in this process: its reason, and the file and line of each function that was running."""
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return [
+        (each.reason, [(frame.filename, frame.lineno or 0) for frame in each.user_stack])
+        for each in (dynamo.graph_break_reasons if dynamo else ())
+    ]

@@ -1,0 +1,147 @@
+"""Makes inductor write, before each kernel call, a comment with the modules that the kernel came from.
+
+A comment changes no code, and it stays in the compile cache with the code.
+"""
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from typing import Any
+
+from benchsuite.profiler.capture.torch_private.hooks import Function, Patch
+
+# Each is followed by JSON: whether the graph is a backward one; the sources of a kernel's modules.
+GRAPH, KERNEL = "# benchsuite graph ", "# benchsuite kernel "
+# The source of work that no module inside the compiled function called.
+NO_MODULE = ""
+_patches = ExitStack()
+# If this is set, it gets each kernel's sources in C++ code, and gives a line to write there.
+_cpp_lines: list[Callable[[list[str]], str]] = []
+
+
+def _source_of(node: Any) -> str:
+    """Such as L['self'].layers.0. It is relative to the function that was compiled."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    return str(next(reversed(stack.values()))[0]) if stack else NO_MODULE
+
+
+def _does_work(node: Any) -> bool:
+    target = node.target
+    is_view = getattr(target, "is_view", False) or getattr(target, "__name__", "").startswith(
+        ("getitem", "_unsafe_view")
+    )
+    return node.op == "call_function" and not is_view
+
+
+def _sources(origins: Iterable[Any]) -> list[str]:
+    """A view of the previous layer's output is among a kernel's origins, but is no work."""
+    origins = list(origins)
+    working = list(filter(_does_work, origins)) or origins
+    known = [node for node in working if "nn_module_stack" in node.meta or "fwd_nn_module_stack" in node.meta]
+    has_trace = [node for node in working if node.meta.get("stack_trace")]
+    return sorted(set(map(_source_of, known + has_trace)))
+
+
+def _write(prefix: str, value: Any) -> None:
+    from torch._inductor.virtualized import V
+
+    graph: Any = V.graph
+    if not (graph.cpp_wrapper or getattr(graph, "fx_wrapper", False)):
+        graph.wrapper_code.writeline(prefix + json.dumps(value))
+    elif _cpp_lines and prefix == KERNEL:
+        graph.wrapper_code.writeline(_cpp_lines[-1](value))
+
+
+def _before(first: Function) -> Callable[[Function], Function]:
+    def wrap(run: Function) -> Function:
+        def function(*args: Any, **kwargs: Any) -> Any:
+            with suppress(Exception):  # Compiling must work even if torch has changed.
+                first(*args)
+            return run(*args, **kwargs)
+
+        return function
+
+    return wrap
+
+
+@cache
+def _patch_inductor() -> None:
+    from torch._inductor import codecache, scheduler
+    from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+    from torch._inductor.virtualized import V
+
+    # The origins of the nodes that were generated since the last kernel call.
+    pending: list[Any] = []
+
+    def begin_graph(*_: Any) -> None:
+        pending.clear()
+        _write(GRAPH, bool(V.graph.is_backward))
+
+    def note_node(node: Any) -> None:
+        if isinstance(node, scheduler.SchedulerNode):
+            pending.extend(node.node.get_origins())  # type: ignore[union-attr]
+
+    def label_kernel(*_: Any) -> None:
+        if pending:
+            _write(KERNEL, _sources(pending))
+            pending.clear()
+
+    def label_library_call(_: Any, node: Any) -> None:
+        """Its origins also have the work that made its inputs."""
+        call = node.node
+        if type(call).__name__ != "MultiOutput":
+            _write(
+                KERNEL,
+                _sources([call.origin_node] if call.origin_node else call.get_origins())
+                or _sources(call.get_origins()),
+            )
+
+    def add_to_cache_key(details: Any, graph: Any, *_: Any) -> None:
+        """Two models can have the same graph, and other names for their modules."""
+        details.benchsuite_labels = [KERNEL, bool(_cpp_lines), *(map(_source_of, graph.graph.nodes) if graph else ())]
+
+    for owner, name, first in (
+        (codecache.FxGraphHashDetails, "__init__", add_to_cache_key),
+        (scheduler.Scheduler, "codegen", begin_graph),
+        (scheduler.BaseSchedulerNode, "mark_run", note_node),
+        (scheduler.Scheduler, "codegen_extern_call", label_library_call),
+        (PythonWrapperCodegen, "generate_kernel_call", label_kernel),
+    ):
+        _patches.enter_context(Patch(owner, name).wrapped(_before(first)))
+
+
+def label_now(*_: object) -> None:
+    with suppress(Exception):
+        _patch_inductor()
+
+
+@contextmanager
+def clocked_in_cpp(variable: str) -> Iterator[list[list[str]]]:
+    """C++ that is compiled meanwhile reads the clock before each kernel. Gives the sources of each kernel.
+
+    It writes the nanoseconds into an array of int64, whose address is in this environment variable.
+    """
+    sources: list[list[str]] = []
+
+    def line(of_kernel: list[str]) -> str:
+        sources.append(of_kernel)
+        return (
+            f'{{ static auto* clocks = reinterpret_cast<int64_t*>(atoll(getenv("{variable}"))); timespec now;'
+            f" clock_gettime(CLOCK_MONOTONIC, &now);"
+            f" clocks[{len(sources) - 1}] = now.tv_sec * 1000000000 + now.tv_nsec; }}"
+        )
+
+    _patch_inductor()
+    _cpp_lines.append(line)
+    try:
+        yield sources
+    finally:
+        _cpp_lines.pop()
+
+
+def label_from_now_on() -> None:
+    """For the rest of the process. Importing inductor is slow, so that waits until something is compiled."""
+    if (dynamo := sys.modules.get("torch._dynamo")) and label_now not in dynamo.callback_handler.start_callbacks:
+        dynamo.callback_handler.register_start_callback(label_now)

@@ -1,0 +1,97 @@
+"""Finds out whether a step's compiled code can be followed by layer, and adds its fused kernels and graph breaks."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import fields
+from types import CodeType
+
+from benchsuite.profiler.capture.torch_private import generated, kernel_labels
+from benchsuite.profiler.capture.tracker import Tracker
+from benchsuite.profiler.capture.tree import Tree
+from benchsuite.profiler.scopes import Scope
+from benchsuite.results.profile import Fused, GraphBreak, Phase, ProfileRecord
+
+COMPILED_AGAIN = "The model was compiled before it was profiled. It was compiled again, to find each kernel's layers."
+
+
+def warm_up(step: Callable[[], object]) -> tuple[bool, list[str]]:
+    """Run one step. Returns whether it may run inductor's code, and notes."""
+    kernel_labels.label_from_now_on()
+    graphs: list[generated.Graph] = []
+
+    @contextmanager
+    def note(graph: generated.Graph) -> Iterator[None]:
+        graphs.append(graph)
+        yield
+
+    known = len(generated.generated_modules())
+    with generated.followed(note, lambda _: None):
+        step()
+    if any(graph.is_backward is None for graph in graphs):
+        generated.forget_compiled_code()
+        kernel_labels.label_from_now_on()
+        step()
+        return True, [COMPILED_AGAIN]
+    return bool(graphs) or len(generated.generated_modules()) > known, []
+
+
+def show_compiled_layers(tree: Tree, step: Callable[[], object]) -> None:
+    """Runs one more step, if inductor has compiled anything."""
+    if generated.generated_modules():
+        tree.show_compiled()
+        tracker = Tracker(tree, kernels=True)
+        with tracker.attached():
+            tracker.begin_step()
+            step()
+        tree.hide_compiled(set() if tracker.graphs.ran_unlabelled else tracker.graphs.layers)
+
+
+def add_fused(record: ProfileRecord, kernels: Sequence[tuple[Scope, tuple[int, ...], float, float | None]]) -> None:
+    """Each of `kernels` has a scope, the layers in its kernels, and their calls and milliseconds in a step."""
+    groups: dict[tuple[int, Phase, tuple[int, ...]], list[tuple[float, float | None]]] = defaultdict(list)
+    for scope, layers, calls, ms in kernels:
+        if len(layers) > 1 and calls:
+            groups[scope.layer, scope.phase, layers].append((calls, ms))
+    for (owner, phase, layers), parts in groups.items():
+        times_ms = [ms for _, ms in parts if ms is not None]
+        ms = sum(times_ms) if len(times_ms) == len(parts) else None
+        calls = sum(calls for calls, _ in parts)
+        record.fused.append(Fused(owner=owner, phase=phase, layers=list(layers), calls=calls, ms=ms))
+        for layer in (owner, *layers):
+            record.layers[layer].fused = True
+    record.fused.sort(key=lambda group: -(group.ms or 0.0))
+    # All its work is in another row's time, so 0 would be wrong.
+    for row in (row for row in record.layers if row.fused and row.total_ms == 0):
+        for field in (field for field in fields(row) if field.name.endswith("_ms")):
+            setattr(row, field.name, None)
+
+
+def _codes_of(kind: type) -> Iterator[CodeType]:
+    for base in kind.__mro__:
+        if not base.__module__.startswith("torch.nn.modules.module"):
+            functions = (inspect.unwrap(value) for value in vars(base).values() if inspect.isfunction(value))
+            yield from (function.__code__ for function in functions if hasattr(function, "__code__"))
+
+
+def graph_breaks(tree: Tree, called: Mapping[int, float]) -> list[GraphBreak]:
+    """A break belongs to the innermost running method of a module that is called outside any graph."""
+    if not (tree.compiled or "compiled" in tree.opaque.values()):
+        return []
+    layers_at: dict[tuple[str, int | None], list[int]] = defaultdict(list)
+    by_class: dict[type, list[int]] = defaultdict(list)
+    for layer, module in enumerate(tree.modules):
+        if called.get(layer) or layer in tree.hidden:
+            by_class[type(module)].append(layer)
+    for kind, layers in by_class.items():
+        for line in {(code.co_filename, line) for code in _codes_of(kind) for _, _, line in code.co_lines()}:
+            layers_at[line] += layers
+    found: dict[str, GraphBreak] = {}
+    for reason, stack in generated.graph_breaks():
+        if layers := next((layers_at[line] for line in reversed(stack) if line in layers_at), []):
+            where = f"{stack[-1][0].rpartition('/')[2]}:{stack[-1][1]}"
+            found.setdefault(
+                where, GraphBreak(layers=layers, where=where, reason=reason.strip().partition("\n")[0][:200])
+            )
+    return list(found.values())

@@ -1,0 +1,138 @@
+"""The table that compares ways to serve one model, and marks the best trade-offs."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from benchsuite.analysis.environment import hardware
+from benchsuite.report.grid import Cell, Grid, count, decimal, numeric, size, words
+from benchsuite.report.text.run import peak_bytes, rate, throughput
+from benchsuite.results.result import Result, Timing
+
+# Values within this share of each other count as equal.
+SAME_WITHIN = 0.03
+# The same for the cosine similarity and the share of equal predictions, as a difference.
+SAME_AGREEMENT = 0.001
+
+
+def _settings(result: Result) -> dict[str, Cell]:
+    spec = result.spec
+    return {
+        "Back end": words(spec.backend if spec.compile else "eager"),
+        "Quantize": words(spec.quantize),
+        "Precision": words(spec.precision),
+        "Threads": count(result.machine.threads if result.machine else spec.threads),
+        "Batch": count(spec.batch_size),
+    }
+
+
+@dataclass(frozen=True)
+class Choice:
+    result: Result
+    timing: Timing
+
+    @property
+    def latency_ms(self) -> float:
+        return self.timing.p50_ms or self.timing.median_ms
+
+    @property
+    def agreement(self) -> float | None:
+        if (accuracy := self.result.accuracy) is None:
+            return None
+        return accuracy.cosine if accuracy.top1 is None else accuracy.top1
+
+    @property
+    def name(self) -> str:
+        cells = {header: cell.text for header, cell in _settings(self.result).items()}
+        parts = [cells["Back end"], *[cells["Quantize"]] * (cells["Quantize"] != "none"), cells["Precision"]]
+        return f"{' '.join(parts)}, batch {cells['Batch']}, {cells['Threads']} thread(s)"
+
+    def beats(self, other: "Choice") -> bool:
+        """It is better in one way, and worse in none. Without --accuracy, it must also have the same arithmetic."""
+        costs = [(self.latency_ms, other.latency_ms), (rate(other.timing), rate(self.timing))]
+        memory = peak_bytes(self.result), peak_bytes(other.result)
+        costs += [(memory[0], memory[1])] if memory[0] and memory[1] else []
+        gains = [(its > (1 + SAME_WITHIN) * own) - (own > (1 + SAME_WITHIN) * its) for own, its in costs]
+        if self.agreement is not None and other.agreement is not None:
+            lead = self.agreement - other.agreement
+            gains.append((lead > SAME_AGREEMENT) - (lead < -SAME_AGREEMENT))
+        elif self._arithmetic not in (other._arithmetic, ("none", "fp32")):
+            return False
+        return max(gains) > 0 <= min(gains)
+
+    @property
+    def _arithmetic(self) -> tuple[str, str | None]:
+        return self.result.spec.quantize, self.result.spec.precision
+
+
+@dataclass(frozen=True)
+class Serving:
+    """The runs of one model that do the same work for each sample."""
+
+    title: str
+    choices: list[Choice]
+
+    def is_best(self, choice: Choice) -> bool:
+        return not any(other.beats(choice) for other in self.choices)
+
+    @property
+    def limit_ms(self) -> float | None:
+        return self.choices[-1].result.spec.max_latency_ms
+
+    @property
+    def chosen(self) -> Choice | None:
+        within = (each for each in self.choices if each.timing.p99_ms and each.timing.p99_ms <= (self.limit_ms or 0))
+        return max(within, key=lambda each: rate(each.timing), default=None)
+
+    def grid(self) -> Grid:
+        rows = []
+        for choice in sorted(self.choices, key=lambda each: -rate(each.timing)):
+            result, timing, accuracy = choice.result, choice.timing, choice.result.accuracy
+            top1, cosine = (accuracy.top1, accuracy.cosine) if accuracy else (None, None)
+            rows.append(
+                _settings(result)
+                | {f"{name} ms": decimal(getattr(timing, f"{name}_ms")) for name in ("p50", "p90", "p99")}
+                | {
+                    "First token ms": decimal(timing.first_token_ms),
+                    "Later token ms": decimal(timing.later_token_ms),
+                    "Throughput": numeric(rate(timing), throughput(timing)),
+                    "Peak": size(peak_bytes(result), "B"),
+                    "Top-1": numeric(top1, f"{top1 or 0:.1%}"),
+                    "Cosine": numeric(cosine, f"{cosine or 0:.4f}"),
+                    "Best": words("chosen" if choice is self.chosen else "*" * self.is_best(choice)),
+                }
+            )
+        return Grid.of(rows)
+
+    def notes(self) -> list[str]:
+        notes = ["* No other run is better in one of latency, throughput, memory and accuracy, and worse in none."]
+        if self.limit_ms is None:
+            return notes
+        within = f"a p99 within {self.limit_ms:,g} ms"
+        if chosen := self.chosen:
+            notes.append(f"The highest throughput with {within}: {chosen.name}, at {throughput(chosen.timing)}.")
+        else:
+            notes.append(f"No run has {within}.")
+        if few := sum(each.timing.p99_ms is None and each.latency_ms <= self.limit_ms for each in self.choices):
+            notes.append(f"{few} run(s) may be within it too, but have under 100 steps. Raise --steps.")
+        return notes
+
+
+def servings(results: Iterable[Result]) -> list[Serving]:
+    """One for each model whose eval runs differ in more than their batch size, or have --max-latency."""
+    groups: dict[tuple[object, ...], list[Choice]] = defaultdict(list)
+    for result in results:
+        if result.timing and (spec := result.spec).test == "eval" and spec.kind == "model":
+            lengths = [
+                f"{label} {value:,}"
+                for label, value in (("sequence length", spec.seq_len), ("new tokens", spec.new_tokens))
+                if value
+            ]
+            title = ", ".join([f"Serving {spec.model} on {spec.device}", *lengths])
+            groups[title, *hardware(result).values()].append(Choice(result, result.timing))
+    found = [Serving(str(key[0]), choices) for key, choices in groups.items()]
+    return [
+        each
+        for each in found
+        if each.limit_ms or len({tuple(_settings(choice.result).values())[:-1] for choice in each.choices}) > 1
+    ]

@@ -1,0 +1,118 @@
+"""The serving table, from real runs and from made-up ones."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from commands import QUICK
+from hypothesis import given
+from hypothesis import strategies as st
+from readers import browser_page
+
+from benchsuite.report.text.serving import servings
+from benchsuite.results.modes import Accuracy
+from benchsuite.results.result import Memory, percentiles
+from benchsuite.results.spec import RunSpec
+from benchsuite.results.store import new_result
+from benchsuite.sweep.saved_profiles import timing_of
+
+
+@given(st.lists(st.floats(0.1, 100), min_size=1, max_size=250))
+def test_a_percentile_is_the_least_step_that_enough_steps_do_not_exceed(times):
+    for percent, least in ((50, 2), (90, 10), (99, 100)):
+        found = percentiles(times)[f"p{percent}_ms"]
+        enough = [ms for ms in times if 100 * sum(other <= ms for other in times) >= percent * len(times)]
+        assert found == (min(enough) if len(times) >= least else None)
+
+
+def run(ms, batch_size=1, *, megabytes=100, cosine=None, slowest=None, steps=100, **settings):
+    spec = RunSpec(model="m", batch_size=batch_size, max_latency_ms=20, **settings)
+    accuracy = cosine and Accuracy(
+        passed=True, reference="fp32", judged=1, unjudged=0, failed=0, worst=[], cosine=cosine
+    )
+    memory = Memory(cpu_peak_bytes=megabytes * 10**6, cpu_baseline_bytes=0, device_peak_bytes=None)
+    timing = timing_of([ms] * (steps - 2) + [slowest or ms] * 2, batch_size)
+    return replace(new_result(spec, "ok"), timing=timing, memory=memory, accuracy=accuracy)
+
+
+def best(*results):
+    [serving] = servings(results)
+    return [serving.is_best(choice) for choice in serving.choices]
+
+
+def test_only_runs_that_no_other_beats_are_marked():
+    assert best(run(10), run(15, 4), run(30, 4), run(30, 4, megabytes=50), run(10.1)) == [True, True, False, True, True]
+    quick = {"quantize": "int8-dynamic"}
+    assert best(run(10), run(5, **quick), run(20, **quick)) == [True, True, False]
+    assert best(run(10, cosine=1), run(5, cosine=0.99, **quick)) == [True, True]
+    assert best(run(10, cosine=1), run(5, cosine=0.9999, **quick)) == [False, True]
+
+
+def test_the_limit_is_on_p99_and_never_guessed():
+    [serving] = servings([run(5), run(10, 4), run(15, 16, slowest=21), run(18, 64, steps=99)])
+    assert serving.chosen.result.spec.batch_size == 4 and "1 run(s) may be within it too" in serving.notes()[-1]
+    assert servings([run(25)])[0].notes()[-1] == "No run has a p99 within 20 ms."
+    assert len(servings([run(5, seq_len=8), run(9, seq_len=16)])) == 2
+
+
+def test_every_list_is_an_axis(cli):
+    lists = "--backend eager,inductor,openvino --quantize none,int8-dynamic --threads 1,2 --seq-len 8,16 --bs 1,2"
+    plan = cli("run", "hf_Bert", *lists.split(), "--compile", "max-autotune", "--dry-run")
+    assert "Plan: 48 run(s)" in plan and "eager, int8-dynamic, threads=2, seq_len=16" in plan
+
+
+NET = """
+import torch
+def make(batch_size, seq_len=4):
+    return torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.ReLU()), torch.ones(batch_size, seq_len, 256)
+"""
+
+
+def test_the_serving_question_in_one_command(shell):
+    (shell.folder / "net.py").write_text(NET)
+    lists = "--backend eager,onnxruntime --quantize none,int8-dynamic --seq-len 8 --max-latency 50ms --accuracy"
+    text = shell("run", "net.py:make", *lists.split(), "--processes", "2", "--budget", "0.01", "--warmup", "1").stdout
+    assert "Serving net.py:make on cpu, sequence length 8" in text and "highest throughput with a p99 within 50" in text
+    *_, last = results = shell.results()
+    assert all(result["timing"]["p99_ms"] and result["accuracy"]["cosine"] > 0.99 for result in results)
+    assert [name[:4] for name in last["export"]["precisions"]] == ["int8"] and last["profile"]["layers"][1][
+        "input_shapes"
+    ] == [[1, 8, 256]]
+    [report] = shell.folder.glob("results/*/report.html")
+    with browser_page() as page:
+        page.goto(report.as_uri())
+        page.get_by_role("heading", name="Serving net.py:make").scroll_into_view_if_needed()
+        page.wait_for_function("document.querySelectorAll('.scatterlayer .point').length == 4")
+
+
+FUSABLE = """
+import torch
+from torch.nn import Linear, Module, Sequential
+
+class Slow(Module):
+    def forward(self, x):
+        for _ in range(40):
+            x = x * 1.01 + 0.1
+        return x
+
+make = lambda _: (Sequential(Linear(256, 256), Sequential(Slow(), Slow()), Linear(256, 256)), torch.ones(256, 256))
+"""
+
+
+@pytest.mark.reads_the_clock
+def test_ab_says_which_layers_gained_from_compiling(shell):
+    (shell.folder / "net.py").write_text(FUSABLE)
+    shell("ab", "net.py:make", "--b=--compile", "--processes", "3", "--steps", "6", "--json", "ab.json")
+    [found] = json.loads((shell.folder / "ab.json").read_text())
+    first = found["layers"][0]
+    assert (found["verdict"], first["path"], first["kind"]) == ("faster", "1", "Sequential [fused]") and first[
+        "delta_ms"
+    ] < 0
+
+
+def test_generation_has_its_lengths_and_the_time_of_each_later_token(shell):
+    flags = ("--weights", "random", "--data", "synthetic", "--seq-len", "8,9000", "--new-tokens", "3")
+    text = shell("run", "hf_SmolLM2_generate", *flags, *QUICK).stdout
+    timing = shell.results()[0]["timing"]
+    assert "8 in the prompt, 3 new" in text and "takes at most 8,192 tokens, not 9,003" in text
+    assert timing["first_token_ms"] + 2 * timing["later_token_ms"] == pytest.approx(timing["median_ms"])
