@@ -233,7 +233,7 @@ def test_what_was_not_measured_is_never_zero():
     run_meta = benchsuite.profile(model, eval_step(model, torch.ones(1, 8)), 1, operators=True, stacks=True)
     flops = quiet(Builder.float_operation()).build()
     scope = tfprof.profile(model, run_meta, options=flops)
-    assert (scope.total_float_ops, named(scope)["1._orig_mod.0"].total_float_ops) == (128, None)
+    assert (scope.total_float_ops, named(scope)["1.0"].total_float_ops) == (128, None)
     with pytest.warns(match="float_ops leave out"):
         assert tfprof.profile(model, run_meta, cmd="op", options=flops).total_float_ops is None
     with pytest.warns(match="exec_micros leave out"):

@@ -9,7 +9,7 @@ import torch
 from zoo_models import small
 
 import benchsuite
-from benchsuite.profiler.capture.graph_pools import watch_replays
+from benchsuite.profiler.capture.memory.graph_pools import watch_replays
 from benchsuite.zoo import registry
 
 pytestmark = pytest.mark.gpu

@@ -146,6 +146,19 @@ def test_a_closure_is_not_the_optimizer_and_a_scheduler_is():
     assert slept(profile["optimizer_ms"], 20) and slept(profile["unattributed_ms"], 40)
 
 
+def test_both_ways_to_clip_are_the_optimizer():
+    model = nn.Linear(4, 4)
+
+    def step():
+        model(X).sum().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        norm = nn.utils.get_total_norm([each.grad for each in model.parameters()])
+        nn.utils.clip_grads_with_norm_(model.parameters(), 1.0, norm)
+
+    operators = profiled(model, step, operators=True)["outside_operators"]["optimizer"]
+    assert [each["calls"] for each in operators if each["name"].startswith("aten::_foreach")] == [2, 2]
+
+
 @pytest.mark.reads_the_clock
 def test_starting_a_loader_is_data_too_and_without_one_data_is_null():
     model = nn.ReLU()

@@ -25,7 +25,7 @@ _RUN_META_HINT = "Pass benchsuite.profile(model, step, operators=True, stacks=Tr
 def record_for(model: nn.Module, run_meta: Profile) -> ProfileRecord:
     if not isinstance(run_meta, Profile):
         raise UsageError(f"run_meta is a {type(run_meta).__name__}. {_RUN_META_HINT}")
-    modules = [(path, type(module).__name__) for path, module in model.named_modules()]
+    modules = [(path, type(module).__name__) for path, module in _members.named_layers(model)]
     count = sum(member.metrics["parameters"] or 0 for member in _members.parameters(model))
     layers = run_meta._record.layers
     if ([(layer.path, layer.type) for layer in layers], layers[0].params) != (modules, count):

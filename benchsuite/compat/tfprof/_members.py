@@ -10,6 +10,7 @@ from torch import nn
 from benchsuite.compat.tfprof._options import TRAINABLE
 from benchsuite.compat.tfprof._records import OpLogProto
 from benchsuite.errors import UsageError, did_you_mean
+from benchsuite.profiler.capture.tree import Tree
 from benchsuite.profiler.query.layer_views import own_values
 from benchsuite.profiler.query.operator_views import frame_name, operators_of, sites_of
 from benchsuite.profiler.render.nodes import ROOT, largest, name_of, total
@@ -35,8 +36,15 @@ class Member:
     covered: bool = False
 
 
+def named_layers(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    """With the paths of a profile, which leave out the wrappers of torch.compile."""
+    tree = Tree(model)
+    return list(zip(tree.paths, tree.modules, strict=True))
+
+
 def parameters(model: nn.Module) -> Iterator[Member]:
-    for name, parameter in model.named_parameters():
+    for whole_name, parameter in model.named_parameters():
+        name = whole_name.replace("_orig_mod.", "")
         types = (PARAMETER, TRAINABLE) if parameter.requires_grad else (PARAMETER,)
         count = None if nn.parameter.is_lazy(parameter) else parameter.numel()
         yield Member(name, name.rpartition(".")[0] or ROOT, types, str(parameter.device), {"parameters": count})
@@ -44,7 +52,7 @@ def parameters(model: nn.Module) -> Iterator[Member]:
 
 def bare_modules(model: nn.Module) -> list[Member]:
     """The modules when there is no profile. Their FLOPs can then only come from an op log."""
-    named = ((path or ROOT, type(module).__name__) for path, module in model.named_modules())
+    named = ((path or ROOT, type(module).__name__) for path, module in named_layers(model))
     return [Member(name, name, (kind,), metrics={"float_ops": None}) for name, kind in named]
 
 

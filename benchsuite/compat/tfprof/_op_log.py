@@ -9,6 +9,7 @@ from torch import nn
 
 from benchsuite.compat.tfprof import _members
 from benchsuite.compat.tfprof._api import record_for
+from benchsuite.compat.tfprof._members import named_layers
 from benchsuite.compat.tfprof._records import CodeDef, CodeTrace, OpLogEntry, OpLogProto
 from benchsuite.profiler.finished import Profile
 from benchsuite.profiler.render.nodes import ROOT, name_of
@@ -19,7 +20,7 @@ from benchsuite.results.profile import ProfileRecord
 def _code(model: nn.Module, record: ProfileRecord | None) -> dict[str, CodeDef]:
     """For each module, the stack of its first operator if it was recorded, or else the definition of its forward."""
     code = {}
-    for path, module in model.named_modules():
+    for path, module in named_layers(model):
         forward = inspect.getattr_static(type(module), "forward")
         if source := getattr(inspect.unwrap(forward) if inspect.isfunction(forward) else None, "__code__", None):
             file, number = source.co_filename, source.co_firstlineno

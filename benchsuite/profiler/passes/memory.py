@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import torch
 
-from benchsuite.profiler.capture.graph_pools import add_graph_pools, watch_replays
-from benchsuite.profiler.capture.saved import SavedTensors
+from benchsuite.profiler.capture.memory.graph_pools import add_graph_pools, watch_replays
+from benchsuite.profiler.capture.memory.saved import SavedTensors
 from benchsuite.profiler.capture.torch_private import kineto
 from benchsuite.profiler.capture.tracker import Tracker
 from benchsuite.profiler.capture.tree import Tree

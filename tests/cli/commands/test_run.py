@@ -84,7 +84,7 @@ def test_the_list_as_json(cli, tmp_path):
     [
         ("", "Name one or more models"),
         ("resnet5", "Did you mean resnet50"),
-        ("net.py", "net.py:FUNCTION"),
+        ("net.py", "There is no file"),
         ("net.py:make", "There is no file"),
         ("resnet18 --all", "Name one or more"),
         ("--suite smok", "The suites are"),

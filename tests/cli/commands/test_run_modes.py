@@ -9,7 +9,7 @@ from public.interface import parser_of
 
 from benchsuite.cli.flags.aliases import spelled_out
 from benchsuite.cli.flags.files import merged
-from benchsuite.cli.flags.runs import template_of
+from benchsuite.cli.flags.runs import one_entry
 from benchsuite.results.spec import compiler_settings
 
 SLOW_TO_START = """
@@ -162,7 +162,7 @@ def read(*layers):
     ],
 )
 def test_ways_to_ask_for_compiling(layers, compiling):
-    spec = template_of(merged(read(*layers)))
+    spec = one_entry("resnet18", merged(read(*layers)), {}, "It").spec
     assert (spec.compile, compiler_settings(spec)) == (compiling is not None, compiling or {})
 
 

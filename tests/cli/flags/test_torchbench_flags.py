@@ -10,7 +10,7 @@ from public.interface import parser_of
 
 from benchsuite.cli.flags.aliases import spelled_out
 from benchsuite.cli.flags.files import merged, read_settings
-from benchsuite.cli.flags.runs import template_of
+from benchsuite.cli.flags.runs import one_entry
 from benchsuite.cli.flags.torchbench import INSTALL, RUN, translated
 
 SAME = {
@@ -62,9 +62,9 @@ REFUSED = {
     **{f"--no-pt2-{name}": f"config.{name} = False" for name in CONFIGS},
     **dict.fromkeys(["--distributed fsdp", "--distributed_wrap_fn a.b", "--rank 0", "--world_size 2"], "one device"),
     **dict.fromkeys(
-        ["--precision fx_int8", "--precision=fp8", "--quantization int8dynamic", "--quant-engine x86"], "FILE.py"
+        ["--precision fx_int8", "--precision=fp8", "--quantization int8dynamic", "--quant-engine x86"], "--quantize"
     ),
-    **{f"--backend {name}": "Use inductor" for name in ("torchscript", "fx2trt", "torch_trt", "fx2ait")},
+    **{f"--backend {name}": "or inductor" for name in ("torchscript", "fx2trt", "torch_trt", "fx2ait")},
     **dict.fromkeys(["--no-ofi", "--fuser fuser1", "--truncate_long_and_double", "--ir ts"], "Use --compile"),
     **dict.fromkeys(["--workspace_size 1", "--min_block_size 1"], "Use --compile"),
 }
@@ -76,7 +76,7 @@ def read(line):
 
 def run_of(*layers):
     settings = merged(merged(*layers))
-    return settings["models"], template_of(settings)
+    return settings["models"], one_entry("resnet18", settings, {}, "It").spec
 
 
 @pytest.mark.parametrize(("theirs", "ours"), SAME.items())

@@ -142,7 +142,7 @@ class Block(nn.Module):
 
 def compiled_whole(compile_, breaks):
     model = compile_(Block(breaks))
-    return model, model, "", "_orig_mod.a"
+    return model, model, "", "a"
 
 
 def compiled_but_given_plain(compile_, breaks):
@@ -152,7 +152,7 @@ def compiled_but_given_plain(compile_, breaks):
 
 def compiled_child(compile_, breaks):
     model = nn.Sequential(compile_(Block(breaks)), nn.Tanh())
-    return model, model, "0", "0._orig_mod.a"
+    return model, model, "0", "0.a"
 
 
 def compiled_in_place(compile_, breaks):

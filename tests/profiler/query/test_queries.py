@@ -54,7 +54,7 @@ def test_operators_of_some_layers(resnet):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({"depth": 0, "hide": r"\(.*(loss|attributed)\)"}, ["(model)"]),
+        ({"depth": 0, "hide": r"\(.*(loss|optimizer|attributed)\)"}, ["(model)"]),
         ({"name": "layer[12]"}, ["layer1", "layer2"]),
         ({"type": "Linear|MaxPool2d"}, ["maxpool", "fc"]),
         ({"within": "layer4", "depth": 2}, ["layer4", "layer4.0", "layer4.1"]),

@@ -108,6 +108,7 @@ RESTORE_GRAD = Patch(torch.enable_grad, "__exit__")
 OPTIMIZER_HELPERS = (
     Patch(nn.utils.clip_grad, "_get_total_norm"),
     Patch(nn.utils.clip_grad, "_clip_grads_with_norm_"),
+    *(Patch(nn.utils, name) for name in ("get_total_norm", "clip_grads_with_norm_", "clip_grad_value_")),
     Patch(nn.Module, "zero_grad"),
     Patch(torch.optim.lr_scheduler.LRScheduler, "step"),
     *(Patch(torch.amp.GradScaler, name) for name in ("unscale_", "step", "update")),
