@@ -141,7 +141,11 @@ def test_compiled_kernels_are_named_and_a_graph_s_pool_counts(shell, flags):
     (result,) = shell.results()
     memory, profile = result["memory"], result["profile"]
     assert result["compilation"]["graphs"] == 1
-    assert any("triton" in name for name in result["operator_samples"]["paths"]) == ("--compile" in flags)
+    if flags == "--compile":
+        assert [layer["forward_ms"] is not None for layer in profile["layers"]].count(True) >= 3
+        assert {"0", "2"} <= set(result["layer_samples"]["paths"]) and profile["layers"][0]["compiled"]
+    else:
+        assert any("triton" in name for name in result["operator_samples"]["paths"]) == ("--compile" in flags)
     assert (memory["graph_pool_bytes"] is None) == (profile["graph_pool_bytes"] is None) == (flags == "--compile")
     assert 128 * MB <= profile["layers"][0]["peak_bytes"] <= profile["peak_bytes"] < memory["device_peak_bytes"]
     assert memory["device_peak_bytes"] <= memory["device_reserved_bytes"]

@@ -1,11 +1,11 @@
-"""Scripts, regions, pauses and imported traces on a CUDA device, real or null."""
+"""Scripts, regions, pauses, imported traces and compiled layers on a CUDA device, real or null."""
 
 import time
 
 import pytest
 import torch
 from commands import QUICK
-from layers import indexed
+from layers import indexed, profiled, train_step
 from spins import CUDA, CYCLES, spinner, spins, x
 from torch import nn
 from training_scripts import HEAD
@@ -85,3 +85,28 @@ def test_a_trace_of_torch_profiler_imports(cli, tmp_path):
     cli("import", "trace.json", "--json", "result.json")
     _, first, _, last = benchsuite.load_profile(tmp_path / "result.json").to_dict()["layers"]
     assert (first["forward_ms"], last["backward_ms"]) == (spins(1), spins(2))
+
+
+def test_triton_kernels_have_their_layers_in_forward_and_backward():
+    torch.compiler.reset()
+    model = nn.Sequential(
+        nn.Linear(64, 64), nn.Sequential(nn.LayerNorm(64), nn.GELU()), nn.Linear(64, 64), nn.Softmax(1)
+    )
+    model = torch.compile(model.to(CUDA))
+    profile = profiled(model, train_step(model, x(256, 64)), 3, operators=True)
+    assert min(profile[path][f"{phase}_ms"] for path in ("0", "1", "2") for phase in ("forward", "backward")) > 0
+    assert any("triton" in name for each in profile["1"]["operators"] for name in each["kernels"])
+    assert any(profile["layers"][group["owner"]]["path"] == "1" and group["ms"] > 0 for group in profile["fused"])
+
+
+@pytest.mark.real_gpu
+def test_quantising_and_aotinductor(shell):
+    pytest.importorskip("torchao")
+    (shell.folder / "net.py").write_text(
+        "import torch\nmake = lambda n: (torch.nn.Linear(1024, 1024), torch.randn(n, 1024))"
+    )
+    modes = "none,int8-dynamic,int8-weight-only,int4-weight-only,fp8-dynamic"
+    flags = ("-d", "cuda", "--bs", "32", "--precision", "bf16", "--accuracy", *QUICK)
+    shell("run", "net.py:make", "--quantize", modes, *flags)
+    shell("run", "net.py:make", "--backend", "aoti", *flags)
+    assert shell.statuses().count("ok") >= 5

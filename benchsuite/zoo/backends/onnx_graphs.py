@@ -35,6 +35,11 @@ def _own_paths(node: Any, modules: set[str]) -> list[str]:
     return list(dict.fromkeys(map(layer_path, paths)))
 
 
+def _paths(nodes: list[Node]) -> tuple[str, ...]:
+    working = [node for node in nodes if node.operator not in _NO_WORK] or nodes
+    return tuple(sorted({path for node in working for path in node.paths}))
+
+
 def write_onnx(model: Flat, folder: Path) -> None:
     program = torch.onnx.export(model.exported(), dynamo=True, verbose=False)
     assert program is not None
@@ -90,11 +95,13 @@ class Exported:
     def paths_of(self, optimised: Sequence[tuple[Node, Iterable[str]]]) -> dict[str, tuple[str, ...]]:
         """The layers of each optimised node, by its name. Each node comes with the old names that it has kept.
 
-        A node does the work of the old nodes that it names, and of those before them that no other node names.
+        A node does the work of the old nodes that it names, and of their neighbours that no other node names.
         """
         named = {new.name: [old for old in map(self.find, names) if old] for new, names in optimised}
         claimed = {old.name for olds in named.values() for old in olds}
-        paths = {name: self._paths_up_to(olds, claimed) for name, olds in named.items()}
+        done = {name: self._up_to(olds, claimed) for name, olds in named.items()}
+        self._add_following(done)
+        paths = {name: _paths(olds) for name, olds in done.items()}
         readers: dict[str, list[str]] = defaultdict(list)
         for new, _ in optimised:
             for name in new.inputs:
@@ -109,12 +116,23 @@ class Exported:
             paths[new.name] = paths[new.name] or next(filter(None, before), ())
         return paths
 
-    def _paths_up_to(self, last: list[Node], claimed: set[str]) -> tuple[str, ...]:
+    def _up_to(self, last: list[Node], claimed: set[str]) -> list[Node]:
+        """A runtime fuses what follows a convolution into it, but never what comes before it."""
         pending, seen = list(last), {node.name: node for node in last}
         while pending:
-            for name in self._live.intersection(pending.pop().inputs):
+            reader = pending.pop()
+            for name in () if reader.operator == "Conv" else self._live.intersection(reader.inputs):
                 if (node := self._makers.get(name)) and node.name not in claimed and node.name not in seen:
                     seen[node.name] = node
                     pending.append(node)
-        working = [node for node in seen.values() if node.operator not in _NO_WORK] or last
-        return tuple(sorted({path for node in working for path in node.paths}))
+        return list(seen.values())
+
+    def _add_following(self, done: dict[str, list[Node]]) -> None:
+        """An old node that is left, such as a residual's sum, was fused into the last node that it waits for."""
+        groups = list(done.values())
+        group_of = {name: at for at, olds in enumerate(groups) for old in olds for name in old.outputs}
+        for node in self.nodes:
+            earlier = [group_of[name] for name in node.inputs if name in group_of and name in self._live]
+            if earlier and node.outputs[0] not in group_of:
+                groups[max(earlier)].append(node)
+                group_of |= dict.fromkeys(node.outputs, max(earlier))

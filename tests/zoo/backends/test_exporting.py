@@ -9,6 +9,7 @@ import pytest
 import torch
 from commands import ROOT
 from torch import nn
+from torchvision.models.resnet import BasicBlock
 
 from benchsuite.errors import BenchsuiteError
 from benchsuite.profiler.exported import ExportedProfiler
@@ -76,6 +77,26 @@ def test_an_exported_model_computes_the_same_and_has_layer_rows(backend):
     assert sum(layer.self_ms or 0 for layer in profile.layers) + profile.outside_ms == pytest.approx(profile.step_ms)
     assert layers["wide"].forward_ms > 0.5 * profile.step_ms and layers["wide"].forward_flops == 2 * 256 * 256 * 4096
     assert layers["stem.1"].fused and layers["stem.1"].forward_ms is None
+
+
+@pytest.mark.parametrize("backend", RUNTIMES)
+def test_a_residual_that_is_fused_into_a_convolution_stays_in_its_block(backend):
+    class Blocks(nn.Sequential):
+        def forward(self, images, *, scale):
+            return super().forward(images) * scale
+
+    network = staticmethod(
+        lambda: Blocks(nn.Conv2d(3, 32, 1), *(BasicBlock(32, 32) for _ in range(3)), nn.Conv2d(32, 32, 3))
+    )
+    kind = type("Kept", (Toy,), {"network": network})
+    eager = kind("eval", "cpu", 2)
+    model = kind("eval", "cpu", 2, options(backend))
+    recording = model.module.recording(eager.module, eager.example_inputs)
+    recording.step()
+    convolutions = [node.paths for node in recording.read()[0] if "Conv" in node.name]
+    blocks = [{path.partition(".")[0] for path in paths} - {""} for paths in convolutions]
+    assert sorted(map(sorted, blocks)) == [[name] for name in "01122334"]
+    assert {"2", "2.conv2", "2.bn2", "2.relu"} in map(set, convolutions)
 
 
 @pytest.mark.parametrize("backend", ["eager", *RUNTIMES])
