@@ -33,7 +33,10 @@ class ProfiledRun:
     @property
     def step_ms(self) -> float:
         """The time of a clean step if it is known, or else of a profiled step."""
-        return self.profile.clean_step_ms or self.profile.step_ms
+        profile = self.profile
+        if self.on_host and profile.data_ms and profile.slowdown:  # A median misses the waits that come in few steps.
+            return profile.step_ms / profile.slowdown
+        return profile.clean_step_ms or profile.step_ms
 
     def without_slowdown(self, layers_ms: float) -> float:
         """Remove the profiler's overhead from a time, because a clean step cannot save it."""

@@ -1,6 +1,7 @@
 """Reads the events of a Chrome trace as a stream, and keeps only those that a profile needs."""
 
 import gzip
+import re
 import sys
 import zlib
 from collections import defaultdict
@@ -22,6 +23,7 @@ _ON_DEVICE = frozenset(["kernel", "gpu_memcpy", "gpu_memset", "Kernel", "Memcpy"
 _LAUNCHES = frozenset(["cuda_runtime", "cuda_driver", "Runtime"])
 _OPERATORS = frozenset(["cpu_op", "Operator"])
 _RANGE_PREFIXES = (STEP_PREFIX, "Optimizer.", "enumerate(DataLoader)#")
+_NOT_FINITE = re.compile(rb": ?-?(?:inf|Infinity|nan|NaN)(?=[,\s}])")
 Thread = tuple[Any, Any]
 
 
@@ -50,14 +52,30 @@ class Events:
     launches: dict[int, tuple[Thread, int]] = field(default_factory=dict)
 
 
+class _Finite:
+    """Kineto writes a rate as `inf` if its kernel took no time, and may write names that are not UTF-8."""
+
+    def __init__(self, file: IO[bytes] | gzip.GzipFile) -> None:
+        self._file, self._rest = file, b""
+
+    def read(self, size: int) -> bytes:
+        """Never ends inside such a value, unless the file does."""
+        if size == 0:
+            return b""
+        text = self._rest + self._file.read(max(size - len(self._rest), 1))
+        end = text.rfind(b",") + 1 or len(text)
+        self._rest = text[end:]
+        return _NOT_FINITE.sub(b":0", text[:end]).decode(errors="replace").encode()
+
+
 @contextmanager
-def _opened(path: Path) -> Iterator[IO[bytes] | gzip.GzipFile]:
+def _opened(path: Path) -> Iterator[_Finite]:
     """By its content, because a browser may unpack a file and keep its name."""
     with path.open("rb") as file:
         start = file.read(3)
         file.seek(3 if start == b"\xef\xbb\xbf" else 0)
         try:
-            yield gzip.GzipFile(fileobj=file) if start.startswith(b"\x1f\x8b") else file
+            yield _Finite(gzip.GzipFile(fileobj=file) if start.startswith(b"\x1f\x8b") else file)
         except (EOFError, ijson.JSONError, zlib.error, gzip.BadGzipFile, UnicodeDecodeError) as error:
             text = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
             if isinstance(error, EOFError) or "premature EOF" in text or "Incomplete JSON" in text:

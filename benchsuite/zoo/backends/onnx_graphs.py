@@ -4,7 +4,7 @@ import ast
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -92,7 +92,7 @@ class Exported:
             running = path if outputs.get(path) == node.outputs[0] else None
         return outputs
 
-    def paths_of(self, optimised: Sequence[tuple[Node, Iterable[str]]]) -> dict[str, tuple[str, ...]]:
+    def paths_of(self, optimised: Sequence[tuple[Node, Sequence[str]]]) -> dict[str, tuple[str, ...]]:
         """The layers of each optimised node, by its name. Each node comes with the old names that it has kept.
 
         A node does the work of the old nodes that it names, and of their neighbours that no other node names.
@@ -100,28 +100,37 @@ class Exported:
         named = {new.name: [old for old in map(self.find, names) if old] for new, names in optimised}
         claimed = {old.name for olds in named.values() for old in olds}
         done = {name: self._up_to(olds, claimed) for name, olds in named.items()}
-        self._add_following(done)
-        paths = {name: _paths(olds) for name, olds in done.items()}
         readers: dict[str, list[str]] = defaultdict(list)
         for new, _ in optimised:
             for name in new.inputs:
                 readers[name].append(new.name)
+        # A node that has lost its name, as OpenVINO's layer norm does, has the work that its readers wait for.
+        claimed = {old.name for olds in done.values() for old in olds}
+        for new in (new for new, names in reversed(optimised) if names and not done[new.name]):
+            wanted = {
+                name for out in new.outputs for reader in readers[out] for old in done[reader] for name in old.inputs
+            }
+            makers = [self._makers[name] for name in sorted(wanted & self._live & self._makers.keys())]
+            done[new.name] = self._up_to([node for node in makers if node.name not in claimed], claimed)
+            claimed.update(old.name for old in done[new.name])
+        self._add_following(done)
+        paths = {name: _paths(olds) for name, olds in done.items()}
         # A node that the runtime added, such as a change of layout, works for the node after it, or else before it.
         for new, _ in reversed(optimised):
             after = (paths[reader] for name in new.outputs for reader in readers[name])
             paths[new.name] = paths[new.name] or next(filter(None, after), ())
-        makers = {name: new.name for new, _ in optimised for name in new.outputs}
+        writers = {name: new.name for new, _ in optimised for name in new.outputs}
         for new, _ in optimised:
-            before = (paths[makers[name]] for name in new.inputs if name in makers)
+            before = (paths[writers[name]] for name in new.inputs if name in writers)
             paths[new.name] = paths[new.name] or next(filter(None, before), ())
         return paths
 
     def _up_to(self, last: list[Node], claimed: set[str]) -> list[Node]:
-        """A runtime fuses what follows a convolution into it, but never what comes before it."""
+        """A runtime fuses what follows a product into it, but never what comes before it."""
         pending, seen = list(last), {node.name: node for node in last}
         while pending:
             reader = pending.pop()
-            for name in () if reader.operator == "Conv" else self._live.intersection(reader.inputs):
+            for name in () if reader.operator in ("Conv", "Gemm", "MatMul") else self._live.intersection(reader.inputs):
                 if (node := self._makers.get(name)) and node.name not in claimed and node.name not in seen:
                     seen[node.name] = node
                     pending.append(node)

@@ -112,11 +112,14 @@ class _Compiled(Runtime):
 
     def recording(self, eager: nn.Module, inputs: Any) -> Recording:
         compiled, tensors = self._compile(self.folder / CONVERTED, PERF_COUNT=True), list(leaves(inputs, Tensor))
-        request, nodes = compiled.create_infer_request(), []
+        request, nodes, constants = compiled.create_infer_request(), [], set[str]()
         for node in compiled.get_runtime_model().get_ordered_ops():
             name, kind = node.get_friendly_name(), _about(node, "layerType")
             sources = [each.get_source_output().get_node().get_friendly_name() for each in node.inputs()]
-            names = [] if kind in ("Reorder", "Const", "Output") else _about(node, "originalLayersNames").split(",")
+            if kind != "Input" and constants.issuperset(sources):  # It is computed once, like a transposed weight.
+                constants.add(name)
+                continue
+            names = [] if kind in ("Reorder", "Output") else _about(node, "originalLayersNames").split(",")
             nodes.append((Node(name, kind, sources, [name], []), names))
         paths = Exported(self.folder).paths_of(nodes)
         counters = _Counters(request, partial(self._infer, request, tensors), paths)

@@ -39,7 +39,7 @@ def figure(output, label):
 def test_compiling_is_timed_cold_and_cached_and_its_kernels_are_named(shell):
     cache = {"TORCHINDUCTOR_CACHE_DIR": str(shell.folder / "cache")}
     flags = "toys.py:breaks_its_graph", "--processes", 2, "--warmup", 2, "--steps", 5
-    output = shell("run", *flags, "--torchdynamo", "inductor", "--accuracy", **cache).stdout
+    output = shell("run", *flags, "--torchdynamo", "inductor", "--accuracy", "--profile", **cache).stdout
     (result,) = shell.results()
     compilation = result["compilation"]
     assert "in dynamo inductor mode" in output
@@ -50,14 +50,14 @@ def test_compiling_is_timed_cold_and_cached_and_its_kernels_are_named(shell):
     kernels = {"inductor::cpp_fused_add_sin", "inductor::cpp_fused_cos_mul"}
     assert kernels <= set(result["operator_samples"]["paths"])
 
-    # Against eager, the fused kernels come and the plain operators go.
-    sides = "toys.py:breaks_its_graph", "--threads", 1, "--b=--compile", "--processes", 4, "--steps", 4
+    assert [each["layers"] for each in result["profile"]["graph_breaks"]] == [[0]]
+
+    # Compiled code that has no layers is compared by its operators.
+    sides = "toys.py:breaks_its_graph", "--threads", 1, "--b=--backend aot_eager", "--processes", 2, "--steps", 4
     process = shell.start("ab", *sides, "--json", "ab.json", **cache)
     assert process.wait(240) in (0, 3), process.communicate()
     pair = json.loads((shell.folder / "ab.json").read_text())[0]["pairs"][0]["layers"]
-    eager, compiled = ({name for name, ms in zip(pair["paths"], row, strict=True) if ms} for row in pair["self_ms"])
-    assert kernels <= compiled - eager
-    assert {"aten::sin", "aten::cos"} <= eager - compiled
+    assert {"aten::sin", "aten::cos"} <= set(pair["paths"])
 
 
 def test_a_wrong_answer_exits_1_and_keeps_no_speed(shell):

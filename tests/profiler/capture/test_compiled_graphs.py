@@ -126,6 +126,14 @@ def test_a_whole_compiled_step_and_a_loop_that_compiles_in_its_warm_up():
     )
 
 
+def test_the_gradient_of_a_tied_weight_stays_with_its_layer():
+    model = nn.Sequential(nn.Embedding(64, 8), nn.Linear(8, 64, bias=False))
+    model[1].weight = model[0].weight
+    compiled = torch.compile(model)
+    profile = profiled(compiled, train_step(compiled, torch.arange(4)), operators=True)
+    assert sum(each["calls"] for each in profile["1"]["operators"] if each["name"].endswith("mm")) == 3
+
+
 def test_two_models_with_one_graph_keep_their_own_names_in_the_cache():
     for names in (("a", "b"), ("b", "a")):
         torch.compiler.reset()

@@ -172,3 +172,10 @@ def test_the_files_name_does_not_matter_and_the_trace_is_never_replaced(cli, tmp
         (tmp_path / name).write_bytes(content)
         assert "7.000 ms in all" in cli("import", name)
     assert "would replace the trace" in cli("import", "b.json", "--json", "b.json", expect=2)
+
+
+def test_a_rate_that_is_not_finite_does_no_harm(tmp_path):
+    copies = [event for number in range(3000) for event in launched(number, number, number, 1)]
+    text = json.dumps({"traceEvents": copies}).replace('"device": 0', '"device": 0, "memory bandwidth (GB/s)": inf')
+    (tmp_path / "trace.json").write_text(text)
+    assert import_trace(tmp_path / "trace.json").totals.busy_ms == 3.0

@@ -99,6 +99,23 @@ def test_a_residual_that_is_fused_into_a_convolution_stays_in_its_block(backend)
     assert {"2", "2.conv2", "2.bn2", "2.relu"} in map(set, convolutions)
 
 
+@pytest.mark.parametrize("backend", RUNTIMES)
+def test_a_norm_that_loses_its_name_is_not_taken_for_the_next_layer(backend):
+    class Layers(nn.Sequential):
+        def forward(self, images, *, scale):
+            return super().forward(images * scale)
+
+    kind = type(
+        "Kept",
+        (Toy,),
+        {"network": staticmethod(lambda: Layers(nn.Linear(8, 512), nn.LayerNorm(512), nn.Linear(512, 512)))},
+    )
+    eager, model = kind("eval", "cpu", 8), kind("eval", "cpu", 8, options(backend))
+    recording = model.module.recording(eager.module, eager.example_inputs)
+    recording.step()
+    assert {("1",), ("2",)} <= {node.paths for node in recording.read()[0]}
+
+
 @pytest.mark.parametrize("backend", ["eager", *RUNTIMES])
 @pytest.mark.parametrize("mode", ["int8-dynamic", "int8-weight-only", "int4-weight-only"])
 def test_quantising_shrinks_the_model_and_passes_its_tolerance(backend, mode):

@@ -10,12 +10,16 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
 
+import torch
+
 from benchsuite.profiler.capture.torch_private.hooks import Function, Patch
 
 # Each is followed by JSON: whether the graph is a backward one; the sources of a kernel's modules.
 GRAPH, KERNEL = "# benchsuite graph ", "# benchsuite kernel "
 # The source of work that no module inside the compiled function called.
 NO_MODULE = ""
+# Raise it if the labels change, because the cache holds the old ones.
+VERSION = 2
 _patches = ExitStack()
 # If this is set, it gets each kernel's sources in C++ code, and gives a line to write there.
 _cpp_lines: list[Callable[[list[str]], str]] = []
@@ -35,9 +39,20 @@ def _does_work(node: Any) -> bool:
     return node.op == "call_function" and not is_view
 
 
-def _sources(origins: Iterable[Any]) -> list[str]:
+def _without_gradient_sum(node: Any) -> list[Any]:
+    """Autograd adds the gradients of a tensor that is used twice. No module has that sum, and it may hide a product."""
+    if _source_of(node) != NO_MODULE:
+        return [node]
+    if node.target is torch.ops.aten.addmm.default:
+        return [matrix for matrix in node.args[1:3] if matrix.op == "call_function" and _source_of(matrix)][:1] or [
+            node
+        ]
+    return [] if node.target is torch.ops.aten.add.Tensor else [node]
+
+
+def _sources(origins: Iterable[Any], *, is_backward: bool) -> list[str]:
     """A view of the previous layer's output is among a kernel's origins, but is no work."""
-    origins = list(origins)
+    origins = [each for node in origins for each in (_without_gradient_sum(node) if is_backward else [node])]
     working = list(filter(_does_work, origins)) or origins
     known = [node for node in working if "nn_module_stack" in node.meta or "fwd_nn_module_stack" in node.meta]
     has_trace = [node for node in working if node.meta.get("stack_trace")]
@@ -83,9 +98,12 @@ def _patch_inductor() -> None:
         if isinstance(node, scheduler.SchedulerNode):
             pending.extend(node.node.get_origins())  # type: ignore[union-attr]
 
+    def sources(origins: Iterable[Any]) -> list[str]:
+        return _sources(origins, is_backward=V.graph.is_backward)
+
     def label_kernel(*_: Any) -> None:
         if pending:
-            _write(KERNEL, _sources(pending))
+            _write(KERNEL, sources(pending))
             pending.clear()
 
     def label_library_call(_: Any, node: Any) -> None:
@@ -94,13 +112,12 @@ def _patch_inductor() -> None:
         if type(call).__name__ != "MultiOutput":
             _write(
                 KERNEL,
-                _sources([call.origin_node] if call.origin_node else call.get_origins())
-                or _sources(call.get_origins()),
+                sources([call.origin_node] if call.origin_node else call.get_origins()) or sources(call.get_origins()),
             )
 
     def add_to_cache_key(details: Any, graph: Any, *_: Any) -> None:
         """Two models can have the same graph, and other names for their modules."""
-        details.benchsuite_labels = [KERNEL, bool(_cpp_lines), *(map(_source_of, graph.graph.nodes) if graph else ())]
+        details.benchsuite_labels = [VERSION, bool(_cpp_lines), *(map(_source_of, graph.graph.nodes) if graph else ())]
 
     for owner, name, first in (
         (codecache.FxGraphHashDetails, "__init__", add_to_cache_key),
