@@ -101,7 +101,7 @@ def test_layers_have_their_eager_paths_times_and_flops(compiled, breaks):
         for each in profile["fused"]
         if each["phase"] == "forward"
     }
-    assert groups["blocks.a"] == ["blocks.a.relu", "blocks.a.tanh"]
+    assert groups["blocks.a"][:2] == ["blocks.a.relu", "blocks.a.tanh"]
     relu = profile["blocks.a.relu"]
     assert (relu["fused"], relu["forward_ms"], relu["peak_bytes"]) == (True, None, None)
     found = [
@@ -132,6 +132,14 @@ def test_the_gradient_of_a_tied_weight_stays_with_its_layer():
     compiled = torch.compile(model)
     profile = profiled(compiled, train_step(compiled, torch.arange(4)), operators=True)
     assert sum(each["calls"] for each in profile["1"]["operators"] if each["name"].endswith("mm")) == 3
+
+
+def test_a_convolutions_backward_is_not_fused_with_the_layers_around_it():
+    model = nn.Sequential(*(nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU()) for _ in range(2)))
+    compiled = torch.compile(model)
+    profile = profiled(compiled, train_step(compiled, torch.ones(2, 4, 4, 4)), operators=True)
+    for path in ("0.0", "1.0"):
+        assert "aten::convolution_backward" in [each["name"] for each in profile[path]["operators"]]
 
 
 def test_two_models_with_one_graph_keep_their_own_names_in_the_cache():

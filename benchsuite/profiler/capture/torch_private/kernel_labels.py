@@ -19,7 +19,7 @@ GRAPH, KERNEL = "# benchsuite graph ", "# benchsuite kernel "
 # The source of work that no module inside the compiled function called.
 NO_MODULE = ""
 # Raise it if the labels change, because the cache holds the old ones.
-VERSION = 2
+VERSION = 3
 _patches = ExitStack()
 # If this is set, it gets each kernel's sources in C++ code, and gives a line to write there.
 _cpp_lines: list[Callable[[list[str]], str]] = []
@@ -36,7 +36,8 @@ def _does_work(node: Any) -> bool:
     is_view = getattr(target, "is_view", False) or getattr(target, "__name__", "").startswith(
         ("getitem", "_unsafe_view")
     )
-    return node.op == "call_function" and not is_view
+    # A constant is shared by all the layers that need its value.
+    return node.op == "call_function" and not is_view and bool(node.all_input_nodes)
 
 
 def _without_gradient_sum(node: Any) -> list[Any]:
@@ -110,10 +111,8 @@ def _patch_inductor() -> None:
         """Its origins also have the work that made its inputs."""
         call = node.node
         if type(call).__name__ != "MultiOutput":
-            _write(
-                KERNEL,
-                sources([call.origin_node] if call.origin_node else call.get_origins()) or sources(call.get_origins()),
-            )
+            own = getattr(call, "fx_node", None) or call.origin_node
+            _write(KERNEL, sources([own] if own else []) or sources(call.get_origins()))
 
     def add_to_cache_key(details: Any, graph: Any, *_: Any) -> None:
         """Two models can have the same graph, and other names for their modules."""
