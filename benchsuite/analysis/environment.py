@@ -48,6 +48,7 @@ def changed_settings(spec: RunSpec, *roles: Role) -> dict[str, Any]:
 
 def _beyond_benchmark(spec: RunSpec, *roles: Role) -> dict[str, Any]:
     chosen = {name: value for name, value in changed_settings(spec, *roles).items() if name not in Benchmark._fields}
+    chosen |= {"node": spec.node} if spec.node and "speed" in roles else {}
     return {name: shlex.join(value) if name == "script_args" else value for name, value in chosen.items()}
 
 

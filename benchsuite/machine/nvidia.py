@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 
 from benchsuite.machine.commands import answer_of
@@ -36,9 +36,9 @@ def gpus() -> list[Gpu]:
     ]
 
 
-def visible() -> list[Gpu]:
+def visible(env: Mapping[str, str] | None = None) -> list[Gpu]:
     """The GPUs and MIG instances that CUDA_VISIBLE_DEVICES selects, by index or by the start of the UUID."""
-    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    chosen = {**os.environ, **(env or {})}.get("CUDA_VISIBLE_DEVICES")
     if chosen is None:
         return gpus()
     names = list(filter(None, map(str.strip, chosen.split(","))))

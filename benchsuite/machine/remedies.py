@@ -14,6 +14,7 @@ NEEDS_COMPILER = "On a GPU, torch builds some kernels with Triton, even in eager
 _NO_COMPILER = re.compile(r"Failed to find C compiler|Python\.h: No such file|cuda_utils.*returned non-zero exit")
 # Matches a library's own version check, or the loader's error for a CUDA runtime that torch does not ship.
 _OTHER_CUDA = re.compile(r"compiled with different CUDA|libcudart\.so\.\d+: cannot open")
+_NO_RANK = re.compile(r"environment variable RANK expected|^'(LOCAL_RANK|RANK|WORLD_SIZE)'")
 _LIBRARY = re.compile(r"torch(audio|vision)", re.IGNORECASE)
 
 
@@ -21,6 +22,8 @@ def remedy_for(message: str, torch_cuda: str | None) -> str | None:
     """`torch_cuda` is the version of CUDA that torch is built for."""
     if _NO_COMPILER.search(message):
         return f"{NEEDS_COMPILER} {INSTALL_COMPILER}"
+    if _NO_RANK.search(message):
+        return "This code expects torchrun. Add --ranks N."
     if _OTHER_CUDA.search(message) and (library := _LIBRARY.search(message)):
         name = library[0].lower()
         build, index = (f"CUDA {torch_cuda}", f"cu{torch_cuda.replace('.', '')}") if torch_cuda else ("the CPU", "cpu")

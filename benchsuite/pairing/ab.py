@@ -42,7 +42,9 @@ def _side(name: str, planned: PlannedSide, log: Path, threads: int | None) -> Si
             raise BenchsuiteError(
                 f"This node cannot see {path}. Set BENCHSUITE_CACHE to a folder that all nodes share."
             )
-    own_threads = planned.spec.threads or (None if "OMP_NUM_THREADS" in planned.spec.env else threads)
+    own_threads = planned.spec.threads or (
+        None if "OMP_NUM_THREADS" in planned.spec.env or planned.spec.ranks else threads
+    )
     return Side(name=name, spec=replace(planned.spec, threads=own_threads), log=log, setup=planned.setup)
 
 
@@ -62,13 +64,13 @@ def _pairs(
 
 
 def _timing(side: Side, pairs: list[Pair]) -> Timing:
-    medians_ms = [median(pair.b_ms) for pair in pairs]
+    medians_ms, samples = [median(pair.b_ms) for pair in pairs], side.result.spec.global_batch_size
     return Timing(
         median_ms=median(medians_ms),
         ci95_ms=summary.interval(medians_ms),
         samples_ms=[pair.b_ms for pair in pairs],
         device_median_ms=None,
-        samples_per_s=side.result.spec.batch_size and 1000 * side.result.spec.batch_size / median(medians_ms),
+        samples_per_s=samples and 1000 * samples / median(medians_ms),
         first_step_ms=median(times_ms[0] for times_ms in side.warmups_ms),
         build_ms=median(side.builds_ms),
         warmup_steps=list(map(len, side.warmups_ms)),

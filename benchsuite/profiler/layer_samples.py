@@ -10,7 +10,7 @@ from torch import nn
 from benchsuite.profiler.capture.tree import Tree
 from benchsuite.profiler.passes.compiled import show_compiled_layers
 from benchsuite.profiler.passes.timing import TimePass
-from benchsuite.profiler.scopes import OUTSIDE_NAMES
+from benchsuite.profiler.scopes import DATA, OUTSIDE_NAMES
 from benchsuite.results.profile import FUSED
 from benchsuite.results.units import NS_PER_MS
 
@@ -65,3 +65,23 @@ class LayerSampler:
                     shares[name][number] += spent_ns[scope_id] / totals_ns[number]
         step_ms = median(totals_ns) / NS_PER_MS if totals_ns else 0.0
         return {path: (kind, round(median(values) * step_ms, 6)) for (path, kind), values in shares.items()}
+
+    def steps_ms(self) -> list[tuple[float, float]]:
+        """Each step's time, and its part in collectives that no computing hides."""
+        scope_ids = self._timing.tracker.communication.scope_ids.values()
+        return [
+            (sum(host_ns) / NS_PER_MS, sum(own_ns[scope_id] for scope_id in scope_ids) / NS_PER_MS)
+            for host_ns, own_ns in zip(self._timing.host_ns, self._timing.own_ns, strict=True)
+        ]
+
+    def computing_ms(self) -> dict[str, float]:
+        """The median time of each layer and each other part, without communication. A loader's is on the host."""
+        tracker, steps = self._timing.tracker, list(zip(self._timing.host_ns, self._timing.own_ns, strict=True))
+        communicating = set(tracker.communication.scope_ids.values())
+        parts: dict[str, list[int]] = defaultdict(lambda: [0] * len(steps))
+        for scope_id, scope in enumerate(tracker.scopes):
+            name = self._tree.paths[scope.layer] if scope.layer >= 0 else f"({scope.owner})"
+            for number, (host_ns, own_ns) in enumerate(() if scope_id in communicating else steps):
+                if scope_id < len(own_ns):
+                    parts[name][number] += (host_ns if scope.layer == DATA else own_ns)[scope_id]
+        return {name: ms for name, spent_ns in parts.items() if (ms := median(spent_ns) / NS_PER_MS)}

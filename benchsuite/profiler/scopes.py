@@ -1,9 +1,9 @@
 """Scopes, to which the profiler attributes work. Each pass numbers the scopes that it sees with a `scope_id`."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from benchsuite.results.profile import REGION, Owner, Phase
+from benchsuite.results.profile import COMMUNICATION, REGION, Owner, Phase
 
 FORWARD: tuple[Phase, ...] = ("forward",)
 BACKWARD: tuple[Phase, ...] = ("backward",)
@@ -13,7 +13,7 @@ EVERY_PHASE = FORWARD + DURING_BACKWARD
 
 # Layers are numbered from 0, in the order of named_modules(). These stand for what is outside the model.
 UNATTRIBUTED, LOSS, OPTIMIZER, OTHER_MODEL, PROFILER, DATA = -1, -2, -3, -4, -5, -6
-# `region_layer` adds to these.
+# `region_layer` and `communication_scope` add to these.
 OUTSIDE_NAMES = {
     UNATTRIBUTED: "unattributed",
     LOSS: "loss",
@@ -21,7 +21,7 @@ OUTSIDE_NAMES = {
     OTHER_MODEL: "unattributed",
     DATA: "data",
 }
-_region_layers: dict[str, int] = {}
+_named_layers: dict[str, int] = {}
 
 # Maps a field of `Layer` to a list with one value for each layer.
 Columns = dict[str, list[Any]]
@@ -43,11 +43,25 @@ class Scope(NamedTuple):
         return self.layer if self.layer >= 0 else OUTSIDE_NAMES.get(self.layer, "unattributed")
 
 
+def _named_layer(owner: str) -> int:
+    layer = _named_layers.setdefault(owner, DATA - 1 - len(_named_layers))
+    OUTSIDE_NAMES[layer] = owner
+    return layer
+
+
 def region_layer(name: str) -> int:
     """The number that stands for a region's own work. It is the same in every pass."""
-    layer = _region_layers.setdefault(name, DATA - 1 - len(_region_layers))
-    OUTSIDE_NAMES[layer] = REGION + name
-    return layer
+    return _named_layer(REGION + name)
+
+
+def communication_scope(collective: str) -> Scope:
+    return Scope(_named_layer(COMMUNICATION + collective), "forward", ())
+
+
+def communication_in(own_ms: Mapping[Any, float]) -> dict[str, float]:
+    """The time of each collective, from the time of each owner."""
+    named = ((str(owner), ms) for owner, ms in own_ms.items())
+    return {owner.removeprefix(COMMUNICATION): ms for owner, ms in named if owner.startswith(COMMUNICATION) and ms}
 
 
 def column(

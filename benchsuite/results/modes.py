@@ -1,9 +1,11 @@
 """The parts of a result that exist only if their mode was asked for. docs/results.md defines each field."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import Literal
+
+from benchsuite.results.spec import Parallel
 
 CacheUse = Literal["cold", "partly cached", "cached"]
 # fmt: off
@@ -12,6 +14,14 @@ Work = Literal[
     "the usual work", "forward", "backward", "optimizer",
 ]
 # fmt: on
+# The bus bandwidth divided by the algorithm's, for a number of ranks.
+BUS_FACTORS: dict[str, Callable[[int], float]] = {
+    "all_reduce": lambda ranks: 2 * (ranks - 1) / ranks,
+    "all_gather": lambda ranks: (ranks - 1) / ranks,
+    "reduce_scatter": lambda ranks: (ranks - 1) / ranks,
+    "all_to_all": lambda ranks: (ranks - 1) / ranks,
+    "broadcast": lambda _: 1,
+}
 # A slow step takes this many times the median, and at least this much longer.
 SLOW_FACTOR, SLOW_BY_MS = 1.5, 2.0
 
@@ -142,6 +152,55 @@ class TraceTotals:
     module_frames: int
     unlaunched: int
     device_name: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rank:
+    """Its compute, communication and waiting add up to a step. `peak_bytes` is on its own device."""
+
+    rank: int
+    hostname: str | None
+    compute_ms: float | None = None
+    communication_ms: float | None = None
+    waiting_ms: float | None = None
+    peak_bytes: int | None = None
+    device_name: str | None = None
+    device_uuid: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Delay:
+    """How much longer the straggler computes than the others. `layer` is null if no one part stands out."""
+
+    ms: float
+    layer: str | None = None
+    layer_ms: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Distributed:
+    """`straggler` is a rank, or null if none stands out."""
+
+    parallel: Parallel | None
+    backend: str | None
+    straggler: int | None = None
+    ranks: list[Rank]
+    delay: Delay | None = None
+
+    def __post_init__(self) -> None:
+        if not self.ranks or self.straggler not in (None, *(each.rank for each in self.ranks)):
+            raise ValueError("distributed needs ranks, and its straggler must be one of them")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Collective:
+    """One collective at one size. The size and both bandwidths are defined as in nccl-tests."""
+
+    name: str
+    size_bytes: int
+    ms: float
+    algorithm_bytes_per_s: float
+    bus_bytes_per_s: float
 
 
 def slow_steps(times_ms: Sequence[float]) -> list[int]:

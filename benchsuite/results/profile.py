@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 Bound = Literal["compute", "memory", "overhead"]
 Opaque = Literal["compiled", "partly compiled", "script", "exported"]
 Phase = Literal["forward", "backward", "recompute"]
-# An index into a profile's layers, or work outside the model: "data", "loss", "optimizer", "unattributed", or REGION
-# followed by the name of a region.
+# An index into a profile's layers, or work outside the model: "data", "loss", "optimizer", "unattributed", REGION
+# followed by the name of a region, or COMMUNICATION followed by the name of a collective.
 Owner = int | str
-REGION = "region "
+REGION, COMMUNICATION = "region ", "communication "
 # Follows the kind of a layer whose own time has kernels that are fused from several layers.
 FUSED = " [fused]"
 
@@ -321,6 +321,8 @@ class ProfileRecord:
     unattributed_lines: list[Line] | None = None
     fused: list[Fused] = field(default_factory=list)
     graph_breaks: list[GraphBreak] = field(default_factory=list)
+    # The time of each kind of collective that no computing hides, with the wait for other ranks.
+    communication_ms: dict[str, float] = field(default_factory=dict)
 
     @property
     def outside_parts(self) -> dict[str, float]:
@@ -329,6 +331,7 @@ class ProfileRecord:
             "data": self.data_ms if self.device == "cpu" else None,
             "loss": self.loss_ms,
             "optimizer": self.optimizer_ms,
+            **{COMMUNICATION + name: ms for name, ms in self.communication_ms.items()},
             **{REGION + region.name: region.self_ms or None for region in self.regions},
             "device idle": self.device_idle_ms,
             "unattributed": self.unattributed_ms,

@@ -8,7 +8,17 @@ from dataclasses import dataclass, field
 from typing import Any, Final, Literal
 
 from benchsuite.results.gpu import GpuUse
-from benchsuite.results.modes import Accuracy, BatchSearch, Compilation, Export, ScriptSteps, Stress, TraceTotals
+from benchsuite.results.modes import (
+    Accuracy,
+    BatchSearch,
+    Collective,
+    Compilation,
+    Distributed,
+    Export,
+    ScriptSteps,
+    Stress,
+    TraceTotals,
+)
 from benchsuite.results.profile import ProfileRecord
 from benchsuite.results.spec import RunSpec
 
@@ -245,6 +255,8 @@ class Result:
     script: ScriptSteps | None = None
     export: Export | None = None
     imported: TraceTotals | None = None
+    distributed: Distributed | None = None
+    collectives: list[Collective] | None = None
 
     @property
     def failed(self) -> bool:

@@ -6,7 +6,7 @@ from functools import cache
 from operator import attrgetter
 from typing import Any
 
-from benchsuite.results.profile import REGION, MemoryCurve, ProfileRecord
+from benchsuite.results.profile import COMMUNICATION, REGION, MemoryCurve, ProfileRecord
 
 _OUTSIDE = ("data", "loss", "optimizer", "unattributed")
 _MOST = 1e30
@@ -54,14 +54,16 @@ def _checks(profile: ProfileRecord) -> Iterator[tuple[str, bool]]:
     records = (profile, *layers, *operators, *calls, *activity, *profile.regions, *(profile.unattributed_lines or ()))
     numbers = [number for record in records for number in _numbers(record)]
     numbers += (value or 0 for values in (*series, *(row for rows in samples for row in rows)) for value in values)
-    numbers += (*curve.at, *curve.held_bytes)
+    numbers += (*curve.at, *curve.held_bytes, *profile.communication_ms.values())
     yield "a value is negative or too large", all(-1e-6 < number < _MOST for number in numbers)
     yield "it does not have one sample for each step", all(len(each) == profile.steps for each in (*series, *samples))
     yield "an operator's sample does not have three values", all(len(row) == 3 for rows in samples for row in rows)
 
     owners = (*(each.owner for each in scopes), *(each.owner for each in sites), *(each.owner for each in activity))
     owners += (*curve.owners,)
-    named: list[Any] = [owner for owner in owners if owner not in _OUTSIDE and not str(owner).startswith(REGION)]
+    named: list[Any] = [
+        owner for owner in owners if owner not in _OUTSIDE and not str(owner).startswith((REGION, COMMUNICATION))
+    ]
     named += (index for chain in (*(s.chain for s in scopes), *(o.chain for o in operators)) for index in chain or ())
     named += (index for flow in profile.flow or () for index in (flow.layer, *flow.inputs))
     named += (index for group in profile.fused for index in (group.owner, *group.layers))

@@ -12,6 +12,9 @@ EXPORTERS = ("onnxruntime", "openvino", "aoti")
 Quantization = Literal["none", "int8-dynamic", "int8-weight-only", "int4-weight-only", "fp8-dynamic"]
 # What was measured: a model that benchsuite steps, a user's script, an imported trace, or a saved profile.
 Kind = Literal["model", "script", "trace", "profile"]
+Parallel = Literal["ddp", "fsdp"]
+# The name of the benchmark of torch.distributed's collectives.
+COLLECTIVES = "collectives"
 TorchBenchLine = Literal["cpu_peak_mem", "gpu_peak_mem", "ttfb", "flops", "model_flops", "none"]
 
 
@@ -89,6 +92,20 @@ class RunSpec(Options):
     # True for a script without -t, until its test has been seen.
     auto_test: bool = False
     max_latency_ms: float | None = None
+    # The ranks in all, the nodes that they are spread over, and how the model is wrapped. Null ranks: one process.
+    ranks: int | None = None
+    nodes: int = 1
+    parallel: Parallel | None = None
+    # With --each-node: the name of its node, or of several, separated by commas.
+    node: str | None = None
+
+    @property
+    def ranks_per_node(self) -> int:
+        return (self.ranks or 1) // self.nodes
+
+    @property
+    def global_batch_size(self) -> int | None:
+        return self.batch_size and self.batch_size * (self.ranks or 1)
 
     @property
     def options(self) -> Options:
@@ -105,11 +122,13 @@ class RunSpec(Options):
     @property
     def label(self) -> str:
         size = "auto" if self.auto_batch else self.batch_size
+        spread = [f"ranks={self.ranks}"] * bool(self.ranks) + [f"nodes={self.nodes}"] * (self.nodes > 1)
+        spread += filter(None, [self.parallel, self.node and f"on {self.node}"])
         if self.auto_test:
-            return self.model
+            return " ".join([self.model, *spread])
         extras: list[str] = [self.backend] * (self.backend in EXPORTERS) + [self.quantize] * (self.quantize != "none")
         extras += [f"seq_len={self.seq_len}"] * bool(self.seq_len)
-        return " ".join([self.model, self.test, place_and_size(self.device, size, self.precision), *extras])
+        return " ".join([self.model, self.test, place_and_size(self.device, size, self.precision), *extras, *spread])
 
 
 def place_and_size(device: str, batch_size: int | str | None, precision: str | None) -> str:

@@ -5,6 +5,7 @@ from math import floor, sqrt
 from statistics import median
 
 from benchsuite.results.spec import RunSpec
+from benchsuite.runner.worker.ranks import lockstep
 
 # Warm-up ends when the last third of its steps is less than this much faster than the third before it.
 SETTLED_WITHIN = 0.02
@@ -26,6 +27,14 @@ def measure(timed_step: Callable[[], float], spec: RunSpec) -> list[float]:
     )
 
 
+def steps_for_ranks(warmup_ms: Sequence[float], spec: RunSpec, least: int = LEAST_STEPS) -> int | None:
+    """Ranks agree on the number before they measure, so that nothing but the model makes them wait for each other."""
+    if not spec.ranks:
+        return spec.steps
+    step_us = lockstep.mean(round(1000 * median(warmup_ms[len(warmup_ms) // 2 :] or [0])))
+    return spec.steps or min(max(round(1e6 * spec.budget_s / step_us) if step_us else 0, least), MOST_STEPS)
+
+
 def _has_p99(times: list[float], spec: RunSpec) -> bool:
     """With --max-latency, a run that could be within it needs enough steps for its p99."""
     limit_ms = spec.max_latency_ms
@@ -33,7 +42,7 @@ def _has_p99(times: list[float], spec: RunSpec) -> bool:
 
 
 def warm_up(timed_step: Callable[[], float], spec: RunSpec) -> list[float]:
-    return _repeat(timed_step, spec.warmup, lambda times: _is_warm(times, 1000 * spec.budget_s))
+    return _repeat(timed_step, spec.warmup, lambda times: lockstep.on_all(_is_warm(times, 1000 * spec.budget_s)))
 
 
 def _repeat(timed_step: Callable[[], float], count: int | None, done: Callable[[list[float]], bool]) -> list[float]:

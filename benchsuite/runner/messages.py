@@ -6,16 +6,18 @@ A request is pickled. A reply is JSON, so that no object of torch's can reach th
 import json
 from dataclasses import asdict, dataclass, field
 from multiprocessing.connection import Connection
-from typing import Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
-from benchsuite.results.modes import Accuracy, Cause, Export, Stress
+from benchsuite.results.modes import Accuracy, Cause, Export, Rank, Stress
 from benchsuite.results.profile import Line, ProfileRecord
 from benchsuite.results.result import DataKind, Status, WeightsKind
-from benchsuite.results.spec import Precision, RunSpec, Test
+from benchsuite.results.spec import Parallel, Precision, RunSpec, Test
 from benchsuite.results.warnings import RunWarning
 
 # Names a temporary folder for exported models.
 EXPORTS_VARIABLE = "BENCHSUITE_EXPORTS"
+# Tells an agent on another node how to reach the controller: ADDRESS PORT KEY.
+CONTROLLER_VARIABLE = "BENCHSUITE_CONTROLLER"
 Reply = TypeVar("Reply")
 Parts = Literal["layers", "operators"]
 # The path of a layer or the name of an operator, to its kind and its milliseconds.
@@ -45,8 +47,8 @@ class ScriptStopped(Exception):
         self.steps = steps
 
 
-def send_reply(connection: Connection, reply: object) -> None:
-    key = "failure" if isinstance(reply, Failure) else "reply"
+def send_reply(connection: Connection, reply: object, key: str = "reply") -> None:
+    key = "failure" if isinstance(reply, Failure) else key
     connection.send_bytes(json.dumps({key: reply}, default=asdict).encode())
 
 
@@ -108,6 +110,9 @@ class Built:
     switches: dict[str, str | bool]
     build_ms: float
     warnings: list[RunWarning]
+    # On a rank: how the model is wrapped, and the back end of torch.distributed.
+    parallel: Parallel | None = None
+    backend: str | None = None
 
 
 @dataclass
@@ -138,6 +143,34 @@ class Timed:
     # The number of a script's first measured step.
     first_step: int = 1
     supplied: str | None = None
+    # The controller sets this when it has combined the steps of several ranks.
+    ranks: list[Rank] = field(default_factory=list)
+
+
+@dataclass
+class RankSteps:
+    """The time of each step on one rank, its part in collectives, and the typical time of each other part."""
+
+    step_ms: list[float]
+    exposed_ms: list[float]
+    parts_ms: dict[str, float]
+    failure: str | None = None
+
+
+@dataclass
+class Progress:
+    """How far a rank has come. `waits` is true if it is known to wait for other ranks."""
+
+    collectives: int
+    waits: bool
+    place: str
+
+
+@dataclass
+class Death:
+    rank: int
+    exit_code: int
+    out_of_memory: bool
 
 
 @dataclass
@@ -270,4 +303,53 @@ class FindLines(Request[list[Line]]):
     """Find the lines of a script that have the time outside its layers."""
 
     most_steps: int
+    seconds: float
+
+
+@dataclass
+class OpenStore(Request[int]):
+    """To the first node's agent: serve the job's store at this address. The reply is its port."""
+
+    bind_address: str
+
+
+@dataclass(kw_only=True)
+class Launch(Request[Death | None]):
+    """To each node's agent: start its ranks, which connect to the controller. It replies when they have ended."""
+
+    node: int
+    nodes: int
+    ranks_per_node: int
+    address: str
+    store_port: int
+    controller_port: int
+    key: bytes
+    timeout_s: float
+    variables: dict[str, str]
+
+
+class Identify(Request[tuple[int, str]]):
+    """The first request to a rank or to a remote agent. The reply has its rank or its node's number, and its host."""
+
+
+class FindProgress(Request[Progress]):
+    """A rank answers this even while it works on another request."""
+
+
+@dataclass
+class Silently(Request[None]):
+    """To a rank: take part in this request, but leave the reply to rank 0."""
+
+    request: Request[Any]
+
+
+@dataclass
+class SampleRank(Request[RankSteps]):
+    steps: int
+
+
+@dataclass
+class TimeCollectives(Request[list[tuple[str, int, float]]]):
+    """The reply has the name, the bytes and the milliseconds of each collective at each size."""
+
     seconds: float

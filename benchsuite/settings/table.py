@@ -10,7 +10,7 @@ from benchsuite.profiler.passes import PASSES
 from benchsuite.profiler.query.options import View
 from benchsuite.profiler.render.exports import FORMATS
 from benchsuite.results.comparison import FAIL_ON, THRESHOLD, Regression
-from benchsuite.results.spec import BackendName, CompileMode, Precision, Quantization, Test, TorchBenchLine
+from benchsuite.results.spec import BackendName, CompileMode, Parallel, Precision, Quantization, Test, TorchBenchLine
 from benchsuite.settings import values
 from benchsuite.settings.setting import ON_OFF, SWITCH, Setting
 from benchsuite.settings.values import amount, one_of, seconds, several, supported, whole
@@ -59,6 +59,11 @@ WORK = (
     Setting("--inductor", "the same as --compile", action=SWITCH, implies=_INDUCTOR),
     Setting("--torchdynamo", f"like --backend, with torch's names: {', '.join(DYNAMO_BACKENDS)}", "NAME",
             supported(list(DYNAMO_BACKENDS)), implies=_COMPILE),
+    Setting("--ranks", "train on N ranks in all, with torch.distributed; --bs is for each rank", "N",
+            several(whole(1, 2**16)), role="work", common=True),
+    Setting("--nodes", "spread the ranks over N nodes of a Slurm cluster", "N", whole(1, 2**16), role="speed"),
+    Setting("--parallel", "how the ranks share the model: ddp (default) or fsdp", "P",
+            several(one_of(get_args(Parallel))), role="speed"),
     Setting("--weights", "pretrained, random, or a checkpoint as PATH or PATH:PLACE (default: pretrained if they are"
             " installed)", "W", path_unless=_SOURCES),
     Setting("--data", "standard, synthetic, or a path to your images, audio or text (default: standard if it is"
@@ -137,6 +142,9 @@ SLURM = (
     Setting("--cpus", "CPUs per job (default: what the model needs)", "N", whole(1, 4096)),
     Setting("--mem", "memory per job, such as 16G (default: what the model needs)", "SIZE", values.memory),
     Setting("--time", "time limit per job (default: what the model needs)", "T", values.duration, dest="time_s"),
+    Setting("--each-node", "make each run on every node and every GPU, and name the slow ones", action=ON_OFF),
+    Setting("--nodelist", "the nodes for --each-node, such as gpu[01-16] (default: the partition's)", "NODES",
+            values.line),
     Setting("--exclusive", "do not share nodes with other jobs", action=ON_OFF),
     Setting("--array-parallelism", "run at most N jobs at once", "N", whole(1, 10**6)),
     Setting("--setup", "a shell line that each job runs first", "LINE", action="append"),

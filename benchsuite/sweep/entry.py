@@ -46,7 +46,7 @@ def run_entry(
     """`device` replaces `cuda` with one GPU, such as `cuda:1`. `threads` is used if the entry does not set it."""
     plan = folder.plan
     entry = plan.entries[index]
-    spec = replace(entry.spec, threads=entry.spec.threads or threads)
+    spec = replace(entry.spec, threads=entry.spec.threads or (None if entry.spec.ranks else threads))
     if known := entry.known_result():
         return known
     # A job runs the snapshot. A local run uses the current code, which may be newer after `resume`.

@@ -13,7 +13,7 @@ from benchsuite.machine.libraries import version_of
 from benchsuite.pairing.ab_plan import AbPlan
 from benchsuite.results.comparison import FAIL_ON, THRESHOLD, Regression
 from benchsuite.results.result import Kept, Result, Source
-from benchsuite.results.spec import Precision, RunSpec, Test
+from benchsuite.results.spec import COLLECTIVES, Precision, RunSpec, Test
 from benchsuite.results.store import new_id, new_result, now
 from benchsuite.sweep import memory
 from benchsuite.zoo import assets, registry, scripts
@@ -44,6 +44,8 @@ class SlurmOptions:
     setup: list[str] = field(default_factory=list)
     sbatch: dict[str, str] = field(default_factory=dict)
     deadline_s: int = 24 * 3600
+    each_node: bool = False
+    nodelist: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +70,8 @@ class Entry:
     ab: AbPlan | None = None
     # For the user's own code, which may import from it or open files in it.
     working_folder: str | None = None
+    # The least GPUs that its job asks for. To reach a chosen GPU, a job must have all those of its node.
+    gpus: int = 0
 
     @property
     def runs(self) -> bool:
@@ -128,7 +132,31 @@ def make_plan(axes: Axes, template: RunSpec, slurm: SlurmOptions | None = None, 
         _with(template, dict(zip(axes.others, values, strict=True))) for values in product(*axes.others.values())
     ]
     entries = (_entries(model, axes, each, has_timeout=has_timeout) for model in axes.models for each in templates)
-    return plan_of([entry for some in entries for entry in some], slurm)
+    most_ranks = max(axes.others.get("ranks", [1]))
+    planned = [_on_ranks(entry, most_ranks) for some in entries for entry in some]
+    # --parallel means nothing to the collectives, so its values would repeat them.
+    repeated = {repr(entry): entry for entry in planned if entry.spec.model == COLLECTIVES}
+    return plan_of([*(entry for entry in planned if entry.spec.model != COLLECTIVES), *repeated.values()], slurm)
+
+
+def _on_ranks(entry: Entry, most_ranks: int) -> Entry:
+    """With several numbers of ranks, the largest has all the nodes. Each other one fills as few nodes as it can."""
+    spec = entry.spec
+    if not spec.ranks:
+        return entry
+    nodes = ceil(spec.ranks * spec.nodes / max(most_ranks, spec.ranks))
+    if spec.ranks % nodes:
+        raise UsageError(f"--ranks {spec.ranks} cannot be divided equally among {nodes} nodes.")
+    is_own = spec.kind == "script" or entry.model_file or spec.model == COLLECTIVES  # It may wrap its model itself.
+    spec = replace(spec, nodes=nodes, parallel=spec.parallel or (None if is_own else "ddp"))
+    on_cpu, each = spec.device_type == "cpu", spec.ranks_per_node
+    return replace(
+        entry,
+        spec=spec,
+        cpus=each * ((spec.threads or 1) if on_cpu and spec.kind == "model" else entry.cpus),
+        memory_gb=each * entry.memory_gb,
+        need_gb=entry.need_gb and entry.need_gb * (each if on_cpu and spec.parallel != "fsdp" else 1),
+    )
 
 
 def _with(template: RunSpec, values: dict[str, Any]) -> RunSpec:
@@ -186,6 +214,9 @@ def _entries(model: str, axes: Axes, template: RunSpec, *, has_timeout: bool) ->
         raise UsageError(f"There is no file {file}.")
     if scripts.is_script(model):
         return _script_entries(model, file, axes, template, has_timeout=has_timeout)
+    if model == COLLECTIVES:
+        axes = replace(axes, tests=[], batch_sizes=[])
+        template = replace(template, ranks=template.ranks or 2, parallel=None, profile="none")
     if model.startswith("hf:"):
         pins.require_config(model)
     resolved = replace(template, model=model)

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING
 from zlib import crc32
 
 from benchsuite.errors import UsageError, did_you_mean
+from benchsuite.results.spec import COLLECTIVES
 from benchsuite.zoo import scripts
 from benchsuite.zoo.assets import PACKAGE
 from benchsuite.zoo.loading import pins
 from benchsuite.zoo.loading.hooks import Needs, read_hook
-from benchsuite.zoo.loading.metadata import OF_TORCHBENCH_MODEL, OF_USER_MODEL, Metadata, read_metadata
+from benchsuite.zoo.loading.metadata import OF_COLLECTIVES, OF_TORCHBENCH_MODEL, OF_USER_MODEL, Metadata, read_metadata
 
 if TYPE_CHECKING:
     from benchsuite.zoo.model import Model
@@ -52,7 +53,7 @@ def _folders(models_dir: Path | None) -> dict[str, Path]:
             f"--models-dir: {models_dir} contains no folder with a metadata.toml, and no model for TorchBench.{hint}"
         )
     for name, folder in private.items():
-        if name in ours and name not in for_torchbench:
+        if name == COLLECTIVES or (name in ours and name not in for_torchbench):
             raise UsageError(f"--models-dir: the zoo already has a {name}. Rename {folder}.")
         if not re.fullmatch(r"\w[\w.-]*", name):
             raise UsageError(f"--models-dir: rename {folder}. Use only letters, digits, _, - and . in its name.")
@@ -99,13 +100,15 @@ def file_of(name: str, own: str | None) -> Path | None:
 def metadata_of(name: str, models_dir: Path | None = None) -> Metadata:
     if user_file(name) or scripts.is_script(name):
         return OF_USER_MODEL
+    if name == COLLECTIVES:
+        return OF_COLLECTIVES
     if pins.is_library_name(name):
         return pins.metadata_of(name)
     return OF_TORCHBENCH_MODEL if _is_for_torchbench(folder := folder_of(name, models_dir)) else read_metadata(folder)
 
 
 def needs_of(name: str, models_dir: Path | None = None) -> Needs:
-    if user_file(name) or scripts.is_script(name):
+    if user_file(name) or scripts.is_script(name) or name == COLLECTIVES:
         return Needs()
     if pins.is_library_name(name):
         return pins.needs_of(name)
@@ -141,6 +144,10 @@ def load_model_by_name(name: str, models_dir: Path | str | None = None) -> "type
         model: type[Model] = import_module(f"benchsuite.zoo.named.{library}").model_class(library_model)
         model._declare(name, pins.metadata_of(name), pins.needs_of(name))
         return model
+    if name == COLLECTIVES:
+        from benchsuite.zoo.parallel.collectives import Collectives
+
+        return Collectives
     return model_in(folder_of(name, Path(models_dir).expanduser().absolute() if models_dir else None))
 
 

@@ -131,8 +131,8 @@ def conclude(
     )
     assert found.ratio and found.old_ms
     notes = []
-    if a.spec.batch_size and b.spec.batch_size and a.spec.batch_size != b.spec.batch_size:
-        per_sample = found.ratio * a.spec.batch_size / b.spec.batch_size
+    if (of_a := a.spec.global_batch_size) and (of_b := b.spec.global_batch_size) and of_a != of_b:
+        per_sample = found.ratio * of_a / of_b
         notes.append(f"The ratio compares whole steps. For each sample, B takes {per_sample:.3f} times as long as A.")
     change_ms = (found.ratio - 1) * found.old_ms if found.verdict in ("slower", "faster") else 0
     return replace(found, notes=[*notes, *found.notes], metrics=metric_changes(a, b, found.old_ms, change_ms))

@@ -63,11 +63,13 @@ def main(arguments: Sequence[str]) -> int:
     from benchsuite.pairing.trials import Subject
     from benchsuite.report.text.bisection import bisection_text
     from benchsuite.results import store
+    from benchsuite.sweep.ranks import check_ranks
     from benchsuite.versions import git, installs
     from benchsuite.versions.choosing import repository_for
 
     entry, top = one_entry(flags["model"], settings, flags, "That"), None
     tell_about_scripts([flags["model"]])
+    check_ranks([entry], on_slurm=False)
     if entry.unsupported:
         raise BenchsuiteError(entry.unsupported)
     if "package" in flags:

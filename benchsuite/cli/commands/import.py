@@ -13,13 +13,14 @@ from benchsuite.settings.values import whole
 
 EXAMPLES = """
     import trace.json.gz
+    import traces/
     import before.pt.trace.json --json old.json
 """
 FLAGS = common(
-    Setting("trace", "a .json or .json.gz file that torch.profiler wrote", "TRACE"),
+    Setting("trace", "a .json or .json.gz file that torch.profiler wrote, or a folder with one for each rank", "TRACE"),
     Setting("--name", "the model's name in the result (default: the file's name)", "NAME"),
     Setting("--steps", "the number of steps, if the trace does not mark them", "N", whole(1, 10**6)),
-    Setting("--bs --batch-size", "the samples in a step, for the throughput", "N", whole(1, 10**9)),
+    Setting("--bs --batch-size", "the samples in a step of one rank, for the throughput", "N", whole(1, 10**9)),
     SETTINGS["tag"],
     SETTINGS["results_dir"],
     SETTINGS["json"],
@@ -29,38 +30,20 @@ FLAGS = common(
 def main(arguments: Sequence[str]) -> int:
     flags = Parser("import", "TRACE [flags]", EXAMPLES, {"arguments": FLAGS}).read(arguments)
     path, json_file = Path(flags["trace"]).expanduser(), destination(flags.get("json"))
-    if not path.is_file():
+    if not (path.is_file() or path.is_dir()):
         raise UsageError(f"There is no file {path}.")
     if json_file and json_file.exists() and json_file.samefile(path):
         raise UsageError("--json would replace the trace. Give it another name.")
     settings = with_site({name: flags[name] for name in ("results_dir", "tag") if name in flags})
 
-    from benchsuite.profiler.imported.record import import_trace
     from benchsuite.report.text.run import run_text
     from benchsuite.results import store
-    from benchsuite.results.spec import RunSpec
-    from benchsuite.results.warnings import RunWarning, as_fields
-    from benchsuite.sweep.saved_profiles import store_alone, timing_of
+    from benchsuite.sweep.imported_traces import of_file, of_folder
+    from benchsuite.sweep.saved_profiles import store_alone
 
-    imported = import_trace(path, flags.get("steps"))
-    spec = RunSpec(
-        model=flags.get("name") or path.name,
-        kind="trace",
-        test="train" if imported.trains else "eval",
-        device=imported.record.device,
-        batch_size=flags.get("bs"),
-        precision=None,
-        processes=1,
-        profile="operators",
-    )
-    result = replace(
-        store.new_result(spec, "ok"),
-        timing=timing_of(imported.times_ms, spec.batch_size),
-        profile=imported.record,
-        imported=imported.totals,
-        tags=settings.get("tag", {}),
-        **as_fields(RunWarning("trace", text) for text in imported.warnings),
-    )
+    name = flags.get("name") or path.absolute().name
+    result = (of_folder if path.is_dir() else of_file)(path, name, flags.get("steps"), flags.get("bs"))
+    result = replace(result, tags=settings.get("tag", {}))
     file = store_alone(result, results_dir(settings))
     if json_file:
         store.export(json_file, [result])

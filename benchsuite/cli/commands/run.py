@@ -114,6 +114,7 @@ def main(arguments: Sequence[str]) -> int:
 def _plan(settings: Settings, given: Settings) -> "Plan":
     """`given` has the flags and the sweep file, without the defaults from benchsuite.toml."""
     from benchsuite.sweep.plan import make_plan
+    from benchsuite.sweep.ranks import check_ranks
 
     models = models_of(settings)
     settings = for_scripts(models, settings, given)
@@ -123,6 +124,11 @@ def _plan(settings: Settings, given: Settings) -> "Plan":
         slurm_of(settings, given),
         has_timeout="timeout_s" in settings,
     )
+    check_ranks(plan.entries, on_slurm=plan.slurm is not None)
+    if plan.slurm and plan.slurm.each_node:
+        from benchsuite.sweep.slurm.each_node import on_each_node
+
+        plan = on_each_node(plan)
     for key in () if settings.get("baseline") else {"threshold", "fail_on"} & given.keys():
         raise UsageError(f"{SETTINGS[key].flag} is for a comparison. Add --baseline PATH or --baseline latest.")
     plan = replace(plan, tags=settings.get("tag", {}), fail_on=tuple(settings.get("fail_on", plan.fail_on)))

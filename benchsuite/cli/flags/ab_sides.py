@@ -29,6 +29,7 @@ EXAMPLES = """
     ab net.py:make --a="--rev main" --markdown comment.md
     ab --suite core -d cuda --slurm --b="--with torch==2.15.0"
 """
+_ONLY_FOR_RUN = {"slurm", "wait", "each_node", "nodelist"}
 REPO = Setting("--repo", "the git repository (default: the one that holds the model's file)", "DIR")
 BUILD = Setting("--build", "a shell command that builds or installs each commit, in its checkout", "COMMAND")
 _FOR_BOTH = (
@@ -50,7 +51,7 @@ _FOR_BOTH = (
     SETTINGS["steps"].but("steps per side in each pair (default: as many as take about two seconds)"),
     SETTINGS["results_dir"].but("where the log of a failed side is kept (default: results)"),
     SETTINGS["slurm"].but("measure each model in a Slurm job"),
-    *(setting for setting in SLURM if setting.name not in ("slurm", "wait")),
+    *(setting for setting in SLURM if setting.name not in _ONLY_FOR_RUN),
 )
 _FOR_A_SIDE = (
     Setting("--rev", "run this git commit, branch or tag (default: your files as they are)", "REV", common=True),
@@ -110,7 +111,7 @@ def _interpreter(name: str) -> str:
 def site_defaults() -> Settings:
     """benchsuite.toml is written for `run`, where settings such as `steps` mean something else."""
     wanted = {"results_dir", "threshold", "fail_on", *(setting.name for setting in (*_FOR_A_SIDE, *SLURM))}
-    return {name: value for name, value in site_settings().items() if name in wanted - {"slurm", "wait"}}
+    return {name: value for name, value in site_settings().items() if name in wanted - _ONLY_FOR_RUN}
 
 
 class _Choice:
@@ -152,10 +153,16 @@ class _Choice:
         )
 
 
+def _size(entry: "Entry") -> tuple[int, ...]:
+    spec = entry.spec
+    return spec.device != "cpu", spec.nodes, spec.ranks_per_node, entry.cpus
+
+
 def entries_of(flags: Settings, threshold: float, versions: "Versions", note: Callable[[str], None]) -> "list[Entry]":
     """One for each model, with its `ab` set. Every flag is checked before the first version is installed."""
     from benchsuite.pairing.ab_plan import AbPlan
     from benchsuite.sweep.baselines import PAIRING_FACTOR
+    from benchsuite.sweep.ranks import check_ranks
 
     models: Sequence[str | None] = models_of(merged(site_defaults(), flags)) if selectors_in(flags) else [None]
     chosen = []
@@ -166,13 +173,15 @@ def entries_of(flags: Settings, threshold: float, versions: "Versions", note: Ca
             chosen.append((a, b))
         elif len(models) > 1:
             note(f"Skipped: {cause}")
+    for a, b in chosen:
+        check_ranks([a.entry, b.entry], on_slurm=bool(flags.get("slurm")))
     if not chosen:
         raise BenchsuiteError(cause)
     tell_about_scripts([side.entry.spec.model for sides in chosen for side in sides])
     budget_s, pairs = flags.get("total_s", BUDGET_S), flags.get("processes")
     return [
         replace(
-            max(b.entry, a.entry, key=lambda entry: (entry.spec.device != "cpu", entry.cpus)),
+            max(b.entry, a.entry, key=_size),
             memory_gb=a.entry.memory_gb + b.entry.memory_gb,
             minutes=max(a.entry.minutes, b.entry.minutes) * PAIRING_FACTOR + ceil(budget_s / 60) + (pairs or 0),
             model_file=None,

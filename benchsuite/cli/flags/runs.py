@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from benchsuite.sweep.plan import Axes, Entry, SlurmOptions
 
 
-_OTHER_AXES = ("backend", "quantize", "threads", "seq_len", "new_tokens")
+_OTHER_AXES = ("backend", "quantize", "threads", "seq_len", "new_tokens", "ranks", "parallel")
 
 
 def models_dir_of(settings: Mapping[str, Any]) -> Path | None:
@@ -43,9 +43,11 @@ def fields_of(record: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
 def axes_of(models: Sequence[str], settings: Mapping[str, Any], default_tests: Sequence[Test]) -> "Axes":
     from benchsuite.sweep.plan import Axes
 
+    for name in () if "ranks" in settings else {"nodes", "parallel"} & settings.keys():
+        raise UsageError(f"--{name} is for several ranks. Add --ranks N.")
     return Axes(
         models=models,
-        tests=settings.get("test", default_tests),
+        tests=settings.get("test", ["train"] if "ranks" in settings else default_tests),
         devices=settings.get("device", ["cpu"]),
         batch_sizes=settings.get("bs", []),
         precisions=settings.get("precision", ["fp32"]),
@@ -101,6 +103,8 @@ def slurm_of(settings: Mapping[str, Any], given: Mapping[str, Any]) -> "SlurmOpt
     from benchsuite.sweep.plan import SlurmOptions
 
     if settings.get("slurm"):
+        if settings.get("nodelist") and not settings.get("each_node"):
+            raise UsageError("--nodelist is for --each-node. For one job on chosen nodes, use --sbatch nodelist=NODES.")
         return SlurmOptions(**fields_of(SlurmOptions, settings))
     for key in () if given.get("slurm") is False else (*fields_of(SlurmOptions, given), *({"wait"} & given.keys())):
         flag = "--no-wait" if key == "wait" else SETTINGS[key].flag

@@ -11,7 +11,7 @@ from benchsuite.zoo.scripts import MODULE, is_script
 
 # Twice a model's, because some of a script's work comes in few steps.
 BUDGET_S = 5.0
-_FOR_SCRIPTS = ("device", "test", "bs", "models_dir", "script_args")
+_FOR_SCRIPTS = ("device", "test", "bs", "models_dir", "script_args", "ranks", "nodes")
 NOTICE = (
     "{} runs several times, and is stopped in the middle each time. It may write its files each time, as it would"
     " without benchsuite."

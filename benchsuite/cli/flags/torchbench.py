@@ -60,7 +60,7 @@ RUN = (
     Rule(flags="--cudastreams", advice="Use several batch sizes, as in --bs 1,8,32, to see how the throughput scales"),
     Rule(flags="--use_cosine_similarity", advice="Use --accuracy alone: it checks each tensor's relative error"),
     Rule(flags="--distributed --distributed_wrap_fn --rank --world_size",
-         advice="A run uses one device. Use -d cuda:0,cuda:1 to measure several GPUs, one after another"),
+         advice="Use --ranks N, with --parallel ddp or fsdp. benchsuite starts the ranks itself"),
     # Precision
     Rule(flags="--precision", value="bypass", advice="Use --precision torch_default"),
     Rule(flags="--precision", value="fx_int8|fp8", advice=_QUANTIZE),

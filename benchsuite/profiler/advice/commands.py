@@ -9,7 +9,7 @@ from benchsuite.results.spec import Options, RunSpec, asks_for_cuda_graphs
 UNKNOWN_MODEL = "FILE.py:FUNCTION"
 CHANGED_MODEL = "CHANGED.py:FUNCTION"
 _SHORT_FLAGS = {"device": "-d", "test": "-t", "batch_size": "--bs"}
-_SETTINGS = (*(field.name for field in fields(Options)), "threads", "models_dir")
+_SETTINGS = (*(field.name for field in fields(Options)), "threads", "models_dir", "ranks", "nodes", "parallel")
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class AbCommands:
         for name in _SETTINGS:
             if (value := getattr(spec, name)) != getattr(RunSpec, name):
                 yield f"--{name.replace('_', '-')}{'' if value is True else f'={value}'}"
+        yield from ["--slurm"] * (spec.nodes > 1)
         for name, value in spec.env.items():
             yield f"--env={name}={value}"
 
@@ -36,7 +37,10 @@ class AbCommands:
             # A script runs as it is, so most changes are made in its code.
             side = f"--b={shlex.quote(flags)}" if flags.startswith("--threads") else "--a='--rev HEAD'"
             arguments = f" -- {shlex.join(self.spec.script_args)}" * bool(self.spec.script_args)
-            return f"{shlex.join(['benchsuite', 'ab', self.spec.model, '-d', self.spec.device])} {side}{arguments}"
+            words = ["benchsuite", "ab", self.spec.model, "-d", self.spec.device]
+            words += [f"--ranks={self.spec.ranks}"] * bool(self.spec.ranks)
+            words += [f"--nodes={self.spec.nodes}", "--slurm"] * (self.spec.nodes > 1)
+            return f"{shlex.join(words)} {side}{arguments}"
         return f"{shlex.join(['benchsuite', 'ab', self.spec.model, *self._settings()])} --b={shlex.quote(flags)}"
 
     def changed_code(self) -> str:

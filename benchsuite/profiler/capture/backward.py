@@ -28,6 +28,8 @@ class Backward:
         self.creating_graph = False
         # Set for a loop that does not call step(). Each backward pass then counts as one round of `NodeScopes`.
         self.ends_round = False
+        # The scope for the work after the last node, if that is communication.
+        self.after_graph: int | None = None
         self._clock, self._tree = clock, tree
         # The hook for a node, by the id of the scope that created the node.
         self._node_hooks: dict[int, Callable[[Any], None]] = {}
@@ -70,7 +72,8 @@ class Backward:
             scope_id = clock.id_of(Scope(layer, "backward", tree.extend((), layer)))
             handles += [node.register_prehook(partial(clock.enter, scope_id)), node.register_hook(clock.leave)]
         # Work after the last node, such as waiting for other ranks' gradients, does not belong to that node.
-        after = scopes[outer] if scopes[outer].layer >= 0 else Scope(UNATTRIBUTED, "backward", ())
+        outside = Scope(UNATTRIBUTED, "backward", ()) if self.after_graph is None else scopes[self.after_graph]
+        after = scopes[outer] if scopes[outer].layer >= 0 else outside
         handles += [hooks.call_after_graph(node, self._switcher(after)) for node in nodes]
         del found
         clock.switch(outer)

@@ -10,7 +10,8 @@ from benchsuite.profiler.capture.backward import Backward
 from benchsuite.profiler.capture.clock import IN_DATA, IN_LOSS, IN_OPTIMIZER, TOP, Clock
 from benchsuite.profiler.capture.compiled_graphs import CompiledGraphs
 from benchsuite.profiler.capture.module_calls import ModuleCalls
-from benchsuite.profiler.capture.regions import Regions
+from benchsuite.profiler.capture.outside.communication import Communication
+from benchsuite.profiler.capture.outside.regions import Regions
 from benchsuite.profiler.capture.threads import OtherThreads
 from benchsuite.profiler.capture.torch_private import hooks
 from benchsuite.profiler.capture.torch_private.hooks import Function, hidden_from_dynamo
@@ -26,6 +27,8 @@ class Tracker(Clock):
         self.graphs, self._follows_kernels = CompiledGraphs(self, tree), kernels
         self.tree, self.threads = tree, OtherThreads(tree)
         self.modules, self.backward, self.regions = ModuleCalls(self, tree), Backward(self, tree), Regions(self)
+        self.communication = Communication(self, tree.modules[0])
+        self.backward.after_graph = self.communication.after_backward
         # The most workers that a DataLoader had. None if no batch was fetched.
         self.loader_workers: int | None = None
         self._attached_mark = mark
@@ -117,6 +120,7 @@ class Tracker(Clock):
             hooks.START_LOADER: partial(self._inside, IN_DATA),
             hooks.NEXT_BATCH: lambda run: self._inside(IN_DATA, self._before(self._see_loader, run)),
             **dict.fromkeys(hooks.OPTIMIZER_HELPERS, partial(self._inside, IN_OPTIMIZER)),
+            **self.communication.patches(),
         }
         with ExitStack() as stack:
             for patch, wrap in patches.items():

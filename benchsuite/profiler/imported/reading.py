@@ -129,8 +129,13 @@ def read_events(path: Path) -> Events:
     return events
 
 
-def device_name(path: Path, index: int) -> str | None:
+def fact(path: Path, key: str) -> Any:
+    """A value beside the events, or None."""
     with _opened(path) as file:
-        devices = next(ijson.items(file, "deviceProperties"), None)
+        return next(ijson.items(file, key), None)
+
+
+def device_name(path: Path, index: int) -> str | None:
+    devices = fact(path, "deviceProperties")
     found = (each for each in devices if isinstance(each, dict)) if isinstance(devices, list) else ()
     return next((str(each["name"]) for each in found if each.get("id") == index and "name" in each), None)

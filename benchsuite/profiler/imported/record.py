@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchsuite.profiler.imported import reading
 from benchsuite.profiler.imported.attribution import Attribution
+from benchsuite.profiler.imported.exposed import exposed_ms
 from benchsuite.profiler.imported.owners import Owners
 from benchsuite.profiler.imported.steps import Steps
 from benchsuite.profiler.scopes import DURING_BACKWARD, FORWARD, RECOMPUTE, Columns, Scope, both_columns
@@ -22,6 +23,7 @@ class Imported:
     times_ms: list[float]
     trains: bool
     warnings: list[str]
+    exposed_ms: list[float]
 
 
 class _Means:
@@ -134,7 +136,7 @@ def _warnings(owners: Owners, found: Attribution, steps: Steps, devices: int) ->
         yield f"The trace has {devices} devices. Only the one with the most kernels counts."
 
 
-def import_trace(path: Path, stated_steps: int | None = None) -> Imported:
+def import_trace(path: Path, stated_steps: int | None = None, *, of_rank: bool = False) -> Imported:
     events = reading.read_events(path)
     devices = Counter(kernel.device for kernel in events.kernels)
     device = max(devices, key=devices.__getitem__, default=None)
@@ -157,4 +159,5 @@ def import_trace(path: Path, stated_steps: int | None = None) -> Imported:
         warnings.append(f"--steps has no effect, because the trace marks its own {steps.count} step(s).")
     record = _Means(owners, found, steps, on_host=device is None).record()
     record.kernel_launches = None if device is None else round((len(events.kernels) - found.unlaunched) / steps.count)
-    return Imported(record, totals, steps.times_ms(), owners.has_backward, warnings)
+    exposed = exposed_ms(events, steps) if of_rank else []
+    return Imported(record, totals, steps.times_ms(), owners.has_backward, warnings, exposed)

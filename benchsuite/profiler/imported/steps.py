@@ -33,8 +33,11 @@ class Steps:
         if is_early:
             self._first_ns = max(self._first_ns, end_ns)
         else:
-            step = max(bisect_right(self._host_ns, end_ns if launched_ns is None else launched_ns) - 1, 0)
+            step = self.index_at(end_ns if launched_ns is None else launched_ns)
             self._ends_ns[step] = max(self._ends_ns[step], end_ns)
+
+    def index_at(self, host_ns: int) -> int:
+        return max(bisect_right(self._host_ns, host_ns) - 1, 0)
 
     @property
     def end_ns(self) -> int:

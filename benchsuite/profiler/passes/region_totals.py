@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from benchsuite.profiler.capture.regions import RegionsOfStep
+from benchsuite.profiler.capture.outside.regions import RegionsOfStep
 from benchsuite.profiler.trace.events import Trace
 from benchsuite.profiler.trace.kernels import Charge
 from benchsuite.results.profile import REGION, Region

@@ -13,7 +13,7 @@ import torch
 
 from benchsuite.profiler.capture.clock import IN_LOSS, IN_PROFILER
 from benchsuite.profiler.capture.devices import synchronizer
-from benchsuite.profiler.capture.regions import MOST_REGIONS, RegionsOfStep
+from benchsuite.profiler.capture.outside.regions import MOST_REGIONS, RegionsOfStep
 from benchsuite.profiler.capture.torch_private import kineto, weights
 from benchsuite.profiler.capture.tracer import Tracer, unsupported
 from benchsuite.profiler.capture.tracker import Tracker
@@ -23,7 +23,7 @@ from benchsuite.profiler.passes.before_backward import LossWatch
 from benchsuite.profiler.passes.context import Context
 from benchsuite.profiler.passes.region_totals import RegionTotals
 from benchsuite.profiler.passes.totals import Totals
-from benchsuite.profiler.scopes import FORWARD, Columns, Scope, column
+from benchsuite.profiler.scopes import FORWARD, Columns, Scope, column, communication_in
 from benchsuite.profiler.trace.activity import Activity
 from benchsuite.profiler.trace.events import Trace
 from benchsuite.profiler.trace.kernels import Charge, charges, device_time
@@ -202,7 +202,8 @@ class TimePass:
         traces, self._traces_of_step = self._traces_of_step, []
         if isinstance(step, str):
             return
-        busy, idle = zip(*(device_time(*each, len(step.host_ns)) for each in traces), strict=True)
+        collectives = self.tracker.communication.scope_ids
+        busy, idle = zip(*(device_time(*each, len(step.host_ns), collectives) for each in traces), strict=True)
         busy_ns, idle_ns = busy[0] if len(busy) == 1 else list(map(sum, zip(*busy, strict=True))), sum(idle)
         totals = self._complete if all(trace.is_complete for trace, _ in traces) else self._incomplete
         totals.add(step._replace(busy_ns=busy_ns, idle_ns=idle_ns))
@@ -226,6 +227,11 @@ class TimePass:
     def own_ns(self) -> list[list[int]]:
         """The nanoseconds of each scope in each complete step that was kept. With CUDA, these are device times."""
         return [step.busy_ns for step in self._complete.kept or ()]
+
+    @property
+    def host_ns(self) -> list[list[int]]:
+        """Like `own_ns`, but always on the host."""
+        return [step.host_ns for step in self._complete.kept or ()]
 
     @property
     def failure(self) -> str | None:
@@ -376,6 +382,7 @@ class TimePass:
         if self.tracker.backward.ran:
             record.loss_ms = outside.pop("loss", None)
         record.optimizer_ms = outside.pop("optimizer", None)
+        record.communication_ms = communication_in(outside)
         itemised = record.outside_parts
         record.unattributed_ms = sum((ms for name, ms in outside.items() if name not in itemised), 0.0)
         record.outside_ms = sum(record.outside_parts.values())

@@ -4,8 +4,17 @@ from dataclasses import fields, replace
 from typing import Any, TypeVar
 
 from benchsuite.errors import UsageError
-from benchsuite.profiler.scopes import DURING_BACKWARD, FORWARD, RECOMPUTE, UNATTRIBUTED, Columns, Scope, column
-from benchsuite.results.profile import REGION, Layer, Operator, ProfileRecord, ScopeSamples
+from benchsuite.profiler.scopes import (
+    DURING_BACKWARD,
+    FORWARD,
+    RECOMPUTE,
+    UNATTRIBUTED,
+    Columns,
+    Scope,
+    column,
+    communication_in,
+)
+from benchsuite.results.profile import COMMUNICATION, REGION, Layer, Operator, ProfileRecord, ScopeSamples
 from benchsuite.results.units import NS_PER_MS
 
 _O = TypeVar("_O", bound=Operator)
@@ -44,7 +53,9 @@ def _outside(profile: ProfileRecord, samples: list[ScopeSamples], index: int, st
             data_ms += sample.host_ns[index] / NS_PER_MS if sample.host_ns else ms
     if profile.device_idle_ms is not None:
         own_ms["device idle"] = step_ms - busy_ms
-    fields = {f"{name.replace(' ', '_')}_ms": ms for name, ms in own_ms.items() if not name.startswith(REGION)}
+    plain = {name: ms for name, ms in own_ms.items() if not name.startswith((REGION, COMMUNICATION))}
+    fields: dict[str, Any] = {f"{name.replace(' ', '_')}_ms": ms for name, ms in plain.items()}
+    fields["communication_ms"] = communication_in(own_ms)
     regions = [
         replace(region, ms=None, host_ms=None, self_ms=own_ms.get(REGION + region.name)) for region in profile.regions
     ]

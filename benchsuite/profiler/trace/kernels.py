@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import pairwise
 from typing import Literal, NamedTuple
@@ -15,6 +15,7 @@ _COLLECTIVE = re.compile(
     r"(?!triton_).*(?<![a-z])(?:[nr]ccl|nvshmem|cross_device_reduce|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all)",
     re.IGNORECASE,
 )
+COLLECTIVE_KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "other")
 _COPIES: dict[str, Transfer] = {"Memcpy HtoD": "to_device", "Memcpy DtoH": "to_host"}
 # Launches use the driver's clock, which can differ a little from the operators' clock.
 CLOCKS_DIFFER_NS = 100_000
@@ -32,6 +33,13 @@ class Charge(NamedTuple):
 def transfer_of(name: str) -> Transfer | None:
     """None for a kernel that computes."""
     return "collective" if _COLLECTIVE.match(name) else _COPIES.get(name[: len("Memcpy HtoD")])
+
+
+@lru_cache(4096)
+def collective_kind(name: str) -> str:
+    """One of COLLECTIVE_KINDS, from the name of a collective's kernel or function."""
+    plain = name.lower().replace("_", "")
+    return next((kind for kind in COLLECTIVE_KINDS if kind.replace("_", "") in plain), "other")
 
 
 def charges(trace: Trace) -> list[Charge]:
@@ -79,11 +87,19 @@ def shares_of(kernels: Sequence[Kernel]) -> list[int]:
     return shares
 
 
-def device_time(trace: Trace, charged: Sequence[Charge], scope_ids: int) -> tuple[list[int], int]:
-    """The device's nanoseconds for each scope, and its idle nanoseconds in the step."""
+def device_time(
+    trace: Trace, charged: Sequence[Charge], scope_ids: int, collectives: Mapping[str, int] | None = None
+) -> tuple[list[int], int]:
+    """The device's nanoseconds for each scope, and its idle nanoseconds in the step.
+
+    `collectives` has a scope for each of COLLECTIVE_KINDS, which gets such kernels wherever they were launched.
+    """
     spent_ns = [0] * scope_ids
-    for _, launched_ns, share_ns in charged:
-        spent_ns[trace.scope_id_at(launched_ns)] += share_ns
+    for kernel, launched_ns, share_ns in charged:
+        if collectives and transfer_of(kernel.name) == "collective":
+            spent_ns[collectives[collective_kind(kernel.name)]] += share_ns
+        else:
+            spent_ns[trace.scope_id_at(launched_ns)] += share_ns
     # The step ends with a synchronisation, so the host's span holds every kernel.
     span_ns = trace.marks[-1].start_ns - trace.marks[0].start_ns
     return spent_ns, max(span_ns - sum(spent_ns), 0)

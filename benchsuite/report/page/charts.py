@@ -14,8 +14,10 @@ from benchsuite.report import findings
 from benchsuite.report.overview import tone
 from benchsuite.report.page.flames import Chart, type_colours
 from benchsuite.report.text.run import peak_bytes, rate, rate_unit, throughput
+from benchsuite.report.text.scaling import Scaling
 from benchsuite.report.text.serving import Serving
 from benchsuite.results.comparison import Change
+from benchsuite.results.modes import Collective, Distributed
 from benchsuite.results.profile import MemoryCurve, ProfileRecord
 from benchsuite.results.result import Timing
 from benchsuite.results.units import scaled
@@ -76,6 +78,26 @@ def serving(found: Serving) -> Chart:
         backend = choice.name.partition(",")[0]
         points.append([choice.latency_ms, rate(timing), backend, found.is_best(choice), choice.name, ", ".join(facts)])
     return {"kind": "serving", "points": points, "limit_ms": found.limit_ms, "unit": rate_unit(found.choices[0].timing)}
+
+
+def ranks(distributed: Distributed) -> Chart:
+    rows = [
+        [rank.rank, rank.hostname or "", rank.compute_ms, rank.communication_ms, rank.waiting_ms]
+        for rank in distributed.ranks
+    ]
+    return {"kind": "ranks", "rows": rows}
+
+
+def scaling(found: Scaling) -> Chart:
+    points = [
+        [result.spec.ranks, found.speedup(result, timing), f"{throughput(timing)}, {found.efficiency(timing):.0%}"]
+        for result, timing in found.runs
+    ]
+    return {"kind": "scaling", "points": points}
+
+
+def collectives(measured: list[Collective]) -> Chart:
+    return {"kind": "collectives", "points": [[one.name, one.size_bytes, one.bus_bytes_per_s] for one in measured]}
 
 
 def samples(timing: Timing) -> Chart:

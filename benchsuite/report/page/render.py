@@ -17,8 +17,10 @@ from benchsuite.profiler.render.summary import graph_break_lines, heading
 from benchsuite.report import findings, metrics, overview
 from benchsuite.report.data import ReportData, Row
 from benchsuite.report.page import charts, flames, glyphs, layers, markup
+from benchsuite.report.text import nodes, ranks
 from benchsuite.report.text.comparison import cause_line
 from benchsuite.report.text.run import further_notes, peak_bytes, run_facts, throughput
+from benchsuite.report.text.scaling import scalings
 from benchsuite.report.text.serving import servings
 from benchsuite.results.units import number, scaled, span
 
@@ -48,13 +50,14 @@ def _environment() -> jinja2.Environment:
         "json": markup.script_data,
         "cells": markup.cells,
     }
-    modules = findings, metrics, overview, charts, flames, glyphs, layers
+    modules = findings, metrics, overview, charts, flames, glyphs, layers, nodes, ranks
     functions = (
         advise,
         cause_line,
         further_notes,
         graph_break_lines,
         heading,
+        scalings,
         servings,
         peak_bytes,
         run_facts,

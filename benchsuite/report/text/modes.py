@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from benchsuite.report.text.ranks import ranks_line, straggler_line
 from benchsuite.results.modes import BatchSearch, Cause, Compilation, Stress, TraceTotals
 from benchsuite.results.result import Result
 from benchsuite.results.spec import EXPORTERS, compiler_settings
@@ -18,6 +19,10 @@ def mode_facts(result: Result) -> Iterator[tuple[str, str]]:
         yield "Step", f"ends at {script.ends_at}"
         if script.slow_steps is not None:
             yield SLOW_STEPS, "\n".join(map(_cause, script.slow_steps)) or "none came when the steps were run again"
+    if result.distributed:
+        yield "Ranks", ranks_line(result.distributed)
+        if straggler := straggler_line(result.distributed):
+            yield "Straggler", straggler
     if result.imported:
         yield "Trace", _trace(result.imported)
     if result.batch_search:

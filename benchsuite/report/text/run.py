@@ -7,9 +7,11 @@ from dataclasses import replace
 from benchsuite.profiler.render.summary import SCREEN_ROWS, profile_table
 from benchsuite.report.metrics import metric_lines
 from benchsuite.report.text.modes import SLOW_STEPS, mode_facts
+from benchsuite.report.text.ranks import MOST_RANKS, collectives_grid, ranks_grid
+from benchsuite.report.text.tables import grid_text
 from benchsuite.results.modes import SLOW_FACTOR, slow_steps
 from benchsuite.results.result import Result, Timing
-from benchsuite.results.spec import EXPORTERS, RunSpec
+from benchsuite.results.spec import COLLECTIVES, EXPORTERS, RunSpec
 from benchsuite.results.units import printable
 
 GB = 1e9
@@ -36,6 +38,13 @@ def run_text(result: Result, rows: int | None = SCREEN_ROWS, *, layers: bool = T
         lines += [f"{label + ':':<14}{first}", *(f"{'':<14}{line}" for line in more)]
     lines += (f"Warning: {warning}" for warning in result.warnings)
     text = "\n".join(map(printable, lines))
+    if result.collectives:
+        text += f"\n\n{grid_text(collectives_grid(result.collectives))}"
+    elif distributed := result.distributed:
+        text += f"\n\n{grid_text(grid := ranks_grid(distributed, rows and MOST_RANKS))}"
+        if left_out := len(distributed.ranks) - len(grid.rows):
+            text += f"\n… and {left_out:,} more. The report's page has them all."
+        text += f"\n\nThe layers of rank {distributed.ranks[0].rank}:" * bool(result.profile and layers)
     if result.profile and layers:
         profile = replace(result.profile, notes=further_notes(result))
         text += "\n\n" + profile_table(profile, rows=rows, batch_size=result.spec.batch_size)
@@ -70,6 +79,8 @@ def peak_bytes(result: Result) -> int | None:
 def _heading(spec: RunSpec) -> str:
     if spec.kind != "model":
         return f"{_OPENINGS[spec.kind]} {shlex.join([spec.model, *spec.script_args])}: {_seen(spec)}."
+    if spec.model == COLLECTIVES:
+        return f"Running the collectives of {spec.ranks} ranks on {spec.device}, in {spec.precision}."
     mode = "eager" if not spec.compile else "dynamo " * (spec.backend not in ("cudagraph", *EXPORTERS)) + spec.backend
     return (
         f"Running {spec.test} method from {spec.model} on {spec.device} in {mode} mode"
@@ -125,17 +136,25 @@ def run_facts(result: Result, timing: Timing) -> dict[str, str]:
         **metric_lines(result),
         **dict(mode_facts(result)),
     }
-    if result.spec.kind == "model":
+    if result.spec.model == COLLECTIVES:
+        facts["Throughput"] += ", the bus bandwidth of the step's all-reduce"
+    elif result.spec.kind == "model":
         facts["Weights"] = _source(result.weights, result.weights_source)
         facts["Data"] = _source(result.data, result.data_source)
     if result.supplied:
         facts["Training"] = result.supplied
-    if timing.throughput not in (None, timing.samples_per_s):
+    if timing.samples_per_s and timing.throughput not in (None, timing.samples_per_s):
         facts["Throughput"] += f" ({timing.samples_per_s:,.2f} samples/s)"
+    if result.distributed and timing.samples_per_s:
+        facts["Throughput"] += " on all ranks together"
     if machine := result.machine:
         software = f"torch {(machine.packages or {}).get('torch')}, {machine.threads} threads"
         facts["Machine"] = f"{machine.hostname}, {machine.device_name or machine.cpu}, {software}"
-    if (result.spec.kind, result.spec.device_type, result.spec.precision) == ("model", "cuda", "fp32"):
+    if (result.spec.kind, result.spec.device_type, result.spec.precision) == (
+        "model",
+        "cuda",
+        "fp32",
+    ) and not result.collectives:
         facts["Hint"] = TF32_HINT + FP16_HINT * (result.spec.test == "eval")
     return facts
 

@@ -122,7 +122,12 @@ def servings(results: Iterable[Result]) -> list[Serving]:
     """One for each model whose eval runs differ in more than their batch size, or have --max-latency."""
     groups: dict[tuple[object, ...], list[Choice]] = defaultdict(list)
     for result in results:
-        if result.timing and (spec := result.spec).test == "eval" and spec.kind == "model":
+        if (
+            result.timing
+            and (spec := result.spec).test == "eval"
+            and spec.kind == "model"
+            and not (spec.ranks or spec.node)
+        ):
             lengths = [
                 f"{label} {value:,}"
                 for label, value in (("sequence length", spec.seq_len), ("new tokens", spec.new_tokens))

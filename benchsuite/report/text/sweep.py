@@ -5,9 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from benchsuite.analysis.environment import settings, telling_apart
 from benchsuite.report.metrics import cell
+from benchsuite.report.text import nodes
+from benchsuite.report.text.ranks import straggler_line
 from benchsuite.report.text.run import failure_line, peak_bytes, rate, throughput
+from benchsuite.report.text.scaling import scalings
 from benchsuite.report.text.serving import Serving, servings
-from benchsuite.report.text.tables import table
+from benchsuite.report.text.tables import grid_text, table
 from benchsuite.results.result import Result, Timing
 from benchsuite.results.spec import RunSpec
 from benchsuite.results.units import MISSING, number, printable, scaled, span
@@ -39,7 +42,11 @@ def _sources(spec: RunSpec) -> list[str]:
 
 def _axes(spec: RunSpec) -> list[str]:
     """The settings that take lists, apart from those that always have a column."""
-    numbers = (f"{name}={getattr(spec, name)}" for name in ("threads", "seq_len", "new_tokens"))
+    numbers = (
+        f"{name}={getattr(spec, name)}"
+        for name in ("threads", "seq_len", "new_tokens", "ranks", "nodes", "parallel", "node")
+        if getattr(spec, name)
+    )
     return [spec.backend if spec.compile else "eager", spec.quantize, *numbers]
 
 
@@ -97,7 +104,7 @@ def _scaling_tables(results: Iterable[Result]) -> Iterator[str]:
                     _batch(result.spec, result),
                     number(timing.median_ms, 3),
                     span(timing.ci95_ms),
-                    number(timing.median_ms / (result.spec.batch_size or 1), 3),
+                    number(timing.median_ms / (result.spec.global_batch_size or 1), 3),
                     throughput(timing),
                     f"{rate(timing) / rate(runs[0][1]):.2f}×",
                     scaled(peak_bytes(result), "B"),
@@ -112,6 +119,18 @@ def serving_text(serving: Serving) -> str:
     grid = serving.grid()
     rows = [[cell.text for cell in row] for row in grid.rows]
     return "\n".join([printable(serving.title), table(grid.headers, rows), *serving.notes(), ""])
+
+
+def _of_ranks_and_nodes(results: list[Result]) -> Iterator[str]:
+    ranked = nodes.rankings_of(results)
+    parts = [(each.title, each.grid(), each.notes()) for each in scalings(results)]
+    parts += [(nodes.title(each), nodes.grid(each), list(nodes.notes(each))) for each in ranked]
+    for title, grid, notes in parts:
+        yield "\n".join([printable(title), grid_text(grid), *map(printable, notes), ""])
+    for result in results:
+        if result.distributed and result.distributed.straggler is not None:
+            yield printable(f"{result.spec.label}: {straggler_line(result.distributed)}")
+    yield from map(printable, nodes.conclusions(ranked, results))
 
 
 def sweep_text(plan: Plan, results: Mapping[int, Result], states: Mapping[int, str]) -> str:
@@ -136,6 +155,7 @@ def sweep_text(plan: Plan, results: Mapping[int, Result], states: Mapping[int, s
         "",
         *_scaling_tables(others),
         *map(serving_text, served),
+        *_of_ranks_and_nodes(list(results.values())),
     ]
     lines += (failure_line(result) for result in results.values() if result.status != "ok")
     if warned := sum(bool(result.warnings) for result in results.values()):

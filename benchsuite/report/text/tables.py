@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from tabulate import tabulate
 
+from benchsuite.report.grid import Grid
 from benchsuite.results.units import printable
 
 _RIGHT = {"Batch", "Median ms", "ms/sample", "Throughput", "Gain", "Peak", "Parameters", "Size", "Old ms", "New ms"}
@@ -13,3 +14,9 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     alignment = ["right" if header in _RIGHT else "left" for header in headers]
     return tabulate(cells, headers, disable_numparse=True, colalign=alignment if cells else None)
+
+
+def grid_text(grid: Grid) -> str:
+    cells = [[printable(cell.text) for cell in row] for row in grid.rows]
+    alignment = ["right" if is_numeric else "left" for is_numeric in grid.is_numeric]
+    return tabulate(cells, grid.headers, disable_numparse=True, colalign=alignment)

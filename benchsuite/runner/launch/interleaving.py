@@ -8,7 +8,7 @@ from threading import Event
 
 import psutil
 
-from benchsuite.machine import host
+from benchsuite.machine import host, nvidia
 from benchsuite.results.result import Pair
 from benchsuite.results.spec import hides_layers
 from benchsuite.results.warnings import RunWarning
@@ -16,6 +16,7 @@ from benchsuite.runner import messages
 from benchsuite.runner.launch import summary
 from benchsuite.runner.launch.locks import cpu_key, device_lock
 from benchsuite.runner.launch.pool import Pool, Server
+from benchsuite.runner.launch.ranks.group import worker_for
 from benchsuite.runner.launch.side import Side, SideFailed, SideWorker
 from benchsuite.runner.worker import heap
 
@@ -62,7 +63,7 @@ class Interleaver:
             for side in sides:
                 deadline = min(time.monotonic() + side.spec.timeout_s, self.deadline)
                 with side.reporting_failure():
-                    process = stack.enter_context(self._servers[side].worker(side.log, deadline))
+                    process = stack.enter_context(worker_for(side.spec, self._servers[side], side.log, deadline))
                 workers.append(SideWorker(side, process, core))
             yield workers
 
@@ -72,7 +73,10 @@ class Interleaver:
             for worker in workers:
                 worker.open()
         with ExitStack() as locks:
-            for key, device in sorted({_lock_key(side): side.spec.device for side in self._sides}.items()):
+            keys = {_lock_key(side): side.spec.device for side in self._sides}
+            if any(side.spec.ranks and side.spec.device_type == "cuda" for side in self._sides):
+                keys |= {gpu.uuid: "cuda" for gpu in nvidia.visible()}
+            for key, device in sorted(keys.items()):
                 locks.enter_context(device_lock(key, device, Event(), note, work=f"ab {self._sides[0].spec.model}"))
             yield
 

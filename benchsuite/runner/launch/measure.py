@@ -16,12 +16,13 @@ from benchsuite.machine.disturbance import Watch
 from benchsuite.machine.finding import warnings_in
 from benchsuite.machine.sensors import Readings
 from benchsuite.results.result import LayerSamples, Machine, Probes, Result
-from benchsuite.results.spec import EXPORTERS, RunSpec, hides_layers
+from benchsuite.results.spec import COLLECTIVES, EXPORTERS, RunSpec, hides_layers
 from benchsuite.results.store import new_result
 from benchsuite.results.warnings import Code, RunWarning, as_fields
 from benchsuite.runner import messages
 from benchsuite.runner.launch import batch_search, gpu_use, logs, script_steps, summary
-from benchsuite.runner.launch.pool import Pool, RunError, Server, Stopped, Worker
+from benchsuite.runner.launch.pool import Pool, RunError, Server, Stopped
+from benchsuite.runner.launch.ranks.group import AnyWorker, RankGroup, worker_for
 from benchsuite.runner.loop import LEAST_STEPS, LEAST_WARMUP_STEPS
 from benchsuite.runner.worker import heap, stress
 
@@ -36,7 +37,19 @@ LONGEST_PROBED_STEP_MS = 250.0
 HOST_SHARE = 0.9
 # The lines of a script are looked for if this share of its step is outside its layers, its loader and its optimizer.
 UNATTRIBUTED_SHARE = 0.05
-MEASUREMENTS = ("timing", "memory", "gpu", "profile", "layer_samples", "operator_samples", "probes")
+# The least steps in which a process divides each rank's time, unless --steps is lower.
+LEAST_RANK_STEPS = 5
+MEASUREMENTS = (
+    "timing",
+    "memory",
+    "gpu",
+    "profile",
+    "layer_samples",
+    "operator_samples",
+    "probes",
+    "distributed",
+    "collectives",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,8 +77,8 @@ def measure(spec: RunSpec, context: RunContext, pool: Pool, progress: Callable[[
         run.execute(pool)
     except RunError as error:
         run.fail(error)
-    except TimeoutError:
-        run.fail(RunError("timeout", f"not done within {run.limit}, while {run.activity}"))
+    except TimeoutError as error:
+        run.fail(RunError("timeout", f"not done within {run.limit}, while {run.activity}{_where(error)}"))
     except Stopped:
         raise
     except Exception as error:
@@ -75,6 +88,11 @@ def measure(spec: RunSpec, context: RunContext, pool: Pool, progress: Callable[[
         if not run.result.failed and context.log.stat().st_size == 0:
             context.log.unlink()
     return replace(run.result, duration_s=time.monotonic() - started, **as_fields(run.warnings))
+
+
+def _where(error: TimeoutError) -> str:
+    """Ranks say which of them the others waited for."""
+    return f": {error}" if error.args else ""
 
 
 class _Run:
@@ -96,6 +114,8 @@ class _Run:
         self._samples: dict[messages.Parts, list[messages.PartTimes]] = {"layers": [], "operators": []}
         self._readings: list[Readings] = []
         self._probes: list[tuple[float, dict[str, float]]] = []
+        self._rank_steps: list[list[messages.RankSteps]] = []
+        self._collectives: list[list[tuple[str, int, float]]] = []
 
     def _begin(self, activity: str) -> None:
         self.activity = activity
@@ -146,8 +166,10 @@ class _Run:
     def _measure(self, server: Server, deadline: float) -> None:
         spec, context, processes = self._spec, self._context, []
         for number in range(1, spec.processes + 1):
-            with server.worker(context.log, deadline) as worker:
+            with worker_for(spec, server, context.log, deadline) as worker:
                 processes.append(self._time(worker, f"process {number} of {spec.processes}"))
+                if isinstance(worker, RankGroup):
+                    self._look_at_ranks(worker, median(processes[-1].measured_ms))
                 if number == spec.processes:
                     self._summarise(processes)
                     self._stress(worker)
@@ -171,7 +193,8 @@ class _Run:
             return
         self._begin("looking at the script's stack")
         self._seen = None
-        with self._optional("The script's lines are not known"), server.worker(self._context.log, deadline) as worker:
+        starting = worker_for(self._spec, server, self._context.log, deadline)
+        with self._optional("The script's lines are not known"), starting as worker:
             self._open(worker, self._spec)
             worker.ask(messages.Build())
             if is_uneven:
@@ -180,10 +203,11 @@ class _Run:
             else:
                 worker.ask(messages.WarmUp())
             if profile and wants_lines:
-                lines = worker.ask(messages.FindLines(2 * profile.steps, self._spec.budget_s / 2))
+                seconds = math.inf if self._spec.ranks else self._spec.budget_s / 2  # Ranks must stop together.
+                lines = worker.ask(messages.FindLines(2 * profile.steps, seconds))
                 self.result = replace(self.result, profile=replace(profile, unattributed_lines=lines))
 
-    def _open(self, worker: Worker, spec: RunSpec) -> None:
+    def _open(self, worker: AnyWorker, spec: RunSpec) -> None:
         context = self._context
         files = context.model_file, context.model_copy
         request = messages.Open(spec, context.device or spec.device, *files, working_folder=context.working_folder)
@@ -217,10 +241,10 @@ class _Run:
             size = found.too_large[0]
             self._warn("batch_search", f"A batch of {size:,} failed, perhaps not for lack of memory: {error}")
 
-    def _time(self, worker: Worker, process: str) -> messages.Timed:
+    def _time(self, worker: AnyWorker, process: str) -> messages.Timed:
         self._begin(f"building in {process}")
         self._open(worker, self._spec)
-        built = worker.ask(messages.Build())
+        self._built = built = worker.ask(messages.Build())
         self.result = summary.with_build(self.result, built)
         self.warnings += built.warnings
         self._seen = built.script
@@ -234,14 +258,39 @@ class _Run:
             self.warnings += warnings_in(nvidia.at_work(gpu))
         return timed
 
-    def _stress(self, worker: Worker) -> None:
+    def _look_at_ranks(self, group: RankGroup, step_ms: float) -> None:
+        if self._spec.model == COLLECTIVES:
+            self._begin("timing the collectives")
+            self._collectives.append(group.ask(messages.TimeCollectives(self._spec.budget_s)))
+            return
+        self._begin("timing each rank")
+        steps = max(self._profiled_steps(step_ms, 1.0), min(LEAST_RANK_STEPS, self._spec.steps or LEAST_RANK_STEPS))
+        group.send(request := messages.SampleRank(steps))
+        replies = group.replies_to(request)
+        if failure := next((reply.failure for reply in replies if reply.failure), None):
+            self._warn("not_measured", f"The ranks' steps could not be divided in each process. {failure}")
+        else:
+            self._rank_steps.append(replies)
+
+    def _summarise_ranks(self, processes: list[messages.Timed]) -> None:
+        if not (found := summary.distributed(processes, self._built)):
+            return
+        from benchsuite.runner.launch.ranks.straggler import limits, with_split  # It imports numpy.
+
+        if self._rank_steps:
+            found = with_split(found, self._rank_steps)
+            self.warnings += (RunWarning("not_measured", text) for text in limits(self._rank_steps))
+        collectives = list(summary.collectives(self._collectives, len(found.ranks)))
+        self.result = replace(self.result, distributed=found, collectives=collectives or None)
+
+    def _stress(self, worker: AnyWorker) -> None:
         if self._spec.stress_s:
             self._begin("running the stress test")
             record = worker.ask(messages.RunStress(self._spec.stress_s))
             self.result = replace(self.result, stress=record)
             self.warnings += stress.warnings(record)
 
-    def _check_accuracy(self, worker: Worker) -> None:
+    def _check_accuracy(self, worker: AnyWorker) -> None:
         self._begin("checking accuracy")
         self._open(worker, self._spec)
         accuracy = worker.ask(messages.CheckAccuracy())
@@ -257,8 +306,10 @@ class _Run:
             self.result, timing=timing, memory=summary.memory(processes), compilation=summary.compilation(processes)
         )
         self.result = replace(self.result, supplied=processes[0].supplied)
+        self._summarise_ranks(processes)
         machine = self._update_machine()
-        findings = [*self._watch.findings(), processor.governor(), processor.threads(machine.threads or 1)]
+        threads = processor.threads((machine.threads or 1) * self._spec.ranks_per_node)
+        findings = [*self._watch.findings(), processor.governor(), threads]
         if self._readings:
             use = gpu_use.from_sensors(processes, self._readings, self.result.spec.batch_size)
             self.result = replace(self.result, gpu=use)
@@ -284,7 +335,7 @@ class _Run:
             if isinstance(error, RunError) and error.script_steps and self._seen and self._spec.steps is None:
                 raise  # The run starts again with fewer steps.
             cause = str(error) if isinstance(error, RunError) else one_line(error)
-            cause = f"not done within {self.limit}" if isinstance(error, TimeoutError) else cause
+            cause = f"not done within {self.limit}{_where(error)}" if isinstance(error, TimeoutError) else cause
             self._warn("incomplete_profile", f"{consequence}: {cause} (log: {self._context.log})")
             self._profiling = False
 
@@ -295,7 +346,7 @@ class _Run:
         workers = min((self._seen and self._seen.loader_workers) or 1, most)  # The waits for their batches repeat.
         return min(workers * math.ceil(max(affordable, LEAST_PROFILE_STEPS) / workers), most - most % workers)
 
-    def _sample(self, worker: Worker, step_ms: float) -> None:
+    def _sample(self, worker: AnyWorker, step_ms: float) -> None:
         """This must come last, because `HoldHeap` cannot be undone."""
         spec = self._spec
         self._begin("sampling layers")
@@ -316,13 +367,13 @@ class _Run:
         if step_ms <= LONGEST_PROBED_STEP_MS and not self._context.samples_only:
             self._probe(worker, self._profiled_steps(step_ms, PROBING_SHARE))
 
-    def _probe(self, worker: Worker, steps: int) -> None:
+    def _probe(self, worker: AnyWorker, steps: int) -> None:
         self._probes.append(worker.ask(messages.RunProbes(steps)))
         step_ms, times = zip(*self._probes, strict=True)
         probe_ms = {name: [process[name] for process in times] for name in times[0]}
         self.result = replace(self.result, probes=Probes(step_ms=list(step_ms), probe_ms=probe_ms))
 
-    def _profile(self, worker: Worker, step_ms: float) -> None:
+    def _profile(self, worker: AnyWorker, step_ms: float) -> None:
         self._begin("profiling")
         trace = self._context.trace if self._spec.profile == "operators" else None
         # Each profiled step is paired with a clean step. Together they take about one budget.

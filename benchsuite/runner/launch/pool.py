@@ -49,12 +49,21 @@ class Stopped(Exception):
     """The controller was told to stop. This is not a failure of the model."""
 
 
-def _receive(connection: Connection, request: Request[Reply]) -> Reply:
-    """The reply to `request`. Raises RunError for a failure, and EOFError if the other process has gone."""
+def read_message(connection: Connection) -> dict[str, Any]:
+    """Raises EOFError if the other process has gone."""
     try:
-        message = json.loads(connection.recv_bytes())
+        message: dict[str, Any] = json.loads(connection.recv_bytes())
     except OSError:
         raise EOFError from None
+    return message
+
+
+def _receive(connection: Connection, request: Request[Reply]) -> Reply:
+    return reply_in(read_message(connection), request)
+
+
+def reply_in(message: Mapping[str, Any], request: Request[Reply]) -> Reply:
+    """Raises RunError for a failure."""
     if "failure" in message:
         failure = msgspec.convert(message["failure"], Failure)
         raise RunError(failure.status, failure.error, failure.traceback, failure.script_steps)
@@ -84,7 +93,7 @@ def _kill_tree(pid: int) -> None:
                 process.kill()
 
 
-def _exit_text(who: str, exit_code: int) -> str:
+def exit_text(who: str, exit_code: int) -> str:
     if exit_code >= 0:
         return f"{who} exited with status {exit_code} before it was done"
     name = signal.Signals(-exit_code).name if -exit_code in set(signal.Signals) else f"signal {-exit_code}"
@@ -98,10 +107,13 @@ class Server:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         # Its workers share a model that one of them has exported.
         self._exports = tempfile.TemporaryDirectory(prefix="benchsuite-exports-", ignore_cleanup_errors=True)
+        # With these, another node can start the same program.
+        self.command, self.env = [python, "-P", "-u", boot.__file__], {**os.environ, **SERVER_ENV, **env}
+        self.preloaded = Preload(None)
         with theirs:
             self._process = subprocess.Popen(
-                [python, "-P", "-u", boot.__file__, str(theirs.fileno())],
-                env={**os.environ, **SERVER_ENV, EXPORTS_VARIABLE: self._exports.name, **env},
+                [*self.command, str(theirs.fileno())],
+                env=self.env | {EXPORTS_VARIABLE: self._exports.name},
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
@@ -117,6 +129,7 @@ class Server:
         self, model: str | None, log: Path, meanwhile: Callable[[], object], imports: Imports | None = None
     ) -> Software:
         """Import torch and a zoo model while `meanwhile` runs here. Returns the versions of the software."""
+        self.preloaded = Preload(model, imports or self.preloaded.imports)
         try:
             return self._ask(Preload(model, imports), meanwhile)
         except RunError as error:
@@ -157,7 +170,7 @@ class Server:
             exit_code = self._process.wait()
             self._output.seek(0)
             last_line = self._output.read().decode(errors="replace").strip().splitlines()[-1:]
-            raise RunError("crashed", ": ".join([_exit_text("the fork server", exit_code), *last_line])) from None
+            raise RunError("crashed", ": ".join([exit_text("the fork server", exit_code), *last_line])) from None
 
     def close(self) -> None:
         if self.alive:
@@ -172,7 +185,7 @@ class Server:
 class Worker:
     def __init__(self, server: Server, pid: int, connection: Connection, deadline: float, log: Path) -> None:
         self._log = log
-        self._server, self._pid, self._connection, self.deadline = server, pid, connection, deadline
+        self._server, self._pid, self.connection, self.deadline = server, pid, connection, deadline
         self._oom_kills = cgroup.oom_kills()
         self._ended = False
 
@@ -191,12 +204,12 @@ class Worker:
     def send(self, request: Request[Any]) -> None:
         logs.limit(self._log)
         with suppress(ConnectionError):  # `reply_to` finds out how it died.
-            self._connection.send(request)
+            self.connection.send(request)
 
     def reply_to(self, request: Request[Reply]) -> Reply:
         try:
-            _wait(self._connection, self._poll, self._server.stop, self.deadline)
-            return _receive(self._connection, request)
+            _wait(self.connection, self._poll, self._server.stop, self.deadline)
+            return _receive(self.connection, request)
         except TimeoutError:
             with suppress(ProcessLookupError):
                 os.kill(self._pid, signal.SIGUSR1)
@@ -208,7 +221,7 @@ class Worker:
                 raise RunError("crashed", "the worker and its fork server were killed") from None
             if exit_code == -signal.SIGKILL and cgroup.oom_kills() > self._oom_kills:
                 raise RunError("oom", "the worker ran out of memory and the kernel killed it") from None
-            raise RunError("crashed", _exit_text("the worker", exit_code)) from None
+            raise RunError("crashed", exit_text("the worker", exit_code)) from None
 
     def pause(self) -> None:
         self._signal(signal.SIGSTOP)

@@ -28,6 +28,7 @@ def fitted(spec: RunSpec, available: int, prefetched: int, most_profiled: int) -
     # Each measured step is repeated by the profile with and without hooks, by the layers' samples, and by the probes.
     passes = 0 if spec.profile == "none" else 4 + 2 * len(spec.optional_passes) + 2 * (spec.profile == "operators")
     fixed = OBSERVED_STEPS + (COUNTING_STEPS + prefetched + passes - 4 if passes else 0)
+    passes += bool(spec.ranks)
     left = available - warmup - fixed
     steps = max(left // (1 + passes), left - passes * most_profiled)
     if steps < (spec.steps or LEAST_STEPS) or spec.stress_s:

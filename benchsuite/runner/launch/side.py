@@ -17,7 +17,8 @@ from benchsuite.results.store import new_result
 from benchsuite.results.warnings import RunWarning
 from benchsuite.runner import messages
 from benchsuite.runner.launch import gpu_use, script_steps, summary
-from benchsuite.runner.launch.pool import RunError, Worker
+from benchsuite.runner.launch.pool import RunError
+from benchsuite.runner.launch.ranks.group import AnyWorker
 
 # In each round, each side runs one block of steps. A block starts with the other side's data in the caches. That slows
 # a step shorter than this, so such a block has one untimed step and then enough steps to fill this time.
@@ -83,14 +84,15 @@ class Side:
             yield
         except RunError as error:
             raise SideFailed(self, error.status, str(error), error.script_steps) from None
-        except TimeoutError:
-            raise SideFailed(self, "timeout", f"a pair was not done within {self.spec.timeout_s:g} s") from None
+        except TimeoutError as error:
+            cause = ": ".join([f"a pair was not done within {self.spec.timeout_s:g} s", *error.args])
+            raise SideFailed(self, "timeout", cause) from None
 
 
 class SideWorker:
     """It is paused while the other side runs, because its idle threads would spin."""
 
-    def __init__(self, side: Side, worker: Worker, core: int | None) -> None:
+    def __init__(self, side: Side, worker: AnyWorker, core: int | None) -> None:
         self.side, self._worker, self._core = side, worker, core
         self._steps = 1
         self._seen: messages.Seen | None = None
@@ -99,7 +101,7 @@ class SideWorker:
 
     def _move_to_core(self) -> None:
         """Cores differ in speed, and a process tends to stay on its core. So both sides start on the same core."""
-        if self._core is not None:
+        if self._core is not None and not self.side.spec.ranks:
             self._worker.ask(messages.MoveToCore(self._core))
 
     def open(self) -> None:

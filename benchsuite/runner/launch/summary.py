@@ -8,10 +8,10 @@ from statistics import fmean, median, stdev
 from typing import Any
 
 from benchsuite.results.metrics import METRICS
-from benchsuite.results.modes import CacheUse, Compilation, ScriptSteps
+from benchsuite.results.modes import BUS_FACTORS, CacheUse, Collective, Compilation, Distributed, ScriptSteps
 from benchsuite.results.profile import FUSED, Layer, ProfileRecord
 from benchsuite.results.result import LayerSamples, Memory, Result, Timing, percentiles
-from benchsuite.results.spec import RunSpec
+from benchsuite.results.spec import COLLECTIVES, RunSpec
 from benchsuite.results.warnings import RunWarning
 from benchsuite.runner.loop import drift
 from benchsuite.runner.messages import Built, CompilerCounts, PartTimes, Timed
@@ -47,12 +47,12 @@ def _combined(processes: Sequence[Timed], record: str) -> dict[str, Any]:
 def timing(processes: Sequence[Timed], spec: RunSpec) -> Timing:
     metrics = _combined(processes, "timing")
     first_steps_ms = [(process.warmup_ms or process.measured_ms)[0] for process in processes]
-    samples_per_s = spec.batch_size and 1000 * spec.batch_size / metrics["median_ms"]
+    samples_per_s = spec.global_batch_size and 1000 * spec.global_batch_size / metrics["median_ms"]
     return Timing(
         **metrics,
         ci95_ms=interval([median(process.measured_ms) for process in processes]),
         samples_ms=[process.measured_ms for process in processes],
-        samples_per_s=samples_per_s,
+        samples_per_s=None if spec.model == COLLECTIVES else samples_per_s,
         # The first process compiles, and the others find its work in the cache.
         first_step_ms=first_steps_ms[0] if processes[0].compiler else median(first_steps_ms),
         warmup_steps=[len(process.warmup_ms) for process in processes],
@@ -68,6 +68,21 @@ def memory(processes: Sequence[Timed]) -> Memory:
     return Memory(**_combined(processes, "memory"), cpu_baseline_bytes=highest.cpu_baseline_bytes)
 
 
+def distributed(processes: Sequence[Timed], built: Built) -> Distributed | None:
+    """Each rank has its highest peak."""
+    each = zip(*(process.ranks for process in processes), strict=True)
+    ranks = [max(same, key=lambda rank: rank.peak_bytes or 0) for same in each]
+    return Distributed(parallel=built.parallel, backend=built.backend, ranks=ranks) if ranks else None
+
+
+def collectives(processes: Sequence[Sequence[tuple[str, int, float]]], ranks: int) -> Iterator[Collective]:
+    for same in zip(*processes, strict=True):
+        (name, size_bytes, _), ms = same[0], median(ms for _, _, ms in same)
+        rate = 1000 * size_bytes / ms
+        bus_rate = rate * BUS_FACTORS[name](ranks)
+        yield Collective(name=name, size_bytes=size_bytes, ms=ms, algorithm_bytes_per_s=rate, bus_bytes_per_s=bus_rate)
+
+
 def with_machine(result: Result, **facts: Any) -> Result:
     assert result.machine is not None
     return replace(result, machine=replace(result.machine, **facts))
@@ -81,6 +96,8 @@ def with_build(result: Result, built: Built) -> Result:
         result = replace(result, spec=spec, script=ScriptSteps(ends_at=seen.step_ends))
     elif built.test:
         result = replace(result, spec=replace(result.spec, test=built.test, batch_size=built.batch_size))
+    if result.spec.ranks and result.spec.kind == "model":  # The user's own code may have wrapped the model.
+        result = replace(result, spec=replace(result.spec, parallel=built.parallel))
     if built.identity:
         result = with_machine(result, **vars(built.identity))
     result = replace(result, weights=built.weights, weights_source=built.weights_source, export=built.export)

@@ -1,4 +1,4 @@
-"""Starts a fork server from this copy of benchsuite, even if the interpreter has another copy or none."""
+"""Starts a fork server or an agent from this copy of benchsuite, even if the interpreter has another copy or none."""
 
 import sys
 from importlib import import_module
@@ -10,4 +10,7 @@ if __name__ == "__main__":
     assert spec is not None and spec.loader is not None
     sys.modules["benchsuite"] = module_from_spec(spec)
     spec.loader.exec_module(sys.modules["benchsuite"])
-    import_module("benchsuite.runner.worker.server").serve(int(sys.argv.pop()))
+    server, descriptor = import_module("benchsuite.runner.worker.server"), sys.argv.pop()
+    if descriptor == "agent":
+        server.serve_as_agent()
+    server.serve(int(descriptor))

@@ -11,6 +11,7 @@ import os
 import re
 import signal
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import singledispatchmethod
@@ -29,6 +30,7 @@ from benchsuite.results.spec import EXPORTERS
 from benchsuite.results.warnings import RunWarning
 from benchsuite.runner import messages
 from benchsuite.runner.worker import device_memory, heap, imports, probes, resident, stress
+from benchsuite.runner.worker.ranks import lockstep
 from benchsuite.runner.worker.stopwatch import EVENT_DEVICES
 from benchsuite.runner.worker.timing import Timer
 from benchsuite.zoo.backends import exporting, import_libraries
@@ -59,20 +61,23 @@ def work(connection: Connection) -> None:
     worker = Worker()
     with suppress(EOFError, ConnectionError):
         while True:
-            request = connection.recv()
-            try:
-                reply = worker.answer(request)
-            except BaseException as error:  # A model that calls sys.exit() has failed too.
-                reply = messages.Failure(_status_of(error, request), explained(error))
-                if isinstance(error, messages.ScriptStopped):  # Its traceback is in the log already.
-                    status: Status = "oom" if _status_of(error.__cause__ or error, None) == "oom" else "failed"
-                    reply = messages.Failure(status, str(error), script_steps=error.steps)
-                elif reply.status == "unsupported":
-                    reply.error = reply.error.removeprefix(f"{type(error).__name__}: ")
-                else:
-                    with suppress(OSError):
-                        traceback.print_exc()
-            messages.send_reply(connection, reply)
+            messages.send_reply(connection, reply_to(connection.recv(), worker.answer))
+
+
+def reply_to(request: object, answer: Callable[[object], Any]) -> Any:
+    try:
+        return answer(request)
+    except messages.ScriptStopped as error:  # Its traceback is in the log already.
+        status: Status = "oom" if _status_of(error.__cause__ or error, None) == "oom" else "failed"
+        return messages.Failure(status, str(error), script_steps=error.steps)
+    except BaseException as error:  # A model that calls sys.exit() has failed too.
+        failure = messages.Failure(_status_of(error, request), explained(error))
+        if failure.status == "unsupported":
+            failure.error = failure.error.removeprefix(f"{type(error).__name__}: ")
+        else:
+            with suppress(OSError):
+                traceback.print_exc()
+        return failure
 
 
 def _status_of(error: BaseException, request: object) -> Status:
@@ -120,6 +125,18 @@ class Worker:
     @singledispatchmethod
     def answer(self, request: object) -> Any:
         raise TypeError(f"A worker cannot answer {request}.")
+
+    @answer.register
+    def _open_store(self, request: messages.OpenStore) -> int:
+        from benchsuite.runner.worker.ranks import agent
+
+        return agent.open_store(request.bind_address)
+
+    @answer.register
+    def _launch(self, request: messages.Launch) -> messages.Death | None:
+        from benchsuite.runner.worker.ranks import agent
+
+        return agent.start_ranks(request)
 
     @answer.register
     def _list_gpus(self, _: messages.ListGpus) -> list[messages.DeviceIdentity]:
@@ -180,7 +197,7 @@ class Worker:
         # A user's file may build its module when it is imported. Those tensors count as the model's memory.
         baseline_bytes = size_bytes and size_bytes - _tensor_bytes()
         started = perf_counter()
-        model = model_class(spec.test, str(self._device), spec.batch_size, spec.options)
+        model = self._new_model(model_class)
         self._model: Model | ScriptModel = model
         device_memory.make_cublas_workspaces(model.module, model.device, backward=model.test == "train")
         build_ms = 1000 * (perf_counter() - started)
@@ -203,6 +220,9 @@ class Worker:
             build_ms=build_ms,
             warnings=[RunWarning("model", text) for text in model.warnings],
         )
+
+    def _new_model(self, model_class: type[Model]) -> Model:
+        return model_class(self._spec.test, str(self._device), self._spec.batch_size, self._spec.options)
 
     def _start_script(self) -> messages.Built:
         from benchsuite.runner.worker.script.model import ScriptModel
@@ -278,20 +298,23 @@ class Worker:
             self._exported_profiler = ExportedProfiler(eager.module, eager.invoke, recording.step, recording.read)
         return self._exported_profiler
 
+    def _layer_sampler(self) -> "LayerSampler":
+        from benchsuite.profiler.capture.tree import Tree
+        from benchsuite.profiler.layer_samples import LayerSampler
+
+        tree = self._script.tree() if self._spec.kind == "script" else Tree(self._model.module)
+        return LayerSampler(tree, self._model.invoke, self._model.device)
+
     @answer.register
     def _sample(self, request: messages.Sample) -> None:
         if self._spec.backend in EXPORTERS:
             self._samplers[request.parts] = self._exported()
         elif request.parts not in self._samplers:
-            from benchsuite.profiler.capture.tree import Tree
-            from benchsuite.profiler.layer_samples import LayerSampler
             from benchsuite.profiler.operator_samples import OperatorSampler
 
-            model, is_script = self._model, self._spec.kind == "script"
+            model = self._model
             self._samplers[request.parts] = (
-                LayerSampler(self._script.tree() if is_script else Tree(model.module), model.invoke, model.device)
-                if request.parts == "layers"
-                else OperatorSampler(model.invoke, model.device)
+                self._layer_sampler() if request.parts == "layers" else OperatorSampler(model.invoke, model.device)
             )
         self._samplers[request.parts].sample(request.steps)
 
@@ -335,6 +358,6 @@ class Worker:
             profiled = self._script.profile(request.steps, passes)
         else:
             profiled = profile(model.module, model.invoke, request.steps, device=model.device, **passes)
-        if request.trace_file and profiled._timeline:
+        if request.trace_file and profiled._timeline and lockstep.rank() == 0:
             profiled.write_trace(request.trace_file)
         return profiled._record, [RunWarning("incomplete_profile", text) for text in profiled._warnings]

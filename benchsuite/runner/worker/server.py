@@ -13,13 +13,13 @@ import traceback
 from contextlib import suppress
 from functools import cache
 from importlib import import_module, metadata
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Client, Connection
 from multiprocessing.reduction import recv_handle
 from pathlib import Path
 from typing import NoReturn
 
 from benchsuite.machine.remedies import explained
-from benchsuite.runner.messages import Failure, Fork, Preload, Reap, Software, send_reply
+from benchsuite.runner.messages import CONTROLLER_VARIABLE, Failure, Fork, Preload, Reap, Software, send_reply
 from benchsuite.runner.worker import imports
 from benchsuite.zoo.registry import load_model_by_name
 
@@ -44,10 +44,8 @@ def serve(descriptor: int) -> NoReturn:
         with suppress(EOFError, ConnectionError):
             while True:
                 match connection.recv():
-                    case Preload(model, other_imports):
-                        if other_imports:
-                            imports.apply(other_imports)
-                        send_reply(connection, _preload(model))
+                    case Preload() as request:
+                        send_reply(connection, preload(request))
                     case Fork(log):
                         workers.add(pid := _fork(connection, log))
                         send_reply(connection, pid)
@@ -65,15 +63,39 @@ def serve(descriptor: int) -> NoReturn:
         os._exit(0)
 
 
-def _preload(model: str | None) -> Software | Failure:
+def serve_as_agent() -> NoReturn:
+    """In a task that srun has started on a node."""
+    address, port, key = os.environ.pop(CONTROLLER_VARIABLE).split()
+    connection = Client((address, int(port)), authkey=bytes.fromhex(key))
+    _prefer_for_oom_kill()
+    connection.recv()  # Identify. The next request may choose another torch, so it cannot be imported yet.
+    send_reply(connection, (int(os.environ["SLURM_PROCID"]), os.environ["SLURMD_NODENAME"]))
+    send_reply(connection, preload(connection.recv()))
+    import_module("benchsuite.runner.worker.main").work(connection)
+    os._exit(0)
+
+
+def end_with_parent() -> None:
+    _prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _prefer_for_oom_kill() -> None:
+    """When memory runs out, the kernel should kill a worker, not the sweep."""
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def preload(request: Preload) -> Software | Failure:
     """A user's file is never preloaded: it may compute as it is imported."""
+    if request.imports:
+        imports.apply(request.imports)
     try:
         import_module("benchsuite.runner.worker.main")
         for module in OPTIONAL_IMPORTS:
             with suppress(Exception):
                 import_module(module)
-        if model:
-            load_model_by_name(model)
+        if request.model:
+            load_model_by_name(request.model)
     except Exception as error:
         return Failure("failed", explained(error), traceback.format_exc())
     gc.freeze()  # Otherwise a worker's first full collection would copy every page that has an object.
@@ -109,9 +131,8 @@ def _fork(connection: Connection, log: str) -> int:
     try:
         connection.close()
         os.setpgid(0, 0)
-        _prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-        with suppress(OSError):  # When memory runs out, the kernel should kill the worker, not the sweep.
-            Path("/proc/self/oom_score_adj").write_text("1000")
+        end_with_parent()
+        _prefer_for_oom_kill()
         with suppress(OSError), Path(log).open("ab") as output:
             os.dup2(output.fileno(), 1)
             os.dup2(output.fileno(), 2)

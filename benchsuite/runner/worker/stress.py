@@ -8,6 +8,7 @@ from benchsuite.results.modes import Stress, StressPeriod
 from benchsuite.results.units import scaled
 from benchsuite.results.warnings import RunWarning
 from benchsuite.runner.worker import resident
+from benchsuite.runner.worker.ranks import lockstep
 
 PERIODS = 10
 # Keeping every step's time would itself look like a leak.
@@ -21,7 +22,7 @@ def run(timed_step: Callable[[], float], seconds: float, device_bytes: Callable[
     periods: list[StressPeriod] = []
     for number in range(1, PERIODS + 1):
         steps, stride, kept = 0, 1, []
-        while monotonic() < started + seconds * number / PERIODS or not (steps or periods):
+        while lockstep.on_all(monotonic() < started + seconds * number / PERIODS) or not (steps or periods):
             step_ms = timed_step()
             if steps % stride == 0:
                 kept.append(step_ms)

@@ -1,6 +1,7 @@
 """Measures a model's clean steps. It must keep working when a private interface of torch changes."""
 
 import os
+from dataclasses import replace
 from resource import RUSAGE_SELF, getrusage
 from statistics import median
 from time import monotonic
@@ -11,6 +12,7 @@ from benchsuite.results.warnings import Code, RunWarning
 from benchsuite.runner import loop
 from benchsuite.runner.messages import CompilerCounts, Timed
 from benchsuite.runner.worker import device_memory, resident
+from benchsuite.runner.worker.ranks import lockstep
 from benchsuite.runner.worker.stopwatch import Stopwatch
 from benchsuite.zoo.model import Model
 
@@ -32,7 +34,7 @@ class Timer:
         for _ in range(MOST_SCALING_STEPS if self._model.loss_scale else 0):
             before = self._model.loss_scale or 0
             times_ms.append(self.stopwatch())
-            if (self._model.loss_scale or 0) >= before:
+            if lockstep.on_all((self._model.loss_scale or 0) >= before):
                 break
         return times_ms
 
@@ -53,8 +55,9 @@ class Timer:
         warm_scale, warm_compiler = model.loss_scale, self._compiler_counts()
         stopwatch.device_ms.clear()
         device_memory.reset_peaks(model.device)  # cuDNN's autotuning during warm-up uses all the memory that it can.
+        steps = loop.steps_for_ranks(warmup_ms, self._spec)
         system_s, started_s = getrusage(RUSAGE_SELF).ru_stime, monotonic()
-        measured_ms = loop.measure(timed_step, self._spec)
+        measured_ms = loop.measure(timed_step, replace(self._spec, steps=steps))
         system_s, ended_s = getrusage(RUSAGE_SELF).ru_stime - system_s, monotonic()
 
         peak, baseline, compiler = resident.peak_bytes(), self._baseline_bytes, self._compiler_counts()

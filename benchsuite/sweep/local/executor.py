@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from threading import Event
@@ -15,7 +15,7 @@ from benchsuite.runner.messages import DeviceIdentity, ListGpus
 from benchsuite.sweep.entry import Observer, run_entry
 from benchsuite.sweep.executor import Executor, SweepState
 from benchsuite.sweep.folder import SweepFolder
-from benchsuite.sweep.local.queues import DeviceQueue, stages
+from benchsuite.sweep.local.queues import ALL_GPUS, DeviceQueue, stages
 
 # A run and its pairs with the baseline are expected to end within this many times its timeout.
 PAIRING_TIMEOUTS = 8
@@ -27,11 +27,12 @@ class LocalExecutor(Executor):
         folder, stop = self.folder, Event()
         for index in redo:
             folder.set_aside(index)
-        devices = {index: folder.plan.entries[index].spec.device for index in folder.unfinished()}
+        specs = {index: folder.plan.entries[index].spec for index in folder.unfinished()}
+        devices = {at: ALL_GPUS if spec.ranks and spec.device == "cuda" else spec.device for at, spec in specs.items()}
         for index in devices:
             folder.start_note_path(index).unlink(missing_ok=True)
         with Pool(stop, Path(folder.plan.assets)) as pool:
-            gpus = _gpus(folder, pool) if any(device.startswith("cuda") for device in devices.values()) else []
+            gpus = _gpus(folder, pool) if any(spec.device_type == "cuda" for spec in specs.values()) else []
             for queues in stages(devices, gpus, cpu_key=cpu_key()):
                 _run_stage(folder, queues, pool, observer)
 
@@ -84,7 +85,10 @@ def _run_queue(folder: SweepFolder, queue: DeviceQueue, pool: Pool, observer: Ob
         for index in queue:
             spec = folder.plan.entries[index].spec
             limit_s = spec.timeout_s * (PAIRING_TIMEOUTS if folder.plan.baseline else 1) + (spec.stress_s or 0)
-            with device_lock(queue.key, queue.device, pool.stop, observer.note, work=spec.label, limit_s=limit_s):
+            lock = partial(device_lock, device=queue.device, stop=pool.stop, note=observer.note, work=spec.label)
+            with ExitStack() as locks:
+                for key in queue.keys:
+                    locks.enter_context(lock(key, limit_s=limit_s))
                 folder.start_note_path(index).touch()
                 result = run_entry(folder, index, pool, partial(observer.activity, index), device=queue.device)
             try:

@@ -7,13 +7,16 @@ from dataclasses import dataclass, field
 
 from benchsuite.runner.messages import DeviceIdentity
 
+# Stands for the device of a run on several ranks.
+ALL_GPUS = "all GPUs"
+
 
 @dataclass
 class DeviceQueue:
-    """`key` identifies the hardware across processes. Other devices also take entries from `shared`."""
+    """`keys` identify its hardware across processes. Other devices also take entries from `shared`."""
 
     device: str
-    key: str
+    keys: list[str]
     own: list[int] = field(default_factory=list)
     shared: deque[int] = field(default_factory=deque)
 
@@ -30,7 +33,9 @@ def stages(devices: Mapping[int, str], gpus: Sequence[DeviceIdentity], cpu_key: 
     A GPU run also needs the CPU, so only GPUs share a stage. `cuda` means any GPU with the same name as the first.
     """
     any_gpu: deque[int] = deque()
-    on_gpus = {f"cuda:{number}": DeviceQueue(f"cuda:{number}", str(gpu.device_uuid)) for number, gpu in enumerate(gpus)}
+    on_gpus = {
+        f"cuda:{number}": DeviceQueue(f"cuda:{number}", [str(gpu.device_uuid)]) for number, gpu in enumerate(gpus)
+    }
     for queue, gpu in zip(on_gpus.values(), gpus, strict=True):
         if gpu.device_name == gpus[0].device_name:
             queue.shared = any_gpu
@@ -40,8 +45,12 @@ def stages(devices: Mapping[int, str], gpus: Sequence[DeviceIdentity], cpu_key: 
             any_gpu.append(index)
         elif device in on_gpus:
             on_gpus[device].own.append(index)
+        elif device == ALL_GPUS:
+            others.setdefault(device, DeviceQueue("cuda", sorted(str(gpu.device_uuid) for gpu in gpus))).own.append(
+                index
+            )
         else:
-            others.setdefault(device, DeviceQueue(device, cpu_key if device == "cpu" else device)).own.append(index)
+            others.setdefault(device, DeviceQueue(device, [cpu_key if device == "cpu" else device])).own.append(index)
     sharing = [queue for queue in on_gpus.values() if queue.shared][: len(any_gpu)]
     parallel = [queue for queue in on_gpus.values() if queue.own or queue in sharing]
     return [[queue] for queue in others.values()] + ([parallel] if parallel else [])

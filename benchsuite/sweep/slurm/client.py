@@ -84,6 +84,11 @@ def reaching(cluster: str) -> dict[str, str]:
     return {"clusters": cluster} if cluster and cluster != local_cluster() else {}
 
 
+def host_names(nodelist: str) -> list[str]:
+    """The names in a list such as gpu[01-16]."""
+    return _run("scontrol", "show", "hostnames", "--", nodelist).split()
+
+
 def refusal(program: str, stderr: str) -> SlurmError:
     cause = "; ".join(dict.fromkeys(stderr.strip().splitlines())) or f"{program} failed"
     return (QueueFull if program == "sbatch" and _QUEUE_IS_FULL.search(cause) else SlurmError)(cause)

@@ -28,6 +28,7 @@ class Node(NamedTuple):
     gpu_types: frozenset[str]
     features: frozenset[str]
     cluster: str = ""
+    state: str = ""
 
 
 def clusters_of(options: SlurmOptions) -> str:
@@ -97,4 +98,5 @@ def _node(node: Mapping[str, str], partition: Mapping[str, str], cluster: str) -
         gpu_types=frozenset(kind for kind, _ in gpus),
         features=frozenset(node.get("AvailableFeatures", "").split(",")),
         cluster=cluster,
+        state=node.get("State", ""),
     )

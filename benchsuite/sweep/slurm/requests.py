@@ -47,11 +47,13 @@ def within_memory(plan: Plan, nodes: Sequence[Node]) -> Plan:
 
 def requests_for(plan: Plan, indices: Iterable[int], nodes: Sequence[Node]) -> list[Request]:
     assert plan.slurm is not None
-    kinds = list(dict.fromkeys(node._replace(name="") for node in nodes))
+    kinds = list(dict.fromkeys(node._replace(name="", state="") for node in nodes))
+    by_name = {node.name: node for node in nodes}
     groups: dict[tuple[tuple[str, str], ...], list[int]] = defaultdict(list)
     for index in indices:
-        if plan.entries[index].runs:
-            groups[tuple(_options(plan.entries[index], plan.slurm, kinds).items())].append(index)
+        if (entry := plan.entries[index]).runs:
+            own = [by_name[name] for name in (entry.spec.node or "").split(",") if name in by_name]
+            groups[tuple(_options(entry, plan.slurm, own or kinds).items())].append(index)
     return [Request(dict(options), entries) for options, entries in groups.items()]
 
 
@@ -79,7 +81,11 @@ def fits(options: Mapping[str, str], node: Node) -> bool:
 
 def _given_options(entry: Entry, given: SlurmOptions) -> dict[str, str]:
     on_gpu = entry.spec.device_type == "cuda"
-    gpus = given.gpus or (str(int(entry.spec.device.partition(":")[2] or 0) + 1) if on_gpu else "0")
+    spec = entry.spec
+    needed = max(int(spec.device.partition(":")[2] or 0) + 1, spec.ranks_per_node, entry.gpus)
+    gpus = given.gpus or (str(needed) if on_gpu else "0")
+    if on_gpu and spec.ranks and 0 < int(gpus.rpartition(":")[2]) < needed:
+        raise UsageError(f"{needed} ranks on each node need as many GPUs, but --gpus is {gpus}.")
     if gpus == "0" and on_gpu:
         raise UsageError(f"-d {entry.spec.device} needs a GPU, but --gpus is 0.")
     named = {
@@ -96,7 +102,10 @@ def _given_options(entry: Entry, given: SlurmOptions) -> dict[str, str]:
     options = {key: str(value) for key, value in named.items() if value}
     if given.exclusive:
         options["exclusive"] = ""
-    return options | {key: value for key, value in given.sbatch.items() if key != "cluster"}
+    options |= {key: value for key, value in given.sbatch.items() if key != "cluster"}
+    if spec.nodes > 1:  # Each node's one task starts its ranks.
+        options |= {"nodes": str(spec.nodes), "ntasks-per-node": "1"}
+    return options | ({"nodelist": spec.node} if spec.node else {})
 
 
 def _with_enough_time(nodes: Sequence[Node], given: SlurmOptions) -> Sequence[Node]:
@@ -114,7 +123,9 @@ def _options(entry: Entry, given: SlurmOptions, nodes: Sequence[Node]) -> dict[s
     options = _given_options(entry, given)
     if "clusters" in options and nodes:  # Only those that answer and have the partition.
         options["clusters"] = ",".join(dict.fromkeys(node.cluster for node in nodes))
-    memory_mb, minutes, cores = 1024 * entry.memory_gb, entry.minutes, entry.spec.threads or entry.cpus
+    memory_mb, minutes, cores = 1024 * entry.memory_gb, entry.minutes, entry.cpus
+    threads = (entry.spec.threads or 1) * entry.spec.ranks_per_node
+    cores = threads if entry.spec.threads else cores
     counts_cores = options.get("hint") in ("nomultithread", "compute_bound") or options.get("threads-per-core") == "1"
 
     def offer(node: Node) -> tuple[int, int, int]:
@@ -129,7 +140,7 @@ def _options(entry: Entry, given: SlurmOptions, nodes: Sequence[Node]) -> dict[s
         memory_mb, minutes, cores = offer(best)
         cpus_per_core = 1 if counts_cores else best.cpus_per_core
         # More threads than cores can still have a hardware thread each. Slurm refuses a request beyond that.
-        cpus = max(min(cores * cpus_per_core, best.cpus), entry.spec.threads or 1)
+        cpus = max(min(cores * cpus_per_core, best.cpus), threads)
     else:
         cpus = cores
     defaults = {"cpus-per-task": str(cpus), "time": str(minutes)}

@@ -62,6 +62,15 @@ def of_unknown_model(description: str, library: str, on_cpu: int = 1, on_acceler
 OF_USER_MODEL = of_unknown_model("A module from the user's own file", "torch")
 # Its batch sizes are known only once it is built.
 OF_TORCHBENCH_MODEL = of_unknown_model("A model that was written for TorchBench", "TorchBench")
+OF_COLLECTIVES = Metadata(
+    description="The bandwidth of torch.distributed's collectives",
+    domain="communication",
+    library="torch",
+    workload_version=1,
+    batch_size={"cpu": {"eval": 1}, "accelerator": {"eval": 1}},
+    cpus=1,
+    memory_gb=0.5,
+)
 
 
 def _is_count(value: Any) -> bool:

@@ -45,12 +45,15 @@ class Patch:
     def __init__(self, owner: Any, name: str, default: Function | None = None) -> None:
         self._owner, self._name, self._default = owner, name, default
         self._original: Function | None = None
+        # As its owner holds it. A method of a C++ class is a plain function once it has been looked up.
+        self._stored: object = None
         self._wrappers: list[Callable[[Function], Function]] = []
 
     @contextmanager
     def wrapped(self, wrap: Callable[[Function], Function]) -> Iterator[None]:
         if not self._wrappers:
             self._original = getattr(self._owner, self._name)
+            self._stored = vars(self._owner).get(self._name, self._original)
         self._wrappers.append(wrap)
         self._rebuild()
         try:
@@ -60,7 +63,7 @@ class Patch:
             self._rebuild()
 
     def _rebuild(self) -> None:
-        function: Any = (self._original or self._default) if self._wrappers else self._original
+        function: Any = (self._original or self._default) if self._wrappers else self._stored
         for wrap in self._wrappers:
             function = wrap(function)
         setattr(self._owner, self._name, function)

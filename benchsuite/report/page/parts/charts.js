@@ -61,6 +61,41 @@ const charts = {
     });
   },
 
+  ranks(plot, { rows }) {
+    const traces = ["compute", "communication", "waiting"].map((name, number) => ({
+      type: "bar", name, x: column(rows, 0), y: column(rows, 2 + number), marker: { color: ink(hueOf(number)) },
+      hoverinfo: "text", hovertext: rows.map(row => tooltip(`rank ${row[0]} ${row[1]}`, `${name}: ${row[2 + number].toFixed(3)} ms`)),
+    }));
+    return draw(plot, traces, {
+      barmode: "stack", bargap: rows.length > 64 ? 0 : 0.2,
+      xaxis: axis("Rank", { tickformat: ",d", dtick: rows.length < 17 ? 1 : undefined }), yaxis: axis("ms"),
+    });
+  },
+
+  scaling(plot, { points }) {
+    const x = column(points, 0);
+    const ideal = { x, y: x.map(ranks => ranks / x[0]), name: "ideal", mode: "lines", hoverinfo: "skip", line: { color: colour("muted"), dash: "dash" } };
+    const measured = {
+      x, y: column(points, 1), name: "measured", mode: "lines+markers", line: { color: ink("c0") }, marker: { size: 9 },
+      hoverinfo: "text", hovertext: points.map(point => tooltip(`${point[0]} rank(s)`, point[2])),
+    };
+    return draw(plot, [ideal, measured], { xaxis: axis("Ranks", { tickvals: x }), yaxis: axis("Speedup", { rangemode: "tozero" }) });
+  },
+
+  collectives(plot, { points }) {
+    const traces = [...new Set(column(points, 0))].map((name, number) => {
+      const own = points.filter(point => point[0] === name);
+      return {
+        x: column(own, 1), y: column(own, 2), name: literal(name), mode: "lines+markers", line: { color: ink(hueOf(number)) },
+        hovertemplate: "%{x:.3s}B: %{y:.3s}B/s",
+      };
+    });
+    return draw(plot, traces, {
+      xaxis: axis("Size", { type: "log", dtick: 1, tickformat: "~s", ticksuffix: "B" }),
+      yaxis: axis("Bus bandwidth", { rangemode: "tozero", tickformat: "~s", ticksuffix: "B/s" }),
+    });
+  },
+
   samples(plot, { processes, median_ms, ci95_ms }) {
     let before = 0;
     const traces = processes.map((y, number) => ({

@@ -21,6 +21,7 @@ from benchsuite.profiler.passes.compiled import show_compiled_layers
 from benchsuite.profiler.passes.context import Context
 from benchsuite.results.spec import RunSpec
 from benchsuite.runner.messages import ScriptStopped, Seen
+from benchsuite.runner.worker.ranks import lockstep
 from benchsuite.runner.worker.script.observed import Observed
 from benchsuite.runner.worker.script.outermost import OutermostCalls
 from benchsuite.runner.worker.script.process import ScriptProcess
@@ -61,7 +62,8 @@ class ScriptModel:
         optimizers = self._ends.optimizers if self._ends.test == "train" else ()
         self.module = root_of(called, optimizers, self.process.frames)
         self.device = self.tree().device()
-        self._usual_kind = usual.kind if usual else None
+        # A rank cannot repeat an unusual step, because the others would not.
+        self._usual_kind = usual.kind if usual and not spec.ranks else None
         self.seen = self._labels(spec, usual, steps[-1])
         self.warnings += self._warnings(spec, steps, variables)
 
@@ -153,7 +155,7 @@ class ScriptModel:
         steps: list[Observed] = []
         while len(steps) < MOST_OBSERVED:
             steps.append(self._observed_step())
-            if Counter(step.kind for step in steps)[steps[-1].kind] > 1:
+            if lockstep.on_all(Counter(step.kind for step in steps)[steps[-1].kind] > 1):
                 return steps[-1], steps
         return None, steps
 

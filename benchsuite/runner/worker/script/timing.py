@@ -73,8 +73,11 @@ class ScriptTimer:
         warmup_ms = self.warm_up()
         warm_graphs, first_step = compiler_counts()["graphs"], self._model.process.steps + 1
         device_memory.reset_peaks(device)
+        steps, workers = loop.steps_for_ranks(warmup_ms, self._spec, LEAST_STEPS), self._model.loader_workers or 1
+        if steps and not self._spec.steps:
+            steps += -steps % workers
         system_s, started_s = getrusage(RUSAGE_SELF).ru_stime, monotonic()
-        measured_ms = self.run_steps(self._spec.steps)
+        measured_ms = self.run_steps(steps)
         system_s, ended_s = getrusage(RUSAGE_SELF).ru_stime - system_s, monotonic()
 
         peak, baseline, compiler = resident.peak_bytes(), self._baseline_bytes, CompilerCounts(**compiler_counts())

@@ -1,0 +1,1 @@
+"""Follows the work of a step that belongs to no layer."""

@@ -1,0 +1,68 @@
+"""The tables of --each-node."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from benchsuite.analysis.environment import hardware_name
+from benchsuite.report.grid import Grid, decimal, interval, numeric, words
+from benchsuite.report.text.run import rate, throughput
+from benchsuite.results.result import Result
+from benchsuite.results.spec import COLLECTIVES
+
+if TYPE_CHECKING:
+    from benchsuite.analysis.ranking import Ranking
+
+
+def rankings_of(results: Sequence[Result]) -> "list[Ranking]":
+    if not any(result.spec.node for result in results):
+        return []
+    from benchsuite.analysis.ranking import rankings  # It imports scipy.
+
+    return rankings(results)
+
+
+def title(ranking: "Ranking") -> str:
+    return f"{ranking.spec.label} on each {hardware_name(ranking.machine)}"
+
+
+def grid(ranking: "Ranking") -> Grid:
+    return Grid.of(
+        {
+            "Node": words(place.name),
+            "Median ms": decimal(place.timing.median_ms),
+            "95% interval": interval(place.timing.ci95_ms),
+            "Throughput": numeric(rate(place.timing), throughput(place.timing)),
+            "Against peers": numeric(place.ratio, f"{(place.ratio or 1) - 1:+.1%}"),
+            "Verdict": words(place.verdict),
+        }
+        for place in ranking.places
+    )
+
+
+def notes(ranking: "Ranking") -> Iterator[str]:
+    named = [place for place in ranking.places if place.verdict]
+    for place in named:
+        size = f"its step takes {(place.ratio or 1) - 1:.1%} longer than its peers'"
+        doubt = " Noise could explain this, so run again with more --processes." * (place.verdict != "slow")
+        differs = "; ".join(place.differences) or "nothing that benchsuite records"
+        yield f"{place.name} is {place.verdict}: {size}.{doubt} What differs: {differs}."
+    if not named:
+        yield "No node stands out." if len(ranking.places) > 1 else "It has no peer on the same kind of machine."
+
+
+def conclusions(rankings: Sequence["Ranking"], results: Sequence[Result]) -> Iterator[str]:
+    """About all runs of the sweep together."""
+    links = [each for each in rankings if each.spec.model == COLLECTIVES and len(each.places) > 1]
+    alone = [each for each in rankings if not each.spec.ranks and len(each.places) > 1]
+    in_doubt = {node for each in alone for place in each.places if place.verdict for node in place.nodes}
+    measured = {node for each in alone for place in each.places for node in place.nodes}
+    for node in dict.fromkeys(node for each in rankings for node in each.slow_nodes):
+        if any(node in each.slow_nodes for each in alone):
+            yield f"{node} computes slowly even without communication, so check its device."
+        elif any(node in each.slow_nodes for each in links) and node in measured - in_doubt:
+            yield f"{node} is slow in the collectives, but not when it computes alone, so check its link."
+        else:
+            yield f"{node} is slow. To tell its link from its device, run both `collectives` and a model without ranks."
+    missed = {str(result.spec.node): None for result in results if result.spec.node and not result.timing}
+    if missed:
+        yield f"Not reached, or without a time for some run: {', '.join(missed)}."

@@ -1,0 +1,67 @@
+"""How the throughput of one benchmark grows with its ranks."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from benchsuite.analysis.environment import Benchmark, hardware, settings
+from benchsuite.report.grid import Grid, count, decimal, interval, numeric
+from benchsuite.report.text.run import rate, throughput
+from benchsuite.results.result import Result, Timing
+from benchsuite.results.spec import COLLECTIVES
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """The run with the fewest ranks is the first. Each rank has the same batch in all of them."""
+
+    title: str
+    runs: list[tuple[Result, Timing]]
+
+    def efficiency(self, timing: Timing) -> float:
+        return self.runs[0][1].median_ms / timing.median_ms
+
+    def speedup(self, result: Result, timing: Timing) -> float:
+        return self.efficiency(timing) * (result.spec.ranks or 1) / (self.runs[0][0].spec.ranks or 1)
+
+    def grid(self) -> Grid:
+        rows = []
+        for result, timing in self.runs:
+            ranks = result.distributed.ranks if result.distributed else []
+            is_split = bool(ranks) and ranks[0].compute_ms is not None
+            speedup, efficiency = self.speedup(result, timing), self.efficiency(timing)
+            rows.append(
+                {
+                    "Ranks": count(result.spec.ranks),
+                    "Nodes": count(result.spec.nodes),
+                    "Median ms": decimal(timing.median_ms),
+                    "95% interval": interval(timing.ci95_ms),
+                    "Throughput": numeric(rate(timing), throughput(timing)),
+                    "Speedup": numeric(speedup, f"{speedup:.2f}×"),
+                    "Efficiency": numeric(efficiency, f"{efficiency:.0%}"),
+                    "Communication ms": decimal(ranks[0].communication_ms if is_split else None),
+                    "Waiting ms": decimal(fmean(rank.waiting_ms or 0 for rank in ranks) if is_split else None),
+                }
+            )
+        return Grid.of(rows)
+
+    def notes(self) -> list[str]:
+        notes = [
+            f"Efficiency is the throughput of each rank, against the run with {self.runs[0][0].spec.ranks} rank(s)."
+        ]
+        if shared := [str(result.spec.ranks) for result, _ in self.runs if "threads" in result.warning_codes]:
+            notes.append(f"With {' and '.join(shared)} ranks, they shared cores. That says nothing about scaling.")
+        return notes
+
+
+def scalings(results: Iterable[Result]) -> list[Scaling]:
+    """One for each benchmark that was measured with several numbers of ranks."""
+    groups: dict[tuple[str, Hashable], list[tuple[Result, Timing]]] = defaultdict(list)
+    for result in sorted(results, key=lambda result: result.spec.ranks or 0):
+        if result.timing and result.spec.ranks and not result.spec.node and result.spec.model != COLLECTIVES:
+            spec = replace(result.spec, ranks=None, nodes=1)
+            others = settings(replace(spec, parallel=None, seq_len=None))
+            title = " ".join(filter(None, ["Scaling of", spec.label, others, "compiled" * spec.compile]))
+            groups[title, (Benchmark.of(spec), *hardware(result).values())].append((result, result.timing))
+    return [Scaling(title, runs) for (title, _), runs in groups.items() if len({run.spec.ranks for run, _ in runs}) > 1]

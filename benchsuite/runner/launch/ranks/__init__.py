@@ -1,0 +1,1 @@
+"""Controls the ranks of a job as if they were one worker."""

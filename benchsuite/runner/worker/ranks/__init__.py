@@ -1,0 +1,1 @@
+"""The agent of each node, and its ranks. Each rank is a worker."""

@@ -1,0 +1,1 @@
+"""Training on several ranks, and the benchmark of their collectives."""
