@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Everything that needs a GPU, with no network. Each part ends within ten minutes, and writes its output to $OUT.
 #
-#   benchmarks/gpu.sh [PART ...]    the parts are speed, profiler, commands, scripts and sweep (default: all)
+#   benchmarks/gpu.sh [PART ...]    the parts are speed, profiler, commands, scripts, ranks and sweep (default: all)
 #   benchmarks/gpu.sh wheels        on a machine with a network: fills .wheels/ with the small packages that GPU images
 #                                   usually lack. The parts install what is there into a temporary folder
 # shellcheck disable=SC2317 # The parts are called by name.
@@ -33,7 +33,8 @@ part_speed() {
 }
 
 part_profiler() {
-    tests tests/gpu --ignore tests/gpu/test_cuda_commands.py --ignore tests/gpu/test_cuda_own_code.py
+    tests tests/gpu --ignore tests/gpu/test_cuda_commands.py --ignore tests/gpu/test_cuda_own_code.py \
+        --ignore tests/gpu/test_cuda_ranks.py
     cp "$scratch/tests/cuda-trace.json" "$out/" || status=1
 }
 
@@ -43,6 +44,16 @@ part_commands() {
 
 part_scripts() {
     tests tests/gpu/test_cuda_own_code.py
+}
+
+part_ranks() {
+    local gpus flags=(-d cuda --processes 2 --budget 1 --results-dir "$scratch/results")
+    gpus=$("$python" -c 'import torch; print(torch.cuda.device_count())')
+    tests tests/gpu/test_cuda_ranks.py
+    step run.py resnet18 --ranks "1,$gpus" --parallel ddp,fsdp "${flags[@]}" --json "$out/ranks.json"
+    if ((gpus > 1)); then
+        step run.py collectives --ranks "$gpus" "${flags[@]}" --json "$out/collectives.json"
+    fi
 }
 
 part_sweep() {
@@ -60,7 +71,7 @@ if [[ $* == wheels ]]; then
     exit
 fi
 
-(($#)) || set -- speed profiler commands scripts sweep
+(($#)) || set -- speed profiler commands scripts ranks sweep
 for part; do
     declare -F "part_$part" >/dev/null || { echo "There is no part '$part'. See the top of $0." >&2; exit 2; }
 done

@@ -7,7 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from benchsuite.results import store
+from benchsuite.results.modes import Distributed, Rank
 from benchsuite.results.result import LayerSamples, Pair
+from benchsuite.runner.launch.ranks.straggler import with_split
+from benchsuite.runner.messages import RankSteps
 
 RELEASED = Path(__file__).parent / "results" / "released" / "0.1.0" / "0000-word_lstm-train-cpu.json"
 [TEMPLATE] = store.read(RELEASED)
@@ -93,3 +96,29 @@ def save(folder, *results):
     for result in results:
         store.write(folder / f"{result.id.encode().hex()[:60]}.json", result)
     return folder
+
+
+def rank_steps(ranks, delays=None, layers=20, steps=12, seed=0):
+    """Three processes of a job that computes for 100 ms and communicates for 5. A delay is (layer or "*", ms)."""
+    random, names, processes = np.random.default_rng(seed), [f"layer{at}" for at in range(layers)], []
+    for _ in range(3):
+        ms = (
+            100 / layers * random.lognormal(0, 0.005, (ranks, 1, 1)) * random.lognormal(0, 0.03, (ranks, steps, layers))
+        )
+        for rank, (name, added) in (delays or {}).items():
+            ms[rank] += [added / layers if name == "*" else added * (name == each) for each in names]
+        step_ms = (computing := ms.sum(axis=2)).max(axis=0) + 5
+        parts = (dict(zip(names, each.tolist(), strict=True)) for each in np.median(ms, axis=1))
+        own = zip(computing, parts, strict=True)
+        processes.append([RankSteps(step_ms.tolist(), (step_ms - total).tolist(), each) for total, each in own])
+    return processes
+
+
+def unsplit(ranks):
+    return Distributed(
+        parallel="ddp", backend="nccl", ranks=[Rank(rank=at, hostname=f"node{at // 8}") for at in range(ranks)]
+    )
+
+
+def ranks_of(ranks, delays=None, seed=0):
+    return with_split(unsplit(ranks), rank_steps(ranks, delays, seed=seed))

@@ -96,8 +96,6 @@ def with_build(result: Result, built: Built) -> Result:
         result = replace(result, spec=spec, script=ScriptSteps(ends_at=seen.step_ends))
     elif built.test:
         result = replace(result, spec=replace(result.spec, test=built.test, batch_size=built.batch_size))
-    if result.spec.ranks and result.spec.kind == "model":  # The user's own code may have wrapped the model.
-        result = replace(result, spec=replace(result.spec, parallel=built.parallel))
     if built.identity:
         result = with_machine(result, **vars(built.identity))
     result = replace(result, weights=built.weights, weights_source=built.weights_source, export=built.export)

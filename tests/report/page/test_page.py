@@ -7,9 +7,10 @@ from dataclasses import replace
 import pytest
 from readers import browser_page
 from reported import SHOWN, forty_nights, hostile_nights, real_profile, save_sweep, two_nights
-from simulated import RELEASED, Network, save
+from simulated import RELEASED, TEMPLATE, Network, ranks_of, save
 
 from benchsuite.report.page import flames, render
+from benchsuite.results.modes import Collective
 from benchsuite.results.result import Source
 
 READY = "body[aria-busy=false]"
@@ -311,3 +312,28 @@ def test_a_trend_by_commit_and_an_open_regression_with_its_command(opened, tmp_p
     text = section(page, "Against its baseline").inner_text()
     assert "Since 2026-01-04, commit 111111111111: 3 runs" in text and "benchsuite bisect net -d cpu" in text
     assert "Change ms, at the old run's machine speed" in text
+
+
+def test_ranks_stand_side_by_side_and_their_scaling_is_drawn(opened, tmp_path):
+    def on(ranks, ms):
+        spec, timing = replace(TEMPLATE.spec, ranks=ranks), replace(TEMPLATE.timing, median_ms=ms)
+        distributed = ranks_of(ranks, {ranks - 1: ("layer2", 20)})
+        return replace(TEMPLATE, id=str(ranks), spec=spec, timing=timing, distributed=distributed)
+
+    links = [
+        Collective(name="all_reduce", size_bytes=size, ms=1, algorithm_bytes_per_s=1, bus_bytes_per_s=size)
+        for size in (8, 64)
+    ]
+    last = replace(on(2, 1), id="links", spec=replace(TEMPLATE.spec, model="collectives", ranks=2), collectives=links)
+    page = opened(save_sweep(tmp_path / "results", "a", [on(1, 100), on(2, 110), on(4, 125), last]))
+    scaling = section(page, "Scaling of")
+    assert "80%" in scaling.inner_text() and traces(scaling)[1]["y"] == pytest.approx([1, 200 / 110, 3.2])
+    page.get_by_role("link", name="word_lstm").nth(2).click()
+    page.wait_for_selector("#view [data-chart=ranks] .main-svg")
+    compute, _, waiting = traces(section(page, "Ranks"))
+    assert max(compute["y"]) == compute["y"][3] and waiting["y"][3] == 0 < waiting["y"][0]
+    assert "rank 3 on node0 holds the others up" in page.locator("#view").inner_text()
+    page.go_back()
+    page.get_by_role("link", name="collectives").click()
+    page.wait_for_selector("#view [data-chart=collectives] .main-svg")
+    assert traces(section(page, "Collectives"))[0]["y"] == [8, 64]

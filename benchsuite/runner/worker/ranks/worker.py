@@ -72,6 +72,8 @@ class RankWorker(Worker):
             raise NotImplementedError(f"The step of {model.name} has no backward, so ranks have nothing to exchange.")
         if (own := parallel_of(model.module)) or (model.has_own_step and started() > before):
             self._parallel = own
+            if self._spec.parallel not in (None, own):
+                raise NotImplementedError(f"{model.name} communicates by itself, so --parallel does not apply.")
         elif self._spec.parallel == "fsdp":
             self._parallel = "fsdp"
             wrapping.shard(model)

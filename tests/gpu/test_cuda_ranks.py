@@ -1,0 +1,36 @@
+"""Ranks on CUDA devices. The null GPU has two, and a real machine may have one."""
+
+import pytest
+import torch
+from parallel import write_files
+
+pytestmark = pytest.mark.gpu
+FEW = ("-d", "cuda", "--processes", "1", "--warmup", "2", "--steps", "5")
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_one_rank_on_nccl(shell, parallel):
+    write_files(shell)
+    shell("run", "net.py:make", "--ranks", "1", "--parallel", parallel, *FEW)
+    [result] = shell.results()
+    [rank] = result["distributed"]["ranks"]
+    assert (result["distributed"]["backend"], result["distributed"]["parallel"]) == ("nccl", parallel)
+    assert rank["device_uuid"] == result["machine"]["device_uuid"] and rank["peak_bytes"] > 0
+    assert rank["compute_ms"] > 45 and result["profile"]["layers"][0]["backward_ms"] > 0
+
+
+def test_more_ranks_than_gpus_are_refused(shell):
+    ranks = torch.cuda.device_count() + 1
+    assert "need as many GPUs" in shell("run", "resnet18", "--ranks", ranks, *FEW, expect=2).stderr
+
+
+@pytest.mark.real_gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_name_their_straggler_and_time_their_collectives(shell):
+    write_files(shell)
+    shell("run", "net.py:make", "collectives", "--ranks", "2", *FEW, "--env", "FAULT=slow")
+    model, links = shell.results()
+    first, second = model["distributed"]["ranks"]
+    assert first["device_uuid"] != second["device_uuid"] and model["distributed"]["straggler"] == 1
+    assert first["waiting_ms"] == pytest.approx(50, rel=0.2) and model["profile"]["communication_ms"]["all_reduce"] > 40
+    assert links["collectives"][-1]["bus_bytes_per_s"] > 1e9
