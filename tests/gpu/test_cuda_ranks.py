@@ -1,4 +1,4 @@
-"""Ranks on CUDA devices. The null GPU has two, and a real machine may have one."""
+"""Ranks on CUDA devices. A real machine may have only one."""
 
 import pytest
 import torch
@@ -17,6 +17,27 @@ def test_one_rank_on_nccl(shell, parallel):
     assert (result["distributed"]["backend"], result["distributed"]["parallel"]) == ("nccl", parallel)
     assert rank["device_uuid"] == result["machine"]["device_uuid"] and rank["peak_bytes"] > 0
     assert rank["compute_ms"] > 45 and result["profile"]["layers"][0]["backward_ms"] > 0
+
+
+@pytest.mark.null_gpu
+@pytest.mark.parametrize(("parallel", "rows"), [("ddp", {"all_reduce"}), ("fsdp", {"all_gather", "reduce_scatter"})])
+def test_each_rank_has_its_own_gpu_and_nccl_s_kernels_are_communication(shell, parallel, rows):
+    write_files(shell)
+    shell("run", "net.py:make", "--ranks", "2", "--parallel", parallel, *FEW, NULLGPU_COUNT="2")
+    [result] = shell.results()
+    first, second = result["distributed"]["ranks"]
+    assert first["device_uuid"] != second["device_uuid"] and first["communication_ms"] > 0
+    profile = result["profile"]
+    assert profile["communication_ms"].keys() == rows
+    assert (
+        sum(profile["communication_ms"].values()) >= sum(row["collective_ms"] for row in profile["device_activity"]) > 0
+    )
+
+
+@pytest.mark.null_gpu
+def test_the_collectives_run_at_each_size(shell):
+    shell("run", "collectives", *FEW, "--budget", "0.1", NULLGPU_COUNT="2")
+    assert len(shell.results()[0]["collectives"]) == 30
 
 
 def test_more_ranks_than_gpus_are_refused(shell):

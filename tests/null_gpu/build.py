@@ -20,7 +20,7 @@ PACKAGES = Path(find_spec("torch").origin).parents[1]
 HEADERS = [PACKAGES / name / "include" for name in ("nvidia/cu13", "nvidia/cudnn", "triton/backends/nvidia")]
 TORCH = [PACKAGES / "torch/lib" / f"lib{name}.so" for name in ("torch_cuda", "c10_cuda", "torch_cpu", "torch_python")]
 
-REPLACED = re.compile(r"__cuda|cu(da|blas|dnn|fft|sparse|pti)")
+REPLACED = re.compile(r"__cuda|nccl|cu(da|blas|dnn|fft|sparse|pti)")
 # These need no device, so the real libraries answer them.
 LEFT_REAL = re.compile(
     r"Get(Cudart)?Version$|GetProperty|Error(String|Name)|ResultString|CallbackName"

@@ -53,7 +53,7 @@ def test_a_slow_rank_is_named_with_its_layer(shell, parallel, rows):
     assert layers[""]["forward_ms"] + layers[""]["backward_ms"] + profile["outside_ms"] == approx(profile["step_ms"])
     assert profile["unattributed_ms"] < 0.05 * profile["step_ms"]
     [file] = (path for path in shell.folder.glob("results/*/*.json") if ".trace" not in path.suffixes)
-    assert "(communication" in load_profile(file).table(step=2)
+    assert "(communication" in load_profile(file).query(step=2).text()
 
 
 @pytest.mark.reads_the_clock
@@ -82,9 +82,9 @@ def test_an_own_step_averages_its_gradients(shell, function):
 
 def test_code_that_does_not_fit_its_flags_says_so(shell):
     (shell.folder / "alone.py").write_text("from net import *\nnet = Net()\nwhile True: net(torch.ones(128))")
-    assert "does not call init_process_group" in shell("run", "alone.py", *TWO, expect=1).stdout
-    assert "Add --ranks N." in shell("run", "train.py", expect=1).stdout
-    printed = finish(shell.start("run", "net.py:own_step", "net.py:own_ddp", *TWO, "--parallel", "fsdp"), 1).stdout
+    assert "does not call init_process_group" in shell("run", "alone.py", *TWO, expect=1).stderr
+    assert "Add --ranks N." in shell("run", "train.py", expect=1).stderr
+    printed = shell("run", "net.py:own_step", "net.py:own_ddp", *TWO, "--parallel", "fsdp", expect=1).stdout
     assert "Call fully_shard in its code" in printed and "communicates by itself" in printed
 
 
