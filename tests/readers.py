@@ -22,10 +22,15 @@ def _program(name):
 
 
 @contextmanager
-def browser_page():
+def browser_page(name="chromium"):
     sync_playwright = pytest.importorskip("playwright.sync_api").sync_playwright
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=_program("chromium")) as browser:
-        yield browser.new_page()
+    with sync_playwright() as playwright:
+        if name == "firefox":  # This channel drives Mozilla's own build, and not playwright's.
+            launched = playwright.firefox.launch(channel="moz-firefox", executable_path=_program("firefox-esr"))
+        else:
+            launched = playwright.chromium.launch(executable_path=_program("chromium"))
+        with launched as browser:
+            yield browser.new_page()
 
 
 def spans_in_devtools(page, path):

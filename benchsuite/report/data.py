@@ -25,6 +25,8 @@ class Row:
     trend: Trend | None = None
     tag: str = ""
     stale: bool = False
+    # The last lines of the log, if the run failed.
+    log_end: str = ""
 
     @property
     def benchmark(self) -> Benchmark:

@@ -108,7 +108,7 @@ def growth_lines(comparison: Comparison) -> Iterator[str]:
         yield f"{_COUNTERS[counter.name]}: {old} → {new}"
 
 
-def since_lines(comparison: Comparison, quote: Quote) -> Iterator[str]:
+def since_lines(comparison: Comparison, quote: Quote, *, with_commands: bool = True) -> Iterator[str]:
     """Since when a regression is open, and how to find its cause."""
     if since := comparison.since:
         commit = f", commit {quote(since.commit[:12])}" if since.commit else ""
@@ -116,7 +116,7 @@ def since_lines(comparison: Comparison, quote: Quote) -> Iterator[str]:
         yield f"Since {printable(since.date[:10])}{commit}: {runs}"
     if comparison.accepted:
         yield "This run was accepted as the new baseline"
-    yield from (f"To find the cause: {quote(command)}" for command in comparison.bisect)
+    yield from (f"To find the cause: {quote(command)}" for command in comparison.bisect if with_commands)
 
 
 def side_lines(comparison: Comparison, quote: Quote) -> list[str]:

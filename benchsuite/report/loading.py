@@ -22,6 +22,7 @@ from benchsuite.sweep.folder import SweepFolder
 
 # In a results folder, a benchmark that last ran this long before the newest run is listed without a verdict.
 STALE_AFTER = timedelta(days=8)
+LOG_LINES, LOG_BYTES = 30, 6000
 
 
 @dataclass(kw_only=True)
@@ -54,13 +55,13 @@ class Loader:
             self._notes.append(f"Skipped: {cause}")
             self.skipped(cause)
 
-    def _row(self, result: Result) -> Row:
+    def _row(self, result: Result, file: Path | None) -> Row:
         try:
             check_sound(result)
         except UsageError as error:
             self._skip(str(error))
             result = replace(result, profile=None)
-        return Row(spec=result.spec, result=_with_mean_samples(result))
+        return Row(spec=result.spec, result=_with_mean_samples(result), log_end=_log_end(result, file))
 
     def _report(self, title: str, rows: list[Row], usual_threshold: float) -> ReportData:
         return ReportData(
@@ -75,7 +76,8 @@ class Loader:
         results = gather(path, self._skip)
         for result in results:
             check_sound(result)
-        report = self._report(path.name, [Row(spec=one.spec, result=one) for one in results], self.usual_threshold)
+        rows = [Row(spec=one.spec, result=one, log_end=_log_end(one, path)) for one in results]
+        report = self._report(path.name, rows, self.usual_threshold)
         beside = path.resolve().parent
         return self._with_given_baseline(report, beside.parent if (beside / PLAN).is_file() else self.results_dir)
 
@@ -84,7 +86,7 @@ class Loader:
         rows = [Row(spec=entry.spec) for entry in plan.entries]
         for index in sorted(folder.finished()):
             try:
-                rows[index] = self._row(folder.result(index))
+                rows[index] = self._row(folder.result(index), folder.result_path(index))
             except UsageError as error:
                 self._skip(str(error))
         report, results_dir = self._report(f"Sweep {plan.id}", rows, plan.threshold), folder.path.parent
@@ -112,7 +114,9 @@ class Loader:
     def _folder(self, path: Path) -> ReportData:
         whole = Index.of(path, self._skip)
         index = self.only.applied(whole)
-        rows = sorted(map(self._row, last_results(index)), key=lambda row: row.benchmark.order)
+        files = {lapse.id: Path(lapse.file) for lapse in index.lapses()}
+        rows = [self._row(result, files.get(result.id)) for result in last_results(index)]
+        rows.sort(key=lambda row: row.benchmark.order)
         if not rows:
             raise UsageError(f"{path} holds no result.")
         stale_before = max(started(row.result) for row in rows if row.result) - STALE_AFTER
@@ -137,6 +141,18 @@ class Loader:
         if not any(one.old for one in found):
             raise UsageError(f"--baseline {self.baseline}: there is no other result to compare with.")
         return _compared(report, found, self.baseline)
+
+
+def _log_end(result: Result, file: Path | None) -> str:
+    """Only from beside the result. The path in its error could name any file."""
+    if not (file and result.failed):
+        return ""
+    with suppress(OSError):
+        if not (log := file.parent / "logs" / f"{file.stem}.log").is_symlink() and log.is_file():
+            with log.open("rb") as text:
+                text.seek(max(log.stat().st_size - LOG_BYTES, 0))
+                return "\n".join(text.read().decode(errors="replace").splitlines()[-LOG_LINES:])
+    return ""
 
 
 def _with_mean_samples(result: Result) -> Result:

@@ -194,6 +194,16 @@ class Layer:
     compiled: bool | None = None
     # True if it shares a kernel with another layer, or if its own time has such a kernel.
     fused: bool | None = None
+    self_backward_peak_bytes: int | None = None
+
+    @property
+    def step_peak_bytes(self) -> int | None:
+        """The higher of its peaks in forward and in backward."""
+        return None if self.peak_bytes is None else max(self.peak_bytes, self.backward_peak_bytes or 0)
+
+    @property
+    def self_step_peak_bytes(self) -> int | None:
+        return None if self.self_peak_bytes is None else max(self.self_peak_bytes, self.self_backward_peak_bytes or 0)
 
     @property
     def total_ms(self) -> float | None:

@@ -41,8 +41,8 @@ def _spec_of(profile: ProfileRecord) -> RunSpec:
     )
 
 
-def advise(profile: ProfileRecord, spec: RunSpec | None) -> Advice:
-    run = ProfiledRun(profile, AbCommands(spec if spec and spec.kind != "profile" else _spec_of(profile)))
+def advise(profile: ProfileRecord, spec: RunSpec | None, median_ms: float | None = None) -> Advice:
+    run = ProfiledRun(profile, AbCommands(spec if spec and spec.kind != "profile" else _spec_of(profile)), median_ms)
     findings, unchecked = [], {}
     for check in CHECKS:
         try:

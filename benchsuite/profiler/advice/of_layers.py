@@ -44,9 +44,7 @@ def costly_layers(run: ProfiledRun) -> Finding | None:
     return Finding(
         title="A few layers take much of the step",
         evidence=[
-            f"{name_of(layer)} ({layer.type}): {layer.self_ms:,.3f} ms of own time,"
-            f" {_own_ms([layer]) / profile.step_ms:.0%} of the profiled step"
-            for layer in costly
+            f"{name_of(layer)} ({layer.type}): {run.part(_own_ms([layer]))}, without its children" for layer in costly
         ],
         saves_ms=run.without_slowdown(_headroom_ms(costly)),
         remedy="They would then run at the machine's limit. To save more, reduce their work.",
@@ -62,7 +60,7 @@ def costly_optimizer(run: ProfiledRun) -> Finding | None:
         return None
     return Finding(
         title="The optimizer takes much of the step",
-        evidence=[f"{optimizer_ms:,.3f} ms, {optimizer_ms / profile.step_ms:.0%} of the profiled step"],
+        evidence=[run.part(optimizer_ms)],
         saves_ms=run.without_slowdown(optimizer_ms),
         remedy="Create the optimizer with fused=True, or use a larger batch.",
         command=run.commands.changed_code(),
@@ -74,7 +72,7 @@ def slow_input(run: ProfiledRun) -> Finding | None:
     measured(profile.outside_ms)
     data_ms, workers = profile.data_ms or 0.0, profile.loader_workers
     # An accelerator may still have work while the host waits.
-    saves_ms = data_ms if run.on_host else min(data_ms, run.idle_ms)
+    saves_ms = run.without_slowdown(data_ms) if run.on_host else min(data_ms, run.idle_ms)
     if saves_ms < COSTLY_SHARE * run.step_ms:
         return None
     remedy = "Give the DataLoader workers with num_workers, so that it loads while the model works."
@@ -87,7 +85,7 @@ def slow_input(run: ProfiledRun) -> Finding | None:
     has = "" if workers is None else f", and it has {workers or 'no'} worker(s)"
     return Finding(
         title="The step waits for its data",
-        evidence=[f"The DataLoader takes {data_ms:,.3f} ms, {data_ms / profile.step_ms:.0%} of the profiled step{has}"],
+        evidence=[f"The DataLoader takes {run.part(data_ms)}{has}"],
         saves_ms=saves_ms,
         remedy=remedy,
         command=run.commands.changed_code(),
@@ -102,8 +100,8 @@ def work_outside_model(run: ProfiledRun) -> Finding | None:
     return Finding(
         title="Much of the step is outside the model, its loss and its optimizer",
         evidence=[
-            f"{outside_ms:,.3f} ms are unattributed, {outside_ms / profile.step_ms:.0%} of the profiled step",
-            *(f"{line.where}: {line.ms:,.3f} ms in {line.text}" for line in profile.unattributed_lines or ()),
+            f"The unattributed time is {run.part(outside_ms)}",
+            *(f"{line.where}: {run.ms(line.ms)} in {line.text}" for line in profile.unattributed_lines or ()),
         ][: 1 + MAX_EVIDENCE],
         saves_ms=run.without_slowdown(outside_ms),
         remedy="If the step makes its own batches, use a DataLoader with workers. The call graph shows what it does.",
@@ -138,7 +136,7 @@ def python_overhead(run: ProfiledRun) -> Finding | None:
     bound = [layer for layer in profile.layers if layer.bound == "overhead"]
     for layers in _by_type(bound)[:MAX_EVIDENCE]:
         calls = sum(layer.calls or 0 for layer in layers)
-        evidence.append(f"{layers[0].type}: {_own_ms(layers):,.3f} ms in {calls:,g} call(s)")
+        evidence.append(f"{layers[0].type}: {run.ms(_own_ms(layers))} in {calls:,g} call(s)")
     return Finding(
         title="The step is bound by Python and the cost of calling operators",
         evidence=evidence,
@@ -160,8 +158,8 @@ def far_from_limit(run: ProfiledRun) -> Finding | None:
     if not far:
         return None
     evidence = [
-        f"{len(layers)} × {layers[0].type}: {_own_ms(layers):,.3f} ms, but at peak speed they would take only"
-        f" {_own_ms(layers) - _headroom_ms(layers):,.3f} ms"
+        f"{len(layers)} × {layers[0].type}: {run.ms(_own_ms(layers))}, but at peak speed they would take only"
+        f" {run.ms(_own_ms(layers) - _headroom_ms(layers))}"
         for layers in far
     ]
     rates = rates_of(limits)

@@ -25,7 +25,7 @@ def _costly(run: ProfiledRun, view: View, title: str) -> Finding | None:
 
     def described(row: dict[str, Any]) -> str:
         code = f": {row['code']}" if row.get("code") else ""
-        return f"{row['name']}: {row['total_ms']:,.3f} ms, {row['share']:.0%} of the time of all {view}s{code}"
+        return f"{row['name']}: {run.ms(row['total_ms'])}, {row['share']:.0%} of the time of all {view}s{code}"
 
     limits = run.profile.limits
     floors_ms = [1000 * (row["flops"] or 0) / limits.flops_per_s if limits else 0.0 for row in rows]
@@ -33,7 +33,7 @@ def _costly(run: ProfiledRun, view: View, title: str) -> Finding | None:
     return Finding(
         title=title,
         evidence=list(map(described, rows)),
-        saves_ms=min(above_floor_ms, run.headroom_ms),
+        saves_ms=min(run.without_slowdown(above_floor_ms), run.headroom_ms),
         remedy="Compiling may fuse them with their neighbours, or choose other kernels.",
         command=run.commands.compiled(),
     )
@@ -61,14 +61,14 @@ def _by_line(run: ProfiledRun, sites: list[Site], ms: Callable[[Site], float | N
     for frame, group in sorted(groups.items(), key=lambda item: -time_ms(item[1]))[:MAX_EVIDENCE]:
         longest = max(group, key=lambda site: time_ms([site])).name
         code = f": {frame.text}" if frame and frame.text else ""
-        lines.append(f"{frame_name(frame)}: {time_ms(group):,.3f} ms, the largest part in {longest}{code}")
+        lines.append(f"{frame_name(frame)}: {run.ms(time_ms(group))}, the largest part in {longest}{code}")
     return lines
 
 
 def layout_conversions(run: ProfiledRun) -> Finding | None:
     sites = [site for site in sites_of(run.profile) if site.layout_ms]
     measured(run.profile.outside_ms)
-    copying_ms = sum(site.layout_ms or 0.0 for site in sites)
+    copying_ms = run.without_slowdown(sum(site.layout_ms or 0.0 for site in sites))
     if copying_ms < LAYOUT_SHARE * run.step_ms:
         return None
     of_images = any(layer.type == "Conv2d" for layer in run.profile.layers)
@@ -90,7 +90,7 @@ def unfused_attention(run: ProfiledRun) -> Finding | None:
     return Finding(
         title="Attention does not use a fused kernel, and writes all its scores to memory",
         evidence=_by_line(run, sites, lambda site: site.ms),
-        saves_ms=max(sum(site.ms or 0.0 for site in sites) - floor_ms, 0.0),
+        saves_ms=run.without_slowdown(max(sum(site.ms or 0.0 for site in sites) - floor_ms, 0.0)),
         remedy=(
             "scaled_dot_product_attention fell back to unfused operators. It does so on a CPU with dropout, with a mask"
             " that needs a gradient, or for inputs without four dimensions."
@@ -109,7 +109,7 @@ def host_synchronisation(run: ProfiledRun) -> Finding | None:
     return Finding(
         title="The host waits for values inside the step",
         evidence=[summary, *_by_line(run, sites, lambda site: site.ms if run.on_host else site.host_ms)],
-        saves_ms=sum(site.ms or 0.0 for site in sites) if run.on_host else run.idle_ms,
+        saves_ms=run.without_slowdown(sum(site.ms or 0.0 for site in sites)) if run.on_host else run.idle_ms,
         remedy=("It costs little on a CPU, but on a GPU each call waits for all queued kernels. " * run.on_host)
         + "Keep such values in tensors, and use torch.where instead of branches and masks.",
         command=run.commands.changed_code(),

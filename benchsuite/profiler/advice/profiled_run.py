@@ -25,6 +25,8 @@ def measured(value: _T | None) -> _T:
 class ProfiledRun:
     profile: ProfileRecord
     commands: AbCommands
+    # The median of a run's clean steps, which is steadier than that of the few beside the profile.
+    median_ms: float | None = None
 
     @property
     def on_host(self) -> bool:
@@ -36,11 +38,17 @@ class ProfiledRun:
         profile = self.profile
         if self.on_host and profile.data_ms and profile.slowdown:  # A median misses the waits that come in few steps.
             return profile.step_ms / profile.slowdown
-        return profile.clean_step_ms or profile.step_ms
+        return self.median_ms or profile.clean_step_ms or profile.step_ms
 
     def without_slowdown(self, layers_ms: float) -> float:
-        """Remove the profiler's overhead from a time, because a clean step cannot save it."""
-        return layers_ms * min(self.step_ms / self.profile.step_ms, 1.0) if self.on_host else layers_ms
+        """The same share of `step_ms` as of the profiled step. Profiling does not change a kernel's time."""
+        return layers_ms * self.step_ms / self.profile.step_ms if self.on_host else layers_ms
+
+    def ms(self, layers_ms: float) -> str:
+        return f"{self.without_slowdown(layers_ms):,.3f} ms"
+
+    def part(self, layers_ms: float) -> str:
+        return f"{self.ms(layers_ms)}, {self.without_slowdown(layers_ms) / self.step_ms:.0%} of the step"
 
     @property
     def idle_ms(self) -> float:

@@ -34,13 +34,14 @@ def own_values(layers: Sequence[Layer]) -> dict[str, Any]:
         "params": summed("self_params"),
         "allocated_bytes": summed("self_allocated_bytes"),
         "saved_bytes": summed("self_saved_bytes"),
-        "peak_bytes": largest(layer.self_peak_bytes for layer in layers),
+        "peak_bytes": largest(layer.self_step_peak_bytes for layer in layers),
     }
 
 
 def _total_values(layer: Layer) -> dict[str, Any]:
     values = {column: getattr(layer, column, None) for column in COLUMNS["tree"]}
     values["flops"] = total([layer.forward_flops, layer.backward_flops])
+    values["peak_bytes"] = layer.step_peak_bytes
     values["host_ms"] = total([layer.host_forward_ms, layer.host_backward_ms])
     return values
 

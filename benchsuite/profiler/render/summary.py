@@ -131,7 +131,7 @@ class _Tree:
             name = f"{first.path.rpartition('.')[2]} ({first.type})" if first.path else first.type
             cells["Layer"] = branch + _shortened(name) + first.mark
             cells["Calls"] = MISSING if first.calls is None else f"{first.calls:g}"
-            cells["Peak"] = scaled(first.peak_bytes, "B")
+            cells["Peak"] = scaled(first.step_peak_bytes, "B")
             cells["Bound"] = first.bound or MISSING
         if any(layer.other_threads for layer in layers):
             for header in (header for header in _LOWER_BOUNDS if cells.get(header, MISSING) != MISSING):

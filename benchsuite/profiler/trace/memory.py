@@ -72,7 +72,7 @@ def memory_curve(trace: Trace, scopes: Sequence[Scope]) -> MemoryCurve:
 
 def memory_columns(trace: Trace, scopes: Sequence[Scope], layers: int, called: Container[int]) -> Columns:
     allocated, net = [0] * len(scopes), [0] * len(scopes)
-    forward_peaks, backward_peaks, self_peaks = [0] * layers, [0] * layers, [0] * layers
+    forward_peaks, backward_peaks, self_forward_peaks, self_backward_peaks = ([0] * layers for _ in range(4))
     # The layers that are running, and the level at which each was entered.
     running: list[int] = []
     entered_at: list[int] = []
@@ -91,17 +91,18 @@ def memory_columns(trace: Trace, scopes: Sequence[Scope], layers: int, called: C
         peaks = forward_peaks if forward else backward_peaks
         for member, base in zip(chain, entered_at, strict=False):
             peaks[member] = max(peaks[member], level + interval.rise - base)
-        if forward and layer >= 0:
+        if layer >= 0:
+            self_peaks = self_forward_peaks if forward else self_backward_peaks
             self_peaks[layer] = max(self_peaks[layer], interval.rise)
         allocated[interval.scope_id] += interval.allocated
         net[interval.scope_id] += interval.net
         level += interval.net
         was_forward = forward
 
-    columns: Columns = {"peak_bytes": forward_peaks, "self_peak_bytes": self_peaks}
+    columns: Columns = {"peak_bytes": forward_peaks, "self_peak_bytes": self_forward_peaks}
     columns |= both_columns("allocated_bytes", scopes, allocated, layers, FORWARD)
     columns |= both_columns("net_bytes", scopes, net, layers, FORWARD)
     if any(scope.phase == "backward" for scope in scopes):
-        columns["backward_peak_bytes"] = backward_peaks
+        columns |= {"backward_peak_bytes": backward_peaks, "self_backward_peak_bytes": self_backward_peaks}
         columns["backward_allocated_bytes"] = column(scopes, allocated, layers, DURING_BACKWARD)
     return columns

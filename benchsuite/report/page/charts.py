@@ -8,7 +8,7 @@ from statistics import median
 from benchsuite.analysis.environment import Facts
 from benchsuite.analysis.history.index import Indexed
 from benchsuite.analysis.history.trends import Trend
-from benchsuite.profiler.render.nodes import total
+from benchsuite.profiler.render.nodes import name_of, total
 from benchsuite.profiler.render.summary import DISTURBED, full_name
 from benchsuite.report import findings
 from benchsuite.report.overview import tone
@@ -37,7 +37,9 @@ def roofline(profile: ProfileRecord) -> Chart | None:
             intensity, speed = flops / layer.self_moved_bytes, 1000 * flops / layer.self_ms
             detail = f"{layer.self_ms:,.3f} ms, {scaled(speed, 'FLOP/s')}, {intensity:,.1f} FLOPs per byte"
             name = layer.type if layer.type in colours else "other layers"
-            points[name].append([intensity, speed, layer.self_ms / profile.step_ms, full_name(layer), detail])
+            points[name].append(
+                [intensity, speed, layer.self_ms / profile.step_ms, full_name(layer), detail, name_of(layer)]
+            )
             shown_ms += layer.self_ms
     if not points:
         return None
@@ -51,6 +53,11 @@ def roofline(profile: ProfileRecord) -> Chart | None:
         " Caches or faster algorithms can put a layer above it."
         f" Only layers with counted FLOPs are shown: {shown_ms / profile.step_ms:.0%} of the step.",
     }
+
+
+def layers_in(chart: Chart | None) -> set[str]:
+    """Those that have a dot in a roofline."""
+    return {point[-1] for _, _, points in chart["groups"] for point in points} if chart else set()
 
 
 def memory(profile: ProfileRecord, curve: MemoryCurve) -> Chart:

@@ -13,7 +13,7 @@ from benchsuite.results.result import Result
 
 MOST_LAYERS = 5000
 _ORDER = ("Layer", "Type", "Calls", "Forward ms", "Backward ms", "Total ms", "Own ms", "Share")
-_WITHOUT_OTHER_THREADS = ("Forward ms", "Backward ms", "Total ms", "Own ms", "Host ms", "Peak", "Saved")
+_WITHOUT_OTHER_THREADS = ("Forward ms", "Backward ms", "Total ms", "Own ms", "Host ms", "Peak", "Own peak", "Saved")
 
 
 def _share(ms: float | None, profile: ProfileRecord) -> Cell:
@@ -37,7 +37,8 @@ def _layer_cells(layer: Layer, profile: ProfileRecord) -> dict[str, Cell]:
         "Recompute ms": decimal(layer.recompute_ms),
         "Host ms": decimal(total([layer.host_forward_ms, layer.host_backward_ms])),
         "FLOPs": flops,
-        "Peak": size(layer.peak_bytes, "B"),
+        "Peak": size(layer.step_peak_bytes, "B"),
+        "Own peak": size(layer.self_step_peak_bytes, "B"),
         "Saved": size(layer.saved_bytes, "B"),
         "Parameters": size(layer.params),
         "Bound": words(layer.bound),
@@ -95,7 +96,13 @@ def changed_grid(comparison: Comparison) -> Grid:
 
 def environment(result: Result) -> dict[str, str]:
     job = result.machine and result.machine.slurm
-    facts = {"id": result.id, "started": result.started_at, **all_facts(result)}
+    facts = {"id": result.id, "started": result.started_at}
+    if timing := result.timing:
+        facts["processes"] = str(len(timing.samples_ms))
+        facts["measured steps"] = ", ".join(str(len(steps)) for steps in timing.samples_ms)
+        facts |= {"warm-up steps": ", ".join(map(str, timing.warmup_steps))} if timing.warmup_steps else {}
+    facts |= {"budget": f"{result.spec.budget_s:g} s"} if result.spec.kind in ("model", "script") else {}
+    facts |= all_facts(result)
     facts |= {"branch": result.source.branch} if result.source and result.source.branch else {}
     facts |= {f"tag {key}": value for key, value in result.tags.items()}
     return facts | ({"Slurm job": f"{job.job_id} on {job.node}, partition {job.partition}"} if job else {})

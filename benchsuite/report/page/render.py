@@ -2,9 +2,11 @@
 
 import gzip
 from base64 import b64encode
+from collections import Counter
 from hashlib import sha256
 from importlib.resources import files
 from pathlib import Path
+from urllib.parse import quote
 
 import jinja2
 from markupsafe import Markup
@@ -16,7 +18,7 @@ from benchsuite.profiler.advice.adviser import advise
 from benchsuite.profiler.render.summary import graph_break_lines, heading
 from benchsuite.report import findings, metrics, overview
 from benchsuite.report.data import ReportData, Row
-from benchsuite.report.page import charts, flames, glyphs, layers, markup
+from benchsuite.report.page import attention, charts, flames, glyphs, layers, markup, meanings
 from benchsuite.report.text import nodes, ranks
 from benchsuite.report.text.comparison import cause_line
 from benchsuite.report.text.run import further_notes, peak_bytes, run_facts, throughput
@@ -50,7 +52,7 @@ def _environment() -> jinja2.Environment:
         "json": markup.script_data,
         "cells": markup.cells,
     }
-    modules = findings, metrics, overview, charts, flames, glyphs, layers, nodes, ranks
+    modules = attention, findings, metrics, overview, charts, flames, glyphs, layers, meanings, nodes, ranks
     functions = (
         advise,
         cause_line,
@@ -85,6 +87,16 @@ def _with_views(report: ReportData) -> list[Row]:
     return list(rows.values())[:MOST_VIEWS]
 
 
+def _links(report: ReportData, with_views: list[Row]) -> dict[int, str]:
+    """By the id() of each row. A link names its benchmark, so it still leads there when the page has other rows."""
+    chosen, links, seen = set(map(id, with_views)), {}, Counter[str]()
+    for row in report.rows:
+        seen[name := quote(row.label.replace(" ", "/"), safe="/=:,", errors="backslashreplace")] += 1
+        if id(row) in chosen:
+            links[id(row)] = name if seen[name] == 1 else f"{name}/{seen[name]}"
+    return links
+
+
 def report_html(report: ReportData) -> str:
     if len(report.rows) > MOST_ROWS:
         raise UsageError(f"A page holds at most {MOST_ROWS:,} runs, not {len(report.rows):,}. Write a .csv instead.")
@@ -94,8 +106,7 @@ def report_html(report: ReportData) -> str:
     if len(report.rows) == 1 and (first.result or first.comparison):
         front = run_view.render(report=report, row=first, alone=True)
     else:
-        chosen = set(map(id, _with_views(report)))
-        links = {id(row): f"run-{at}" for at, row in enumerate(report.rows) if id(row) in chosen}
+        links = _links(report, _with_views(report))
         for row in filter(lambda row: id(row) in links, report.rows):
             views[links[id(row)]] = _packed(run_view.render(report=report, row=row, alone=False))
         of_change = {

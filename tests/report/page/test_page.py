@@ -1,78 +1,17 @@
-"""The page, in headless Chromium. Every test also fails on a console message, a dialog or a network request."""
+"""What the page shows, in headless Chromium."""
 
 import json
 import re
 from dataclasses import replace
 
 import pytest
-from readers import browser_page
+from pages import frames, names, section, single_run, span_ms, traces, until_it_says
 from reported import SHOWN, forty_nights, hostile_nights, real_profile, save_sweep, two_nights
 from simulated import RELEASED, TEMPLATE, Network, ranks_of, save
 
 from benchsuite.report.page import flames, render
 from benchsuite.results.modes import Collective
 from benchsuite.results.result import Source
-
-READY = "body[aria-busy=false]"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with browser_page() as page:
-        yield page.context.browser
-
-
-@pytest.fixture
-def opened(browser, cli, tmp_path):
-    """Writes the report of a path, and opens it."""
-    problems = []
-    context = browser.new_context(offline=True, viewport={"width": 1280, "height": 900})
-
-    def open_page(*arguments, run=None):
-        cli("report", *arguments, "-o", "report.html")
-        page = context.new_page()
-        for event in ("console", "pageerror", "dialog"):
-            page.on(event, lambda what: problems.append(what))  # noqa: PLW0108 - playwright tags its handlers
-        page.on(
-            "request", lambda request: re.match(r"file:.*report.html|blob:", request.url) or problems.append(request)
-        )
-        page.goto((tmp_path / "report.html").as_uri() + ("" if run is None else f"#run-{run}"))
-        page.wait_for_selector(READY)
-        return page
-
-    yield open_page
-    context.close()
-    assert problems == []
-
-
-def section(page, title):
-    return page.locator("section:visible", has=page.locator("h2", has_text=re.compile(f"^{title}")))
-
-
-def names(table):
-    return table.locator("tbody tr:visible th").all_inner_texts()
-
-
-def traces(figure):
-    return figure.locator(".plot").evaluate("plot => plot.data")
-
-
-def frames(figure):
-    """The width of each frame that is drawn, by the name in its tooltip."""
-    bars = traces(figure)[0]
-    return {text.partition(":")[0]: width for text, width in zip(bars["hovertext"], bars["x"], strict=True)}
-
-
-def span_ms(figure):
-    return figure.locator(".plot").evaluate("plot => plot.layout.xaxis.range[1]")
-
-
-def until_it_says(figure, text):
-    figure.locator("output", has_text=text).wait_for()
-
-
-def single_run(tmp_path, profile=None):
-    return next(save(tmp_path / "run", replace(Network().result(), profile=profile or real_profile())).iterdir())
 
 
 def test_a_sweep_has_what_broke_or_regressed_then_the_table_then_the_machines(opened, tmp_path):
@@ -154,7 +93,6 @@ def test_the_flame_chart_zooms_by_mouse_by_keyboard_and_from_the_table(opened, t
     assert span_ms(figure) == pytest.approx(layers[""].backward_ms, abs=1e-5)
     assert "The forward pass" not in frames(figure)
 
-    figure.locator(".plot").focus()
     for key, says in (("ArrowLeft", "The forward pass"), ("ArrowDown", "Fn, forward"), ("Escape", "The profiled step")):
         page.keyboard.press(key)
         until_it_says(figure, says)
@@ -173,7 +111,11 @@ def test_the_flame_chart_zooms_by_mouse_by_keyboard_and_from_the_table(opened, t
 def test_a_comparison_s_flame_has_colour_only_where_layers_changed(opened, cli, tmp_path, stored):
     new = two_nights(tmp_path / "results")
     cli("compare", "1-a", "2-b", "--json", "c.json", expect=3)
-    page = opened("c.json", run=1) if stored else opened(new, "--baseline", "1-a", run=1)
+    page = (
+        opened("c.json", run="slow/train/cpu/bs=1/fp32")
+        if stored
+        else opened(new, "--baseline", "1-a", run="slow/train/cpu/bs=1/fp32")
+    )
     figure = page.locator("#view [data-chart=flame]")
     legend = figure.locator(".legend li").evaluate_all(
         "items => items.map(item => [getComputedStyle(item.firstChild).backgroundColor, item.textContent])"
@@ -251,7 +193,7 @@ def test_light_and_dark_both_have_wcag_s_contrast_and_the_charts_follow(opened, 
 
 
 def test_nothing_overflows_a_phone(opened, tmp_path):
-    page = opened(two_nights(tmp_path / "results"), run=0)
+    page = opened(two_nights(tmp_path / "results"), run="steady/train/cpu/bs=1/fp32")
     page.set_viewport_size({"width": 390, "height": 800})
     page.wait_for_function("document.body.ariaBusy == 'false' && document.documentElement.scrollWidth <= 390")
     assert all(200 < plot.bounding_box()["width"] < 390 for plot in page.locator(".plot > div").all())
@@ -259,7 +201,10 @@ def test_nothing_overflows_a_phone(opened, tmp_path):
 
 @pytest.mark.parametrize("path", [RELEASED, *RELEASED.parents[1].iterdir()], ids=lambda path: path.name)
 def test_released_results_have_a_page(opened, path):
-    page = opened(path, run=0)
+    page = opened(path)
+    if not page.locator("[data-chart=flame]").count():
+        section(page, "Benchmarks").get_by_role("link").first.click()
+        page.wait_for_selector("#view [data-chart=flame] svg")
     assert len(frames(page.locator("[data-chart=flame]:visible"))) > 3
     assert ("has no memory curve" in section(page, "Memory").inner_text()) == (path.name != "0.1.0-curve")
 
@@ -337,3 +282,13 @@ def test_ranks_stand_side_by_side_and_their_scaling_is_drawn(opened, tmp_path):
     page.get_by_role("link", name="collectives").click()
     page.wait_for_selector("#view [data-chart=collectives] .main-svg")
     assert traces(section(page, "Collectives"))[0]["y"] == [8, 64]
+
+
+def test_a_finger_on_a_chart_scrolls_the_page(opened, tmp_path):
+    page = opened(single_run(tmp_path), width=390, has_touch=True, is_mobile=True)
+    plot = page.locator("[data-chart=roofline] .plot")
+    plot.scroll_into_view_if_needed()
+    box, before = plot.bounding_box(), page.evaluate("scrollY")
+    drag = {"x": 220, "y": box["y"] + 220, "yDistance": -120, "gestureSourceType": "touch"}
+    page.context.new_cdp_session(page).send("Input.synthesizeScrollGesture", drag)
+    assert page.evaluate("scrollY") > before + 50

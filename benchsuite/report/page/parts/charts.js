@@ -7,7 +7,7 @@ const level = y => ({ xref: "paper", x0: 0, x1: 1, y0: y, y1: y });
 const upright = x => ({ yref: "paper", y0: 0, y1: 1, x0: x, x1: x });
 
 const charts = {
-  roofline(plot, { groups, flops_per_s, bytes_per_s }) {
+  roofline(plot, { groups, flops_per_s, bytes_per_s, marked }) {
     const ridge = flops_per_s / bytes_per_s;
     const intensities = groups.flatMap(([, , points]) => column(points, 0)).concat(ridge).sort((a, b) => a - b);
     const ends = [intensities[0] / 2, ridge, intensities.at(-1) * 2];
@@ -20,7 +20,13 @@ const charts = {
       hoverinfo: "text", hovertext: points.map(point => tooltip(point[3], point[4])),
       marker: { color: ink(hue, 0.65), size: points.map(point => 5 + 30 * Math.sqrt(point[2])), line: { width: 0 } },
     }));
+    // On a logarithmic axis, an annotation's place is the logarithm.
+    const annotations = groups.flatMap(([, , points]) => points).filter(point => point[5] === marked).map(point => ({
+      x: Math.log10(point[0]), y: Math.log10(point[1]), text: literal(shortened(point[5], 40)),
+      arrowcolor: colour("text"), bgcolor: colour("page"), bordercolor: colour("muted"),
+    }));
     return draw(plot, [roof, ...traces], {
+      annotations,
       xaxis: axis("FLOPs per byte moved", { type: "log", dtick: "D2", tickformat: "~r" }),
       yaxis: axis("FLOP/s", { type: "log", dtick: "D2", tickformat: "~s" }),
     });

@@ -25,6 +25,7 @@ class Flame {
     });
     this.plot.addEventListener("keydown", event => this.pressed(event));
     figure.querySelector(".reset").addEventListener("click", () => this.zoom(0));
+    figure.querySelector(".reset").addEventListener("keydown", event => event.key !== "Enter" && this.pressed(event));
   }
 
   lineage(frame) {
@@ -65,7 +66,12 @@ class Flame {
       xaxis: axis("", { range: [0, ms[zoomed]], fixedrange: true, automargin: false, showgrid: false, ticksuffix: " ms" }),
       yaxis: { range: [rows - 0.5, -0.5], fixedrange: true, visible: false },
     }, { displayModeBar: false, doubleClick: false });
-    if (first) plot.on("plotly_click", event => this.zoom(event.points[0].customdata));
+    if (first) {
+      plot.on("plotly_click", event => {
+        plot.focus({ preventScroll: true }); // Plotly keeps a click from moving the focus.
+        this.zoom(event.points[0].customdata);
+      });
+    }
     this.figure.querySelector("output").textContent = this.details[selected];
   }
 

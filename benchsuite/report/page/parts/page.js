@@ -3,13 +3,14 @@
 const front = document.getElementById("front"), view = document.getElementById("view");
 const drawers = new WeakMap();
 const place = { scroll: 0, focus: null };
+const frontTitle = document.title;
 let shown = front, latestDraw = 0, loading;
 
 function drawerOf(figure) {
   if (!drawers.has(figure)) {
     const data = JSON.parse(figure.querySelector("script").textContent);
     const plot = figure.querySelector(".plot");
-    drawers.set(figure, data.kind === "flame" ? new Flame(figure, data) : { draw: () => charts[data.kind](plot, data) });
+    drawers.set(figure, data.kind === "flame" ? new Flame(figure, data) : { data, draw: () => charts[data.kind](plot, data) });
   }
   return drawers.get(figure);
 }
@@ -42,6 +43,8 @@ async function route() {
   shown = packed ? view : front;
   front.hidden = Boolean(packed);
   view.hidden = document.getElementById("back").hidden = !packed;
+  document.getElementById("unknown").hidden = Boolean(packed) || hash.length < 2;
+  document.title = packed ? `${view.querySelector("h1").dataset.title} · benchsuite` : frontTitle;
   (packed ? view.querySelector("h1") : place.focus)?.focus({ preventScroll: true });
   scrollTo(0, packed ? 0 : place.scroll);
   await drawAll();
@@ -52,18 +55,49 @@ function recolour() {
   drawAll();
 }
 
+// A browser may refuse storage, as it does in a sandboxed frame.
+function withStorage(use) {
+  try {
+    return use(localStorage);
+  } catch {
+    return null;
+  }
+}
+
+const THEME = "benchsuite theme", style = document.documentElement.style;
+style.colorScheme = withStorage(storage => storage.getItem(THEME)) ?? "";
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 prefersDark.addEventListener("change", recolour);
 document.getElementById("theme").addEventListener("click", () => {
-  const style = document.documentElement.style;
   style.colorScheme = (style.colorScheme ? style.colorScheme === "dark" : prefersDark.matches) ? "light" : "dark";
+  withStorage(storage => storage.setItem(THEME, style.colorScheme));
   recolour();
 });
 
-document.addEventListener("click", ({ target }) => {
-  if (!target.matches(".find") || !window.Plotly) return;
+async function markDot(layer) {
+  const figure = shown.querySelector('[data-chart="roofline"]');
+  if (!figure) return;
+  drawerOf(figure).data.marked = layer;
+  await drawerOf(figure).draw();
+  return figure;
+}
+
+// The clipboard needs a secure address. Without one, the text is selected for the reader to copy.
+async function copy(button) {
+  const code = button.previousElementSibling;
+  getSelection().selectAllChildren(code);
+  const isCopied = await navigator.clipboard?.writeText(code.textContent).then(() => true, () => false);
+  button.textContent = isCopied ? "Copied" : "Selected";
+}
+
+document.addEventListener("click", async ({ target }) => {
+  if (target.matches(".copy")) return copy(target);
+  if (!window.Plotly) return;
+  if (target.matches(".dot")) (await markDot(target.dataset.layer)).scrollIntoView({ block: "center" });
+  if (!target.matches(".find")) return;
   const flame = [...shown.querySelectorAll('[data-chart="flame"]')].at(-1);
   drawerOf(flame).find(target.textContent);
+  markDot(target.textContent);
 });
 // plotly.js takes a second or two to load, so start while the reader chooses a run.
 for (const type of ["pointerover", "focusin"]) {

@@ -48,6 +48,8 @@ function draw(plot, traces, layout, config = {}) {
     paper_bgcolor: colour("panel"),
     plot_bgcolor: colour("panel"),
     hovermode: "closest",
+    // A finger that drags over a chart must scroll the page.
+    dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
     hoverlabel: { font, bgcolor: colour("page"), bordercolor: colour("muted"), align: "left" },
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
     modebar: { bgcolor: colour("panel"), color: colour("muted"), activecolor: colour("link") },
