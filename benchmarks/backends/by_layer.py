@@ -10,12 +10,12 @@ planted     Work worth 5% of the step, in one layer of a compiled model, has tha
 
 import argparse
 import json
-import random
 import subprocess
 import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -35,13 +35,13 @@ SHARES = {
     "breaks train": "--compile -t train --env BREAKS=1",
     **{name: f"--backend {name}" for name in ("onnxruntime", "openvino", "aoti")},
 }
-# Layers whose added work fuses with that of others, and layers that were a library's kernel. Each number of rounds
-# takes about 5% of the step on the machine of docs/measurements.md.
+# Layers whose added work fuses with that of others, and layers that were a library's kernel.
 PLANTS = {
-    "resnet50": ["layer1.1.bn3:8", "layer2.2.conv3:16"],
-    "bert": ["bert.encoder.layer.3.intermediate.intermediate_act_fn:24", "bert.encoder.layer.8.intermediate.dense:24"],
-    "gpt2": ["transformer.h.5.mlp.act:24"],
+    "resnet50": ["layer1.1.bn3", "layer2.2.conv3"],
+    "bert": ["bert.encoder.layer.3.intermediate.intermediate_act_fn", "bert.encoder.layer.8.intermediate.dense"],
+    "gpt2": ["transformer.h.5.mlp.act"],
 }
+TRIED_ROUNDS = 16
 
 
 def command(folder, *words):
@@ -99,16 +99,34 @@ def bare(folder, name, flags):
         print(f"| {name} | {backend} | {ratio:.3f} ({low:.3f} to {high:.3f}) | {met} |")
 
 
+def five_percent(name):
+    """For each of the model's PLANTS, the rounds that take 5% of the compiled step."""
+    module, tensor = getattr(networks, name)(1)
+    compiled, outputs = torch.compile(module.eval()), {}
+    with torch.no_grad():
+        for path in PLANTS[name]:
+            with module.get_submodule(path).register_forward_hook(
+                lambda *call, path=path: outputs.update({path: call[2]})
+            ):
+                module(tensor)
+        extra = torch.compile(
+            networks.changed(torch.nn.Sequential(torch.nn.Identity()), plant=f"0:{TRIED_ROUNDS}"), dynamic=False
+        )
+        sides = {path: partial(seconds, partial(extra, output)) for path, output in outputs.items()}
+        times = interleave(sides | {"step": partial(seconds, partial(compiled, tensor))}, 24)
+    return [(name, path, round(0.05 * TRIED_ROUNDS / median(ratios(times, path, "step")))) for path in outputs]
+
+
 def planted(folder, names, flags):
-    plants, hits = [(name, plant) for name in names for plant in PLANTS[name]], 0
+    plants, hits = [plant for name in names for plant in five_percent(name)], 0
     for trial in range(flags.trials):
-        name, plant = plants[trial % len(plants)]
-        words = ("--compile", f"--b=--env PLANT={plant}", "--processes", str(flags.pairs), "--threshold", "2%")
-        found = command(folder, "ab", f"{FILE}:{name}", *words, "--seed", str(random.Random(trial).randrange(999)))
-        path, first = plant.partition(":")[0], next(iter(found["layers"]), {"path": None})
+        name, path, rounds = plants[trial % len(plants)]
+        words = ("--compile", f"--b=--env PLANT={path}:{rounds}", "--processes", str(flags.pairs))
+        found = command(folder, "ab", f"{FILE}:{name}", *words)
+        first = next(iter(found["layers"]), {"path": None})
         is_group = first["path"] and first["kind"].endswith("[fused]") and path.startswith(first["path"] + ".")
         hits += bool(first["path"] == path or is_group)
-        print(f"| {name} | {path} | {found['ratio']:.3f} | {found['verdict']} | {first['path']} |")
+        print(f"| {name} | {path} | {rounds} | {found['ratio']:.3f} | {found['verdict']} | {first['path']} |")
     print(f"Named first in {hits} of {flags.trials}: {verdict('planted', hits >= 0.9 * flags.trials)}")
 
 

@@ -145,9 +145,8 @@ def load_model_by_name(name: str, models_dir: Path | str | None = None) -> "type
         model._declare(name, pins.metadata_of(name), pins.needs_of(name))
         return model
     if name == COLLECTIVES:
-        from benchsuite.zoo.parallel.collectives import Collectives
-
-        return Collectives
+        collectives: type[Model] = import_module("benchsuite.zoo.parallel.collectives").Collectives
+        return collectives
     return model_in(folder_of(name, Path(models_dir).expanduser().absolute() if models_dir else None))
 
 

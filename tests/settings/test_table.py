@@ -25,7 +25,7 @@ from benchsuite.sweep.plan import SlurmOptions
 
 def test_each_field_of_a_run_has_a_flag():
     names = {field.name for record in (RunSpec, SlurmOptions) for field in fields(record)}
-    assert names - SETTINGS.keys() == {"model", "batch_size", "auto_batch", "passes", "kind", "auto_test"}
+    assert names - SETTINGS.keys() == {"model", "batch_size", "auto_batch", "passes", "kind", "auto_test", "node"}
 
 
 @pytest.mark.parametrize(

@@ -126,7 +126,7 @@ def _plan(settings: Settings, given: Settings) -> "Plan":
     )
     check_ranks(plan.entries, on_slurm=plan.slurm is not None)
     if plan.slurm and plan.slurm.each_node:
-        from benchsuite.sweep.slurm.each_node import on_each_node
+        from benchsuite.sweep.each_node import on_each_node
 
         plan = on_each_node(plan)
     for key in () if settings.get("baseline") else {"threshold", "fail_on"} & given.keys():

@@ -38,7 +38,7 @@ def _single_run(row: Row) -> Iterator[str]:
     if result := row.result:
         yield fenced(run_text(result))
         if result.profile:
-            yield fenced(advise(result.profile, result.spec, result.timing and result.timing.median_ms).text())
+            yield fenced(advise(result.profile, result.spec, result.timing.median_ms if result.timing else None).text())
 
 
 def report_markdown(report: ReportData) -> str:

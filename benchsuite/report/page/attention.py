@@ -34,5 +34,5 @@ def improved(report: ReportData) -> list[Row]:
 
 def filter_words(row: Row) -> str:
     """What the filter finds in a row, besides its cells: its names on the page and in a terminal, and its problem."""
-    words = [row.label, row.spec and row.spec.label, overview.problem_of(row), "out of memory" * (row.status == "oom")]
-    return " ".join(filter(None, words))
+    names = [row.label, row.spec.label if row.spec else None]
+    return " ".join(filter(None, [*names, overview.problem_of(row), "out of memory" * (row.status == "oom")]))

@@ -4,33 +4,23 @@ The profiler and the accuracy check are imported on first use. They need private
 work without them.
 """
 
-import errno
-import faulthandler
 import gc
 import os
-import re
-import signal
-import traceback
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import singledispatchmethod
-from multiprocessing.connection import Connection
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from benchsuite.machine.remedies import explained
 from benchsuite.results.modes import Accuracy, Cause, Stress
 from benchsuite.results.profile import Line, ProfileRecord
-from benchsuite.results.result import Status
 from benchsuite.results.spec import EXPORTERS
 from benchsuite.results.warnings import RunWarning
-from benchsuite.runner import messages
+from benchsuite.runner import lockstep, messages
 from benchsuite.runner.worker import device_memory, heap, imports, probes, resident, stress
-from benchsuite.runner.worker.ranks import lockstep
 from benchsuite.runner.worker.stopwatch import EVENT_DEVICES
 from benchsuite.runner.worker.timing import Timer
 from benchsuite.zoo.backends import exporting, import_libraries
@@ -46,53 +36,8 @@ if TYPE_CHECKING:
     from benchsuite.runner.worker.script.model import ScriptModel
     from benchsuite.runner.worker.script.timing import ScriptTimer
 
-OUT_OF_MEMORY_PHRASES = ("can't allocate memory", "out of memory", "std::bad_alloc", "not enough memory")
-# torch's errors for an operator that has no fp16 or bf16 kernel on a device.
-MISSING_KERNEL = re.compile(
-    r"(not implemented for '|doesn't support tensors of type: |Unsupported dtype )(Half|BFloat16)"
-)
 # The share of free GPU memory that the batch size search may use. The rest is for libraries and fragmentation.
 DEVICE_SHARE = 0.95
-
-
-def work(connection: Connection) -> None:
-    faulthandler.enable()
-    faulthandler.register(signal.SIGUSR1)  # Before the controller kills a worker that hangs, it asks for its stack.
-    worker = Worker()
-    with suppress(EOFError, ConnectionError):
-        while True:
-            messages.send_reply(connection, reply_to(connection.recv(), worker.answer))
-
-
-def reply_to(request: object, answer: Callable[[object], Any]) -> Any:
-    try:
-        return answer(request)
-    except messages.ScriptStopped as error:  # Its traceback is in the log already.
-        status: Status = "oom" if _status_of(error.__cause__ or error, None) == "oom" else "failed"
-        return messages.Failure(status, str(error), script_steps=error.steps)
-    except BaseException as error:  # A model that calls sys.exit() has failed too.
-        failure = messages.Failure(_status_of(error, request), explained(error))
-        if failure.status == "unsupported":
-            failure.error = failure.error.removeprefix(f"{type(error).__name__}: ")
-        else:
-            with suppress(OSError):
-                traceback.print_exc()
-        return failure
-
-
-def _status_of(error: BaseException, request: object) -> Status:
-    building = isinstance(request, messages.Open | messages.Build | messages.CheckAccuracy)
-    if building and isinstance(error, NotImplementedError):
-        return "unsupported"
-    if isinstance(error, RuntimeError) and MISSING_KERNEL.search(str(error)):
-        return "unsupported"
-    if (
-        isinstance(error, MemoryError | torch.OutOfMemoryError)
-        or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
-        or (isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in OUT_OF_MEMORY_PHRASES))
-    ):
-        return "oom"
-    return "failed"
 
 
 def _tensor_bytes() -> int:
@@ -125,18 +70,6 @@ class Worker:
     @singledispatchmethod
     def answer(self, request: object) -> Any:
         raise TypeError(f"A worker cannot answer {request}.")
-
-    @answer.register
-    def _open_store(self, request: messages.OpenStore) -> int:
-        from benchsuite.runner.worker.ranks import agent
-
-        return agent.open_store(request.bind_address)
-
-    @answer.register
-    def _launch(self, request: messages.Launch) -> messages.Death | None:
-        from benchsuite.runner.worker.ranks import agent
-
-        return agent.start_ranks(request)
 
     @answer.register
     def _list_gpus(self, _: messages.ListGpus) -> list[messages.DeviceIdentity]:

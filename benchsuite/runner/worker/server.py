@@ -71,7 +71,7 @@ def serve_as_agent() -> NoReturn:
     connection.recv()  # Identify. The next request may choose another torch, so it cannot be imported yet.
     send_reply(connection, (int(os.environ["SLURM_PROCID"]), os.environ["SLURMD_NODENAME"]))
     send_reply(connection, preload(connection.recv()))
-    import_module("benchsuite.runner.worker.main").work(connection)
+    import_module("benchsuite.runner.worker.work").work(connection)
     os._exit(0)
 
 
@@ -90,7 +90,7 @@ def preload(request: Preload) -> Software | Failure:
     if request.imports:
         imports.apply(request.imports)
     try:
-        import_module("benchsuite.runner.worker.main")
+        import_module("benchsuite.runner.worker.work")
         for module in OPTIONAL_IMPORTS:
             with suppress(Exception):
                 import_module(module)
@@ -136,7 +136,7 @@ def _fork(connection: Connection, log: str) -> int:
         with suppress(OSError), Path(log).open("ab") as output:
             os.dup2(output.fileno(), 1)
             os.dup2(output.fileno(), 2)
-        import_module("benchsuite.runner.worker.main").work(Connection(descriptor))
+        import_module("benchsuite.runner.worker.work").work(Connection(descriptor))
     except BaseException:
         traceback.print_exc()
         os._exit(1)

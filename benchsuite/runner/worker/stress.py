@@ -7,8 +7,8 @@ from time import monotonic
 from benchsuite.results.modes import Stress, StressPeriod
 from benchsuite.results.units import scaled
 from benchsuite.results.warnings import RunWarning
+from benchsuite.runner import lockstep
 from benchsuite.runner.worker import resident
-from benchsuite.runner.worker.ranks import lockstep
 
 PERIODS = 10
 # Keeping every step's time would itself look like a leak.

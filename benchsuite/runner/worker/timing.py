@@ -9,10 +9,9 @@ from time import monotonic
 from benchsuite.errors import one_line
 from benchsuite.results.spec import EXPORTERS, RunSpec, asks_for_cuda_graphs
 from benchsuite.results.warnings import Code, RunWarning
-from benchsuite.runner import loop
+from benchsuite.runner import lockstep, loop
 from benchsuite.runner.messages import CompilerCounts, Timed
 from benchsuite.runner.worker import device_memory, resident
-from benchsuite.runner.worker.ranks import lockstep
 from benchsuite.runner.worker.stopwatch import Stopwatch
 from benchsuite.zoo.model import Model
 

@@ -60,7 +60,7 @@ REFUSED = {
     "--torchdynamo eager": "aot_eager",
     **{f"--pt2-{name}": f"config.{name} = True" for name in CONFIGS},
     **{f"--no-pt2-{name}": f"config.{name} = False" for name in CONFIGS},
-    **dict.fromkeys(["--distributed fsdp", "--distributed_wrap_fn a.b", "--rank 0", "--world_size 2"], "one device"),
+    **dict.fromkeys(["--distributed fsdp", "--distributed_wrap_fn a.b", "--rank 0", "--world_size 2"], "--ranks"),
     **dict.fromkeys(
         ["--precision fx_int8", "--precision=fp8", "--quantization int8dynamic", "--quant-engine x86"], "--quantize"
     ),

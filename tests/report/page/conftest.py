@@ -1,8 +1,8 @@
 import re
 
 import pytest
-from pages import READY
 from readers import browser_page
+from report.page.reading import READY
 
 
 @pytest.fixture(scope="module")

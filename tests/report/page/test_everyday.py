@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 import pytest
-from pages import READY, names, section, single_run, traces, until_it_says
+from report.page.reading import READY, names, section, single_run, traces, until_it_says
 from reported import real_profile, save_sweep, two_nights, with_spec
 from simulated import Network, failed
 

@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 
 import pytest
-from pages import frames, names, section, single_run, span_ms, traces, until_it_says
+from report.page.reading import frames, names, section, single_run, span_ms, traces, until_it_says
 from reported import SHOWN, forty_nights, hostile_nights, real_profile, save_sweep, two_nights
 from simulated import RELEASED, TEMPLATE, Network, ranks_of, save
 

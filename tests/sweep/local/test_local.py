@@ -131,7 +131,7 @@ GPUS = [DeviceIdentity(name, f"GPU-{number}") for number, name in enumerate(["H1
 def test_each_entry_gets_one_queue_that_suits_it(devices, gpu_count):
     taken = {}
     for queues in stages(dict(enumerate(devices)), GPUS[:gpu_count], "cpu"):
-        assert len(queues) == 1 or all(queue.key.startswith("GPU-") for queue in queues)
+        assert len(queues) == 1 or all(key.startswith("GPU-") for queue in queues for key in queue.keys)
         for queue in reversed(queues):
             for index in queue:
                 assert taken.setdefault(index, queue.device) == queue.device

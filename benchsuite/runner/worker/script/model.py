@@ -20,8 +20,8 @@ from benchsuite.profiler.finished import Profile
 from benchsuite.profiler.passes.compiled import show_compiled_layers
 from benchsuite.profiler.passes.context import Context
 from benchsuite.results.spec import RunSpec
+from benchsuite.runner import lockstep
 from benchsuite.runner.messages import ScriptStopped, Seen
-from benchsuite.runner.worker.ranks import lockstep
 from benchsuite.runner.worker.script.observed import Observed
 from benchsuite.runner.worker.script.outermost import OutermostCalls
 from benchsuite.runner.worker.script.process import ScriptProcess

@@ -1,0 +1,51 @@
+"""Turns an error in a worker into a reply with a status."""
+
+import errno
+import re
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from benchsuite.machine.remedies import explained
+from benchsuite.results.result import Status
+from benchsuite.runner import messages
+
+OUT_OF_MEMORY_PHRASES = ("can't allocate memory", "out of memory", "std::bad_alloc", "not enough memory")
+# torch's errors for an operator that has no fp16 or bf16 kernel on a device.
+MISSING_KERNEL = re.compile(
+    r"(not implemented for '|doesn't support tensors of type: |Unsupported dtype )(Half|BFloat16)"
+)
+
+
+def reply_to(request: object, answer: Callable[[object], Any]) -> Any:
+    try:
+        return answer(request)
+    except messages.ScriptStopped as error:  # Its traceback is in the log already.
+        status: Status = "oom" if _status_of(error.__cause__ or error, None) == "oom" else "failed"
+        return messages.Failure(status, str(error), script_steps=error.steps)
+    except BaseException as error:  # A model that calls sys.exit() has failed too.
+        failure = messages.Failure(_status_of(error, request), explained(error))
+        if failure.status == "unsupported":
+            failure.error = failure.error.removeprefix(f"{type(error).__name__}: ")
+        else:
+            with suppress(OSError):
+                traceback.print_exc()
+        return failure
+
+
+def _status_of(error: BaseException, request: object) -> Status:
+    building = isinstance(request, messages.Open | messages.Build | messages.CheckAccuracy)
+    if building and isinstance(error, NotImplementedError):
+        return "unsupported"
+    if isinstance(error, RuntimeError) and MISSING_KERNEL.search(str(error)):
+        return "unsupported"
+    if (
+        isinstance(error, MemoryError | torch.OutOfMemoryError)
+        or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
+        or (isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in OUT_OF_MEMORY_PHRASES))
+    ):
+        return "oom"
+    return "failed"
