@@ -8,8 +8,10 @@ from benchsuite.report import findings, overview
 from benchsuite.report.data import ReportData, Row
 from benchsuite.report.export.markdown import bullets, code, details, fenced, table
 from benchsuite.report.grid import Grid
+from benchsuite.report.text import nodes
 from benchsuite.report.text.comparison import history_text
 from benchsuite.report.text.run import run_text
+from benchsuite.report.text.scaling import scalings
 from benchsuite.report.text.serving import servings
 
 
@@ -51,6 +53,12 @@ def report_markdown(report: ReportData) -> str:
     blocks += ["## Benchmarks", _grid(overview.runs_grid(report))]
     for serving in servings(report.results):
         blocks += [f"## {code(serving.title)}", _grid(serving.grid()), *map(code, serving.notes())]
+    for scaling in scalings(report.results):
+        blocks += [f"## {code(scaling.title)}", _grid(scaling.grid()), *scaling.notes()]
+    rankings = nodes.rankings_of(report.results)
+    for ranking in rankings:
+        blocks += [f"## {code(nodes.title(ranking))}", _grid(nodes.grid(ranking)), *map(code, nodes.notes(ranking))]
+    blocks += map(code, nodes.conclusions(rankings, report.results))
     if len(report.rows) == 1:
         blocks += _single_run(report.rows[0])
     if (machines := overview.machines_grid(report.results)).rows:

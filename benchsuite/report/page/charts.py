@@ -97,8 +97,9 @@ def ranks(distributed: Distributed) -> Chart:
 
 def scaling(found: Scaling) -> Chart:
     points = [
-        [result.spec.ranks, found.speedup(result, timing), f"{throughput(timing)}, {found.efficiency(timing):.0%}"]
+        [result.spec.ranks, found.speedup(result, timing), f"{throughput(timing)}, {efficiency:.0%}"]
         for result, timing in found.runs
+        if (efficiency := found.efficiency(result, timing))
     ]
     return {"kind": "scaling", "points": points}
 

@@ -12,25 +12,37 @@ from benchsuite.results.result import Result, Timing
 from benchsuite.results.spec import COLLECTIVES
 
 
+def _work(result: Result) -> int | None:
+    """Of one rank in one step, in units that are the same for all runs of a benchmark."""
+    if result.spec.kind != "script":
+        return 1
+    # A script may divide a fixed batch among its ranks.
+    root = result.profile.layers[0] if result.profile else None
+    return root.forward_flops or None if root else None
+
+
 @dataclass(frozen=True)
 class Scaling:
-    """The run with the fewest ranks is the first. Each rank has the same batch in all of them."""
+    """The run with the fewest ranks is the first."""
 
     title: str
     runs: list[tuple[Result, Timing]]
 
-    def efficiency(self, timing: Timing) -> float:
-        return self.runs[0][1].median_ms / timing.median_ms
+    def efficiency(self, result: Result, timing: Timing) -> float | None:
+        first, first_timing = self.runs[0]
+        work, first_work = _work(result), _work(first)
+        return work / first_work * first_timing.median_ms / timing.median_ms if work and first_work else None
 
-    def speedup(self, result: Result, timing: Timing) -> float:
-        return self.efficiency(timing) * (result.spec.ranks or 1) / (self.runs[0][0].spec.ranks or 1)
+    def speedup(self, result: Result, timing: Timing) -> float | None:
+        efficiency = self.efficiency(result, timing)
+        return efficiency and efficiency * (result.spec.ranks or 1) / (self.runs[0][0].spec.ranks or 1)
 
     def grid(self) -> Grid:
         rows = []
         for result, timing in self.runs:
             ranks = result.distributed.ranks if result.distributed else []
             is_split = bool(ranks) and ranks[0].compute_ms is not None
-            speedup, efficiency = self.speedup(result, timing), self.efficiency(timing)
+            speedup, efficiency = self.speedup(result, timing), self.efficiency(result, timing)
             rows.append(
                 {
                     "Ranks": count(result.spec.ranks),
@@ -38,8 +50,8 @@ class Scaling:
                     "Median ms": decimal(timing.median_ms),
                     "95% interval": interval(timing.ci95_ms),
                     "Throughput": numeric(rate(timing), throughput(timing)),
-                    "Speedup": numeric(speedup, f"{speedup:.2f}×"),
-                    "Efficiency": numeric(efficiency, f"{efficiency:.0%}"),
+                    "Speedup": numeric(speedup, f"{speedup or 0:.2f}×"),
+                    "Efficiency": numeric(efficiency, f"{efficiency or 0:.0%}"),
                     "Communication ms": decimal(ranks[0].communication_ms if is_split else None),
                     "Waiting ms": decimal(fmean(rank.waiting_ms or 0 for rank in ranks) if is_split else None),
                 }
@@ -50,6 +62,8 @@ class Scaling:
         notes = [
             f"Efficiency is the throughput of each rank, against the run with {self.runs[0][0].spec.ranks} rank(s)."
         ]
+        if self.runs[0][0].spec.kind == "script":
+            notes.append("A script chooses its own batch, so its throughput is taken from the FLOPs in the profile.")
         if shared := [str(result.spec.ranks) for result, _ in self.runs if "threads" in result.warning_codes]:
             notes.append(f"With {' and '.join(shared)} ranks, they shared cores. That says nothing about scaling.")
         return notes
