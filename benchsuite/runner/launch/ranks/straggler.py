@@ -15,7 +15,7 @@ LEAST_SHARE = 0.05
 # It does so by at least this share in each process, because a process can be slow by chance.
 LEAST_SHARE_IN_EACH = 0.03
 # Its delay is this many times the standard error from step to step, and the scatter among the other ranks.
-STEP_ERRORS, RANK_SCATTERS = 4.0, 5.0
+STEP_ERRORS, RANK_SCATTERS = 3.0, 5.0
 LEAST_STEPS = 3
 # Turns a median absolute deviation into a standard deviation, and that of a mean into that of a median.
 MAD_TO_SD, MEDIAN_TO_MEAN = 1.4826, 1.25
