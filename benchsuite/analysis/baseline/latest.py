@@ -134,20 +134,23 @@ class Latest:
         newest = sorted(kinds.values(), key=lambda runs: -runs[-1].started_s)[:MOST_CANDIDATES]
         return [self._standing(runs, origin, None).baseline for runs in newest]
 
+    def failures_before(self, result: Result, standing: Standing | None) -> list[Lapse]:
+        """Those after the benchmark's last `ok` run."""
+        after_s, origin = standing.last.started_s if standing else 0, Origin.of(result)
+        return [
+            lapse
+            for lapse in self._lapses[series_of(result).benchmark]
+            if after_s < lapse.started_s < started(result).timestamp()
+            and lapse.status != "cancelled"
+            and is_like(origin, self._index.origins[lapse.origin])
+        ]
+
     def since(self, result: Result, standing: Standing, comparison: Comparison) -> Since:
         earlier: Sequence[Indexed]
         if comparison.verdict == "slower":
             earlier = slow_runs(self._index, standing, comparison)
         else:
-            lapses, origin = self._lapses[series_of(result).benchmark], Origin.of(result)
-            after = (
-                lapse for lapse in lapses if standing.last.started_s < lapse.started_s < started(result).timestamp()
-            )
-            earlier = [
-                lapse
-                for lapse in after
-                if lapse.status != "cancelled" and is_like(origin, self._index.origins[lapse.origin])
-            ]
+            earlier = self.failures_before(result, standing)
         if not earlier:
             return Since(
                 id=result.id,

@@ -16,6 +16,8 @@ from benchsuite.results.gather import for_comparing, started
 from benchsuite.results.result import Result
 
 LATEST = "each benchmark's baseline"
+# The baseline is an `ok` run, so the verdict cannot be `fixed`.
+RUNS_AGAIN = "It is fixed: its last run was not ok."
 
 
 class Compared(NamedTuple):
@@ -72,5 +74,7 @@ def against_latest(
             standing = standings[new.id]
             found = replace(found, since=latest.since(new, standing, found) if found.alarming else None)
             found = replace(found, accepted=new.id in known, notes=[*found.notes, *filter(None, [standing.note])])
+        if new and new.timing and latest.failures_before(new, standings.get(new.id)):
+            found = replace(found, notes=[*found.notes, RUNS_AGAIN])
         compared.append(Compared(old, new, found))
     return compared

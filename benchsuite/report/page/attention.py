@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable
 
+from benchsuite.analysis.baseline.verdicts import RUNS_AGAIN
 from benchsuite.report import overview
 from benchsuite.report.data import ReportData, Row
 from benchsuite.report.overview import Problem
@@ -28,8 +29,13 @@ def cards(report: ReportData) -> list[list[list[Problem]]]:
     return [sorted(same.values(), key=len, reverse=True) for same in by_kind.values()]
 
 
-def improved(report: ReportData) -> list[Row]:
-    return [row for row in report.rows if row.comparison and row.comparison.verdict in ("fixed", "faster")]
+def improved(report: ReportData) -> list[tuple[str, Row]]:
+    found = [
+        ("fixed" if RUNS_AGAIN in row.comparison.notes else row.comparison.verdict, row)
+        for row in report.rows
+        if row.comparison
+    ]
+    return [(word, row) for word, row in found if word in ("fixed", "faster")]
 
 
 def filter_words(row: Row) -> str:

@@ -239,3 +239,8 @@ def test_the_headline_says_what_was_not_checked(cli, tmp_path):
     )
     assert headline("3-a", [one.result().spec for one in networks]) == "# 4 with no result"
     assert headline("4-a", [failed(Network("e").result(), "unsupported")]) == "# Nothing was measured"
+
+
+def test_the_first_ok_run_after_a_failure_says_that_it_is_fixed(night):
+    comparisons = [night(), night.add(failed(night.made())), night(), night()]
+    assert [any("fixed" in note for note in each.notes) for each in comparisons] == [False, False, True, False]

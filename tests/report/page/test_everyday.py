@@ -63,7 +63,7 @@ def test_a_link_names_its_benchmark(opened, tmp_path):
 
 def test_the_filter_finds_what_a_reader_means_and_survives_a_reload(opened, tmp_path):
     def result(name, size, night, memory=1):
-        one = with_spec(Network(name).result(night=night), batch_size=size)
+        one = with_spec(Network(name, seed=night).result(night=night), batch_size=size)
         return replace(one, memory=replace(one.memory, cpu_peak_bytes=memory * 10**9))
 
     save_sweep(tmp_path / "results", "1-a", [result("a", 128, 0), result("b", 1, 0), result("c", 12, 0)])

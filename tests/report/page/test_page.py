@@ -38,7 +38,7 @@ def test_sorting_is_by_value_with_the_unmeasured_last_and_filtering_by_every_wor
     # As text, steady's 1,200 ms would come before slow's 32.
     by_plan = ["steady", "slow", "oom"]
     assert orders == [by_plan, ["slow", "steady", "oom"], by_plan, ["oom", "slow", "steady"]]
-    for words, rows in {"SLOWER train": ["slow"], "s cpu 1": ["slow", "steady"], "(": [], "": orders[-1]}.items():
+    for words, rows in {"SLOWER train": ["slow"], "ok cpu 1": ["slow", "steady"], "(": [], "": orders[-1]}.items():
         table.get_by_role("searchbox").fill(words)
         assert (names(table), table.locator("output").inner_text()) == (rows, f"{len(rows)} of 3 rows")
 
@@ -162,7 +162,7 @@ def test_names_and_errors_stay_text(opened, tmp_path, whole):
             Plotly.Fx.hover(plot, [{curveNumber, pointNumber}]);
         }""")
         assert SHOWN in figure.locator(".hovertext").text_content()
-    assert page.locator("img, svg a, a[href*='//']").count() == 0
+    assert page.locator("img, svg a, a:not([href^='#'])").count() == 0
 
 
 CONTRAST = """() => {
@@ -288,7 +288,11 @@ def test_a_finger_on_a_chart_scrolls_the_page(opened, tmp_path):
     page = opened(single_run(tmp_path), width=390, has_touch=True, is_mobile=True)
     plot = page.locator("[data-chart=roofline] .plot")
     plot.scroll_into_view_if_needed()
-    box, before = plot.bounding_box(), page.evaluate("scrollY")
-    drag = {"x": 220, "y": box["y"] + 220, "yDistance": -120, "gestureSourceType": "touch"}
-    page.context.new_cdp_session(page).send("Input.synthesizeScrollGesture", drag)
-    assert page.evaluate("scrollY") > before + 50
+    top, before = plot.bounding_box()["y"], page.evaluate("scrollY")
+    session = page.context.new_cdp_session(page)
+    for step, kind in enumerate(["touchStart", *["touchMove"] * 6]):
+        session.send(
+            "Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": 220, "y": top + 220 - 20 * step}]}
+        )
+    session.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+    page.wait_for_function("before => scrollY > before + 50", arg=before, timeout=5000)
