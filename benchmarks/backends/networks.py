@@ -29,10 +29,10 @@ def _breaking(kind):
 
 def _slowed(kind, rounds):
     def forward(self, *args, **kwargs):
-        output = kind.forward(self, *args, **kwargs)
+        output = extra = kind.forward(self, *args, **kwargs)
         for _ in range(rounds):
-            output = output + 1e-9 * output.sin()
-        return output
+            extra = extra.sin()
+        return output + 1e-9 * extra
 
     return type(kind.__name__, (kind,), {"forward": forward})
 
