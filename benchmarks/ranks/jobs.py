@@ -4,11 +4,10 @@ DELAY=RANK:MS makes one rank sleep in one layer. STRETCH=RANK:SHARE makes every 
 and STRETCH=NODE:SHARE every layer on one node.
 """
 
-import json
 import os
 import sys
 import time
-from pathlib import Path
+from multiprocessing.connection import Client
 
 import torch
 import torchvision
@@ -46,7 +45,8 @@ def transformer(batch_size):
     return _planted(model, "layers.1.linear1"), torch.randn(batch_size, 64, 256)
 
 
-def _bare(name, parallel, batch_size, warmup, steps, output):
+def _bare(name, parallel, batch_size, steps, port):
+    """Each message from the port starts some steps, and gets their times as its answer."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
@@ -59,15 +59,17 @@ def _bare(name, parallel, batch_size, warmup, steps, output):
         blocks = torchvision.models.resnet.BasicBlock | nn.TransformerEncoderLayer
         for block in [*(module for module in model.modules() if isinstance(module, blocks)), model]:
             fully_shard(block, mesh=mesh)
-    optimizer, times_ms = torch.optim.Adam(model.parameters(), lr=1e-6), []
-    for _ in range(int(warmup) + int(steps)):
-        started = time.perf_counter()
-        optimizer.zero_grad()
-        model(x).square().mean().backward()
-        optimizer.step()
-        times_ms.append(1000 * (time.perf_counter() - started))
-    if torch.distributed.get_rank() == 0:
-        Path(output).write_text(json.dumps(times_ms[int(warmup) :]))
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-6)
+    with Client(("127.0.0.1", int(port))) as connection:
+        while connection.recv():
+            times_ms = []
+            for _ in range(int(steps)):
+                started = time.perf_counter()
+                optimizer.zero_grad()
+                model(x).square().mean().backward()
+                optimizer.step()
+                times_ms.append(1000 * (time.perf_counter() - started))
+            connection.send(times_ms)
     torch.distributed.destroy_process_group()
 
 

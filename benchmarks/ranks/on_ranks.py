@@ -14,9 +14,12 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import contextmanager
 from dataclasses import asdict, replace
+from multiprocessing.connection import Listener
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
@@ -28,42 +31,60 @@ from benchsuite.results.spec import RunSpec
 from benchsuite.runner import messages
 from benchsuite.runner.launch.measure import RunContext, measure
 from benchsuite.runner.launch.pool import Pool, reply_in
+from benchsuite.runner.launch.ranks.group import worker_for
 from benchsuite.runner.launch.ranks.straggler import with_split
 
 FILE = Path(__file__).with_name("jobs.py")
 CASES = [(name, parallel) for name in ("resnet18", "transformer") for parallel in ("ddp", "fsdp")]
 LAYERS = {"resnet18": "layer2.0.conv1", "transformer": "layers.1.linear1"}
-BATCH, WARMUP, STEPS = 4, 2, 8
+BATCH, ROUNDS, STEPS = 4, 8, 2
 
 
-def run(pool, folder, name, parallel, **settings):
-    work = {"test": "train", "batch_size": BATCH, "ranks": 2, "parallel": parallel, "warmup": WARMUP}
-    spec = RunSpec(model=f"{FILE}:{name}", profile="none", **work, **settings)
-    result = measure(spec, RunContext(log=folder / "log", trace=folder / "trace", model_file=str(FILE)), pool)
+def spec_of(name, parallel, **settings):
+    work = {"test": "train", "batch_size": BATCH, "ranks": 2, "parallel": parallel, "warmup": 2}
+    return RunSpec(model=f"{FILE}:{name}", profile="none", **work | settings)
+
+
+def run(pool, folder, *case, **settings):
+    context = RunContext(log=folder / "log", trace=folder / "trace", model_file=str(FILE))
+    result = measure(spec_of(*case, **settings), context, pool)
     assert result.status == "ok", result.error
     return result
 
 
-def under_torchrun(folder, name, parallel):
+@contextmanager
+def under_torchrun(name, parallel):
+    """Yields a function that does one step to warm up, and returns the median of the next steps."""
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    words = ["--nproc-per-node=2", FILE, name, parallel, BATCH, WARMUP, STEPS, folder / "bare.json"]
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    subprocess.run([*torchrun, *map(str, words)], env=env, check=True, capture_output=True)
-    return median(json.loads((folder / "bare.json").read_text()))
+    with Listener(("127.0.0.1", 0), backlog=2) as listener:
+        words = ["--nproc-per-node=2", FILE, name, parallel, BATCH, 1 + STEPS, listener.address[1]]
+        env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        with subprocess.Popen([*torchrun, *map(str, words)], env=env), listener.accept() as a, listener.accept() as b:
+
+            def step_ms():
+                a.send(True), b.send(True)
+                return fmean([median(a.recv()[1:]), median(b.recv()[1:])])
+
+            yield step_ms
+            a.send(False), b.send(False)
+
+
+def in_turns(pool, folder, case):
+    """Both jobs stay alive and take turns, because the machine's speed changes within seconds."""
+    spec, server, log = spec_of(*case, warmup=1, steps=STEPS), pool.server({}), folder / "log"
+    server.preload(None, log, lambda: None)
+    with under_torchrun(*case) as bare_ms, worker_for(spec, server, log, time.monotonic() + 600) as group:
+        group.ask(messages.Open(spec, "cpu", str(FILE), None))
+        group.ask(messages.Build())
+        sides = {"ours": lambda: median(group.ask(messages.Time()).measured_ms), "bare": bare_ms}
+        return ratios(interleave(sides, 1 + ROUNDS), "ours", "bare")[1:]
 
 
 def bare(pool, folder, flags):
     for case in CASES:
-        sides = {
-            "ours": lambda case=case: run(pool, folder, *case, processes=1, steps=STEPS).timing.median_ms,
-            "bare": lambda case=case: under_torchrun(folder, *case),
-        }
-        measured = interleave(sides, flags.pairs)
-        ratio, low, high = with_interval(ratios(measured, "ours", "bare"))
+        ratio, low, high = with_interval([each for _ in range(flags.pairs) for each in in_turns(pool, folder, case)])
         met = verdict(" ".join(case), abs(ratio - 1) <= 0.05)
-        print(
-            f"| {' | '.join(case)} | {median(measured['bare']):.0f} | {ratio:.3f} ({low:.3f} to {high:.3f}) | {met} |"
-        )
+        print(f"| {' | '.join(case)} | {ratio:.3f} ({low:.3f} to {high:.3f}) | {met} |")
 
 
 def straggler(pool, folder, flags):
@@ -130,7 +151,7 @@ def scale(_, folder, __):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("check", choices=["bare", "straggler", "nodes", "scale"])
-    parser.add_argument("--pairs", type=int, default=8)
+    parser.add_argument("--pairs", type=int, default=3)
     parser.add_argument("--trials", type=int, default=20)
     parser.add_argument("--stretched", type=int, default=4)
     parser.add_argument("--repeats", type=int, default=2)
