@@ -13,7 +13,9 @@ import json
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 
@@ -22,8 +24,10 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import networks
 import torch
 from helpers.pairs import ROOT, conclude, interleave, ratios, seconds, verdict, with_interval
+from torch._inductor.graph import GraphLowering
 
 from benchsuite import Options
+from benchsuite.profiler.capture.torch_private.kernel_labels import label_from_now_on
 from benchsuite.runner.worker.stopwatch import Stopwatch
 from benchsuite.zoo.user import load_user_model
 
@@ -67,10 +71,27 @@ def shares(folder, name, flags):
         print(f"| {name} | {mode} | {step_ms:.0f} ms | {below / step_ms:.1%} | {fused / step_ms:.1%} fused | {met} |")
 
 
-def overhead(folder, name, flags):
-    found = command(folder, "ab", f"{FILE}:{name}", "--compile", "--a=--no-profile", "--processes", str(flags.pairs))
-    met = verdict(f"{name}'s overhead", abs(found["ratio"] - 1) < 0.01)
-    print(f"| {name} | {found['ratio']:.3f} ({found['ci95'][0]:.3f} to {found['ci95'][1]:.3f}) | {met} |")
+def _overhead(name):
+    """One module, compiled twice in one process. Two processes differ by more than 1% in their memory's layout."""
+    module, tensor = getattr(networks, name)(1)
+    module.eval()
+    plain, labelled = torch.compile(lambda: module(tensor)), torch.compile(lambda: module(tensor))
+    codes = []
+    GraphLowering.save_output_code = codes.append
+    with torch.no_grad():
+        plain()
+        label_from_now_on()
+        labelled()
+        assert codes[0].count("#") < codes[-1].count("#"), "Only the second should have labels."
+        sides = {"plain": partial(seconds, plain), "labelled": partial(seconds, labelled)}
+        return with_interval(ratios(interleave(sides, 154), "labelled", "plain")[4:])
+
+
+def overhead(_, name, __):
+    with ProcessPoolExecutor(1, get_context("spawn")) as fresh:  # Labelling cannot be switched off again.
+        ratio, low, high = fresh.submit(_overhead, name).result()
+    met = verdict(f"{name}'s overhead", abs(ratio - 1) < 0.01)
+    print(f"| {name} | {ratio:.3f} ({low:.3f} to {high:.3f}) | {met} |")
 
 
 def bare_step(backend, folder, tensor):
@@ -135,7 +156,7 @@ def main():
     parser.add_argument("check", choices=["shares", "overhead", "bare", "planted"])
     parser.add_argument("--models", nargs="+", choices=networks.NAMES, default=networks.NAMES)
     parser.add_argument("--modes", nargs="+", choices=SHARES, default=list(SHARES))
-    parser.add_argument("--pairs", type=int, default=6)
+    parser.add_argument("--pairs", type=int, default=3)
     parser.add_argument("--trials", type=int, default=20)
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -118,6 +118,7 @@ def nodes(_, folder, flags):
     from cluster import Cluster
 
     words = ["run", f"{FILE}:resnet18", "--bs=32", "--threads=1", "--no-profile", "--slurm", "--each-node"]
+    words += [f"--processes={flags.processes}", "--budget=1"]
     if not flags.own_cores:  # One core of a shared machine can really be 30% slower than another, for a whole run.
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     with Cluster(port=16927) as cluster:
@@ -155,6 +156,7 @@ def main():
     parser.add_argument("--trials", type=int, default=20)
     parser.add_argument("--stretched", type=int, default=4)
     parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--processes", type=int, default=3)
     parser.add_argument("--own-cores", action="store_true", help="the two nodes do not share one core")
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, Pool() as pool:
