@@ -129,6 +129,8 @@ def conclude(
     found = judged(
         base, pairs, threshold, among=among, sequential=sequential, fused=hides_layers(a.spec) or hides_layers(b.spec)
     )
+    if found.verdict == "inconclusive" and not (hides_layers(a.spec) or hides_layers(b.spec)):
+        found = _with_clear_layers(found, pairs, threshold)
     assert found.ratio and found.old_ms
     notes = []
     if (of_a := a.spec.global_batch_size) and (of_b := b.spec.global_batch_size) and of_a != of_b:
@@ -136,6 +138,17 @@ def conclude(
         notes.append(f"The ratio compares whole steps. For each sample, B takes {per_sample:.3f} times as long as A.")
     change_ms = (found.ratio - 1) * found.old_ms if found.verdict in ("slower", "faster") else 0
     return replace(found, notes=[*notes, *found.notes], metrics=metric_changes(a, b, found.old_ms, change_ms))
+
+
+def _with_clear_layers(found: Comparison, pairs: Sequence[Pair], threshold: float) -> Comparison:
+    """A layer's share of the step is steadier than the step. A model that starts slowly gets only a few pairs."""
+    layers = _contrast(pairs, found.old_ms or 0)
+    blame = layers.paired(LAST_ALPHA, WORTH_NAMING * threshold) if layers and layers.overlap else Blame()
+    if not (blame.layers and blame.ratio and is_large(blame.ratio, threshold)):
+        return found
+    note = "The step's time is too noisy for a verdict, but these layers clearly changed. More pairs may give one."
+    found = replace(found, layers=blame.layers, kinds=blame.kinds, layer_ratio=blame.ratio, layer_times=blame.sides)
+    return replace(found, notes=[*found.notes, note])
 
 
 def _contrast(pairs: Sequence[Pair], step_ms: float) -> Contrast | None:

@@ -165,3 +165,15 @@ def test_one_slow_layer_is_not_called_spread_when_noise_lifts_all_layers_of_one_
 
     assert "Spread" not in notes(network.adding("block2.1", 0.04), 1.03)
     assert "Spread" in notes({"*": 1.2}, 1)
+
+
+def test_three_noisy_pairs_name_a_slow_layer_without_a_verdict_and_seldom_name_an_unchanged_one():
+    network = Network()
+
+    def first_layers(change):
+        found = [ab(network, change, most=3, sd=0.1) for _ in range(100)]
+        return [each.layers[0].path if each.layers else None for each in found if each.verdict == "inconclusive"]
+
+    slowed, unchanged = first_layers(network.adding("block2.1", 0.05)), first_layers(None)
+    assert slowed.count("block2.1") >= 0.9 * len(slowed) > 70
+    assert unchanged.count(None) >= 0.98 * len(unchanged) > 70
