@@ -91,6 +91,7 @@ def indexed(profile):
     assert own_ms + data["outside_ms"] == pytest.approx(data["step_ms"], rel=1e-9)
     items = [data[f"{name}_ms"] or 0 for name in ("loss", "optimizer", "device_idle", "unattributed")]
     items += [(data["device"] == "cpu" and data["data_ms"]) or 0, *(each["self_ms"] for each in data["regions"])]
+    items += data["communication_ms"].values()
     assert sum(items) == pytest.approx(data["outside_ms"], rel=1e-9)
     return data | {layer["path"]: layer for layer in data["layers"]}
 

@@ -56,10 +56,11 @@ def test_cuda_without_a_gpu_says_so_in_a_line(shell):
     assert shell.statuses() == ["unsupported"]
 
 
-def test_compile_runs_and_is_one_row(shell):
+def test_compile_runs_and_has_layer_rows(shell):
     printed = shell("run", "toys.py:plain", *QUICK[:-1], "--compile").stdout
     assert "in dynamo inductor mode" in printed
-    assert shell.results()[0]["profile"]["layers"][0]["opaque"] == "compiled"
+    root, *layers = shell.results()[0]["profile"]["layers"]
+    assert not root["opaque"] and any(layer["compiled"] and layer["forward_ms"] for layer in layers)
 
 
 @pytest.mark.parametrize(
