@@ -321,9 +321,10 @@ def test_a_slurm_sweep_ends_with_a_page_that_shows_the_device_s_times(shell):
             page.on(event, lambda what: trouble.append(what))  # noqa: PLW0108 - playwright tags its handlers
         page.goto(report.as_uri())
         assert page.locator("th:visible", has_text="GPU busy").count() == 1
-        for number, result in enumerate(results):
+        links = page.locator("[aria-label=Benchmarks] .name a").evaluate_all("links => links.map(link => link.href)")
+        for link, result in zip(links, results, strict=True):
             assert_adds_up(result["profile"])
-            page.goto(f"{report.as_uri()}#run-{number}")
+            page.goto(link)
             page.wait_for_selector(f"h1:visible:has-text('{result['spec']['model']} {result['spec']['test']}')")
             root = page.locator("[aria-label=Layers]:visible tbody tr").first.inner_text()
             assert f"{result['profile']['layers'][0]['forward_ms']:,.3f}" in root
