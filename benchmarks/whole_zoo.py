@@ -1,4 +1,4 @@
-"""Targets: under `run.py --all --slurm`, at least 66 models are ok and the rest unsupported; under 5% of each step is
+"""Targets: under `run.py --all --slurm`, at least 105 models are ok and the rest unsupported; under 5% of each step is
 unattributed; and operators whose FLOPs are not counted take under 5% of each step.
 
 It starts a private cluster, so it needs root, and uses one node that has this machine's memory. The first argument is
@@ -41,7 +41,7 @@ def judge(folder):
         statuses.setdefault(result.spec.model, set()).add(result.status)
     ok = sum(found == {"ok"} for found in statuses.values())
     rest = set().union(*statuses.values()) <= {"ok", "unsupported"} and not folder.unfinished()
-    print(f"{ok} of {len(statuses)} models are ok, in {len(results)} runs: {verdict('models', ok >= 66 and rest)}")
+    print(f"{ok} of {len(statuses)} models are ok, in {len(results)} runs: {verdict('models', ok >= 105 and rest)}")
 
     profiles = {result.spec.label: result.profile for result in results if result.status == "ok"}
     print(f"every ok run has a profile: {verdict('profiles', all(profiles.values()))}")

@@ -96,3 +96,18 @@ def test_commands_on_stored_results_run_and_the_others_parse(page, cli, tmp_path
 def test_the_table_of_models_has_the_batch_sizes(name):
     sizes = [f"{kind.get('train', '–')}/{kind['eval']}" for kind in registry.metadata_of(name).batch_size.values()]
     assert re.search(rf"\| `{name}` \|.*\| {sizes[0]} \| {sizes[1]} \|", (ROOT / "docs" / "models.md").read_text())
+
+
+def test_torchbench_s_104_models_lead_to_models_of_the_zoo():
+    page = (ROOT / "docs" / "models" / "torchbench.md").read_text()
+    same, other, nearest, none = (part.partition("\n")[2] for part in page.split("\n## ")[1:])
+
+    def column(table, number):
+        return {
+            name for row in re.findall(r"^\|.*", table, re.M) for name in re.findall(r"`(\w+)`", row.split("|")[number])
+        }
+
+    namesakes = set(re.findall(r"`(\w+)`", same)) | column(other, 1)
+    theirs_only = column(nearest, 1) | column(none, 1)
+    assert namesakes | column(nearest, 2) <= set(registry.names())
+    assert len(namesakes | theirs_only) == 104 and theirs_only.isdisjoint(registry.names())

@@ -10,7 +10,9 @@ SPREAD = [
 ]  # fmt: skip
 _SHORTER = {"train_length": 16, "eval_length": 24, "seconds": 1, "new_tokens": 4, "transcript_length": 8}
 # A step on two samples would be all overhead.
-_LIGHT = ("dlrm", "ngram_classifier", "actor_critic", "nerf")
+_LIGHT = (
+    "dlrm", "ngram_classifier", "actor_critic", "nerf", "gin", "schnet", "soft_actor_critic", "hf_decision_transformer",
+)  # fmt: skip
 _OWN = {
     # Any shorter, and it would turn to full attention.
     "hf_BigBird": {"train_length": 768, "eval_length": 768},
@@ -18,6 +20,10 @@ _OWN = {
     "mamba2": {"length": 128},
     "r2plus1d_18": {"image_side": 48},
     "raft_large": {"image_side": 128},
+    "hf_depth_anything": {"image_side": 56},
+    "stable_diffusion_unet": {"latent_side": 8},
+    **{name: {"image_side": 64} for name in ("cyclegan", "hf_dinov3", "hf_Qwen3_VL_4_layers", "hf_vjepa2", "moco")},
+    **{name: {"image_side": 32} for name in ("stable_diffusion_vae", "unet")},
     **{name: {"image_side": 64} for name in ("deeplabv3_resnet50", "vgg16", "resnet152", "densenet121")},
     **{name: {"image_side": 96} for name in ("vision_fasterrcnn", "vision_maskrcnn", "vision_retinanet", "hf_detr")},
 }

@@ -16,8 +16,11 @@ pytestmark = pytest.mark.gpu
 # The null GPU computes nothing, so it cannot run work that depends on computed values. Its README has each reason.
 NEED_VALUES = {
     **dict.fromkeys(["conformer", "emformer_rnnt", "tacotron2", "hf_Longformer"], ("eval", "train")),
-    **dict.fromkeys(["vision_fasterrcnn", "vision_maskrcnn", "vision_retinanet"], ("eval", "train")),
-    **dict.fromkeys(["hf_detr", "hubert"], ("train",)),
+    **dict.fromkeys(
+        ["vision_fasterrcnn", "vision_maskrcnn", "vision_retinanet", "mobilenet_v2_qat"], ("eval", "train")
+    ),
+    **dict.fromkeys(["hf_detr", "hubert", "hf_vjepa2"], ("train",)),
+    "hf_Qwen3_VL_4_layers": ("eval", "train"),
     "hf_Reformer": ("eval",),
 }
 
@@ -31,7 +34,12 @@ def freed():
 
 def runnable(name):
     left_out = NEED_VALUES.get(name, ()) if "NULLGPU" in os.environ else ()
-    return [test for test in registry.metadata_of(name).tests if test not in left_out]
+    return [test for test in registry.metadata_of(name).tests if test not in left_out and name != "resnet50_int8"]
+
+
+def test_static_int8_says_that_it_needs_a_cpu():
+    with pytest.raises(NotImplementedError, match="only on a CPU"):
+        small("resnet50_int8", "eval", device="cuda")
 
 
 @pytest.mark.models(that=runnable)

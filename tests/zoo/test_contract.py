@@ -1,5 +1,6 @@
 """What every model of the zoo must do."""
 
+import gc
 from zlib import crc32
 
 import pytest
@@ -11,8 +12,19 @@ import benchsuite
 from benchsuite import Options, load_model_by_name
 from benchsuite.zoo import registry
 
-# Transforms and distances have no FLOPs by the profile's definition, and take little of these models' steps.
-UNCOUNTED = {"hdemucs": {"aten::_fft_c2c", "aten::_fft_c2r", "aten::_fft_r2c"}, "hf_detr": {"aten::_cdist_forward"}}
+# Transforms, distances and solvers have no FLOPs by the profile's definition.
+UNCOUNTED = {
+    "hdemucs": {"aten::_fft_c2c", "aten::_fft_c2r", "aten::_fft_r2c"},
+    "hf_detr": {"aten::_cdist_forward"},
+    "hf_Qwen3_5_4_layers": {"aten::linalg_solve_triangular"},
+}
+
+
+@pytest.fixture(autouse=True)
+def freed():
+    """Two of the large models do not fit in memory together."""
+    yield
+    gc.collect()
 
 
 def checksums(parameters):
@@ -46,7 +58,7 @@ def test_builds_steps_and_is_wholly_attributed(zoo_name, test):
         assert sum(changed) > len(changed) / 2
 
     profile = profiled(module, model.invoke)
-    assert (profile[""]["calls"], profile[""]["params"]) == (1, about.parameters)
+    assert (profile[""]["calls"], profile[""]["params"]) == (1, about.parameters or 0)
     assert set(profile["uncounted"]) <= UNCOUNTED.get(zoo_name, set())
     assert profile["unattributed_ms"] < 0.05 * profile["step_ms"]
 

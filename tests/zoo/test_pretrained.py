@@ -68,7 +68,11 @@ def test_the_settings_written_here_compute_what_the_published_ones_do(zoo_name, 
     options = Options(weights="pretrained", data="synthetic")
     model, reference = (made("eval", "cpu", 1, options) for made in (ours, theirs))
     reference.example_inputs = model.example_inputs
-    torch.testing.assert_close(model.invoke(), reference.invoke(), rtol=0, atol=0)
+    outputs = []
+    for each in (model, reference):
+        torch.manual_seed(0)  # One of the models samples.
+        outputs.append(each.invoke())
+    torch.testing.assert_close(*outputs, rtol=0, atol=0)
 
 
 def test_detr_finds_the_cat(installed, photographs):

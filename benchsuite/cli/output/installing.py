@@ -42,12 +42,19 @@ def print_sizes(users: Users, *, verbose: bool) -> None:
     for asset in missing if verbose else ():
         _print_files(asset)
     _print_table(users, {asset: "to download" if asset in missing else "already installed" for asset in users})
-    print(printable(f"{scaled(sum(asset.size_bytes for asset in missing), 'B')} to download into {home()}"))
+    print(_total(missing))
+
+
+def _total(missing: list[Asset]) -> str:
+    return printable(f"{scaled(sum(asset.size_bytes for asset in missing), 'B')} to download into {home()}")
 
 
 def install_all(users: Users, *, verbose: bool, check_only: bool) -> dict[Asset, Outcome]:
     downloader = Downloader()
     outcomes = {}
+    if not check_only and (missing := [asset for asset in users if not asset.is_installed()]):
+        names = printable(", ".join(asset.name for asset in missing))
+        print(f"{_total(missing)}: {names}", file=sys.stderr, flush=True)
     for asset in users:
         if verbose:
             _print_files(asset)

@@ -1,6 +1,6 @@
 """The models that have the name of one of TorchBench's, but another network, input or step.
 
-docs/other-tools.md says how each differs.
+docs/models/torchbench.md says how each differs.
 """
 
 from benchsuite.results.spec import RunSpec
@@ -8,6 +8,7 @@ from benchsuite.results.spec import RunSpec
 ALWAYS = frozenset(
     {
         *("dcgan", "dlrm", "hf_Bert_large", "hf_T5_generate", "hf_Whisper", "hf_clip", "hf_distil_whisper"),
+        *("maml", "moco", "soft_actor_critic", "stable_diffusion_text_encoder", "stable_diffusion_unet"),
         *("tacotron2", "vision_maskrcnn"),
     }
 )

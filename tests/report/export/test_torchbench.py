@@ -57,7 +57,7 @@ def test_other_work_never_gets_torchbench_s_key(exported, model, test, device, b
 
 
 def test_the_manual_lists_the_same_models():
-    section = (ROOT / "docs" / "other-tools.md").read_text().partition("### Models that do other work")[2]
+    section = (ROOT / "docs" / "models" / "torchbench.md").read_text().partition("## The same name, but other work")[2]
     first_cells = re.findall(r"^\| (.*?) \|", section.partition("\n## ")[0], re.MULTILINE)
     listed = set(re.findall(r"`(\w+)`", " ".join(first_cells)))
     assert listed == namesakes.ALWAYS | namesakes.IN_TRAIN | namesakes.IN_EVAL_ON_A_CPU

@@ -70,7 +70,9 @@ def files_in(tree):
 def test_installs_once_and_then_uses_no_network(shell, tree, server):
     assert "kB to download" in shell("install", "--dry-run").stdout
     assert (server.requests, (tree / "assets").exists()) == ([], False)
-    verbose = shell("install", "--verbose", "--continue_on_fail").stdout
+    done = shell("install", "--verbose", "--continue_on_fail")
+    assert "kB to download" in done.stderr.partition("Installed")[0]
+    verbose = done.stdout
     assert f"{server.url}{WEIGHTS_PATH} (16.2 kB) -> {tree}/assets/weights/" in verbose
     assert files_in(tree) == ["1.png", "model.safetensors"]
     assert shell("install", "tiny", "--strict").stdout.count("already installed") == 2

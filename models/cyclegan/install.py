@@ -1,0 +1,5 @@
+"""What cyclegan needs installed."""
+
+from benchsuite.zoo.datasets import IMAGENETTE
+
+DATASET = IMAGENETTE

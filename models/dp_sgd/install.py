@@ -1,0 +1,5 @@
+"""What dp_sgd needs installed."""
+
+from benchsuite.zoo.datasets import IMAGENETTE
+
+DATASET = IMAGENETTE

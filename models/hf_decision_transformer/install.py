@@ -1,0 +1,1 @@
+"""hf_decision_transformer has random weights and makes its own inputs, so it needs nothing installed."""

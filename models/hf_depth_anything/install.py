@@ -1,0 +1,5 @@
+"""What hf_depth_anything needs installed."""
+
+from benchsuite.zoo.datasets import IMAGENETTE
+
+DATASET = IMAGENETTE

@@ -1,0 +1,1 @@
+"""hf_vjepa2 has random weights and makes its own inputs, so it needs nothing installed."""

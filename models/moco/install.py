@@ -1,0 +1,5 @@
+"""What moco needs installed."""
+
+from benchsuite.zoo.datasets import IMAGENETTE
+
+DATASET = IMAGENETTE

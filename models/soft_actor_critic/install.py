@@ -1,0 +1,1 @@
+"""soft_actor_critic has random weights and makes its own inputs, so it needs nothing installed."""

@@ -1,0 +1,5 @@
+"""What unet needs installed."""
+
+from benchsuite.zoo.datasets import IMAGENETTE
+
+DATASET = IMAGENETTE
