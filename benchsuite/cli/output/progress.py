@@ -67,7 +67,7 @@ class Display:
         if self._live:
             with self._lock:
                 self._draw(line)
-        elif not self._brief and text.startswith(("timing", "profiling")):
+        elif not self._brief and text.startswith(("importing", "timing", "profiling")):
             self._print(line, to_stderr=True)
 
     def finished(self, index: int, result: Result) -> None:

@@ -89,6 +89,7 @@ def preload(request: Preload) -> Software | Failure:
     """A user's file is never preloaded: it may compute as it is imported."""
     if request.imports:
         imports.apply(request.imports)
+    gc.disable()  # Imports make many objects, and little garbage.
     try:
         import_module("benchsuite.runner.worker.work")
         for module in OPTIONAL_IMPORTS:
@@ -98,7 +99,9 @@ def preload(request: Preload) -> Software | Failure:
             load_model_by_name(request.model)
     except Exception as error:
         return Failure("failed", explained(error), traceback.format_exc())
-    gc.freeze()  # Otherwise a worker's first full collection would copy every page that has an object.
+    finally:
+        gc.freeze()  # Otherwise a worker's first full collection would copy every page that has an object.
+        gc.enable()
     return _software()
 
 
