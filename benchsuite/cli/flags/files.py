@@ -125,6 +125,6 @@ def _relative_to(folder: Path, setting: Setting, value: Any) -> Any:
     """A path in a file is relative to that file, because cron may start the command in any folder."""
     if setting.metavar == "MODEL":
         return [str(folder / Path(name).expanduser()) if ".py:" in f"{name}:" else name for name in value]
-    if setting.path_unless is None or value in setting.path_unless:
+    if setting.path_unless is None or not value or value in setting.path_unless:
         return value
     return str(folder / Path(value).expanduser())

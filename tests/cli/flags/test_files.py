@@ -54,6 +54,11 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
     assert read_settings(tmp_path / "a.toml") == read_settings(tmp_path / "b.toml")
 
 
+def test_an_empty_path_is_not_the_file_s_folder(tmp_path):
+    (tmp_path / "a.toml").write_text('baseline = ""')
+    assert not read_settings(tmp_path / "a.toml")["baseline"]
+
+
 def test_paths_are_relative_to_the_file(tmp_path):
     (tmp_path / "a.toml").write_text('models = "net.py:make"\ndata = "photos"\nweights = "random"\ntime = 01:30:00')
     assert read_settings(tmp_path / "a.toml") == {
