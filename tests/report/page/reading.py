@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+import pytest
 from reported import real_profile
 from simulated import Network, save
 
@@ -39,3 +40,6 @@ def until_it_says(figure, text):
 
 def single_run(tmp_path, profile=None):
     return next(save(tmp_path / "run", replace(Network().result(), profile=profile or real_profile())).iterdir())
+
+
+in_both_browsers = pytest.mark.parametrize("browser", ["chromium", "firefox"], indirect=True)

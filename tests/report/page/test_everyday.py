@@ -4,14 +4,14 @@ import re
 from dataclasses import replace
 
 import pytest
-from report.page.reading import READY, names, section, single_run, traces, until_it_says
+from report.page.reading import READY, in_both_browsers, names, section, single_run, traces, until_it_says
 from reported import real_profile, save_sweep, two_nights, with_spec
 from simulated import Network, failed
 
 from benchsuite.report.text.run import run_text
 from benchsuite.sweep.folder import SweepFolder
 
-pytestmark = pytest.mark.parametrize("browser", ["chromium", "firefox"], indirect=True)
+pytestmark = in_both_browsers
 IN_SIGHT = """element => {
     const box = element.getBoundingClientRect();
     const top = document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2);

@@ -1,11 +1,11 @@
-"""What the page shows, in headless Chromium."""
+"""What the page shows, in headless Chromium. The keyboard, the themes and a phone are also tested in Firefox."""
 
 import json
 import re
 from dataclasses import replace
 
 import pytest
-from report.page.reading import frames, names, section, single_run, span_ms, traces, until_it_says
+from report.page.reading import frames, in_both_browsers, names, section, single_run, span_ms, traces, until_it_says
 from reported import SHOWN, forty_nights, hostile_nights, real_profile, save_sweep, two_nights
 from simulated import RELEASED, TEMPLATE, Network, ranks_of, save
 
@@ -43,6 +43,7 @@ def test_sorting_is_by_value_with_the_unmeasured_last_and_filtering_by_every_wor
         assert (names(table), table.locator("output").inner_text()) == (rows, f"{len(rows)} of 3 rows")
 
 
+@in_both_browsers
 def test_the_keyboard_reaches_a_run_and_returns_to_its_place(opened, tmp_path):
     page = opened(two_nights(tmp_path / "results"))
     for key in ("Tab", "Tab", "Tab", "Enter"):
@@ -79,6 +80,7 @@ def test_a_run_s_charts_show_its_values(opened, tmp_path):
     assert "Not checked: costly_operators" in section(page, "Advice").inner_text()
 
 
+@in_both_browsers
 def test_the_flame_chart_zooms_by_mouse_by_keyboard_and_from_the_table(opened, tmp_path):
     page, layers = opened(single_run(tmp_path)), {layer.path: layer for layer in real_profile().layers}
     figure = page.locator("[data-chart=flame]")
@@ -179,6 +181,7 @@ CONTRAST = """() => {
 }"""
 
 
+@in_both_browsers
 def test_light_and_dark_both_have_wcag_s_contrast_and_the_charts_follow(opened, tmp_path):
     page, grounds = opened(single_run(tmp_path)), []
     for switch in (lambda: None, lambda: page.emulate_media(color_scheme="dark"), page.locator("#theme").click):
@@ -192,6 +195,7 @@ def test_light_and_dark_both_have_wcag_s_contrast_and_the_charts_follow(opened, 
     assert grounds[0] == grounds[2] != grounds[1]
 
 
+@in_both_browsers
 def test_nothing_overflows_a_phone(opened, tmp_path):
     page = opened(two_nights(tmp_path / "results"), run="steady/train/cpu/bs=1/fp32")
     page.set_viewport_size({"width": 390, "height": 800})
