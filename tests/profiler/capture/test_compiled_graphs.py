@@ -93,7 +93,8 @@ def test_layers_have_their_eager_paths_times_and_flops(compiled, breaks):
     assert_naps(profile)
     for name in ("path", "type", "calls", "forward_flops", "backward_flops", "output_shapes"):
         assert [layer[name] for layer in profile["layers"]] == [layer[name] for layer in expected["layers"]]
-    assert "aten::clone" in [each["name"] for each in profile["blocks.a.nap"]["operators"]]
+    # Which of the two the trace has at the top depends on torch's version.
+    assert {"aten::clone", "tests::compiled_nap"} & {each["name"] for each in profile["blocks.a.nap"]["operators"]}
 
     paths = [layer["path"] for layer in profile["layers"]]
     groups = {
