@@ -1,5 +1,6 @@
 """The default text report of a profile."""
 
+import re
 from collections.abc import Sequence
 
 from benchsuite.profiler.render.folding import fold
@@ -52,7 +53,10 @@ def _aligned(headers: Sequence[str], rows: Sequence[_Cells], left: Sequence[str]
 
 
 def _shortened(name: str) -> str:
+    """A long layer loses its type first, because its path tells it from the others."""
     name = printable(name)
+    if len(name) > NAME_WIDTH:
+        name = re.sub(r"(?<=\S) \(\w+\)$", "", name)
     return name if len(name) <= NAME_WIDTH else f"{name[: NAME_WIDTH // 3]}…{name[-(2 * NAME_WIDTH // 3 - 1) :]}"
 
 

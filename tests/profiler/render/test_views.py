@@ -107,3 +107,10 @@ def test_real_layers_get_the_bound_of_their_kind():
     profile = benchsuite.profile(model, eval_step(model, torch.ones(1024, 1024), torch.ones(2**23)), steps=3)
     assert [layer["bound"] for layer in profile.to_dict()["layers"][1:]] == ["compute", "memory", "overhead"]
     assert str(profile).partition("Largest possible savings")[2].splitlines()[3].startswith("idle")
+
+
+def test_a_long_name_keeps_the_path_that_tells_layers_apart():
+    layers = {f"the_encoder_of_the_text_{number}_self_attention": nn.AdaptiveAvgPool2d(1) for number in (1, 2)}
+    model = Fn(lambda m, x: [layer(x) for layer in m.children()], **layers)
+    text = str(benchsuite.profile(model, eval_step(model, torch.ones(1, 4, 512, 512)), steps=2))
+    assert all(name in text for name in layers)
