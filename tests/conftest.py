@@ -12,6 +12,7 @@ from zoo.loopback import serving
 from zoo_models import SPREAD
 
 from benchsuite.cli import main
+from benchsuite.runner.launch.pool import Pool
 from benchsuite.zoo import registry
 from benchsuite.zoo.loading import installer
 from benchsuite.zoo.loading.download import Downloader
@@ -92,6 +93,12 @@ def shell(tmp_path):
         process.kill()
         process.wait()
     shell.assert_nothing_left()
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with Pool() as pool:
+        yield pool
 
 
 @pytest.fixture

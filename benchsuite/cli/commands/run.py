@@ -51,14 +51,11 @@ def main(arguments: Sequence[str]) -> int:
         return 0
 
     from benchsuite.cli.output.old_sweeps import shrink_old_sweeps
-    from benchsuite.cli.output.submitting import check_with_slurm
     from benchsuite.cli.output.sweeps import run_and_report
     from benchsuite.cli.output.views import Views
     from benchsuite.report.text.sweep import plan_text
     from benchsuite.sweep.control import executor_of
     from benchsuite.sweep.folder import SweepFolder
-    from benchsuite.sweep.slurm.executor import SlurmExecutor
-    from benchsuite.sweep.slurm.snapshot import with_sources
 
     views = Views.of(settings)
     if views and settings.get("profile") is False:
@@ -83,7 +80,12 @@ def main(arguments: Sequence[str]) -> int:
         from benchsuite.sweep.baselines import with_baselines
 
         plan = with_baselines(plan, where, lambda _: None)
-    plan, requests = check_with_slurm(plan, where) if plan.slurm else (plan, None)
+    if plan.slurm:
+        from benchsuite.cli.output.submitting import check_with_slurm
+        from benchsuite.sweep.slurm.executor import SlurmExecutor
+        from benchsuite.sweep.slurm.snapshot import with_sources
+
+        plan, requests = check_with_slurm(plan, where)
     if settings.get("dry_run"):
         return 0
     # Print a full report for each model that is named, but only one line for each run of a larger sweep.

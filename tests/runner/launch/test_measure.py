@@ -15,15 +15,8 @@ from layers import slept
 from benchsuite.machine import cgroup
 from benchsuite.results.spec import RunSpec
 from benchsuite.runner.launch.measure import RunContext, measure
-from benchsuite.runner.launch.pool import Pool
 
 QUICK = {"processes": 1, "warmup": 1, "steps": 3, "profile": "none"}
-
-
-@pytest.fixture(scope="module")
-def pool():
-    with Pool() as pool:
-        yield pool
 
 
 @pytest.fixture

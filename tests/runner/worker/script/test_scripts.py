@@ -9,13 +9,6 @@ from benchsuite.report.text.run import run_text
 from benchsuite.results.soundness import damage_in
 from benchsuite.results.spec import RunSpec
 from benchsuite.runner.launch.measure import RunContext, measure
-from benchsuite.runner.launch.pool import Pool
-
-
-@pytest.fixture(scope="module")
-def pool():
-    with Pool() as pool:
-        yield pool
 
 
 @pytest.fixture
