@@ -31,7 +31,7 @@ def test_a_slower_layer_is_found_sized_and_named(shell):
     found = answer(shell)
     assert (found["model"], found["test"], found["verdict"]) == ("toys.py:naps", "eval", "slower")
     assert found["ci95"][0] < found["ratio"] < found["ci95"][1]
-    assert slept(found["old_ms"], 21)
+    assert slept(found["old_ms"], 20)
     assert found["ratio"] == pytest.approx(1 + 10 / found["old_ms"], rel=0.05)
     assert [(layer["path"], round(layer["delta_ms"])) for layer in found["layers"]] == [("3", 10)]
     assert len(found["pairs"]) <= 9

@@ -51,8 +51,8 @@ def test_the_main_job(shell, installed, photographs):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 def test_cuda_without_a_gpu_says_so_in_a_line(shell):
     done = shell("run", "toys.py:fine", "-d", "cuda", expect=1)
-    (line,) = (done.stdout + done.stderr).splitlines()
-    assert "No CUDA GPU" in line
+    progress, line = (done.stdout + done.stderr).splitlines()
+    assert progress.endswith(": importing") and "No CUDA GPU" in line
     assert shell.statuses() == ["unsupported"]
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from report.page.reading import frames, in_both_browsers, names, section, single_run, span_ms, traces, until_it_says
@@ -51,7 +52,7 @@ def test_the_keyboard_reaches_a_run_and_returns_to_its_place(opened, tmp_path):
     figure = page.locator("#view [data-chart=flame]")
     until_it_says(figure, "block2.1 (BatchNorm2d)")
     assert page.evaluate("document.activeElement.textContent").startswith("slow train")
-    page.go_back()
+    page.evaluate("history.back()")  # In Firefox, playwright's go_back waits for a load that does not come.
     page.locator("#front").wait_for()
     assert page.evaluate("document.activeElement.textContent") == "slow train cpu bs=1 fp32"
 
@@ -184,7 +185,10 @@ CONTRAST = """() => {
 @in_both_browsers
 def test_light_and_dark_both_have_wcag_s_contrast_and_the_charts_follow(opened, tmp_path):
     page, grounds = opened(single_run(tmp_path)), []
-    for switch in (lambda: None, lambda: page.emulate_media(color_scheme="dark"), page.locator("#theme").click):
+    click = page.locator("#theme").click
+    # playwright cannot change Firefox's setting for the system's theme.
+    is_chromium = page.context.browser.browser_type.name == "chromium"
+    for switch in (lambda: None, partial(page.emulate_media, color_scheme="dark") if is_chromium else click, click):
         switch()
         page.wait_for_function(
             """() => [...document.querySelectorAll(".plot")].every(plot => plot.layout.paper_bgcolor.includes(

@@ -62,7 +62,7 @@ def test_a_step_is_split_into_data_layers_regions_and_the_rest(run):
 @pytest.mark.reads_the_clock
 @pytest.mark.parametrize(("workers", "wait_ms"), [(0, 120), (2, 40)])
 def test_a_slow_loader_is_named_with_its_time(run, workers, wait_ms):
-    result = run(training(ms=20, batches=f"DataLoader(Samples(30), 4, num_workers={workers})"), steps=6, warmup=4)
+    result = run(training(ms=20, batches=f"DataLoader(Samples(30), 4, num_workers={workers})"), steps=6, warmup=None)
     assert result.profile.data_ms == pytest.approx(wait_ms, rel=0.1)
     assert result.timing.mean_ms == pytest.approx(wait_ms + 20, rel=0.1)
     first = advise(result.profile, result.spec).findings[0]
