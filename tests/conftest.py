@@ -47,9 +47,10 @@ def pytest_addoption(parser):
 
 def pytest_generate_tests(metafunc):
     if "zoo_name" in metafunc.fixturenames:
-        names = registry.names() if metafunc.config.getoption("whole_zoo") else SPREAD
-        only = metafunc.definition.get_closest_marker("models")
-        metafunc.parametrize("zoo_name", list(filter(only and only.kwargs["that"], names)))
+        marker = metafunc.definition.get_closest_marker("models")
+        only = marker.kwargs if marker else {}
+        names = registry.names() if metafunc.config.getoption("whole_zoo") else only.get("usually", SPREAD)
+        metafunc.parametrize("zoo_name", list(filter(only.get("that"), names)))
 
 
 @pytest.hookimpl(tryfirst=True)

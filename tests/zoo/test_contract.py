@@ -6,7 +6,7 @@ from zlib import crc32
 import pytest
 import torch
 from layers import profiled
-from zoo_models import OFFLINE, small
+from zoo_models import OFFLINE, SPREAD, small
 
 import benchsuite
 from benchsuite import Options, load_model_by_name
@@ -135,7 +135,10 @@ def test_an_unsupported_setting(name, options, why):
         small(name, "eval", **options)
 
 
-@pytest.mark.models(that=lambda name: name in ("resnet18", "hf_MiniLM", "hf_T5_generate", "word_lstm", "dcgan"))
+@pytest.mark.models(
+    that=lambda name: name in SPREAD and name not in ("vision_fasterrcnn", "hf_dinov2"),
+    usually=("resnet18", "hf_MiniLM", "hf_T5_generate", "word_lstm", "dcgan"),
+)
 def test_the_further_passes_see_all_of_a_real_step(zoo_name):
     model = small(zoo_name, registry.metadata_of(zoo_name).tests[-1])
     profile = benchsuite.profile(model.module, model.invoke, 1, stacks=True, flow=True, call_graph=True)
