@@ -9,7 +9,7 @@ from packaging.version import InvalidVersion
 
 from benchsuite.machine.finding import Finding
 
-LIBRARIES = ("torch", "torchvision", "torchaudio", "torchtext", "timm", "transformers")
+LIBRARIES = ("torch", "torchvision", "torchaudio", "torchtext", "timm", "transformers", "diffusers")
 
 
 def version_of(name: str) -> str | None:

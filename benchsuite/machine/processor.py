@@ -40,10 +40,12 @@ def thermal_throttle_count() -> int | None:
     return sum(map(int, counts)) if counts else None
 
 
-def threads(count: int) -> Finding:
+def threads(each: int, ranks: int = 1) -> Finding:
+    count = each * ranks
     cores, quota = cgroup.usable_cores(), cgroup.cpu_quota_cores()
     limit = "" if quota is None else f", under a CPU quota of {quota:g}"
     if count > cores:
-        remedy = f"Use --threads {int(cores)}." if cores >= 1 else "Raise the quota to a whole core."
+        too_few = "Raise the quota to a whole core." if cores < 1 else "Use fewer ranks on each node."
+        remedy = f"Use --threads {int(cores // ranks)}." if cores >= ranks else too_few
         return Finding("threads", "warning", f"{count} threads share {cores:g} cores{limit}.", remedy)
     return Finding("threads", "ok", f"torch uses {count} thread(s) on {cores:g} usable core(s){limit}.")

@@ -14,6 +14,7 @@ NEEDS_COMPILER = "On a GPU, torch builds some kernels with Triton, even in eager
 _NO_COMPILER = re.compile(r"Failed to find C compiler|Python\.h: No such file|cuda_utils.*returned non-zero exit")
 # Matches a library's own version check, or the loader's error for a CUDA runtime that torch does not ship.
 _OTHER_CUDA = re.compile(r"compiled with different CUDA|libcudart\.so\.\d+: cannot open")
+_OTHER_TORCH = re.compile(r"/(torchaudio|torchvision)/\S+: undefined symbol|operator (torchvision)::\w+ does not exist")
 _NO_RANK = re.compile(r"environment variable RANK expected|^'(LOCAL_RANK|RANK|WORLD_SIZE)'")
 _LIBRARY = re.compile(r"torch(audio|vision)", re.IGNORECASE)
 
@@ -29,6 +30,10 @@ def remedy_for(message: str, torch_cuda: str | None) -> str | None:
         build, index = (f"CUDA {torch_cuda}", f"cu{torch_cuda.replace('.', '')}") if torch_cuda else ("the CPU", "cpu")
         command = f"pip install --force-reinstall --no-deps {name} --index-url https://download.pytorch.org/whl/{index}"
         return f"torch is built for {build}, and {name} is not. Install the matching build: `{command}`."
+    if found := _OTHER_TORCH.search(message):
+        name = found[1] or found[2]
+        example = " For torch 2.11, that is torchaudio==2.11.0." if name == "torchaudio" else ""
+        return f"This {name} is built for another version of torch. Install the version that matches.{example}"
     return None
 
 

@@ -1,8 +1,14 @@
 import os
 import subprocess
 
-from benchsuite.machine import cgroup, host, nvidia
+import pytest
+
+from benchsuite.machine import cgroup, host, nvidia, processor, remedies
 from benchsuite.machine.finding import warnings_in
+from benchsuite.machine.libraries import LIBRARIES
+from benchsuite.runner.worker.server import PACKAGES
+from benchsuite.zoo import registry
+from benchsuite.zoo.backends import EXTRAS
 
 
 def test_the_tightest_quota_of_nested_groups_and_the_nearest_kill_count(tmp_path, monkeypatch):
@@ -45,3 +51,31 @@ def test_the_commit_is_only_that_of_a_checkout_that_tracks_the_code(tmp_path):
     assert (host.git_commit(tmp_path), host.git_commit(tmp_path / "venv")) == (git("rev-parse", "HEAD"), None)
     (tmp_path / "code").write_text("22")
     assert host.git_commit(tmp_path) == git("rev-parse", "HEAD") + "-dirty"
+
+
+def test_each_library_that_does_a_run_s_work_has_its_version_recorded():
+    of_models = {registry.metadata_of(name).library for name in registry.names()}
+    assert of_models == set(LIBRARIES)
+    assert of_models | set(EXTRAS) <= set(PACKAGES)
+
+
+@pytest.mark.parametrize(
+    ("each", "ranks", "remedy"), [(16, 1, "--threads 8"), (8, 4, "--threads 2"), (1, 9, "fewer ranks")]
+)
+def test_the_remedy_for_too_many_threads_counts_the_ranks(monkeypatch, each, ranks, remedy):
+    monkeypatch.setattr(cgroup, "usable_cores", lambda: 8)
+    assert remedy in processor.threads(each, ranks).remedy
+
+
+@pytest.mark.parametrize(
+    ("message", "name"),
+    [
+        (
+            "/venv/site-packages/torchaudio/lib/libtorchaudio.so: undefined symbol: torch_exception_get_what",
+            "torchaudio",
+        ),
+        ("operator torchvision::nms does not exist", "torchvision"),
+    ],
+)
+def test_a_library_for_another_torch_is_named(message, name):
+    assert remedies.remedy_for(message, None).startswith(f"This {name} is built for another version of torch.")

@@ -109,7 +109,7 @@ def _spread(ratio: float, layers: Contrast, blame: Blame, step_ms: float) -> str
     part = sum(ms for path, ms in zip(sides.paths, sides.old_ms, strict=True) if path in named) / sum(sides.old_ms)
     if log(layers.bulk_ratio) / log(ratio) >= SPREAD_SHARE > share - part:
         return f"Spread over all layers: the typical layer changed by {layers.bulk_ratio - 1:+.1%}.{explained}"
-    if ((blame.ratio or 1) - 1) / (ratio - 1) < SPREAD_SHARE:
+    if max(share, ((blame.ratio or 1) - 1) / (ratio - 1)) < SPREAD_SHARE:
         return f"No layer clearly explains most of the change.{explained}"
     return None
 

@@ -148,7 +148,7 @@ def run_facts(result: Result, timing: Timing) -> dict[str, str]:
     if result.distributed and timing.samples_per_s:
         facts["Throughput"] += " on all ranks together"
     if machine := result.machine:
-        software = f"torch {(machine.packages or {}).get('torch')}, {machine.threads} threads"
+        software = f"torch {(machine.packages or {}).get('torch')}, {machine.threads} thread(s)"
         facts["Machine"] = f"{machine.hostname}, {machine.device_name or machine.cpu}, {software}"
     if (result.spec.kind, result.spec.device_type, result.spec.precision) == (
         "model",

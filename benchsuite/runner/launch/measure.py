@@ -308,7 +308,7 @@ class _Run:
         self.result = replace(self.result, supplied=processes[0].supplied)
         self._summarise_ranks(processes)
         machine = self._update_machine()
-        threads = processor.threads((machine.threads or 1) * self._spec.ranks_per_node)
+        threads = processor.threads(machine.threads or 1, self._spec.ranks_per_node)
         findings = [*self._watch.findings(), processor.governor(), threads]
         if self._readings:
             use = gpu_use.from_sensors(processes, self._readings, self.result.spec.batch_size)

@@ -23,7 +23,10 @@ from benchsuite.runner.messages import CONTROLLER_VARIABLE, Failure, Fork, Prelo
 from benchsuite.runner.worker import imports
 from benchsuite.zoo.registry import load_model_by_name
 
-PACKAGES = ("torch", "torchvision", "torchaudio", "torchtext", "timm", "transformers", "numpy", "triton")
+PACKAGES = (
+    "torch", "torchvision", "torchaudio", "torchtext", "timm", "transformers", "diffusers", "numpy", "triton",
+    "onnxruntime", "openvino", "torchao",
+)  # fmt: skip
 # Imported here to save each worker the time. Optimizers import dynamo on first use, inside the first step.
 OPTIONAL_IMPORTS = ("torch._dynamo", "benchsuite.profiler.api", "benchsuite.profiler.layer_samples")
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36

@@ -167,6 +167,15 @@ def test_one_slow_layer_is_not_called_spread_when_noise_lifts_all_layers_of_one_
     assert "Spread" in notes({"*": 1.2}, 1)
 
 
+def test_a_layer_that_explains_the_change_has_no_note_although_timing_the_layers_triples_the_step():
+    network = Network()
+    pairs = [network.pair(network.adding("block2.1", 1), 0.003) for _ in range(6)]
+    for pair in pairs:
+        pair.layers.self_ms[:] = [[ms + 1 for ms in row] for row in pair.layers.self_ms]
+    found = paired.conclude(network.result(), network.result(), pairs, 0.02, sequential=False)
+    assert (found.layers[0].path, found.notes) == ("block2.1", [])
+
+
 def test_three_noisy_pairs_name_a_slow_layer_without_a_verdict_and_seldom_name_an_unchanged_one():
     network = Network()
 
