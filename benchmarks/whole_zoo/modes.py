@@ -14,13 +14,16 @@ from tempfile import gettempdir
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+import skimage.data
 from filelock import FileLock
 from helpers.pairs import ROOT, conclude, verdict
 
 from benchsuite.results.gather import read_checked
 from benchsuite.zoo import registry
+from benchsuite.zoo.datasets import IMAGENETTE
 
 PAGE = ROOT / "docs/models/modes.md"
+PHOTOGRAPH = Path(skimage.data.__file__).with_name("astronaut.png")
 ONE_STEP = "--weights random --data synthetic --threads 1 --processes 1 --warmup 1 --steps 1"
 MODES = {
     "compile": "--compile --timeout 3000",
@@ -63,6 +66,8 @@ def run(name, mode, folder):
     file = folder / f"{name}-{mode}.json"
     file.unlink(missing_ok=True)
     command = [sys.executable, ROOT / "run.py", name, *ONE_STEP.split(), *MODES[mode].split(), "--json", file]
+    if mode == "bf16" and registry.needs_of(name).dataset == IMAGENETTE:
+        command += ["--data", PHOTOGRAPH]  # With other data, the check would run 64 batches.
     env = os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
     subprocess.run([*command, "--results-dir", folder], env=env, capture_output=True, check=False)
     (result,) = read_checked(file)
