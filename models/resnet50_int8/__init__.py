@@ -15,6 +15,8 @@ class Model(ImageClassifier):
         super()._check_options()
         if self.device.type != "cpu" or self.options.precision != "fp32":
             raise NotImplementedError("torch's int8 convolutions run only on a CPU, with inputs in fp32.")
+        if self.options.compile:
+            raise NotImplementedError("torch.compile and torch.export cannot trace its quantised tensors.")
 
     def build(self) -> nn.Module:
         module: Any = resnet50().eval()

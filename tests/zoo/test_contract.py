@@ -128,7 +128,11 @@ def test_channels_last():
 
 @pytest.mark.parametrize(
     ("name", "options", "why"),
-    [("resnet18", {"precision": "tf32"}, "CUDA"), ("word_lstm", {"channels_last": True}, "2-D")],
+    [
+        ("resnet18", {"precision": "tf32"}, "CUDA"),
+        ("word_lstm", {"channels_last": True}, "2-D"),
+        ("resnet50_int8", {"compile": True}, "quantised tensors"),
+    ],
 )
 def test_an_unsupported_setting(name, options, why):
     with pytest.raises(NotImplementedError, match=why):
