@@ -27,7 +27,7 @@ PHOTOGRAPH = Path(skimage.data.__file__).with_name("astronaut.png")
 ONE_STEP = "--weights random --data synthetic --threads 1 --processes 1 --warmup 1 --steps 1"
 MODES = {
     "compile": "--compile --timeout 3000",
-    "bf16": "--precision bf16 --accuracy --bs 1 --no-profile --timeout 3000",
+    "bf16": "--precision bf16 --accuracy --bs 1 --warmup 0 --no-profile --timeout 9000",
     "auto": "--bs auto --no-profile --timeout 120",
 }
 HEADER = "| Model | `--compile` | bf16 with `--accuracy` | `--bs auto` |\n|---|---|---|---|\n"
