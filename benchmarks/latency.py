@@ -68,7 +68,7 @@ def main():
         for flags, spent in times.items():
             print(f"with {flags}: median {median(spent):.2f} s")
         quick = "--steps", "1", "--processes", "1", "--no-profile"
-        report("its first line", [first_line_s(*command, *quick) for _ in range(3)], 1)
+        report("its first line", [first_line_s(*command, *quick) for _ in range(8)], 1)
         report("the smoke suite", [seconds(lambda: run("run.py", "--suite", "smoke", "--results-dir", folder))], 60)
         run(*command, "--processes", "30", "--no-profile", "--json", file := Path(folder, "many.json"))
         samples_ms = read_checked(file)[0].timing.samples_ms
