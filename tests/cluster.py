@@ -52,6 +52,11 @@ class Cluster:
     def jobs(self):
         return dict(line.split() for line in self("squeue", "-h", "-r", "-o", "%i %T").splitlines())
 
+    def resume(self, node):
+        """Slurm shows a resumed node as not responding, until the node has answered."""
+        self("scontrol", "update", f"nodename={node}", "state=resume")
+        until(lambda: "NOT_RESPONDING" not in self("scontrol", "show", "node", node))
+
     def runs(self):
         """The jobs, without the one that writes the report."""
         rows = (line.split() for line in self("squeue", "-h", "-r", "-o", "%i %T %j").splitlines())

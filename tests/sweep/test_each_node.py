@@ -56,7 +56,7 @@ def test_a_drained_node_is_listed(shell, slurm):
     try:
         printed = shell("run", "collectives", *SLURM, "--each-node", "--processes", "1", "--budget", "0.1").stdout
     finally:
-        slurm("scontrol", "update", "nodename=node1", "state=resume")
+        slurm.resume("node1")
     assert (
         shell.statuses() == ["unsupported", "ok"] and "node1 was not reached: Slurm shows it as IDLE+DRAIN" in printed
     )

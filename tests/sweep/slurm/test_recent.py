@@ -35,7 +35,7 @@ def slurm(recent, shell):
     with recent.used_by(shell):
         yield recent
     for node in set(recent("sinfo", "-h", "-N", "-t", "drain", "-o", "%N").split()):
-        recent("scontrol", "update", f"node={node}", "state=resume")
+        recent.resume(node)
 
 
 def wait_for_line(process, text):
