@@ -18,6 +18,8 @@ OUT_OF_MEMORY_PHRASES = ("can't allocate memory", "out of memory", "std::bad_all
 MISSING_KERNEL = re.compile(
     r"(not implemented for '|doesn't support tensors of type: |Unsupported dtype )(Half|BFloat16)"
 )
+# torchvision's errors start with a C++ function, and its file and line on the machine that built it.
+CPP_LOCATION = re.compile(r"^\S+, \S+:\d+, ")
 
 
 def reply_to(request: object, answer: Callable[[object], Any]) -> Any:
@@ -29,7 +31,7 @@ def reply_to(request: object, answer: Callable[[object], Any]) -> Any:
     except BaseException as error:  # A model that calls sys.exit() has failed too.
         failure = messages.Failure(_status_of(error, request), explained(error))
         if failure.status == "unsupported":
-            failure.error = failure.error.removeprefix(f"{type(error).__name__}: ")
+            failure.error = CPP_LOCATION.sub("", failure.error.removeprefix(f"{type(error).__name__}: "))
         else:
             with suppress(OSError):
                 traceback.print_exc()
