@@ -88,7 +88,7 @@ class Seen:
     precision: Precision | None
     step_ends: str
     loader_workers: int
-    prefetched_batches: int
+    early_batches: int
 
 
 @dataclass(kw_only=True)

@@ -154,8 +154,8 @@ class _Run:
         except RunError as error:
             if error.script_steps is None:
                 raise
-            prefetched = self._seen.prefetched_batches if self._seen else 0
-            self._spec = script_steps.fitted(spec, error.script_steps, prefetched, MOST_PROFILE_STEPS)
+            early = self._seen.early_batches if self._seen else 0
+            self._spec = script_steps.fitted(spec, error.script_steps, early, MOST_PROFILE_STEPS)
             self._forget_processes()
             self._warn("script", f"The script has only {error.script_steps:,} steps. More would give steadier times.")
             self._measure(server, deadline)

@@ -22,12 +22,12 @@ SLOW_SHARE = 0.02
 UNEVEN = 0.10
 
 
-def fitted(spec: RunSpec, available: int, prefetched: int, most_profiled: int) -> RunSpec:
+def fitted(spec: RunSpec, available: int, early: int, most_profiled: int) -> RunSpec:
     """Fixed numbers of steps with which a process needs at most `available`. Raises RunError if there are none."""
     warmup = available // 10 if spec.warmup is None else spec.warmup
     # Each measured step is repeated by the profile with and without hooks, by the layers' samples, and by the probes.
     passes = 0 if spec.profile == "none" else 4 + 2 * len(spec.optional_passes) + 2 * (spec.profile == "operators")
-    fixed = OBSERVED_STEPS + (COUNTING_STEPS + prefetched + passes - 4 if passes else 0)
+    fixed = OBSERVED_STEPS + (COUNTING_STEPS + early + passes - 4 if passes else 0)
     passes += bool(spec.ranks)
     left = available - warmup - fixed
     steps = max(left // (1 + passes), left - passes * most_profiled)

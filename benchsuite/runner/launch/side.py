@@ -155,7 +155,7 @@ class SideWorker:
     @property
     def _unsettled(self) -> int:
         """A script's first steps after a pause find an idle device, and perhaps batches that are ready."""
-        return max(self._seen.prefetched_batches, 1) if self._seen else 0
+        return max(self._seen.early_batches, 1) if self._seen else 0
 
     def time_block(self) -> float:
         times_ms = self.ask(messages.RunSteps(self._steps))

@@ -21,10 +21,13 @@ def in_backward() -> bool:
 
 
 def loader_facts(batches: Any) -> tuple[int, int | None, int]:
-    """For a DataLoader's iterator: its workers, its batch size, and how many batches its workers keep ready."""
+    """For a DataLoader's iterator: its workers, its batch size, and how many batches come early after a pause.
+
+    Each worker loads `prefetch_factor` batches during the pause, and starts the next one early.
+    """
     workers = hooks.workers_of(batches)
     size = getattr(batches._index_sampler, "batch_size", None) if batches._auto_collation else None
-    return workers, size if isinstance(size, int) else None, workers * getattr(batches, "_prefetch_factor", 0)
+    return workers, size if isinstance(size, int) else None, workers * (getattr(batches, "_prefetch_factor", 0) + 1)
 
 
 def _restore_python_keys(run: Function) -> Function:

@@ -42,7 +42,7 @@ class ScriptModel:
         self.invoke = self.process.step
         self.warnings: list[str] = []
         # The most that any of its DataLoaders had.
-        self.loader_workers = self.prefetched_batches = 0
+        self.loader_workers = self.early_batches = 0
         self._ends = StepEnds(self.process, None if spec.auto_test else spec.test)
         self._calls = OutermostCalls(self.process, self._before_model, self._ends.after_model)
         self._calls.on_module = self._see_module
@@ -120,10 +120,10 @@ class ScriptModel:
                 batch = run(batches)
             finally:
                 self._calls.depth -= 1
-            workers, size, prefetched = suspending.loader_facts(batches)
+            workers, size, early = suspending.loader_facts(batches)
             self._observed.batches.setdefault(id(batches), []).append(size)
             self.loader_workers = max(self.loader_workers, workers)
-            self.prefetched_batches = max(self.prefetched_batches, prefetched)
+            self.early_batches = max(self.early_batches, early)
             return batch
 
         return next_batch
@@ -161,7 +161,7 @@ class ScriptModel:
 
     def profile(self, steps: int, passes: dict[str, bool]) -> Profile:
         show_compiled_layers(tree := self.tree(grows=True), self.invoke)
-        context = Context(tree, self.invoke, self.device, steps, self.prefetched_batches)
+        context = Context(tree, self.invoke, self.device, steps, self.early_batches)
 
         def step() -> None:
             context.unusual_steps += self._observed_step().kind != self._usual_kind
@@ -184,7 +184,7 @@ class ScriptModel:
             precision=(usual or last).precision(self.module, self.device),
             step_ends=self._ends.description,
             loader_workers=self.loader_workers,
-            prefetched_batches=self.prefetched_batches,
+            early_batches=self.early_batches,
         )
 
     def _warnings(self, spec: RunSpec, steps: list[Observed], variables: dict[str, str | None]) -> Iterator[str]:

@@ -33,9 +33,7 @@ class ScriptTimer:
     def warm_up(self) -> list[float]:
         times_ms = loop.warm_up(self.stopwatch, self._spec)
         if self._spec.warmup is None:
-            # These batches were loaded during the last pause. The next one of each worker was partly loaded.
-            early = self._model.prefetched_batches + self._model.loader_workers
-            times_ms += [self.stopwatch() for _ in range(early - len(times_ms))]
+            times_ms += [self.stopwatch() for _ in range(self._model.early_batches - len(times_ms))]
         return [self._model.first_step_ms, *times_ms]
 
     def _event(self) -> torch.Event:
