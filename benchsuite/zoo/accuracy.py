@@ -31,6 +31,8 @@ SMALL_TENSOR_MARGIN = 15
 MAX_TOLERANCE = 0.5
 # These errors are about cosine similarities of 0.99, 0.98 and 0.9.
 QUANTIZED_TOLERANCES = {"int8-dynamic": 0.15, "int8-weight-only": 0.15, "fp8-dynamic": 0.2, "int4-weight-only": 0.45}
+# Rounding makes several copies of a tensor, so a large weight is rounded in parts of about this many elements.
+ROUNDED_AT_ONCE = 2**24
 WORST_KEPT = 5
 FIRST_LOSS_SCALE = 2.0**16
 GRADIENT = "gradient of "
@@ -139,7 +141,8 @@ def _observe_upcast(model: Model, dtype: torch.dtype, random_dtype: torch.dtype,
     def upcast(tensor: Tensor) -> Tensor:
         copy = tensor.detach().to(dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
         if bits and copy.layout == torch.strided:
-            round_in_place(copy, bits)
+            for part in torch.atleast_1d(copy).chunk(1 + copy.numel() // ROUNDED_AT_ONCE):
+                round_in_place(part, bits)
         return copy
 
     originals = [(tensor, tensor.data) for tensor in chain(model.module.parameters(), model.module.buffers())]

@@ -82,6 +82,13 @@ def test_what_cannot_be_judged_does_not_pass():
         assert (found.passed, found.judged) == (False, 0)
 
 
+def test_a_weight_that_is_rounded_in_parts_gives_the_same_tolerance(monkeypatch):
+    whole = applying(lambda x: (x * 15).sin(), "bf16")
+    assert whole.worst[0].tolerance > 2**-4  # So it comes from the simulated rounding, and is not the minimum.
+    monkeypatch.setattr(accuracy, "ROUNDED_AT_ONCE", 20)
+    assert applying(lambda x: (x * 15).sin(), "bf16") == whole
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_random_numbers_are_the_same_on_both_sides(precision):
     assert applying(lambda x: x + torch.randn_like(x), precision).passed
