@@ -117,6 +117,16 @@ def test_real_models_pass(name, test, precision):
     assert found.judged > found.unjudged
 
 
+def test_gemma_s_random_weights_are_steady_enough_to_be_judged():
+    gemma = small_class("hf_Gemma4_5_layers")
+    smaller = {"vocab_size": 512, "vocab_size_per_layer_input": 512, "hidden_size": 256, "intermediate_size": 256}
+    gemma.config = type(gemma.config).from_dict(gemma.config.to_dict() | smaller)
+    gemma.eval_length = 128
+    found = accuracy.check(gemma, "eval", "cpu", 1, Options(precision="bf16", **OFFLINE))
+    assert (found.passed, found.unjudged) == (True, 0), found
+    assert found.cosine > 0.999
+
+
 @given(st.floats(width=32))
 def test_simulated_rounding_matches_real_rounding_except_for_ties(value):
     exact = torch.tensor([value])
