@@ -36,7 +36,7 @@ class Cluster:
         self.restarted = None
 
     def __call__(self, *command):
-        return subprocess.run(command, env=self.env, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+        return subprocess.check_output(command, env=self.env, errors="replace").strip()
 
     def __enter__(self):
         self(SCRIPT, "start", self.folder)
