@@ -1,5 +1,7 @@
 """The passes that find each operator's Python line, and the flow of data."""
 
+import time
+
 import pytest
 import torch
 from layers import Fn, by_name, dawdle, eval_step, resnet18, slept, torch_state, train_step
@@ -137,3 +139,26 @@ def test_flow_follows_the_data_and_not_the_order_of_calls():
         **{"a": ["(input)"], "b": ["(input)"], "(model)": ["a"], "writes": ["(model)"]},
         **{"flat": ["b"], "c": ["flat"], "d": ["writes"], "blank": []},
     }
+
+
+@torch.library.custom_op("tests::takes_only_tensors", mutates_args=())
+def takes_only_tensors(x: torch.Tensor) -> torch.Tensor:
+    time.sleep(0.02)
+    return x.clone()
+
+
+@pytest.mark.reads_the_clock
+@pytest.mark.parametrize("stacks", [False, True])
+@pytest.mark.parametrize(
+    "call", [takes_only_tensors, torch.ops.tests.takes_only_tensors], ids=["function", "torch.ops"]
+)
+def test_a_custom_operator_that_skips_the_cpp_dispatcher_has_its_time(call, stacks):
+    model = Fn(lambda _, x: call(x))
+    before = torch.ops.tests.takes_only_tensors.default._op
+    profile = benchsuite.profile(model, eval_step(model, torch.ones(1)), 1, operators=True, stacks=stacks)
+    (row,) = profile.query("operator").rows
+    assert row["name"] == "tests::takes_only_tensors"
+    assert slept(row["total_ms"], 20)
+    if stacks:
+        assert slept(profile.query("line").rows[0]["total_ms"], 20)
+    assert type(torch.ops.tests.takes_only_tensors.default._op) is type(before)

@@ -9,6 +9,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 import torch
+from torch._library.custom_ops import OPDEFS
 
 from benchsuite.profiler.trace.events import (
     MARKER_PREFIX,
@@ -56,6 +57,20 @@ def _cpp_warnings_hidden() -> Iterator[None]:
         yield
     finally:
         level.value = before
+
+
+@contextmanager
+def _custom_operators_recorded() -> Iterator[None]:
+    """Newer versions of torch can call a custom operator without the C++ dispatcher, and then record no event."""
+    overloads: list[Any] = [definition._opoverload for definition in list(OPDEFS.values())]
+    skipping = [overload for overload in overloads if getattr(overload, "_pyobj_dispatcher", None)]
+    for overload in skipping:
+        overload._enable_pyobj_dispatch(False)
+    try:
+        yield
+    finally:
+        for overload in skipping:
+            overload._enable_pyobj_dispatch(True)
 
 
 def launch_empty_kernel() -> None:
@@ -112,7 +127,7 @@ def traced(
     tracer: Any = kind(
         use_kineto=True, use_cpu=operators, use_device="cuda" if kernels else None, profile_memory=memory
     )
-    with _cpp_warnings_hidden() if memory else nullcontext(), tracer:
+    with _cpp_warnings_hidden() if memory else nullcontext(), _custom_operators_recorded(), tracer:
         yield trace
     read_events(tracer.kineto_results.events(), device, trace)
 
