@@ -53,6 +53,7 @@ def test_the_device_is_the_one_that_the_script_uses(shell):
     assert "keeps its model on cpu" in shell("run", "cpu.py", "-d", "cuda", *QUICK, expect=1).stderr
 
 
+@pytest.mark.reads_the_clock
 def test_a_region_has_the_kernels_launched_in_it_and_a_pause_has_none():
     model = nn.Sequential(spinner(forward=1), nn.Linear(4, 4)).to(CUDA)
     with benchsuite.Profiler(model, warmup=1) as profiler, torch.no_grad():
