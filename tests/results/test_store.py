@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import jsonschema
@@ -41,8 +42,9 @@ def test_a_released_result_with_every_pass_answers(cli):
     assert "torch.relu" in cli("show", path, "--call-graph", "--min-ms", "0")
 
 
-def test_a_released_sweep_opens(cli):
-    assert "1 ok, 1 unsupported" in cli("status", RELEASED[0].parent)
+def test_a_released_sweep_opens(cli, tmp_path):
+    folder = shutil.copytree(RELEASED[0].parent, tmp_path / "0.1.0")  # `status` may write the report again.
+    assert "1 ok, 1 unsupported" in cli("status", folder)
 
 
 def test_a_result_that_an_editor_saved_again_reads_the_same(tmp_path):
