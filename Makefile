@@ -4,7 +4,7 @@ ON_NULL_GPU := $(BIN)/python tests/null_gpu/build.py --if-possible $(BIN)/python
 
 .PHONY: run check test test-null-gpu test-zoo lint schema
 
-run: .venv/ready
+run: .venv/can-run
 	-$(BIN)/python install.py resnet50
 	$(BIN)/python run.py resnet50
 
@@ -30,6 +30,12 @@ lint: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+.venv/can-run: requirements.txt pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+# Also the tools for development, and every optional extra.
 .venv/ready: requirements.txt pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'

@@ -73,7 +73,8 @@ def sensors(pairs):
     spec = RunSpec(model="resnet50", device="cuda", batch_size=BATCH, weights="random", data="synthetic", steps=40)
     with Pool() as pool:
         server = pool.server({})
-        server.preload(spec.model, Path(os.devnull), lambda: None)
+        server.preload(Path(os.devnull), lambda: None)
+        server = server.for_model(spec.model, Path(os.devnull))
         with server.worker(Path(os.devnull), time.monotonic() + 600) as worker:
             uuid = worker.ask(Open(spec, spec.device)).device_uuid
             worker.ask(Build())

@@ -67,7 +67,8 @@ def main():
     )
     with Pool() as pool:
         server = pool.server({})
-        server.preload(spec.model, Path(os.devnull), lambda: None)
+        server.preload(Path(os.devnull), lambda: None)
+        server = server.for_model(spec.model, Path(os.devnull))
         by_process = [median(pair_of_processes(server, spec, given.rounds)) for _ in range(given.processes)]
     ratio, low, high = with_interval(by_process)
     pairs = f"{given.processes * given.rounds} pairs in {given.processes} pairs of processes"

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from benchsuite.results.spec import Options
     from benchsuite.zoo.registry import load_model_by_name
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Options", "Profile", "Profiler", "load_model_by_name", "load_profile", "profile", "region"]
 
 # Imported on first use, so that the command line starts without torch.

@@ -25,7 +25,8 @@ class Shell:
 
     def __init__(self, folder, **env):
         self.folder = folder
-        self.env = {"BENCHSUITE_HOME": str(folder / "assets"), MARK: str(folder), **env}
+        self.env = {"BENCHSUITE_HOME": str(folder / "assets"), MARK: str(folder), "NULLGPU_MACHINE": str(folder)}
+        self.env |= env
         self.root = ROOT
         self.started = []
         (folder / "toys.py").write_text((ROOT / "tests" / "toys.py").read_text())

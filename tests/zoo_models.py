@@ -38,3 +38,38 @@ def small(name, test, batch_size=None, device="cpu", **options):
     default = model.metadata.default_batch_size(test, "cpu") or 1
     batch_size = batch_size or (default if name in _LIGHT else min(default, 2))
     return model(test, device, batch_size, Options(**OFFLINE | options))
+
+
+# The null GPU computes nothing, so it cannot run work that depends on computed values. Its README has each reason.
+NEED_VALUES = {
+    **dict.fromkeys(["conformer", "emformer_rnnt", "tacotron2", "hf_Longformer"], ("eval", "train")),
+    **dict.fromkeys(
+        ["vision_fasterrcnn", "vision_maskrcnn", "vision_retinanet", "mobilenet_v2_qat"], ("eval", "train")
+    ),
+    **dict.fromkeys(["hf_detr", "hubert", "hf_vjepa2"], ("train",)),
+    "hf_Qwen3_VL_4_layers": ("eval", "train"),
+    "hf_Reformer": ("eval",),
+}
+SHORT = ("--processes", "1", "--warmup", "1", "--steps", "2", "--timeout", "300")
+
+
+def needs_values(result):
+    return result.machine.device_name == "Null GPU" and result.spec.test in NEED_VALUES.get(result.spec.model, ())
+
+
+def fault_on_cuda(result):
+    """What is wrong with a zoo model's result, if anything. Each layer that multiplies must have its kernels' time."""
+    if result.status == "unsupported":
+        return None if "only on a CPU" in result.error or "has no train test" in result.error else result.error
+    if needs_values(result):
+        return result.error if "initializ" in (result.error or "") else None
+    if not (profile := result.profile) or profile.lost_kernels or not result.layer_samples:
+        return result.error or result.warnings
+    if profile.unattributed_ms > 0.05 * profile.device_busy_ms:
+        return f"{profile.unattributed_ms} of {profile.device_busy_ms} ms are unattributed"
+    return [
+        layer.path
+        for layer in profile.layers
+        if (layer.self_forward_flops and not layer.self_forward_ms)
+        or (layer.self_backward_flops and not layer.self_backward_ms)
+    ]

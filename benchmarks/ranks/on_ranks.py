@@ -72,7 +72,7 @@ def under_torchrun(name, parallel):
 def in_turns(pool, folder, case):
     """Both jobs stay alive and take turns, because the machine's speed changes within seconds."""
     spec, server, log = spec_of(*case, warmup=1, steps=STEPS), pool.server({}), folder / "log"
-    server.preload(None, log, lambda: None)
+    server.preload(log, lambda: None)
     with under_torchrun(*case) as bare_ms, worker_for(spec, server, log, time.monotonic() + 600) as group:
         group.ask(messages.Open(spec, "cpu", str(FILE), None))
         group.ask(messages.Build())

@@ -15,7 +15,7 @@ from benchsuite.settings.table import SETTINGS
 Facts = dict[str, str]
 _DEFAULTS = RunSpec(model="")
 # Facts that follow from the code and the packages, or that change without a change of any machine.
-_OF_CODE = ("commit", "torch commit", "cuda", "hip", "benchsuite", "benchsuite commit", "host")
+_OF_CODE = ("commit", "torch commit", "cuda", "hip", "cudnn", "nccl", "benchsuite", "benchsuite commit", "host")
 
 
 class Benchmark(NamedTuple):
@@ -122,6 +122,13 @@ def effort(spec: RunSpec) -> str:
     return f"{spec.processes} {spec.steps or spec.budget_s} {spec.warmup} {spec.profile == 'none'}"
 
 
+def _may_change_speed(variable: str, spec: RunSpec) -> bool:
+    """Slurm gives each job other visible devices, of the same kind."""
+    if "NCCL_" in variable:
+        return bool(spec.ranks)
+    return not variable.endswith("_VISIBLE_DEVICES")
+
+
 def environment(result: Result) -> Facts:
     """What may change the speed of the same work on the same kind of machine, the likeliest cause first."""
     spec, machine = result.spec, result.machine
@@ -131,6 +138,7 @@ def environment(result: Result) -> Facts:
     if machine:
         build, commit = machine.torch_build or {}, commit_of(result.source) or ""
         drivers = {gpu.driver for gpu in machine.gpus or []} if spec.device_type == "cuda" else ()
+        inherited = {name: value for name, value in machine.env.items() if _may_change_speed(name, spec)}
         facts |= machine.packages or {}
         facts |= {
             # For a model of the zoo, this is benchsuite's commit.
@@ -139,6 +147,8 @@ def environment(result: Result) -> Facts:
             "driver": ", ".join(sorted(drivers)) or None,
             "cuda": build.get("cuda"),
             "hip": build.get("hip"),
+            "cudnn": build.get("cudnn"),
+            "nccl": build.get("nccl") if spec.ranks else None,
             "threads": machine.threads,
             "interop threads": machine.interop_threads,
             "usable cores": machine.affinity and len(machine.affinity),
@@ -147,7 +157,7 @@ def environment(result: Result) -> Facts:
             "python": machine.python,
             "os": machine.os,
             **(machine.switches or {}),
-            **{f"${name}": value for name, value in (machine.env | spec.env).items()},
+            **{f"${name}": value for name, value in (inherited | spec.env).items()},
         }
     facts |= {
         "weights source": result.weights_source if result.weights_source != spec.model else None,

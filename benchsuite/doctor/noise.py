@@ -12,7 +12,7 @@ from benchsuite.machine import nvidia
 from benchsuite.machine.disturbance import Watch
 from benchsuite.machine.finding import Finding
 from benchsuite.results.result import Result
-from benchsuite.results.spec import RunSpec
+from benchsuite.results.spec import RunSpec, default_precision
 from benchsuite.runner.launch import locks
 from benchsuite.runner.launch.measure import RunContext, measure
 from benchsuite.runner.launch.pool import Pool
@@ -37,6 +37,7 @@ def _runs(device: str, threads: int | None, progress: Callable[[str], None]) -> 
             model=MODEL,
             device=device,
             batch_size=batch_size,
+            precision=default_precision(MODEL, device),
             weights="random",
             data="synthetic",
             threads=threads,

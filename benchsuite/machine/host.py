@@ -27,7 +27,7 @@ SPEED_VARIABLES = re.compile(
     | (HIP|ROCR)_VISIBLE_DEVICES | CUBLAS_WORKSPACE_CONFIG | NVIDIA_TF32_OVERRIDE
     | PYTORCH_(CUDA_|HIP_)?ALLOC_CONF | PYTORCH_(NO_CUDA_MEMORY_CACHING|ENABLE_MPS_FALLBACK|TUNABLEOP_ENABLED)
     | TORCH_(ALLOW_TF32_CUBLAS_OVERRIDE|CUDNN_V8_API_DISABLED|BLAS_PREFER_CUBLASLT|COMPILE_DISABLE)
-    | TORCHDYNAMO_DISABLE | TORCHINDUCTOR_(MAX_AUTOTUNE|FREEZING|CPP_WRAPPER|COMPILE_THREADS)
+    | (TORCH_)?NCCL_\w+ | TORCHDYNAMO_DISABLE | TORCHINDUCTOR_(MAX_AUTOTUNE|FREEZING|CPP_WRAPPER|COMPILE_THREADS)
     """,
     re.VERBOSE,
 )
@@ -67,7 +67,8 @@ def free_memory_bytes() -> int:
     held_bytes = 0
     for process in (own, *own.children(recursive=True)):
         with suppress(psutil.Error):
-            held_bytes += process.memory_info().rss
+            memory = process.memory_full_info()
+            held_bytes += getattr(memory, "pss", memory.rss)  # Forks share most of their pages.
     return max(min(psutil.virtual_memory().available, memory_limit_bytes() - held_bytes), 0)
 
 

@@ -19,10 +19,17 @@ _NO_RANK = re.compile(r"environment variable RANK expected|^'(LOCAL_RANK|RANK|WO
 _LIBRARY = re.compile(r"torch(audio|vision)", re.IGNORECASE)
 
 
+def is_device_taken(message: str) -> bool:
+    """Whether it is the error of a GPU in exclusive-process mode that another process has."""
+    return "busy or unavailable" in message
+
+
 def remedy_for(message: str, torch_cuda: str | None) -> str | None:
     """`torch_cuda` is the version of CUDA that torch is built for."""
     if _NO_COMPILER.search(message):
         return f"{NEEDS_COMPILER} {INSTALL_COMPILER}"
+    if is_device_taken(message):
+        return "The GPU may be in exclusive-process mode, and another process has it. `nvidia-smi` shows both."
     if _NO_RANK.search(message):
         return "This code expects torchrun. Add --ranks N."
     if _OTHER_CUDA.search(message) and (library := _LIBRARY.search(message)):

@@ -4,8 +4,8 @@ The thread runs in the controller, which is idle at that time. So it never takes
 """
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import count
 from threading import Event, Thread
@@ -52,35 +52,33 @@ class _Gpu:
         if self.is_shared:
             self._handle = nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(self._handle)
 
-    def _ask(self, *functions: Callable[..., int], of: tuple[int, ...] = ()) -> int | None:
-        """Returns the first call that succeeds. NVML renamed some functions, and a driver may know only one name."""
-        for function in functions:
-            try:
-                return function(self._handle, *of)
-            except self._nvml.NVMLError:
-                continue
+    def _ask(self, *names: str, of: tuple[int, ...] = ()) -> int | None:
+        """The first answer. NVML renamed some functions, so a driver or nvidia-ml-py may lack one."""
+        for name in names:
+            with suppress(AttributeError, self._nvml.NVMLError):
+                return int(getattr(self._nvml, f"nvmlDeviceGet{name}")(self._handle, *of))
         return None
 
-    def _watts_or_joules(self, function: Callable[..., int]) -> float | None:
+    def _watts_or_joules(self, name: str) -> float | None:
         """NVML reports milliwatts and millijoules, and only for a whole GPU."""
-        value = None if self.is_shared else self._ask(function)
+        value = None if self.is_shared else self._ask(name)
         return None if value is None else value / 1000
 
     def power_limit_w(self) -> float | None:
-        return self._watts_or_joules(self._nvml.nvmlDeviceGetEnforcedPowerLimit)
+        return self._watts_or_joules("EnforcedPowerLimit")
 
     def energy_j(self) -> float | None:
-        return self._watts_or_joules(self._nvml.nvmlDeviceGetTotalEnergyConsumption)
+        return self._watts_or_joules("TotalEnergyConsumption")
 
     def read(self) -> Reading:
         nvml = self._nvml
         return Reading(
             time.monotonic(),
-            self._watts_or_joules(nvml.nvmlDeviceGetPowerUsage),
-            self._ask(nvml.nvmlDeviceGetClockInfo, of=(nvml.NVML_CLOCK_SM,)),
-            self._ask(nvml.nvmlDeviceGetClockInfo, of=(nvml.NVML_CLOCK_MEM,)),
-            self._ask(nvml.nvmlDeviceGetTemperature, nvml.nvmlDeviceGetTemperatureV, of=(nvml.NVML_TEMPERATURE_GPU,)),
-            self._ask(nvml.nvmlDeviceGetCurrentClocksEventReasons, nvml.nvmlDeviceGetCurrentClocksThrottleReasons),
+            self._watts_or_joules("PowerUsage"),
+            self._ask("ClockInfo", of=(nvml.NVML_CLOCK_SM,)),
+            self._ask("ClockInfo", of=(nvml.NVML_CLOCK_MEM,)),
+            self._ask("Temperature", "TemperatureV", of=(nvml.NVML_TEMPERATURE_GPU,)),
+            self._ask("CurrentClocksEventReasons", "CurrentClocksThrottleReasons"),
         )
 
 

@@ -24,7 +24,10 @@ LEAST_PAIRS = LOOKS[0]
 SCREENING_S = 25
 # Those end after this time, or after this many times the run's own duration if that is more.
 MOST_S, MOST_DURATIONS = 180, 6
-ONE_AT_A_TIME = "Two copies of the model do not fit in memory, so whole processes took turns. That is less precise."
+ONE_AT_A_TIME = (
+    "Two copies of the model do not fit in memory, or the GPU allows only one process. So whole processes took turns,"
+    " which is less precise."
+)
 
 
 def is_enough(pairs: list[Pair], seconds: float, check: BaselineCheck, most_s: float = MOST_S) -> bool:

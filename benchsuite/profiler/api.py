@@ -8,6 +8,7 @@ from traceback import walk_tb
 import torch
 from torch import nn
 
+from benchsuite import lockstep
 from benchsuite.errors import one_line
 from benchsuite.machine.cgroup import usable_cores
 from benchsuite.profiler.capture.torch_private import kineto
@@ -89,6 +90,7 @@ def run_passes(context: Context, passes: dict[str, bool]) -> Profile:
 
 def _run(each: Pass, context: Context) -> None:
     """Run one pass. An error of the user's step is raised. Any other error becomes a warning."""
+    failure = None
     try:
         import_module(f"benchsuite.profiler.passes.{each.name}").run(context)
     except Exception as error:
@@ -99,9 +101,10 @@ def _run(each: Pass, context: Context) -> None:
         failure = one_line(error)
     else:
         context.update_record()
-        return
-    context.step()  # An error inside torch may still be the step's fault. If so, this raises it.
-    context.warnings.append(f"The profile has no {each.gives}, because the {each.name} pass failed: {failure}")
+    if not lockstep.on_all(failure is None):
+        context.step()  # An error inside torch may still be the step's fault. If so, this raises it.
+    if failure:
+        context.warnings.append(f"The profile has no {each.gives}, because the {each.name} pass failed: {failure}")
 
 
 def _without_times(context: Context) -> ProfileRecord:

@@ -7,6 +7,7 @@ from statistics import median
 import torch
 from torch import nn
 
+from benchsuite.profiler.capture.backward import backward_in_this_thread
 from benchsuite.profiler.capture.tree import Tree
 from benchsuite.profiler.passes.compiled import show_compiled_layers
 from benchsuite.profiler.passes.timing import TimePass
@@ -29,6 +30,9 @@ class LayerSampler:
     def __init__(self, tree: Tree, step: Callable[[], object], device: torch.device) -> None:
         self._tree, self._step = tree, step
         show_compiled_layers(tree, step)
+        if device.type == "cuda" and torch.backends.cudnn.benchmark:
+            with backward_in_this_thread():
+                step()
         self._timing = TimePass(self._tree, device, keep_steps=True)
 
     def sample(self, steps: int) -> None:

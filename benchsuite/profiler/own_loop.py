@@ -8,6 +8,7 @@ from typing import Self
 import torch
 from torch import nn
 
+from benchsuite.profiler.capture.backward import backward_in_this_thread
 from benchsuite.profiler.capture.torch_private import generated, kernel_labels
 from benchsuite.profiler.capture.tree import Tree, check_model
 from benchsuite.profiler.finished import Profile
@@ -37,6 +38,7 @@ class Profiler:
         self._model, self._device, self._warmup = model, device, warmup
         self._timing: TimePass | None = None
         self._attachments: ExitStack | None = None
+        self._warming = ExitStack()
         self._profile: Profile | None = None
         self._running = self._entered = self._paused = self._resumed = False
         self._warmup_left, self._called_in_parts = warmup, False
@@ -49,6 +51,8 @@ class Profiler:
         kernel_labels.label_from_now_on()
         self._timing = self._profile = None
         self._warmup_left, self._paused, self._resumed = self._warmup, False, False
+        if self._warmup:
+            self._warming.enter_context(backward_in_this_thread())
         self._attach()
         self._running = self._entered = True
         return self
@@ -78,6 +82,8 @@ class Profiler:
         self._check_running("step")
         if self._warmup_left:
             self._warmup_left -= 1
+            if not self._warmup_left:
+                self._warming.close()
             self._attach()
         elif (timing := self._timing) and (timing.step_has_work() or not (self._paused or self._resumed)):
             was_paused = self._paused
@@ -126,6 +132,7 @@ class Profiler:
                 self.resume()
                 self._end(timing)
         finally:
+            self._warming.close()
             attachments, self._attachments, self._running = self._attachments, None, False
             if attachments:
                 attachments.close()

@@ -97,13 +97,16 @@ class Accuracy:
         )
 
 
+BatchLimit = Literal["memory", "time", "error", "cap", "host_memory"]
+
+
 @dataclass(frozen=True, kw_only=True)
 class BatchSearch:
     """`limit` says why the search ended."""
 
     fitted: list[int]
     too_large: list[int]
-    limit: Literal["memory", "time", "error", "cap"]
+    limit: BatchLimit
     memory_bytes: int | None
 
 

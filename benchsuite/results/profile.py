@@ -333,6 +333,8 @@ class ProfileRecord:
     graph_breaks: list[GraphBreak] = field(default_factory=list)
     # The time of each kind of collective that no computing hides, with the wait for other ranks.
     communication_ms: dict[str, float] = field(default_factory=dict)
+    # Whether cuDNN chose its algorithms by timing them. Kernels and workspaces then differ between processes.
+    autotuned: bool | None = None
 
     @property
     def outside_parts(self) -> dict[str, float]:

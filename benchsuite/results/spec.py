@@ -39,6 +39,11 @@ class Options:
     new_tokens: int | None = None
 
 
+def default_precision(model: str, device: str) -> Precision:
+    """Without --precision. torch's own defaults are fp32 on other devices, and in the collectives."""
+    return "torch_default" if device.startswith("cuda") and model != COLLECTIVES else "fp32"
+
+
 def compiler_settings(options: Options) -> dict[str, str | bool]:
     """The compiler settings that differ from their defaults."""
     names = ("compile_mode", "backend", "dynamic_shapes")

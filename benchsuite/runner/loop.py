@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from math import floor, sqrt
 from statistics import median
 
+from benchsuite import lockstep
 from benchsuite.results.spec import RunSpec
-from benchsuite.runner import lockstep
 
 # Warm-up ends when the last third of its steps is less than this much faster than the third before it.
 SETTLED_WITHIN = 0.02

@@ -108,6 +108,7 @@ class Built:
     threads: int
     interop_threads: int
     switches: dict[str, str | bool]
+    gpu_libraries: dict[str, str]
     build_ms: float
     warnings: list[RunWarning]
     # On a rank: how the model is wrapped, and the back end of torch.distributed.
@@ -175,10 +176,22 @@ class Death:
 
 @dataclass
 class Preload(Request[Software]):
-    """To the server: import torch, and a model of the zoo. Only a server's first request can have `imports`."""
+    """To the first server: import torch. Only its first request can have `imports`."""
 
-    model: str | None
     imports: Imports | None = None
+
+
+@dataclass
+class ForkServer(Request[int | None]):
+    """To a server, followed by the new server's connection. The reply is its pid, or None if a fork would not work."""
+
+
+@dataclass(frozen=True)
+class Import(Request[bool]):
+    """To a new server: import a module if it exists, or a model of the zoo. The reply is whether a fork still works."""
+
+    name: str
+    is_model: bool = False
 
 
 @dataclass
@@ -197,6 +210,11 @@ class Reap(Request[int]):
 
 class ListGpus(Request[list[DeviceIdentity]]):
     """In torch's order, which can differ from nvidia-smi's."""
+
+
+@dataclass
+class IdentifyDevice(Request[DeviceIdentity]):
+    device: str
 
 
 @dataclass

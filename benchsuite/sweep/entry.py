@@ -60,7 +60,9 @@ def run_entry(
         return _run_ab(folder, index, pool, progress, threads)
     kept, source = (entry.kept, entry.source) if entry.kept else keep_model(spec.model, entry.model_file)
     wanted = bool(plan.baseline)
-    kept, problems = keep_libraries(kept, spec, with_packages=wanted or not is_quick(spec), may_copy=wanted)
+    kept, problems = keep_libraries(
+        kept, spec, with_packages=wanted or not is_quick(spec), may_copy=wanted, sweep=plan.id
+    )
     copy = folder.model_copy_path(entry.model_file) if entry.model_file and plan.slurm else None
     context = RunContext(
         log=folder.log_path(index),

@@ -11,6 +11,10 @@ LEAST_REQUEST_GB = 4
 MARGIN = 1.25
 # The reference of --accuracy may be in fp64.
 ACCURACY_FACTOR = 2
+# The host stacks and normalises a GPU's batch, which can take this many copies of it.
+BATCH_COPIES = 3
+# The room for batches with --bs auto. Inputs seldom take over a tenth of the 80 GiB of a large GPU.
+AUTO_BATCH_GB = 24
 
 
 def growth(spec: RunSpec, about: Metadata) -> int:
@@ -22,6 +26,8 @@ def growth(spec: RunSpec, about: Metadata) -> int:
 def request_gb(spec: RunSpec, about: Metadata) -> int:
     """What a Slurm job asks for."""
     need = MARGIN * about.memory_need_gb(spec.test) * (ACCURACY_FACTOR if spec.accuracy else 1)
+    if spec.device != "cpu":
+        need += AUTO_BATCH_GB if spec.auto_batch else BATCH_COPIES * (spec.batch_size or 0) * about.sample_mb / 1024
     return _power_of_two(max(LEAST_REQUEST_GB, need)) * growth(spec, about)
 
 

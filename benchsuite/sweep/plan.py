@@ -13,7 +13,7 @@ from benchsuite.machine.libraries import version_of
 from benchsuite.pairing.ab_plan import AbPlan
 from benchsuite.results.comparison import FAIL_ON, THRESHOLD, Regression
 from benchsuite.results.result import Kept, Result, Source
-from benchsuite.results.spec import COLLECTIVES, Precision, RunSpec, Test
+from benchsuite.results.spec import COLLECTIVES, Precision, RunSpec, Test, default_precision
 from benchsuite.results.store import new_id, new_result, now
 from benchsuite.sweep import memory
 from benchsuite.zoo import assets, registry, scripts
@@ -110,13 +110,13 @@ class Plan:
 
 @dataclass(frozen=True, kw_only=True)
 class Axes:
-    """The plan has every combination. If `tests` or `batch_sizes` is empty, each model uses its defaults."""
+    """The plan has every combination. Empty `tests` or `batch_sizes`, and a precision of None, mean the defaults."""
 
     models: Sequence[str]
     tests: Sequence[Test] = ()
     devices: Sequence[str] = ("cpu",)
     batch_sizes: Sequence[int | Literal["auto"]] = ()
-    precisions: Sequence[Precision] = ("fp32",)
+    precisions: Sequence[Precision | None] = (None,)
     models_dir: Path | None = None
     # The values of further fields of `RunSpec`. The back end may also be "eager".
     others: Mapping[str, Sequence[Any]] = field(default_factory=dict)
@@ -193,7 +193,14 @@ def _failed_entries(model: str, axes: Axes, template: RunSpec, cause: str) -> li
     """The model's own tests and batch sizes are unknown."""
     sizes = dict.fromkeys(1 if size == "auto" else size for size in axes.batch_sizes or [1])
     specs = (
-        replace(template, model=model, test=test, device=device, precision=precision, batch_size=size)
+        replace(
+            template,
+            model=model,
+            test=test,
+            device=device,
+            precision=precision or default_precision(model, device),
+            batch_size=size,
+        )
         for test, device, precision, size in product(
             axes.tests or OF_USER_MODEL.tests, axes.devices, axes.precisions, sizes
         )
@@ -236,7 +243,7 @@ def _entries(model: str, axes: Axes, template: RunSpec, *, has_timeout: bool) ->
                 device=device,
                 batch_size=first_size or None,
                 auto_batch=size == "auto",
-                precision=precision,
+                precision=precision or default_precision(model, device),
             )
             entries.append(
                 Entry(

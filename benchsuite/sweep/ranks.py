@@ -1,9 +1,11 @@
 """Refuses runs on several ranks that cannot work, before anything starts."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 from benchsuite.errors import UsageError
 from benchsuite.machine import cgroup, nvidia
+from benchsuite.machine.libraries import version_of
 from benchsuite.results.spec import COLLECTIVES, RunSpec
 from benchsuite.sweep.plan import Entry
 
@@ -26,7 +28,9 @@ def _check_machine(spec: RunSpec) -> None:
     ranks = spec.ranks_per_node
     if spec.nodes > 1:
         raise UsageError(f"--nodes {spec.nodes} needs a Slurm cluster. Use `run` or `ab` with --slurm.")
-    if spec.device == "cuda" and ranks > (gpus := len(nvidia.visible(spec.env))):
+    # nvidia-smi cannot count AMD's GPUs. A rank that finds none says so.
+    is_rocm = "rocm" in (version_of("torch") or "") or Path("/dev/kfd").exists()
+    if spec.device == "cuda" and not is_rocm and ranks > (gpus := len(nvidia.visible(spec.env))):
         raise UsageError(f"{ranks} rank(s) need as many GPUs, and this machine shows {gpus}. Use fewer, or --slurm.")
     if spec.device == "cpu" and ranks > MOST_RANKS_PER_CORE * max(cores := cgroup.usable_cores(), 1):
         raise UsageError(

@@ -14,9 +14,9 @@ from platformdirs import user_cache_path
 
 from benchsuite.errors import BenchsuiteError
 
-Kind = Literal["packages", "installs", "code", "bisections", "scratch"]
+Kind = Literal["packages", "installs", "code", "bisections", "attempts", "scratch"]
 # The entries that were used longest ago are removed first. A scratch folder is only left behind by a killed process.
-MOST: dict[Kind, int] = {"packages": 8, "installs": 6, "code": 1000, "bisections": 100, "scratch": 0}
+MOST: dict[Kind, int] = {"packages": 8, "installs": 6, "code": 1000, "bisections": 100, "attempts": 100, "scratch": 0}
 VARIABLE = "BENCHSUITE_CACHE"
 _LOCK = ".lock"
 
@@ -117,3 +117,25 @@ def using(kind: Kind, name: str) -> Iterator[Path | None]:
         with suppress(OSError):
             stack.enter_context(_locked(entry, fcntl.LOCK_SH))
         yield entry / "files" if has(kind, name) else None
+
+
+def is_first(attempt: str) -> bool:
+    """True for only one of all processes that ask about this attempt."""
+    folder_of("attempts").mkdir(parents=True, exist_ok=True, mode=0o700)
+    try:
+        (folder_of("attempts") / attempt).mkdir()
+    except FileExistsError:
+        return False
+    _evict("attempts")
+    return True
+
+
+def add_note(attempt: str, text: str) -> None:
+    with suppress(OSError):
+        (folder_of("attempts") / attempt / "note").write_bytes(os.fsencode(text))
+
+
+def note_of(attempt: str) -> str | None:
+    with suppress(OSError):
+        return os.fsdecode((folder_of("attempts") / attempt / "note").read_bytes()) or None
+    return None

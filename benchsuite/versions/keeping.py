@@ -26,7 +26,9 @@ def keep_model(model: str, own_file: str | None) -> tuple[Kept, Source | None]:
     return Kept(), None
 
 
-def keep_libraries(kept: Kept, spec: RunSpec, *, with_packages: bool, may_copy: bool) -> tuple[Kept, list[str]]:
+def keep_libraries(
+    kept: Kept, spec: RunSpec, *, with_packages: bool, may_copy: bool, sweep: str = ""
+) -> tuple[Kept, list[str]]:
     """Also returns why the packages could not be kept. Without `may_copy`, they are only linked."""
     path, libraries = packages.import_path(spec.env), {}
     for folder in map(Path, path.sources):
@@ -37,7 +39,7 @@ def keep_libraries(kept: Kept, spec: RunSpec, *, with_packages: bool, may_copy: 
     kept = replace(kept, libraries=list(libraries.values()))
     if not with_packages:
         return kept, []
-    copies = {folder: packages.keep(folder, may_copy=may_copy) for folder in path.packages}
+    copies = {folder: packages.keep(folder, may_copy=may_copy, sweep=sweep) for folder in path.packages}
     kept = replace(kept, packages={folder: name for folder, (name, _) in copies.items()})
     return kept, [problem for _, problem in copies.values() if problem]
 

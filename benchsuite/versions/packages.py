@@ -96,11 +96,20 @@ def _link_all(folder: str, target: Path, *, may_copy: bool) -> None:
 
 
 @remembered
-def keep(folder: str, *, may_copy: bool) -> tuple[str, str | None]:
-    """Returns the name of the folder's copy, and why it could not be made. Only a wanted copy has such a reason."""
-    name = fingerprint(folder)
+def keep(folder: str, *, may_copy: bool, sweep: str = "") -> tuple[str, str | None]:
+    """Returns the name of the folder's copy, and why it could not be made. Only a wanted copy has such a reason.
+
+    Of a sweep's jobs, only the first tries. The others do not wait for it, because they hold their GPUs.
+    """
+    name, failure = fingerprint(folder), None
+    if cache.has("packages", name):
+        return name, None
     try:
+        if sweep and not cache.is_first(attempt := f"{sweep}-{name}"):
+            return name, cache.note_of(attempt) if may_copy else None
         cache.add("packages", name, lambda target: _link_all(folder, target, may_copy=may_copy))
     except (OSError, cache.CacheFull) as error:
-        return name, str(error) if may_copy else None
-    return name, None
+        failure = str(error)
+        if sweep:
+            cache.add_note(attempt, failure)
+    return name, failure if may_copy else None

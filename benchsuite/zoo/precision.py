@@ -7,6 +7,8 @@ import torch
 from benchsuite.results.spec import Precision
 
 CAST_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+# TF32 in matmuls, which some containers switch on with a variable; TF32 in cuDNN; and cuDNN's autotuning.
+_TORCH_DEFAULTS = torch.backends.cuda.matmul.fp32_precision == "tf32", True, False
 
 
 def check_supported(precision: Precision, device: torch.device) -> None:
@@ -30,12 +32,13 @@ def significant_bits(precision: Precision, device: torch.device) -> int:
 
 
 def set_switches(precision: Precision) -> None:
-    """Set the process-wide switches that change the arithmetic. By default torch lets cuDNN use TF32 for fp32."""
+    """Set the process-wide switches that choose the kernels. Each precision but torch_default lets cuDNN autotune."""
     tf32 = precision == "tf32"
+    matmul, cudnn, benchmark = _TORCH_DEFAULTS if precision == "torch_default" else (tf32, tf32, True)
     # These setters update both torch's old and new flags. If only a new flag is set, reading the old one raises.
-    torch.backends.cuda.matmul.allow_tf32 = tf32
-    torch.backends.cudnn.allow_tf32 = tf32 or precision == "torch_default"
-    torch.backends.cudnn.benchmark = True
+    torch.backends.cuda.matmul.allow_tf32 = matmul
+    torch.backends.cudnn.allow_tf32 = cudnn
+    torch.backends.cudnn.benchmark = benchmark
 
 
 def read_switches() -> dict[str, str | bool]:

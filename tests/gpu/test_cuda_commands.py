@@ -80,7 +80,7 @@ def test_resnet50_has_its_layers_times_in_eval_and_train(shell):
         "Layers whose host",
     ):
         assert len(re.findall(f"^{line}", printed, re.MULTILINE)) == 2
-    assert re.search(r"layer1 \(Sequential\) +1 +\d+\.\d+", printed) and "--precision torch_default" in printed
+    assert re.search(r"layer1 \(Sequential\) +1 +\d+\.\d+", printed) and "and precision torch_default." in printed
     for result in shell.results():
         profile, timing, memory, gpu = (result[part] for part in ("profile", "timing", "memory", "gpu"))
         assert_adds_up(profile)
@@ -331,3 +331,20 @@ def test_a_slurm_sweep_ends_with_a_page_that_shows_the_device_s_times(shell):
             assert f"{result['gpu']['busy_share']:.1%}" in page.locator(".tiles:visible").inner_text()
             assert page.locator("[aria-label^='Idle time']:visible tbody tr").count() > 1
     assert trouble == []
+
+
+def test_the_default_on_cuda_is_what_a_plain_script_gets_and_autotuning_changes_no_count(shell):
+    flags = "run", "dcgan", *ON_GPU
+    shell(*flags, "--json", "plain", CUDA_VISIBLE_DEVICES="0")
+    shell(*flags, "--precision", "fp32", "--json", "tuned")
+    [plain], [tuned] = stored(shell, "plain"), stored(shell, "tuned")
+    cudnn, switches = torch.backends.cudnn, plain["machine"]["switches"]
+    own = torch.backends.cuda.matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark
+    assert (switches["matmul_tf32"], switches["cudnn_tf32"], switches["cudnn_benchmark"]) == own
+    for name, result, counters in (("plain", plain, ["kernels"]), ("tuned", tuned, [])):
+        result["profile"]["kernel_launches"] += 1
+        result["machine"]["env"]["CUDA_VISIBLE_DEVICES"] = "3"
+        (shell.folder / "later").write_text(json.dumps(result))
+        shell("compare", name, "later", "--json", "found")
+        [found] = stored(shell, "found")
+        assert ([counter["name"] for counter in found["counters"]], found["differences"]) == (counters, [])

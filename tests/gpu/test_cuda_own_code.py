@@ -1,5 +1,6 @@
 """Scripts, regions, pauses, imported traces and compiled layers on a CUDA device, real or null."""
 
+import json
 import time
 
 import pytest
@@ -111,3 +112,83 @@ def test_quantising_and_aotinductor(shell):
     shell("run", "net.py:make", "--quantize", modes, *flags)
     shell("run", "net.py:make", "--backend", "aoti", *flags)
     assert shell.statuses().count("ok") >= 5
+
+
+ON_OTHER_GPU = f"""{HEAD}
+model = Net().to(sys.argv[1])
+optimizer, x = torch.optim.SGD(model.parameters()), x.to(sys.argv[1])
+while True:
+    model(x).sum().backward()
+    with torch.cuda.device(sys.argv[2]):
+        torch.cuda._sleep({4 * CYCLES})
+    optimizer.step()
+"""
+
+
+@pytest.mark.null_gpu
+@pytest.mark.reads_the_clock
+@pytest.mark.parametrize("devices", [("cuda:1", "cuda:1"), ("cuda:0", "cuda:1")])
+def test_a_script_s_step_has_the_work_on_every_gpu(shell, devices):
+    (shell.folder / "train.py").write_text(ON_OTHER_GPU)
+    shell("run", "train.py", "-d", "cuda", *QUICK, "--steps", "5", "--", *devices, NULLGPU_COUNT="2")
+    result = shell.results()[-1]
+    assert result["timing"]["median_ms"] == spins(4) and result["machine"]["device_index"] == int(devices[0][-1])
+
+
+@pytest.mark.null_gpu
+def test_weights_on_another_gpu_than_the_named_one_are_refused(shell):
+    (shell.folder / "train.py").write_text(ON_OTHER_GPU)
+    (shell.folder / "net.py").write_text(
+        f"{HEAD}def make(_):\n    model = Net().to('cuda:0')\n    return model, lambda: model(x.to('cuda:0'))\n"
+        "def elsewhere(_, device):\n    def step():\n        with torch.cuda.device(0):\n"
+        f"            torch.cuda._sleep({4 * CYCLES})\n    return Net().to(device), step"
+    )
+    flags, env = ("-d", "cuda:1", *QUICK), {"NULLGPU_COUNT": "2"}
+    assert "keeps its weights on cuda:0" in shell("run", "net.py:make", *flags, expect=1, **env).stderr
+    assert (
+        "keeps its model on cuda:0"
+        in shell("run", "train.py", *flags, "--", "cuda:0", "cuda:0", expect=1, **env).stderr
+    )
+    assert "also used cuda:0" in shell("run", "net.py:elsewhere", *flags, "--json", "out", **env).stdout
+    timing = json.loads((shell.folder / "out").read_text())[0]["timing"]
+    assert timing["median_ms"] > 3 * spins(1).expected and timing["device_median_ms"] is None
+
+
+IN_HOOKS = """
+for parameter in model.parameters():
+    own = torch.optim.SGD([parameter])
+    parameter.register_post_accumulate_grad_hook(lambda _, own=own: (own.step(), own.zero_grad()))
+del optimizer
+while True:
+    criterion(model(x), y).backward()
+"""
+IN_A_GRAPH = """
+for _ in range({}):
+    step(0)
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    step(0)
+while True:
+    graph.replay()
+"""
+
+
+@pytest.mark.reads_the_clock
+@pytest.mark.parametrize(
+    "loop", [IN_HOOKS, IN_A_GRAPH.format(3), IN_A_GRAPH.format(1)], ids=["hooks", "graph", "early"]
+)
+def test_optimizers_in_hooks_and_replayed_graphs_end_steps(shell, loop):
+    (shell.folder / "train.py").write_text(SCRIPT + loop)
+    shell("run", "train.py", "-d", "cuda", "--processes", "1", "--warmup", "3", "--steps", "5")
+    result = shell.results()[-1]
+    assert result["timing"]["median_ms"] == spins(1)
+    assert (result["spec"]["test"], result["spec"]["batch_size"]) == ("train", 4)
+    assert ("replays a CUDA graph" in str(result["warnings"])) == ("graph" in loop)
+
+
+@pytest.mark.null_gpu
+@pytest.mark.parametrize("mode", ["int8-dynamic", "fp8-dynamic"])
+def test_quantised_work_is_not_set_against_the_peak_of_fp32(shell, mode):
+    (shell.folder / "net.py").write_text("import torch\nmake = lambda n: (torch.nn.Linear(64, 64), torch.ones(32, 64))")
+    shell("run", "net.py:make", "-d", "cuda", "--quantize", mode, *QUICK[:-1], NULLGPU_SM="9")
+    [result] = shell.results()
+    assert result["profile"]["layers"][0]["forward_flops"] and result["gpu"]["flops_share"] is None

@@ -298,3 +298,27 @@ def test_the_memory_curve_is_the_device_s():
     model = nn.Sequential(nn.ReLU(), nn.ReLU())
     profile = benchsuite.profile(model, eval_step(model, x(4096, 4096)), device="cuda").to_dict()
     assert max(profile["memory_curve"]["held_bytes"]) == profile["peak_bytes"] == 128 * MB
+
+
+@pytest.mark.parametrize("warmup", [0, 2])
+def test_no_counted_step_autotunes(monkeypatch, warmup):
+    """cuDNN has a plan for each shape and each thread. The profiler's backward runs in another thread than a plain one."""
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    model, images = nn.Sequential(*(nn.Conv2d(5, 5, 3) for _ in range(3))).to(CUDA), x(2, 5, 17 + warmup, 19)
+
+    def step():
+        model.zero_grad()
+        model(images).sum().backward()
+
+    def waits_steps_and_notes():
+        with benchsuite.Profiler(model, warmup=warmup) as profiler:
+            for _ in range(warmup + 2):
+                step()
+                profiler.step()
+        profile = profiler.profile.to_dict()
+        return sum(row["synchronizations"] for row in profile["device_activity"]), profile["steps"], profile["notes"]
+
+    step()
+    left_out = ["The profile leaves out 1 step(s) in which cuDNN was autotuning."]
+    assert waits_steps_and_notes() == ((0, 2, []) if warmup else (0, 1, left_out))
+    assert waits_steps_and_notes() == (0, 2, [])

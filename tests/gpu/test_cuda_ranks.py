@@ -55,3 +55,46 @@ def test_two_gpus_name_their_straggler_and_time_their_collectives(shell):
     assert first["device_uuid"] != second["device_uuid"] and model["distributed"]["straggler"] == 1
     assert first["waiting_ms"] == pytest.approx(50, rel=0.2) and model["profile"]["communication_ms"]["all_reduce"] > 40
     assert links["collectives"][-1]["bus_bytes_per_s"] > 1e9
+
+
+LOSES_KERNELS = """
+import os, torch
+from toys import Doing
+
+steps = []
+
+def lose_in_every_third_step():
+    steps.append(None)
+    loses = os.environ["RANK"] == os.environ["LOSER"] and len(steps) % 3 == 0
+    os.environ["NULLGPU_DROP"] = "spin" if loses else "nothing"
+    torch.cuda._sleep(1000)
+    os.environ["NULLGPU_DROP"] = "nothing"
+
+def make(size):
+    return torch.nn.Sequential(torch.nn.Linear(4, 4), Doing(lose_in_every_third_step)), torch.ones(size, 4)
+"""
+
+
+@pytest.mark.null_gpu
+@pytest.mark.parametrize("loser", "01")
+def test_ranks_repeat_a_step_together_if_one_loses_a_kernel(shell, loser):
+    (shell.folder / "net.py").write_text(LOSES_KERNELS)
+    shell("run", "net.py:make", "--ranks", "2", "--profile", "--timeout", "60", *FEW, NULLGPU_COUNT="2", LOSER=loser)
+    [result] = shell.results()
+    assert result["profile"]["layers"][1]["operators"] and result["probes"]
+
+
+@pytest.mark.null_gpu
+def test_a_collective_waits_for_the_slow_rank_and_nccl_is_recorded(shell):
+    write_files(shell)
+    shell("run", "net.py:make", "--ranks", "2", *FEW, "--env", "FAULT=slow", NULLGPU_COUNT="2", NCCL_ALGO="Ring")
+    [result] = shell.results()
+    assert result["distributed"]["ranks"][0]["waiting_ms"] > 25 and result["distributed"]["straggler"] == 1
+    machine = result["machine"]
+    assert machine["env"]["NCCL_ALGO"] == "Ring" and machine["torch_build"]["cudnn"] and machine["torch_build"]["nccl"]
+
+
+@pytest.mark.null_gpu
+def test_each_rank_s_part_of_a_collective_is_aligned(shell):
+    shell("run", "collectives", "--ranks", "3", *FEW, "--budget", "0.1", NULLGPU_COUNT="3")
+    assert {each["size_bytes"] % (3 * 16) for each in shell.results()[0]["collectives"]} == {0}

@@ -33,8 +33,8 @@ COMPUTING = re.compile(
 )
 # Triton links to these, and torch looks them up. They have nothing to do.
 DRIVER = """
-    cuInit cuGetErrorString cuCtxSetCurrent cuCtxGetLimit cuCtxSetLimit cuDevicePrimaryCtxRetain cuFuncSetAttribute
-    cuFuncSetCacheConfig cuModuleUnload cuOccupancyMaxActiveClusters cuTensorMapEncodeTiled cuTensorMapEncodeIm2col
+    cuGetErrorString cuCtxSetCurrent cuCtxGetLimit cuCtxSetLimit cuFuncSetAttribute cuFuncSetCacheConfig
+    cuModuleUnload cuOccupancyMaxActiveClusters cuTensorMapEncodeTiled cuTensorMapEncodeIm2col
 """
 
 
@@ -72,6 +72,8 @@ def built():
             subprocess.run(["g++", *flags, *sources, "-o", draft / "libcuda.so.1"], check=True)
             (draft / "libnvidia-ml.so.1").symlink_to("libcuda.so.1")
             shutil.copy(HERE / "nvidia-smi", draft)
+            (draft / "locks").touch()
+            draft.chmod(0o755)
             draft.rename(folder)
     return folder
 
@@ -80,6 +82,7 @@ def environment():
     folder = built()
     return {
         "NULLGPU": "1",
+        "NULLGPU_MACHINE": os.environ.get("NULLGPU_MACHINE", str(os.getpid())),
         "LD_PRELOAD": str(folder / "libcuda.so.1"),
         "LD_LIBRARY_PATH": str(folder),
         "TRITON_LIBCUDA_PATH": str(folder),

@@ -35,7 +35,12 @@ CUresult cuGetExportTable(const void**, const CUuuid*) { return CUDA_ERROR_NOT_S
 
 CUresult cuDriverGetVersion(int* version) { return CUresult(cudaDriverGetVersion(version)); }
 
-CUresult cuDeviceGetCount(int* count) { return CUresult(cudaGetDeviceCount(count)); }
+CUresult cuInit(unsigned) { return CUresult(start_driver()); }
+
+CUresult cuDeviceGetCount(int* count) {
+    *count = device_count();
+    return driver_is_started() ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
+}
 
 CUresult cuDeviceGet(CUdevice* device, int index) {
     *device = index;
@@ -47,9 +52,14 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice) {
     return CUDA_SUCCESS;
 }
 
-CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned* flags, int* active) {
-    *flags = 0, *active = 1;
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {
+    *flags = 0, *active = has_context(device);
     return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* retained, CUdevice device) {
+    *retained = reinterpret_cast<CUcontext>(&context);
+    return CUresult(make_context(device));
 }
 
 CUresult cuCtxGetCurrent(CUcontext* current) {

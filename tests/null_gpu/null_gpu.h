@@ -13,6 +13,19 @@ int physical_index(int device);  // The number that NVML gives to a device that 
 size_t memory_bytes();
 int attribute(int which);  // The runtime and the driver number a device's attributes alike.
 
+// processes.cpp: the functions that return an int give a cudaError_t.
+int start_driver();  // It fails in a fork of a process that has started the driver.
+bool driver_is_started();
+int make_context(int device);  // It starts the driver too.
+bool has_context(int device);
+size_t free_bytes(int device);
+bool take_memory(int device, size_t size);
+void return_memory(int device, size_t size);
+
+// Small copies are made, so that a shape or an index that passes through the device comes back. Large ones are not,
+// so that device memory is never touched and takes none of the host's.
+constexpr size_t LARGEST_REAL_COPY = 64 << 10;
+
 // streams.cpp: all times are ticks of the CPU's counter, which is the clock that Kineto asks CUPTI to use.
 using Ticks = int64_t;
 Ticks now();
@@ -51,7 +64,8 @@ class Call {
 };
 
 // streams.cpp: puts work at the end of a stream, or into the graph that the stream is capturing.
-void enqueue(const Call& call, void* stream, const Work& work);
+void enqueue(const Call& call, void* stream, const Work& work, Ticks launched_at = 0);
+Ticks ready_at(void* stream);  // When work that is launched now would start.
 // What a library's function does in place of its own kernels.
 int launch_from_library(const char* name, void* stream);
 

@@ -2,7 +2,6 @@
 #include <cuda_runtime_api.h>
 #include <cupti_runtime_cbid.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <cstring>
 #include <map>
@@ -16,9 +15,6 @@ using namespace null_gpu;
 namespace {
 
 constexpr int CUDA_VERSION_NUMBER = 13000;
-// Small copies are made, so that a shape or an index that passes through the device comes back. Large ones are not,
-// so that device memory is never touched and takes none of the host's.
-constexpr size_t LARGEST_REAL_COPY = 64 << 10;
 constexpr double CYCLES_PER_MICROSECOND = 2000;
 
 struct Block {
@@ -27,7 +23,6 @@ struct Block {
 };
 
 std::mutex lock;
-size_t used_bytes[64];
 
 // These two are never destroyed, since torch still calls while the process exits.
 std::map<void*, Block>& blocks() {
@@ -40,17 +35,13 @@ std::unordered_map<const void*, const char*>& kernel_names() {
     return *all;
 }
 
-// As with a real GPU, CUDA cannot be used in a fork of a process that has used it.
-cudaError_t initialize() {
-    static const pid_t owner = getpid();
-    return owner == getpid() ? cudaSuccess : cudaErrorInitializationError;
-}
-
 void* pages(size_t size) {
     return mmap(nullptr, size + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 }
 
 cudaError_t launch(const void* function, void** arguments, cudaStream_t stream) {
+    if (!has_context(current_device))
+        if (const int error = make_context(current_device)) return cudaError_t(error);
     const auto found = kernel_names().find(function);
     Work work = kernel(found == kernel_names().end() ? "kernel" : found->second);
     // torch.cuda._sleep keeps its length, so that a test can plant a known time.
@@ -134,22 +125,23 @@ cudaError_t cudaRuntimeGetVersion(int* version) { return cudaDriverGetVersion(ve
 
 cudaError_t cudaGetDeviceCount(int* count) {
     *count = device_count();
-    return initialize();
+    return cudaError_t(start_driver());
 }
 
 cudaError_t cudaGetDevice(int* device) {
     *device = current_device;
-    return initialize();
+    return cudaError_t(start_driver());
 }
 
 cudaError_t cudaSetDevice(int device) {
-    current_device = device;
-    return initialize();
+    const int error = make_context(device);
+    if (!error) current_device = device;
+    return cudaError_t(error);
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
     *value = attribute(which);
-    return cudaSuccess;
+    return cudaError_t(start_driver());
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
@@ -171,15 +163,15 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
     p.sharedMemPerMultiprocessor = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
     p.regsPerBlock = p.regsPerMultiprocessor = attribute(cudaDevAttrMaxRegistersPerBlock);
     p.l2CacheSize = attribute(cudaDevAttrL2CacheSize);
-    return initialize();
+    return cudaError_t(start_driver());
 }
 
 cudaError_t cudaMalloc(void** pointer, size_t size) {
+    if (const int error = make_context(current_device)) return cudaError_t(error);
+    if (!take_memory(current_device, size)) return cudaErrorMemoryAllocation;
     std::lock_guard guard(lock);
-    if (used_bytes[current_device] + size > memory_bytes()) return cudaErrorMemoryAllocation;
     *pointer = pages(size);
     blocks()[*pointer] = {size, current_device};
-    used_bytes[current_device] += size;
     return cudaSuccess;
 }
 
@@ -187,7 +179,7 @@ cudaError_t cudaFree(void* pointer) {
     std::lock_guard guard(lock);
     if (const auto block = blocks().extract(pointer)) {
         munmap(pointer, block.mapped().size + 1);
-        used_bytes[block.mapped().device] -= block.mapped().size;
+        return_memory(block.mapped().device, block.mapped().size);
     }
     return cudaSuccess;
 }
@@ -197,10 +189,9 @@ cudaError_t cudaHostAlloc(void** pointer, size_t size, unsigned) {
     return cudaSuccess;
 }
 
-cudaError_t cudaMemGetInfo(size_t* free_bytes, size_t* total_bytes) {
-    *total_bytes = memory_bytes();
-    *free_bytes = *total_bytes - used_bytes[current_device];
-    return cudaSuccess;
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+    *total = memory_bytes(), *free = free_bytes(current_device);
+    return cudaError_t(make_context(current_device));
 }
 
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void*) {

@@ -105,11 +105,13 @@ Work kernel(const char* name) {
 
 Work transfer(Kind kind) { return {kind, "", kernel("").length}; }
 
-void enqueue(const Call& call, void* handle, const Work& work) {
+Ticks ready_at(void* stream) { return std::max(now() + ticks_of(LAUNCH_LATENCY_US), end_of(stream)); }
+
+void enqueue(const Call& call, void* handle, const Work& work, Ticks launched_at) {
     std::lock_guard guard(lock);
     Stream& stream = stream_of(handle);
     if (stream.capture) return stream.capture->nodes.push_back(work);
-    const Ticks start = std::max(now() + ticks_of(LAUNCH_LATENCY_US), stream.free_at);
+    const Ticks start = std::max(launched_at ?: now() + ticks_of(LAUNCH_LATENCY_US), stream.free_at);
     stream.free_at = start + work.length;
     call.started({work, stream.device, stream.id, start, stream.free_at});
 }
@@ -155,12 +157,12 @@ cudaError_t cudaDeviceSynchronize() {
             if (stream->device == current_device) last = std::max(last, stream->free_at);
     }
     wait_until(last);
-    return cudaSuccess;
+    return cudaError_t(make_context(current_device));
 }
 
 cudaError_t cudaEventCreate(cudaEvent_t* event) {
     *event = reinterpret_cast<cudaEvent_t>(new Event);
-    return cudaSuccess;
+    return cudaError_t(make_context(current_device));
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return cudaEventCreate(event); }

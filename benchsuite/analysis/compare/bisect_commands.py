@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from benchsuite.analysis.environment import changed_settings
 from benchsuite.results.result import Result
-from benchsuite.results.spec import RunSpec
+from benchsuite.results.spec import RunSpec, default_precision
 from benchsuite.settings.table import SETTINGS
 from benchsuite.zoo.registry import user_file
 
@@ -16,10 +16,12 @@ SHORT_HASH = 12
 def _flags(spec: RunSpec) -> Iterator[str]:
     yield from (spec.model, "-d", spec.device, "-t", spec.test)
     if spec.kind == "script":
-        spec = replace(spec, precision=RunSpec.precision, script_args=[])
+        spec = replace(spec, script_args=[])
     else:
         yield from ("--bs", str(spec.batch_size))
-    chosen = changed_settings(replace(spec, env={}), "work", "speed", "listed")
+        if spec.precision != default_precision(spec.model, spec.device):
+            yield from ("--precision", str(spec.precision))
+    chosen = changed_settings(replace(spec, env={}, precision=RunSpec.precision), "work", "speed", "listed")
     chosen |= {"models_dir": spec.models_dir} | (
         {} if user_file(spec.model) else {"weights": spec.weights, "data": spec.data}
     )

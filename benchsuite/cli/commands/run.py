@@ -72,6 +72,10 @@ def main(arguments: Sequence[str]) -> int:
         raise UsageError("--profile-folder needs the results, so it cannot go with --no-wait. Use --profile.")
     if views:
         views.check_before(len(plan.entries), settings.get("steps"), wait=wait)
+    if "device" not in settings and (plan.slurm or len(plan.entries) > 1):
+        from benchsuite.cli.output.submitting import tell_about_idle_gpus
+
+        tell_about_idle_gpus(plan)
     if plan.slurm or settings.get("dry_run"):
         print(plan_text(plan, None if settings.get("dry_run") else PLAN_ROWS))
     for cause in dict.fromkeys(filter(None, (entry.failure for entry in plan.entries))):

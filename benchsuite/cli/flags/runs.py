@@ -50,7 +50,7 @@ def axes_of(models: Sequence[str], settings: Mapping[str, Any], default_tests: S
         tests=settings.get("test", ["train"] if "ranks" in settings else default_tests),
         devices=settings.get("device", ["cpu"]),
         batch_sizes=settings.get("bs", []),
-        precisions=settings.get("precision", ["fp32"]),
+        precisions=settings.get("precision", [None]),
         models_dir=models_dir_of(settings),
         others={name: settings[name] for name in _OTHER_AXES if name in settings},
     )

@@ -3,9 +3,22 @@
 from pathlib import Path
 
 from benchsuite.errors import UsageError
+from benchsuite.machine import nvidia
 from benchsuite.sweep.plan import Plan
 from benchsuite.sweep.slurm import client, requests, submit
 from benchsuite.sweep.slurm.nodes import partition_nodes
+
+
+def tell_about_idle_gpus(plan: Plan) -> None:
+    """For a plan with the default device. A night on the CPUs is seldom what the owner of GPUs wants."""
+    if any(entry.spec.kind == "script" for entry in plan.entries) and not plan.slurm:
+        return
+    if plan.slurm:
+        place = next((f"partition {node.partition}" for node in partition_nodes(plan.slurm) if node.gpus), None)
+    else:
+        place = "this machine" if nvidia.visible() else None
+    if place:
+        print(f"Hint: these runs use the CPU, although {place} has GPUs. Add -d cuda to use them.")
 
 
 def check_with_slurm(plan: Plan, where: Path) -> tuple[Plan, list[requests.Request]]:
@@ -17,7 +30,5 @@ def check_with_slurm(plan: Plan, where: Path) -> tuple[Plan, list[requests.Reque
     wanted = requests.requests_for(plan, range(len(plan.entries)), nodes)
     for request in wanted:
         print(f"{len(request.entries):,} job(s) with {' '.join(client.as_flags(request.options))}")
-    if hint := requests.idle_gpu_hint(plan, nodes):
-        print(hint)
     submit.check(wanted, nodes, where)
     return plan, wanted

@@ -8,7 +8,7 @@ from benchsuite.profiler.advice.commands import UNKNOWN_MODEL, AbCommands
 from benchsuite.profiler.advice.findings import Advice
 from benchsuite.profiler.advice.profiled_run import ProfiledRun
 from benchsuite.results.profile import ProfileRecord
-from benchsuite.results.spec import RunSpec
+from benchsuite.results.spec import RunSpec, default_precision
 
 # A finding's kind is the name of its check.
 CHECKS = (
@@ -36,6 +36,7 @@ def _spec_of(profile: ProfileRecord) -> RunSpec:
         model=UNKNOWN_MODEL,
         test="eval" if root.backward_ms is None and root.host_backward_ms is None else "train",
         device=profile.device,
+        precision=default_precision(UNKNOWN_MODEL, profile.device),
         threads=profile.threads,
         compile=any(layer.opaque == "compiled" or layer.compiled for layer in profile.layers),
     )

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 
-from benchsuite.results.spec import Options, RunSpec, asks_for_cuda_graphs
+from benchsuite.results.spec import Options, RunSpec, asks_for_cuda_graphs, default_precision
 
 UNKNOWN_MODEL = "FILE.py:FUNCTION"
 CHANGED_MODEL = "CHANGED.py:FUNCTION"
@@ -23,8 +23,9 @@ class AbCommands:
         for name, flag in _SHORT_FLAGS.items():
             if (name, spec.model) != ("batch_size", UNKNOWN_MODEL):
                 yield from [flag, str(getattr(spec, name))]
+        defaults = RunSpec(model=spec.model, precision=default_precision(spec.model, spec.device))
         for name in _SETTINGS:
-            if (value := getattr(spec, name)) != getattr(RunSpec, name):
+            if (value := getattr(spec, name)) != getattr(defaults, name):
                 yield f"--{name.replace('_', '-')}{'' if value is True else f'={value}'}"
         yield from ["--slurm"] * (spec.nodes > 1)
         for name, value in spec.env.items():

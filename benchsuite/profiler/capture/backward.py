@@ -1,6 +1,7 @@
 """In backward, switches the clock to the layer whose forward made the running autograd node."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from threading import get_ident
 from typing import Any
@@ -20,6 +21,14 @@ from benchsuite.profiler.scopes import UNATTRIBUTED, Scope
 @hidden_from_dynamo(callees=True)
 def _nodes_of(roots: Sequence[Any]) -> list[Any]:
     return list({root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots} - {None})
+
+
+def backward_in_this_thread() -> AbstractContextManager[object]:
+    """An accelerator's backward otherwise runs in another thread, which has other node numbers.
+
+    cuDNN keeps its plans for each thread, so a warm-up for the profiler must run like this too.
+    """
+    return torch.autograd.set_multithreading_enabled(False)
 
 
 class Backward:
@@ -44,8 +53,7 @@ class Backward:
             self.creating_graph = hooks.creates_graph(args)
             handles = self._add_hooks(roots, threads)
             try:
-                # An accelerator's backward would otherwise run in another thread, which has other node numbers.
-                with torch.autograd.set_multithreading_enabled(False):
+                with backward_in_this_thread():
                     return run(roots, *args, **kwargs)
             finally:
                 self._remove_hooks(handles, TOP if outer == IN_LOSS and not self.creating_graph else outer)

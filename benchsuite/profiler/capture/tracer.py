@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import torch
 
+from benchsuite import lockstep
 from benchsuite.profiler.capture.devices import synchronizer
 from benchsuite.profiler.capture.torch_private import kineto
 from benchsuite.profiler.trace.events import Mark, Trace
@@ -198,7 +199,8 @@ def trace_steps(
                 tracer.end()
         return sum(trace.is_complete for trace in traces)
 
-    if 0 < (complete := run(steps)) < steps:
-        complete = run(steps - complete)
+    complete = run(steps)
+    if again := lockstep.of_first_rank(steps - complete if complete else 0):
+        complete = run(again)
     done = sorted(zip(traces, returned, strict=True), key=lambda pair: not pair[0].is_complete)[:steps]
     return done, tracer.failure if complete < steps else None

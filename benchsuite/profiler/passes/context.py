@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from benchsuite import lockstep
 from benchsuite.profiler.capture.devices import wall_ms
 from benchsuite.profiler.capture.tree import Tree
 from benchsuite.profiler.render.chrome import Timeline
@@ -36,10 +37,9 @@ class Context:
     timeline: Timeline | None = None
     clean_ms: list[float] = field(default_factory=list)
 
-    @property
     def recorded_steps(self) -> int:
         """Fewer than `steps`, if the time pass had to leave some out."""
-        return self.record.steps if self.record else self.steps
+        return lockstep.of_first_rank(self.record.steps if self.record else self.steps)
 
     def settle(self) -> None:
         for _ in range(self.settling_steps):

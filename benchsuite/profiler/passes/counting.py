@@ -185,4 +185,7 @@ def run(context: Context) -> None:
     context.counts = counts = count(context.tree, context.step)
     context.columns |= counts.columns(len(context.tree))
     context.fields["uncounted"] = sorted(set().union(*counts.uncounted.values()))
+    context.fields["autotuned"] = bool(
+        context.device.type == "cuda" and torch.backends.cudnn.benchmark and counts.cudnn_flops
+    )
     context.fields["operator_calls"] = sum(work.operators for work in counts.work.values())

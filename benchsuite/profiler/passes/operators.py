@@ -37,7 +37,7 @@ def trace_operators(
 
 def run(context: Context) -> None:
     tree = context.tree
-    by_owner, context.timeline, failure = trace_operators(tree, context.step, context.device, context.recorded_steps)
+    by_owner, context.timeline, failure = trace_operators(tree, context.step, context.device, context.recorded_steps())
     context.columns["operators"] = [by_owner.get(layer, []) for layer in range(len(tree))]
     context.fields["outside_operators"] = {owner: rows for owner, rows in by_owner.items() if isinstance(owner, str)}
     context.warnings += [f"Operators have no kernel times. {failure}"] if failure else []

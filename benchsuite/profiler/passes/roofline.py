@@ -14,6 +14,8 @@ from benchsuite.results.units import NS_PER_MS
 
 # A layer that spends less than this share of its time inside operators is overhead-bound.
 MIN_SHARE_IN_OPERATORS = 0.5
+# A GPU's int8 and fp8 are many times as fast as its fp32. With fewer of the FLOPs in wider dtypes, no peak applies.
+MIN_SHARE_FLOATING = 0.95
 
 
 def _bound(own_ms: float, idle_ms: float | None, work: Work, limits: Limits) -> tuple[Bound, float]:
@@ -89,8 +91,12 @@ def run(context: Context) -> None:
     record, counts, device = context.record, context.counts, context.device
     if record is None or counts is None or record.outside_ms is None:
         return
-    floating = [dtype for dtype, _ in counts.flops_by_dtype.most_common() if dtype.is_floating_point]
-    dtype = floating[0] if floating and floating[0].itemsize > 1 else torch.float32
+    by_dtype = counts.flops_by_dtype
+    floating = [dtype for dtype, _ in by_dtype.most_common() if dtype.is_floating_point and dtype.itemsize > 1]
+    if device.type != "cpu" and sum(by_dtype[dtype] for dtype in floating) < MIN_SHARE_FLOATING * by_dtype.total():
+        record.notes.append("There is no utilisation and no bound, because the peak of int8 and fp8 is not measured.")
+        return
+    dtype = floating[0] if floating else torch.float32
     try:
         record.limits = limits_of(device, dtype, tf32=dtype == torch.float32 and _is_mostly_tf32(counts, device))
     except torch.OutOfMemoryError:

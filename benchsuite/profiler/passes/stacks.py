@@ -106,6 +106,6 @@ def trace_stacks(
 
 
 def run(context: Context) -> None:
-    frames, sites, failure = trace_stacks(context.tree, context.step, context.device, context.recorded_steps)
+    frames, sites, failure = trace_stacks(context.tree, context.step, context.device, context.recorded_steps())
     context.fields.update(frames=frames, sites=sites)
     context.warnings += [f"Python lines have no kernel times. {failure}"] if failure else []

@@ -24,7 +24,7 @@ from benchsuite.profiler.passes.context import Context
 from benchsuite.profiler.passes.region_totals import RegionTotals
 from benchsuite.profiler.passes.totals import Totals
 from benchsuite.profiler.scopes import FORWARD, Columns, Scope, column, communication_in
-from benchsuite.profiler.trace.activity import Activity
+from benchsuite.profiler.trace.activity import Activity, has_autotuning
 from benchsuite.profiler.trace.events import Trace
 from benchsuite.profiler.trace.kernels import Charge, charges, device_time
 from benchsuite.results.profile import REGION, Layer, ProfileRecord, Samples, ScopeSamples
@@ -33,6 +33,7 @@ from benchsuite.results.units import NS_PER_MS
 _FIELDS = [field.name for field in fields(Layer)]
 _STRUCTURE = ("path", "type", "params", "self_params")
 MAX_NAMED = 5
+NEVER_RAN = "The model was never seen running. Call it as model(...), outside a compiled function."
 
 
 class _Step(NamedTuple):
@@ -51,7 +52,8 @@ class _Steps:
 
     def __init__(self, scopes: list[Scope], layers: int, *, keep_steps: bool) -> None:
         self.on_host, self.on_device = Totals(scopes, layers), Totals(scopes, layers)
-        self.regions = RegionTotals()
+        self.regions, self.activity = RegionTotals(), Activity()
+        self.kernel_counts: list[int] = []
         self.kept: list[_Step] | None = [] if keep_steps else None
         self.lost: set[int] | None = set()
 
@@ -78,7 +80,8 @@ def _why_no_kernels(tree: Tree, device: torch.device) -> str | None:
 class TimePass:
     """Inside `attached`, put each step between `begin` and `end`, or give it to `run`.
 
-    With CUDA, only steps with complete traces count. If there are none, the incomplete steps are used.
+    With CUDA, only steps with complete traces count. If there are none, the incomplete steps are used. Likewise,
+    a step in which cuDNN autotunes counts only if all steps do.
     """
 
     def __init__(self, tree: Tree, device: torch.device, *, keep_steps: bool = False) -> None:
@@ -92,12 +95,10 @@ class TimePass:
         self._wait = self._tracer.wait if self._tracer else synchronizer(device)
         self.tracker = Tracker(tree, self._tracer.mark if self._tracer else None, kernels=True)
         self.tracker.modules.prepare_child_scopes()
-        self._complete, self._incomplete = (
-            _Steps(self.tracker.scopes, len(tree), keep_steps=keep_steps) for _ in range(2)
+        self._steady, self._autotuning, self._incomplete = (
+            _Steps(self.tracker.scopes, len(tree), keep_steps=keep_steps) for _ in range(3)
         )
         self._incomplete.lost = set() if self._tracer else None
-        self._activity = Activity()
-        self._kernel_counts: list[int] = []
         self._awaiting_trace: deque[_Step | Literal["paused", "dropped"]] = deque()
         self._traces_of_step: list[tuple[Trace, list[Charge]]] = []
         self._paused_scope_id = 0
@@ -107,6 +108,10 @@ class TimePass:
         self._loss = LossWatch(self.tracker)
         if device.type == "cpu":  # An accelerator's loss is the time of its kernels.
             self.tracker.modules.on_loss = self._loss.start
+
+    @property
+    def _complete(self) -> _Steps:
+        return self._autotuning if self._autotuning.on_host.steps and not self._steady.on_host.steps else self._steady
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -122,7 +127,7 @@ class TimePass:
     def _include_new_layers(self) -> None:
         if len(self._tree.modules) > self._layer_count:
             self._layer_count = len(self._tree)
-            for steps in (self._complete, self._incomplete):
+            for steps in (self._steady, self._autotuning, self._incomplete):
                 steps.on_host.include_layers(self._layer_count)
                 steps.on_device.include_layers(self._layer_count)
 
@@ -171,7 +176,7 @@ class TimePass:
         elif self._untraced:
             self._incomplete.add(step)
         else:
-            self._complete.add(step._replace(busy_ns=host_ns))
+            self._steady.add(step._replace(busy_ns=host_ns))
 
     def run(self, step: Callable[[], object], *, ends: bool = True) -> float:
         """One step. Returns its milliseconds on the wall clock. Without `ends`, call `end` or `drop` next."""
@@ -205,16 +210,20 @@ class TimePass:
         collectives = self.tracker.communication.scope_ids
         busy, idle = zip(*(device_time(*each, len(step.host_ns), collectives) for each in traces), strict=True)
         busy_ns, idle_ns = busy[0] if len(busy) == 1 else list(map(sum, zip(*busy, strict=True))), sum(idle)
-        totals = self._complete if all(trace.is_complete for trace, _ in traces) else self._incomplete
+        totals = self._steady
+        if not all(trace.is_complete for trace, _ in traces):
+            totals = self._incomplete
+        elif torch.backends.cudnn.benchmark and any(has_autotuning(trace) for trace, _ in traces):
+            totals = self._autotuning
         totals.add(step._replace(busy_ns=busy_ns, idle_ns=idle_ns))
         totals.on_device.add(busy_ns, idle_ns)
         totals.regions.add_kernels(step.regions, traces)
-        if totals is self._complete:
-            self._activity.steps += 1
-            self._kernel_counts.append(sum(len(trace.kernels) for trace, _ in traces))
+        if totals is not self._incomplete:
+            totals.activity.steps += 1
+            totals.kernel_counts.append(sum(len(trace.kernels) for trace, _ in traces))
         for trace, charged in traces:
-            if totals is self._complete:
-                self._activity.add(trace, charged)
+            if totals is not self._incomplete:
+                totals.activity.add(trace, charged)
             elif trace.covered and totals.lost is not None:
                 totals.lost.update(trace.scope_id_at(launch.start_ns) for launch in trace.lost)
             else:
@@ -290,6 +299,10 @@ class TimePass:
             record.notes.append(f"Only the first {MOST_REGIONS} names of regions were followed.")
         if self.failure:
             record.notes.append(f"{self._what_is_missing(totals)} {self.failure}")
+        if totals is self._autotuning:
+            record.notes.append("cuDNN was autotuning in every step, which is in these times. Profile more steps.")
+        elif left_out := self._autotuning.on_host.steps:
+            record.notes.append(f"The profile leaves out {left_out} step(s) in which cuDNN was autotuning.")
         if in_kernels:
             own_ms = timed.scope_ms if totals is self._complete else []
             kernels = [
@@ -305,7 +318,7 @@ class TimePass:
             compiled.add_fused(record, kernels)
         record.graph_breaks = compiled.graph_breaks(self._tree, dict(enumerate(calls)))
         if not (model_ran or any(calls)):
-            record.notes.append("The model was never seen running. Call it as model(...), outside a compiled function.")
+            record.notes.append(NEVER_RAN)
         record.notes += self._notes_on_modules(unfollowed)
         return record
 
@@ -388,8 +401,8 @@ class TimePass:
         record.outside_ms = sum(record.outside_parts.values())
         if self._device.type != "cpu":
             record.device_idle_ms = max(record.step_ms - self._complete.on_device.busy_ms, 0.0)
-            record.kernel_launches = median_low(self._kernel_counts) if self._kernel_counts else None
-            record.device_activity = self._activity.by_owner(self.tracker.scopes)
+            record.kernel_launches = median_low(counts) if (counts := self._complete.kernel_counts) else None
+            record.device_activity = self._complete.activity.by_owner(self.tracker.scopes)
             record.outside_ms += record.device_idle_ms
 
 

@@ -23,6 +23,15 @@ def idle_gaps(trace: Trace, launches: dict[int, Launch], returned_ns: int) -> It
     yield busy_until_ns, returned_ns
 
 
+def has_autotuning(trace: Trace) -> bool:
+    """To time its algorithms, cuDNN waits for the whole device and then for events, all inside one operator."""
+    waits: dict[int, set[str]] = defaultdict(set)
+    for launch in trace.launches:
+        if launch.kind == "synchronization":
+            waits[trace.mark_at(launch.start_ns)].add(launch.name)
+    return any(names >= {"cudaDeviceSynchronize", "cudaEventSynchronize"} for names in waits.values())
+
+
 def _scopes_between(trace: Trace, start_ns: int, end_ns: int) -> Iterator[tuple[int, int]]:
     """Yield each scope that the host was in between the two times, and for how long."""
     marks, index = trace.marks, trace.mark_at(start_ns)

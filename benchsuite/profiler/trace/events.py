@@ -31,6 +31,7 @@ class Launch(NamedTuple):
     launch_id: int
     kind: LaunchKind = "kernel"
     thread: int = 0
+    name: str = ""
 
 
 class Kernel(NamedTuple):

@@ -60,7 +60,7 @@ def _cause(cause: Cause) -> str:
 
 def _batch(search: BatchSearch) -> str:
     if search.limit != "memory":
-        return f"{search.fitted[-1]:,}, the largest that ran; it did not reach a memory limit"
+        return f"{search.fitted[-1]:,}, the largest that ran; it did not reach the device's memory limit"
     within = f" in {scaled(search.memory_bytes, 'B')}" if search.memory_bytes else ""
     return f"{search.fitted[-1]:,}, the largest that fits{within}"
 

@@ -17,11 +17,7 @@ from benchsuite.results.units import printable
 GB = 1e9
 DEFAULT_METRICS = ("cpu_peak_mem", "gpu_peak_mem", "ttfb")
 _OPENINGS = {"script": "Running", "trace": "The trace", "profile": "The profile of"}
-TF32_HINT = (
-    "fp32 switches TF32 off, but torch's default lets cuDNN use it, which is faster on Ampere and later GPUs."
-    " To match a plain script, add --precision torch_default."
-)
-FP16_HINT = " TorchBench evaluates on CUDA in fp16 by default. To compare, add --precision fp16."
+FP16_HINT = "TorchBench evaluates on CUDA in fp16 by default. To compare, add --precision fp16."
 
 
 def failure_line(result: Result) -> str:
@@ -150,12 +146,9 @@ def run_facts(result: Result, timing: Timing) -> dict[str, str]:
     if machine := result.machine:
         software = f"torch {(machine.packages or {}).get('torch')}, {machine.threads} thread(s)"
         facts["Machine"] = f"{machine.hostname}, {machine.device_name or machine.cpu}, {software}"
-    if (result.spec.kind, result.spec.device_type, result.spec.precision) == (
-        "model",
-        "cuda",
-        "fp32",
-    ) and not result.collectives:
-        facts["Hint"] = TF32_HINT + FP16_HINT * (result.spec.test == "eval")
+    spec = result.spec
+    if (spec.kind, spec.device_type, spec.test, spec.precision) == ("model", "cuda", "eval", "torch_default"):
+        facts["Hint"] = FP16_HINT
     return facts
 
 

@@ -56,7 +56,7 @@ class Choice:
         if self.agreement is not None and other.agreement is not None:
             lead = self.agreement - other.agreement
             gains.append((lead > SAME_AGREEMENT) - (lead < -SAME_AGREEMENT))
-        elif self._arithmetic not in (other._arithmetic, ("none", "fp32")):
+        elif self._arithmetic not in (other._arithmetic, ("none", "fp32"), ("none", "torch_default")):
             return False
         return max(gains) > 0 <= min(gains)
 

@@ -1,15 +1,25 @@
 """Finds the largest batch size that fits in memory: it doubles the size, and then bisects."""
 
+import re
 from collections.abc import Callable
-from typing import Literal
 
-from benchsuite.results.modes import BatchSearch
+from benchsuite.results.modes import BatchLimit, BatchSearch
 from benchsuite.runner.launch.pool import RunError
 
 MOST_BATCH = 2**24
+_OF_DEVICE = re.compile(r"CU(DA|BLAS|DNN|FFT)|HIP|XPU|MPS")
 
 
-def search(trial: Callable[[int], float], start: int, longest_step_ms: Callable[[], float]) -> tuple[BatchSearch, str]:
+def _limit_of(error: RunError, *, on_host: bool) -> BatchLimit:
+    """The host builds an accelerator's batch, and may run out of memory first."""
+    if error.status != "oom":
+        return "error"
+    return "memory" if on_host or _OF_DEVICE.search(str(error)) else "host_memory"
+
+
+def search(
+    trial: Callable[[int], float], start: int, longest_step_ms: Callable[[], float], *, on_host: bool = True
+) -> tuple[BatchSearch, str]:
     """`trial` returns a step's milliseconds at a batch size, or raises RunError.
 
     The search stops if the next size's step is estimated to take over `longest_step_ms`. The second return value is
@@ -17,7 +27,7 @@ def search(trial: Callable[[int], float], start: int, longest_step_ms: Callable[
     """
     fitted: list[int] = []
     errors: dict[int, RunError] = {}
-    limit: Literal["memory", "time", "error", "cap"]
+    limit: BatchLimit
     size, step_ms = start, 0.0
     while True:
         try:
@@ -31,7 +41,7 @@ def search(trial: Callable[[int], float], start: int, longest_step_ms: Callable[
         best, bound = max(fitted, default=0), min(errors, default=None)
         size = min(2 * best, MOST_BATCH) if bound is None else (best + bound) // 2
         if size == best:
-            limit = "cap" if bound is None else "memory" if errors[bound].status == "oom" else "error"
+            limit = "cap" if bound is None else _limit_of(errors[bound], on_host=on_host)
             break
         if best and step_ms * size / best > longest_step_ms():
             limit = "time"

@@ -9,13 +9,14 @@ from threading import Event
 import psutil
 
 from benchsuite.machine import host, nvidia
+from benchsuite.machine.remedies import is_device_taken
 from benchsuite.results.result import Pair
 from benchsuite.results.spec import hides_layers
 from benchsuite.results.warnings import RunWarning
 from benchsuite.runner import messages
 from benchsuite.runner.launch import summary
 from benchsuite.runner.launch.locks import cpu_key, device_lock
-from benchsuite.runner.launch.pool import Pool, Server
+from benchsuite.runner.launch.pool import FirstServer, Pool, Server
 from benchsuite.runner.launch.ranks.group import worker_for
 from benchsuite.runner.launch.side import Side, SideFailed, SideWorker
 from benchsuite.runner.worker import heap
@@ -42,7 +43,7 @@ class Interleaver:
 
     def __init__(self, servers: dict[Side, Server]) -> None:
         self.warnings: list[RunWarning] = []
-        # Whether the two workers run one after the other, because they do not fit in memory together.
+        # Whether the two workers run one after the other, because their device has no room for both.
         self.one_at_a_time = False
         # Whether the first pair also makes each side's profile, and reads the GPU's sensors.
         self.with_metrics = False
@@ -69,9 +70,9 @@ class Interleaver:
 
     @contextmanager
     def devices_locked(self, note: Callable[[str], None]) -> Iterator[None]:
-        with self._workers(self._sides) as workers:
-            for worker in workers:
-                worker.open()
+        for side in self._sides:
+            with self._workers([side]) as [worker]:
+                worker.identify_device()
         with ExitStack() as locks:
             keys = {_lock_key(side): side.spec.device for side in self._sides}
             if any(side.spec.ranks and side.spec.device_type == "cuda" for side in self._sides):
@@ -96,7 +97,7 @@ class Interleaver:
                 if error.script_steps and not error.side.script_steps:
                     for side in self._sides:
                         side.script_steps = error.script_steps
-                elif error.status == "oom" and not self.one_at_a_time:
+                elif (error.status == "oom" or is_device_taken(error.cause)) and not self.one_at_a_time:
                     self.one_at_a_time = True
                 else:
                     raise
@@ -160,7 +161,7 @@ class Interleaver:
 def interleaved(sides: Sequence[Side], pool: Pool) -> Iterator[Interleaver]:
     """Import each side's libraries. A side whose libraries are the usual ones uses `pool`. Raises SideFailed."""
     with ExitStack() as stack:
-        servers: dict[Side, Server] = {}
+        servers: dict[Side, FirstServer] = {}
         shared, sharing = None, []
         for side in sides[::-1]:
             wanted = side.spec.env, side.setup.python, side.spec.kind == "script"
@@ -174,15 +175,21 @@ def interleaved(sides: Sequence[Side], pool: Pool) -> Iterator[Interleaver]:
             """Two servers import at the same time."""
             at_once = bool(others) and servers[others[0]] is not servers[side]
             meanwhile = (lambda: preload(*others)) if at_once else side.update_machine
-            model = None if side.setup.model_file or side.spec.kind == "script" else side.spec.model
             with side.reporting_failure():
-                side.update_machine(**vars(servers[side].preload(model, side.log, meanwhile, side.setup.libraries)))
+                side.update_machine(**vars(servers[side].preload(side.log, meanwhile, side.setup.libraries)))
             if others and not at_once:
                 preload(*others)
 
         # If one side fails while the other imports, that reply is never read. So the pool's server is the inner one.
         preload(*sorted(sides, key=sharing.__contains__))
-        yield Interleaver({side: servers[side] for side in sides})
+        yield Interleaver({side: _with_model(side, servers[side]) for side in sides})
+
+
+def _with_model(side: Side, server: Server) -> Server:
+    if side.setup.model_file or side.spec.kind == "script":
+        return server
+    with side.reporting_failure():
+        return server.for_model(side.spec.model, side.log)
 
 
 def _lock_key(side: Side) -> str:

@@ -135,10 +135,10 @@ class _Run:
     def execute(self, pool: Pool) -> None:
         spec, context = self._spec, self._context
         self._begin("importing")
-        server = pool.server(spec.env, for_script=spec.kind == "script")
+        first = pool.server(spec.env, for_script=spec.kind == "script")
+        self._update_machine(**vars(first.preload(context.log, self._describe_host)))
         in_zoo = spec.kind == "model" and not context.model_file
-        software = server.preload(spec.model if in_zoo else None, context.log, self._describe_host)
-        self._update_machine(**vars(software))
+        server = first.for_model(spec.model, context.log) if in_zoo else first
         deadline = time.monotonic() + spec.timeout_s + (spec.stress_s or 0)
         if context.ends_by < deadline:
             deadline, self.limit = context.ends_by, "the Slurm job's time limit (--time)"
@@ -232,11 +232,16 @@ class _Run:
             steps = spec.processes * each + 2 * LEAST_PROFILE_STEPS + 4
             return 1000 * (deadline - (spec.stress_s or 0) - time.monotonic()) / 2 / steps
 
-        found, error = batch_search.search(trial, spec.batch_size or 1, longest_step_ms)
+        found, error = batch_search.search(
+            trial, spec.batch_size or 1, longest_step_ms, on_host=spec.device_type == "cpu"
+        )
         self._spec = replace(spec, batch_size=found.fitted[-1])
         self.result = replace(self.result, spec=self._spec, batch_search=replace(found, memory_bytes=memory_limits[0]))
         if found.limit == "time":
             self._warn("batch_search", f"A larger batch may fit, but would not finish within {self.limit}.")
+        elif found.limit == "host_memory":
+            text = "The host ran out of memory, and the device may hold a larger batch. In a Slurm job, raise --mem."
+            self._warn("batch_search", text)
         elif found.limit == "error":
             size = found.too_large[0]
             self._warn("batch_search", f"A batch of {size:,} failed, perhaps not for lack of memory: {error}")

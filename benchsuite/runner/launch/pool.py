@@ -8,12 +8,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import send_handle
 from pathlib import Path
 from threading import Event
-from typing import Any, Self, get_args
+from typing import IO, Any, Self, get_args
 
 import msgspec
 import psutil
@@ -22,13 +22,28 @@ from benchsuite.errors import one_line
 from benchsuite.machine import cgroup
 from benchsuite.results.result import Status
 from benchsuite.runner.launch import logs
-from benchsuite.runner.messages import EXPORTS_VARIABLE, Failure, Fork, Imports, Preload, Reap, Reply, Request, Software
+from benchsuite.runner.messages import (
+    EXPORTS_VARIABLE,
+    Failure,
+    Fork,
+    ForkServer,
+    Import,
+    Imports,
+    Preload,
+    Reap,
+    Reply,
+    Request,
+    Software,
+)
 from benchsuite.runner.worker import boot
 from benchsuite.zoo.assets import home
+from benchsuite.zoo.registry import metadata_of
 
 POLL_S = 0.2
 IMPORT_TIMEOUT_S = 900  # A cold import from a cluster's shared disk can take minutes.
 STACK_DUMP_S = 0.2
+# The servers of models that each library keeps: one for each side of a pair.
+MODELS_KEPT = 2
 SERVER_ENV = {
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # A library may check for CUDA on import, and forks can still use it.
 }
@@ -86,6 +101,12 @@ def _wait(connection: Connection, alive: Callable[[], bool], stop: Event, deadli
             raise EOFError
 
 
+def _is_running(pid: int) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 def _kill_tree(pid: int) -> None:
     with suppress(psutil.Error):
         for process in psutil.Process(pid).children(recursive=True):
@@ -101,55 +122,76 @@ def exit_text(who: str, exit_code: int) -> str:
 
 
 class Server:
-    def __init__(self, env: Mapping[str, str], stop: Event, python: str) -> None:
-        self.stop = stop
-        self._connection, theirs = Pipe()
-        self._output = tempfile.TemporaryFile()  # noqa: SIM115
-        # Its workers share a model that one of them has exported.
-        self._exports = tempfile.TemporaryDirectory(prefix="benchsuite-exports-", ignore_cleanup_errors=True)
-        # With these, another node can start the same program.
-        self.command, self.env = [python, "-P", "-u", boot.__file__], {**os.environ, **SERVER_ENV, **env}
-        self.preloaded = Preload(None)
-        with theirs:
-            self._process = subprocess.Popen(
-                [*self.command, str(theirs.fileno())],
-                env=self.env | {EXPORTS_VARIABLE: self._exports.name},
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=self._output,
-                stderr=self._output,
-                start_new_session=True,  # Only the controller gets Ctrl-C. It then ends the other processes.
-            )
+    """A fork server. `command`, `env` and `preloaded` let another node start the same program."""
+
+    stop: Event
+    command: list[str]
+    env: dict[str, str]
+    preloaded: Preload
+
+    def __init__(self, pid: int, connection: Connection, output: IO[bytes]) -> None:
+        self._pid, self._connection, self._output = pid, connection, output
+        # The servers that were forked from it, oldest first. None if forks did not work after that import.
+        self._forked: dict[Import, Server | None] = {}
 
     @property
     def alive(self) -> bool:
-        return self._process.poll() is None
+        return not self._connection.closed and _is_running(self._pid)
 
-    def preload(
-        self, model: str | None, log: Path, meanwhile: Callable[[], object], imports: Imports | None = None
-    ) -> Software:
-        """Import torch and a zoo model while `meanwhile` runs here. Returns the versions of the software."""
-        self.preloaded = Preload(model, imports or self.preloaded.imports)
+    def for_model(self, model: str, log: Path) -> "Server":
+        """The server that has imported the most of a zoo model, and whose forks work. Workers import the rest."""
+        library, server = metadata_of(model).library, self
         try:
-            return self._ask(Preload(model, imports), meanwhile)
+            for request in (Import(library), Import(f"benchsuite.zoo.{library}"), Import(model, is_model=True)):
+                if (forked := server._after(request)) is None:
+                    break
+                server = forked
         except RunError as error:
             logs.append(log, error.traceback)
             raise
+        return server
+
+    def _after(self, request: Import) -> "Server | None":
+        if request in self._forked:
+            known = self._forked[request] = self._forked.pop(request)
+            if known is None or known.alive:
+                return known
+            known.close()
+        models = [each for each in self._forked if each.is_model and each != request]
+        for old in models[: 1 - MODELS_KEPT]:
+            if unused := self._forked.pop(old):
+                unused.close()
+        server = self._forked[request] = self._fork_and_import(request)
+        return server
+
+    def _fork_and_import(self, request: Import) -> "Server | None":
+        ours, theirs = Pipe()
+        with ExitStack() as unless_kept:
+            unless_kept.enter_context(ours)
+            if (pid := self._fork(ForkServer(), theirs)) is None:
+                return None
+            unless_kept.callback((server := _ForkedServer(self, pid, ours)).close)
+            if not server._ask(request):
+                return None
+            unless_kept.pop_all()
+        return server
+
+    def _fork(self, request: Request[Reply], theirs: Connection) -> Reply:
+        with theirs:
+            return self._ask(request, lambda: send_handle(self._connection, theirs.fileno(), 0))
 
     @contextmanager
     def worker(self, log: Path, deadline: float) -> Iterator["Worker"]:
         ours, theirs = Pipe()
         with ours:
-            with theirs:
-                pid = self._ask(Fork(str(log)), lambda: send_handle(self._connection, theirs.fileno(), 0))
-            worker = Worker(self, pid, ours, deadline, log)
+            worker = Worker(self, self._fork(Fork(str(log)), theirs), ours, deadline, log)
             try:
                 yield worker
             finally:
                 worker.end()
 
     def reap(self, pid: int) -> int | None:
-        """Kill a worker and its process group, and return how it ended; None if this server has died too."""
+        """Kill a child and its process group, and return how it ended; None if this server has died too."""
         with suppress(OSError, EOFError):
             self._connection.send(request := Reap(pid))
             return _receive(self._connection, request)
@@ -157,7 +199,7 @@ class Server:
             os.killpg(pid, signal.SIGKILL)
         return None
 
-    def _ask(self, request: Request[Reply], then: Callable[[], object]) -> Reply:
+    def _ask(self, request: Request[Reply], then: Callable[[], object] = lambda: None) -> Reply:
         try:
             self._connection.send(request)
             then()
@@ -167,19 +209,70 @@ class Server:
             self.close()
             raise RunError("timeout", f"importing the libraries took over {IMPORT_TIMEOUT_S} s") from None
         except (EOFError, ConnectionError):
-            exit_code = self._process.wait()
             self._output.seek(0)
             last_line = self._output.read().decode(errors="replace").strip().splitlines()[-1:]
-            raise RunError("crashed", ": ".join([exit_text("the fork server", exit_code), *last_line])) from None
+            ending = exit_text("the fork server", self.close() or 0)
+            raise RunError("crashed", ": ".join([ending, *last_line])) from None
 
-    def close(self) -> None:
+    def close(self) -> int | None:
+        """Returns how it ended, unless it was closed before."""
+        if self._connection.closed:
+            return None
         if self.alive:
-            _kill_tree(self._process.pid)
-            self._process.kill()
-        self._process.wait()
+            _kill_tree(self._pid)
         self._connection.close()
+        return self._end()
+
+    def _end(self) -> int | None:
+        raise NotImplementedError
+
+
+class _ForkedServer(Server):
+    def __init__(self, parent: Server, pid: int, connection: Connection) -> None:
+        super().__init__(pid, connection, parent._output)
+        self.stop, self.command, self.env, self.preloaded = parent.stop, parent.command, parent.env, parent.preloaded
+        self._parent = parent
+
+    def _end(self) -> int | None:
+        return self._parent.reap(self._pid)
+
+
+class FirstServer(Server):
+    """The server in a new interpreter."""
+
+    def __init__(self, env: Mapping[str, str], stop: Event, python: str) -> None:
+        ours, theirs = Pipe()
+        output = tempfile.TemporaryFile()  # noqa: SIM115
+        # Its workers share a model that one of them has exported.
+        self._exports = tempfile.TemporaryDirectory(prefix="benchsuite-exports-", ignore_cleanup_errors=True)
+        self.stop, self.preloaded = stop, Preload()
+        self.command, self.env = [python, "-P", "-u", boot.__file__], {**os.environ, **SERVER_ENV, **env}
+        with theirs:
+            self._process = subprocess.Popen(
+                [*self.command, str(theirs.fileno())],
+                env=self.env | {EXPORTS_VARIABLE: self._exports.name},
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,  # Only the controller gets Ctrl-C. It then ends the other processes.
+            )
+        super().__init__(self._process.pid, ours, output)
+
+    def preload(self, log: Path, meanwhile: Callable[[], object], imports: Imports | None = None) -> Software:
+        """Import torch while `meanwhile` runs here. Returns the versions of the software."""
+        self.preloaded = Preload(imports or self.preloaded.imports)
+        try:
+            return self._ask(Preload(imports), meanwhile)
+        except RunError as error:
+            logs.append(log, error.traceback)
+            raise
+
+    def _end(self) -> int:
+        self._process.kill()
         self._output.close()
         self._exports.cleanup()
+        return self._process.wait()
 
 
 class Worker:
@@ -192,9 +285,7 @@ class Worker:
     def _poll(self) -> bool:
         """Keep its log small, and return whether it is alive."""
         logs.limit(self._log)
-        with suppress(psutil.NoSuchProcess):
-            return psutil.Process(self._pid).status() != psutil.STATUS_ZOMBIE
-        return False
+        return _is_running(self._pid)
 
     def ask(self, request: Request[Reply]) -> Reply:
         """Raises RunError if the worker fails or dies, and TimeoutError at the deadline."""
@@ -249,15 +340,15 @@ class Pool:
     def __init__(self, stop: Event | None = None, assets: Path | None = None) -> None:
         self.stop = stop or Event()
         self.assets = assets or home()
-        self._server: Server | None = None
+        self._server: FirstServer | None = None
         self._started_with: tuple[Mapping[str, str], str | None, bool] | None = None
 
-    def server(self, env: Mapping[str, str], python: str | None = None, for_script: bool = False) -> Server:
+    def server(self, env: Mapping[str, str], python: str | None = None, for_script: bool = False) -> FirstServer:
         """Libraries read environment variables on import, so different variables need a new server."""
         if self._server is None or (env, python, for_script) != self._started_with or not self._server.alive:
             self.close()
             whole = {"BENCHSUITE_HOME": str(self.assets), **({} if for_script else MODEL_ENV), **env}
-            self._server = Server(whole, self.stop, python or sys.executable)
+            self._server = FirstServer(whole, self.stop, python or sys.executable)
             self._started_with = env, python, for_script
         return self._server
 

@@ -104,6 +104,12 @@ class SideWorker:
         if self._core is not None and not self.side.spec.ranks:
             self._worker.ask(messages.MoveToCore(self._core))
 
+    def identify_device(self) -> None:
+        """This makes no context on a GPU, which another run may be using."""
+        side = self.side
+        with side.reporting_failure():
+            side.update_machine(**vars(self._worker.ask(messages.IdentifyDevice(side.device or side.spec.device))))
+
     def open(self) -> None:
         side, setup = self.side, self.side.setup
         device, files = side.device or side.spec.device, (setup.model_file, setup.model_copy)

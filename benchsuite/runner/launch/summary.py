@@ -90,6 +90,8 @@ def with_machine(result: Result, **facts: Any) -> Result:
 
 def with_build(result: Result, built: Built) -> Result:
     result = with_machine(result, threads=built.threads, interop_threads=built.interop_threads, switches=built.switches)
+    if built.gpu_libraries and result.machine:
+        result = with_machine(result, torch_build={**(result.machine.torch_build or {}), **built.gpu_libraries})
     if seen := built.script:
         labels: dict[str, Any] = {name: getattr(seen, name) for name in ("test", "device", "batch_size", "precision")}
         spec = replace(result.spec, **labels, auto_test=False)

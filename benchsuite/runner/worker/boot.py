@@ -1,4 +1,4 @@
-"""Starts a fork server or an agent from this copy of benchsuite, even if the interpreter has another copy or none."""
+"""Starts a fork server, an agent or a worker from this copy of benchsuite, even if Python has another or none."""
 
 import sys
 from importlib import import_module
@@ -11,6 +11,8 @@ if __name__ == "__main__":
     sys.modules["benchsuite"] = module_from_spec(spec)
     spec.loader.exec_module(sys.modules["benchsuite"])
     server, descriptor = import_module("benchsuite.runner.worker.server"), sys.argv.pop()
+    if descriptor == "call":
+        import_module("benchsuite.runner.worker.forking").call_in_new_interpreter()
     if descriptor == "agent":
         server.serve_as_agent()
     server.serve(int(descriptor))

@@ -12,8 +12,10 @@ from types import ModuleType
 
 from benchsuite.runner.messages import Imports
 
-# The modules that were there before the first change. A fork server has imported the current version of some models.
+# The modules that were there before the first change.
 _earlier: set[str] = set()
+# A new interpreter that replaces this process applies them again.
+applied: list[Imports] = []
 
 
 class _Mover:
@@ -49,6 +51,7 @@ class _Mover:
 
 
 def apply(imports: Imports) -> None:
+    applied.append(imports)
     _earlier.update(() if _earlier else sys.modules)
     sys.dont_write_bytecode = True  # Leave the user's checkout and the kept packages as they are.
     dropped = [at for at, entry in enumerate(sys.path) if os.path.realpath(entry) in imports.dropped]

@@ -15,11 +15,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from benchsuite import lockstep
+from benchsuite.errors import UsageError
+from benchsuite.profiler.capture.devices import devices_in_use
 from benchsuite.results.modes import Accuracy, Cause, Stress
 from benchsuite.results.profile import Line, ProfileRecord
 from benchsuite.results.spec import EXPORTERS
 from benchsuite.results.warnings import RunWarning
-from benchsuite.runner import lockstep, messages
+from benchsuite.runner import messages
 from benchsuite.runner.worker import device_memory, heap, imports, probes, resident, stress
 from benchsuite.runner.worker.stopwatch import EVENT_DEVICES
 from benchsuite.runner.worker.timing import Timer
@@ -56,9 +59,30 @@ def _identity(device: torch.device) -> messages.DeviceIdentity:
     return messages.DeviceIdentity(properties.name, f"{'MIG' if is_instance else 'GPU'}-{properties.uuid}", index)
 
 
+def _gpu_libraries() -> dict[str, str]:
+    """The versions that are loaded, which need not be those that torch was built with."""
+    versions = {}
+    if torch.cuda.is_initialized():
+        with suppress(RuntimeError):
+            versions["cudnn"] = str(torch.backends.cudnn.version())
+        with suppress(AttributeError):
+            versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+    return versions
+
+
+def _check_place(model: Model) -> None:
+    """The lock, the sensors and the memory of a run are those of the GPU that it was given."""
+    places = {parameter.device for parameter in model.module.parameters() if parameter.is_cuda}
+    if places and devices_in_use(model.device)[0] not in places:
+        raise UsageError(
+            f"{model.name} keeps its weights on {min(map(str, places))}, but this run is on {model.device}. Give that"
+            " device to -d, or let your code use the device that it is given."
+        )
+
+
 def _torch_settings() -> dict[str, Any]:
     threads = {"threads": torch.get_num_threads(), "interop_threads": torch.get_num_interop_threads()}
-    return threads | {"switches": read_switches()}
+    return threads | {"switches": read_switches(), "gpu_libraries": _gpu_libraries()}
 
 
 class Worker:
@@ -75,6 +99,11 @@ class Worker:
     def _list_gpus(self, _: messages.ListGpus) -> list[messages.DeviceIdentity]:
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
         return [_identity(torch.device("cuda", index)) for index in range(count)]
+
+    @answer.register
+    def _identify_device(self, request: messages.IdentifyDevice) -> messages.DeviceIdentity:
+        check_device(device := torch.device(request.device))
+        return _identity(device)
 
     @answer.register
     def _open(self, request: messages.Open) -> messages.DeviceIdentity:
@@ -102,7 +131,11 @@ class Worker:
         if file and user_file(name):
             return load_user_model(Path(file), name.rpartition(":")[2], Path(copy) if copy else None)
         source = copy if copy and Path(copy).is_file() else file  # A large folder has no copy.
-        return model_in(Path(source).parent) if source else load_model_by_name(name)
+        if source:
+            return model_in(Path(source).parent)
+        model_class = load_model_by_name(name)
+        set_switches(self._spec.options.precision)  # They must not depend on whether a server did that import.
+        return model_class
 
     @answer.register
     def _limit_memory(self, request: messages.LimitMemory) -> int | None:
@@ -132,6 +165,7 @@ class Worker:
         started = perf_counter()
         model = self._new_model(model_class)
         self._model: Model | ScriptModel = model
+        _check_place(model)
         device_memory.make_cublas_workspaces(model.module, model.device, backward=model.test == "train")
         build_ms = 1000 * (perf_counter() - started)
         self._timer: Timer | ScriptTimer = Timer(model, spec, build_ms, baseline_bytes)

@@ -13,7 +13,9 @@ from benchsuite.machine.remedies import explained
 from benchsuite.results.result import Status
 from benchsuite.runner import messages
 
-OUT_OF_MEMORY_PHRASES = ("can't allocate memory", "out of memory", "std::bad_alloc", "not enough memory")
+OUT_OF_MEMORY = re.compile(
+    r"can't allocate memory|out of memory|std::bad_alloc|not enough memory|CU\w+_ALLOC(ATION)?_FAILED"
+)
 # torch's errors for an operator that has no fp16 or bf16 kernel on a device.
 MISSING_KERNEL = re.compile(
     r"(not implemented for '|doesn't support tensors of type: |Unsupported dtype )(Half|BFloat16)"
@@ -39,7 +41,7 @@ def reply_to(request: object, answer: Callable[[object], Any]) -> Any:
 
 
 def _status_of(error: BaseException, request: object) -> Status:
-    building = isinstance(request, messages.Open | messages.Build | messages.CheckAccuracy)
+    building = isinstance(request, messages.IdentifyDevice | messages.Open | messages.Build | messages.CheckAccuracy)
     if building and isinstance(error, NotImplementedError):
         return "unsupported"
     if isinstance(error, RuntimeError) and MISSING_KERNEL.search(str(error)):
@@ -47,7 +49,7 @@ def _status_of(error: BaseException, request: object) -> Status:
     if (
         isinstance(error, MemoryError | torch.OutOfMemoryError)
         or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
-        or (isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in OUT_OF_MEMORY_PHRASES))
+        or (isinstance(error, RuntimeError) and OUT_OF_MEMORY.search(str(error)))
     ):
         return "oom"
     return "failed"

@@ -1,6 +1,7 @@
-"""The fork server: it imports the libraries once, and each worker starts as a copy of it.
+"""A fork server: it imports libraries once, and each worker starts as a copy of it.
 
-It must never compute or touch CUDA: neither OpenMP's threads nor a CUDA context survive a fork.
+The first server imports torch. It forks a server for each library, which forks one for each model. So a worker has
+imported only what its own model needs, whichever models ran before it.
 """
 
 import ctypes
@@ -10,23 +11,36 @@ import platform
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from importlib import import_module, metadata
+from importlib.util import find_spec
 from multiprocessing.connection import Client, Connection
 from multiprocessing.reduction import recv_handle
 from pathlib import Path
 from typing import NoReturn
 
 from benchsuite.machine.remedies import explained
-from benchsuite.runner.messages import CONTROLLER_VARIABLE, Failure, Fork, Preload, Reap, Software, send_reply
-from benchsuite.runner.worker import imports
+from benchsuite.runner.messages import (
+    CONTROLLER_VARIABLE,
+    Failure,
+    Fork,
+    ForkServer,
+    Import,
+    Preload,
+    Reap,
+    Software,
+    send_reply,
+)
+from benchsuite.runner.worker import forking, imports
 from benchsuite.zoo.registry import load_model_by_name
 
 PACKAGES = (
     "torch", "torchvision", "torchaudio", "torchtext", "timm", "transformers", "diffusers", "numpy", "triton",
     "onnxruntime", "openvino", "torchao",
 )  # fmt: skip
+WORK = "benchsuite.runner.worker.work"
 # Imported here to save each worker the time. Optimizers import dynamo on first use, inside the first step.
 OPTIONAL_IMPORTS = ("torch._dynamo", "benchsuite.profiler.api", "benchsuite.profiler.layer_samples")
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
@@ -43,14 +57,23 @@ def serve(descriptor: int) -> NoReturn:
     os.set_inheritable(descriptor, False)
     _prctl(PR_SET_CHILD_SUBREAPER, 1)  # When a worker dies, its children become this process's children.
     workers: set[int] = set()
+    fork_works = cache(forking.fork_works)
     try:
         with suppress(EOFError, ConnectionError):
             while True:
                 match connection.recv():
                     case Preload() as request:
                         send_reply(connection, preload(request))
+                    case Import() as request:
+                        send_reply(connection, _importing(partial(_import, request)) or fork_works())
+                    case ForkServer() if not fork_works():
+                        os.close(recv_handle(connection))
+                        send_reply(connection, None)
+                    case ForkServer():
+                        workers.add(pid := _fork(connection, serve))
+                        send_reply(connection, pid)
                     case Fork(log):
-                        workers.add(pid := _fork(connection, log))
+                        workers.add(pid := _fork(connection, partial(_become_worker, log, fork_works())))
                         send_reply(connection, pid)
                     case Reap(pid):
                         workers.remove(pid)
@@ -74,7 +97,7 @@ def serve_as_agent() -> NoReturn:
     connection.recv()  # Identify. The next request may choose another torch, so it cannot be imported yet.
     send_reply(connection, (int(os.environ["SLURM_PROCID"]), os.environ["SLURMD_NODENAME"]))
     send_reply(connection, preload(connection.recv()))
-    import_module("benchsuite.runner.worker.work").work(connection)
+    import_module(WORK).work(os.dup(connection.fileno()))
     os._exit(0)
 
 
@@ -88,24 +111,36 @@ def _prefer_for_oom_kill() -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
-def preload(request: Preload) -> Software | Failure:
-    """A user's file is never preloaded: it may compute as it is imported."""
-    if request.imports:
-        imports.apply(request.imports)
+def _importing(work: Callable[[], object]) -> Failure | None:
     gc.disable()  # Imports make many objects, and little garbage.
     try:
-        import_module("benchsuite.runner.worker.work")
-        for module in OPTIONAL_IMPORTS:
-            with suppress(Exception):
-                import_module(module)
-        if request.model:
-            load_model_by_name(request.model)
+        work()
     except Exception as error:
         return Failure("failed", explained(error), traceback.format_exc())
     finally:
         gc.freeze()  # Otherwise a worker's first full collection would copy every page that has an object.
         gc.enable()
-    return _software()
+    return None
+
+
+def _import_torch() -> None:
+    import_module(WORK)
+    for module in OPTIONAL_IMPORTS:
+        with suppress(Exception):
+            import_module(module)
+
+
+def _import(request: Import) -> None:
+    if request.is_model:
+        load_model_by_name(request.name)
+    elif find_spec(request.name):
+        import_module(request.name)
+
+
+def preload(request: Preload) -> Software | Failure:
+    if request.imports:
+        imports.apply(request.imports)
+    return _importing(_import_torch) or _software()
 
 
 @cache
@@ -126,7 +161,8 @@ def _software() -> Software:
     return Software(platform.python_version(), packages, build)
 
 
-def _fork(connection: Connection, log: str) -> int:
+def _fork(connection: Connection, run: Callable[[int], object]) -> int:
+    """`run` gets the descriptor of the new process's connection to the controller."""
     descriptor = recv_handle(connection)
     os.set_inheritable(descriptor, False)
     if pid := os.fork():
@@ -138,15 +174,22 @@ def _fork(connection: Connection, log: str) -> int:
         connection.close()
         os.setpgid(0, 0)
         end_with_parent()
-        _prefer_for_oom_kill()
-        with suppress(OSError), Path(log).open("ab") as output:
-            os.dup2(output.fileno(), 1)
-            os.dup2(output.fileno(), 2)
-        import_module("benchsuite.runner.worker.work").work(Connection(descriptor))
+        run(descriptor)
     except BaseException:
         traceback.print_exc()
         os._exit(1)
     os._exit(0)
+
+
+def _become_worker(log: str, fork_works: bool, descriptor: int) -> None:
+    _prefer_for_oom_kill()
+    with suppress(OSError), Path(log).open("ab") as output:
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+    if not fork_works:
+        os.set_inheritable(descriptor, True)
+        os.execv(sys.executable, forking.command_for(f"{WORK}:work", descriptor))
+    import_module(WORK).work(descriptor)
 
 
 def _reap(pid: int) -> int:

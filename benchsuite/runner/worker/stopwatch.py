@@ -5,34 +5,47 @@ from time import perf_counter_ns
 
 import torch
 
-from benchsuite.profiler.capture.devices import synchronizer
+from benchsuite.profiler.capture.devices import devices_in_use, synchronizer
+from benchsuite.results.warnings import RunWarning
 
 # Devices whose events can be timed.
 EVENT_DEVICES = ("cuda", "xpu")
 
 
+def recorded(device: torch.device, event: torch.Event | None = None) -> torch.Event:
+    """Without a stream, torch would record it on the current device, which may be another one."""
+    event = event or torch.Event(device, enable_timing=True)
+    event.record(torch.accelerator.current_stream(device))
+    return event
+
+
 class Stopwatch:
-    """A step starts on an idle device and ends when the device has finished it."""
+    """A step starts on idle devices, and ends when they have all finished it."""
 
     def __init__(self, step: Callable[[], object], device: torch.device) -> None:
         self.device_ms: list[float] = []
-        self._step, self._synchronize = step, synchronizer(device)
-        self._events = None
-        if device.type in EVENT_DEVICES:
-            backend = torch.get_device_module(device.type)
-            self._events = backend.Event(enable_timing=True), backend.Event(enable_timing=True)
+        self._step, self._device = step, device
+        self._events = (recorded(device), recorded(device)) if device.type in EVENT_DEVICES else None
 
     def __call__(self) -> float:
         """One step. Returns its milliseconds on the wall clock."""
-        self._synchronize()
+        synchronize = synchronizer(self._device)
+        synchronize()
         started_ns = perf_counter_ns()
         if self._events:
-            self._events[0].record()
+            recorded(self._device, self._events[0])
         self._step()
         if self._events:
-            self._events[1].record()
-        self._synchronize()
+            recorded(self._device, self._events[1])
+        synchronize()
         elapsed_ns = perf_counter_ns() - started_ns
         if self._events:
             self.device_ms.append(self._events[0].elapsed_time(self._events[1]))
         return elapsed_ns / 1e6
+
+
+def other_device_warnings(device: torch.device) -> list[RunWarning]:
+    if not (others := ", ".join(map(str, devices_in_use(device)[1:]))):
+        return []
+    text = f"The process also used {others}. The step's time includes work there, but all other values are of {device}."
+    return [RunWarning("not_measured", text)]

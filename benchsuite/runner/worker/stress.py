@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from statistics import median
 from time import monotonic
 
+from benchsuite import lockstep
 from benchsuite.results.modes import Stress, StressPeriod
 from benchsuite.results.units import scaled
 from benchsuite.results.warnings import RunWarning
-from benchsuite.runner import lockstep
 from benchsuite.runner.worker import resident
 
 PERIODS = 10

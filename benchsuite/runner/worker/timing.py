@@ -6,13 +6,14 @@ from resource import RUSAGE_SELF, getrusage
 from statistics import median
 from time import monotonic
 
+from benchsuite import lockstep
 from benchsuite.errors import one_line
 from benchsuite.results.spec import EXPORTERS, RunSpec, asks_for_cuda_graphs
 from benchsuite.results.warnings import Code, RunWarning
-from benchsuite.runner import lockstep, loop
+from benchsuite.runner import loop
 from benchsuite.runner.messages import CompilerCounts, Timed
 from benchsuite.runner.worker import device_memory, resident
-from benchsuite.runner.worker.stopwatch import Stopwatch
+from benchsuite.runner.worker.stopwatch import Stopwatch, other_device_warnings
 from benchsuite.zoo.model import Model
 
 # The loss scale starts at 2**16, and halves with each step that overflows.
@@ -60,9 +61,11 @@ class Timer:
         system_s, ended_s = getrusage(RUSAGE_SELF).ru_stime - system_s, monotonic()
 
         peak, baseline, compiler = resident.peak_bytes(), self._baseline_bytes, self._compiler_counts()
+        elsewhere = other_device_warnings(model.device)
+        self._warnings += elsewhere
         metrics = {
             "median_ms": median(measured_ms),
-            "device_median_ms": median(stopwatch.device_ms) if stopwatch.device_ms else None,
+            "device_median_ms": median(stopwatch.device_ms) if stopwatch.device_ms and not elsewhere else None,
             "build_ms": self._build_ms,
             "system_ms": 1000 * system_s / len(measured_ms),
             "cpu_peak_bytes": None if peak is None or baseline is None else max(peak - baseline, 0),

@@ -1,6 +1,7 @@
 """The loop of a new process. Its requests make it a worker, or the agent that starts a node's ranks."""
 
 import faulthandler
+import os
 import signal
 from contextlib import suppress
 from functools import partial
@@ -22,7 +23,9 @@ def _answer(worker: Worker, request: object) -> Any:
     return agent.start_ranks(request)
 
 
-def work(connection: Connection) -> None:
+def work(descriptor: int) -> None:
+    connection = Connection(descriptor)
+    os.set_inheritable(descriptor, False)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)  # Before the controller kills a worker that hangs, it asks for its stack.
     answer = partial(_answer, Worker())

@@ -49,7 +49,7 @@ def _gpus(folder: SweepFolder, pool: Pool) -> list[DeviceIdentity]:
     """List the visible GPUs. If that fails, each run will get the same error and report it."""
     with suppress(RunError, OSError):
         server = pool.server(folder.plan.entries[0].spec.env)
-        server.preload(None, Path(os.devnull), lambda: None)
+        server.preload(Path(os.devnull), lambda: None)
         with server.worker(Path(os.devnull), time.monotonic() + IMPORT_TIMEOUT_S) as worker:
             return worker.ask(ListGpus())
     return []

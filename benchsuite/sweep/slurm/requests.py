@@ -162,10 +162,3 @@ def last_job_options(requests: Sequence[Request]) -> list[dict[str, str]]:
     if "mem" in longest:
         small["mem"] = f"{ceil(min(_megabytes(longest['mem']) or LAST_JOB_MB, LAST_JOB_MB))}M"
     return [small, {key: value for key, value in longest.items() if key not in ("hold", "dependency")}]
-
-
-def idle_gpu_hint(plan: Plan, nodes: Sequence[Node]) -> str | None:
-    with_gpus = next((node.partition for node in nodes if node.gpus), None)
-    if with_gpus and all(entry.spec.device == "cpu" for entry in plan.entries):
-        return f"Hint: these runs use the CPU, although partition {with_gpus} has GPUs. Add -d cuda to use them."
-    return None

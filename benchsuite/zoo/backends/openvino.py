@@ -33,6 +33,12 @@ def _library(name: str = "openvino") -> Any:
     return required(name, "openvino")
 
 
+def has_vnni() -> bool:
+    """Without these instructions, OpenVINO silently leaves the activations as they are."""
+    found = torch.cpu.get_capabilities()
+    return bool(found.get("avx512_vnni") or found.get("avx_vnni"))
+
+
 def _about(node: Any, name: str) -> str:
     return str(node.get_rt_info()[name].astype(str))
 
@@ -147,6 +153,10 @@ class OpenVino(Exporter):
         super().check(options, device)
         if options.quantize == "fp8-dynamic":
             raise NotImplementedError("OpenVINO has no fp8 arithmetic on a CPU.")
+        if options.quantize == "int8-dynamic" and not (has_vnni() and options.precision in Exporter.precisions):
+            raise NotImplementedError(
+                "OpenVINO quantises activations only in fp32, on a CPU with VNNI. Use --quantize int8-weight-only."
+            )
         wanted = {"amp": "BF16", "amp_bf16": "BF16", "amp_fp16": "FP16"}.get(options.precision)
         if wanted and wanted not in _library().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
             raise NotImplementedError(f"OpenVINO has no {wanted.lower()} on this CPU.")

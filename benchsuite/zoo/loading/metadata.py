@@ -31,6 +31,8 @@ class Metadata:
     cpus: int = 4
     memory_gb: float | dict[Test, float] | None = None
     minutes: int = 10
+    # The MiB of one sample's inputs and target. The host holds a whole batch, even for a GPU.
+    sample_mb: float = 1.0
 
     @property
     def tests(self) -> list[Test]:
@@ -100,7 +102,7 @@ _AMOUNT = f"a number above 0 and at most {MAX_AMOUNT:,}"
 _EXPECTED = {
     **dict.fromkeys(["description", "domain", "library"], (_is_text, "text")),
     **dict.fromkeys(["workload_version", "parameters", "cpus"], (_is_count, "a whole number above 0")),
-    "minutes": (_is_amount, _AMOUNT),
+    **dict.fromkeys(["minutes", "sample_mb"], (_is_amount, _AMOUNT)),
     "suites": (lambda value: isinstance(value, list) and all(map(_is_text, value)), "a list of names"),
     "memory_gb": (
         lambda value: _is_amount(value) or _is_per_test(value, _is_amount),

@@ -17,6 +17,7 @@ from benchsuite.zoo.precision import CAST_DTYPES
 # The sizes in bytes. The step has the last but one.
 SIZES = {"cpu": [2**power for power in (10, 15, 20, 23, 25)], "cuda": [2**power for power in (10, 15, 20, 24, 27, 30)]}
 LEAST_CALLS, MOST_CALLS = 2, 200
+ALIGNMENT = 16
 
 
 def _call_of(name: str, whole: Tensor) -> Callable[[], object]:
@@ -43,9 +44,10 @@ class Collectives(Model):
         self._buffer = self._zeros(SIZES[self.device.type][-2])
 
     def _zeros(self, size_bytes: int) -> Tensor:
-        """Each rank has an equal part."""
+        """Each rank has an equal part, which is aligned as in nccl-tests. NCCL is slower on other parts."""
         dtype, ranks = CAST_DTYPES.get(self.options.precision, torch.float32), dist.get_world_size()
-        return torch.zeros(max(size_bytes // dtype.itemsize // ranks, 1) * ranks, dtype=dtype, device=self.device)
+        part_bytes = max(size_bytes // ranks // ALIGNMENT, 1) * ALIGNMENT
+        return torch.zeros(ranks * part_bytes // dtype.itemsize, dtype=dtype, device=self.device)
 
     def build(self) -> nn.Module:
         return nn.Identity()

@@ -174,5 +174,5 @@ def read_events(events: list[Any], device: torch.device, trace: Trace) -> None:
             trace.calls.append(new(OperatorCall, (event.start_ns(), event.end_ns(), name, operator_id)))
         elif on_device:
             ids = event.correlation_id(), kind, event.device_resource_id()
-            trace.launches.append(new(Launch, (event.start_ns(), event.end_ns(), *ids)))
+            trace.launches.append(new(Launch, (event.start_ns(), event.end_ns(), *ids, name)))
     trace.sort()

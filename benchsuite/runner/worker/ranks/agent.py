@@ -1,4 +1,4 @@
-"""Starts the ranks of one node with torch's launcher. Like the fork server, it must not compute or touch CUDA."""
+"""Starts the ranks of one node with torch's launcher."""
 
 import os
 import signal
@@ -12,6 +12,7 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from benchsuite.machine import cgroup
 from benchsuite.runner import messages
+from benchsuite.runner.worker import forking
 from benchsuite.runner.worker.ranks.rank import serve_rank
 
 _stores: list[TCPStore] = []
@@ -44,7 +45,11 @@ def start_ranks(launch: messages.Launch) -> messages.Death | None:
         logs_specs=DefaultLogsSpecs(log_dir=tempfile.mkdtemp(dir=os.environ.get(messages.EXPORTS_VARIABLE))),
     )
     try:
-        elastic_launch(config, serve_rank)(launch)
+        if forking.fork_works():  # On MIG and without NVML, making the config has started the driver.
+            elastic_launch(config, serve_rank)(launch)
+        else:
+            python, *arguments = forking.command_for(f"{serve_rank.__module__}:serve_rank", launch)
+            elastic_launch(config, python)(*arguments)
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
         out_of_memory = failure.exitcode == -signal.SIGKILL and cgroup.oom_kills() > oom_kills

@@ -15,13 +15,14 @@ from queue import SimpleQueue
 
 from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 
-from benchsuite.runner import lockstep, messages
+from benchsuite import lockstep
+from benchsuite.runner import messages
 from benchsuite.runner.worker import server
 from benchsuite.runner.worker.ranks.worker import RankWorker
 from benchsuite.runner.worker.replies import reply_to
 
 # In these modules, a rank waits for others.
-_WAITING = ("/torch/distributed/", "/runner/lockstep.py")
+_WAITING = ("/torch/distributed/", "/benchsuite/lockstep.py")
 
 
 def _progress() -> messages.Progress:

@@ -2,8 +2,9 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from benchsuite import lockstep
 from benchsuite.profiler.api import run_passes
 from benchsuite.profiler.capture.torch_private import hooks, suspending
 from benchsuite.profiler.capture.torch_private.hooks import Function, hidden_from_dynamo
@@ -19,10 +21,11 @@ from benchsuite.profiler.capture.tree import Tree
 from benchsuite.profiler.finished import Profile
 from benchsuite.profiler.passes.compiled import show_compiled_layers
 from benchsuite.profiler.passes.context import Context
+from benchsuite.profiler.passes.timing import NEVER_RAN
 from benchsuite.results.spec import RunSpec
-from benchsuite.runner import lockstep
 from benchsuite.runner.messages import ScriptStopped, Seen
-from benchsuite.runner.worker.script.observed import Observed
+from benchsuite.runner.worker.script.graphs import GraphEvents
+from benchsuite.runner.worker.script.observed import Observed, autocast_dtypes, call_of
 from benchsuite.runner.worker.script.outermost import OutermostCalls
 from benchsuite.runner.worker.script.process import ScriptProcess
 from benchsuite.runner.worker.script.roots import root_of
@@ -30,6 +33,7 @@ from benchsuite.runner.worker.script.step_ends import StepEnds
 
 # Steps are observed until two are of the same kind, or there are this many.
 MOST_OBSERVED = 6
+IN_GRAPH = "The script replays a CUDA graph, whose kernels belong to no layer. To see the layers, run it without one."
 # torch has read these before the script starts.
 _READ_EARLIER = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "CUDA_VISIBLE_DEVICES")
 
@@ -44,10 +48,13 @@ class ScriptModel:
         # The most that any of its DataLoaders had.
         self.loader_workers = self.early_batches = 0
         self._ends = StepEnds(self.process, None if spec.auto_test else spec.test)
-        self._calls = OutermostCalls(self.process, self._before_model, self._ends.after_model)
+        self._calls = OutermostCalls(self.process, self._before_model, self._after_model)
+        self.graphs = GraphEvents(self._calls.is_outermost)
         self._calls.on_module = self._see_module
         self._observed: Observed | None = None
         self._first_call_s: float | None = None
+        # The optimizers that have stepped in hooks, during the script's backward pass. None outside such a pass.
+        self._stepped_in_backward: list[torch.optim.Optimizer] | None = None
         self._attachments = self._attach()
 
         variables, started_s = {name: os.environ.get(name) for name in _READ_EARLIER}, perf_counter()
@@ -73,13 +80,14 @@ class ScriptModel:
         return tree
 
     def _attach(self) -> ExitStack:
-        stack, ends = ExitStack(), self._ends
+        stack = ExitStack()
         stack.enter_context(self.process.state.followed())
+        stack.enter_context(self.graphs.followed())
         stack.enter_context(hooks.COMPILE.wrapped(self._calls.wrap_compile))
         stack.enter_context(suspending.NEW_OPTIMIZER.wrapped(self._wrap_new_optimizer))
         stack.enter_context(hooks.RUN_BACKWARD.wrapped(self._wrap_backward))
         stack.enter_context(hooks.NEXT_BATCH.wrapped(self._wrap_next_batch))
-        stack.enter_context(register_optimizer_step_post_hook(torch.compiler.disable(ends.after_optimizer)))
+        stack.enter_context(register_optimizer_step_post_hook(torch.compiler.disable(self._after_optimizer)))
         return stack
 
     def _wrap_new_optimizer(self, run: Function) -> Function:
@@ -92,23 +100,42 @@ class ScriptModel:
     def _wrap_backward(self, run: Function) -> Function:
         @hidden_from_dynamo(callees=False)
         def backward(*args: Any, **kwargs: Any) -> Any:
+            stepped = self._begin_backward()
             self._calls.depth += 1  # A checkpoint calls modules again.
             try:
                 gradients = run(*args, **kwargs)
             finally:
                 self._calls.depth -= 1
-            self._after_backward(is_grad=not kwargs.get("accumulate_grad", True))
+                if stepped is not None:
+                    self._stepped_in_backward = None
+            # torch.autograd.grad is a part of a loss or of a forward pass.
+            if stepped is not None and kwargs.get("accumulate_grad", True):
+                self._after_backward(stepped)
             return gradients
 
         return backward
 
     @hidden_from_dynamo(callees=True)
-    def _after_backward(self, *, is_grad: bool) -> None:
-        """torch.autograd.grad is a part of a loss or of a forward pass."""
-        if self.process.is_running_here and not (is_grad or suspending.in_backward()):
-            if self._observed:
-                self._observed.backward_passes += 1
-            self._ends.after_backward()
+    def _begin_backward(self) -> list[torch.optim.Optimizer] | None:
+        """None unless this is the script's own outermost backward pass."""
+        if not self.process.is_running_here or suspending.in_backward():
+            return None
+        self._stepped_in_backward = []
+        return self._stepped_in_backward
+
+    @hidden_from_dynamo(callees=True)
+    def _after_backward(self, stepped: list[torch.optim.Optimizer]) -> None:
+        self._observe(Observed.add_backward)
+        self.graphs.happen(partial(self._ends.after_backward, stepped))
+
+    @hidden_from_dynamo(callees=True)
+    def _after_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if self.process.state.optimizers_stepping > 1:
+            return
+        if self._stepped_in_backward is not None and suspending.in_backward():  # On a GPU, this is another thread.
+            self._stepped_in_backward.append(optimizer)
+        elif self.process.is_running_here:
+            self.graphs.happen(partial(self._ends.after_optimizer, optimizer))
 
     def _wrap_next_batch(self, run: Function) -> Function:
         @hidden_from_dynamo(callees=False)
@@ -129,13 +156,18 @@ class ScriptModel:
         return next_batch
 
     def _see_module(self) -> None:
-        if self._observed:
-            self._observed.see_module()
+        self._observe(Observed.see_module, autocast_dtypes())
 
     def _before_model(self, models: list[nn.Module], arguments: Any) -> None:
         self._first_call_s = self._first_call_s or perf_counter()
-        if self._observed:
-            self._observed.add_call(models, arguments)
+        if self._observed or self.graphs.is_capturing:
+            self._observe(Observed.add_call, models, call_of(models[0], arguments))
+
+    def _after_model(self, model: nn.Module) -> None:
+        self.graphs.happen(partial(self._ends.after_model, model))
+
+    def _observe(self, add: Callable[..., object], *facts: Any) -> None:
+        self.graphs.happen(lambda: self._observed and add(self._observed, *facts))
 
     @contextmanager
     def _observing(self) -> Iterator[None]:
@@ -169,10 +201,14 @@ class ScriptModel:
 
         if self._usual_kind is not None:
             context.step = step
-        return run_passes(context, passes)
+        replays, made = self.graphs.replays, run_passes(context, passes)
+        if self.graphs.replays > replays:
+            for notes in (made._warnings, made._record.notes):
+                notes[:] = [IN_GRAPH, *(note for note in notes if note != NEVER_RAN)]
+        return made
 
     def _labels(self, spec: RunSpec, usual: Observed | None, last: Observed) -> Seen:
-        if spec.device_type not in ("cpu", self.device.type):
+        if spec.device not in ("cpu", self.device.type, str(self.device)):
             raise ScriptStopped(
                 f"-d {spec.device} was given, but {spec.model} keeps its model on {self.device}. A script chooses its"
                 " own device: give it its own argument after `--`."

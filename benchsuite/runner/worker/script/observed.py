@@ -14,26 +14,39 @@ from benchsuite.results.spec import Precision
 _CAST: dict[torch.dtype, Precision] = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _AUTOCAST: dict[torch.dtype, Precision] = {torch.float16: "amp_fp16", torch.bfloat16: "amp_bf16"}
 
+# An outermost call: the id() of its model, whether gradients were on, and the shape of its first tensor.
+Call = tuple[int, bool, tuple[int, ...]]
+
+
+def call_of(model: nn.Module, arguments: Any) -> Call:
+    first = next((each for each in leaves(arguments, Tensor) if not each.is_nested), None)
+    return id(model), torch.is_grad_enabled(), () if first is None else tuple(first.shape)
+
+
+def autocast_dtypes() -> set[torch.dtype]:
+    return {torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
+
 
 @dataclass
 class Observed:
     models: dict[int, nn.Module] = field(default_factory=dict)
-    # For each outermost call: the id() of its model, whether gradients were on, and the shape of its first tensor.
-    calls: list[tuple[int, bool, tuple[int, ...]]] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
     backward_passes: int = 0
     # The batch size of each batch that a DataLoader gave, by the id() of its iterator.
     batches: dict[int, list[int | None]] = field(default_factory=dict)
     autocast: set[torch.dtype] = field(default_factory=set)
     saw_modules: bool = False
 
-    def add_call(self, models: list[nn.Module], arguments: Any) -> None:
-        first = next((each for each in leaves(arguments, Tensor) if not each.is_nested), None)
+    def add_call(self, models: list[nn.Module], call: Call) -> None:
         self.models |= {id(model): model for model in models}
-        self.calls.append((id(models[0]), torch.is_grad_enabled(), () if first is None else tuple(first.shape)))
+        self.calls.append(call)
 
-    def see_module(self) -> None:
+    def add_backward(self) -> None:
+        self.backward_passes += 1
+
+    def see_module(self, autocast: set[torch.dtype]) -> None:
         self.saw_modules = True
-        self.autocast |= {torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
+        self.autocast |= autocast
 
     @property
     def kind(self) -> Hashable:

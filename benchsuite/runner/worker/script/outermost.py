@@ -67,14 +67,14 @@ class OutermostCalls:
         return function(*arguments)
 
     @hidden_from_dynamo(callees=True)
-    def _is_outermost(self) -> bool:
+    def is_outermost(self) -> bool:
         return not self.depth and self._script.is_running_here
 
     def wrap_module_call(self, run: Function) -> Function:
         @hidden_from_dynamo(callees=False)
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             self._tell(self.on_module)
-            if self._is_outermost() and self._tell(is_model, module) and not self._follow_direct_forward():
+            if self.is_outermost() and self._tell(is_model, module) and not self._follow_direct_forward():
                 self._called.add(id(module))
                 return self._call([module], run, (module, *args), kwargs)
             return run(module, *args, **kwargs)
@@ -108,7 +108,7 @@ class OutermostCalls:
         @wraps(original)
         @hidden_from_dynamo(callees=False)
         def call(instance: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling() or id(instance) not in followed or not self._is_outermost():
+            if torch.compiler.is_dynamo_compiling() or id(instance) not in followed or not self.is_outermost():
                 return original(instance, *args, **kwargs)
             if is_direct and not self._tell(hooks.is_called_by_module):
                 return self._call([instance], hooks.call_as_forward, (instance, original, instance, *args), kwargs)
@@ -134,7 +134,7 @@ class OutermostCalls:
         @hidden_from_dynamo(callees=False)
         def call(*args: Any, **kwargs: Any) -> Any:
             nonlocal models
-            if torch.compiler.is_dynamo_compiling() or not self._is_outermost():
+            if torch.compiler.is_dynamo_compiling() or not self.is_outermost():
                 return compiled(*args, **kwargs)
             if models is None:
                 models = self._tell(_models_used_by, function, (*args, *kwargs.values()))

@@ -1,14 +1,11 @@
 """Decides where a script's steps end, from what the script does first."""
 
 from collections import Counter
-from typing import Any
 from weakref import WeakSet
 
 from torch import nn
 from torch.optim import Optimizer
 
-from benchsuite.profiler.capture.torch_private import suspending
-from benchsuite.profiler.capture.torch_private.hooks import hidden_from_dynamo
 from benchsuite.results.spec import Test
 from benchsuite.runner.worker.script.process import ScriptProcess
 
@@ -30,7 +27,6 @@ class StepEnds:
         self._steps: Counter[Optimizer] = Counter()
         self._calls: Counter[int] = Counter()
         self._backward_passes = self._other_steps = 0
-        self._ends_after_backward = False
 
     @property
     def test(self) -> Test:
@@ -60,23 +56,24 @@ class StepEnds:
             " other processes for its work cannot be measured."
         )
 
-    @hidden_from_dynamo(callees=True)
-    def after_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
-        if self._test == "eval" or not self._script.is_running_here or self._script.state.optimizers_stepping > 1:
-            return
+    def after_optimizer(self, optimizer: Optimizer) -> None:
+        if self._ends_step(optimizer):
+            self._script.end_step()
+
+    def _ends_step(self, optimizer: Optimizer) -> bool:
+        if self._test == "eval":
+            return False
         if self.chosen is None:
             self._choose_optimizer(optimizer)
         if optimizer is self.chosen:
             self._other_steps = 0
-            self._ends_after_backward = suspending.in_backward()
-            if not self._ends_after_backward:
-                self._script.end_step()
         elif self.test == "eval":
             self._script.stop(f"{self._script.name} began to train after it had evaluated. Add -t train or -t eval.")
         elif self.chosen is not None:
             self._other_steps += 1
             if self._other_steps > MOST_OTHER_STEPS:
                 self._script.stop(f"{self._script.name} stopped using the optimizer whose steps were measured.")
+        return optimizer is self.chosen
 
     def _choose_optimizer(self, optimizer: Optimizer) -> None:
         """The one that steps least often, so that a step has the work of all. Of equals, the last to step."""
@@ -89,14 +86,14 @@ class StepEnds:
         if self.chosen is not None:
             steps.clear()
 
-    @hidden_from_dynamo(callees=True)
-    def after_backward(self) -> None:
+    def after_backward(self, stepped: list[Optimizer]) -> None:
+        """`stepped` has the optimizers that stepped in its hooks."""
         self._backward_passes += 1
         is_alone = self.chosen is None and not self.optimizers and self._test != "eval"
         if is_alone and self._backward_passes >= DECIDING_CALLS:
             self.chosen = "backward"
-        if self.chosen == "backward" or self._ends_after_backward:
-            self._ends_after_backward = False
+        ends = [self._ends_step(optimizer) for optimizer in stepped]
+        if self.chosen == "backward" or any(ends):
             self._script.end_step()
 
     def after_model(self, model: nn.Module) -> None:

@@ -10,6 +10,7 @@ from time import monotonic, perf_counter_ns
 
 import torch
 
+from benchsuite.profiler.capture.devices import devices_in_use, synchronizer
 from benchsuite.profiler.capture.torch_private.compiler import compiler_counts
 from benchsuite.results.spec import RunSpec
 from benchsuite.results.warnings import RunWarning
@@ -17,7 +18,7 @@ from benchsuite.runner import loop
 from benchsuite.runner.messages import CompilerCounts, Timed
 from benchsuite.runner.worker import device_memory, resident
 from benchsuite.runner.worker.script.model import ScriptModel
-from benchsuite.runner.worker.stopwatch import EVENT_DEVICES, Stopwatch
+from benchsuite.runner.worker.stopwatch import EVENT_DEVICES, Stopwatch, other_device_warnings, recorded
 
 LEAST_STEPS = 5
 
@@ -28,7 +29,6 @@ class ScriptTimer:
     def __init__(self, model: ScriptModel, spec: RunSpec, baseline_bytes: int | None) -> None:
         self.stopwatch = Stopwatch(model.invoke, model.device)
         self._model, self._spec, self._baseline_bytes = model, spec, baseline_bytes
-        self._has_events = model.device.type in EVENT_DEVICES
 
     def warm_up(self) -> list[float]:
         times_ms = loop.warm_up(self.stopwatch, self._spec)
@@ -36,15 +36,14 @@ class ScriptTimer:
             times_ms += [self.stopwatch() for _ in range(self._model.early_batches - len(times_ms))]
         return [self._model.first_step_ms, *times_ms]
 
-    def _event(self) -> torch.Event:
-        event = torch.Event(self._model.device, enable_timing=True)
-        event.record()
-        return event
-
     def run_steps(self, steps: int | None) -> list[float]:
         """For None, use the whole budget, so that the mean includes work that comes in few steps."""
         times_ms: list[float] = []
-        events = [self._event()] if self._has_events else []
+        device = self._model.device
+        gpus = [each for each in devices_in_use(device) if each.type in EVENT_DEVICES]
+        if len(gpus) > 1:  # So that their first events are at the same time.
+            synchronizer(device)()
+        events = [list(map(recorded, gpus))]
         left_ms, workers = 1000 * self._spec.budget_s, self._model.loader_workers or 1
 
         def is_enough() -> bool:
@@ -57,16 +56,17 @@ class ScriptTimer:
         while not is_enough():
             started_ns = perf_counter_ns()
             self._model.invoke()
-            if self._has_events:
-                events.append(self._event())
-            elif self._model.device.type != "cpu":
-                torch.accelerator.synchronize(self._model.device)
+            if gpus:
+                events.append(list(map(recorded, gpus)))
+            elif device.type != "cpu":
+                torch.accelerator.synchronize(device)
             times_ms.append((perf_counter_ns() - started_ns) / 1e6)
             left_ms -= times_ms[-1]
-        if not self._has_events:
+        if not gpus:
             return times_ms
-        events[-1].synchronize()
-        return [earlier.elapsed_time(later) for earlier, later in pairwise(events)]
+        synchronizer(device)()
+        ends_ms = [max(map(torch.Event.elapsed_time, events[0], of_step)) for of_step in events]
+        return [later - earlier for earlier, later in pairwise(ends_ms)]
 
     def time(self) -> Timed:
         device, cpu_s = self._model.device, _cpu_seconds()
@@ -98,7 +98,7 @@ class ScriptTimer:
             units_per_sample=1,
             cpu_baseline_bytes=baseline,
             compiler=compiler if compiler.graphs else None,
-            warnings=[recompiled] * (compiler.graphs > warm_graphs),
+            warnings=[recompiled] * (compiler.graphs > warm_graphs) + other_device_warnings(device),
             first_step=first_step,
         )
 

@@ -38,3 +38,8 @@ def mean(value: int) -> float:
 
 def on_all(is_true: bool) -> bool:
     return mean(int(is_true)) == 1
+
+
+def of_first_rank(value: int) -> int:
+    """Rank 0's value. Only its profile is kept, so it decides which steps all ranks repeat."""
+    return round(mean(value * _joined[0][2] if rank() == 0 else 0)) if _joined else value
