@@ -157,7 +157,7 @@ def test_weights_on_another_gpu_than_the_named_one_are_refused(shell):
 IN_HOOKS = """
 for parameter in model.parameters():
     own = torch.optim.SGD([parameter])
-    parameter.register_post_accumulate_grad_hook(lambda _, own=own: (own.step(), own.zero_grad()))
+    parameter.register_post_accumulate_grad_hook(lambda _, own=own: own.step() or own.zero_grad())
 del optimizer
 while True:
     criterion(model(x), y).backward()

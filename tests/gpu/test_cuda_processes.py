@@ -27,11 +27,11 @@ def python(code, **env):
 @pytest.mark.parametrize("start", STARTS.values(), ids=STARTS)
 def test_a_library_whose_import_starts_the_driver_spoils_no_run(shell, start):
     (shell.folder / "site" / "diffusers").mkdir(parents=True)
-    (shell.folder / "site" / "diffusers" / "__init__.py").write_text(f"{start}\nraise_on_use = True")
+    (shell.folder / "site" / "diffusers" / "__init__.py").write_text(start)
     env = {"PYTHONPATH": python_path(shell.root, shell.folder / "site")}
     shell("run", "stable_diffusion_vae", "dcgan", *ON_GPU, expect=1, **env)
     stand_in, later = shell.results()
-    assert "cannot import name 'AutoencoderKL'" in stand_in["error"] and later["status"] == "ok"
+    assert "no attribute 'AutoencoderKL'" in stand_in["error"] and later["status"] == "ok"
 
 
 @pytest.mark.parametrize("start", STARTS.values(), ids=STARTS)
@@ -65,7 +65,8 @@ def test_the_null_gpu_is_spoiled_in_a_fork_and_shares_its_memory():
 def test_the_sides_take_turns_on_a_gpu_that_has_no_room_for_both(shell, gpu):
     (shell.folder / "net.py").write_text(
         "import torch\nfrom toys import Doing\n"
-        "make = lambda _: (Doing(lambda: torch.cuda._sleep(10**7)), torch.empty(150 * 2**20))"
+        "held = torch.empty(150 * 2**20, device='cuda')\n"
+        "make = lambda _: (Doing(lambda: torch.cuda._sleep(10**7)), torch.ones(1, 4))"
     )
     shell("ab", "net.py:make", "-d", "cuda", "--processes", 2, "--steps", 4, "--warmup", 1, "--json", "ab", **gpu)
     [found] = json.loads((shell.folder / "ab").read_text())

@@ -302,7 +302,7 @@ def test_the_memory_curve_is_the_device_s():
 
 @pytest.mark.parametrize("warmup", [0, 2])
 def test_no_counted_step_autotunes(monkeypatch, warmup):
-    """cuDNN has a plan for each shape and each thread. The profiler's backward runs in another thread than a plain one."""
+    """cuDNN has a plan for each shape and thread. The profiler's backward runs in another thread than a plain one."""
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     model, images = nn.Sequential(*(nn.Conv2d(5, 5, 3) for _ in range(3))).to(CUDA), x(2, 5, 17 + warmup, 19)
 
