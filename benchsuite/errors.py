@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from benchsuite.masking import masked
+
 
 class BenchsuiteError(Exception):
     """Something could not be done."""
@@ -25,7 +27,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 def one_line(error: BaseException) -> str:
     """The type of an exception and the first line of its message."""
-    message = str(error).strip().partition("\n")[0][:400]
+    message = masked(str(error).strip().partition("\n")[0][:4000])[:400]  # A secret that is cut is hard to find.
     if isinstance(error, BenchsuiteError):
         return message
     return f"{type(error).__name__}: {message}" if message else type(error).__name__

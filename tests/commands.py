@@ -28,12 +28,14 @@ class Shell:
         self.env = {"BENCHSUITE_HOME": str(folder / "assets"), MARK: str(folder), "NULLGPU_MACHINE": str(folder)}
         self.env |= env
         self.root = ROOT
+        # A command that starts Python, such as one that changes the user.
+        self.launcher = []
         self.started = []
         (folder / "toys.py").write_text((ROOT / "tests" / "toys.py").read_text())
 
     def start(self, *arguments, **env):
         process = subprocess.Popen(
-            [sys.executable, "-m", "benchsuite", *map(str, arguments)],
+            [*self.launcher, sys.executable, "-m", "benchsuite", *map(str, arguments)],
             cwd=self.folder,
             env={**os.environ, "PYTHONPATH": python_path(self.root), **self.env, **env},
             stdout=subprocess.PIPE,

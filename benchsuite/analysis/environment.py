@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from benchsuite.results.comparison import Difference
+from benchsuite.results.masked import masked_spec
 from benchsuite.results.result import Result, Source
 from benchsuite.results.spec import Precision, RunSpec, Test
 from benchsuite.runner.loop import LEAST_STEPS
@@ -54,7 +55,7 @@ def _beyond_benchmark(spec: RunSpec, *roles: Role) -> dict[str, Any]:
 
 def settings(spec: RunSpec) -> str:
     """The user's settings that are not part of `Benchmark`. Comparisons store this text, so keep its order."""
-    chosen = _beyond_benchmark(spec, "work", "speed")
+    chosen = _beyond_benchmark(masked_spec(spec), "work", "speed")
     env = sorted(chosen.pop("env", {}).items())
     threads_first = sorted(chosen.items(), key=lambda item: item[0] != "threads")
     return " ".join(f"{name}={value}" for name, value in (*threads_first, *env))
@@ -131,7 +132,7 @@ def _may_change_speed(variable: str, spec: RunSpec) -> bool:
 
 def environment(result: Result) -> Facts:
     """What may change the speed of the same work on the same kind of machine, the likeliest cause first."""
-    spec, machine = result.spec, result.machine
+    spec, machine = masked_spec(result.spec), result.machine
     # The machine's record has the threads and variables that were really used.
     chosen = {name: value for name, value in _beyond_benchmark(spec, "speed").items() if name not in ("threads", "env")}
     facts: dict[str, object] = {"compile": spec.compile, **chosen, "channels-last": spec.channels_last}

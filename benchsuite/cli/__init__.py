@@ -11,7 +11,9 @@ from typing import NoReturn
 
 from benchsuite import __version__
 from benchsuite.errors import BenchsuiteError, UsageError, did_you_mean
+from benchsuite.masking import masked
 from benchsuite.results.units import printable
+from benchsuite.sandbox.leftovers import remove_abandoned
 
 COMMANDS = {
     "run": "benchmark and profile models, on this machine or on Slurm",
@@ -74,7 +76,7 @@ def _interrupt(*_: object) -> NoReturn:
 
 
 def _fail(message: str, status: int) -> int:
-    print(f"benchsuite: {printable(message)}", file=sys.stderr)
+    print(f"benchsuite: {printable(masked(message))}", file=sys.stderr)
     return status
 
 
@@ -89,5 +91,6 @@ def _dispatch(arguments: list[str]) -> int:
         return 0 if command else UsageError.exit_status
     if command not in COMMANDS:
         raise UsageError(f"There is no command {command!r}.{did_you_mean(arguments[0], COMMANDS)} See --help.")
+    remove_abandoned()
     status: int = import_module(f"benchsuite.cli.commands.{command}").main(arguments[1:])
     return status

@@ -12,13 +12,16 @@ from benchsuite.analysis.compare.paired import LEAST_PAIRS, MOST_PAIRS, conclude
 from benchsuite.analysis.environment import Benchmark
 from benchsuite.analysis.pairs import log_ratio
 from benchsuite.errors import BenchsuiteError
+from benchsuite.masking import masked
 from benchsuite.pairing.ab_plan import AbPlan, PlannedSide
 from benchsuite.pairing.baseline import ONE_AT_A_TIME
 from benchsuite.results.comparison import Comparison, Difference
+from benchsuite.results.masked import masked_comparison
 from benchsuite.results.result import Pair, Result, Timing
-from benchsuite.results.warnings import as_fields
+from benchsuite.results.warnings import RunWarning, as_fields
 from benchsuite.runner.launch import summary
 from benchsuite.runner.launch.interleaving import Interleaver, interleaved
+from benchsuite.runner.launch.logs import refused_write
 from benchsuite.runner.launch.pool import Pool
 from benchsuite.runner.launch.side import Side, SideFailed
 from benchsuite.versions.choosing import check_imports
@@ -109,14 +112,17 @@ def measure(
     commits = [Difference(name="commit", old=plan.a.commit or WORKING_TREE, new=plan.b.commit or WORKING_TREE)] * (
         plan.a.commit != plan.b.commit
     )
+    refusals = [
+        RunWarning("writes", text) for side in (a, b) if side.runs_own_code and (text := refused_write(side.log))
+    ]
     found = replace(
         found,
-        **as_fields([*a.warnings, *b.warnings, *interleaver.warnings]),
+        **as_fields([*a.warnings, *b.warnings, *interleaver.warnings, *refusals]),
         sides=(plan.a.label, plan.b.label),
         differences=[*commits, *found.differences],
         notes=[*found.notes, *[ONE_AT_A_TIME] * interleaver.one_at_a_time],
     )
-    return Measured(found, replace(b.result, timing=_timing(b, pairs)))
+    return Measured(masked_comparison(found), replace(b.result, timing=_timing(b, pairs)))
 
 
 def unmeasured(plan: AbPlan, error: BenchsuiteError) -> Comparison:
@@ -125,6 +131,6 @@ def unmeasured(plan: AbPlan, error: BenchsuiteError) -> Comparison:
         **Benchmark.of(plan.a.spec)._asdict(),
         verdict="broken" if failed == "B" else "incomparable",
         sides=(plan.a.label, plan.b.label),
-        warnings=[str(error)],
+        warnings=[masked(str(error))],
         warning_codes=[error.status if isinstance(error, SideFailed) else "failed"],
     )

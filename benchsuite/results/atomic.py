@@ -2,14 +2,21 @@
 
 import os
 import secrets
+from contextlib import suppress
 from pathlib import Path
+from stat import S_IMODE
 
 
-def write_atomically(path: Path, content: bytes, *, replace: bool = True) -> None:
-    """Without `replace`, raise FileExistsError if another writer came first."""
+def write_atomically(path: Path, content: bytes, *, replace: bool = True, mode: int | None = None) -> None:
+    """Without `replace`, raise FileExistsError if another writer came first. A replaced file keeps its mode."""
+    with suppress(FileNotFoundError):
+        mode = S_IMODE(path.stat().st_mode) if mode is None else mode
     temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
+        temporary.touch(0o666 if mode is None else 0o600)
         with temporary.open("wb") as file:
+            if mode is not None:
+                temporary.chmod(mode)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())

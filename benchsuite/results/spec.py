@@ -103,6 +103,8 @@ class RunSpec(Options):
     parallel: Parallel | None = None
     # With --each-node: the name of its node, or of several, separated by commas.
     node: str | None = None
+    # The absolute paths under which the writes of the user's code are real.
+    allow_writes: list[str] = field(default_factory=list)
 
     @property
     def ranks_per_node(self) -> int:

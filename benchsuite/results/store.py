@@ -14,6 +14,7 @@ from benchsuite.errors import UsageError
 from benchsuite.results import packed
 from benchsuite.results.atomic import write_atomically, write_output
 from benchsuite.results.comparison import Change, Comparison
+from benchsuite.results.masked import masked_comparison, masked_result
 from benchsuite.results.result import SCHEMA_VERSION, Result, Status
 from benchsuite.results.spec import RunSpec
 
@@ -63,7 +64,7 @@ def _encoded(records: object) -> bytes:
 
 
 def write(path: Path, result: Result, *, replace: bool = True) -> None:
-    write_atomically(path, _encoded(result), replace=replace)
+    write_atomically(path, _encoded(masked_result(result)), replace=replace)
 
 
 def export(path: Path, records: Iterable[object]) -> None:
@@ -91,7 +92,7 @@ def _converted(path: Path, item: Any) -> Result:
     if isinstance(version := fields.get("schema_version"), int) and version > SCHEMA_VERSION:
         raise NewerFormat(f"{path} has format {version}, from a newer benchsuite. Upgrade to read it.")
     try:
-        return msgspec.convert(item, Result)
+        return masked_result(msgspec.convert(item, Result))
     except msgspec.ValidationError as error:
         if _release(fields.get("benchsuite_version")) > _release(__version__):
             raise NewerFormat(f"{path} is from a newer benchsuite. Upgrade to read it.") from None
@@ -109,7 +110,7 @@ def read_comparisons(path: Path) -> list[Comparison]:
     if not all(isinstance(item, dict) and "verdict" in item for item in items):
         return []
     try:
-        return [msgspec.convert(item, Change if "date" in item else Comparison) for item in items]
+        return [masked_comparison(msgspec.convert(item, Change if "date" in item else Comparison)) for item in items]
     except msgspec.ValidationError as error:
         raise UsageError(f"{path} is not a list of comparisons: {error}") from None
 

@@ -4,6 +4,7 @@ A request is pickled. A reply is JSON, so that no object of torch's can reach th
 """
 
 import json
+import signal
 from dataclasses import asdict, dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any, Generic, Literal, TypeVar
@@ -13,11 +14,16 @@ from benchsuite.results.profile import Line, ProfileRecord
 from benchsuite.results.result import DataKind, Status, WeightsKind
 from benchsuite.results.spec import Parallel, Precision, RunSpec, Test
 from benchsuite.results.warnings import RunWarning
+from benchsuite.sandbox import Sandbox
 
 # Names a temporary folder for exported models.
 EXPORTS_VARIABLE = "BENCHSUITE_EXPORTS"
 # Tells an agent on another node how to reach the controller: ADDRESS PORT KEY.
 CONTROLLER_VARIABLE = "BENCHSUITE_CONTROLLER"
+# Scripts save checkpoints on SIGUSR1, SIGUSR2 and SIGTERM, so none of those is sent. The first of these makes a worker
+# log its stack. The second ends it, and gives a script GRACE_S to clean up.
+SHOW_STACK, STOP = signal.SIGURG, signal.SIGVTALRM
+GRACE_S = 5.0
 Reply = TypeVar("Reply")
 Parts = Literal["layers", "operators"]
 # The path of a layer or the name of an operator, to its kind and its milliseconds.
@@ -199,11 +205,12 @@ class Fork(Request[int]):
     """To the server, followed by the new worker's connection. The reply is the worker's pid."""
 
     log: str
+    sandbox: Sandbox | None = None
 
 
 @dataclass
 class Reap(Request[int]):
-    """To the server: kill a worker. The reply is its exit code."""
+    """To the server: end a worker. The reply is its exit code."""
 
     pid: int
 
@@ -325,6 +332,13 @@ class FindLines(Request[list[Line]]):
 
 
 @dataclass
+class EnterSandbox(Request[None]):
+    """To a remote agent, before `Preload`."""
+
+    sandbox: Sandbox | None
+
+
+@dataclass
 class OpenStore(Request[int]):
     """To the first node's agent: serve the job's store at this address. The reply is its port."""
 
@@ -348,6 +362,10 @@ class Launch(Request[Death | None]):
 
 class Identify(Request[tuple[int, str]]):
     """The first request to a rank or to a remote agent. The reply has its rank or its node's number, and its host."""
+
+
+class Stop(Request[None]):
+    """To a rank, at any time: end. There is no reply."""
 
 
 class FindProgress(Request[Progress]):

@@ -81,6 +81,8 @@ WORKERS = (
     Setting("--timeout", "time limit of each run in seconds (default: {default})", "S", seconds, dest="timeout_s"),
     Setting("--env", "set an environment variable for the workers", "NAME=VALUE", values.variable, action="append",
             pairs=True, role="speed"),
+    Setting("--allow-writes", "keep what your code writes under this path; you can repeat this flag", "PATH",
+            values.line, action="append", path_unless=()),
 )
 MEASURING = (
     Setting("--processes", "how many processes measure, one after another (default: {default})", "N", whole(1, 1000)),

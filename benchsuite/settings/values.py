@@ -10,7 +10,6 @@ from typing import NoReturn, TypeVar
 from benchsuite.settings.durations import seconds_in
 
 _T = TypeVar("_T")
-_SECRET_WORDS = {"TOKEN", "SECRET", "PASSWORD", "PASSWD", "KEY", "APIKEY", "CREDENTIAL", "CREDENTIALS", "AUTH", "JWT"}
 
 
 def _refuse(text: str, expected: str) -> NoReturn:
@@ -127,8 +126,6 @@ def variable(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not (equals and re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name)) or "\0" in value:
         _refuse(text, "NAME=VALUE")
-    if _SECRET_WORDS.intersection(name.upper().split("_")):
-        raise argparse.ArgumentTypeError(f"{name} looks like a secret, and results store --env. Export it instead")
     return name, value
 
 

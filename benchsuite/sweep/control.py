@@ -10,6 +10,7 @@ from benchsuite.sweep.entry import Observer, close_unfinished
 from benchsuite.sweep.executor import Executor, SweepState
 from benchsuite.sweep.folder import Busy, SweepFolder
 from benchsuite.sweep.local.executor import LocalExecutor
+from benchsuite.sweep.private import check_secrets_are_known
 from benchsuite.sweep.slurm.executor import SlurmExecutor
 
 # `status` holds a sweep's lock for a few seconds while it checks the jobs.
@@ -27,6 +28,8 @@ def run(executor: Executor, observer: Observer, *, wait: bool = True, redo_faile
     with folder.locked(LOCK_WAIT_S):
         folder.cancel_request.unlink(missing_ok=True)
         redo = _to_redo(folder, failed=redo_failed)
+        if redo or folder.unfinished():
+            check_secrets_are_known(folder)
         if folder.is_packed:
             if not (redo or folder.unfinished()):
                 return

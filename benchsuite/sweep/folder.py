@@ -20,17 +20,27 @@ from benchsuite.results import packed, store
 from benchsuite.results.atomic import write_atomically
 from benchsuite.results.gather import PLAN, read_checked
 from benchsuite.results.result import Result
-from benchsuite.sweep.plan import Plan
+from benchsuite.sweep.plan import Plan, masked_plan
 
 
 class Busy(BenchsuiteError):
     """Another process is running or watching the sweep."""
 
 
+def _encoded(plan: Plan) -> bytes:
+    """Unlike msgspec, json keeps the bytes of a path or a variable that are not UTF-8."""
+    return json.dumps(msgspec.to_builtins(plan), separators=(",", ":")).encode()
+
+
 class SweepFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         self.code = self.path / "code"
+        self.user_code = self.code / "user"
+        # The paths in `code` that benchsuite put there.
+        self.code_list = self.code / ".files"
+        # The plan with its secrets, for as long as a run may need them.
+        self.private_plan = self.path / "plan.private"
         self.slurm = self.path / "slurm"
         self.arrays = self.slurm / "arrays"
         self.comparison = self.path / "comparison.md"
@@ -43,8 +53,9 @@ class SweepFolder:
     def create(cls, results_dir: Path, plan: Plan) -> Self:
         folder = cls(results_dir / plan.id)
         (folder.path / "logs").mkdir(parents=True)
-        # Unlike msgspec, json keeps the bytes of a path or a variable that are not UTF-8.
-        write_atomically(folder.path / PLAN, json.dumps(msgspec.to_builtins(plan), separators=(",", ":")).encode())
+        if (public := masked_plan(plan)) != plan:
+            write_atomically(folder.private_plan, _encoded(plan), mode=0o600)
+        write_atomically(folder.path / PLAN, _encoded(public))
         folder.plan = plan
         return folder
 
@@ -75,7 +86,11 @@ class SweepFolder:
     @cached_property
     def plan(self) -> Plan:
         try:
-            return msgspec.convert(json.loads((self.path / PLAN).read_bytes()), Plan)
+            try:
+                content = self.private_plan.read_bytes()
+            except (FileNotFoundError, PermissionError):
+                content = (self.path / PLAN).read_bytes()
+            return msgspec.convert(json.loads(content), Plan)
         except (ValueError, RecursionError, msgspec.ValidationError) as error:
             raise UsageError(f"{self.path / PLAN} is damaged, or from a newer benchsuite: {error}") from None
 
@@ -119,7 +134,7 @@ class SweepFolder:
         return self.slurm / f"{job_id}_0_log.out"
 
     def model_copy_path(self, model_file: str) -> Path:
-        return self.code / "user" / Path(model_file).relative_to("/")
+        return self.user_code / Path(model_file).relative_to("/")
 
     @cached_property
     def _index_of(self) -> dict[str, int]:

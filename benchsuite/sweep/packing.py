@@ -6,22 +6,40 @@ A file is deleted only after its archive is on the disk and has been read back, 
 import io
 import lzma
 import os
+import re
 import tarfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import reduce
+from operator import and_
 from pathlib import Path
+from stat import S_IFREG, S_IMODE, S_ISREG
 from typing import IO
-from zipfile import ZIP_DEFLATED, ZIP_LZMA, ZipFile
+from zipfile import ZIP_DEFLATED, ZIP_LZMA, BadZipFile, ZipFile, ZipInfo
 
-from benchsuite.errors import UsageError
+from benchsuite.errors import BenchsuiteError, UsageError
+from benchsuite.machine.commands import answer_of
 from benchsuite.results import packed, store
 from benchsuite.results.atomic import write_atomically
+from benchsuite.results.gather import PLAN
 from benchsuite.results.packed import OTHER_FILES
 from benchsuite.sweep.folder import SweepFolder
 
 _SUBFOLDERS = ("logs", "code", "slurm")
+_BYTECODE = re.compile(r"code/.*/__pycache__/[^/]+\.pyc")
+# In `code`, the snapshot's own list is more exact. Release 0.1.0 wrote none.
+_OUR_FILES = re.compile(
+    r"logs/[0-9]{4,}-[\w-]+\.(log|started|(trace\.)?[0-9a-f-]+\.attempt)|code/(benchsuite|models|user)/.*"
+    r"|slurm/(arrays|backlog|job\.sh|report\.(sh|log)|\.submission_file_\w+\.sh"
+    r"|[0-9_]+_(log\.(out|err)|(submitted|result)\.pkl|submission\.sh))"
+)
 # Given a file's name and content, an edit returns the content to keep, or None to keep nothing.
 Edit = Callable[[str, bytes], bytes | None]
+
+
+class Tracked(BenchsuiteError):
+    """The sweep is in a git repository, so it stays as it is."""
 
 
 def keep(_name: str, content: bytes) -> bytes:
@@ -47,7 +65,23 @@ def _subfolders(folder: SweepFolder) -> list[Path]:
 
 
 def _loose_others(folder: SweepFolder) -> list[Path]:
-    return [path for parent in _subfolders(folder) for path in sorted(parent.iterdir()) if _is_small_file(path)]
+    """Only those that benchsuite, Slurm or submitit wrote."""
+    listed = set(os.fsdecode(folder.code_list.read_bytes()).split("\0")) if folder.code_list.exists() else None
+
+    def is_ours(name: str) -> bool:
+        top, _, rest = name.partition("/")
+        if top == "code" and listed is not None and not _BYTECODE.fullmatch(name):
+            return rest in listed or rest == folder.code_list.name
+        return bool(_OUR_FILES.fullmatch(name))
+
+    files = (path for parent in _subfolders(folder) for path in sorted(parent.iterdir()) if _is_small_file(path))
+    return [path for path in files if is_ours(str(path.relative_to(folder.path)))]
+
+
+def check_untracked(folder: SweepFolder) -> None:
+    settings = "-c", "safe.directory=*", "-c", "core.fsmonitor=false"
+    if answer_of("git", "--no-optional-locks", *settings, "-C", str(folder.path), "ls-files"):
+        raise Tracked("git tracks its files, which packing would remove.")
 
 
 def is_whole(folder: SweepFolder) -> bool:
@@ -56,6 +90,38 @@ def is_whole(folder: SweepFolder) -> bool:
         return False
     names = set(packed.names(folder.path))
     return not any(path.name in names and _is_small_file(path) for path in folder.path.iterdir())
+
+
+def _mode_of(folder: SweepFolder, path: Path) -> int:
+    """Without the rights that a folder above it denies."""
+    mode = S_IMODE(path.stat().st_mode)
+    for parent in path.relative_to(folder.path).parents[:-1]:
+        above = (folder.path / parent).stat().st_mode
+        mode &= 0o700 | (0o070 if above & 0o010 else 0) | (0o007 if above & 0o001 else 0)
+    return mode
+
+
+def _packed_modes(archive: Path, stored: dict[str, int]) -> dict[str, int]:
+    """A right that all members have, but the archive lacks, was taken away from it later."""
+    if not stored:
+        return {}
+    taken = reduce(and_, stored.values()) & ~archive.stat().st_mode & 0o077
+    return {name: mode & ~taken for name, mode in stored.items()}
+
+
+def _modes(folder: SweepFolder) -> dict[str, int]:
+    """Of each file that is packed, or can be. Older archives stored no modes of results."""
+    results, others, modes = folder.path / packed.ARCHIVE, folder.path / OTHER_FILES, dict[str, int]()
+    with suppress(OSError, BadZipFile), ZipFile(results) as archive:
+        stored = {each.filename.removesuffix(packed.BY_COLUMN): each.external_attr >> 16 for each in archive.infolist()}
+        own = S_IMODE(results.stat().st_mode)
+        modes |= _packed_modes(
+            results, {name: S_IMODE(mode) if S_ISREG(mode) else own for name, mode in stored.items()}
+        )
+    with suppress(OSError, tarfile.TarError, lzma.LZMAError, EOFError), tarfile.open(others) as members:
+        modes |= _packed_modes(others, {each.name: each.mode & 0o777 for each in members})
+    loose = *_loose_results(folder), *_loose_others(folder)
+    return modes | {str(path.relative_to(folder.path)): _mode_of(folder, path) for path in loose}
 
 
 def _results(folder: SweepFolder) -> Iterator[tuple[str, bytes]]:
@@ -76,7 +142,7 @@ def _tar_members(path: Path) -> Iterator[tuple[str, bytes]]:
 
 def _others(folder: SweepFolder) -> Iterator[tuple[str, bytes]]:
     loose = {str(path.relative_to(folder.path)): path for path in _loose_others(folder)}
-    yield from ((name, path.read_bytes()) for name, path in loose.items() if "__pycache__" not in name.split("/"))
+    yield from ((name, path.read_bytes()) for name, path in loose.items() if not _BYTECODE.fullmatch(name))
     if (folder.path / OTHER_FILES).exists():
         yield from ((name, content) for name, content in _tar_members(folder.path / OTHER_FILES) if name not in loose)
 
@@ -85,21 +151,22 @@ def _edited(files: Iterator[tuple[str, bytes]], edit: Edit) -> Iterator[tuple[st
     return ((name, kept) for name, content in files if (kept := edit(name, content)) is not None)
 
 
-def _write_results(folder: SweepFolder, edit: Edit, output: IO[bytes]) -> None:
+def _write_results(folder: SweepFolder, edit: Edit, modes: dict[str, int], output: IO[bytes]) -> None:
     with ZipFile(output, "w") as archive:
         for name, content in _edited(_results(folder), edit):
             is_result = name.endswith(".json") and not name.endswith(".trace.json")
-            if is_result and (columns := packed.in_columns(content)):
-                archive.writestr(name + packed.BY_COLUMN, columns, ZIP_LZMA)
-            else:  # A trace may be large, and this is much faster.
-                archive.writestr(name, content, ZIP_DEFLATED)
+            columns = packed.in_columns(content) if is_result else None
+            member = ZipInfo(name + packed.BY_COLUMN if columns else name, time.localtime()[:6])
+            member.external_attr = (S_IFREG | modes[name]) << 16
+            # A trace may be large, and deflate is much faster.
+            archive.writestr(member, columns or content, ZIP_LZMA if columns else ZIP_DEFLATED)
 
 
-def _write_others(folder: SweepFolder, edit: Edit, output: IO[bytes]) -> None:
+def _write_others(folder: SweepFolder, edit: Edit, modes: dict[str, int], output: IO[bytes]) -> None:
     with tarfile.open(fileobj=output, mode="w:xz") as archive:
         for name, content in _edited(_others(folder), edit):
             member = tarfile.TarInfo(name)
-            member.size, member.mtime = len(content), int(folder.created.timestamp())
+            member.size, member.mtime, member.mode = len(content), int(folder.created.timestamp()), modes[name]
             archive.addfile(member, io.BytesIO(content))
 
 
@@ -115,10 +182,14 @@ def _check_others(path: Path) -> None:
 
 
 @contextmanager
-def _replacing(path: Path, check: Callable[[Path], None]) -> Iterator[IO[bytes]]:
+def _replacing(path: Path, check: Callable[[Path], None], modes: list[int]) -> Iterator[IO[bytes]]:
+    """Nobody can read the archive who could not read each of its members, whose modes these are."""
     temporary = path.with_name(".packing")  # One name, so that the next try reuses what a killed process left.
     try:
+        temporary.unlink(missing_ok=True)
+        temporary.touch(0o600)
         with temporary.open("wb") as output:
+            temporary.chmod(reduce(and_, modes or [path.with_name(PLAN).stat().st_mode], 0o666) | 0o600)
             yield output
             output.flush()
             os.fsync(output.fileno())
@@ -142,22 +213,23 @@ def _keep_overridden(folder: SweepFolder) -> None:
     for path in _loose_results(folder):
         with suppress(UsageError):  # It has no copy that can be read.
             if (content := packed.read_packed(path)) != path.read_bytes():
-                _restore(folder, f"logs/{path.stem}.{store.new_id()}.attempt", content)
+                _restore(folder, f"logs/{path.stem}.{store.new_id()}.attempt", content, _mode_of(folder, path))
 
 
 def pack(folder: SweepFolder, edit: Edit = keep) -> None:
     """The caller holds the sweep's lock. The report is deleted, since `benchsuite report` can make it again."""
     _keep_overridden(folder)
     # The results go last, because `is_whole` looks only for them.
-    others, results = _loose_others(folder), _loose_results(folder)
-    with _replacing(folder.path / OTHER_FILES, _check_others) as output:
-        _write_others(folder, edit, output)
-    with _replacing(folder.path / packed.ARCHIVE, _check_results) as output:
-        _write_results(folder, edit, output)
+    others, results, modes = _loose_others(folder), _loose_results(folder), _modes(folder)
+    with _replacing(folder.path / OTHER_FILES, _check_others, [modes[name] for name in modes if "/" in name]) as output:
+        _write_others(folder, edit, modes, output)
+    of_results = [modes[name] for name in modes if "/" not in name]
+    with _replacing(folder.path / packed.ARCHIVE, _check_results, of_results) as output:
+        _write_results(folder, edit, modes, output)
     for path in (folder.report, *others):
         path.unlink(missing_ok=True)
     for subfolder in reversed(_subfolders(folder)):
-        with suppress(OSError):  # It holds a link or a huge file.
+        with suppress(OSError):  # It holds a link, a huge file or one of the user's.
             subfolder.rmdir()
     for path in results:
         path.unlink()
@@ -173,8 +245,8 @@ def size_of(folder: SweepFolder) -> int:
 def bytes_freed(folder: SweepFolder, edit: Edit) -> int:
     """How many bytes `pack` would free. This changes nothing."""
     others, results = io.BytesIO(), io.BytesIO()
-    _write_others(folder, edit, others)
-    _write_results(folder, edit, results)
+    _write_others(folder, edit, modes := _modes(folder), others)
+    _write_results(folder, edit, modes, results)
     return size_of(folder) - others.getbuffer().nbytes - results.getbuffer().nbytes
 
 
@@ -182,6 +254,7 @@ def unpack(folder: SweepFolder) -> None:
     """The caller holds the sweep's lock. A damaged archive is kept under another name."""
     results, others, damaged = folder.path / packed.ARCHIVE, folder.path / OTHER_FILES, set()
     _keep_overridden(folder)
+    modes = _modes(folder)
     try:
         _check_others(others)  # A job must not run with a part of its code.
     except FileNotFoundError:
@@ -190,14 +263,14 @@ def unpack(folder: SweepFolder) -> None:
         damaged.add(others)
     else:
         for name, content in _tar_members(others):
-            _restore(folder, name, content)
+            _restore(folder, name, content, modes[name])
     for name in packed.names(folder.path):
         try:
             content = packed.read_bytes(folder.path / name)
         except UsageError:
             damaged.add(results)
         else:
-            _restore(folder, name, content)
+            _restore(folder, name, content, modes[name])
     _sync(folder.path)
     for path in damaged:
         path.rename(path.with_name(f"damaged-{store.new_id()}-{path.name}"))
@@ -205,10 +278,10 @@ def unpack(folder: SweepFolder) -> None:
         path.unlink(missing_ok=True)
 
 
-def _restore(folder: SweepFolder, name: str, content: bytes) -> None:
+def _restore(folder: SweepFolder, name: str, content: bytes, mode: int) -> None:
     path = folder.path / name
     if not path.parent.resolve().is_relative_to(folder.path.resolve()):
         raise UsageError(f"An archive in {folder.path} holds {name}, which is outside that folder.")
     if not os.path.lexists(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, content)
+        write_atomically(path, content, mode=mode)

@@ -10,8 +10,10 @@ from typing import Any, Literal
 from benchsuite.errors import UsageError, one_line
 from benchsuite.machine.host import git_commit
 from benchsuite.machine.libraries import version_of
+from benchsuite.masking import masked, masked_variables, remember_variables
 from benchsuite.pairing.ab_plan import AbPlan
 from benchsuite.results.comparison import FAIL_ON, THRESHOLD, Regression
+from benchsuite.results.masked import masked_spec
 from benchsuite.results.result import Kept, Result, Source
 from benchsuite.results.spec import COLLECTIVES, Precision, RunSpec, Test, default_precision
 from benchsuite.results.store import new_id, new_result, now
@@ -287,3 +289,16 @@ def _minutes(spec: RunSpec, usual: int, *, has_timeout: bool) -> int:
         return max(usual, ceil(spec.timeout_s / 60) + IMPORT_MINUTES)
     repeated = usual * (ceil(spec.processes / RunSpec.processes) + spec.accuracy)
     return repeated + int(2 * spec.processes * spec.budget_s / 60) + (COMPILE_MINUTES if spec.compile else 0)
+
+
+def masked_plan(plan: Plan) -> Plan:
+    def masked_entry(entry: Entry) -> Entry:
+        if ab := entry.ab:
+            a, b = (replace(side, spec=masked_spec(side.spec)) for side in (ab.a, ab.b))
+            entry = replace(entry, ab=replace(ab, a=a, b=b))
+        return entry if (spec := masked_spec(entry.spec)) is entry.spec else replace(entry, spec=spec)
+
+    if slurm := plan.slurm:
+        remember_variables({"setup": "\n".join(slurm.setup)})
+        slurm = replace(slurm, setup=list(map(masked, slurm.setup)), sbatch=masked_variables(slurm.sbatch))
+    return replace(plan, entries=list(map(masked_entry, plan.entries)), slurm=slurm)

@@ -14,6 +14,7 @@ from benchsuite.results.result import Result
 from benchsuite.results.soundness import damage_in
 from benchsuite.sweep import packing
 from benchsuite.sweep.folder import SweepFolder
+from benchsuite.sweep.private import forget_secrets, without_secrets
 
 NOTE = "This profile was pruned. It has the means of its layers and operators, but little other detail."
 _TRACE_OR_LOG = re.compile(r"[0-9]{4,}-[\w-]+\.(trace\.json|prof)|logs/[0-9]{4,}-[\w-]+\.log")
@@ -23,7 +24,7 @@ def _without_detail(name: str, content: bytes) -> bytes | None:
     if _TRACE_OR_LOG.fullmatch(name):
         return None
     if "/" in name:
-        return content
+        return without_secrets(name, content)
     try:
         result: Any = msgspec.json.decode(content)
         record = msgspec.convert(result, Result).profile
@@ -49,14 +50,22 @@ def shrink(
     *,
     prune: bool,
     dry_run: bool = False,
+    is_asked: bool = True,
 ) -> Iterator[tuple[SweepFolder, int]]:
-    """Pack or prune each finished sweep that is old enough, unless that was done before. Yields the bytes freed."""
+    """Pack or prune each finished sweep that is old enough, unless that was done before. Yields the bytes freed.
+
+    Unless this `is_asked` for by the user, a sweep that git tracks is left out silently.
+    """
     for folder in folders:
         try:
             if packing.is_whole(folder) and (folder.pruned.exists() or not prune):
                 continue
             if (datetime.now(UTC) - folder.created).total_seconds() >= older_than_s and not folder.unfinished():
+                packing.check_untracked(folder)
                 yield folder, _shrink(folder, prune=prune, dry_run=dry_run)
+        except packing.Tracked as error:
+            if is_asked:
+                skipped(f"{folder.path}: {error}")
         except (BenchsuiteError, OSError) as error:
             skipped(f"{folder.path}: {one_line(error)}")
 
@@ -67,6 +76,8 @@ def _shrink(folder: SweepFolder, *, prune: bool, dry_run: bool) -> int:
         return packing.bytes_freed(folder, edit)
     with folder.locked():
         before = packing.size_of(folder)
+        if prune:
+            forget_secrets(folder)
         packing.pack(folder, edit)
         if prune:
             folder.pruned.touch()

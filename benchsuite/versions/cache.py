@@ -1,4 +1,4 @@
-"""The cache of kept and installed versions. Each kind of entry is limited in number."""
+"""The cache of kept and installed versions. Each kind of entry is limited in number, and copies of code in bytes."""
 
 import errno
 import fcntl
@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import Literal
 
@@ -17,6 +18,8 @@ from benchsuite.errors import BenchsuiteError
 Kind = Literal["packages", "installs", "code", "bisections", "attempts", "scratch"]
 # The entries that were used longest ago are removed first. A scratch folder is only left behind by a killed process.
 MOST: dict[Kind, int] = {"packages": 8, "installs": 6, "code": 1000, "bisections": 100, "attempts": 100, "scratch": 0}
+# Copies of code that are larger than SMALL_BYTES share this much room. The number of entries limits the others.
+MAX_CODE_BYTES, SMALL_BYTES = 256 * 2**20, 2**18
 VARIABLE = "BENCHSUITE_CACHE"
 _LOCK = ".lock"
 
@@ -56,10 +59,21 @@ def remove(entry: Path) -> None:
         shutil.rmtree(entry.rename(trash), ignore_errors=True)
 
 
+def _beyond_byte_limit(entries: list[Path]) -> list[Path]:
+    sizes = {entry: sum(path.lstat().st_size for path in entry.rglob("*")) for entry in entries}
+    large = [entry for entry in entries if sizes[entry] > SMALL_BYTES]
+    return [
+        entry
+        for entry, total in zip(large, accumulate(map(sizes.__getitem__, large)), strict=True)
+        if total > MAX_CODE_BYTES
+    ]
+
+
 def _evict(kind: Kind) -> None:
     with suppress(OSError):  # Another process is doing the same.
         entries = sorted(folder_of(kind).glob("[!.]*"), key=lambda entry: entry.stat().st_mtime_ns, reverse=True)
-        for entry in entries[MOST[kind] :]:
+        too_large = _beyond_byte_limit(entries) if kind == "code" else []
+        for entry in (*entries[MOST[kind] :], *too_large):
             with suppress(OSError), _locked(entry, fcntl.LOCK_EX | fcntl.LOCK_NB):
                 remove(entry)
 

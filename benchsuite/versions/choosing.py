@@ -63,7 +63,7 @@ class Versions(ExitStack):
             added.append(str(self._installs[version]))
         if not (top := version.repository):
             return replace(setup, libraries=Imports(added=added) if added else None)
-        checkout, python = self._checkout(version)
+        checkout, python = self._checkout(version, spec)
         file = registry.file_of(spec.model, own_file)
         if holds_model := bool(file and file.resolve().is_relative_to(top)):
             assert file is not None
@@ -75,7 +75,7 @@ class Versions(ExitStack):
         setup = replace(setup, python=python or version.python, libraries=libraries)
         return with_moves(setup, spec, {str(top): str(checkout)})
 
-    def _checkout(self, version: Version) -> tuple[Path, str | None]:
+    def _checkout(self, version: Version, spec: RunSpec) -> tuple[Path, str | None]:
         top, commit = version.repository, version.commit
         assert top and commit
         if version not in self._checkouts:
@@ -83,7 +83,7 @@ class Versions(ExitStack):
             git.check_out(top, commit, checkout := scratch / "code" / top.name)
             if version.build:  # With links to the user's build folders, the build would write into those.
                 self._note(f"Building {commit[:12]}.")
-                python = builds.build(version.build, checkout, scratch / "environment", scratch / "build.log")
+                python = builds.build(version.build, checkout, scratch, spec.allow_writes)
             code.share_other_files(top, checkout, in_repository=True)
             self._checkouts[version] = checkout, python
         return self._checkouts[version]

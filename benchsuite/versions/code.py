@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 from benchsuite.errors import BenchsuiteError
+from benchsuite.masking import is_private_file
 from benchsuite.results.result import Code, Source
 from benchsuite.versions import cache, git
 from benchsuite.zoo.assets import PACKAGE
@@ -26,7 +27,8 @@ class NotKept(BenchsuiteError):
 
 
 def _is_source(path: Path) -> bool:
-    return any(fnmatchcase(path.name, pattern) for pattern in SOURCE_FILES) and path.is_file()
+    is_named_so = any(fnmatchcase(path.name, pattern) for pattern in SOURCE_FILES)
+    return is_named_so and not is_private_file(path) and path.is_file()
 
 
 def _is_importable(folder: Path) -> bool:
@@ -67,7 +69,7 @@ def _keep_copy(folder: Path, files: Iterable[Path]) -> str | None:
             target.parent.mkdir(parents=True, exist_ok=True)
             if file in contents:
                 target.write_bytes(contents[file])
-                target.chmod(status.st_mode & 0o777 | 0o600)
+                target.chmod(status.st_mode & 0o700 | 0o600)
             else:
                 target.symlink_to(file.readlink())
         deleted = (os.fsencode(file.relative_to(folder)) for file in chosen if file not in statuses)
@@ -87,7 +89,7 @@ def repository_of(path: Path) -> tuple[Path, str, str | None] | None:
     path = path.resolve()
     with suppress(git.GitError):
         top, commit, branch = git.head(path if path.is_dir() else path.parent)
-        return None if path != top and git.is_ignored(top, path) else (top, commit, branch)
+        return None if path != top and git.ignored(top, [path]) else (top, commit, branch)
     return None
 
 
@@ -104,7 +106,9 @@ def keep(folder: Path, file: Path | None = None, *, whole_repository: bool = Tru
         source = Source(commit=commit, dirty=bool(changed) or is_new, branch=branch)
         if whole_repository:
             new = _sources([*others, *(folder.iterdir() if is_new and any(map(folder.is_relative_to, others)) else ())])
-            copy = _keep_copy(top, {*changed, *islice(new, MOST_FILES + 1)})
+            new_files = list(islice(new, MOST_FILES + 1))
+            tracked = (path for path in changed if path.suffix == ".py" or not is_private_file(path))
+            copy = _keep_copy(top, {*tracked, *new_files} - git.ignored(top, new_files))
             return Code(folder=str(top), commit=commit, copy=copy), source
     return Code(folder=str(folder), commit=None, copy=_keep_copy(folder, _sources(folder.iterdir()))), source
 

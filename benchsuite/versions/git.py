@@ -27,11 +27,11 @@ def environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
 
 
-def git(folder: Path, *arguments: str) -> str:
+def git(folder: Path, *arguments: str, given: bytes = b"") -> str:
     command = ["git", "--no-optional-locks", "-c", f"core.hooksPath={os.devnull}", "-C", str(folder), *arguments]
     env = environment() | {"LC_ALL": "C", "GIT_TERMINAL_PROMPT": "0"}
     try:
-        done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+        done = subprocess.run(command, env=env, input=given, capture_output=True, check=False)
     except FileNotFoundError:
         raise GitError("git is not installed.") from None
     if done.returncode:
@@ -54,10 +54,12 @@ def head(folder: Path) -> tuple[Path, str, str | None]:
     return Path(top), commit, None if branch == "HEAD" else branch.removeprefix("refs/heads/")
 
 
-def is_ignored(top: Path, path: Path) -> bool:
-    with suppress(GitError):
-        return bool(git(top, "check-ignore", "--", str(path)))
-    return False
+def ignored(top: Path, some: list[Path]) -> set[Path]:
+    with suppress(GitError):  # It also fails if none is ignored.
+        if some:
+            found = git(top, "check-ignore", "-z", "--stdin", given=b"\0".join(map(os.fsencode, some)))
+            return set(map(Path, filter(None, found.split("\0"))))
+    return set()
 
 
 @cache

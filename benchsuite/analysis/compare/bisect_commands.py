@@ -30,6 +30,8 @@ def _flags(spec: RunSpec) -> Iterator[str]:
             yield from [SETTINGS[name].flag] if value is True else [SETTINGS[name].flag, str(value)]
     for variable in spec.env.items():
         yield from ("--env", "=".join(variable))
+    for path in spec.allow_writes:
+        yield from ("--allow-writes", path)
 
 
 def _ranges(old: Result, new: Result) -> Iterator[tuple[str, ...]]:

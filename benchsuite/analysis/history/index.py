@@ -36,7 +36,7 @@ from benchsuite.results.gather import PLAN, read_checked, result_files, started
 from benchsuite.results.result import Probes, Result, Source
 
 # Increase this when a result would be indexed differently.
-FORMAT = 6
+FORMAT = 7
 
 
 class Series(msgspec.Struct, array_like=True):

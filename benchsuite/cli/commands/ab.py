@@ -75,6 +75,7 @@ def _on_slurm(entries: "list[Entry]", slurm: "SlurmOptions", where: Path) -> lis
     from benchsuite.sweep import control
     from benchsuite.sweep.folder import SweepFolder
     from benchsuite.sweep.plan import plan_of
+    from benchsuite.sweep.private import forget_secrets
     from benchsuite.sweep.slurm.executor import SlurmExecutor
 
     plan, requests = check_with_slurm(plan_of(entries, slurm), where)
@@ -85,6 +86,8 @@ def _on_slurm(entries: "list[Entry]", slurm: "SlurmOptions", where: Path) -> lis
     except BaseException:
         control.cancel(folder)
         raise
+    finally:
+        forget_secrets(folder)
     comparisons, results = [], folder.results()
     for index, entry in enumerate(entries):
         assert entry.ab is not None

@@ -5,10 +5,11 @@ from itertools import pairwise
 
 from benchsuite.cli.flags.ab_sides import BUILD, REPO, site_defaults
 from benchsuite.cli.flags.aliases import spelled_out
-from benchsuite.cli.flags.files import destination, merged
+from benchsuite.cli.flags.files import merged
+from benchsuite.cli.flags.outputs import destination
 from benchsuite.cli.flags.parser import Parser, common
 from benchsuite.cli.flags.runs import one_entry
-from benchsuite.cli.flags.scripts import tell_about_scripts, with_module, with_script_args
+from benchsuite.cli.flags.scripts import with_module, with_script_args
 from benchsuite.cli.output.comparisons import threshold_of, warn
 from benchsuite.errors import BenchsuiteError, UsageError
 from benchsuite.settings import values
@@ -68,7 +69,6 @@ def main(arguments: Sequence[str]) -> int:
     from benchsuite.versions.choosing import repository_for
 
     entry, top = one_entry(flags["model"], settings, flags, "That"), None
-    tell_about_scripts([flags["model"]])
     check_ranks([entry], on_slurm=False)
     if entry.unsupported:
         raise BenchsuiteError(entry.unsupported)

@@ -6,7 +6,8 @@ import textwrap
 from collections import Counter
 from collections.abc import Sequence
 
-from benchsuite.cli.flags.files import destination, with_site
+from benchsuite.cli.flags.files import with_site
+from benchsuite.cli.flags.outputs import destination
 from benchsuite.cli.flags.parser import Parser, common
 from benchsuite.cli.flags.runs import fields_of, models_dir_of
 from benchsuite.machine.finding import Finding

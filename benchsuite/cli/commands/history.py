@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from benchsuite.cli.flags.files import destination, with_site
+from benchsuite.cli.flags.files import with_site
+from benchsuite.cli.flags.outputs import destination, refuse_to_replace_inputs
 from benchsuite.cli.flags.parser import Parser, common
 from benchsuite.cli.flags.stored import BY, FILTERS, filter_of, folder_of
 from benchsuite.cli.output.comparisons import export, skipped, threshold_of
@@ -37,6 +38,7 @@ def main(arguments: Sequence[str]) -> int:
     flags = Parser("history", "[RESULTS_DIR] [flags]", EXAMPLES, {"arguments": FLAGS}).read(arguments)
     json_file, settings, since = destination(flags.get("json")), with_site(flags), flags.get("since", "")
     folder, threshold = folder_of(flags), threshold_of(settings)
+    refuse_to_replace_inputs(flags | {"folder": str(folder)})
 
     from benchsuite.analysis.baseline.paired_changes import every_change
     from benchsuite.analysis.history.causes import grouped

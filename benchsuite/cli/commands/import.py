@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from benchsuite.cli.flags.files import destination, results_dir, with_site
+from benchsuite.cli.flags.files import results_dir, with_site
+from benchsuite.cli.flags.outputs import destination
 from benchsuite.cli.flags.parser import Parser, common
 from benchsuite.errors import UsageError
+from benchsuite.masking import masked_variables
 from benchsuite.settings.setting import Setting
 from benchsuite.settings.table import SETTINGS
 from benchsuite.settings.values import whole
@@ -32,8 +34,6 @@ def main(arguments: Sequence[str]) -> int:
     path, json_file = Path(flags["trace"]).expanduser(), destination(flags.get("json"))
     if not (path.is_file() or path.is_dir()):
         raise UsageError(f"There is no file {path}.")
-    if json_file and json_file.exists() and json_file.samefile(path):
-        raise UsageError("--json would replace the trace. Give it another name.")
     settings = with_site({name: flags[name] for name in ("results_dir", "tag") if name in flags})
 
     from benchsuite.report.text.run import run_text
@@ -43,7 +43,7 @@ def main(arguments: Sequence[str]) -> int:
 
     name = flags.get("name") or path.absolute().name
     result = (of_folder if path.is_dir() else of_file)(path, name, flags.get("steps"), flags.get("bs"))
-    result = replace(result, tags=settings.get("tag", {}))
+    result = replace(result, tags=masked_variables(settings.get("tag", {})))
     file = store_alone(result, results_dir(settings))
     if json_file:
         store.export(json_file, [result])

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from benchsuite.cli.flags.files import destination, results_dir, with_site
+from benchsuite.cli.flags.files import results_dir, with_site
+from benchsuite.cli.flags.outputs import destination
 from benchsuite.cli.flags.parser import Parser, common
 from benchsuite.cli.flags.stored import BY, FILTERS, WHERE_SWEEPS_ARE, filter_of, stored_path
 from benchsuite.cli.output.comparisons import skipped, threshold_of

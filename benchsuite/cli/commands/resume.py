@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from benchsuite.cli.flags.files import destination
+from benchsuite.cli.flags.outputs import destination
 from benchsuite.cli.flags.parser import Parser, common
 from benchsuite.cli.flags.stored import SWEEP, WHERE_SWEEPS_ARE, find_sweep
 from benchsuite.cli.output.sweeps import run_and_report

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from benchsuite.cli.flags.aliases import spelled_out
-from benchsuite.cli.flags.files import destination, merged, read_settings, results_dir, with_site
+from benchsuite.cli.flags.files import merged, read_settings, results_dir, with_site
+from benchsuite.cli.flags.outputs import destination, refuse_to_replace_inputs
 from benchsuite.cli.flags.parser import Parser
 from benchsuite.cli.flags.runs import (
     axes_of,
@@ -18,10 +19,11 @@ from benchsuite.cli.flags.runs import (
     slurm_of,
     template_of,
 )
-from benchsuite.cli.flags.scripts import for_scripts, tell_about_scripts, with_module, with_script_args
+from benchsuite.cli.flags.scripts import for_scripts, with_module, with_script_args
 from benchsuite.cli.flags.stored import stored_path
 from benchsuite.cli.output.comparisons import skipped, threshold_of, warn
 from benchsuite.errors import UsageError
+from benchsuite.masking import masked_variables
 from benchsuite.settings.setting import Settings
 from benchsuite.settings.table import GROUPS, SETTINGS
 
@@ -42,6 +44,7 @@ def main(arguments: Sequence[str]) -> int:
     flags = with_module(parser.read(list(spelled_out(with_script_args(arguments)))))
     given = merged(read_settings(Path(flags["sweep"]).expanduser()) if "sweep" in flags else {}, flags)
     settings = with_site(given)
+    refuse_to_replace_inputs(settings)
     json_file, junit_file = destination(settings.get("json")), destination(settings.get("junit"), "--junit")
     if settings.get("list"):
         from benchsuite.cli.output.listing import list_models
@@ -94,7 +97,6 @@ def main(arguments: Sequence[str]) -> int:
         return 0
     # Print a full report for each model that is named, but only one line for each run of a larger sweep.
     brief = bool(settings.get("all") or settings.get("suite") or settings.get("sweep") or plan.slurm)
-    tell_about_scripts([entry.spec.model for entry in plan.entries])
     if traces:
         traces.mkdir(parents=True, exist_ok=True)
     folder = SweepFolder.create(where, with_sources(plan) if plan.slurm else plan)
@@ -137,7 +139,9 @@ def _plan(settings: Settings, given: Settings) -> "Plan":
         plan = on_each_node(plan)
     for key in () if settings.get("baseline") else {"threshold", "fail_on"} & given.keys():
         raise UsageError(f"{SETTINGS[key].flag} is for a comparison. Add --baseline PATH or --baseline latest.")
-    plan = replace(plan, tags=settings.get("tag", {}), fail_on=tuple(settings.get("fail_on", plan.fail_on)))
+    plan = replace(
+        plan, tags=masked_variables(settings.get("tag", {})), fail_on=tuple(settings.get("fail_on", plan.fail_on))
+    )
     return replace(plan, baseline=_baseline(settings), threshold=threshold_of(settings))
 
 

@@ -12,8 +12,9 @@ from benchsuite.cli.flags import aliases
 from benchsuite.cli.flags.files import merged, site_settings
 from benchsuite.cli.flags.parser import Parser, common
 from benchsuite.cli.flags.runs import models_of, one_entry, selectors_in
-from benchsuite.cli.flags.scripts import tell_about_scripts, with_module, with_script_args
+from benchsuite.cli.flags.scripts import with_module, with_script_args
 from benchsuite.errors import BenchsuiteError, UsageError
+from benchsuite.masking import masked_arguments
 from benchsuite.settings import values
 from benchsuite.settings.setting import Setting, Settings
 from benchsuite.settings.table import SETTINGS, SLURM, WORK, WORKERS
@@ -127,7 +128,8 @@ class _Choice:
             raise UsageError(f"Name a model, or give one with --model in --{name}.")
         settings["script_args"] = [*flags.get("script_args", ()), *own.get("script_args", ())]
         self.entry = one_entry(model, settings, flags | own, f"Side {name.upper()}")
-        self._flags = flags.get(name, "")
+        words = shlex.split(flags.get(name, ""))
+        self._flags = flags.get(name, "") if masked_arguments(words) == words else shlex.join(masked_arguments(words))
         pins = {pin.partition("==")[0].lower(): pin for pin in (*flags.get("pins", ()), *own.get("pins", ()))}
         python = _interpreter(settings["python"]) if "python" in settings else None
         self.version: Version = Version(pins=tuple(pins.values()), python=python)
@@ -177,7 +179,6 @@ def entries_of(flags: Settings, threshold: float, versions: "Versions", note: Ca
         check_ranks([a.entry, b.entry], on_slurm=bool(flags.get("slurm")))
     if not chosen:
         raise BenchsuiteError(cause)
-    tell_about_scripts([side.entry.spec.model for sides in chosen for side in sides])
     budget_s, pairs = flags.get("total_s", BUDGET_S), flags.get("processes")
     return [
         replace(

@@ -62,14 +62,6 @@ def results_dir(settings: Settings, *, to_read: bool = False) -> Path:
     return fallback
 
 
-def destination(name: str | None, flag: str = "--json") -> Path | None:
-    """Check an output path now, so that a long sweep does not fail at its end."""
-    path = Path(name).expanduser() if name else None
-    if path and (path.is_dir() or not path.parent.is_dir()):
-        raise UsageError(f"{flag}: {path} must be a file in a folder that exists.")
-    return path
-
-
 def read_settings(path: Path, *, site: bool = False) -> Settings:
     """A [slurm] table groups keys. In a sweep file it also means --slurm, but in benchsuite.toml it does not."""
     if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
@@ -127,4 +119,6 @@ def _relative_to(folder: Path, setting: Setting, value: Any) -> Any:
         return [str(folder / Path(name).expanduser()) if ".py:" in f"{name}:" else name for name in value]
     if setting.path_unless is None or not value or value in setting.path_unless:
         return value
+    if isinstance(value, list):
+        return [str(folder / Path(path).expanduser()) for path in value]
     return str(folder / Path(value).expanduser())

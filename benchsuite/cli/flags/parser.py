@@ -6,7 +6,9 @@ from functools import partial
 from typing import Any, NoReturn
 
 from benchsuite.cli import COMMANDS
+from benchsuite.cli.flags.outputs import refuse_to_replace_inputs
 from benchsuite.errors import UsageError, did_you_mean
+from benchsuite.masking import LEFT_OUT, remember_arguments
 from benchsuite.results.spec import RunSpec
 from benchsuite.settings.setting import Setting, Settings
 
@@ -50,6 +52,9 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message} (see `{self.prog} --help`)")
 
     def read(self, arguments: Sequence[str]) -> Settings:
+        if any(LEFT_OUT in word for word in arguments):
+            raise UsageError(f"{LEFT_OUT} stands for a secret that was not stored. Put the value in its place.")
+        remember_arguments(arguments)
         if "--help-all" in arguments:
             self._rare.clear()
         given, unknown = self.parse_known_intermixed_args(arguments)
@@ -58,6 +63,7 @@ class Parser(argparse.ArgumentParser):
             raise UsageError(f"`{self.prog}` does not take {word}.{did_you_mean(word, self.flags)}")
         if "script_args" in given:  # Before Python 3.12, argparse reads the value `--` as an empty list.
             given.script_args = ["--" if word == [] else word for word in given.script_args]
+        refuse_to_replace_inputs(vars(given))
         return vars(given)
 
 

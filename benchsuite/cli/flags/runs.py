@@ -62,6 +62,7 @@ def template_of(settings: Mapping[str, Any]) -> RunSpec:
     shared["profile"] = {None: "layers", True: "operators", False: "none"}[settings.get("profile")]
     optional = [each.name for each in PASSES if each.optional and settings.get(each.name)]
     shared["passes"] = [name for name in optional if not hasattr(RunSpec, name)]
+    shared["allow_writes"] = [str(Path(path).expanduser().absolute()) for path in settings.get("allow_writes", ())]
     template = RunSpec(**fields_of(RunSpec, shared | {"model": ""}))
     backends = settings.get("backend", ["inductor"])
     if "inductor" not in backends and template.compile_mode != "default":

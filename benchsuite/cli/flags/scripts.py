@@ -1,6 +1,5 @@
 """The arguments of a script, and the flags that a script cannot take."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,10 +11,6 @@ from benchsuite.zoo.scripts import MODULE, is_script
 # Twice a model's, because some of a script's work comes in few steps.
 BUDGET_S = 5.0
 _FOR_SCRIPTS = ("device", "test", "bs", "models_dir", "script_args", "ranks", "nodes")
-NOTICE = (
-    "{} runs several times, and is stopped in the middle each time. It may write its files each time, as it would"
-    " without benchsuite."
-)
 
 
 def with_script_args(arguments: Sequence[str], *, always: bool = False) -> list[str]:
@@ -56,8 +51,3 @@ def for_scripts(models: Sequence[str], settings: Mapping[str, Any], given: Mappi
         raise UsageError("--bs auto is not for a script. For a script, --bs only states the samples in a step.")
     dropped = {*refused, *({"test", "bs"} - given.keys())}
     return {"test": [], "budget_s": BUDGET_S} | {name: value for name, value in settings.items() if name not in dropped}
-
-
-def tell_about_scripts(models: Sequence[str]) -> None:
-    for script in dict.fromkeys(filter(is_script, models)):
-        print(NOTICE.format(script), file=sys.stderr)

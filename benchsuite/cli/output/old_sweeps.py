@@ -35,6 +35,12 @@ def shrink_old_sweeps(new: SweepFolder, settings: Settings) -> None:
             continue
         others = (folder for folder in SweepFolder.all_in(new.path.parent) if folder.path != new.path)
         due = (folder for folder in others if time.monotonic() < ends and _is_own(folder, least_runs))
-        done = shrink(due, age_s, lambda cause: warn(f"An old sweep stays as it is: {cause}"), prune=verb == "Pruned")
+        done = shrink(
+            due,
+            age_s,
+            lambda cause: warn(f"An old sweep stays as it is: {cause}"),
+            prune=verb == "Pruned",
+            is_asked=name in settings,
+        )
         if sizes := [freed_bytes for _, freed_bytes in done]:
             print(f"{verb} {len(sizes):,} old sweep(s), which freed {scaled(sum(sizes), 'B')}.")

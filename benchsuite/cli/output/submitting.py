@@ -4,6 +4,7 @@ from pathlib import Path
 
 from benchsuite.errors import UsageError
 from benchsuite.machine import nvidia
+from benchsuite.masking import masked
 from benchsuite.sweep.plan import Plan
 from benchsuite.sweep.slurm import client, requests, submit
 from benchsuite.sweep.slurm.nodes import partition_nodes
@@ -29,6 +30,6 @@ def check_with_slurm(plan: Plan, where: Path) -> tuple[Plan, list[requests.Reque
     plan = requests.within_memory(plan, nodes)
     wanted = requests.requests_for(plan, range(len(plan.entries)), nodes)
     for request in wanted:
-        print(f"{len(request.entries):,} job(s) with {' '.join(client.as_flags(request.options))}")
+        print(f"{len(request.entries):,} job(s) with {masked(' '.join(client.as_flags(request.options)))}")
     submit.check(wanted, nodes, where)
     return plan, wanted

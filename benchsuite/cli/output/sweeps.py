@@ -16,6 +16,7 @@ from benchsuite.results.units import printable
 from benchsuite.sweep import control
 from benchsuite.sweep.executor import Executor
 from benchsuite.sweep.folder import Busy, SweepFolder
+from benchsuite.sweep.private import forget_secrets
 
 
 def command_for(verb: str, folder: SweepFolder) -> str:
@@ -39,6 +40,8 @@ def exit_status(folder: SweepFolder, results: Mapping[int, Result]) -> int:
 def finish_sweep(folder: SweepFolder, results: Mapping[int, Result]) -> int:
     """Return a stopped sweep's exit status. If it is complete, compare it with its baseline and write its report."""
     status, plan = exit_status(folder, results), folder.plan
+    if status == 0:  # `resume --failed` has nothing to run.
+        forget_secrets(folder)
     single_run = len(plan.entries) == 1 and not (plan.slurm or plan.baseline)
     if single_run and status == 0:
         print(f"{command_for('report', folder)} writes an HTML report.", file=sys.stderr)

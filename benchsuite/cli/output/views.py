@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from benchsuite.cli.flags.files import destination
+from benchsuite.cli.flags.outputs import destination
 from benchsuite.cli.flags.runs import fields_of
 from benchsuite.cli.output.comparisons import warn
 from benchsuite.errors import BenchsuiteError, UsageError

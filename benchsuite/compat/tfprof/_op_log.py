@@ -11,6 +11,7 @@ from benchsuite.compat.tfprof import _members
 from benchsuite.compat.tfprof._api import record_for
 from benchsuite.compat.tfprof._members import named_layers
 from benchsuite.compat.tfprof._records import CodeDef, CodeTrace, OpLogEntry, OpLogProto
+from benchsuite.masking import masked_source
 from benchsuite.profiler.finished import Profile
 from benchsuite.profiler.render.nodes import ROOT, name_of
 from benchsuite.results.atomic import write_output
@@ -24,7 +25,7 @@ def _code(model: nn.Module, record: ProfileRecord | None) -> dict[str, CodeDef]:
         forward = inspect.getattr_static(type(module), "forward")
         if source := getattr(inspect.unwrap(forward) if inspect.isfunction(forward) else None, "__code__", None):
             file, number = source.co_filename, source.co_firstlineno
-            line = linecache.getline(file, number).strip()
+            line = masked_source(linecache.getline(file, number).strip())
             code[path or ROOT] = CodeDef(
                 traces=[CodeTrace(file=file, lineno=number, function=source.co_name, line=line)]
             )

@@ -6,6 +6,7 @@ import sys
 from pathlib import PurePath
 from types import CodeType, FrameType
 
+from benchsuite.masking import masked_source
 from benchsuite.results.profile import Frame
 
 _SKIPPED_MODULES = re.compile(
@@ -41,5 +42,7 @@ class Frames:
             return None
         path = PurePath(file)
         short_file = "/".join(path.parts[-module.count(".") - 1 - (path.stem == "__init__") :])
-        self.frames.append(Frame(file, short_file, line, function, linecache.getline(file, line).strip()))
+        self.frames.append(
+            Frame(file, short_file, line, function, masked_source(linecache.getline(file, line).strip()))
+        )
         return len(self.frames) - 1

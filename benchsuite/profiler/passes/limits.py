@@ -103,7 +103,7 @@ def _cache_path(device: torch.device, dtype: torch.dtype, name: str) -> Path:
     if device.type == "cuda":
         key += [torch.cuda.get_device_name(device), name]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "benchsuite" / f"limits-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.json"
+    return cache / "benchsuite" / "limits" / f"limits-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.json"
 
 
 def _measure(device: torch.device, dtype: torch.dtype, name: str) -> Limits:

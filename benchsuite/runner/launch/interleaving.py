@@ -17,7 +17,7 @@ from benchsuite.runner import messages
 from benchsuite.runner.launch import summary
 from benchsuite.runner.launch.locks import cpu_key, device_lock
 from benchsuite.runner.launch.pool import FirstServer, Pool, Server
-from benchsuite.runner.launch.ranks.group import worker_for
+from benchsuite.runner.launch.ranks.group import sandbox_for, worker_for
 from benchsuite.runner.launch.side import Side, SideFailed, SideWorker
 from benchsuite.runner.worker import heap
 
@@ -64,7 +64,10 @@ class Interleaver:
             for side in sides:
                 deadline = min(time.monotonic() + side.spec.timeout_s, self.deadline)
                 with side.reporting_failure():
-                    process = stack.enter_context(worker_for(side.spec, self._servers[side], side.log, deadline))
+                    sandbox = sandbox_for(side.spec, side.log) if side.runs_own_code else None
+                    process = stack.enter_context(
+                        worker_for(side.spec, self._servers[side], side.log, deadline, sandbox)
+                    )
                 workers.append(SideWorker(side, process, core))
             yield workers
 
@@ -117,7 +120,7 @@ class Interleaver:
         return Pair(a_ms=times_ms[a], b_ms=times_ms[b], layers=samples)
 
     def _prepare(self, workers: Sequence[SideWorker]) -> tuple[int, int]:
-        # Two scripts that start at once could write the same files.
+        # With --allow-writes, two scripts that start at once could write the same files.
         is_script = any(side.spec.kind == "script" for side in self._sides)
         for together in [[worker] for worker in workers] if is_script else [workers]:
             for worker in together:
@@ -186,7 +189,7 @@ def interleaved(sides: Sequence[Side], pool: Pool) -> Iterator[Interleaver]:
 
 
 def _with_model(side: Side, server: Server) -> Server:
-    if side.setup.model_file or side.spec.kind == "script":
+    if side.runs_own_code:
         return server
     with side.reporting_failure():
         return server.for_model(side.spec.model, side.log)

@@ -4,7 +4,7 @@ import math
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
@@ -15,6 +15,7 @@ from benchsuite.machine import host, libraries, nvidia, processor
 from benchsuite.machine.disturbance import Watch
 from benchsuite.machine.finding import warnings_in
 from benchsuite.machine.sensors import Readings
+from benchsuite.results.masked import remember_secrets
 from benchsuite.results.result import LayerSamples, Machine, Probes, Result
 from benchsuite.results.spec import COLLECTIVES, EXPORTERS, RunSpec, hides_layers
 from benchsuite.results.store import new_result
@@ -22,7 +23,7 @@ from benchsuite.results.warnings import Code, RunWarning, as_fields
 from benchsuite.runner import messages
 from benchsuite.runner.launch import batch_search, gpu_use, logs, script_steps, summary
 from benchsuite.runner.launch.pool import Pool, RunError, Server, Stopped
-from benchsuite.runner.launch.ranks.group import AnyWorker, RankGroup, worker_for
+from benchsuite.runner.launch.ranks.group import AnyWorker, RankGroup, sandbox_for, worker_for
 from benchsuite.runner.loop import LEAST_STEPS, LEAST_WARMUP_STEPS
 from benchsuite.runner.worker import heap, stress
 
@@ -71,6 +72,7 @@ class RunContext:
 
 def measure(spec: RunSpec, context: RunContext, pool: Pool, progress: Callable[[str], None] = lambda _: None) -> Result:
     """Always returns a result, even if the model fails. Raises only `Stopped`."""
+    remember_secrets(spec)
     run = _Run(spec, context, progress)
     started = time.monotonic()
     try:
@@ -84,9 +86,12 @@ def measure(spec: RunSpec, context: RunContext, pool: Pool, progress: Callable[[
     except Exception as error:
         logs.append(context.log, traceback.format_exc())
         run.fail(RunError("failed", f"benchsuite failed while {run.activity}: {one_line(error)}"))
-    with suppress(OSError):
-        if not run.result.failed and context.log.stat().st_size == 0:
-            context.log.unlink()
+    if run.runs_own_code and not run.result.failed and (refusal := logs.refused_write(context.log)):
+        run.warnings.append(RunWarning("writes", refusal))
+    for file in [context.trace] if run.result.failed else [context.trace, context.log]:
+        with suppress(OSError):
+            if file.stat().st_size == 0:
+                file.unlink()
     return replace(run.result, duration_s=time.monotonic() - started, **as_fields(run.warnings))
 
 
@@ -102,6 +107,7 @@ class _Run:
         self.result = new_result(spec, "ok")
         self.warnings: list[RunWarning] = []
         self.activity = ""
+        self.runs_own_code = spec.kind == "script" or bool(context.model_file)
         self.limit = f"{spec.timeout_s:g} s"
         self._spec, self._context, self._progress = spec, context, progress
         self._seen: messages.Seen | None = None
@@ -137,8 +143,7 @@ class _Run:
         self._begin("importing")
         first = pool.server(spec.env, for_script=spec.kind == "script")
         self._update_machine(**vars(first.preload(context.log, self._describe_host)))
-        in_zoo = spec.kind == "model" and not context.model_file
-        server = first.for_model(spec.model, context.log) if in_zoo else first
+        server = first if self.runs_own_code else first.for_model(spec.model, context.log)
         deadline = time.monotonic() + spec.timeout_s + (spec.stress_s or 0)
         if context.ends_by < deadline:
             deadline, self.limit = context.ends_by, "the Slurm job's time limit (--time)"
@@ -146,7 +151,7 @@ class _Run:
             self._find_batch_size(server, deadline)
         if spec.backend in EXPORTERS:  # In a process of its own, whose memory does not count.
             self._begin("exporting")
-            with server.worker(context.log, deadline) as worker:
+            with self._worker(server, deadline) as worker:
                 self._open(worker, self._spec)
                 worker.ask(messages.Build())
         try:
@@ -160,13 +165,13 @@ class _Run:
             self._warn("script", f"The script has only {error.script_steps:,} steps. More would give steadier times.")
             self._measure(server, deadline)
         if spec.accuracy:  # This is last, or it would fill the compiler's cache before compiling is timed.
-            with server.worker(context.log, deadline) as worker:
+            with self._worker(server, deadline) as worker:
                 self._check_accuracy(worker)
 
     def _measure(self, server: Server, deadline: float) -> None:
         spec, context, processes = self._spec, self._context, []
         for number in range(1, spec.processes + 1):
-            with worker_for(spec, server, context.log, deadline) as worker:
+            with self._worker(server, deadline) as worker:
                 processes.append(self._time(worker, f"process {number} of {spec.processes}"))
                 if isinstance(worker, RankGroup):
                     self._look_at_ranks(worker, median(processes[-1].measured_ms))
@@ -193,7 +198,7 @@ class _Run:
             return
         self._begin("looking at the script's stack")
         self._seen = None
-        starting = worker_for(self._spec, server, self._context.log, deadline)
+        starting = self._worker(server, deadline)
         with self._optional("The script's lines are not known"), starting as worker:
             self._open(worker, self._spec)
             worker.ask(messages.Build())
@@ -207,6 +212,12 @@ class _Run:
                 lines = worker.ask(messages.FindLines(2 * profile.steps, seconds))
                 self.result = replace(self.result, profile=replace(profile, unattributed_lines=lines))
 
+    def _worker(self, server: Server, deadline: float) -> AbstractContextManager[AnyWorker]:
+        spec, context = self._spec, self._context
+        traces = [context.trace] if spec.profile == "operators" else []
+        sandbox = sandbox_for(spec, context.log, *traces) if self.runs_own_code else None
+        return worker_for(spec, server, context.log, deadline, sandbox)
+
     def _open(self, worker: AnyWorker, spec: RunSpec) -> None:
         context = self._context
         files = context.model_file, context.model_copy
@@ -219,7 +230,7 @@ class _Run:
 
         def trial(size: int) -> float:
             self._begin(f"trying a batch of {size:,}")
-            with server.worker(self._context.log, deadline) as worker:
+            with self._worker(server, deadline) as worker:
                 self._open(worker, replace(spec, batch_size=size))
                 memory_limits.append(worker.ask(messages.LimitMemory(host_bytes)))
                 worker.ask(messages.Build())
@@ -384,7 +395,7 @@ class _Run:
         # Each profiled step is paired with a clean step. Together they take about one budget.
         request = messages.MakeProfile(self._profiled_steps(step_ms, 0.5), str(trace) if trace else None)
         profile, warnings = worker.ask(request)
-        trace_file = trace.name if trace and trace.exists() else None
+        trace_file = trace.name if trace and trace.exists() and trace.stat().st_size else None
         self.result = replace(self.result, profile=summary.shortened(profile), trace_file=trace_file)
         self.warnings += warnings
         if (use := self.result.gpu) and (timing := self.result.timing):
@@ -394,6 +405,8 @@ class _Run:
         log = "" if error.status == "unsupported" else f" (log: {self._context.log})"
         # Drop the measurements of a run that later failed its accuracy check or its stress test.
         unmeasured: dict[str, Any] = dict.fromkeys(MEASUREMENTS)
-        self.result = replace(self.result, status=error.status, error=f"{error}{log}", **unmeasured)
+        refusal = logs.refused_write(self._context.log) if self.runs_own_code else None
+        cause = f"{str(error).rstrip('.')}. {refusal}" if refusal else str(error)
+        self.result = replace(self.result, status=error.status, error=f"{cause}{log}", **unmeasured)
         if log:
             logs.append(self._context.log, f"{error.status}: {error}\n")

@@ -24,6 +24,7 @@ from benchsuite.results.result import Status
 from benchsuite.runner.launch import logs
 from benchsuite.runner.messages import (
     EXPORTS_VARIABLE,
+    SHOW_STACK,
     Failure,
     Fork,
     ForkServer,
@@ -36,6 +37,8 @@ from benchsuite.runner.messages import (
     Software,
 )
 from benchsuite.runner.worker import boot
+from benchsuite.sandbox import Sandbox
+from benchsuite.sandbox.leftovers import temporary_folder
 from benchsuite.zoo.assets import home
 from benchsuite.zoo.registry import metadata_of
 
@@ -181,17 +184,17 @@ class Server:
             return self._ask(request, lambda: send_handle(self._connection, theirs.fileno(), 0))
 
     @contextmanager
-    def worker(self, log: Path, deadline: float) -> Iterator["Worker"]:
+    def worker(self, log: Path, deadline: float, sandbox: Sandbox | None = None) -> Iterator["Worker"]:
         ours, theirs = Pipe()
         with ours:
-            worker = Worker(self, self._fork(Fork(str(log)), theirs), ours, deadline, log)
+            worker = Worker(self, self._fork(Fork(str(log), sandbox), theirs), ours, deadline, log)
             try:
                 yield worker
             finally:
                 worker.end()
 
     def reap(self, pid: int) -> int | None:
-        """Kill a child and its process group, and return how it ended; None if this server has died too."""
+        """End a child and all that it started, and return how it ended; None if this server has died too."""
         with suppress(OSError, EOFError):
             self._connection.send(request := Reap(pid))
             return _receive(self._connection, request)
@@ -244,13 +247,14 @@ class FirstServer(Server):
         ours, theirs = Pipe()
         output = tempfile.TemporaryFile()  # noqa: SIM115
         # Its workers share a model that one of them has exported.
-        self._exports = tempfile.TemporaryDirectory(prefix="benchsuite-exports-", ignore_cleanup_errors=True)
+        self._until_end = ExitStack()
+        exports = self._until_end.enter_context(temporary_folder())
         self.stop, self.preloaded = stop, Preload()
         self.command, self.env = [python, "-P", "-u", boot.__file__], {**os.environ, **SERVER_ENV, **env}
         with theirs:
             self._process = subprocess.Popen(
                 [*self.command, str(theirs.fileno())],
-                env=self.env | {EXPORTS_VARIABLE: self._exports.name},
+                env=self.env | {EXPORTS_VARIABLE: str(exports)},
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -271,7 +275,7 @@ class FirstServer(Server):
     def _end(self) -> int:
         self._process.kill()
         self._output.close()
-        self._exports.cleanup()
+        self._until_end.close()
         return self._process.wait()
 
 
@@ -303,7 +307,7 @@ class Worker:
             return _receive(self.connection, request)
         except TimeoutError:
             with suppress(ProcessLookupError):
-                os.kill(self._pid, signal.SIGUSR1)
+                os.kill(self._pid, SHOW_STACK)
                 time.sleep(STACK_DUMP_S)
             raise
         except (EOFError, ConnectionError):
@@ -328,9 +332,9 @@ class Worker:
         if self._ended:
             return None
         self._ended = True
-        _kill_tree(self._pid)
         exit_code = self._server.reap(self._pid)
         logs.limit(self._log)
+        logs.mask(self._log)
         return exit_code
 
 

@@ -11,12 +11,13 @@ from typing import Any
 from benchsuite.errors import BenchsuiteError
 from benchsuite.machine import host, nvidia
 from benchsuite.machine.finding import warnings_in
+from benchsuite.results.masked import remember_secrets
 from benchsuite.results.result import Status
 from benchsuite.results.spec import RunSpec
 from benchsuite.results.store import new_result
 from benchsuite.results.warnings import RunWarning
 from benchsuite.runner import messages
-from benchsuite.runner.launch import gpu_use, script_steps, summary
+from benchsuite.runner.launch import gpu_use, logs, script_steps, summary
 from benchsuite.runner.launch.pool import RunError
 from benchsuite.runner.launch.ranks.group import AnyWorker
 
@@ -45,7 +46,9 @@ class SideFailed(BenchsuiteError):
 
     def __init__(self, side: "Side", status: Status, cause: str, script_steps: int | None = None) -> None:
         log = f" (log: {side.log})" if status != "unsupported" and side.log.exists() else ""
-        super().__init__(f"Side {side.name}, {side.spec.label}: {status}: {cause}{log}")
+        refusal = logs.refused_write(side.log) if side.runs_own_code else None
+        advice = f". {refusal}" if refusal else ""
+        super().__init__(f"Side {side.name}, {side.spec.label}: {status}: {cause}{advice}{log}")
         self.side, self.cause, self.script_steps = side, cause, script_steps
         self.status: Status = status
 
@@ -64,6 +67,7 @@ class Side:
     device: str | None = None
 
     def __post_init__(self) -> None:
+        remember_secrets(self.spec)
         self.result = new_result(self.spec, "ok")
         self.warnings: list[RunWarning] = []
         # The files of the modules that its first worker imported.
@@ -73,6 +77,13 @@ class Side:
         self.warmups_ms: list[list[float]] = []
         # Known once a script has come to its end.
         self.script_steps: int | None = None
+
+    @property
+    def runs_own_code(self) -> bool:
+        """Of the user, or from a checkout. Released packages are no such code, in any version."""
+        setup, libraries = self.setup, self.setup.libraries or messages.Imports()
+        checkouts = {*libraries.moved.values()} - {*(libraries.added if libraries.dropped else ())}
+        return bool(self.spec.kind == "script" or setup.model_file or setup.code.moved or checkouts)
 
     def update_machine(self, **facts: Any) -> None:
         machine = self.result.machine or host.describe(self.spec.env, None)

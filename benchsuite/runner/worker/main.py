@@ -18,6 +18,7 @@ import torch
 from benchsuite import lockstep
 from benchsuite.errors import UsageError
 from benchsuite.profiler.capture.devices import devices_in_use
+from benchsuite.results.masked import remember_secrets
 from benchsuite.results.modes import Accuracy, Cause, Stress
 from benchsuite.results.profile import Line, ProfileRecord
 from benchsuite.results.spec import EXPORTERS
@@ -26,6 +27,7 @@ from benchsuite.runner import messages
 from benchsuite.runner.worker import device_memory, heap, imports, probes, resident, stress
 from benchsuite.runner.worker.stopwatch import EVENT_DEVICES
 from benchsuite.runner.worker.timing import Timer
+from benchsuite.sandbox.process import much_data
 from benchsuite.zoo.backends import exporting, import_libraries
 from benchsuite.zoo.model import Model, check_device
 from benchsuite.zoo.precision import read_switches, set_switches
@@ -80,6 +82,10 @@ def _check_place(model: Model) -> None:
         )
 
 
+def _data_warnings() -> list[RunWarning]:
+    return [RunWarning("writes", advice)] if (advice := much_data()) else []
+
+
 def _torch_settings() -> dict[str, Any]:
     threads = {"threads": torch.get_num_threads(), "interop_threads": torch.get_num_interop_threads()}
     return threads | {"switches": read_switches(), "gpu_libraries": _gpu_libraries()}
@@ -108,6 +114,7 @@ class Worker:
     @answer.register
     def _open(self, request: messages.Open) -> messages.DeviceIdentity:
         self._opened, self._spec, self._device = request, request.spec, torch.device(request.device)
+        remember_secrets(request.spec)
         if request.working_folder:
             os.chdir(request.working_folder)
         if request.imports:
@@ -185,7 +192,7 @@ class Worker:
             test=model.test,
             batch_size=model.batch_size,
             build_ms=build_ms,
-            warnings=[RunWarning("model", text) for text in model.warnings],
+            warnings=[*(RunWarning("model", text) for text in model.warnings), *_data_warnings()],
         )
 
     def _new_model(self, model_class: type[Model]) -> Model:
@@ -206,7 +213,7 @@ class Worker:
             script=model.seen,
             identity=_identity(model.device),
             build_ms=model.build_ms,
-            warnings=[RunWarning("script", text) for text in model.warnings],
+            warnings=[*(RunWarning("script", text) for text in model.warnings), *_data_warnings()],
         )
 
     @answer.register

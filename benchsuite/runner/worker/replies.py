@@ -1,15 +1,20 @@
 """Turns an error in a worker into a reply with a status."""
 
 import errno
+import os
 import re
+import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
+from subprocess import CalledProcessError
 from typing import Any
 
 import torch
 
 from benchsuite.machine.remedies import explained
+from benchsuite.masking import masked_output, masked_source, remember_variables
 from benchsuite.results.result import Status
 from benchsuite.runner import messages
 
@@ -24,20 +29,32 @@ MISSING_KERNEL = re.compile(
 CPP_LOCATION = re.compile(r"^\S+, \S+:\d+, ")
 
 
+def log_error(error: BaseException) -> None:
+    """Its message may have a secret from the user's code, which only the names of the variables there can show."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        remember_variables(frame.f_globals)
+        remember_variables(frame.f_locals)
+    text = "".join(traceback.format_exception(error))
+    if isinstance(error, CalledProcessError) and error.stderr:
+        text += os.fsdecode(error.stderr)
+    lines = (masked_source(line) if line.startswith("    ") else line for line in text.splitlines())
+    with suppress(OSError):
+        sys.stderr.write(masked_output("\n".join(lines)) + "\n")
+
+
 def reply_to(request: object, answer: Callable[[object], Any]) -> Any:
     try:
         return answer(request)
     except messages.ScriptStopped as error:  # Its traceback is in the log already.
         status: Status = "oom" if _status_of(error.__cause__ or error, None) == "oom" else "failed"
-        return messages.Failure(status, str(error), script_steps=error.steps)
+        return messages.Failure(status, masked_output(str(error)), script_steps=error.steps)
     except BaseException as error:  # A model that calls sys.exit() has failed too.
         failure = messages.Failure(_status_of(error, request), explained(error))
         if failure.status == "unsupported":
             failure.error = CPP_LOCATION.sub("", failure.error.removeprefix(f"{type(error).__name__}: "))
         else:
-            with suppress(OSError):
-                traceback.print_exc()
-        return failure
+            log_error(error)
+        return replace(failure, error=masked_output(failure.error))
 
 
 def _status_of(error: BaseException, request: object) -> Status:

@@ -10,9 +10,11 @@ import os
 import platform
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module, metadata
 from importlib.util import find_spec
@@ -24,6 +26,9 @@ from typing import NoReturn
 from benchsuite.machine.remedies import explained
 from benchsuite.runner.messages import (
     CONTROLLER_VARIABLE,
+    EXPORTS_VARIABLE,
+    GRACE_S,
+    STOP,
     Failure,
     Fork,
     ForkServer,
@@ -34,6 +39,8 @@ from benchsuite.runner.messages import (
     send_reply,
 )
 from benchsuite.runner.worker import forking, imports
+from benchsuite.sandbox.leftovers import remove_abandoned, temporary_folder
+from benchsuite.sandbox.process import enter
 from benchsuite.zoo.registry import load_model_by_name
 
 PACKAGES = (
@@ -56,7 +63,8 @@ def serve(descriptor: int) -> NoReturn:
     connection = Connection(descriptor)
     os.set_inheritable(descriptor, False)
     _prctl(PR_SET_CHILD_SUBREAPER, 1)  # When a worker dies, its children become this process's children.
-    workers: set[int] = set()
+    # Each child, with what removes its temporary folder.
+    children: dict[int, ExitStack] = {}
     fork_works = cache(forking.fork_works)
     try:
         with suppress(EOFError, ConnectionError):
@@ -70,34 +78,56 @@ def serve(descriptor: int) -> NoReturn:
                         os.close(recv_handle(connection))
                         send_reply(connection, None)
                     case ForkServer():
-                        workers.add(pid := _fork(connection, serve))
+                        children[pid := _fork(connection, serve)] = ExitStack()
                         send_reply(connection, pid)
-                    case Fork(log):
-                        workers.add(pid := _fork(connection, partial(_become_worker, log, fork_works())))
+                    case Fork() as request:
+                        stack = ExitStack()
+                        folder = stack.enter_context(temporary_folder()) if request.sandbox else None
+                        pid = _fork(connection, partial(_become_worker, request, folder, fork_works()))
+                        children[pid] = stack
                         send_reply(connection, pid)
                     case Reap(pid):
-                        workers.remove(pid)
-                        exit_code = _reap(pid)
-                        _reap_orphans(workers)
+                        with children.pop(pid):
+                            exit_code = _reap(pid)
+                            _reap_orphans(set(children))
                         send_reply(connection, exit_code)
     except BaseException:
         traceback.print_exc()
     finally:
-        for pid in workers:
+        for pid in children:
             _reap(pid)
         _reap_orphans(set())
+        for stack in children.values():
+            stack.close()
         os._exit(0)
 
 
 def serve_as_agent() -> NoReturn:
-    """In a task that srun has started on a node."""
-    address, port, key = os.environ.pop(CONTROLLER_VARIABLE).split()
-    connection = Client((address, int(port)), authkey=bytes.fromhex(key))
-    _prefer_for_oom_kill()
-    connection.recv()  # Identify. The next request may choose another torch, so it cannot be imported yet.
-    send_reply(connection, (int(os.environ["SLURM_PROCID"]), os.environ["SLURMD_NODENAME"]))
-    send_reply(connection, preload(connection.recv()))
-    import_module(WORK).work(os.dup(connection.fileno()))
+    """In a task that srun has started on a node. The agent is a fork, so that this process can clean up after it."""
+    _prctl(PR_SET_CHILD_SUBREAPER, 1)
+    with temporary_folder() as folder:
+        if not (pid := os.fork()):
+            end_with_parent()
+            _be_agent(folder)
+        os.waitpid(pid, 0)
+        _reap_orphans(set())
+    os._exit(0)
+
+
+def _be_agent(folder: Path) -> NoReturn:
+    try:
+        address, port, key = os.environ.pop(CONTROLLER_VARIABLE).split()
+        connection = Client((address, int(port)), authkey=bytes.fromhex(key))
+        _prefer_for_oom_kill()
+        connection.recv()  # Identify. A later request may choose another torch, so it cannot be imported yet.
+        send_reply(connection, (int(os.environ["SLURM_PROCID"]), os.environ["SLURMD_NODENAME"]))
+        if sandbox := connection.recv().sandbox:
+            enter(sandbox, str(folder))
+        send_reply(connection, None)
+        send_reply(connection, preload(connection.recv()))
+        import_module(WORK).work(os.dup(connection.fileno()))
+    except BaseException:
+        traceback.print_exc()
     os._exit(0)
 
 
@@ -138,6 +168,7 @@ def _import(request: Import) -> None:
 
 
 def preload(request: Preload) -> Software | Failure:
+    remove_abandoned()
     if request.imports:
         imports.apply(request.imports)
     return _importing(_import_torch) or _software()
@@ -181,11 +212,13 @@ def _fork(connection: Connection, run: Callable[[int], object]) -> int:
     os._exit(0)
 
 
-def _become_worker(log: str, fork_works: bool, descriptor: int) -> None:
+def _become_worker(request: Fork, folder: Path | None, fork_works: bool, descriptor: int) -> None:
     _prefer_for_oom_kill()
-    with suppress(OSError), Path(log).open("ab") as output:
+    with suppress(OSError), Path(request.log).open("ab") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
+    if request.sandbox:
+        enter(replace(request.sandbox, own=[*request.sandbox.own, os.environ[EXPORTS_VARIABLE]]), str(folder))
     if not fork_works:
         os.set_inheritable(descriptor, True)
         os.execv(sys.executable, forking.command_for(f"{WORK}:work", descriptor))
@@ -193,7 +226,13 @@ def _become_worker(log: str, fork_works: bool, descriptor: int) -> None:
 
 
 def _reap(pid: int) -> int:
+    """Only a script handles the signal. Any other child ends at once."""
+    ends_s = time.monotonic() + GRACE_S
     with suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, STOP)
+        os.killpg(pid, signal.SIGCONT)
+        while time.monotonic() < ends_s and not os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            time.sleep(0.001)
         os.killpg(pid, signal.SIGKILL)
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 

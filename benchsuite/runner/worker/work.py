@@ -2,7 +2,6 @@
 
 import faulthandler
 import os
-import signal
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
@@ -27,8 +26,9 @@ def work(descriptor: int) -> None:
     connection = Connection(descriptor)
     os.set_inheritable(descriptor, False)
     faulthandler.enable()
-    faulthandler.register(signal.SIGUSR1)  # Before the controller kills a worker that hangs, it asks for its stack.
+    faulthandler.register(messages.SHOW_STACK)
     answer = partial(_answer, Worker())
     with suppress(EOFError, ConnectionError):
         while True:
             messages.send_reply(connection, reply_to(connection.recv(), answer))
+    os.kill(os.getpid(), messages.STOP)

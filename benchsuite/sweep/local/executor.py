@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from threading import Event
 
+from benchsuite.results.masked import masked_result
 from benchsuite.runner.launch.locks import cpu_key, device_lock
 from benchsuite.runner.launch.pool import IMPORT_TIMEOUT_S, POLL_S, Pool, RunError, Stopped
 from benchsuite.runner.messages import DeviceIdentity, ListGpus
@@ -94,4 +95,4 @@ def _run_queue(folder: SweepFolder, queue: DeviceQueue, pool: Pool, observer: Ob
             try:
                 folder.store(index, result)
             finally:  # Show the result even if the disk is full.
-                observer.finished(index, result)
+                observer.finished(index, masked_result(result))

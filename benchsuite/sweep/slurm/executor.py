@@ -64,7 +64,7 @@ class SlurmExecutor(Executor):
             unattended.cancel_last_job(monitor)
 
         take_snapshot(folder)
-        folder.slurm.mkdir(exist_ok=True)
+        folder.slurm.mkdir(0o700 if folder.private_plan.exists() else 0o777, exist_ok=True)
         scripts.write(folder, unattended=not wait)
         todo = Backlog(
             id=new_id(),

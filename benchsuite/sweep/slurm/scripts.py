@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from shlex import join, quote
 
+from benchsuite.masking import masked
 from benchsuite.results.atomic import write_atomically
 from benchsuite.sweep.folder import SweepFolder
 from benchsuite.zoo.assets import PACKAGE
@@ -24,7 +25,8 @@ benchsuite_arguments=("$@")
 set --
 echo {start_line}
 (
-    trap '((${{#BASH_SOURCE[@]}} > 1)) || {{ echo "benchsuite: a --setup line failed: $BASH_COMMAND"; exit 1; }}' ERR
+    trap '((${{#BASH_SOURCE[@]}} > 1)) ||
+        {{ echo "benchsuite: a --setup line failed: ${{benchsuite_line:-$BASH_COMMAND}}"; exit 1; }}' ERR
     {setup}
     trap - ERR
     {run} "${{benchsuite_arguments[@]}}"
@@ -49,10 +51,16 @@ def _python(code: Path, *arguments: str) -> str:
     return f'PYTHONPATH={quote(str(code))}"${{PYTHONPATH:+:$PYTHONPATH}}" {command}'
 
 
+def _setup_command(lines: str) -> str:
+    """If it fails, the job's log must not get its secrets."""
+    shown = "" if masked(lines) == lines else masked(lines)
+    return f"benchsuite_line={quote(shown)}; eval -- {quote(lines)}"
+
+
 def write(folder: SweepFolder, *, unattended: bool) -> None:
     """If the sweep is `unattended`, each job submits more of the backlog when it ends."""
     assert folder.plan.slurm is not None
-    setup = "\n    ".join(f"eval -- {quote(lines)}" for lines in folder.plan.slurm.setup)
+    setup = "\n    ".join(map(_setup_command, folder.plan.slurm.setup))
     where = str(folder.path)
     # The snapshot of release 0.1.0 can run an entry, but cannot feed the queue.
     code = folder.code if (folder.code / f"{_UNATTENDED.replace('.', '/')}.py").exists() else PACKAGE.parent
@@ -60,6 +68,6 @@ def write(folder: SweepFolder, *, unattended: bool) -> None:
     run = _python(folder.code)
     then = f"{feed}\n[ $? != {REPORT_IS_DUE} ] || {status}" if unattended else ""
     job = _JOB.format(start_line=quote(START_LINE), setup=setup, run=run, then=then)
-    write_atomically(job_path(folder), os.fsencode(job))
+    write_atomically(job_path(folder), os.fsencode(job), mode=0o600 if folder.private_plan.exists() else None)
     if unattended:
         write_atomically(last_job_path(folder), os.fsencode(f"#!/bin/bash\n{feed} last\n{status}\n"))

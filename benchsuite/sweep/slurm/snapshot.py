@@ -1,11 +1,13 @@
 """Copies the code into the sweep's folder, so that a `git pull` during the sweep does not change what jobs run."""
 
+import os
 import shutil
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from benchsuite.errors import UsageError
+from benchsuite.masking import is_private_file
 from benchsuite.sweep.folder import SweepFolder
 from benchsuite.sweep.plan import Entry, Plan
 from benchsuite.versions.keeping import keep_model
@@ -39,11 +41,21 @@ def take_snapshot(folder: SweepFolder) -> None:
         shutil.copytree(MODELS, staging / "models", ignore=caches, copy_function=shutil.copyfile)
     for copied in staging.rglob("*/"):  # The original may be read-only, but its copy must be removable.
         copied.chmod(copied.stat().st_mode | 0o200)
-    for parent in {entry.import_root for entry in folder.plan.entries if entry.import_root}:
-        for source in _importable_from(parent):
-            target = staging / folder.model_copy_path(str(source)).relative_to(folder.code)
-            target.parent.mkdir(parents=True, exist_ok=True)
+    if roots := {entry.import_root for entry in folder.plan.entries if entry.import_root}:
+        (staging / folder.user_code.name).mkdir(0o700)
+    models = {entry.model_file for entry in folder.plan.entries}
+    for source in (source for root in roots for source in _importable_from(root)):
+        target = staging / folder.model_copy_path(str(source)).relative_to(folder.code)
+        if os.path.lexists(target):
+            continue
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if str(source) not in models and (is_private_file(source) or (source.is_symlink() and source.suffix != ".py")):
+            target.symlink_to(source)
+        else:
+            target.touch(0o600)
             shutil.copyfile(source, target)
+    names = [os.fsencode(path.relative_to(staging)) for path in staging.rglob("*")]
+    (staging / folder.code_list.name).write_bytes(b"\0".join(names))
     staging.rename(folder.code)
 
 

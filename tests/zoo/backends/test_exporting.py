@@ -16,6 +16,7 @@ from benchsuite.profiler.exported import ExportedProfiler
 from benchsuite.results.soundness import damage_in
 from benchsuite.results.spec import Options
 from benchsuite.zoo import accuracy, backends
+from benchsuite.zoo.backends.openvino import has_vnni
 from benchsuite.zoo.loading.metadata import OF_USER_MODEL
 from benchsuite.zoo.model import Model
 
@@ -123,6 +124,10 @@ def test_quantising_shrinks_the_model_and_passes_its_tolerance(backend, mode):
         with pytest.raises(NotImplementedError, match="needs -d cuda"):
             Toy("eval", "cpu", 16, options(backend, quantize=mode))
         return
+    if (backend, mode) == ("openvino", "int8-dynamic") and not has_vnni():
+        with pytest.raises(NotImplementedError, match="a CPU with VNNI"):
+            Toy("eval", "cpu", 16, options(backend, quantize=mode))
+        return
     made = []
     kept = type("Kept", (Toy,), {"build": lambda self: made.append(self) or Net()})
     found = accuracy.check(kept, "eval", "cpu", 16, options(backend, quantize=mode))
@@ -149,8 +154,9 @@ class Fragile(nn.Module):
 
 @pytest.mark.parametrize("backend", ["eager", "inductor", *RUNTIMES])
 def test_a_failed_check_names_the_first_layer_that_departs(backend):
+    mode = "int8-weight-only" if backend == "openvino" else "int8-dynamic"
     found = accuracy.check(
-        type("Kept", (Toy,), {"network": Fragile}), "eval", "cpu", 4, options(backend, quantize="int8-dynamic")
+        type("Kept", (Toy,), {"network": Fragile}), "eval", "cpu", 4, options(backend, quantize=mode)
     )
     assert (found.passed, found.first_layer, found.top1) == (False, "second", None)
     assert found.summary.endswith("the first layer that departs is second")
@@ -211,7 +217,7 @@ import os, sys
 sys.addaudithook(lambda event, _: event in ("socket.connect", "socket.getaddrinfo", "os.fork") and os._exit(9))
 from test_exporting import Toy, options
 for backend in ("onnxruntime", "openvino"):
-    Toy("eval", "cpu", 1, options(backend, quantize="int8-dynamic")).invoke()
+    Toy("eval", "cpu", 1, options(backend, quantize="int8-weight-only")).invoke()
 assert sys.modules["openvino_telemetry"] is None and os.environ["ORT_DISABLE_TELEMETRY"] == "1"
 """
 

@@ -13,7 +13,7 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge, wait
 
 from benchsuite.machine.commands import answer_of
-from benchsuite.runner.launch.pool import POLL_S, read_message, reply_in
+from benchsuite.runner.launch.pool import POLL_S, RunError, read_message, reply_in
 from benchsuite.runner.messages import Identify
 
 LOOPBACK = "127.0.0.1"
@@ -21,21 +21,31 @@ LOOPBACK = "127.0.0.1"
 HANDSHAKE_S = 10
 
 
+def _address_of(node: str) -> str:
+    found = re.search(r"\bNodeAddr=(\S+)", answer_of("scontrol", "show", "node", node) or "")
+    name = found[1] if found else node
+    try:
+        return socket.gethostbyname(name)
+    except OSError as error:
+        raise RunError("failed", f"the address of {name} is not known: {error.strerror}") from None
+
+
 def node_address() -> str:
-    """The address or the name by which Slurm's other nodes reach this one."""
-    name = os.environ.get("SLURMD_NODENAME", "")
-    found = re.search(r"\bNodeAddr=(\S+)", answer_of("scontrol", "show", "node", name) or "")
-    return found[1] if found else socket.gethostname()
+    """The address at which the job's other nodes reach this one."""
+    name = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+    others = [node for node in (answer_of("scontrol", "show", "hostnames") or "").split() if node != name]
+    if not (ipaddress.IPv4Address(own := _address_of(name)).is_loopback and others):
+        return own
+    # On a node, its own name may stand for loopback. The route to another node then shows the address.
+    with socket.socket(type=socket.SOCK_DGRAM) as unused:
+        unused.connect((_address_of(others[0]), 1))  # This sends nothing.
+        return str(unused.getsockname()[0])
 
 
 class Port:
     def __init__(self, address: str) -> None:
         self.address, self.key = address, secrets.token_bytes(32)
-        # On a node, its own name may stand for a loopback address. So for a name, listen on all addresses.
-        self.bind_address = LOOPBACK if address == "localhost" else ""
-        with suppress(ValueError):
-            self.bind_address = str(ipaddress.IPv4Address(address))
-        self._listener = socket.create_server((self.bind_address, 0), backlog=socket.SOMAXCONN)
+        self._listener = socket.create_server((address, 0), backlog=socket.SOMAXCONN)
         self.number: int = self._listener.getsockname()[1]
         self._accepted: list[Connection] = []
         with suppress(ValueError, OSError):  # Each rank needs a file descriptor.

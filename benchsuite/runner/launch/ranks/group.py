@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,9 @@ from benchsuite.runner.launch.pool import POLL_S, RunError, Server, Stopped, Wor
 from benchsuite.runner.launch.ranks import agents, combining, failures
 from benchsuite.runner.launch.ranks.connections import LOOPBACK, Port, node_address
 from benchsuite.runner.messages import Reply, Request
+from benchsuite.sandbox import Sandbox
+from benchsuite.sandbox.leftovers import remove_abandoned, temporary_folder
+from benchsuite.sandbox.overlay import Overlay
 
 # After a sign that a rank has gone: how long to wait for the cause.
 CAUSE_S = 5.0
@@ -41,16 +45,17 @@ class RankGroup:
         self._hosts: list[str] = []
         self._devices: list[messages.DeviceIdentity] = []
 
-    def start(self, spec: RunSpec, stack: ExitStack) -> None:
+    def start(self, spec: RunSpec, sandbox: Sandbox | None, stack: ExitStack) -> None:
+        stack.callback(logs.mask, self._log)
         port = Port(LOOPBACK if spec.nodes == 1 else node_address())
         stack.callback(port.close)
         if spec.nodes == 1:
-            self._local_agent = stack.enter_context(self._server.worker(self._log, self.deadline))
+            self._local_agent = stack.enter_context(self._server.worker(self._log, self.deadline, sandbox))
             found = [(self._local_agent.connection, "this machine")]
         else:
-            found = self._remote_agents(spec.nodes, port, stack)
-        store_port = self._ask_agents(found[:1], messages.OpenStore(port.bind_address))
-        variables = ON_LOOPBACK if port.bind_address.startswith("127.") else {}
+            found = self._remote_agents(spec.nodes, port, sandbox, stack)
+        store_port = self._ask_agents(found[:1], messages.OpenStore(port.address))
+        variables = ON_LOOPBACK if port.address.startswith("127.") else {}
         for node, (connection, name) in enumerate(found):
             launch = messages.Launch(
                 node=node,
@@ -68,8 +73,28 @@ class RankGroup:
         ranks = port.accept(spec.ranks or 1, self._check)
         self._ranks, self._hosts = [connection for connection, _ in ranks], [host for _, host in ranks]
         port.stop_listening()
+        if spec.kind == "script":
+            stack.callback(self._stop)
 
-    def _remote_agents(self, nodes: int, port: Port, stack: ExitStack) -> list[tuple[Connection, str]]:
+    def _stop(self) -> None:
+        """Let each rank's script clean up."""
+        self.resume()
+        ends_s = time.monotonic() + messages.GRACE_S
+        for connection in self._ranks:
+            with suppress(ConnectionError):
+                connection.send(messages.Stop())
+        for connection in self._ranks:
+            with suppress(EOFError, OSError):
+                while connection.poll(max(ends_s - time.monotonic(), 0)):
+                    connection.recv_bytes()
+
+    def _remote_agents(
+        self, nodes: int, port: Port, sandbox: Sandbox | None, stack: ExitStack
+    ) -> list[tuple[Connection, str]]:
+        if sandbox:  # All nodes see the results folder. One rank may read what another has written.
+            remove_abandoned(results_dir := self._log.parents[2])
+            sandbox = replace(sandbox, shared_folder=str(stack.enter_context(temporary_folder(results_dir))))
+            Overlay.create(str(sandbox.shared_folder))
         process = stack.enter_context(agents.srun(self._server, nodes, port, self._log))
 
         def check() -> None:
@@ -79,6 +104,7 @@ class RankGroup:
                 raise RunError("failed", f"srun could not start on each node: {said}")
 
         found = port.accept(nodes, check)
+        self._ask_agents(found, messages.EnterSandbox(sandbox))
         self._ask_agents(found, self._server.preloaded)
         return found
 
@@ -196,12 +222,22 @@ class RankGroup:
 AnyWorker = Worker | RankGroup
 
 
+def sandbox_for(spec: RunSpec, log: Path, *own_files: Path) -> Sandbox:
+    """For a worker that runs the user's code. That may print anything, so only its owner can read the log."""
+    for file, mode in ((log, 0o600), *((file, 0o666) for file in own_files)):
+        with suppress(OSError):
+            file.touch(mode)
+    return Sandbox(allowed=spec.allow_writes, own=list(map(str, (log, *own_files))), variables=list(spec.env))
+
+
 @contextmanager
-def worker_for(spec: RunSpec, server: Server, log: Path, deadline: float) -> Iterator[AnyWorker]:
+def worker_for(
+    spec: RunSpec, server: Server, log: Path, deadline: float, sandbox: Sandbox | None = None
+) -> Iterator[AnyWorker]:
     with ExitStack() as stack:
         if spec.ranks:
             group = RankGroup(server, log, deadline)
-            group.start(spec, stack)
+            group.start(spec, sandbox, stack)
             yield group
         else:
-            yield stack.enter_context(server.worker(log, deadline))
+            yield stack.enter_context(server.worker(log, deadline, sandbox))

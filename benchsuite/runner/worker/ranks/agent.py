@@ -22,8 +22,7 @@ def open_store(bind_address: str) -> int:
     """torch's own would listen on every address. The launcher finds this store by its port, and shares it."""
     listener = socket.create_server((bind_address, 0), backlog=socket.SOMAXCONN)
     port: int = listener.getsockname()[1]
-    host, descriptor = bind_address or "127.0.0.1", listener.detach()
-    _stores.append(TCPStore(host, port, None, True, multi_tenant=True, master_listen_fd=descriptor))
+    _stores.append(TCPStore(bind_address, port, None, True, multi_tenant=True, master_listen_fd=listener.detach()))
     return port
 
 

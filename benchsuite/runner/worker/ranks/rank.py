@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 import traceback
 from contextlib import suppress
 from datetime import timedelta
@@ -39,11 +40,15 @@ def _progress() -> messages.Progress:
 def _read(connection: Connection, requests: "SimpleQueue[object]", sending: threading.Lock) -> None:
     with suppress(EOFError, OSError):
         while True:
-            if isinstance(request := connection.recv(), messages.FindProgress):
+            if isinstance(request := connection.recv(), messages.Stop):
+                break
+            if isinstance(request, messages.FindProgress):
                 with suppress(Exception), sending:
                     messages.send_reply(connection, _progress(), key="progress")
             else:
                 requests.put(request)
+    signal.pthread_kill(threading.main_thread().ident or 0, messages.STOP)
+    time.sleep(messages.GRACE_S)
     os._exit(0)
 
 

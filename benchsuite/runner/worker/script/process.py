@@ -4,20 +4,26 @@ The script runs in a greenlet, which has a stack of its own in the same thread. 
 its signal handlers need, and the profiler's hooks and dispatch modes apply to it.
 """
 
+import atexit
 import os
 import runpy
+import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from importlib.util import decode_source
 from pathlib import Path
 from threading import get_ident
 from types import FrameType, ModuleType
+from typing import NoReturn
 
 from benchsuite.machine.remedies import explained
 from benchsuite.profiler.capture.torch_private.hooks import hidden_from_dynamo
 from benchsuite.profiler.capture.torch_private.suspending import ThreadState
-from benchsuite.runner.messages import ScriptStopped
+from benchsuite.runner.messages import STOP, ScriptStopped
+from benchsuite.runner.worker.replies import log_error
+from benchsuite.sandbox.process import much_data
 from benchsuite.zoo import scripts
 
 
@@ -67,6 +73,8 @@ class ScriptProcess:
         self._owner = os.getpid(), get_ident()
         self._end: ScriptStopped | None = None
         self._worker_main = sys.modules["__main__"]  # Its functions are still running.
+        self._is_stopping = False
+        signal.signal(STOP, self._end_cleanly)
 
     @property
     def is_running_here(self) -> bool:
@@ -87,6 +95,8 @@ class ScriptProcess:
     @hidden_from_dynamo(callees=True)
     def end_step(self) -> None:
         """Called inside the script. It returns when the next step is asked for."""
+        if self._is_stopping:
+            raise SystemExit
         self.steps += 1
         self.state.set_aside(self._worker.switch)
 
@@ -94,6 +104,26 @@ class ScriptProcess:
         """Called inside the script, which never goes on. An exception could be caught by it."""
         self._end = ScriptStopped(cause)
         self.state.set_aside(self._worker.switch)
+
+    @hidden_from_dynamo(callees=True)
+    def _end_cleanly(self, *_: object) -> None:
+        """As if the script had called sys.exit() where it is. Its `finally` blocks and exit handlers run."""
+        if self._is_stopping:
+            return
+        self._is_stopping = True
+        if not self.steps and (advice := much_data()):  # It may have run out of time while it prepared its data.
+            sys.stderr.write(f"{advice}\n")
+        if self._current() is self._script:
+            raise SystemExit
+        if self._script:
+            self._script.throw(SystemExit)
+        self._exit()
+
+    @staticmethod
+    def _exit() -> NoReturn:
+        with suppress(BaseException):
+            atexit._run_exitfuncs()
+        os._exit(0)
 
     def _run(self) -> None:
         try:
@@ -106,11 +136,13 @@ class ScriptProcess:
                     f"{self.name} exited with status {status} {self._when()}: {said}".rstrip(": ")
                 )
         except BaseException as error:
-            traceback.print_exc()
+            log_error(error)
             self._end = ScriptStopped(f"{self.name} failed {self._when()}{self._place_of(error)}: {explained(error)}")
             self._end.__cause__ = error
         if os.getpid() != self._owner[0]:  # A process that the script forked.
             os._exit(int(self._end is not None))
+        if self._is_stopping:
+            self._exit()
         if self._end is None and self.steps:
             self._end = ScriptStopped(f"{self.name} ended after {self.steps:,} step(s)", self.steps)
         self._end = self._end or ScriptStopped(f"{self.name} ended without a step. {self._why_no_step()}")

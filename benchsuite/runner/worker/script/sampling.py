@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import torch
 
+from benchsuite.masking import masked_source
 from benchsuite.profiler.capture.torch_private.hooks import hidden_from_dynamo
 from benchsuite.results.modes import Work
 from benchsuite.runner.worker.script.model import ScriptModel
@@ -101,7 +102,7 @@ class StackSampler:
         depth = next((at for at, frame in enumerate(own) if frame.f_code in self._loop), len(own) - 1)
         frame = next((frame for frame in own[depth::-1] if is_users_file(frame.f_code.co_filename)), own[depth])
         file, number = frame.f_code.co_filename, frame.f_lineno or 0
-        text = linecache.getline(file, number).strip()
+        text = masked_source(linecache.getline(file, number).strip())
         return Place(self._work(set(modules), text), f"{Path(file).name}:{number}", text)
 
     def _work(self, modules: set[str], text: str) -> Work:

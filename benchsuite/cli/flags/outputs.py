@@ -1,0 +1,78 @@
+"""Checks the files that a command will write, before it does any work."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import combinations
+from pathlib import Path
+
+from benchsuite.errors import UsageError
+from benchsuite.settings.setting import Settings
+
+_OUTPUTS = {"json": "--json", "output": "--output", "markdown": "--markdown", "junit": "--junit"}
+_INPUTS = (
+    "result", "old", "new", "path", "trace", "folder", "sweep", "baseline", "weights", "data", "model", "models",
+    "script_args", "a", "b",
+)  # fmt: skip
+# How the start of a result, a plan or a trace looks.
+_STORED = re.compile(rb'"(schema_version|schemaVersion|traceEvents)"|^\x1f\x8b')
+
+
+def destination(name: str | None, flag: str = "--json") -> Path | None:
+    """Check an output path now, so that a long sweep does not fail at its end."""
+    path = Path(name).expanduser() if name else None
+    if path and (path.is_dir() or not path.parent.is_dir()):
+        raise UsageError(f"{flag}: {path} must be a file in a folder that exists.")
+    return path
+
+
+def _resolved(name: str) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(name)))  # noqa: PTH111
+
+
+def _inputs(settings: Settings) -> Iterator[Path]:
+    """A word may hold a path with more: FILE.py:FUNCTION, PATH:PLACE, --flag=PATH, or the flags of a side."""
+    yield _resolved("benchsuite.toml")
+    for value in (settings[key] for key in _INPUTS if key in settings):
+        for word in [value] if isinstance(value, str) else value:
+            yield from map(_resolved, filter(None, {word, word.rpartition(":")[0], *re.split(r"[= ]", word)}))
+
+
+def _is_same(one: Path, other: Path) -> bool:
+    with suppress(OSError):
+        return one == other or one.samefile(other)
+    return False
+
+
+def _holds_stored_data(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return bool(_STORED.search(file.read(4096)))
+    return False
+
+
+def _is_of_a_sweep(path: Path) -> bool:
+    from benchsuite.results import packed
+    from benchsuite.results.gather import PLAN
+
+    is_named_so = re.fullmatch(r"[0-9]{4,}-[\w-]+\.(json|trace\.json|comparison)|plan\.\w+|packed-.*", path.name)
+    return bool(is_named_so and (path.parent / PLAN).exists() and (path.exists() or packed.holds(path)))
+
+
+def refuse_to_replace_inputs(settings: Settings) -> None:
+    outputs = {flag: _resolved(settings[key]) for key, flag in _OUTPUTS.items() if settings.get(key)}
+    # Several outputs can go to a pipe or a terminal.
+    outputs = {flag: path for flag, path in outputs.items() if path.is_file() or not path.is_relative_to("/dev")}
+    outputs = {flag: path for flag, path in outputs.items() if not path.is_relative_to("/proc")}
+    for one, other in combinations(outputs, 2):
+        if _is_same(outputs[one], outputs[other]):
+            raise UsageError(f"{one} and {other} name the same file. Give each its own.")
+    for flag, path in outputs.items():
+        is_read = path.is_file() and any(
+            _is_same(path, each) or (path.is_relative_to(each) and _holds_stored_data(path))
+            for each in _inputs(settings)
+        )
+        if is_read:
+            raise UsageError(f"{flag} would replace {path}, which this command reads. Give it another name.")
+        if _is_of_a_sweep(path):
+            raise UsageError(f"{flag}: {path} holds stored data, which must not be replaced. Give it another name.")

@@ -1,0 +1,129 @@
+"""Libraries whose C, C++ or Rust code opens files by name. They are given the file's place in the overlay."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial, reduce
+from inspect import getattr_static
+from types import ModuleType
+from typing import Any, Literal, NamedTuple
+from urllib.parse import quote, unquote
+
+from benchsuite.sandbox.overlay import Overlay
+from benchsuite.sandbox.replacing import Function, after_import, replace_everywhere
+
+# "mode" and "shared" mean that the next argument, of that name, says whether the function writes.
+Use = Literal["read", "write", "mode", "shared", "database"]
+
+
+class Opener(NamedTuple):
+    """The path is the argument at `position`, or the one named `keyword`."""
+
+    module: str
+    name: str
+    position: int
+    keyword: str
+    use: Use
+
+
+OPENERS = (
+    Opener("torch", "_C.PyTorchFileWriter.__init__", 1, "", "write"),
+    Opener("torch", "_C.PyTorchFileReader.__init__", 1, "", "read"),
+    Opener("torch", "_C.ScriptModule.save", 1, "filename", "write"),
+    Opener("torch", "_C.ScriptFunction.save", 1, "filename", "write"),
+    Opener("torch", "_C.import_ir_module", 1, "", "read"),
+    Opener("torch", "_C._autograd._ProfilerResult.save", 1, "", "write"),
+    Opener("torch", "UntypedStorage.from_file", 0, "filename", "shared"),
+    Opener("torch", "from_file", 0, "filename", "shared"),
+    Opener("torchvision.io.image", "read_file", 0, "path", "read"),
+    Opener("torchvision.io.image", "write_file", 0, "filename", "write"),
+    Opener("safetensors", "serialize_file", 1, "filename", "write"),
+    Opener("safetensors", "safe_open", 0, "filename", "read"),
+    Opener("tokenizers", "Tokenizer.save", 1, "path", "write"),
+    Opener("tokenizers", "Tokenizer.from_file", 0, "path", "read"),
+    Opener("tokenizers", "models.Model.save", 1, "folder", "write"),
+    Opener("_sqlite3", "connect", 0, "database", "database"),
+    Opener("h5py", "File.__init__", 1, "name", "mode"),
+    Opener("soundfile", "SoundFile._open", 1, "file", "mode"),
+    Opener("cv2", "imread", 0, "filename", "read"),
+    Opener("cv2", "imwrite", 0, "filename", "write"),
+    Opener("pyarrow", "memory_map", 0, "path", "mode"),
+    Opener("pyarrow.parquet.core", "ParquetWriter.__init__", 1, "where", "write"),
+    Opener("pyarrow.parquet.core", "ParquetFile.__init__", 1, "source", "read"),
+    Opener("pyarrow.parquet.core", "read_table", 0, "source", "read"),
+)
+# What libsndfile calls the mode for reading.
+_SFM_READ = 0x10
+
+
+def _to_read(overlay: Overlay, path: str) -> str:
+    if overlay.is_empty:
+        return path
+    try:
+        return overlay.find(path).location
+    except OSError:
+        return overlay.root + os.path.abspath(path)
+
+
+def _database(overlay: Overlay, name: str) -> str:
+    path, mark, options = name.partition("?") if name.startswith("file:") else (name, "", "")
+    is_uri = path.startswith("file:")
+    path = unquote(path.removeprefix("file:").removeprefix("//")) if is_uri else path
+    if path in ("", ":memory:") or "mode=memory" in options:
+        return name
+    if "mode=ro" in options or "immutable=1" in options:
+        place = _to_read(overlay, path)
+    else:
+        for beside in filter(os.path.exists, (f"{path}-wal", f"{path}-journal")):
+            overlay.to_write(beside)
+        place = overlay.to_write(path)
+    return f"file:{quote(place)}{mark}{options}" if is_uri else place
+
+
+def _place(overlay: Overlay, use: Use, path: str, how: object) -> str:
+    if use == "database":
+        return _database(overlay, path)
+    if use == "read" or (use != "write" and how in (None, False, "r", "rb", _SFM_READ)):
+        return _to_read(overlay, path)
+    return overlay.to_write(path, keep=use != "write" and how != "w")
+
+
+def _redirected(overlay: Overlay, opener: Opener, function: Function) -> Function:
+    def call(*given: Any, **kwargs: Any) -> Any:
+        args, at = list(given), opener.position
+        arguments: Any = args if at < len(args) else kwargs
+        key = at if at < len(args) else opener.keyword
+        path = args[at] if at < len(args) else kwargs.get(opener.keyword)
+        if isinstance(path, str | os.PathLike) and "://" not in str(path).removeprefix("file://"):
+            how = args[at + 1] if at + 1 < len(args) else kwargs.get(opener.use)
+            arguments[key] = _place(overlay, opener.use, os.fsdecode(path), how)
+        return function(*args, **kwargs)
+
+    return call
+
+
+def _patch(overlay: Overlay, openers: list[Opener], module: ModuleType) -> None:
+    functions = {}
+    for opener in openers:
+        *owners, name = opener.name.split(".")
+        with suppress(AttributeError, TypeError):  # Another version of the library. The kernel refuses its writes.
+            owner = reduce(getattr, owners, module)
+            new = _redirected(overlay, opener, original := getattr(owner, name))
+            if isinstance(owner, type):
+                setattr(
+                    owner, name, staticmethod(new) if isinstance(getattr_static(owner, name), staticmethod) else new
+                )
+            else:
+                functions[original] = new
+    replace_everywhere(functions)
+
+
+def redirect_libraries(overlay: Overlay) -> None:
+    by_module: dict[str, list[Opener]] = defaultdict(list)
+    for opener in OPENERS:
+        by_module[opener.module].append(opener)
+    hooks: dict[str, Callable[[ModuleType], None]] = {
+        name: partial(_patch, overlay, openers) for name, openers in by_module.items()
+    }
+    after_import(hooks)
