@@ -13,6 +13,8 @@ import psutil
 
 ROOT = Path(__file__).parents[1]
 QUICK = ("--processes", "1", "--warmup", "1", "--steps", "2", "--no-profile")
+# For a toy that tells the test how far it has got, in a file.
+WRITES = ("--allow-writes", ".")
 MARK = "BENCHSUITE_TEST_FOLDER"
 
 

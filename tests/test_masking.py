@@ -100,7 +100,7 @@ def test_an_old_result_s_secret_is_not_repeated(cli, tmp_path):
 PLANTED = "PLANTED"
 SCRIPT = training(
     f'API_KEY = "{PLANTED}source"; import pkg, api_keys; print(sys.argv, dict(os.environ), pkg.ENV)',
-    f'time.sleep(0.01); dict(password="{PLANTED}line")',
+    f'x.sum(); time.sleep(0.01); dict(password="{PLANTED}line")',
     after='assert "fail" not in sys.argv, f"no access with {API_KEY} or {sys.argv[2]}"',
 )
 FLAGS = "--env", f"PGPASSWORD={PLANTED}env", "--env", f"DATABASE_URL=postgres://u:{PLANTED}url@db/a", "--stacks"
@@ -156,5 +156,5 @@ def test_a_slurm_job_gets_its_secrets_and_nobody_else(shell, repository):
         shell("run", script, *flags, *arguments)
         assert with_secrets(shell) == {"train.py": 0o600}  # The uncommitted script, for a later night's pairs.
         failed = shell("run", script, *flags, "--setup", f"false --token {PLANTED}setup", *arguments, expect=1)
-    assert f"false --token {LEFT_OUT}" in failed.stdout and PLANTED not in failed.stdout + failed.stderr
+    assert f"false --token {LEFT_OUT}" in (printed := failed.stdout + failed.stderr) and PLANTED not in printed
     assert with_secrets(shell) == dict.fromkeys(["train.py", "plan.private", "job.sh"], 0o600)

@@ -159,7 +159,7 @@ def naps(batch_size):
 
 def fits_only_once(batch_size):
     """Runs out of memory while another process has built it."""
-    lock = (HERE / "memory").open("w")
+    lock = Path(__file__).open()  # noqa: SIM115
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -48,7 +48,7 @@ NEED_VALUES = {
     ),
     **dict.fromkeys(["hf_detr", "hubert", "hf_vjepa2"], ("train",)),
     "hf_Qwen3_VL_4_layers": ("eval", "train"),
-    "hf_Reformer": ("eval",),
+    **dict.fromkeys(["hf_Reformer", "hf_GPT2_sampling"], ("eval",)),
 }
 SHORT = ("--processes", "1", "--warmup", "1", "--steps", "2", "--timeout", "300")
 

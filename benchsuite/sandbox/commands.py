@@ -16,6 +16,8 @@ _MOVERS = ("mkdir", "rm", "rmdir", "mv", "cp")
 _WRITERS = ("touch", "tee")
 # These write only to their standard output.
 _PRINTERS = ("echo", "printf", "cat", "ls", "true", "date", "wc", "head", "tail")
+# For a path that leads through a file or a loop of links. The program fails, as it would have.
+_IMPOSSIBLE = f"{os.devnull}/not-a-folder"
 _SHELLS = ("sh", "bash", "dash")
 _SIMPLE_OPTION = re.compile(r"-[aAfinpPrRvuT]*|--(force|recursive|parents|verbose|append|)")
 _TOKEN = re.compile(r"""\s*(?:(&&|\|\||[;|\n])|(\d?>&\d)|(\d?>>?|<)|((?:[^\s'"&;|<>()\\]|\\.|'[^']*'|"[^"]*")+))""")
@@ -98,7 +100,15 @@ class Command:
         try:
             return self._overlay.to_write(path, keep=keep)
         except FileNotFoundError:  # An earlier part of the line may make its folder.
+            return self._for_program(path)
+        except OSError:
+            return _IMPOSSIBLE
+
+    def _for_program(self, path: str) -> str:
+        try:
             return self._overlay.for_program(path)
+        except OSError:
+            return _IMPOSSIBLE
 
     def _pattern(self, words: list[str], pattern: re.Match[str]) -> str:
         program, folder = os.path.basename(words[0]), self._path(_value_of(pattern[1] or "./"))
@@ -106,7 +116,7 @@ class Command:
             self.is_understood &= program in _PRINTERS
             return pattern[0]
         self._check_move(words, folder)
-        return f"{shlex.quote(self._overlay.for_program(folder))}/{pattern[2]}"
+        return f"{shlex.quote(self._for_program(folder))}/{pattern[2]}"
 
     def _check_move(self, words: list[str], source: str) -> None:
         if os.path.basename(words[0]) == "mv":
@@ -127,7 +137,7 @@ class Command:
         if not is_last:
             self._check_move(words, path)
         is_target = is_last and program in ("cp", "mv") and os.path.isdir(path)
-        place = self._overlay.for_program(path + "/" * is_target)
+        place = self._for_program(path + "/" * is_target)
         return place + "/." if word.endswith("/.") else place + "/" * word.endswith("/")
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from cluster import Cluster, why_not
-from commands import QUICK
+from commands import QUICK, WRITES
 from readers import browser_page
 from spins import MB, x
 
@@ -208,7 +208,7 @@ def test_power_energy_clocks_and_temperature(shell):
 def test_throttling_counts_only_during_the_measured_steps(shell, hot_steps, throttled):
     """The first 20 steps are the warm-up. Either way the GPU is no longer throttled when the loop ends."""
     env = {"HOT": hot_steps, "NULLGPU_THROTTLE_FILE": str(shell.folder / "hot")}
-    printed = shell("run", "net.py:steady", *HALF_A_SECOND, "--warmup", 20, **env).stdout
+    printed = shell("run", "net.py:steady", *HALF_A_SECOND, *WRITES, "--warmup", 20, **env).stdout
     gpu = shell.results()[0]["gpu"]
     assert ("Warning: The GPU was throttled by its power cap" in printed) == throttled
     assert (gpu["throttled_by"], gpu["lowest_sm_clock_mhz"]) == ((["its power cap"], 900) if throttled else ([], 1410))

@@ -17,8 +17,9 @@ AS_NOBODY = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-group
 AS_NOBODY += [f"--{kind}-caps=+dac_read_search" for kind in ("inh", "ambient")]
 # Each writes the number 7 to `path`, and reads it back.
 WRITERS = """
-import ctypes, io, json, shutil, sqlite3, subprocess, numpy, safetensors.torch
+import ctypes, io, json, shutil, sqlite3, subprocess, numpy
 from pathlib import Path
+from safetensors.torch import load_file, save_file
 
 seven = torch.tensor(7)
 read = lambda path: int(Path(path).read_text())
@@ -47,7 +48,7 @@ def in_c(path):
 writers = {
     "open": lambda path: open(path, "w").write("7") and read(path),
     "torch.save": lambda path: torch.save(seven, path) or torch.load(path, mmap=True),
-    "safetensors": lambda path: safetensors.torch.save_file({"n": seven}, path) or safetensors.torch.load_file(path)["n"],
+    "safetensors": lambda path: save_file({"n": seven}, path) or load_file(path)["n"],
     "numpy": in_numpy,
     "sqlite": database,
     "shutil": with_shutil,
@@ -65,6 +66,7 @@ for name in sys.argv[1:]:
         except (PermissionError, subprocess.CalledProcessError):
             outcome = "stopped"
         outcomes.setdefault(name, set()).add(outcome)
+os.makedirs("told", exist_ok=True)
 json.dump({name: "/".join(found) for name, found in outcomes.items()}, open("told/outcomes", "w"))
 """
 REDIRECTED = ["open", "torch.save", "safetensors", "numpy", "sqlite", "shutil", "python", "shell"]
@@ -182,8 +184,8 @@ for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM):
     signal.signal(number, lambda *_: tell("signal"))
 atexit.register(tell, "atexit")
 torch.multiprocessing.set_sharing_strategy("file_system")
-model, memory = Net(), shared_memory.SharedMemory(create=True, size=8)
-tell("memory", f"{{memory.name}} {{torch.ones(1).share_memory_().untyped_storage()._share_filename_cpu_()[1].decode()[1:]}}")
+model, memory, shared = Net(), shared_memory.SharedMemory(create=True, size=8), torch.ones(1).share_memory_()
+tell("memory", f"{{memory.name}} {{shared.untyped_storage()._share_filename_cpu_()[1].decode()[1:]}}")
 os.rename("out/last.pt", "out/aside.pt")
 try:
     for x, _ in DataLoader(Samples(), num_workers=1):

@@ -13,7 +13,7 @@ from dataclasses import replace
 from threading import Event
 
 import pytest
-from commands import QUICK, ROOT, finish, python_path
+from commands import QUICK, ROOT, WRITES, finish, python_path
 from hypothesis import given
 from hypothesis import strategies as st
 from reported import save_sweep, two_nights
@@ -129,7 +129,7 @@ def test_a_renamed_copy_is_not_the_latest(tmp_path):
 
 
 def test_a_sweep_that_was_stopped_is_named_and_the_suggested_command_works(shell):
-    sweep = shell.start("run", "toys.py:waits", *QUICK)
+    sweep = shell.start("run", "toys.py:waits", *QUICK, *WRITES)
     shell.reached("waiting")
     sweep.send_signal(signal.SIGSTOP)
     assert f"kill -CONT {sweep.pid}" in shell("status", "latest").stdout

@@ -13,7 +13,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from commands import block, finish
+from commands import WRITES, block, finish
 from layers import slept
 from repositories import NET, leftovers, wheels
 
@@ -50,7 +50,7 @@ def test_identical_sides_are_the_same(shell):
 def test_new_workers_are_interleaved_in_balanced_order_while_the_other_is_frozen(shell):
     sides = ("--a", "--env=SIDE=A", "--b", "--env SIDE=B")
     flags = ("--warmup", "1", "--steps", "4", "--processes", "2", "--no-profile", "--threshold", "50%")
-    shell("ab", "toys.py:tells_who_runs", *sides, *flags)
+    shell("ab", "toys.py:tells_who_runs", *WRITES, *sides, *flags)
     turns = [line.split() for line in (shell.folder / "turns").read_text().splitlines()]
     assert "".join(side for side, _, _ in turns) == "AB" + "ABBAABBA" + "BA" + "ABBAABBA"
     assert len({pid for _, pid, _ in turns}) == 4
@@ -96,7 +96,7 @@ def test_a_side_that_fails_is_named_with_its_log(shell, flags, cause):
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
 def test_no_frozen_worker_outlives_the_command(shell, number, status):
-    process = shell.start("ab", "toys.py:fine", "--b=--model toys.py:waits")
+    process = shell.start("ab", "toys.py:fine", "--b=--model toys.py:waits", *WRITES)
     shell.reached("waiting")
     assert "stopped" in [survivor.status() for survivor in shell.survivors()]
     process.send_signal(number)

@@ -26,7 +26,9 @@ def run(pool, tmp_path):
 
     def run(name, **settings):
         setting = RunContext(log=tmp_path / "log", trace=tmp_path / "trace", model_file=str(toys))
-        return measure(RunSpec(model=f"toys.py:{name}", **QUICK | settings), setting, pool)
+        return measure(
+            RunSpec(model=f"toys.py:{name}", allow_writes=[str(tmp_path)], **QUICK | settings), setting, pool
+        )
 
     return run
 

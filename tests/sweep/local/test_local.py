@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import pairwise
 
 import pytest
-from commands import QUICK, ROOT, finish
+from commands import QUICK, ROOT, WRITES, finish
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -20,7 +20,7 @@ from benchsuite.sweep.local import executor
 from benchsuite.sweep.local.queues import stages
 from benchsuite.sweep.plan import Axes, make_plan
 
-THREE = ("run", "toys.py:fine", "toys.py:waits", "toys.py:plain", *QUICK)
+THREE = ("run", "toys.py:fine", "toys.py:waits", "toys.py:plain", *QUICK, *WRITES)
 
 
 def test_every_kind_of_failure_gets_its_result_and_the_sweep_goes_on(shell):
@@ -101,7 +101,7 @@ def test_a_full_disk_shows_the_times_and_can_be_resumed(shell, small_disk):
 
 
 def test_two_sweeps_use_the_cpu_one_at_a_time_and_share_a_results_folder(shell):
-    sweeps = [shell.start("run", "toys.py:logs_its_steps", "--bs", "1,2", *QUICK) for _ in range(2)]
+    sweeps = [shell.start("run", "toys.py:logs_its_steps", "--bs", "1,2", *QUICK, *WRITES) for _ in range(2)]
     assert "Waiting for another" in "".join(finish(sweep).stderr for sweep in sweeps)
     steps = sorted(tuple(map(float, line.split())) for line in (shell.folder / "steps").read_text().splitlines())
     assert len(steps) == 12

@@ -13,7 +13,7 @@ import time
 import psutil
 import pytest
 from cluster import Cluster, why_not, without_torch
-from commands import QUICK, ROOT, finish, private_zoo, until
+from commands import QUICK, ROOT, WRITES, finish, private_zoo, until
 from repositories import SHORT
 from training_scripts import training
 
@@ -22,7 +22,7 @@ from benchsuite.sweep.plan import SlurmOptions
 
 pytestmark = [pytest.mark.slurm, pytest.mark.skipif(bool(why_not()), reason=why_not() or "")]
 
-SLURM = ("--slurm", *QUICK, "--mem", "2G")
+SLURM = ("--slurm", *QUICK, *WRITES, "--mem", "2G")
 EXTRA = "MaxArraySize=3\nPartitionName=short Nodes=ALL MaxTime=5\nPartitionName=closed Nodes=ALL State=DOWN"
 
 

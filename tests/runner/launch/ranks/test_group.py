@@ -9,7 +9,7 @@ import time
 
 import psutil
 import pytest
-from commands import finish
+from commands import WRITES, finish
 from parallel import TWO, write_files
 from pytest import approx
 
@@ -100,7 +100,7 @@ def test_code_that_does_not_fit_its_flags_says_so(shell):
     ],
 )
 def test_the_first_rank_to_fail_is_named(shell, fault, status, cause):
-    process = shell.start("run", "net.py:make", *TWO, "--timeout", "12", "--env", f"FAULT={fault}")
+    process = shell.start("run", "net.py:make", *TWO, *WRITES, "--timeout", "12", "--env", f"FAULT={fault}")
     shell.reached("reached")
     since = time.monotonic()
     finish(process, 1)
@@ -119,7 +119,7 @@ def test_two_jobs_listen_on_loopback_and_on_ports_of_their_own_and_end_with_thei
     ports, processes = [], []
     for name in ("a", "b"):
         (shell.folder / name).mkdir()  # Its own locks, so that it does not wait for the other.
-        flags = ("--env", "FAULT=hangs", "--results-dir", name)
+        flags = ("--env", "FAULT=hangs", "--results-dir", name, *WRITES)
         processes.append(shell.start("run", "net.py:make", *TWO, *flags, TMPDIR=str(shell.folder / name)))
         shell.reached("reached")
         (shell.folder / "reached").unlink()
