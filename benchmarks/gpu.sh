@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Everything that needs a GPU, with no network. Each part ends within ten minutes, and writes its output to $OUT.
 #
-#   benchmarks/gpu.sh [PART ...]    the parts are speed, profiler, commands, scripts, ranks and sweep (default: all)
+#   benchmarks/gpu.sh [PART ...]    the parts are speed, profiler, workers, commands, scripts, ranks and sweep (all)
 #   benchmarks/gpu.sh wheels        on a machine with a network: fills .wheels/ with the small packages that GPU images
 #                                   usually lack. The parts install what is there into a temporary folder
 # shellcheck disable=SC2317 # The parts are called by name.
@@ -33,9 +33,13 @@ part_speed() {
 }
 
 part_profiler() {
-    tests tests/gpu --ignore tests/gpu/test_cuda_commands.py --ignore tests/gpu/test_cuda_own_code.py \
-        --ignore tests/gpu/test_cuda_ranks.py
+    tests tests/gpu --ignore=tests/gpu/test_cuda_{commands,own_code,processes,ranks,zoo}.py
     cp "$scratch/tests/cuda-trace.json" "$out/" || status=1
+}
+
+part_workers() {
+    tests tests/gpu/test_cuda_{processes,zoo}.py
+    step benchmarks/sweep_overhead.py -d cuda --rounds 1
 }
 
 part_commands() {
@@ -61,6 +65,7 @@ part_sweep() {
     step run.py resnet50 -d cuda -t eval,train "${results[@]}" --json "$out/resnet50.json"
     step -m benchsuite doctor -d cuda
     step run.py --suite core -d cuda --processes 1 --budget 0.5 "${results[@]}"
+    step benchmarks/whole_zoo/on_cuda.py "$(find "$scratch/results" -maxdepth 1 -name '[0-9]*' | sort | tail -1)"
     step -m benchsuite report latest "${results[@]}" -o "$out/report.html"
 }
 
@@ -72,7 +77,7 @@ if [[ $* == wheels ]]; then
     exit
 fi
 
-(($#)) || set -- speed profiler commands scripts ranks sweep
+(($#)) || set -- speed profiler workers commands scripts ranks sweep
 for part; do
     declare -F "part_$part" >/dev/null || { echo "There is no part '$part'. See the top of $0." >&2; exit 2; }
 done

@@ -1,8 +1,9 @@
-"""What each additional run of a local sweep costs beyond building and stepping its model. Target: under 1 s.
+"""What each additional run of a local sweep costs beyond building and stepping its model. Target on a CPU: under 1 s.
 
 The runs have the default three processes and a profile. The model is so small that all its time is counted as cost.
 """
 
+import argparse
 import subprocess
 import sys
 import tempfile
@@ -16,18 +17,24 @@ FURTHER = 20
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("-d", "--device", default="cpu")
+    parser.add_argument("--rounds", type=int, default=3)
+    flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "tiny.py").write_text(MODEL)
 
         def sweep(runs):
             sizes = ",".join(map(str, range(1, runs + 1)))
             command = [sys.executable, ROOT / "run.py", "tiny.py:make", "--bs", sizes, "--warmup", "1", "--steps", "3"]
+            command += ["-d", flags.device]
             return lambda: seconds(lambda: subprocess.run(command, cwd=folder, check=True, capture_output=True))
 
-        measured = interleave({"one": sweep(1), "many": sweep(1 + FURTHER)}, 3)
+        measured = interleave({"one": sweep(1), "many": sweep(1 + FURTHER)}, flags.rounds)
     each_s = median((many - one) / FURTHER for one, many in zip(measured["one"], measured["many"], strict=True))
     print(f"a run in a fresh interpreter: {median(measured['one']):.1f} s")
-    print(f"each additional run: {each_s:.2f} s: {verdict('further run', each_s < 1)}")
+    outcome = verdict("further run", each_s < 1) if flags.device == "cpu" else "no target"
+    print(f"each additional run: {each_s:.2f} s: {outcome}")
     conclude()
 
 
