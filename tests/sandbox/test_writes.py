@@ -252,3 +252,10 @@ def test_a_build_writes_only_to_its_checkout_and_ends_with_the_command(shell, re
     shell.reached("told/building")
     command.kill()
     until(lambda: not shell.survivors(), seconds=20)
+
+
+def test_a_compiler_can_use_its_cache(shell):
+    (shell.folder / "net.py").write_text("import torch\nmake = lambda _: (torch.nn.GELU(), torch.ones(1, 4))")
+    shell.launcher = OLD_KERNEL
+    shell("run", "net.py:make", "--compile", *QUICK, TORCHINDUCTOR_CACHE_DIR=str(shell.folder / "inductor"))
+    assert list((shell.folder / "inductor").rglob("*.so")) and shell.results()[0]["compilation"]["graphs"] == 1

@@ -41,3 +41,14 @@ def test_a_suite_names_a_model_whose_suites_are_unknown(tmp_path, cli):
 def test_the_other_models_run(shell):
     shell("run", "broken", "mlp", "--models-dir", zoo_with(shell.folder, *BREAKS[0][:2]), *QUICK, expect=1)
     assert shell.statuses() == ["failed", "ok"]
+
+
+def test_a_model_s_imports_reach_no_other_model_and_spoil_no_worker(shell):
+    """The first one starts OpenMP's threads, for which a fork would wait forever."""
+    good = private_zoo(shell.folder)
+    source = (good / "__init__.py").read_text()
+    start = "import torch; torch.set_num_threads(2); torch.ones(10**6).neg_(); torch.spoiled = True\n"
+    (shutil.copytree(good, good.with_name("first")) / "__init__.py").write_text(start + source)
+    (good / "__init__.py").write_text(f"import torch; assert not hasattr(torch, 'spoiled')\n{source}")
+    shell("run", "first", "mlp", "--models-dir", good.parent, *QUICK, "--threads", 2, "--bs", 4096, "--timeout", 60)
+    assert shell.statuses() == ["ok", "ok"]

@@ -75,3 +75,14 @@ def test_the_requests(shell, slurm):
     assert scaling.count("--gres=gpu:2") == 2 and scaling.count("--nodes=2") == 1
     assert "Slurm refuses" in plan("-d", "cuda", "--ranks", "3", expect=1)
     assert "Slurm refuses" in plan("--ranks", "3", "--nodes", "3", expect=1)
+
+
+def test_ranks_on_two_nodes_share_their_writes_and_keep_none(shell, slurm):
+    (shell.folder / "best").write_text("trained")
+    saving = (
+        "rank or open('best', 'w').write('new'); dist.barrier(); assert open('best').read() == 'new'\nclass Samples"
+    )
+    script = shell.folder / "train.py"
+    script.write_text(script.read_text().replace("class Samples", saving))
+    shell("run", "train.py", *TWO, "--nodes", "2", *SLURM, "--no-profile")
+    assert (shell.folder / "best").read_text() == "trained" and not list(shell.folder.rglob(".benchsuite-*"))

@@ -13,6 +13,7 @@ from commands import QUICK, ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 from reported import real_profile, save_sweep, two_nights
+from repositories import Repository
 from simulated import Network, failed
 
 import benchsuite
@@ -37,7 +38,7 @@ def night(tmp_path):
     folder.store(0, replace(folder.result(0), trace_file=folder.trace_path(0).name))
     folder.trace_path(0).write_text('{"traceEvents": []}')
     folder.log_path(2).write_bytes(b"caf\xe9 ran out of memory\n" * 500)
-    for name in ("code/user/caf\udce9.py", "slurm/arrays/1.json", "notes.txt", "comparison.md"):
+    for name in ("code/user/caf\udce9.py", "slurm/1_0_log.out", "notes.txt", "comparison.md"):
         (folder.path / name).parent.mkdir(parents=True, exist_ok=True)
         (folder.path / name).write_text("text")
     return folder
@@ -184,7 +185,7 @@ def test_a_stray_file_never_costs_a_packed_result(cli, night):
     content = night.result_path(0).read_bytes()
     cli(*PACK)
     for output in (night.result_path(0), night.path / packed.ARCHIVE):
-        assert "must not replace" in cli("report", "1-a", "--format", "md", "-o", output, expect=2)
+        assert "must not be replaced" in cli("report", "1-a", "--format", "md", "-o", output, expect=2)
     night.result_path(0).write_text("{")
     cli(*PACK)
     packing.unpack(night)
@@ -299,3 +300,25 @@ def test_a_sweep_packs_the_old_ones_and_resume_unpacks(shell):
     assert not old.is_packed
     assert "Pruned 1 old sweep(s)" in shell(*sweep, "--prune-after", "30d").stdout
     assert old.pruned.exists()
+
+
+@pytest.mark.parametrize("command", [PACK, PRUNE], ids=["pack", "prune"])
+def test_the_user_s_own_files_stay_and_a_private_one_stays_private(cli, night, command):
+    own = [night.path / name for name in ("logs/notes.log", "code/patch.py", "slurm/my-job.sh")]
+    for path in own:
+        path.write_text("mine")
+    night.result_path(0).chmod(0o600)
+    cli(*command)
+    assert [path.read_text() for path in own] == ["mine"] * 3
+    assert (night.path / packed.ARCHIVE).stat().st_mode & 0o777 == 0o600
+    packing.unpack(night)
+    assert [night.result_path(number).stat().st_mode & 0o077 for number in (0, 1)] == [0, 0o044]
+
+
+def test_a_sweep_that_git_tracks_is_not_packed(cli, tmp_path, monkeypatch):
+    repository = Repository(tmp_path / "repository")
+    two_nights(repository.path / "results")
+    repository.git("add", "results/1-a")
+    monkeypatch.chdir(repository.path)
+    assert "git tracks" in cli(*PACK, expect=1)
+    assert repository.git("diff", "--name-only") == "" and Path("results/2-b", packed.ARCHIVE).exists()

@@ -101,3 +101,20 @@ def test_pip_lists_versions_and_a_missing_one_leaves_nothing(tmp_path, cache_fol
 def test_another_torch_brings_the_torchvision_that_needs_it():
     assert "torchvision" in installs._companions(["torch==2.0.0"])
     assert "torchvision" not in installs._companions(["torch==2.0.0", "torchvision==0.15.1"])
+
+
+def test_only_a_sweep_s_first_job_tries_a_copy_that_does_not_fit(tmp_path, small_disk, monkeypatch):
+    monkeypatch.setenv("BENCHSUITE_CACHE", str(small_disk(256)))
+    monkeypatch.setattr(packages, "SPARE_BYTES", 0)
+    large, tries, add = str(site(tmp_path / "large", 2**20)), [], cache.add
+    monkeypatch.setattr(cache, "add", lambda *arguments: tries.append(1) or add(*arguments))
+    for sweep, total in (("monday", 1), ("monday", 1), ("tuesday", 2)):
+        assert "is full" in packages.keep(large, may_copy=True, sweep=sweep)[1] and len(tries) == total
+
+
+def test_large_copies_of_code_share_a_limit_in_bytes(cache_folder, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_CODE_BYTES", 2_500_000)
+    for name, size in zip("abcde", (10, 10**6, 10**6, 10**6, 10**6), strict=True):
+        cache.add("code", name, lambda folder, size=size: (folder / "file").write_bytes(bytes(size)))
+        time.sleep(0.02)
+    assert sorted(path.name for path in (cache_folder / "code").glob("[!.]*")) == ["a", "d", "e"]

@@ -71,3 +71,11 @@ def test_the_last_job_is_small_and_keeps_the_place_of_the_runs():
     options = request([NODE], partition="gpu", account="a", gpus="2", exclusive=True, sbatch={"hold": "", "nodes": "2"})
     small, _ = requests.last_job_options([requests.Request(options, [0])])
     assert small == {"partition": "gpu", "account": "a", "cpus-per-task": "1", "time": "15", "mem": "2048M"}
+
+
+@pytest.mark.parametrize(("size", "least_gib"), [(7000, 4.6), (30_000, 17), ("auto", 24)])
+def test_the_host_has_room_to_build_a_gpu_s_batch(size, least_gib):
+    axes = Axes(models=["resnet18"], tests=["eval"], devices=["cuda"], batch_sizes=[size])
+    plan = make_plan(axes, RunSpec(model=""), SlurmOptions())
+    (only,) = requests.requests_for(plan, [0], [NODE._replace(gpus=1)])
+    assert int(only.options["mem"][:-1]) > least_gib * 1024

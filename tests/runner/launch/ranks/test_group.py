@@ -14,6 +14,11 @@ from parallel import TWO, write_files
 from pytest import approx
 
 from benchsuite import load_profile
+from benchsuite.errors import UsageError
+from benchsuite.results.spec import RunSpec
+from benchsuite.runner.launch.ranks import connections
+from benchsuite.sweep import ranks
+from benchsuite.sweep.plan import Axes, make_plan
 
 
 @pytest.fixture
@@ -206,3 +211,17 @@ def test_a_folder_of_traces_from_torchrun(shell, cli):
 def test_what_cannot_work_is_refused_before_it_starts(cli, tmp_path, flags, cause):
     assert cause in cli("run", *flags.split(), expect=2)
     assert not (tmp_path / "results").exists()
+
+
+def test_a_node_s_name_becomes_one_address(monkeypatch):
+    monkeypatch.setattr(connections, "answer_of", lambda *words: "NodeAddr=localhost" if "node" in words else "")
+    assert connections.node_address() == "127.0.0.1"
+
+
+def test_nvidia_smi_does_not_count_the_gpus_of_rocm(monkeypatch):
+    monkeypatch.setattr("benchsuite.machine.nvidia.visible", lambda *_: [])
+    entries = make_plan(Axes(models=["resnet18"], tests=["train"], devices=["cuda"]), RunSpec(model="", ranks=2)).entries
+    with pytest.raises(UsageError, match="need as many GPUs"):
+        ranks.check_ranks(entries, on_slurm=False)
+    monkeypatch.setattr(ranks, "version_of", lambda _: "2.11.0+rocm7.1")
+    ranks.check_ranks(entries, on_slurm=False)

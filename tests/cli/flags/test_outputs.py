@@ -1,0 +1,41 @@
+"""No command writes its output over its input."""
+
+import shlex
+
+import pytest
+from reported import two_nights
+from simulated import RELEASED
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "show a.json -o a.json",
+        "show link.json -o ./a.json",
+        "compare a.json b.json --json a.json",
+        "compare a.json b.json --markdown b.json",
+        "report a.json -o link.json",
+        "import a.json --json a.json",
+        "run train.py --json train.py",
+        "run train.py --json a.json -- --config=a.json",
+        "run resnet18 --baseline a.json --json a.json",
+        "ab train.py:make --junit train.py",
+        "bisect train.py --good a --bad b --json train.py",
+        "history results --json results/1-a/plan.sweep",
+        "status latest --json results/1-a/plan.sweep",
+    ],
+)
+def test_it_is_refused(cli, tmp_path, line):
+    two_nights(tmp_path / "results")
+    for name in ("a.json", "b.json", "train.py"):
+        (tmp_path / name).write_bytes(RELEASED.read_bytes())
+    (tmp_path / "link.json").symlink_to("a.json")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    assert "Give it another name" in cli(*shlex.split(line), expect=2)
+    assert {path: path.read_bytes() for path in before} == before
+
+
+def test_an_earlier_output_is_replaced(cli, tmp_path):
+    (tmp_path / "out.json").write_text("earlier")
+    cli("compare", RELEASED, RELEASED, "--json", "out.json")
+    assert "verdict" in (tmp_path / "out.json").read_text()
