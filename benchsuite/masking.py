@@ -21,6 +21,9 @@ _SURE_NAME = re.compile(
     rf"|({_SERVICES})_?(key|token)(_|$)|_pwd$|(db|pg|sql|smtp|mail|redis|ftp|ssh|user|admin|proxy)_?pass$"
 )
 _LIKELY_NAME = re.compile(r"token$|(^|_)(pat|auth|pwd)$")
+# In capitals, as in the environment.
+_PASS_VARIABLE = re.compile(r"(?<!FORWARD)(?<!BACKWARD)(?<!TORCH)(?<!INDUCTOR)(?<!GRAD)_PASS$")
+_LIKE_A_PASSWORD = re.compile(r"(?=.*[a-z])(?=.*[A-Z])(?=.*\d)[^\s_/.]{8,}|(?=.*[A-Za-z])(?=.*[!@#%^&*?])\S{8,}")
 _POSSIBLE_NAME = re.compile(r"(^|_)(keys?|token|pass|sig|signature|sas|login|dsn)(_|$)|key$")
 # The name of something about a secret, or of one of a vocabulary's tokens.
 _OTHER_NAME = re.compile(
@@ -41,6 +44,7 @@ _FORMS = re.compile(
     r"|(?:sk|glpat|xox[abeprs]|pypi)-[\w-]{16,}|[sr]k_(?:live|test)_\w{10,}|(?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{30,}"
     r"|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)|(?:hooks\.slack\.com/services|discord\.com/api/webhooks)/([\w/-]+)"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----([^-]+)|\b(?:wandb|mlflow|comet) login +(?:--\w+ +)*([\w-]{16,})"
+    r"|\b(?:mysql|mariadb)\w*\b[^\n|;]{0,300}?[ '\"]-p([^\s'\"]+)"
     r"|\bcurl\b[^\n|;]*? (?:-u|--user) +['\"]?[^\s:]+:([^\s'\"]+)|\b(?:sshpass|login\b[^\n|;]*?) -p *['\"]?([^\s'\"]+)"
 )
 _QUOTED = r"""(?P<quote>["'])(?P<quoted>(?:\\.|(?!(?P=quote))[^\\\n]){0,4096})(?P=quote)"""
@@ -57,7 +61,9 @@ _PRIVATE_FILE = re.compile(
     r"|^id_(rsa|dsa|ecdsa|ed25519)|\.(pem|env|p12|pfx)$",
     re.IGNORECASE,
 )
+# Secrets from settings and the environment; and from the variables of the user's code, which never mask a setting.
 _known: set[str] = set()
+seen_in_code: set[str] = set()
 
 
 @lru_cache(4096)
@@ -73,7 +79,9 @@ def is_secret(name: str, value: str) -> bool:
         return True
     if _NOT_A_TOKEN.fullmatch(value):
         return False
-    return bool(_LIKELY_NAME.search(words) or (_POSSIBLE_NAME.search(words) and _RANDOM.search(value)))
+    if _LIKELY_NAME.search(words) or _PASS_VARIABLE.search(name):
+        return True
+    return bool(_POSSIBLE_NAME.search(words) and (_RANDOM.search(value) or _LIKE_A_PASSWORD.fullmatch(value)))
 
 
 def is_private_file(path: PurePath) -> bool:
@@ -103,15 +111,18 @@ def _without(text: str, spans: Iterable[tuple[int, int]]) -> str:
     return "".join([*parts, text[done:]])
 
 
-def _keep_in_mind(values: Iterable[str]) -> None:
-    _known.update(value for value in values if len(value) >= MIN_KNOWN_LENGTH and value not in LEFT_OUT)
+def secrets_among(variables: Iterable[tuple[object, object]]) -> set[str]:
+    """Those that are long enough to be masked anywhere. Each variable is a name and a value."""
+    found: set[str] = set()
+    for name, value in variables:
+        if isinstance(name, str) and isinstance(value, str) and len(value) < 10_000:
+            found.update([value] if is_secret(name, value) else (value[start:end] for start, end in _spans(value)))
+    return {value for value in found if len(value) >= MIN_KNOWN_LENGTH and value not in LEFT_OUT}
 
 
 def remember_variables(variables: Mapping[str, object]) -> None:
     """From now on, the secrets among these values are masked wherever they appear."""
-    for name, value in list(variables.items()):
-        if isinstance(name, str) and isinstance(value, str) and len(value) < 10_000:
-            _keep_in_mind([value] if is_secret(name, value) else (value[start:end] for start, end in _spans(value)))
+    _known.update(secrets_among(list(variables.items())))
 
 
 def remember_arguments(words: Sequence[str]) -> None:
@@ -135,9 +146,11 @@ def _remember_environment() -> None:
     remember_variables(os.environ)
 
 
-def _known_spans(text: str) -> list[tuple[int, int]]:
+def _known_spans(text: str, *, of_code: bool = False) -> list[tuple[int, int]]:
+    """A secret that is all letters may be a part of an ordinary word."""
     _remember_environment()
-    patterns = (rf"(?<![A-Za-z]){re.escape(value)}(?![A-Za-z])" for value in _known.copy() if value in text)
+    values = (value for value in _known.union(seen_in_code if of_code else ()) if value in text)
+    patterns = (rf"(?<![A-Za-z]){value}(?![A-Za-z])" if value.isalpha() else re.escape(value) for value in values)
     return [found.span() for pattern in patterns for found in re.finditer(pattern, text)]
 
 
@@ -168,19 +181,24 @@ def _random_spans(text: str) -> list[tuple[int, int]]:
 
 def masked_output(text: str) -> str:
     """For what the user's code prints or raises."""
-    return _without(text, [*_spans(text), *_known_spans(text), *_random_spans(text)])
+    return _without(text, [*_spans(text), *_known_spans(text, of_code=True), *_random_spans(text)])
 
 
 @lru_cache(2**14)
-def masked_source(line: str) -> str:
-    """For a line of Python. In a line that signs in, any string may be the secret."""
-    spans = [*_spans(line, bare=False), *_known_spans(line)]
+def _source_spans(line: str) -> list[tuple[int, int]]:
+    """In a line that signs in, any string may be the secret."""
+    spans = _spans(line, bare=False)
     for literal in _LITERAL.finditer(line):
         (start, end), value = literal.span("quoted"), literal["quoted"]
         spans += [(start + first, start + last) for first, last in (*_spans(value), *_random_spans(value))]
         if _SIGNS_IN.search(line[:start]) and re.fullmatch(r"\S{6,}", value) and not re.fullmatch(r"[A-Z_]+", value):
             spans.append((start, end))
-    return _without(line, spans)
+    return spans
+
+
+def masked_source(line: str) -> str:
+    """For a line of Python."""
+    return _without(line, [*_source_spans(line), *_known_spans(line, of_code=True)])
 
 
 def has_secret(content: str, *, is_python: bool = False) -> bool:

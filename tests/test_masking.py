@@ -21,7 +21,8 @@ from benchsuite.results.spec import RunSpec
 
 @pytest.fixture(autouse=True)
 def nothing_known(monkeypatch):
-    monkeypatch.setattr(masking, "_known", set())
+    for name in ("_known", "seen_in_code"):
+        monkeypatch.setattr(masking, name, set())
 
 
 @pytest.mark.parametrize(
@@ -55,6 +56,7 @@ def test_other_arguments_stay(words):
     [
         (masked, "export WANDB_API_KEY=§; module load cuda"),
         (masked, "export PGPASSWORD='§' GITHUB_PAT=§"),
+        (masked, "SNOWFLAKE_PASS=§ KAGGLE_KEY=§ mysql -u me -p§"),
         (masked, "curl -u me:§ https://host"),
         (masked_source, 'wandb.login(key="§")'),
         (masked_source, 'os.environ["HF_TOKEN"] = "§"'),
@@ -143,6 +145,27 @@ def test_planted_secrets_are_in_no_result_report_or_cache(shell, repository):
     printed += [shell("resume", "latest", "--failed", expect=3), shell("prune", "--older-than", "0h")]
     assert with_secrets(shell) == {} and PLANTED not in repr([(each.stdout, each.stderr) for each in printed])
     assert "need a secret" in shell("resume", "latest", "--failed", expect=2).stderr
+
+
+LOADS_SECRETS = """
+import argparse, ctypes
+os.environ["DB_PASSWORD"], settings = (open(name).read() for name in ("env", "config"))
+cfg = argparse.Namespace(db={"password": settings})
+print("as", os.environ["DB_PASSWORD"], f"user/{settings}", open("other").read())
+"""
+
+
+@pytest.mark.parametrize("end", ["1 / 0", "ctypes.string_at(0)"], ids=["error", "crash"])
+def test_what_a_script_loads_and_prints_reaches_no_report(shell, end):
+    for name in ("env", "config", "other"):
+        (shell.folder / name).write_text(PLANTED + name)
+    (shell.folder / "train.py").write_text(training(LOADS_SECRETS, after=f"number < 4 or {end}"))
+    shell("run", "train.py", *QUICK, expect=1)
+    shell("report", "latest", "-o", "page.html")
+    [log] = shell.folder.glob("results/*/logs/*.log")
+    assert f"as {LEFT_OUT} user/{LEFT_OUT} {PLANTED}other" in log.read_text()
+    page = (shell.folder / "page.html").read_text()
+    assert PLANTED not in page and "most recent call" in page
 
 
 @pytest.mark.slurm

@@ -1,11 +1,13 @@
 """Loads a report's data: a run, a list of runs, a sweep, a results folder, or stored comparisons."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from stat import S_IROTH
 from statistics import fmean
 
 from benchsuite.analysis.baseline.paired_changes import every_change
@@ -13,6 +15,7 @@ from benchsuite.analysis.baseline.verdicts import LATEST, Compared, against, aga
 from benchsuite.analysis.history.index import Filter, Index
 from benchsuite.analysis.history.trends import Trends, last_results
 from benchsuite.errors import UsageError
+from benchsuite.masking import masked_output
 from benchsuite.report.data import ReportData, Row, with_tags
 from benchsuite.report.stored import check_sound
 from benchsuite.results.comparison import THRESHOLD
@@ -143,6 +146,12 @@ class Loader:
         return _compared(report, found, self.baseline)
 
 
+def _last_traceback(text: str) -> str:
+    """The rest of a private log is what the user's code printed, which may be anything."""
+    found = re.findall(r"^(?:Traceback|Stack|Current thread \w+) \(most recent call \w+\):\n(?:  .*\n)+", text, re.M)
+    return str(found[-1]) if found else ""
+
+
 def _log_end(result: Result, file: Path | None) -> str:
     """Only from beside the result. The path in its error could name any file."""
     if not (file and result.failed):
@@ -151,7 +160,10 @@ def _log_end(result: Result, file: Path | None) -> str:
         if not (log := file.parent / "logs" / f"{file.stem}.log").is_symlink() and log.is_file():
             with log.open("rb") as text:
                 text.seek(max(log.stat().st_size - LOG_BYTES, 0))
-                return "\n".join(text.read().decode(errors="replace").splitlines()[-LOG_LINES:])
+                end = text.read().decode(errors="replace")
+            if not log.stat().st_mode & S_IROTH:
+                end = _last_traceback(end)
+            return masked_output("\n".join(end.splitlines()[-LOG_LINES:]))
     return ""
 
 

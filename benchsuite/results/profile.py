@@ -12,6 +12,8 @@ Owner = int | str
 REGION, COMMUNICATION = "region ", "communication "
 # Follows the kind of a layer whose own time has kernels that are fused from several layers.
 FUSED = " [fused]"
+# Among a layer's uncounted operators, stands for all the work in a CUDA graph.
+GRAPH_REPLAY = "cuda::graph_replay"
 
 
 @dataclass(kw_only=True, slots=True)

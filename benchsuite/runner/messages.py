@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any, Generic, Literal, TypeVar
 
+from benchsuite import masking
 from benchsuite.results.modes import Accuracy, Cause, Export, Rank, Stress
 from benchsuite.results.profile import Line, ProfileRecord
 from benchsuite.results.result import DataKind, Status, WeightsKind
@@ -55,7 +56,9 @@ class ScriptStopped(Exception):
 
 def send_reply(connection: Connection, reply: object, key: str = "reply") -> None:
     key = "failure" if isinstance(reply, Failure) else key
-    connection.send_bytes(json.dumps({key: reply}, default=asdict).encode())
+    # The controller masks the log, also after a crash.
+    message = {key: reply, "secrets": list(masking.seen_in_code)}
+    connection.send_bytes(json.dumps(message, default=asdict).encode())
 
 
 @dataclass(frozen=True)
@@ -149,6 +152,8 @@ class Timed:
     warnings: list[RunWarning]
     # The number of a script's first measured step.
     first_step: int = 1
+    # A script's labels, as they were in the measured steps.
+    script: "Seen | None" = None
     supplied: str | None = None
     # The controller sets this when it has combined the steps of several ranks.
     ranks: list[Rank] = field(default_factory=list)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
-from benchsuite.sandbox.overlay import Node, Overlay, failure, real
+from benchsuite.sandbox.overlay import STUB, Node, Overlay, failure, real
 
 Function = Callable[..., Any]
 _open_file = builtins.open
@@ -74,6 +74,11 @@ class _Entries:
         pass
 
     close = __exit__
+
+
+def _is_stub(location: Any, dir_fd: int | None = None) -> bool:
+    """An old commit's checkout has stubs for the user's other files. They must not look like links."""
+    return os.fsdecode(real.readlink(location, dir_fd=dir_fd)).startswith(STUB)
 
 
 def _with_own_path(function: Function) -> Function:
@@ -147,7 +152,10 @@ class Functions:
     def _read(self, name: str, path: Any, *args: Any, **kwargs: Any) -> Any:
         if not (self._overlay.is_empty or isinstance(path, int)):
             path = self._existing(path, kwargs.pop("dir_fd", None), follow=kwargs.get("follow_symlinks", True)).location
-        return getattr(real, name)(path, *args, **kwargs)
+        answer = getattr(real, name)(path, *args, **kwargs)
+        if name == "stat" and stat.S_ISLNK(answer.st_mode) and _is_stub(path, kwargs.get("dir_fd")):
+            return os.stat(path, dir_fd=kwargs.get("dir_fd"))
+        return answer
 
     def _change(self, name: str, path: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(path, int):
@@ -235,7 +243,12 @@ class Functions:
         self._overlay.copy(old, target)
 
     def rmdir(self, path: Any, *, dir_fd: int | None = None) -> None:
-        self._overlay.remove(self._path(path, dir_fd), as_folder=True)
+        text = self._path(path, dir_fd)
+        node = self._overlay.find(text.rstrip("/") or text, follow=False)
+        is_stub = stat.S_ISLNK(node.mode) and _is_stub(node.location)
+        if is_stub and self._overlay.names_in(self._overlay.find(text)):
+            raise failure(errno.ENOTEMPTY)
+        self._overlay.remove(node.path if is_stub else text, as_folder=not is_stub)
 
     def unlink(self, path: Any, *, dir_fd: int | None = None) -> None:
         self._overlay.remove(self._path(path, dir_fd), as_folder=False)

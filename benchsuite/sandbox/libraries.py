@@ -14,7 +14,7 @@ from benchsuite.sandbox.overlay import Overlay
 from benchsuite.sandbox.replacing import Function, after_import, replace_everywhere
 
 # "mode" and "shared" mean that the next argument, of that name, says whether the function writes.
-Use = Literal["read", "write", "mode", "shared", "database"]
+Use = Literal["read", "write", "mode", "shared", "database", "dataset", "lmdb"]
 
 
 class Opener(NamedTuple):
@@ -48,6 +48,13 @@ OPENERS = (
     Opener("soundfile", "SoundFile._open", 1, "file", "mode"),
     Opener("cv2", "imread", 0, "filename", "read"),
     Opener("cv2", "imwrite", 0, "filename", "write"),
+    Opener("cv2", "VideoWriter", 0, "filename", "write"),
+    Opener("cv2", "VideoCapture", 0, "filename", "read"),
+    Opener("lmdb", "open", 0, "path", "lmdb"),
+    Opener("pyarrow.dataset", "dataset", 0, "source", "read"),
+    Opener("pyarrow.dataset", "write_dataset", 1, "base_dir", "dataset"),
+    Opener("pyarrow.feather", "write_feather", 1, "dest", "write"),
+    Opener("pyarrow.feather", "read_table", 0, "source", "read"),
     Opener("pyarrow", "memory_map", 0, "path", "mode"),
     Opener("pyarrow.parquet.core", "ParquetWriter.__init__", 1, "where", "write"),
     Opener("pyarrow.parquet.core", "ParquetFile.__init__", 1, "source", "read"),
@@ -61,7 +68,9 @@ def _to_read(overlay: Overlay, path: str) -> str:
     if overlay.is_empty:
         return path
     try:
-        return overlay.find(path).location
+        node = overlay.find(path)
+        # The program lists a folder by itself, so all its entries must be in one place.
+        return overlay.for_program(f"{path}/") if node.is_changed else node.location
     except OSError:
         return overlay.root + os.path.abspath(path)
 
@@ -81,7 +90,36 @@ def _database(overlay: Overlay, name: str) -> str:
     return f"file:{quote(place)}{mark}{options}" if is_uri else place
 
 
-def _place(overlay: Overlay, use: Use, path: str, how: object) -> str:
+def _dataset(overlay: Overlay, path: str) -> str:
+    """A folder in which the library may replace any file."""
+    place = overlay.for_program(f"{path}/")
+    for parent, _, names in os.walk(path):
+        for name in names:
+            overlay.to_write(f"{parent}/{name}")
+    return place
+
+
+def _lmdb(overlay: Overlay, path: str, options: dict[str, Any]) -> str:
+    """Even a reader would write to the file of locks."""
+    is_folder = options.get("subdir", True)
+    data, locks = (f"{path}/data.mdb", f"{path}/lock.mdb") if is_folder else (path, f"{path}-lock")
+    if options.get("readonly"):
+        if not overlay.is_writable(overlay.find(path)):
+            options["lock"] = False
+        place = _to_read(overlay, data)
+    else:
+        if is_folder and not os.path.exists(path):
+            os.mkdir(path)
+        overlay.to_write(locks, keep=False)
+        place = overlay.to_write(data)
+    return os.path.dirname(place) if is_folder else place
+
+
+def _place(overlay: Overlay, use: Use, path: str, how: object, options: dict[str, Any]) -> str:
+    if use == "lmdb":
+        return _lmdb(overlay, path, options)
+    if use == "dataset":
+        return _dataset(overlay, path)
     if use == "database":
         return _database(overlay, path)
     if use == "read" or (use != "write" and how in (None, False, "r", "rb", _SFM_READ)):
@@ -97,7 +135,7 @@ def _redirected(overlay: Overlay, opener: Opener, function: Function) -> Functio
         path = args[at] if at < len(args) else kwargs.get(opener.keyword)
         if isinstance(path, str | os.PathLike) and "://" not in str(path).removeprefix("file://"):
             how = args[at + 1] if at + 1 < len(args) else kwargs.get(opener.use)
-            arguments[key] = _place(overlay, opener.use, os.fsdecode(path), how)
+            arguments[key] = _place(overlay, opener.use, os.fsdecode(path), how, kwargs)
         return function(*args, **kwargs)
 
     return call

@@ -21,6 +21,12 @@ class _Replacement:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._new(*args, **kwargs)
 
+    def __getattr__(self, name: str) -> Any:
+        """For the methods of a class that was replaced."""
+        if name.startswith("_") or not isinstance(self._original, type):
+            raise AttributeError(name)
+        return getattr(self._original, name)
+
     def __reduce__(self) -> str:
         return self._original.__qualname__
 

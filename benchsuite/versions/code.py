@@ -12,6 +12,7 @@ from pathlib import Path
 from benchsuite.errors import BenchsuiteError
 from benchsuite.masking import is_private_file
 from benchsuite.results.result import Code, Source
+from benchsuite.sandbox.overlay import STUB
 from benchsuite.versions import cache, git
 from benchsuite.zoo.assets import PACKAGE
 
@@ -140,7 +141,7 @@ def restore(code: Code, live: Path, target: Path) -> None:
 
 
 def share_other_files(live: Path, target: Path, *, in_repository: bool) -> None:
-    """Link to the files that are no part of any version, such as data and checkpoints."""
+    """Link to the files that are no part of any version, such as data and checkpoints. In a sandbox, they look real."""
     others = git.paths(live, "ls-files", "--others", "--directory") if in_repository else os.listdir(live)  # noqa: PTH208
     for path in others:
         _link(live / path, target / path)
@@ -151,7 +152,7 @@ def _link(live: Path, target: Path) -> None:
         return
     if not os.path.lexists(target):
         with suppress(FileNotFoundError, NotADirectoryError):  # That version does not have its folder.
-            target.symlink_to(live)
+            target.symlink_to(f"{STUB}{live}")
     elif live.is_dir() and target.is_dir() and not target.is_symlink():
         for entry in live.iterdir():
             _link(entry, target / entry.name)

@@ -183,6 +183,7 @@ def test_optimizers_in_hooks_and_replayed_graphs_end_steps(shell, loop):
     assert result["timing"]["median_ms"] == spins(1)
     assert (result["spec"]["test"], result["spec"]["batch_size"]) == ("train", 4)
     assert ("replays a CUDA graph" in str(result["warnings"])) == ("graph" in loop)
+    assert (result["gpu"]["flops_share"] is None) == ("graph" in loop)
 
 
 @pytest.mark.null_gpu
@@ -192,3 +193,14 @@ def test_quantised_work_is_not_set_against_the_peak_of_fp32(shell, mode):
     shell("run", "net.py:make", "-d", "cuda", "--quantize", mode, *QUICK[:-1], NULLGPU_SM="9")
     [result] = shell.results()
     assert result["profile"]["layers"][0]["forward_flops"] and result["gpu"]["flops_share"] is None
+
+
+@pytest.mark.null_gpu
+def test_a_script_s_own_gpu_is_the_one_that_is_recorded(shell):
+    (shell.folder / "train.py").write_text(
+        "import time, torch\nmodel, x = torch.nn.Linear(4, 4).to('cuda:1'), torch.ones(2, 4, device='cuda:1')\n"
+        "while True: model(x), time.sleep(0.01)"
+    )
+    printed = shell("run", "train.py", "-d", "cuda", *QUICK[:-1], NULLGPU_COUNT="2").stdout
+    assert shell.results()[0]["machine"]["device_index"] == 1
+    assert "Add -d cuda:1" in printed and "also used" not in printed

@@ -160,15 +160,16 @@ finally:
 
 
 def test_a_function_and_an_old_commit_change_nothing(shell, repository):
-    net = "import glob, os, torch\n{}\nmake = lambda _: (torch.nn.Linear(4, 4), torch.ones(1, 4))"
-    repository.commit(
-        {".gitignore": "ckpt/", "net.py": net.format("os.remove(os.path.dirname(__file__) + '/ckpt/best.pt')")}
-    )
+    net = "import os, shutil, torch\n{}\nmake = lambda _: (torch.nn.Linear(4, 4), torch.ones(1, 4))"
+    clear = "shutil.rmtree(out := os.path.dirname(__file__) + '/ckpt'); os.mkdir(out); assert not os.listdir(out)"
+    repository.commit({".gitignore": "ckpt/", "net.py": net.format(clear)})
     (folder := Path(repository.model).parent / "ckpt").mkdir()
     (folder / "best.pt").write_text("trained")
     shell("run", repository.model, *QUICK)
     repository.commit({"net.py": net.format("")})
-    shell("ab", repository.model, "--a=--rev HEAD~1", "--processes", "2", "--steps", "2", "--fail-on", "broken")
+    flags = "--a=--rev HEAD~1", "--processes", "2", "--steps", "2", "--fail-on", "broken", "--json", "ab"
+    shell("ab", repository.model, *flags)
+    assert json.loads((shell.folder / "ab").read_text())[0]["ratio"]
     assert (folder / "best.pt").read_text() == "trained"
 
 

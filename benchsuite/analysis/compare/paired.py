@@ -107,7 +107,8 @@ def _spread(ratio: float, layers: Contrast, blame: Blame, step_ms: float) -> str
     # The typical layer's ratio is noisy. So the change is not spread if the named layers have far more than their part.
     sides, named = layers.sides(), {layer.path for layer in blame.layers}
     part = sum(ms for path, ms in zip(sides.paths, sides.old_ms, strict=True) if path in named) / sum(sides.old_ms)
-    if log(layers.bulk_ratio) / log(ratio) >= SPREAD_SHARE > share - part:
+    is_one_layer = len(named) == 1 and part > 0.9
+    if log(layers.bulk_ratio) / log(ratio) >= SPREAD_SHARE > share - part and not is_one_layer:
         return f"Spread over all layers: the typical layer changed by {layers.bulk_ratio - 1:+.1%}.{explained}"
     if max(share, ((blame.ratio or 1) - 1) / (ratio - 1)) < SPREAD_SHARE:
         return f"No layer clearly explains most of the change.{explained}"

@@ -8,7 +8,7 @@ from statistics import fmean
 from benchsuite.machine import nvidia, sensors
 from benchsuite.machine.sensors import Readings
 from benchsuite.results.gpu import GpuUse
-from benchsuite.results.profile import ProfileRecord
+from benchsuite.results.profile import GRAPH_REPLAY, ProfileRecord
 from benchsuite.runner.messages import Time, Timed
 
 # The energy counter is updated periodically. Over a shorter time, this would cause an error of over 10%.
@@ -76,6 +76,8 @@ def _seconds(process: Timed) -> float:
 def with_profile(use: GpuUse, profile: ProfileRecord, step_ms: float) -> GpuUse:
     """`step_ms` is the clean median. Kernels take as long in a clean step as in a profiled one."""
     root, limits, activity = profile.layers[0], profile.limits, profile.device_activity
+    if any(GRAPH_REPLAY in (layer.uncounted or ()) for layer in profile.layers):
+        limits = None
     if limits and root.forward_flops is not None:
         flops = root.forward_flops + (root.backward_flops or 0) + (root.recompute_flops or 0)
         use = replace(use, flops_share=1000 * flops / step_ms / limits.flops_per_s)

@@ -222,7 +222,9 @@ class _Run:
         context = self._context
         files = context.model_file, context.model_copy
         request = messages.Open(spec, context.device or spec.device, *files, working_folder=context.working_folder)
-        self._update_machine(**vars(worker.ask(request)))
+        identity = worker.ask(request)
+        if not self.result.timing:  # A script may have chosen another GPU.
+            self._update_machine(**vars(identity))
 
     def _find_batch_size(self, server: Server, deadline: float) -> None:
         spec, memory_limits = self._spec, []
@@ -269,6 +271,8 @@ class _Run:
         self._watch.start()
         timed, readings = gpu_use.time_with_sensors(worker.ask, gpu) if gpu else (worker.ask(messages.Time()), None)
         self._watch.stop(timed.cpu_s)
+        if timed.script:
+            self.result = summary.with_labels(self.result, timed.script)
         if gpu and readings is not None:
             self._readings.append(readings)
             self.warnings += warnings_in(nvidia.at_work(gpu))

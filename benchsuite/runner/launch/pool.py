@@ -18,6 +18,7 @@ from typing import IO, Any, Self, get_args
 import msgspec
 import psutil
 
+from benchsuite import masking
 from benchsuite.errors import one_line
 from benchsuite.machine import cgroup
 from benchsuite.results.result import Status
@@ -73,6 +74,7 @@ def read_message(connection: Connection) -> dict[str, Any]:
         message: dict[str, Any] = json.loads(connection.recv_bytes())
     except OSError:
         raise EOFError from None
+    masking.seen_in_code.update(message.get("secrets", ()))
     return message
 
 

@@ -14,7 +14,7 @@ from benchsuite.results.result import LayerSamples, Memory, Result, Timing, perc
 from benchsuite.results.spec import COLLECTIVES, RunSpec
 from benchsuite.results.warnings import RunWarning
 from benchsuite.runner.loop import drift
-from benchsuite.runner.messages import Built, CompilerCounts, PartTimes, Timed
+from benchsuite.runner.messages import Built, CompilerCounts, PartTimes, Seen, Timed
 
 # Warn if the step time changes by this share, in the same direction in every process.
 DRIFT_LIMIT = 0.10
@@ -88,14 +88,18 @@ def with_machine(result: Result, **facts: Any) -> Result:
     return replace(result, machine=replace(result.machine, **facts))
 
 
+def with_labels(result: Result, seen: Seen) -> Result:
+    labels: dict[str, Any] = {name: getattr(seen, name) for name in ("test", "device", "batch_size", "precision")}
+    spec = replace(result.spec, **labels, auto_test=False)
+    return replace(result, spec=spec, script=ScriptSteps(ends_at=seen.step_ends))
+
+
 def with_build(result: Result, built: Built) -> Result:
     result = with_machine(result, threads=built.threads, interop_threads=built.interop_threads, switches=built.switches)
     if built.gpu_libraries and result.machine:
         result = with_machine(result, torch_build={**(result.machine.torch_build or {}), **built.gpu_libraries})
     if seen := built.script:
-        labels: dict[str, Any] = {name: getattr(seen, name) for name in ("test", "device", "batch_size", "precision")}
-        spec = replace(result.spec, **labels, auto_test=False)
-        result = replace(result, spec=spec, script=ScriptSteps(ends_at=seen.step_ends))
+        result = with_labels(result, seen)
     elif built.test:
         result = replace(result, spec=replace(result.spec, test=built.test, batch_size=built.batch_size))
     if built.identity:

@@ -24,7 +24,7 @@ from benchsuite.results.profile import Line, ProfileRecord
 from benchsuite.results.spec import EXPORTERS
 from benchsuite.results.warnings import RunWarning
 from benchsuite.runner import messages
-from benchsuite.runner.worker import device_memory, heap, imports, probes, resident, stress
+from benchsuite.runner.worker import device_memory, heap, imports, probes, resident, secrets, stress
 from benchsuite.runner.worker.stopwatch import EVENT_DEVICES
 from benchsuite.runner.worker.timing import Timer
 from benchsuite.sandbox.process import much_data
@@ -173,6 +173,8 @@ class Worker:
         model = self._new_model(model_class)
         self._model: Model | ScriptModel = model
         _check_place(model)
+        if self._opened.model_file:
+            secrets.look_in([])
         device_memory.make_cublas_workspaces(model.module, model.device, backward=model.test == "train")
         build_ms = 1000 * (perf_counter() - started)
         self._timer: Timer | ScriptTimer = Timer(model, spec, build_ms, baseline_bytes)
@@ -208,6 +210,7 @@ class Worker:
         self._model = self._script = model = ScriptModel(self._spec, file, copy)
         self._timer = ScriptTimer(model, self._spec, baseline_bytes)
         self._device = model.device
+        secrets.look_in(model.process.frames)
         return messages.Built(
             **_torch_settings(),
             script=model.seen,

@@ -14,9 +14,10 @@ from typing import Any
 import torch
 
 from benchsuite.machine.remedies import explained
-from benchsuite.masking import masked_output, masked_source, remember_variables
+from benchsuite.masking import masked_output, masked_source
 from benchsuite.results.result import Status
 from benchsuite.runner import messages
+from benchsuite.runner.worker import secrets
 
 OUT_OF_MEMORY = re.compile(
     r"can't allocate memory|out of memory|std::bad_alloc|not enough memory|CU\w+_ALLOC(ATION)?_FAILED"
@@ -31,9 +32,7 @@ CPP_LOCATION = re.compile(r"^\S+, \S+:\d+, ")
 
 def log_error(error: BaseException) -> None:
     """Its message may have a secret from the user's code, which only the names of the variables there can show."""
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        remember_variables(frame.f_globals)
-        remember_variables(frame.f_locals)
+    secrets.look_in(frame for frame, _ in traceback.walk_tb(error.__traceback__))
     text = "".join(traceback.format_exception(error))
     if isinstance(error, CalledProcessError) and error.stderr:
         text += os.fsdecode(error.stderr)

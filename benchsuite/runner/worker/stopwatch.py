@@ -45,7 +45,13 @@ class Stopwatch:
 
 
 def other_device_warnings(device: torch.device) -> list[RunWarning]:
-    if not (others := ", ".join(map(str, devices_in_use(device)[1:]))):
+    # The worker itself has started the current GPU, which a script may have left for another.
+    used = (
+        gpu
+        for gpu in devices_in_use(device)[1:]
+        if device.type == "cpu" or gpu.index != torch.cuda.current_device() or torch.cuda.memory_reserved(gpu)
+    )
+    if not (others := ", ".join(map(str, used))):
         return []
     text = f"The process also used {others}. The step's time includes work there, but all other values are of {device}."
     return [RunWarning("not_measured", text)]

@@ -17,10 +17,9 @@ from benchsuite.cli.flags.scripts import with_script_args
 SLEEPS = training("import speed; model.nap.ms = speed.MS + float(sys.argv[-1]); open('data.bin')")
 
 
-def test_run_says_what_it_will_do_and_every_command_reads_the_result(shell):
+def test_every_command_reads_a_script_s_result(shell):
     (shell.folder / "train.py").write_text(training("assert sys.argv[1:] == ['--bs', '-h', '--', '']"))
     done = shell("run", "train.py", *QUICK[:-1], "--json", "out.json", "--", "--bs", "-h", "--", "")
-    assert "train.py runs several times, and is stopped in the middle" in done.stderr
     assert done.stdout.startswith("Running train.py --bs -h -- '': train on cpu, batch size 4, precision fp32.")
     assert "Step:         ends at each step of SGD" in shell("show", "latest").stdout
     assert "Linear" in shell("show", "out.json", "--view", "type").stdout
@@ -97,3 +96,10 @@ def test_a_baseline_is_paired_bisect_finds_the_commit_and_an_early_failure_is_br
     assert "1 broken" in text and "missing" not in text and "added" not in text
     first, *_, last = sorted((shell.folder / "results").glob("2*"))
     assert "1 broken" in shell("compare", first, last, expect=3).stdout
+
+
+def test_the_batch_size_is_that_of_the_measured_steps(shell):
+    (shell.folder / "train.py").write_text(training(each="x, y = (x[:2], y[:2]) if number < 4 else (x, y)"))
+    shell("run", "train.py", *QUICK[:-1], "--steps", 5)
+    [result] = shell.results()
+    assert result["spec"]["batch_size"] == 4 and result["profile"]["layers"][0]["input_shapes"] == [[4, 8]]

@@ -10,6 +10,7 @@ import torch
 
 from benchsuite.profiler.capture.torch_private import hooks
 from benchsuite.profiler.capture.torch_private.hooks import Function, Patch, hidden_from_dynamo
+from benchsuite.results.profile import GRAPH_REPLAY
 
 # The module, class and method that start such code, and a function that names it, given the object.
 _ENTRIES: list[tuple[str, str, str, Callable[[Any], str]]] = [
@@ -33,7 +34,7 @@ def reported(report: Callable[[str], None]) -> Iterator[None]:
         return start
 
     with ExitStack() as stack:
-        stack.enter_context(hooks.REPLAY_GRAPH.wrapped(partial(wrap, lambda _: "cuda::graph_replay")))
+        stack.enter_context(hooks.REPLAY_GRAPH.wrapped(partial(wrap, lambda _: GRAPH_REPLAY)))
         for module, kind, method, name_of in _ENTRIES:
             if module in sys.modules:
                 patch = _patch_of(getattr(sys.modules[module], kind), method)

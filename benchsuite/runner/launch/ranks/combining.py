@@ -6,7 +6,13 @@ from itertools import accumulate, pairwise
 from statistics import median
 
 from benchsuite.results.modes import Rank
-from benchsuite.runner.messages import Built, DeviceIdentity, Timed
+from benchsuite.runner.messages import Built, DeviceIdentity, Seen, Timed
+
+
+def _labels(each: Sequence[Seen | None]) -> Seen | None:
+    """The global batch is known only if all ranks have the same."""
+    is_equal = len({one and one.batch_size for one in each}) == 1
+    return each[0] if is_equal or each[0] is None else replace(each[0], batch_size=None)
 
 
 def steps_ms(each: Sequence[Sequence[float]]) -> list[float]:
@@ -17,9 +23,7 @@ def steps_ms(each: Sequence[Sequence[float]]) -> list[float]:
 
 def built(each: Sequence[Built]) -> Built:
     first = each[0]
-    # The global batch is known only if all ranks have the same.
-    if first.script and len({one.script and one.script.batch_size for one in each}) > 1:
-        first = replace(first, script=replace(first.script, batch_size=None))
+    first = replace(first, script=_labels([one.script for one in each]))
     warnings = list(dict.fromkeys(warning for one in each for warning in one.warnings))
     return replace(first, build_ms=max(one.build_ms for one in each), warnings=warnings)
 
@@ -41,6 +45,7 @@ def timed(each: Sequence[Timed], hosts: Sequence[str], devices: Sequence[DeviceI
         warmup_ms=steps_ms([one.warmup_ms for one in each]),
         measured_ms=measured_ms,
         metrics=metrics | {"median_ms": median(measured_ms)},
+        script=_labels([one.script for one in each]),
         cpu_s=sum(one.cpu_s for one, host in zip(each, hosts, strict=True) if host == hosts[0]),
         warnings=list(dict.fromkeys(warning for one in each for warning in one.warnings)),
         ranks=ranks,

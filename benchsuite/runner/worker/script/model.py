@@ -4,8 +4,10 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from statistics import mode
 from time import perf_counter
 from typing import Any
 
@@ -33,6 +35,8 @@ from benchsuite.runner.worker.script.step_ends import StepEnds
 
 # Steps are observed until two are of the same kind, or there are this many.
 MOST_OBSERVED = 6
+# So many of the measured steps are observed too, which takes some microseconds each.
+MOST_CHECKED = 32
 IN_GRAPH = "The script replays a CUDA graph, whose kernels belong to no layer. To see the layers, run it without one."
 # torch has read these before the script starts.
 _READ_EARLIER = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "CUDA_VISIBLE_DEVICES")
@@ -43,7 +47,8 @@ class ScriptModel:
 
     def __init__(self, spec: RunSpec, file: Path | None, copy: Path | None) -> None:
         self.process = ScriptProcess(spec.model, spec.script_args, file, copy, lambda: self._ends.why_none())  # noqa: PLW0108
-        self.invoke = self.process.step
+        self.invoke: Callable[[], object] = self.process.step
+        self._given_batch_size = spec.batch_size
         self.warnings: list[str] = []
         # The most that any of its DataLoaders had.
         self.loader_workers = self.early_batches = 0
@@ -191,6 +196,30 @@ class ScriptModel:
                 return steps[-1], steps
         return None, steps
 
+    @contextmanager
+    def checking_labels(self) -> Iterator[None]:
+        """A script's first steps may be a warm-up of its own, with another batch size than the steps in this block."""
+        steps: list[Observed] = []
+
+        def invoke() -> None:
+            steps.append(observed := Observed())
+            self._observed = observed
+            self.process.step()
+            self._observed = None
+            if len(steps) == MOST_CHECKED:
+                self.invoke = self.process.step
+
+        self.invoke = invoke
+        try:
+            yield
+        finally:
+            self.invoke = self.process.step
+        [(kind, count)] = Counter(step.kind for step in steps).most_common(1)
+        if 2 * count > len(steps):
+            self._usual_kind = self._usual_kind and kind
+            size = mode(step.batch_size(self.module) for step in steps if step.kind == kind)
+            self.seen = replace(self.seen, batch_size=self._given_batch_size or size)
+
     def profile(self, steps: int, passes: dict[str, bool]) -> Profile:
         show_compiled_layers(tree := self.tree(grows=True), self.invoke)
         context = Context(tree, self.invoke, self.device, steps, self.early_batches)
@@ -226,6 +255,8 @@ class ScriptModel:
     def _warnings(self, spec: RunSpec, steps: list[Observed], variables: dict[str, str | None]) -> Iterator[str]:
         if spec.device_type != self.device.type:
             yield f"The script used {self.device}. Add -d {self.device.type}, so that no other run uses it meanwhile."
+        elif self.device.type == "cuda" and self.device.index != torch.cuda.current_device() and not spec.ranks:
+            yield f"The script used {self.device}. Add -d {self.device}, so that no other run uses it meanwhile."
         if changed := [name for name, value in variables.items() if os.environ.get(name) != value]:
             yield f"The script sets {', '.join(changed)}, but torch was imported before it started. Use --env instead."
         if len({tuple(step.calls) for step in steps}) > 1 and len({step.kind for step in steps}) != 2:

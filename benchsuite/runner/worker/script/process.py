@@ -22,6 +22,7 @@ from benchsuite.machine.remedies import explained
 from benchsuite.profiler.capture.torch_private.hooks import hidden_from_dynamo
 from benchsuite.profiler.capture.torch_private.suspending import ThreadState
 from benchsuite.runner.messages import STOP, ScriptStopped
+from benchsuite.runner.worker import secrets
 from benchsuite.runner.worker.replies import log_error
 from benchsuite.sandbox.process import much_data
 from benchsuite.zoo import scripts
@@ -129,6 +130,7 @@ class ScriptProcess:
         try:
             _run_as_main(*self._start)
         except SystemExit as error:
+            secrets.look_in(frame for frame, _ in traceback.walk_tb(error.__traceback__))
             if error.code:
                 said = _last_logged_line() if isinstance(error.code, int) else str(error.code)
                 status = error.code if isinstance(error.code, int) else 1

@@ -77,7 +77,8 @@ class ScriptTimer:
         if steps and not self._spec.steps:
             steps += -steps % workers
         system_s, started_s = getrusage(RUSAGE_SELF).ru_stime, monotonic()
-        measured_ms = self.run_steps(steps)
+        with self._model.checking_labels():
+            measured_ms = self.run_steps(steps)
         system_s, ended_s = getrusage(RUSAGE_SELF).ru_stime - system_s, monotonic()
 
         peak, baseline, compiler = resident.peak_bytes(), self._baseline_bytes, CompilerCounts(**compiler_counts())
@@ -100,6 +101,7 @@ class ScriptTimer:
             compiler=compiler if compiler.graphs else None,
             warnings=[recompiled] * (compiler.graphs > warm_graphs) + other_device_warnings(device),
             first_step=first_step,
+            script=self._model.seen,
         )
 
 

@@ -220,7 +220,9 @@ def test_a_node_s_name_becomes_one_address(monkeypatch):
 
 def test_nvidia_smi_does_not_count_the_gpus_of_rocm(monkeypatch):
     monkeypatch.setattr("benchsuite.machine.nvidia.visible", lambda *_: [])
-    entries = make_plan(Axes(models=["resnet18"], tests=["train"], devices=["cuda"]), RunSpec(model="", ranks=2)).entries
+    entries = make_plan(
+        Axes(models=["resnet18"], tests=["train"], devices=["cuda"]), RunSpec(model="", ranks=2)
+    ).entries
     with pytest.raises(UsageError, match="need as many GPUs"):
         ranks.check_ranks(entries, on_slurm=False)
     monkeypatch.setattr(ranks, "version_of", lambda _: "2.11.0+rocm7.1")

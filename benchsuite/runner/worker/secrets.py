@@ -1,0 +1,48 @@
+"""Finds the secrets that the user's code has loaded, as from a settings file. Their names give them away."""
+
+import os
+from argparse import Namespace
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import is_dataclass
+from itertools import islice
+from types import FrameType, SimpleNamespace
+from typing import Any
+
+from benchsuite import masking
+
+# A larger mapping is data, such as a vocabulary.
+MOST_ENTRIES = 1000
+MOST_VARIABLES = 20_000
+
+
+def _entries_of(value: Any) -> list[tuple[object, object]]:
+    """Those of a dict, or of an object that holds settings."""
+    kind = type(value)
+    is_config = any(word in kind.__name__ for word in ("Config", "Cfg", "Settings"))
+    with suppress(Exception):  # The mapping of a library may compute its values.
+        if issubclass(kind, dict) or (is_config and issubclass(kind, Mapping)):
+            return list(value.items()) if len(value) <= MOST_ENTRIES else []
+        if is_config or issubclass(kind, Namespace | SimpleNamespace) or is_dataclass(kind):
+            return list(vars(value).items())
+    return []
+
+
+def _variables(frames: Iterable[FrameType]) -> Iterator[tuple[object, object]]:
+    """The outer ones first."""
+    pending: deque[object] = deque(dict(names) for frame in frames for names in (frame.f_locals, frame.f_globals))
+    visited: dict[int, object] = {}
+    while pending:
+        for name, value in _entries_of(pending.popleft()):
+            if isinstance(value, str):
+                yield name, value
+            elif id(value) not in visited and len(visited) < MOST_VARIABLES and not str(name).startswith("__"):
+                visited[id(value)] = value
+                pending.append(value)
+
+
+def look_in(frames: Iterable[FrameType]) -> None:
+    """And in the environment, which may have got the content of a .env file."""
+    strings = (pair for pair in _variables(frames) if len(str(pair[1])) >= masking.MIN_KNOWN_LENGTH)
+    masking.seen_in_code.update(masking.secrets_among([*os.environ.items(), *islice(strings, MOST_VARIABLES)]))
