@@ -21,7 +21,8 @@ def test_warm_up_steps_have_nothing_attached_and_do_not_count():
     model, before = Sleeper(forward_ms=20), torch_state()
     with benchsuite.Profiler(model, warmup=2) as profiler:
         for number in range(5):
-            assert (torch_state() == before) == (number < 2)
+            with torch.autograd.set_multithreading_enabled(True):  # The warm-up runs backward as the profile will.
+                assert (torch_state() == before) == (number < 2)
             time.sleep(0.1 * (number < 2))
             model(X)
             profiler.step()

@@ -5,9 +5,14 @@ from pathlib import Path
 from benchsuite.errors import UsageError
 from benchsuite.machine import nvidia
 from benchsuite.masking import masked
-from benchsuite.sweep.plan import Plan
+from benchsuite.sweep.plan import Plan, SlurmOptions
 from benchsuite.sweep.slurm import client, requests, submit
 from benchsuite.sweep.slurm.nodes import partition_nodes
+
+
+def _check_options(slurm: SlurmOptions) -> None:
+    for key in slurm.sbatch.keys() & requests.RESERVED:
+        raise UsageError(f"--sbatch: benchsuite sets or relies on {key} to follow its jobs, so it cannot be changed.")
 
 
 def tell_about_idle_gpus(plan: Plan) -> None:
@@ -15,6 +20,7 @@ def tell_about_idle_gpus(plan: Plan) -> None:
     if any(entry.spec.kind == "script" for entry in plan.entries) and not plan.slurm:
         return
     if plan.slurm:
+        _check_options(plan.slurm)
         place = next((f"partition {node.partition}" for node in partition_nodes(plan.slurm) if node.gpus), None)
     else:
         place = "this machine" if nvidia.visible() else None
@@ -24,8 +30,7 @@ def tell_about_idle_gpus(plan: Plan) -> None:
 
 def check_with_slurm(plan: Plan, where: Path) -> tuple[Plan, list[requests.Request]]:
     assert plan.slurm is not None
-    for key in plan.slurm.sbatch.keys() & requests.RESERVED:
-        raise UsageError(f"--sbatch: benchsuite sets or relies on {key} to follow its jobs, so it cannot be changed.")
+    _check_options(plan.slurm)
     nodes = partition_nodes(plan.slurm)
     plan = requests.within_memory(plan, nodes)
     wanted = requests.requests_for(plan, range(len(plan.entries)), nodes)

@@ -1,7 +1,6 @@
 """In backward, switches the clock to the layer whose forward made the running autograd node."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from functools import partial
 from threading import get_ident
 from typing import Any
@@ -23,12 +22,9 @@ def _nodes_of(roots: Sequence[Any]) -> list[Any]:
     return list({root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots} - {None})
 
 
-def backward_in_this_thread() -> AbstractContextManager[object]:
-    """An accelerator's backward otherwise runs in another thread, which has other node numbers.
-
-    cuDNN keeps its plans for each thread, so a warm-up for the profiler must run like this too.
-    """
-    return torch.autograd.set_multithreading_enabled(False)
+# An accelerator's backward otherwise runs in another thread, which has other node numbers. cuDNN keeps its plans for
+# each thread, so a warm-up for the profiler must run like this too. Dynamo would compile a Python function.
+backward_in_this_thread = partial(torch.autograd.set_multithreading_enabled, False)
 
 
 class Backward:

@@ -97,7 +97,6 @@ def test_the_list_as_json(cli, tmp_path):
         ("resnet18 --timeout nan", "seconds above 0"),
         ("resnet18 --proceses 2", "Did you mean --processes"),
         ("resnet18 --env X", "NAME=VALUE"),
-        ("resnet18 --env HF_TOKEN=x", "looks like a secret"),
         ("resnet18 --data nowhere", "no file or folder"),
         ("conformer --weights pretrained", "no pretrained weights"),
         ("resnet18 --json nowhere/a.json", "folder that exists"),

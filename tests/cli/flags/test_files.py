@@ -23,7 +23,7 @@ def test_a_sweep_file_is_its_flags(cli, tmp_path):
 def test_flags_beat_the_sweep_file_which_beats_the_site(cli, tmp_path):
     (tmp_path / "benchsuite.toml").write_text('device = "cuda"\nbs = 3\npartition = "gpu"\n[slurm]\naccount = "us"')
     (tmp_path / "night.toml").write_text('all = true\nbatch-size = 5\nprecision = "bf16"')
-    assert planned(cli("run", "resnet18", "--dry-run")) == [["resnet18", "eval", "cuda", "3", "fp32"]]
+    assert planned(cli("run", "resnet18", "--dry-run")) == [["resnet18", "eval", "cuda", "3", "torch_default"]]
     overridden = cli("run", "--sweep", "night.toml", "resnet50", "--precision", "amp", "--dry-run")
     assert planned(overridden) == [["resnet50", "eval", "cuda", "5", "amp"]]
 

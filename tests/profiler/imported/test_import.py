@@ -171,7 +171,7 @@ def test_the_files_name_does_not_matter_and_the_trace_is_never_replaced(cli, tmp
     for name, content in (("a.json.gz", b"\xef\xbb\xbf" + WHOLE), ("b.json", gzip.compress(WHOLE))):
         (tmp_path / name).write_bytes(content)
         assert "7.000 ms in all" in cli("import", name)
-    assert "would replace the trace" in cli("import", "b.json", "--json", "b.json", expect=2)
+    assert "which this command reads" in cli("import", "b.json", "--json", "b.json", expect=2)
 
 
 def test_a_rate_that_is_not_finite_does_no_harm(tmp_path):

@@ -79,7 +79,7 @@ def test_limits_are_kept_until_they_expire_or_are_damaged(cache, monkeypatch, fa
     as_if_quiet(monkeypatch)
     first = measured()
     assert measured() == first
-    (path,) = cache.glob("*.json")
+    (path,) = cache.rglob("*.json")
     if fault in ("old", "from the future"):
         os.utime(path, (0, time.time() + (-2 if fault == "old" else 2) * limits.KEPT_S))
     else:

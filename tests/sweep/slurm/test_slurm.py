@@ -50,7 +50,7 @@ either = pytest.mark.parametrize("slurm", ["plain", "accounting"], indirect=True
 
 def test_with_no_flag_it_works_and_spreads_over_the_nodes(shell, slurm):
     printed = shell("run", "resnet18", "-t", "eval,train", "--slurm", *QUICK[:-1], "--json", "out.json").stdout
-    assert printed.startswith("Plan: 2 run(s) on Slurm")
+    assert "Add -d cuda" in printed.splitlines()[0] and "Plan: 2 run(s) on Slurm" in printed
     assert "2 job(s) with --cpus-per-task=4 --time=10 --mem=4096M" in printed
     assert "partition main has GPUs" in printed
     results = shell.results()

@@ -81,7 +81,7 @@ def test_ranks_agree_on_their_steps_even_in_a_short_script_and_under_stress(shel
 
 @pytest.mark.parametrize("function", ["own_step", "own_ddp"])
 def test_an_own_step_averages_its_gradients(shell, function):
-    shell("run", f"net.py:{function}", *TWO, "--no-profile")
+    shell("run", f"net.py:{function}", *TWO, *WRITES, "--no-profile")
     assert (shell.folder / "gradient0").read_text() == (shell.folder / "gradient1").read_text()
 
 
