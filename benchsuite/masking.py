@@ -79,7 +79,8 @@ def is_secret(name: str, value: str) -> bool:
         return True
     if _NOT_A_TOKEN.fullmatch(value):
         return False
-    if _LIKELY_NAME.search(words) or _PASS_VARIABLE.search(name):
+    is_key_variable = name.endswith("_KEY") and re.fullmatch(r"(?=.*\d|.{12})[^\s_/.]+", value)
+    if _LIKELY_NAME.search(words) or _PASS_VARIABLE.search(name) or is_key_variable:
         return True
     return bool(_POSSIBLE_NAME.search(words) and (_RANDOM.search(value) or _LIKE_A_PASSWORD.fullmatch(value)))
 

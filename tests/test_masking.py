@@ -67,6 +67,11 @@ def test_a_secret_in_a_line_is_left_out(mask, text):
     assert mask(text.replace("§", "tiger-Lily7")) == mask(text.replace("§", LEFT_OUT)) == text.replace("§", LEFT_OUT)
 
 
+def test_a_variable_named_key_is_a_secret_unless_its_value_is_a_name():
+    variables = {"KAGGLE_KEY": "aspenkoala4471", "SORT_KEY": "val_top1", "LABEL_KEY": "target"}
+    assert masking.masked_variables(variables) == variables | {"KAGGLE_KEY": LEFT_OUT}
+
+
 def test_ordinary_code_stays_and_a_random_string_goes():
     for line in ("token = tokens[key]", 'load("runs/resnet50_20260101_120000.pt", key="state_dict")', "f(api_key=key)"):
         assert masked_source(line) == line

@@ -69,8 +69,8 @@ class Command:
         for at in range(1, len(words)):
             if (pattern := _PATTERN.fullmatch(raw[at])) and not re.search(r"[*?\[]", pattern[1] or ""):
                 yield self._pattern(words, pattern)
-            elif re.search(r"[*?\[]", raw[at]) and os.path.basename(words[0]) not in _PRINTERS:
-                self.is_understood = False
+            elif re.search(r"[*?\[]", raw[at]):
+                self.is_understood &= os.path.basename(words[0]) in _PRINTERS
                 yield raw[at]
             else:
                 yield raw[at] if (new := self._operand(words, at)) == words[at] else shlex.quote(new)
@@ -114,6 +114,9 @@ class Command:
         program, folder = os.path.basename(words[0]), self._path(_value_of(pattern[1] or "./"))
         if program not in _MOVERS:
             self.is_understood &= program in _PRINTERS
+            with suppress(OSError):
+                if place := self._overlay.to_list(folder):
+                    return f"{shlex.quote(place)}/{pattern[2]}"
             return pattern[0]
         self._check_move(words, folder)
         return f"{shlex.quote(self._for_program(folder))}/{pattern[2]}"

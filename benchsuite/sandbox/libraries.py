@@ -42,6 +42,7 @@ OPENERS = (
     Opener("safetensors", "safe_open", 0, "filename", "read"),
     Opener("tokenizers", "Tokenizer.save", 1, "path", "write"),
     Opener("tokenizers", "Tokenizer.from_file", 0, "path", "read"),
+    Opener("tokenizers", "Tokenizer.train", 1, "files", "read"),
     Opener("tokenizers", "models.Model.save", 1, "folder", "write"),
     Opener("_sqlite3", "connect", 0, "database", "database"),
     Opener("h5py", "File.__init__", 1, "name", "mode"),
@@ -53,6 +54,8 @@ OPENERS = (
     Opener("lmdb", "open", 0, "path", "lmdb"),
     Opener("pyarrow.dataset", "dataset", 0, "source", "read"),
     Opener("pyarrow.dataset", "write_dataset", 1, "base_dir", "dataset"),
+    Opener("pyarrow.csv", "read_csv", 0, "input_file", "read"),
+    Opener("pyarrow.json", "read_json", 0, "input_file", "read"),
     Opener("pyarrow.feather", "write_feather", 1, "dest", "write"),
     Opener("pyarrow.feather", "read_table", 0, "source", "read"),
     Opener("pyarrow", "memory_map", 0, "path", "mode"),
@@ -133,9 +136,14 @@ def _redirected(overlay: Overlay, opener: Opener, function: Function) -> Functio
         arguments: Any = args if at < len(args) else kwargs
         key = at if at < len(args) else opener.keyword
         path = args[at] if at < len(args) else kwargs.get(opener.keyword)
-        if isinstance(path, str | os.PathLike) and "://" not in str(path).removeprefix("file://"):
-            how = args[at + 1] if at + 1 < len(args) else kwargs.get(opener.use)
-            arguments[key] = _place(overlay, opener.use, os.fsdecode(path), how, kwargs)
+        how = args[at + 1] if at + 1 < len(args) else kwargs.get(opener.use)
+
+        def moved(one: Any) -> Any:
+            is_local = isinstance(one, str | os.PathLike) and "://" not in str(one).removeprefix("file://")
+            return _place(overlay, opener.use, os.fsdecode(one), how, kwargs) if is_local else one
+
+        if path is not None:
+            arguments[key] = list(map(moved, path)) if isinstance(path, list) else moved(path)
         return function(*args, **kwargs)
 
     return call

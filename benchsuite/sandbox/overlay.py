@@ -406,6 +406,14 @@ class Overlay:
             self._make_tree_whole(self.find(node.path, follow=False))
         return self.root + node.path
 
+    def to_list(self, path: str) -> str | None:
+        """The place at which another program finds all the entries of a folder. None if that is the real folder."""
+        if (node := self.find(path)).is_changed:
+            with self._changing():
+                self._make_whole(self.find(path))
+            return self.root + node.path
+        return None if node.location == node.path or not node.is_folder else node.location
+
     def _make_tree_whole(self, node: Node) -> None:
         if node.is_folder and not self.is_writable(node):
             self._make_whole(node)

@@ -29,7 +29,7 @@ class NotKept(BenchsuiteError):
 
 def _is_source(path: Path) -> bool:
     is_named_so = any(fnmatchcase(path.name, pattern) for pattern in SOURCE_FILES)
-    return is_named_so and not is_private_file(path) and path.is_file()
+    return is_named_so and path.name != "benchsuite.toml" and not is_private_file(path) and path.is_file()
 
 
 def _is_importable(folder: Path) -> bool:

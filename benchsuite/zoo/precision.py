@@ -37,6 +37,8 @@ def set_switches(precision: Precision) -> None:
     matmul, cudnn, benchmark = _TORCH_DEFAULTS if precision == "torch_default" else (tf32, tf32, True)
     # These setters update both torch's old and new flags. If only a new flag is set, reading the old one raises.
     torch.backends.cuda.matmul.allow_tf32 = matmul
+    if precision == "torch_default" and not matmul:  # It then follows torch.backends.fp32_precision, as at the start.
+        torch.backends.cuda.matmul.fp32_precision = "none"
     torch.backends.cudnn.allow_tf32 = cudnn
     torch.backends.cudnn.benchmark = benchmark
 

@@ -155,8 +155,9 @@ def test_weights_on_another_gpu_than_the_named_one_are_refused(shell):
 
 
 IN_HOOKS = """
+by_parameter = {}
 for parameter in model.parameters():
-    own = torch.optim.SGD([parameter])
+    by_parameter[parameter] = own = torch.optim.SGD([parameter])
     parameter.register_post_accumulate_grad_hook(lambda _, own=own: own.step() or own.zero_grad())
 del optimizer
 while True:
@@ -204,3 +205,31 @@ def test_a_script_s_own_gpu_is_the_one_that_is_recorded(shell):
     printed = shell("run", "train.py", "-d", "cuda", *QUICK[:-1], NULLGPU_COUNT="2").stdout
     assert shell.results()[0]["machine"]["device_index"] == 1
     assert "Add -d cuda:1" in printed and "also used" not in printed
+
+
+SERVES = f"""{HEAD}
+model, graphs = Net().cuda(), {{}}
+for size in (32, 16, 8, 4, 2):
+    x = torch.ones(size, 8, device="cuda")
+    model(x), model(x)
+    with torch.cuda.graph(graphs.setdefault(size, torch.cuda.CUDAGraph())):
+        torch.cuda._sleep({CYCLES}), model(x)
+while True:
+    graphs[16].replay()
+"""
+
+
+@pytest.mark.reads_the_clock
+def test_the_steps_between_a_script_s_captures_are_not_measured(shell):
+    (shell.folder / "serve.py").write_text(SERVES)
+    shell("run", "serve.py", "-d", "cuda", *QUICK, "--steps", "5")
+    [result] = shell.results()
+    assert (result["timing"]["median_ms"], result["spec"]["batch_size"]) == (spins(1), 16)
+
+
+def test_a_model_s_own_choice_of_tf32_holds(shell):
+    (shell.folder / "net.py").write_text(
+        "import torch\ntorch.backends.fp32_precision = 'tf32'\nmake = lambda _: (torch.nn.ReLU(), torch.ones(1, 4))"
+    )
+    shell("run", "net.py:make", "-d", "cuda", *QUICK)
+    assert shell.results()[0]["machine"]["switches"]["matmul_tf32"]

@@ -70,6 +70,7 @@ ACTIONS = {
     "chdir": lambda one, _: listed_from_inside(one),
     "rm": lambda one, _: in_shell(f"rm -rf {one}"),
     "mkdir -p": lambda one, _: in_shell(f"mkdir -p {one}"),
+    "cat": lambda one, _: subprocess.getoutput(f"cat {one}/* 2>/dev/null"),
     "echo": lambda one, _: bool(in_shell(f"echo ! >> {one}")),
 }
 

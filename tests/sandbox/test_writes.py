@@ -109,6 +109,10 @@ import shutil, tempfile
 assert torch.load("out/last.pt") == 100 and os.listdir(tempfile.gettempdir()) == [] and os.listdir("logs") == ["old"]
 assert os.environ["WANDB_MODE"] == "disabled" and os.environ["COMET_MODE"] == "online"
 tempfile.mkstemp()
+import tokenizers
+open("logs/old", "w").write("new")
+(words := tokenizers.Tokenizer(tokenizers.models.WordLevel())).train(["logs/old"])
+assert list(words.get_vocab()) == ["new"]
 shutil.rmtree("logs")
 os.makedirs("logs/today")
 os.chdir("logs/today")

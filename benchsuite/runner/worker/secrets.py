@@ -29,20 +29,22 @@ def _entries_of(value: Any) -> list[tuple[object, object]]:
     return []
 
 
-def _variables(frames: Iterable[FrameType]) -> Iterator[tuple[object, object]]:
+def _variables(frames: Iterable[FrameType]) -> Iterator[tuple[str, str]]:
     """The outer ones first."""
     pending: deque[object] = deque(dict(names) for frame in frames for names in (frame.f_locals, frame.f_globals))
     visited: dict[int, object] = {}
     while pending:
         for name, value in _entries_of(pending.popleft()):
-            if isinstance(value, str):
+            if type(name) is not str or name.startswith("__"):
+                continue
+            if type(value) is str:
                 yield name, value
-            elif id(value) not in visited and len(visited) < MOST_VARIABLES and not str(name).startswith("__"):
+            elif id(value) not in visited and len(visited) < MOST_VARIABLES:
                 visited[id(value)] = value
                 pending.append(value)
 
 
 def look_in(frames: Iterable[FrameType]) -> None:
     """And in the environment, which may have got the content of a .env file."""
-    strings = (pair for pair in _variables(frames) if len(str(pair[1])) >= masking.MIN_KNOWN_LENGTH)
+    strings = (pair for pair in _variables(frames) if len(pair[1]) >= masking.MIN_KNOWN_LENGTH)
     masking.seen_in_code.update(masking.secrets_among([*os.environ.items(), *islice(strings, MOST_VARIABLES)]))

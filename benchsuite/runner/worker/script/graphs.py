@@ -18,7 +18,7 @@ class GraphEvents:
     """`is_outermost` is false inside a model's call. A graph there, as torch.compile makes, is part of that call."""
 
     def __init__(self, is_outermost: Callable[[], bool]) -> None:
-        self.replays = 0
+        self.captures = self.replays = 0
         self._is_outermost = is_outermost
         self._events: WeakKeyDictionary[object, list[Event]] = WeakKeyDictionary()
         self._capturing: list[Event] | None = None
@@ -59,6 +59,7 @@ class GraphEvents:
         self._capturing = self._events[graph] = []
 
     def _end(self, _: object) -> None:
+        self.captures += bool(self._capturing)
         self._capturing = None
 
     def _replay(self, graph: object) -> None:

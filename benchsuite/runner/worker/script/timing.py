@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from resource import RUSAGE_SELF, getrusage
@@ -10,6 +11,7 @@ from time import monotonic, perf_counter_ns
 
 import torch
 
+from benchsuite import lockstep
 from benchsuite.profiler.capture.devices import devices_in_use, synchronizer
 from benchsuite.profiler.capture.torch_private.compiler import compiler_counts
 from benchsuite.results.spec import RunSpec
@@ -21,6 +23,7 @@ from benchsuite.runner.worker.script.model import ScriptModel
 from benchsuite.runner.worker.stopwatch import EVENT_DEVICES, Stopwatch, other_device_warnings, recorded
 
 LEAST_STEPS = 5
+MOST_CAPTURING_ROUNDS = 10
 
 
 class ScriptTimer:
@@ -69,8 +72,17 @@ class ScriptTimer:
         return [later - earlier for earlier, later in pairwise(ends_ms)]
 
     def time(self) -> Timed:
-        device, cpu_s = self._model.device, _cpu_seconds()
-        warmup_ms = self.warm_up()
+        cpu_s, warmup_ms = _cpu_seconds(), self.warm_up()
+        for _ in range(MOST_CAPTURING_ROUNDS):
+            captures, timed = self._model.graphs.captures, self._measured(warmup_ms, cpu_s)
+            if lockstep.on_all(self._model.graphs.captures == captures):
+                return timed
+            warmup_ms = [*warmup_ms, *timed.measured_ms]  # The script was still capturing its CUDA graphs.
+        capturing = RunWarning("script", "The measured steps include the capturing of CUDA graphs.")
+        return replace(timed, warnings=[*timed.warnings, capturing])
+
+    def _measured(self, warmup_ms: list[float], cpu_s: float) -> Timed:
+        device = self._model.device
         warm_graphs, first_step = compiler_counts()["graphs"], self._model.process.steps + 1
         device_memory.reset_peaks(device)
         steps, workers = loop.steps_for_ranks(warmup_ms, self._spec, LEAST_STEPS), self._model.loader_workers or 1
