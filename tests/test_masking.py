@@ -57,6 +57,7 @@ def test_other_arguments_stay(words):
         (masked, "export WANDB_API_KEY=§; module load cuda"),
         (masked, "export PGPASSWORD='§' GITHUB_PAT=§"),
         (masked, "SNOWFLAKE_PASS=§ KAGGLE_KEY=§ mysql -u me -p§"),
+        (masked, "Command '['fetch', '--user', 'bob', '--password', '§']' returned 2"),
         (masked, "curl -u me:§ https://host"),
         (masked_source, 'wandb.login(key="§")'),
         (masked_source, 'os.environ["HF_TOKEN"] = "§"'),

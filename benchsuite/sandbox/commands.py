@@ -131,6 +131,8 @@ class Command:
         path, is_last = self._path(word), at == len(words) - 1
         if not word or word.startswith("-") or program in ("echo", "printf"):
             return word
+        if _is_extracted_to(words, at):
+            return self._for_program(f"{path}/")
         if program in _WRITERS:
             return self._to_write(path, keep=True)
         if program not in _MOVERS or (program == "cp" and not is_last and not os.path.isdir(path)):
@@ -142,6 +144,13 @@ class Command:
         is_target = is_last and program in ("cp", "mv") and os.path.isdir(path)
         place = self._for_program(path + "/" * is_target)
         return place + "/." if word.endswith("/.") else place + "/" * word.endswith("/")
+
+
+def _is_extracted_to(words: list[str], at: int) -> bool:
+    """tar and unzip remove a file before they write it, so they replace a stub and do not follow it."""
+    program, flag = os.path.basename(words[0]), words[at - 1]
+    extracts = any(re.fullmatch(r"-?[a-zA-Z]*x[a-zA-Z]*|--extract", word) for word in words[1:at][:3])
+    return (program, flag) == ("unzip", "-d") or (program == "tar" and flag in ("-C", "--directory") and extracts)
 
 
 def _value_of(word: str) -> str:

@@ -157,6 +157,7 @@ def _redirect_children(overlay: Overlay, functions: Functions, setting: str, *, 
 
     def start_in_sandbox(*args: Any, **kwargs: Any) -> None:
         given = parameters.bind(*args, **kwargs).arguments
+        own_words = given["args"]
         env = os.environ if given.get("env") is None else given["env"]
         given["env"] = {**env, **_variables_for_python(env), VARIABLE: setting}
         command = Command(overlay, os.path.abspath(os.fsdecode(given.get("cwd") or ".")))
@@ -173,6 +174,7 @@ def _redirect_children(overlay: Overlay, functions: Functions, setting: str, *, 
             if not (has_landlock or command.is_understood):
                 given["preexec_fn"] = partial(_then_refuse_writes, given.get("preexec_fn"))
         start(**given)
+        given["self"].args = own_words  # An error shows the command as it was written.
 
     subprocess.Popen.__init__ = start_in_sandbox  # type: ignore[method-assign]
 

@@ -9,7 +9,7 @@ from commands import QUICK
 from layers import indexed, profiled, train_step
 from spins import CUDA, CYCLES, spinner, spins, x
 from torch import nn
-from training_scripts import HEAD
+from training_scripts import HEAD, training
 
 import benchsuite
 
@@ -233,3 +233,13 @@ def test_a_model_s_own_choice_of_tf32_holds(shell):
     )
     shell("run", "net.py:make", "-d", "cuda", *QUICK)
     assert shell.results()[0]["machine"]["switches"]["matmul_tf32"]
+
+
+@pytest.mark.null_gpu
+def test_a_script_is_on_the_gpu_that_trains_whatever_it_called_before(shell):
+    before = "other, x, y = Net().to('cuda:1'), x.cuda(), y.cuda()\n"
+    before += "model = torch.cuda.make_graphed_callables(model.cuda(), (x,), num_warmup_iters=5)"
+    (shell.folder / "train.py").write_text(training(before, "other(x.to('cuda:1'))"))
+    shell("run", "train.py", "-d", "cuda", *QUICK, NULLGPU_COUNT="2")
+    [result] = shell.results()
+    assert (result["spec"]["test"], result["machine"]["device_index"]) == ("train", 0)

@@ -1,8 +1,10 @@
 """What happens to the files and the processes of the user's code, through the commands."""
 
+import io
 import json
 import os
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -264,3 +266,14 @@ def test_a_compiler_can_use_its_cache(shell):
     shell.launcher = OLD_KERNEL
     shell("run", "net.py:make", "--compile", *QUICK, TORCHINDUCTOR_CACHE_DIR=str(shell.folder / "inductor"))
     assert list((shell.folder / "inductor").rglob("*.so")) and shell.results()[0]["compilation"]["graphs"] == 1
+
+
+def test_tar_extracts_over_the_user_s_files_without_changing_them(shell):
+    extract = "import subprocess; subprocess.run('tar -xf logs.tar -C logs', shell=True, check=True)\n"
+    extract += "assert open('logs/old').read() == 'new' and subprocess.run(['rm', 'logs/old']).args[1] == 'logs/old'"
+    with tarfile.open(shell.folder / "logs.tar", "w") as archive:
+        (member := tarfile.TarInfo("old")).size = 3
+        archive.addfile(member, io.BytesIO(b"new"))
+    before = finished_training(shell, training(extract))
+    shell("run", "train.py", *QUICK)
+    assert users_files(shell) == before

@@ -10,7 +10,9 @@ from benchsuite.masking import masked_output
 # The size of the start and of the end that are kept. A log is cut when it is four times as long.
 KEPT_BYTES = 2**18
 CUT = b"\n[benchsuite removed lines here, because the log was over 1 MiB]\n"
-_REFUSAL = re.compile(r"^.*(?:Permission denied|PermissionError|unable to open database file).*$", re.MULTILINE)
+_REFUSAL = re.compile(
+    r"^.*(?:Permission denied|PermissionError|unable to open database file|Cannot open: File exists).*$", re.MULTILINE
+)
 _MUCH_DATA = re.compile(r"^.* add --allow-writes .*$", re.MULTILINE)
 
 

@@ -11,6 +11,7 @@ from benchsuite.profiler.capture.torch_private import hooks
 from benchsuite.profiler.capture.torch_private.hooks import Function, Patch, hidden_from_dynamo
 
 Event = Callable[[], object]
+MAKE_GRAPHED = Patch(torch.cuda, "make_graphed_callables")
 _BEGIN_CAPTURE, _END_CAPTURE = (Patch(torch.cuda.CUDAGraph, name) for name in ("capture_begin", "capture_end"))
 
 

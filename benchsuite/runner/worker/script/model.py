@@ -26,7 +26,7 @@ from benchsuite.profiler.passes.context import Context
 from benchsuite.profiler.passes.timing import NEVER_RAN
 from benchsuite.results.spec import RunSpec
 from benchsuite.runner.messages import ScriptStopped, Seen
-from benchsuite.runner.worker.script.graphs import GraphEvents
+from benchsuite.runner.worker.script.graphs import MAKE_GRAPHED, GraphEvents
 from benchsuite.runner.worker.script.observed import Observed, autocast_dtypes, call_of
 from benchsuite.runner.worker.script.outermost import OutermostCalls
 from benchsuite.runner.worker.script.process import ScriptProcess
@@ -73,7 +73,8 @@ class ScriptModel:
             self._calls.follow(model)
         optimizers = self._ends.optimizers if self._ends.test == "train" else ()
         self.module = root_of(called, optimizers, self.process.frames)
-        self.device = self.tree().device()
+        trained = (each.device for one in optimizers for group in one.param_groups for each in group["params"])
+        self.device = next((device for device in trained if device.type != "cpu"), self.tree().device())
         # A rank cannot repeat an unusual step, because the others would not.
         self._usual_kind = usual.kind if usual and not spec.ranks else None
         self.seen = self._labels(spec, usual, steps[-1])
@@ -88,12 +89,25 @@ class ScriptModel:
         stack = ExitStack()
         stack.enter_context(self.process.state.followed())
         stack.enter_context(self.graphs.followed())
+        stack.enter_context(MAKE_GRAPHED.wrapped(self._wrap_preparation))
         stack.enter_context(hooks.COMPILE.wrapped(self._calls.wrap_compile))
         stack.enter_context(suspending.NEW_OPTIMIZER.wrapped(self._wrap_new_optimizer))
         stack.enter_context(hooks.RUN_BACKWARD.wrapped(self._wrap_backward))
         stack.enter_context(hooks.NEXT_BATCH.wrapped(self._wrap_next_batch))
         stack.enter_context(register_optimizer_step_post_hook(torch.compiler.disable(self._after_optimizer)))
         return stack
+
+    def _wrap_preparation(self, run: Function) -> Function:
+        """Its calls of the model are no steps."""
+
+        def prepare(*args: Any, **kwargs: Any) -> Any:
+            self._calls.depth += 1
+            try:
+                return run(*args, **kwargs)
+            finally:
+                self._calls.depth -= 1
+
+        return prepare
 
     def _wrap_new_optimizer(self, run: Function) -> Function:
         def initialise(optimizer: torch.optim.Optimizer, /, *args: Any, **kwargs: Any) -> None:
