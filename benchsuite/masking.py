@@ -50,7 +50,8 @@ _FORMS = re.compile(
 _QUOTED = r"""(?P<quote>["'])(?P<quoted>(?:\\.|(?!(?P=quote))[^\\\n]){0,4096})(?P=quote)"""
 # A name and its value, as in a command, a variable, a URL, JSON, YAML or Python. The value may hold another such pair.
 _NAMED = re.compile(
-    r"""(?<![\w-])(?:--(?P<flag>[\w.-]{1,100})(?:[ =]+|["'], *)|(?P<name>[\w.-]{1,100})["']?\]?(?:: ?str)? *(?P<sign>==|[=:]) *)"""
+    r"""(?<![\w-])(?:--(?P<flag>[\w.-]{1,100})(?:[ =]+|["'], *)"""
+    r"""|(?P<name>[\w.-]{1,100})["']?\]?(?:: ?str)? *(?P<sign>==|[=:]) *)"""
     rf"""(?=[bfr]?{_QUOTED}|(?P<bare>[^\s"'&;,)]{{1,4096}}))"""
 )
 _LITERAL = re.compile(_QUOTED)
