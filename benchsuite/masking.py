@@ -45,7 +45,8 @@ _FORMS = re.compile(
     r"|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*)|(?:hooks\.slack\.com/services|discord\.com/api/webhooks)/([\w/-]+)"
     r"|-----BEGIN [A-Z ]*PRIVATE KEY-----([^-]+)|\b(?:wandb|mlflow|comet) login +(?:--\w+ +)*([\w-]{16,})"
     r"|\b(?:mysql|mariadb)\w*\b[^\n|;]{0,300}?[ '\"]-p([^\s'\"]+)"
-    r"|\bcurl\b[^\n|;]*? (?:-u|--user) +['\"]?[^\s:]+:([^\s'\"]+)|\b(?:sshpass|login\b[^\n|;]*?) -p *['\"]?([^\s'\"]+)"
+    r"|\bcurl\b[^\n|;]*?[ '\"](?:-u|--user)['\",]* +['\"]?[^\s:]+:([^\s'\"]+)"
+    r"|\b(?:sshpass|login\b[^\n|;]*?) -p *['\"]?([^\s'\"]+)"
 )
 _QUOTED = r"""(?P<quote>["'])(?P<quoted>(?:\\.|(?!(?P=quote))[^\\\n]){0,4096})(?P=quote)"""
 # A name and its value, as in a command, a variable, a URL, JSON, YAML or Python. The value may hold another such pair.

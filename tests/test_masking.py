@@ -58,6 +58,7 @@ def test_other_arguments_stay(words):
         (masked, "export PGPASSWORD='§' GITHUB_PAT=§"),
         (masked, "SNOWFLAKE_PASS=§ KAGGLE_KEY=§ mysql -u me -p§"),
         (masked, "Command '['fetch', '--user', 'bob', '--password', '§']' returned 2"),
+        (masked, "Command '['curl', '-u', 'bob:§', 'weights.pt']' returned 2"),
         (masked, "curl -u me:§ https://host"),
         (masked_source, 'wandb.login(key="§")'),
         (masked_source, 'os.environ["HF_TOKEN"] = "§"'),
@@ -154,9 +155,11 @@ def test_planted_secrets_are_in_no_result_report_or_cache(shell, repository):
 
 
 LOADS_SECRETS = """
-import argparse, ctypes
+import argparse, configparser, ctypes
 os.environ["DB_PASSWORD"], settings = (open(name).read() for name in ("env", "config"))
-cfg = argparse.Namespace(db={"password": settings})
+(parser := configparser.ConfigParser()).read_dict({"db": {"password": settings}})
+cfg = argparse.Namespace(files=[parser])
+del parser
 print("as", os.environ["DB_PASSWORD"], f"user/{settings}", open("other").read())
 """
 

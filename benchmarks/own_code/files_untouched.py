@@ -49,7 +49,7 @@ def kill_after(command, delay_s):
 
 def check_files(scratch, script, arguments, kills):
     before = contents()
-    command = [sys.executable, ROOT / "run.py", script, "--results-dir", scratch, "--", *arguments]
+    command = [sys.executable, ROOT / "run.py", script, "--results-dir", scratch, "--budget", "2", "--", *arguments]
     whole_s = seconds(lambda: subprocess.run(command, check=True, capture_output=True))
     print(f"{len(before)} entries after a run: {verdict('a run', contents() == before)}")
     draws = random.Random(0)

@@ -12,19 +12,22 @@ from typing import Any
 
 from benchsuite import masking
 
-# A larger mapping is data, such as a vocabulary.
-MOST_ENTRIES = 1000
+# A larger mapping or list is data, such as a vocabulary.
+MOST_ENTRIES, MOST_ITEMS = 1000, 20
 MOST_VARIABLES = 20_000
 
 
 def _entries_of(value: Any) -> list[tuple[object, object]]:
-    """Those of a dict, or of an object that holds settings."""
+    """Those of a dict, of a list, or of an object that holds settings."""
     kind = type(value)
-    is_config = any(word in kind.__name__ for word in ("Config", "Cfg", "Settings"))
+    is_config = any(word in kind.__name__ for word in ("Config", "Cfg", "Settings", "Section", "Param", "Args"))
     with suppress(Exception):  # The mapping of a library may compute its values.
         if issubclass(kind, dict) or (is_config and issubclass(kind, Mapping)):
             return list(value.items()) if len(value) <= MOST_ENTRIES else []
-        if is_config or issubclass(kind, Namespace | SimpleNamespace) or is_dataclass(kind):
+        if issubclass(kind, list | tuple):
+            return [("", each) for each in value] if len(value) <= MOST_ITEMS else []
+        is_own = kind.__module__ == "__main__" or is_dataclass(kind)
+        if is_config or is_own or issubclass(kind, Namespace | SimpleNamespace):
             return list(vars(value).items())
     return []
 
