@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from benchsuite.runner.messages import Imports
+from benchsuite.sandbox.overlay import real
 
 # The modules that were there before the first change.
 _earlier: set[str] = set()
@@ -73,4 +74,14 @@ def imported_files() -> list[str]:
         item for name, item in sys.modules.copy().items() if name not in _earlier and issubclass(type(item), ModuleType)
     )
     files = (object.__getattribute__(module, "__dict__").get("__file__") for module in modules)
-    return [os.path.realpath(file) for file in files if isinstance(file, str) and Path(file).is_absolute()]
+    return [_without_links(file) for file in files if isinstance(file, str) and Path(file).is_absolute()]
+
+
+def _without_links(file: str) -> str:
+    """Ask the kernel. In a sandbox, a checkout's links to the user's other files do not look like links."""
+    try:
+        descriptor = real.open(file, os.O_RDONLY)
+        with open(descriptor, "rb"):
+            return str(real.readlink(f"/proc/self/fd/{descriptor}"))
+    except OSError:
+        return os.path.realpath(file)

@@ -99,7 +99,9 @@ def test_a_baseline_is_paired_bisect_finds_the_commit_and_an_early_failure_is_br
 
 
 def test_the_batch_size_is_that_of_the_measured_steps(shell):
-    (shell.folder / "train.py").write_text(training(each="x, y = (x[:2], y[:2]) if number < 4 else (x, y)"))
+    (shell.folder / "train.py").write_text(
+        training(each="x, y = torch.ones(n := 2 if number < 4 else 4, 8), torch.ones(n).long()")
+    )
     shell("run", "train.py", *QUICK[:-1], "--steps", 5)
     [result] = shell.results()
     assert result["spec"]["batch_size"] == 4 and result["profile"]["layers"][0]["input_shapes"] == [[4, 8]]
