@@ -81,7 +81,7 @@ def _without_links(file: str) -> str:
     """Ask the kernel. In a sandbox, a checkout's links to the user's other files do not look like links."""
     try:
         descriptor = real.open(file, os.O_RDONLY)
-        with open(descriptor, "rb"):
+        with os.fdopen(descriptor, "rb"):
             return str(real.readlink(f"/proc/self/fd/{descriptor}"))
     except OSError:
         return os.path.realpath(file)
