@@ -5,6 +5,7 @@ from functools import cache
 
 import pytest
 import torch
+from fake_clock import FakeClock, spend
 from torch import nn
 
 import benchsuite
@@ -28,12 +29,12 @@ class _Nap(torch.autograd.Function):
     @staticmethod
     def forward(context, x, forward_ms, backward_ms):
         context.backward_ms = backward_ms
-        time.sleep(forward_ms / 1000)
+        spend(forward_ms)
         return x.clone()
 
     @staticmethod
     def backward(context, gradient):
-        time.sleep(context.backward_ms / 1000)
+        spend(context.backward_ms)
         return gradient, None, None
 
 
@@ -51,7 +52,10 @@ class Sleeper(nn.Module):
 
 
 def slept(measured_ms, ms):
-    """A sleep never ends early. The slack is for a busy machine, and is less than any sleep in these tests."""
+    """Whether a time is that of `spend(ms)`. On the fake clock, the two must be equal."""
+    if FakeClock.running:
+        return round(measured_ms, 2) == round(ms, 2)
+    # A sleep never ends early. The slack is for a busy machine, and is less than any sleep in these tests.
     return ms <= measured_ms < ms + 19
 
 
@@ -113,7 +117,7 @@ def torch_state():
 
 @torch.library.custom_op("tests::dawdle", mutates_args=())
 def dawdle(x: torch.Tensor, forward_ms: int, backward_ms: int) -> torch.Tensor:
-    """Like `nap`, but inside an operator."""
+    """Like `nap`, but inside an operator. It always sleeps, because Kineto has a clock of its own."""
     time.sleep(forward_ms / 1000)
     return x.clone()
 

@@ -14,7 +14,7 @@ from benchsuite.machine.cgroup import usable_cores
 from benchsuite.profiler.capture.torch_private import kineto
 from benchsuite.profiler.capture.tree import Tree, check_model
 from benchsuite.profiler.finished import Profile
-from benchsuite.profiler.passes import PASSES, Pass, compiled
+from benchsuite.profiler.passes import PASSES, Pass, chosen_passes, compiled
 from benchsuite.profiler.passes.context import Context
 from benchsuite.results.profile import Layer, ProfileRecord
 
@@ -67,7 +67,7 @@ def profile(
 
 def run_passes(context: Context, passes: dict[str, bool]) -> Profile:
     traced_before = context.device.type == "cuda" and kineto.has_traced_cuda()
-    for each in (each for each in PASSES if not each.optional or passes.get(each.name)):
+    for each in chosen_passes([name for name, is_wanted in passes.items() if is_wanted]):
         for _ in range(MOST_TRIES):
             unusual_steps = context.unusual_steps
             _run(each, context)

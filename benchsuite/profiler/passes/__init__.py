@@ -3,6 +3,7 @@
 This file imports no torch, because the command line makes flags from it.
 """
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 
@@ -16,21 +17,48 @@ class Pass:
 
     name: str
     gives: str
+    # It runs `fixed_steps + rounds * steps` steps for a profile of `steps` steps.
+    fixed_steps: int = 0
+    rounds: int = 0
     optional: bool = False
     help: str | None = None
-    # True if all its values come from one step.
+    # True if all its values come from one step. It runs again if a script's step was not the usual one.
     one_step: bool = False
 
 
 # In the order in which they run. Counting comes first: it runs compiled code eagerly, and so finds the layers that the
 # other passes cannot see.
 PASSES = (
-    Pass("counting", "FLOPs or shapes", one_step=True),
-    Pass("memory", "memory by layer", one_step=True),
-    Pass("timing", "times by layer"),
+    Pass("counting", "FLOPs or shapes", fixed_steps=1, one_step=True),
+    Pass("memory", "memory by layer", fixed_steps=2, one_step=True),
+    Pass("timing", "times by layer", rounds=2),
     Pass("roofline", "bottlenecks"),
-    Pass("stacks", "Python lines", optional=True, help="also record the Python line that called each operator"),
-    Pass("flow", "data flow", optional=True, help="also record the data flow between layers"),
-    Pass("call_graph", "call graph", optional=True),
-    Pass("operators", "operators", optional=True),
+    Pass(
+        "stacks",
+        "Python lines",
+        fixed_steps=1,
+        rounds=1,
+        optional=True,
+        help="also record the Python line that called each operator",
+    ),
+    Pass("flow", "data flow", fixed_steps=1, optional=True, help="also record the data flow between layers"),
+    Pass("call_graph", "call graph", fixed_steps=1, optional=True),
+    Pass("operators", "operators", rounds=1, optional=True),
 )
+
+
+def chosen_passes(optional: Container[str]) -> list[Pass]:
+    """The passes that always run, and the optional ones with these names."""
+    return [each for each in PASSES if not each.optional or each.name in optional]
+
+
+def steps_needed(steps: int, optional: Container[str] = (), *, retries: int = 0) -> int:
+    """How many steps the passes run for a profile of `steps` steps, without the warm-up.
+
+    `retries` is how often each `one_step` pass is expected to run again.
+    """
+    total = 0
+    for each in chosen_passes(optional):
+        tries = 1 + retries if each.one_step else 1
+        total += tries * (each.fixed_steps + each.rounds * steps)
+    return total

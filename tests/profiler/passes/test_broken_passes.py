@@ -10,7 +10,7 @@ from layers import torch_state, train_step
 from torch import nn
 
 import benchsuite
-from benchsuite.profiler.passes import PASSES
+from benchsuite.profiler.passes import PASSES, steps_needed
 
 EVERY_PASS = {each.name: True for each in PASSES if each.optional}
 # One value that only this pass gives.
@@ -33,6 +33,15 @@ def profiled():
 
 def missing(profile):
     return {name for name, value in VALUE_OF.items() if value(profile.to_dict()) is None}
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+@pytest.mark.parametrize("optional", [[], *([name] for name in EVERY_PASS), list(EVERY_PASS)])
+def test_each_pass_runs_as_many_steps_as_it_says(optional, steps, fake_clock):
+    model, outputs = nn.Linear(4, 4), []
+    benchsuite.profile(model, lambda: outputs.append(model(torch.ones(4))), steps, **dict.fromkeys(optional, True))
+    assert len(outputs) == 1 + steps_needed(steps, optional)
+    assert steps_needed(steps, optional, retries=1) == steps_needed(steps, optional) + 3
 
 
 @pytest.mark.parametrize("name", [each.name for each in PASSES])

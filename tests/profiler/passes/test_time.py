@@ -1,12 +1,12 @@
 import gc
 import threading
-import time
 import tracemalloc
 from dataclasses import dataclass
 from itertools import count
 
 import pytest
 import torch
+from fake_clock import spend
 from layers import Fn, Sleeper, eval_step, indexed, nap, profiled, slept, timed, train_step
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -14,12 +14,13 @@ from transformers.modeling_outputs import BaseModelOutput
 
 import benchsuite
 
+pytestmark = pytest.mark.usefixtures("fake_clock")
+
 
 def x():
     return torch.randn(2, 4, requires_grad=True)
 
 
-@pytest.mark.reads_the_clock
 def test_known_sleeps_are_reported_where_they_happen():
     model = nn.Sequential(Sleeper(forward_ms=30), nn.Sequential(Sleeper(backward_ms=50)), nn.Linear(4, 4))
     profile = profiled(model, train_step(model, x()), steps=3)
@@ -31,17 +32,16 @@ def test_known_sleeps_are_reported_where_they_happen():
     assert slept(profile["clean_step_ms"], 80)
 
 
-@pytest.mark.reads_the_clock
 def test_the_loss_the_optimizer_and_the_rest_have_their_own_rows():
     class SlowSGD(torch.optim.SGD):
         def step(self):
-            time.sleep(0.04)
+            spend(40)
 
     model = nn.Linear(4, 4)
     optimizer = SlowSGD(model.parameters())
 
     def step():
-        time.sleep(0.02)
+        spend(20)
         optimizer.zero_grad()
         nap(model(x()), 30, 30).sum().backward()
         optimizer.step()
@@ -69,14 +69,12 @@ class Box:
 @pytest.mark.parametrize(
     "pack", [lambda t: {"a": [t]}, lambda t: [t], Box, lambda t: BaseModelOutput(last_hidden_state=t)]
 )
-@pytest.mark.reads_the_clock
 def test_backward_is_attributed_whatever_holds_the_output(pack):
     inner = Fn(lambda _, *, given: pack(nap(given, backward_ms=25)))
     model = Fn(lambda m, t: m.inner(given=t), inner=inner)
     assert slept(timed(model, train_step(model, x()))["inner"]["self_backward_ms"], 25)
 
 
-@pytest.mark.reads_the_clock
 def test_backward_through_an_in_place_change_of_a_view():
     def in_place(_, t):
         t[:, :2] += nap(t[:, 2:].clone(), backward_ms=25)
@@ -86,25 +84,22 @@ def test_backward_through_an_in_place_change_of_a_view():
     assert slept(timed(model, train_step(model, x()))["1"]["backward_ms"], 25)
 
 
-@pytest.mark.reads_the_clock
 def test_accumulating_a_gradient_is_charged_to_the_parameter_s_owner():
     model = Fn(lambda m, t: t @ m.unused.weight, unused=nn.Linear(4, 4))
-    model.unused.weight.register_post_accumulate_grad_hook(lambda _: time.sleep(0.025))
+    model.unused.weight.register_post_accumulate_grad_hook(lambda _: spend(25))
     profile = timed(model, train_step(model, x()))
     assert profile["unused"]["calls"] == 0
     assert slept(profile["unused"]["self_backward_ms"], 25)
     assert slept(profile[""]["backward_ms"], 25)
 
 
-@pytest.mark.reads_the_clock
 def test_a_module_s_own_hooks_are_its_time():
     model = nn.Sequential(nn.Linear(4, 4))
-    model[0].register_forward_pre_hook(lambda *_: time.sleep(0.02))
-    model[0].register_forward_hook(lambda *_: time.sleep(0.02))
+    model[0].register_forward_pre_hook(lambda *_: spend(20))
+    model[0].register_forward_hook(lambda *_: spend(20))
     assert slept(timed(model, eval_step(model, x()))["0"]["forward_ms"], 40)
 
 
-@pytest.mark.reads_the_clock
 def test_a_module_list_holds_the_sum_of_its_children():
     model = Fn(lambda m, t: [block(t) for block in m.blocks], blocks=nn.ModuleList([Sleeper(20), Sleeper(20)]))
     blocks = timed(model, eval_step(model, x()))["blocks"]
@@ -113,7 +108,6 @@ def test_a_module_list_holds_the_sum_of_its_children():
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-@pytest.mark.reads_the_clock
 def test_recomputation_is_shown_apart(reentrant):
     block = nn.Sequential(Sleeper(forward_ms=25), nn.Linear(4, 4), nn.Linear(4, 4), nn.Tanh())
     model = Fn(lambda m, t: checkpoint(m.block, t, use_reentrant=reentrant), block=block)
@@ -134,7 +128,6 @@ def test_a_checkpointed_function_s_flops_are_recomputation_too(reentrant):
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-@pytest.mark.reads_the_clock
 def test_recomputation_between_modules_is_the_caller_s(reentrant):
     def forward(model, t):
         return checkpoint(lambda t: model.last(nap(t @ t.T, forward_ms=25)), t, use_reentrant=reentrant)
@@ -146,12 +139,11 @@ def test_recomputation_between_modules_is_the_caller_s(reentrant):
     assert (profile[""]["self_recompute_flops"], profile["last"]["recompute_flops"]) == (32, 0)
 
 
-@pytest.mark.reads_the_clock
 def test_work_on_every_other_step_counts_half():
-    model = Fn(lambda _, counter: time.sleep(0.06 * (next(counter) % 2)))
+    model = Fn(lambda _, counter: spend(60 * (next(counter) % 2)))
     profile = profiled(model, eval_step(model, count()), steps=4)
     assert slept(profile["step_ms"], 30)
-    assert profile["slowdown"] == pytest.approx(1, abs=0.3)
+    assert profile["slowdown"] == pytest.approx(1, abs=1e-4)
     assert "differ widely" in profile["notes"][0]
 
 
@@ -161,21 +153,19 @@ def test_a_graph_that_is_used_again_and_again_is_not_forgotten():
         output = model(x())
         for _ in range(80):
             output.sum().backward(retain_graph=True)
-    assert indexed(profiler.profile)["0"]["backward_ms"] >= 80
+    assert slept(indexed(profiler.profile)["0"]["backward_ms"], 80)
 
 
-@pytest.mark.reads_the_clock
 def test_a_wait_after_the_last_node_is_no_layer_s():
     """As DistributedDataParallel waits for its gradients."""
     model = nn.Linear(4, 4)
     queue = torch.autograd.Variable._execution_engine.queue_callback
-    model.weight.register_post_accumulate_grad_hook(lambda _: queue(lambda: time.sleep(0.03)))
+    model.weight.register_post_accumulate_grad_hook(lambda _: queue(lambda: spend(30)))
     profile = timed(model, train_step(model, x()))
     assert slept(profile[""]["backward_ms"], 0)
     assert slept(profile["unattributed_ms"], 30)
 
 
-@pytest.mark.reads_the_clock
 def test_a_forward_called_directly_goes_to_the_nearest_module_that_was_seen():
     child = Fn(lambda m, t: m.inner(nap(t, 20, 20)), inner=Sleeper(30, 30))
     model = Fn(lambda m, t: m.child.forward(t), child=child)
@@ -185,7 +175,6 @@ def test_a_forward_called_directly_goes_to_the_nearest_module_that_was_seen():
     assert all(slept(profile["child.inner"][field], 30) for field in ("forward_ms", "backward_ms"))
 
 
-@pytest.mark.reads_the_clock
 def test_a_method_such_as_generate():
     model = nn.Sequential(Sleeper(20))
     profile = timed(model, lambda: [model[0](x()), model(x()), model(x())])
@@ -193,7 +182,6 @@ def test_a_method_such_as_generate():
     assert slept(profile[""]["forward_ms"], 60)
 
 
-@pytest.mark.reads_the_clock
 def test_another_model_in_the_same_block_is_not_charged():
     model, other = nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4), Sleeper(25, 25))
     profile = profiled(model, lambda: other(model(x())).sum().backward())
@@ -202,7 +190,6 @@ def test_another_model_in_the_same_block_is_not_charged():
     assert slept(profile["unattributed_ms"], 50)
 
 
-@pytest.mark.reads_the_clock
 def test_another_thread_is_not_charged():
     model = nn.Sequential(Sleeper(25, 25))
 
@@ -217,7 +204,6 @@ def test_another_thread_is_not_charged():
     assert slept(profile["0"]["forward_ms"], 25)
 
 
-@pytest.mark.reads_the_clock
 def test_several_backward_calls_count_each_once():
     model = nn.Sequential(Sleeper(backward_ms=20))
 
@@ -242,7 +228,6 @@ def test_the_backward_of_a_backward_belongs_to_the_same_layer():
     assert (linear["backward_flops"], linear["recompute_flops"]) == (5 * 64, 0)
 
 
-@pytest.mark.reads_the_clock
 def test_a_module_that_calls_itself_counts_each_interval_once():
     model = Fn(lambda m, t, depth: m(nap(t, 20, 20), depth - 1) if depth else t)
     root = timed(model, train_step(model, x(), 2))[""]
@@ -251,19 +236,14 @@ def test_a_module_that_calls_itself_counts_each_interval_once():
     assert slept(root["backward_ms"], 40)
 
 
-def test_means_and_spreads_over_steps_with_a_fake_clock(monkeypatch):
-    now_ns = [0]
-    monkeypatch.setattr("benchsuite.profiler.capture.clock.perf_counter_ns", lambda: now_ns[0])
-
-    def spend(_, ms):
-        now_ns[0] += ms * 1_000_000
-
-    model = Fn(lambda m, ms: (m.always(ms), ms > 100 and m.late(7)), always=Fn(spend), late=Fn(spend))
+def test_means_and_spreads_over_steps():
+    always, late = (Fn(lambda _, ms: spend(ms)) for _ in range(2))
+    model = Fn(lambda m, ms: (m.always(ms), ms > 100 and m.late(7)), always=always, late=late)
     with benchsuite.Profiler(model) as profiler:
         for ms in range(1, 121):
             model(ms)
             profiler.step()
-        spend(None, 1000)
+        spend(1000)
     profile = indexed(profiler.profile)
     always = torch.arange(1.0, 121.0, dtype=torch.float64)
     for path, times in {"always": always, "late": 7 * (always > 100), "": always + 7 * (always > 100)}.items():
@@ -302,7 +282,7 @@ def test_the_profile_says_how_much_it_slows_the_model(monkeypatch):
     from benchsuite.profiler.capture.tracker import Tracker
 
     switch = Tracker.switch
-    monkeypatch.setattr(Tracker, "switch", lambda self, scope_id: (time.sleep(0.01), switch(self, scope_id)))
+    monkeypatch.setattr(Tracker, "switch", lambda self, scope_id: (spend(10), switch(self, scope_id)))
     model = Sleeper(forward_ms=5)
     profile = benchsuite.profile(model, eval_step(model, x()), steps=3)
     assert profile.to_dict()["slowdown"] > 2
@@ -313,7 +293,6 @@ def test_a_model_that_never_ran_is_said_so():
     assert "never seen running" in timed(nn.Linear(4, 4), lambda: None)["notes"][0]
 
 
-@pytest.mark.reads_the_clock
 def test_a_device_without_kernel_times_gets_host_times_and_nulls():
     model = nn.Sequential(nn.Linear(4, 4, device="meta"), Sleeper(20))
     profile = benchsuite.profile(model, eval_step(model, torch.empty(2, 4, device="meta")), 1).to_dict()
