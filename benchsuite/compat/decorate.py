@@ -8,10 +8,10 @@ from contextlib import ExitStack
 
 from torch import nn
 
+from benchsuite.document.text import heat, painted, wants_color
 from benchsuite.errors import UsageError
 from benchsuite.profiler.capture.tree import Tree
 from benchsuite.profiler.passes.timing import TimePass
-from benchsuite.profiler.render.text import heat, painted, wants_color
 from benchsuite.results.profile import ProfileRecord
 from benchsuite.results.units import printable
 

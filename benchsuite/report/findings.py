@@ -1,21 +1,26 @@
-"""The text of a comparison's findings, for the terminal and Markdown. `quote` wraps the user's text."""
+"""What a comparison found, as sentences and tables for every format."""
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 from typing import Protocol
 
 from benchsuite.analysis.environment import Benchmark
-from benchsuite.report import metrics
-from benchsuite.results.comparison import Comparison, Difference, KindChange, LayerChange
+from benchsuite.document.blocks import Bullets, Prose, Quoted, Section, Strong
+from benchsuite.document.table import Cell, Table, words
+from benchsuite.results.comparison import Comparison, Difference, KindChange, LayerChange, MetricChange
+from benchsuite.results.metrics import IDLE_TIME, METRICS, Metric
 from benchsuite.results.spec import place_and_size
-from benchsuite.results.units import number, printable, scaled, span
+from benchsuite.results.units import counted, number, scaled, span
 from benchsuite.zoo import registry
 
-Quote = Callable[[str], str]
-
-HEADERS = ("Benchmark", "Verdict", "Old ms", "New ms", "Ratio", "95% interval", "By layers")
-MOST_LAYERS = 8
+MAX_LAYERS = 8
+# With a verdict of slower or faster, a metric is mentioned if it changed by this share.
+NOTABLE = 0.05
+OWN_CODE = "the model's own code"
+# A note may name a layer. One that has only these characters means nothing special in Markdown.
+_PLAIN_NOTE = re.compile(r"[A-Z]([A-Za-z0-9 ,'%+-]|[.:](?= |$|[0-9]))*")
 _URGENCY = ("broken", "slower", "missing", "faster", "fixed", "added", "incomparable", "inconclusive", "same")
 _PEAKS = {
     "cpu_peak_bytes": "Resident memory",
@@ -30,6 +35,7 @@ _COUNTERS = {
     "allocated_bytes": "Allocated bytes",
     "graph_breaks": "Graph breaks",
 }
+_METHODS = {"pairs": "paired", "probes": "by probes"}
 _RATIOS = {"pairs": "paired ratio", "probes": "corrected ratio"}
 
 
@@ -42,7 +48,8 @@ class WithLayers(Protocol):
 
 
 def modes_of(benchmark: Benchmark | Comparison, settings: str) -> str:
-    return ("compiled " * benchmark.compile + "channels-last " * benchmark.channels_last + settings).rstrip()
+    modes = {"compiled": benchmark.compile, "channels-last": benchmark.channels_last}
+    return " ".join([*(mode for mode, is_on in modes.items() if is_on), settings]).rstrip()
 
 
 def label_of(benchmark: Benchmark | Comparison, settings: str, *, auto_batch: bool = False) -> str:
@@ -69,75 +76,125 @@ def ratio_line(comparison: Comparison) -> str | None:
     interval = f"95% interval {span(comparison.ci95)}" if comparison.ci95 else "no interval"
     ratio = f"{_RATIOS.get('pairs' if comparison.pairs else comparison.method, 'ratio')} {comparison.ratio:.3f}"
     line = f"{number(comparison.old_ms, 3)} → {number(comparison.new_ms, 3)} ms, {ratio} ({interval})"
-    return f"{line}; by layers {comparison.layer_ratio:.3f}" if comparison.layer_ratio else line
+    return Prose(f"{line}; by layers {comparison.layer_ratio:.3f}" if comparison.layer_ratio else line)
 
 
-def row(comparison: Comparison, quote: Quote) -> list[str]:
-    numbers = (number(value, 3) for value in (comparison.old_ms, comparison.new_ms, comparison.ratio))
-    by_layers = number(comparison.layer_ratio, 3)
-    how = {"pairs": "paired", "probes": "by probes"}.get("" if comparison.pairs else comparison.method)
-    remarks = ", ".join(filter(None, ["by layers" if comparison.by_layers else how, "accepted" * comparison.accepted]))
-    verdict = comparison.verdict + f" ({remarks})" * bool(remarks)
-    return [quote(label(comparison)), verdict, *numbers, span(comparison.ci95), by_layers]
+def _verdict(comparison: Comparison) -> str:
+    remarks = []
+    if comparison.by_layers:
+        remarks.append("by layers")
+    elif not comparison.pairs and comparison.method in _METHODS:
+        remarks.append(_METHODS[comparison.method])
+    if comparison.accepted:
+        remarks.append("accepted")
+    return f"{comparison.verdict} ({', '.join(remarks)})" if remarks else comparison.verdict
 
 
-def difference(fact: Difference, quote: Quote) -> str:
-    old, new = ("none" if value is None else quote(value) for value in (fact.old, fact.new))
-    return f"{quote(fact.name)}: {old} → {new}"
+def verdicts_table(comparisons: Sequence[Comparison]) -> Table:
+    rows = []
+    for one in comparisons:
+        numbers = (number(value, 3) for value in (one.old_ms, one.new_ms, one.ratio))
+        rows.append([label(one), *map(Prose, [_verdict(one), *numbers, span(one.ci95), number(one.layer_ratio, 3)])])
+    headers = "Benchmark", "Verdict", "Old ms", "New ms", "Ratio", "95% interval", "By layers"
+    return Table.of_rows(headers, rows, right=("Old ms", "New ms"))
 
 
-def layer_lines(comparison: WithLayers, quote: Quote, most: int | None = MOST_LAYERS) -> Iterator[str]:
-    for kind in comparison.kinds[:most]:
-        yield f"{kind.delta_ms:+,.3f} ms in the {kind.layers} {quote(kind.kind)} layers together (total of this type)"
-    for layer in comparison.layers[:most]:
-        of_kind = "" if layer.kind == layer.path else f" ({quote(layer.kind)})"
-        place = quote(layer.path) if layer.path else "the model's own code"
-        yield f"{layer.delta_ms:+,.3f} ms in {place}{of_kind}"
-    if most and (rest := comparison.layers[most:]):
-        yield f"{sum(layer.delta_ms for layer in rest):+,.3f} ms in {len(rest)} more layer(s), which --json lists"
+def difference(fact: Difference) -> Prose:
+    old, new = ("none" if value is None else Quoted(value) for value in (fact.old, fact.new))
+    return Prose(Quoted(fact.name), ": ", old, " → ", new)
+
+
+def layer_lines(comparison: WithLayers, max_layers: int | None = MAX_LAYERS) -> Iterator[str]:
+    for kind in comparison.kinds[:max_layers]:
+        start = f"{kind.delta_ms:+,.3f} ms in the {kind.layers} "
+        yield Prose(start, Quoted(kind.kind), " layers together (total of this type)")
+    for layer in comparison.layers[:max_layers]:
+        of_kind = "" if layer.kind == layer.path else Prose(" (", Quoted(layer.kind), ")")
+        yield Prose(f"{layer.delta_ms:+,.3f} ms in ", Quoted(layer.path) or OWN_CODE, of_kind)
+    if max_layers and (rest := comparison.layers[max_layers:]):
+        rest_ms = sum(layer.delta_ms for layer in rest)
+        yield Prose(f"{rest_ms:+,.3f} ms in {len(rest)} more layer(s), which --json lists")
 
 
 def growth_lines(comparison: Comparison) -> Iterator[str]:
-    """Memory that grew, and counts that changed."""
+    """Describe the memory that grew, and the counts that changed."""
     for growth in comparison.memory_growth:
-        yield f"{_PEAKS[growth.name]} grew from {scaled(growth.old_bytes, 'B')} to {scaled(growth.new_bytes, 'B')}"
+        old, new = scaled(growth.old_bytes, "B"), scaled(growth.new_bytes, "B")
+        yield Prose(f"{_PEAKS[growth.name]} grew from {old} to {new}")
     for counter in comparison.counters:
         old, new = scaled(counter.old), scaled(counter.new)
         if old == new or counter.new < 10**5:
             old, new = f"{counter.old:,}", f"{counter.new:,}"
-        yield f"{_COUNTERS[counter.name]}: {old} → {new}"
+        yield Prose(f"{_COUNTERS[counter.name]}: {old} → {new}")
 
 
-def since_lines(comparison: Comparison, quote: Quote, *, with_commands: bool = True) -> Iterator[str]:
-    """Since when a regression is open, and how to find its cause."""
+def _metric_changes(comparison: Comparison) -> Iterator[tuple[str, Metric, MetricChange]]:
+    """Yield each change with its label. A metric that only a later release knows is left out."""
+    for change in comparison.metrics:
+        if metric := IDLE_TIME if change.name == IDLE_TIME.name else METRICS.get(change.name):
+            where = "" if change.layer is None else Prose(" in ", Quoted(change.layer) or OWN_CODE)
+            yield Prose(metric.label, where), metric, change
+
+
+def _is_notable(comparison: Comparison, metric: Metric, change: MetricChange) -> bool:
+    """A count is exact, so any change in it is notable. The other metrics vary, so they only explain a verdict."""
+    if change.old is None or change.new is None:
+        return False
+    if metric.unit == "count":
+        return round(change.old) != round(change.new)
+    return comparison.verdict in ("slower", "faster") and abs(change.new - change.old) > NOTABLE * change.old
+
+
+def metrics_section(comparison: Comparison) -> Section | None:
+    old, new = ("A", "B") if comparison.pairs else ("Old", "New")
+    rows = []
+    for name, metric, change in _metric_changes(comparison):
+        tone = ""
+        if metric.better and _is_notable(comparison, metric, change):
+            tone = "good" if ((change.new or 0) < (change.old or 0)) == (metric.better == "lower") else "bad"
+        before, after = Cell(metric.text(change.old), change.old), Cell(metric.text(change.new), change.new, tone=tone)
+        rows.append({"Metric": words(name), old: before, new: after})
+    title = "Metrics on the two sides"
+    return Section("", [Table.of(rows).named(title)], page_title=title, is_minor=True) if rows else None
+
+
+def since_lines(comparison: Comparison) -> Iterator[str]:
+    """Say since when a regression is open."""
     if since := comparison.since:
-        commit = f", commit {quote(since.commit[:12])}" if since.commit else ""
+        commit = Prose(", commit ", Quoted(since.commit[:12])) if since.commit else ""
         runs = "this is its first run" if since.runs == 1 else f"{since.runs} runs"
-        yield f"Since {printable(since.date[:10])}{commit}: {runs}"
+        yield Prose(f"Since {since.date[:10]}", commit, f": {runs}")
     if comparison.accepted:
-        yield "This run was accepted as the new baseline"
-    yield from (f"To find the cause: {quote(command)}" for command in comparison.bisect if with_commands)
+        yield Prose("This run was accepted as the new baseline")
 
 
-def side_lines(comparison: Comparison, quote: Quote) -> list[str]:
-    return [f"{name}: {quote(side)}" for name, side in zip("AB", comparison.sides or (), strict=False)]
+def bisect_lines(comparison: Comparison) -> list[str]:
+    return [Prose("To find the cause: ", Quoted(command)) for command in comparison.bisect]
 
 
-def old_warnings(comparison: Comparison) -> list[str]:
-    return [
-        text for text, code in zip(comparison.warnings, comparison.warning_codes, strict=False) if code[:4] == "old:"
-    ]
+def side_lines(comparison: Comparison) -> list[str]:
+    return [Prose(f"{name}: ", Quoted(side)) for name, side in zip("AB", comparison.sides or (), strict=False)]
 
 
-def details(comparison: Comparison, shared: Sequence[Difference], quote: Quote) -> list[str]:
-    """The lines below the table. Environment differences are listed only if something changed."""
-    lines = [*layer_lines(comparison, quote), *growth_lines(comparison), *metrics.change_lines(comparison, quote)]
-    lines += map(printable, comparison.notes)
+def details(comparison: Comparison, shared: Sequence[Difference]) -> list[str]:
+    """List all that explains a verdict. Differences of environment are listed only if something changed."""
+    lines = [*layer_lines(comparison), *growth_lines(comparison)]
+    for name, metric, change in _metric_changes(comparison):
+        if _is_notable(comparison, metric, change):
+            lines.append(Prose(name, f": {metric.text(change.old)} → {metric.text(change.new)}"))
+    lines += (Prose(note) if _PLAIN_NOTE.fullmatch(note) else note for note in comparison.notes)
     if comparison.verdict not in ("same", "inconclusive"):
-        lines += map(quote, comparison.warnings)
+        lines += comparison.warnings
     if lines or comparison.verdict in ("slower", "faster"):
-        lines += (difference(fact, quote) for fact in comparison.differences if fact not in shared)
-    return [*lines, *since_lines(comparison, quote)]
+        lines += (difference(fact) for fact in comparison.differences if fact not in shared)
+    return [*lines, *since_lines(comparison), *bisect_lines(comparison)]
+
+
+def detail_sections(comparisons: Sequence[Comparison], shared: Sequence[Difference]) -> Iterator[Section]:
+    for comparison in comparisons:
+        if lines := details(comparison, shared):
+            title = Prose(Quoted(label(comparison)), ": ", Strong(comparison.verdict))
+            yield Section(title, [Bullets(lines)], is_minor=True)
 
 
 def shared_differences(comparisons: Sequence[Comparison]) -> dict[Difference, int]:
@@ -152,16 +209,20 @@ def everywhere(comparisons: Sequence[Comparison]) -> list[Difference]:
     return [fact for fact, count in shared_differences(comparisons).items() if count >= max(len(measured), 1)]
 
 
-def environment_lines(comparisons: Sequence[Comparison], quote: Quote) -> list[str]:
+def environment_lines(comparisons: Sequence[Comparison]) -> list[str]:
     common = everywhere(comparisons)
     return [
-        difference(fact, quote) + ("" if fact in common else f" (in {count} run{'s' * (count > 1)})")
+        difference(fact) if fact in common else Prose(difference(fact), f" (in {counted(count, 'run')})")
         for fact, count in shared_differences(comparisons).items()
     ]
 
 
-def suite_rows(comparisons: Sequence[Comparison]) -> list[list[str]]:
-    """Each suite's geometric mean of the measured ratios. Ratios between machines are not mixed with the others."""
+def what_differs(lines: Sequence[str]) -> Section | None:
+    return Section(Prose(Strong("What differs")), [Bullets(lines)], is_minor=True) if lines else None
+
+
+def suites_table(comparisons: Sequence[Comparison]) -> Table | None:
+    """Give each suite's geometric mean of the ratios. Ratios between machines are not mixed with the others."""
     ratios: dict[str, list[float]] = defaultdict(list)
     for comparison in comparisons:
         if comparison.ratio is not None:
@@ -170,8 +231,11 @@ def suite_rows(comparisons: Sequence[Comparison]) -> list[list[str]]:
                 across = ", across machines" if comparison.verdict == "incomparable" else ""
                 ratios[suite + across].append(comparison.ratio)
     if sum(len(values) for suite, values in ratios.items() if suite.startswith("all")) < 2:
-        return []
-    return [[suite, str(len(values)), number(geometric_mean(values), 3)] for suite, values in ratios.items()]
+        return None
+    rows = (
+        map(Prose, [suite, str(len(values)), number(geometric_mean(values), 3)]) for suite, values in ratios.items()
+    )
+    return Table.of_rows(("Suite", "Runs", "Geometric mean"), rows)
 
 
 def tally(comparisons: Sequence[Comparison], threshold: float | None) -> str:
@@ -179,6 +243,6 @@ def tally(comparisons: Sequence[Comparison], threshold: float | None) -> str:
     parts = [f"{counts[verdict]} {verdict}" for verdict in _URGENCY if counts[verdict]]
     if grown := sum(bool(comparison.memory_growth) for comparison in comparisons):
         parts.append(f"{grown} with more memory")
-    if counted := sum(bool(comparison.counters) for comparison in comparisons):
-        parts.append(f"{counted} with other counts")
+    if recounted := sum(bool(comparison.counters) for comparison in comparisons):
+        parts.append(f"{recounted} with other counts")
     return ", ".join(parts) + ("" if threshold is None else f", at a threshold of {100 * threshold:g}%")

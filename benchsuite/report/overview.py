@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from benchsuite.analysis.baseline.verdicts import LATEST
-from benchsuite.report import findings, metrics
+from benchsuite.document.blocks import Paragraph, Prose, Quoted, Section
+from benchsuite.document.table import EMPTY, Cell, Table, byte_size, count, decimal, interval, numeric, words
+from benchsuite.report import findings
 from benchsuite.report.data import ReportData, Row
-from benchsuite.report.grid import EMPTY, Cell, Grid, count, decimal, interval, numeric, size, words
-from benchsuite.report.text.run import peak_bytes, rate, throughput
+from benchsuite.report.text.run import metric_cell, peak_bytes, throughput_cell
 from benchsuite.results.comparison import Comparison
 from benchsuite.results.gather import started
 from benchsuite.results.result import Result
+from benchsuite.results.units import counted
 
 _TONES = {
     **dict.fromkeys(["slower", "broken", "failed", "oom", "timeout", "crashed"], "bad"),
@@ -74,19 +76,21 @@ def headline(report: ReportData) -> str:
     unchecked = " and ".join(f"{number:,} {reason}" for reason, number in reasons.items() if number)
     if counts:
         text = ", ".join(f"{number:,} {phrases.get(word, word)}" for word, number in counts.items())
-        text += f"; {unchecked}" * bool(unchecked and is_checked)
+        if unchecked and is_checked:
+            text += f"; {unchecked}"
     elif is_checked:
         text = "No regression is open" if report.every_result else "No regression was found"
-        text += f", but {unchecked}" * bool(unchecked)
+        if unchecked:
+            text += f", but {unchecked}"
     elif any(result.timing for result in report.results):
         text = "No run failed, but nothing was compared"
     else:
         text = "Nothing was measured" if report.results else "Nothing was compared"
     slowdowns = sum(change.verdict == "slower" and not change.node for change in report.changes or ())
-    return f"{text}; {slowdowns:,} slowdown{'s' * (slowdowns > 1)} over time" if slowdowns else text
+    return f"{text}; {counted(slowdowns, 'slowdown')} over time" if slowdowns else text
 
 
-def summary(report: ReportData, quote: findings.Quote) -> list[str]:
+def summary(report: ReportData) -> list[Paragraph]:
     lines = []
     if statuses := Counter(row.status for row in report.rows if row.status and not row.stale):
         what = "Each benchmark's last run" if report.every_result else f"{statuses.total():,} run(s)"
@@ -95,15 +99,15 @@ def summary(report: ReportData, quote: findings.Quote) -> list[str]:
         counts = ", ".join(f"{number:,} {status}" for status, number in statuses.most_common())
         lines.append(f"{what}{f', started {span} UTC' if span else ''}: {counts}.")
     if comparisons := report.comparisons:
-        against = report.against and (report.against if report.against == LATEST else quote(report.against))
-        lines.append(
-            f"{f'Against {against}' if against else 'Verdicts'}: {findings.tally(comparisons, report.threshold)}."
-        )
+        opening = "Verdicts"
+        if report.against:
+            opening = Prose("Against ", LATEST if report.against == LATEST else Quoted(report.against))
+        lines.append(Prose(opening, f": {findings.tally(comparisons, report.threshold)}."))
     else:
         lines.append("There is no comparison with earlier results.")
     if stale := sum(row.stale for row in report.rows):
         lines.append(f"{stale:,} more last ran over a week earlier. They are listed without a verdict.")
-    return lines
+    return [Paragraph(Prose(line), "muted") for line in lines]
 
 
 def run_day(result: Result) -> str:
@@ -115,12 +119,12 @@ def _measured(result: Result) -> dict[str, Cell]:
     if timing is None:
         return {}
     return {
-        "GPU busy": metrics.cell("busy_share", result),
-        "Energy per sample": metrics.cell("energy_per_sample_j", result),
+        "GPU busy": metric_cell("busy_share", result),
+        "Energy per sample": metric_cell("energy_per_sample_j", result),
         "Median ms": decimal(timing.median_ms),
         "95% interval": interval(timing.ci95_ms),
-        "Throughput": Cell(throughput(timing), rate(timing)),
-        "Peak memory": size(peak_bytes(result), "B"),
+        "Throughput": throughput_cell(timing),
+        "Peak memory": byte_size(peak_bytes(result)),
     }
 
 
@@ -158,13 +162,13 @@ def _run_cells(row: Row, *, dated: bool) -> dict[str, Cell]:
     return cells
 
 
-def runs_grid(report: ReportData) -> Grid:
-    """One row for each row of the report, in the same order."""
-    return Grid.of((_run_cells(row, dated=bool(report.every_result)) for row in report.rows), _RUN_COLUMNS)
+def runs_table(report: ReportData) -> Table:
+    """Make one row for each row of the report, in the same order."""
+    return Table.of((_run_cells(row, dated=bool(report.every_result)) for row in report.rows), _RUN_COLUMNS)
 
 
-def machines_grid(results: Sequence[Result]) -> Grid:
-    """A row for each host and accelerator. A fact that differs between its runs is given with all its values."""
+def machines_section(results: Sequence[Result]) -> Section | None:
+    """List each host and accelerator. A fact that differs between its runs is given with all its values."""
     groups = defaultdict(list)
     for result in results:
         if machine := result.machine:
@@ -186,8 +190,9 @@ def machines_grid(results: Sequence[Result]) -> Grid:
                 "Host": words(host if node in (None, host) else f"{host} ({node})"),
                 "Runs": count(len(machines)),
                 "Cores": numeric(machines[-1].logical_cores),
-                "Memory": size(machines[-1].memory_bytes, "B"),
+                "Memory": byte_size(machines[-1].memory_bytes),
             }
             | {name: words(", ".join(dict.fromkeys(map(str, filter(None, facts[name]))))) for name in facts}
         )
-    return Grid.of(records, ("Host", "Runs", "CPU"))
+    table = Table.of(records, ("Host", "Runs", "CPU")).named("Machines")
+    return Section(Prose("Machines"), [table]) if records else None

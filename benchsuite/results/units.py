@@ -1,5 +1,7 @@
 """Formats numbers and users' text for printing."""
 
+from collections.abc import Sequence
+
 MISSING = "-"
 NS_PER_MS = 1_000_000
 
@@ -21,6 +23,16 @@ def scaled(value: float | None, unit: str = "") -> str:
             break
         value /= 1000
     return f"{value:.3g} {prefix}{unit}".rstrip()
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def first_few(names: Sequence[str], shown: int) -> str:
+    """List the first names and count the rest, as in "a, b and 3 more"."""
+    listed = ", ".join(names[:shown])
+    return f"{listed} and {len(names) - shown} more" if len(names) > shown else listed
 
 
 def printable(text: str) -> str:

@@ -70,7 +70,7 @@ def _refuse_to_overwrite_data(output: Path) -> None:
 
 def _rendered(report: "ReportData", form: str) -> str:
     from benchsuite.report.export.junit import report_junit
-    from benchsuite.report.export.markdown_report import report_markdown
+    from benchsuite.report.export.markdown import report_markdown
     from benchsuite.report.export.spreadsheet import report_csv
     from benchsuite.report.export.torchbench import report_torchbench
     from benchsuite.report.page.render import report_html

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn, TransferSpeedColumn
 
-from benchsuite.report.text.tables import table
-from benchsuite.results.units import printable, scaled
+from benchsuite.document.table import Table
+from benchsuite.document.text import as_text
+from benchsuite.results.units import first_few, printable, scaled
 from benchsuite.zoo.assets import Asset, File, home
 from benchsuite.zoo.loading import installer
 from benchsuite.zoo.loading.download import Downloader, sources_of
@@ -29,12 +30,9 @@ def _print_files(asset: Asset) -> None:
 def _print_table(users: Users, states: Mapping[Asset, str]) -> None:
     rows = []
     for asset, models in users.items():
-        more = f" and {len(models) - MODELS_NAMED} more" if len(models) > MODELS_NAMED else ""
         kind = "dataset" if asset.is_dataset else "weights"
-        rows.append(
-            [asset.name, kind, scaled(asset.size_bytes, "B"), states[asset], ", ".join(models[:MODELS_NAMED]) + more]
-        )
-    print(table(["Asset", "Kind", "Size", "State", "For"], rows))
+        rows.append([asset.name, kind, scaled(asset.size_bytes, "B"), states[asset], first_few(models, MODELS_NAMED)])
+    print(as_text(Table.of_rows(["Asset", "Kind", "Size", "State", "For"], rows, right=["Size"])))
 
 
 def print_sizes(users: Users, *, verbose: bool) -> None:

@@ -4,7 +4,8 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchsuite.report.text.tables import table
+from benchsuite.document.table import Table
+from benchsuite.document.text import as_text
 from benchsuite.results.atomic import write_output
 from benchsuite.results.units import scaled
 from benchsuite.zoo import registry
@@ -34,6 +35,7 @@ def list_models(names: Sequence[str], models_dir: Path | None, json_file: Path |
                 ",".join(about.suites),
             ]
         )
-    print(table(["Model", "Domain", "Library", "Parameters", "Tests", "Weights", "Data", "Suites"], rows))
+    headers = "Model", "Domain", "Library", "Parameters", "Tests", "Weights", "Data", "Suites"
+    print(as_text(Table.of_rows(headers, rows, right=["Parameters"])))
     if json_file:
         write_output(json_file, json.dumps(records, indent=2).encode() + b"\n")

@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from benchsuite.cli.output.comparisons import skipped
+from benchsuite.document.table import Table
+from benchsuite.document.text import as_text
 from benchsuite.errors import UsageError, one_line
-from benchsuite.report.text.tables import table
-from benchsuite.results.units import printable
+from benchsuite.results.units import first_few, printable
 from benchsuite.sweep import control
 from benchsuite.sweep.folder import SweepFolder
 
@@ -18,9 +19,8 @@ def _row(folder: SweepFolder) -> list[str]:
     ended = "pruned" if folder.pruned.exists() else "packed" if folder.is_packed else "ended"
     word = "unknown" if state.error else "running" if state.live else "stopped" if folder.unfinished() else ended
     models = list(dict.fromkeys(entry.spec.model for entry in plan.entries))
-    more = f" and {len(models) - MODELS_NAMED} more" if len(models) > MODELS_NAMED else ""
     done = f"{len(folder.finished()):,} of {len(plan.entries):,}"
-    return [folder.path.name, word, done, "Slurm" if plan.slurm else "local", ", ".join(models[:MODELS_NAMED]) + more]
+    return [folder.path.name, word, done, "Slurm" if plan.slurm else "local", first_few(models, MODELS_NAMED)]
 
 
 def list_sweeps(results_dir: Path) -> None:
@@ -34,6 +34,6 @@ def list_sweeps(results_dir: Path) -> None:
         except (UsageError, OSError) as error:
             skipped(one_line(error))
     if rows:
-        print(table(["Sweep", "State", "Finished runs", "Where", "Models"], rows))
+        print(as_text(Table.of_rows(["Sweep", "State", "Finished runs", "Where", "Models"], rows)))
     left_out = f" The oldest {len(folders) - len(shown):,} are not listed." if len(folders) > len(shown) else ""
     print(printable(f"{len(folders):,} sweep(s) in {results_dir}.{left_out}"))

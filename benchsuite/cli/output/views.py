@@ -10,6 +10,7 @@ from typing import Self
 from benchsuite.cli.flags.outputs import destination
 from benchsuite.cli.flags.runs import fields_of
 from benchsuite.cli.output.comparisons import warn
+from benchsuite.document.text import wants_color
 from benchsuite.errors import BenchsuiteError, UsageError
 from benchsuite.profiler.advice.findings import Advice
 from benchsuite.profiler.finished import Profile
@@ -17,7 +18,6 @@ from benchsuite.profiler.query.call_tree import CallGraph
 from benchsuite.profiler.query.options import Query, pattern
 from benchsuite.profiler.query.table import Table
 from benchsuite.profiler.render.exports import Exportable, format_of
-from benchsuite.profiler.render.text import wants_color
 from benchsuite.report.stored import profile_of
 from benchsuite.results.atomic import write_output
 from benchsuite.results.result import Result

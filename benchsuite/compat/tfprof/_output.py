@@ -10,8 +10,7 @@ from benchsuite.compat.tfprof._members import Member
 from benchsuite.compat.tfprof._options import NOT_METRICS, Options
 from benchsuite.compat.tfprof._records import METRICS, GraphNodeProto, MultiGraphNodeProto
 from benchsuite.profiler.query.flames import chrome_trace, pprof_profile
-from benchsuite.profiler.render.nodes import Node, own_part
-from benchsuite.profiler.render.text import cell
+from benchsuite.profiler.render.nodes import Node, formatted, own_part
 from benchsuite.results.atomic import write_output
 from benchsuite.results.units import MISSING, printable, scaled
 
@@ -44,7 +43,7 @@ def record_of(top: Shown, *, grouped: bool) -> Any:
     return records[top]
 
 
-def _formatted(name: str, value: float | None) -> str:
+def _with_unit(name: str, value: float | None) -> str:
     if value is None:
         return MISSING
     if name.endswith("micros"):
@@ -56,9 +55,9 @@ def _text(top: Shown, select: list[str]) -> str:
     lines = [" | ".join(["node name", *(name if name in NOT_METRICS else f"{name} (own/total)" for name in select)])]
     for node, depth in _walk(top):
         cells = (
-            cell(name, node.describe(name) or None)
+            formatted(name, node.describe(name) or None)
             if name in NOT_METRICS
-            else f"{_formatted(name, node.own[name])}/{_formatted(name, node.total[name])}{_UNITS.get(name, '')}"
+            else f"{_with_unit(name, node.own[name])}/{_with_unit(name, node.total[name])}{_UNITS.get(name, '')}"
             for name in select
         )
         lines.append(f"{'  ' * depth}{printable(node.name)} ({', '.join(cells)})")

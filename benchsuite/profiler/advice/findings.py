@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from benchsuite.document.text import BOLD, painted
 from benchsuite.profiler.render.exports import Exportable
-from benchsuite.profiler.render.text import BOLD, painted
 from benchsuite.results.units import printable, scaled
 
 

@@ -9,8 +9,7 @@ from benchsuite.profiler.query.options import DEFAULT_COLUMNS, NESTED_VIEWS, Que
 from benchsuite.profiler.query.repeats import folded
 from benchsuite.profiler.query.steps import at_step
 from benchsuite.profiler.query.table import Table
-from benchsuite.profiler.render.folding import parents_of
-from benchsuite.profiler.render.nodes import Node, name_of, pruned, total, walk
+from benchsuite.profiler.render.nodes import Node, name_of, parents_of, pruned, total, walk
 from benchsuite.results.profile import ProfileRecord, Site
 
 _HEADINGS = {

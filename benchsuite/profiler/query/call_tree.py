@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from benchsuite.profiler.render.exports import Exportable
-from benchsuite.profiler.render.nodes import Node
-from benchsuite.profiler.render.text import Grid
+from benchsuite.profiler.render.nodes import Node, tree_text
 from benchsuite.profiler.trace.cprofile import prof_bytes
 from benchsuite.results.profile import Calls, Function
 
@@ -112,7 +111,7 @@ class CallGraph(Exportable):
         return (
             f"One step under cProfile, on the host: {self._step_ms:,.3f} ms. Calls under {min_ms:,.3f} ms are left"
             f" out. A function marked{REFERENCE} has its own block\n"
-            + Grid([*map(self._node, self._blocks(min_ms))], columns).text(color=color)
+            + tree_text([*map(self._node, self._blocks(min_ms))], columns, color=color)
         )
 
     def _encoded(self, format: str) -> bytes:

@@ -6,8 +6,8 @@ from typing import Any
 
 from benchsuite.errors import UsageError
 from benchsuite.profiler.query.options import COLUMNS
-from benchsuite.profiler.render.folding import parents_of
-from benchsuite.profiler.render.nodes import Node, largest, name_of, own_part, total
+from benchsuite.profiler.render.columns import LAYER_COLUMNS
+from benchsuite.profiler.render.nodes import Node, name_of, own_part, parents_of
 from benchsuite.results.profile import Flow, Layer, ProfileRecord
 
 INPUT = "(input)"
@@ -15,35 +15,14 @@ INPUT = "(input)"
 
 def own_values(layers: Sequence[Layer]) -> dict[str, Any]:
     """Sum the layers' own values, without their children, so that the groups add up to the step."""
-
-    def summed(*names: str) -> Any:
-        return total(getattr(layer, name) for layer in layers for name in names)
-
-    def timed(name: str) -> Any:
-        lacking = (layer.host_self_forward_ms is not None and layer.self_ms is None for layer in layers)
-        return None if any(lacking) else summed(name)
-
-    return {
-        "layers": len(layers),
-        "calls": summed("calls"),
-        "forward_ms": timed("self_forward_ms"),
-        "backward_ms": timed("self_backward_ms"),
-        "total_ms": timed("self_ms"),
-        "host_ms": summed("host_self_forward_ms", "host_self_backward_ms"),
-        "flops": summed("self_forward_flops", "self_backward_flops"),
-        "params": summed("self_params"),
-        "allocated_bytes": summed("self_allocated_bytes"),
-        "saved_bytes": summed("self_saved_bytes"),
-        "peak_bytes": largest(layer.self_step_peak_bytes for layer in layers),
+    return {"layers": len(layers)} | {
+        column.name: column.own_value(layers) for column in LAYER_COLUMNS if column.own_fields
     }
 
 
 def _total_values(layer: Layer) -> dict[str, Any]:
-    values = {column: getattr(layer, column, None) for column in COLUMNS["tree"]}
-    values["flops"] = total([layer.forward_flops, layer.backward_flops])
-    values["peak_bytes"] = layer.step_peak_bytes
-    values["host_ms"] = total([layer.host_forward_ms, layer.host_backward_ms])
-    return values
+    fields = {name: getattr(layer, name, None) for name in COLUMNS["tree"]}
+    return fields | {column.name: column.value([layer]) for column in LAYER_COLUMNS}
 
 
 def called_from_elsewhere(profile: ProfileRecord) -> list[str]:
@@ -103,8 +82,10 @@ def by_flow(profile: ProfileRecord, chosen: Container[object], depth: int | None
     members: dict[int, list[Layer]] = defaultdict(list)
     partly_chosen: set[int] = set()
     for index, layer in enumerate(layers):
-        members[block[index]] += [layer] * (index in chosen)
-        partly_chosen |= set() if index in chosen else {block[index]}
+        if index in chosen:
+            members[block[index]].append(layer)
+        else:
+            partly_chosen.add(block[index])
     inputs: dict[int, dict[str, None]] = defaultdict(dict)
     for flow in flow_of(profile):
         names = [name_of(layers[block[source]]) for source in flow.inputs if block[source] != block[flow.layer]]

@@ -3,14 +3,14 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from html import escape
 from typing import TYPE_CHECKING, Any
 
+from benchsuite.document.blocks import Paragraph
+from benchsuite.document.html import as_html, standalone_table
+from benchsuite.document.text import as_csv
 from benchsuite.profiler.query.flames import chrome_trace, pprof_profile
 from benchsuite.profiler.render.exports import Exportable
-from benchsuite.profiler.render.nodes import Node, walk
-from benchsuite.profiler.render.text import Grid
-from benchsuite.results.sheets import csv_text
+from benchsuite.profiler.render.nodes import Node, tree_table, tree_text, walk
 from benchsuite.results.units import printable
 
 if TYPE_CHECKING:
@@ -63,17 +63,17 @@ class Table(Exportable):
     def _data(self) -> list[dict[str, Any]]:
         return self.rows
 
-    def _grid(self) -> Grid:
+    def _shown_columns(self) -> list[str]:
         filled = {column for node in walk(self._nodes) for column, value in node.values.items() if value is not None}
-        return Grid(self._nodes, [column for column in self._columns if self._every_column or column in filled])
+        return [column for column in self._columns if self._every_column or column in filled]
 
     def text(self, *, color: bool = False) -> str:
-        body = self._grid().text(color=color) if self._nodes else "No row is left."
+        body = tree_text(self._nodes, self._shown_columns(), color=color) if self._nodes else "No row is left."
         return "\n".join([printable(self._heading), body, *map(printable, self.notes)])
 
     def to_csv(self) -> str:
         """A value that was not measured is an empty cell, and a list is JSON."""
-        return csv_text(self.columns, (row.values() for row in self.rows))
+        return as_csv(self.columns, (row.values() for row in self.rows))
 
     def to_dataframe(self) -> "pandas.DataFrame":
         import pandas
@@ -81,7 +81,8 @@ class Table(Exportable):
         return pandas.DataFrame(self.rows, columns=self.columns)
 
     def to_html(self) -> str:
-        html = self._grid().html(self._heading) + "".join(f"<p>{escape(printable(note))}</p>" for note in self.notes)
+        table = standalone_table(tree_table(self._nodes, self._shown_columns()), self._heading)
+        html = as_html([table, map(Paragraph, self.notes)])
         return html.encode("ascii", "xmlcharrefreplace").decode()
 
     _repr_html_ = to_html

@@ -1,20 +1,23 @@
-"""The default text report of a profile."""
+"""The default report of a profile: its tree of layers, and the sections that follow it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
-from benchsuite.profiler.render.folding import fold
-from benchsuite.profiler.render.nodes import total
-from benchsuite.profiler.render.text import aligned, branches
-from benchsuite.results.profile import Layer, Limits, Operator, Owner, ProfileRecord
-from benchsuite.results.units import MISSING, number, printable, scaled
+from benchsuite.document.blocks import Block, Bullets, Notes, Only, Paragraph, Section, explanation
+from benchsuite.document.table import Cell, Table, decimal, numeric, size, words
+from benchsuite.document.text import as_text
+from benchsuite.profiler.render.columns import TEXT_HEADERS, layer_cells, share_cell
+from benchsuite.profiler.render.nodes import branches, fold, full_name, owner_name, total
+from benchsuite.results.profile import Layer, Limits, Operator, ProfileRecord
+from benchsuite.results.units import first_few, printable, scaled
 
 SCREEN_ROWS = 24
 TOP_LAYERS = 5
 TOP_OPERATORS = 10
 NAME_WIDTH, LINE_WIDTH = 48, 80
 DISTURBED = "measured while the machine was busy, so its real limits are higher"
-ACTIVITY_HEADERS = {
+_ACTIVITY_FIELDS = {
     "Idle ms": "idle_ms",
     "Longest gap ms": "longest_gap_ms",
     "Syncs": "synchronizations",
@@ -24,40 +27,45 @@ ACTIVITY_HEADERS = {
     "Copy ms": "copy_ms",
     "Collective ms": "collective_ms",
 }
-# The columns that leave out the work of other threads.
-_LOWER_BOUNDS = ("Forward ms", "Backward ms", "Total ms", "Host ms", "FLOPs", "Peak", "Saved")
-_Cells = dict[str, str]
+_Cells = dict[str, Cell]
+
+
+@dataclass(frozen=True)
+class Room:
+    """How much a section may show: its rows, and the layers named for a fused kernel and for a graph break."""
+
+    rows: int | None
+    fused_names: int
+    break_names: int
+    shortens_names: bool = True
+
+
+ON_A_SCREEN = Room(rows=TOP_LAYERS, fused_names=TOP_LAYERS, break_names=2)
+IN_FULL = Room(rows=None, fused_names=100, break_names=100)
+ON_THE_PAGE = Room(rows=5000, fused_names=100, break_names=5, shortens_names=False)
 
 
 def profile_table(profile: ProfileRecord, *, rows: int | None = SCREEN_ROWS, batch_size: int | None = None) -> str:
-    sections = [
-        heading(profile),
-        _Tree(profile, batch_size).text(rows),
-        _fused(profile, None if rows is None else TOP_LAYERS),
-        _graph_breaks(profile, None if rows is None else TOP_LAYERS),
-        _regions(profile),
-        _lines(profile),
-        _device_activity(profile, None if rows is None else TOP_LAYERS),
-        _largest_savings(profile),
-        _top_operators(profile),
-        "\n".join(_notes(profile)),
+    uncounted = [f"FLOPs not counted: {', '.join(profile.uncounted)}"] if profile.uncounted else []
+    return as_text(
+        Paragraph(heading(profile)),
+        _Tree(profile, batch_size).table(rows),
+        *profile_sections(profile, IN_FULL if rows is None else ON_A_SCREEN),
+        Notes([*uncounted, *profile.notes]),
+    )
+
+
+def profile_sections(profile: ProfileRecord, room: Room) -> list[Block]:
+    """List what follows the layers, in every format."""
+    return [
+        _fused(profile, room),
+        _graph_breaks(profile, room),
+        Only(["text"], _regions(profile)),
+        Only(["text"], _lines(profile)),
+        _device_activity(profile, room),
+        Only(["text"], _largest_savings(profile)),
+        Only(["text"], _top_operators(profile)),
     ]
-    return "\n\n".join(filter(None, sections))
-
-
-def _aligned(headers: Sequence[str], rows: Sequence[_Cells], left: Sequence[str]) -> str:
-    """Empty columns are left out."""
-    kept = [header for header in headers if any(row.get(header, MISSING) != MISSING for row in rows)]
-    cells = [[row.get(header, "") for header in kept] for row in rows]
-    return "\n".join(aligned(kept, cells, [header not in left for header in kept]))
-
-
-def _shortened(name: str) -> str:
-    """A long layer loses its type first, because its path tells it from the others."""
-    name = printable(name)
-    if len(name) > NAME_WIDTH:
-        name = re.sub(r"(?<=\S) \(\w+\)$", "", name)
-    return name if len(name) <= NAME_WIDTH else f"{name[: NAME_WIDTH // 3]}…{name[-(2 * NAME_WIDTH // 3 - 1) :]}"
 
 
 def heading(profile: ProfileRecord) -> str:
@@ -71,229 +79,211 @@ def heading(profile: ProfileRecord) -> str:
     return text
 
 
-def _total(layers: Sequence[Layer], *names: str) -> float | None:
-    result: float | None = total(getattr(layer, name) for layer in layers for name in names)
-    return result
-
-
-class _Tree:
-    HEADERS = (
-        *("Layer", "Calls", "Forward ms", "Backward ms", "Recompute ms", "Total ms", "Host ms"),
-        *("Share", "ms/sample", "FLOPs", "Peak", "Saved", "Bound"),
-    )
-
-    def __init__(self, profile: ProfileRecord, batch_size: int | None) -> None:
-        self._profile, self._batch_size = profile, batch_size
-
-    def text(self, rows: int | None) -> str:
-        profile = self._profile
-        cells = []
-        for branch, _, node in branches([fold(profile.layers, self._weight, rows)]):
-            layers = node.values["layers"]
-            cells.append(self._layer(branch, layers))
-            if rows is None:
-                indent = branch.replace("├─ ", "│  ").replace("└─ ", "   ")
-                cells += (self._operator(indent, operator) for operator in layers[0].operators or ())
-        if profile.data_ms is not None and profile.device != "cpu":
-            cells.append({"Layer": "(data)", "Host ms": number(profile.data_ms, 3)})
-        for name, ms in profile.outside_parts.items():
-            cells.append({"Layer": f"({_shortened(name)})", **self._shares(ms)})
-            if rows is None:
-                cells += (self._operator("", op) for op in (profile.outside_operators or {}).get(name, ()))
-        cells.append({"Layer": "(step)", **self._shares(profile.step_ms)})
-        return _aligned(self.HEADERS, cells, left=("Layer", "Bound"))
-
-    def _weight(self, layer: Layer) -> float:
-        """The layer's time. If device times are missing, its host time."""
-        if self._profile.outside_ms is None:
-            return _total([layer], "host_forward_ms", "host_backward_ms") or 0.0
-        return layer.total_ms or 0.0
-
-    def _shares(self, ms: float | None) -> _Cells:
-        return {
-            "Total ms": number(ms, 3),
-            "Share": MISSING if ms is None else f"{ms / self._profile.step_ms:.1%}",
-            "ms/sample": MISSING if ms is None or not self._batch_size else number(ms / self._batch_size, 3),
-        }
-
-    def _layer(self, branch: str, layers: Sequence[Layer]) -> _Cells:
-        first = layers[0]
-        flops = scaled(_total(layers, "forward_flops", "backward_flops"))
-        cells = {
-            "Layer": f"{branch}… {len(layers)} more",
-            "Forward ms": number(_total(layers, "forward_ms"), 3),
-            "Backward ms": number(_total(layers, "backward_ms"), 3),
-            "Recompute ms": number(_total(layers, "recompute_ms"), 3),
-            "Host ms": number(_total(layers, "host_forward_ms", "host_backward_ms"), 3),
-            "FLOPs": f"≥{flops}" if any(layer.uncounted for layer in layers) else flops,
-            "Saved": scaled(_total(layers, "saved_bytes"), "B"),
-            **self._shares(_total(layers, "forward_ms", "backward_ms")),
-        }
-        if any(layer.lacks_kernel_times for layer in layers):
-            cells |= self._shares(None) | dict.fromkeys(["Forward ms", "Backward ms", "Recompute ms"], MISSING)
-        if len(layers) == 1:
-            name = f"{first.path.rpartition('.')[2]} ({first.type})" if first.path else first.type
-            cells["Layer"] = branch + _shortened(name) + first.mark
-            cells["Calls"] = MISSING if first.calls is None else f"{first.calls:g}"
-            cells["Peak"] = scaled(first.step_peak_bytes, "B")
-            cells["Bound"] = first.bound or MISSING
-        if any(layer.other_threads for layer in layers):
-            for header in (header for header in _LOWER_BOUNDS if cells.get(header, MISSING) != MISSING):
-                cells[header] = f"≥{cells[header].removeprefix('≥')}"
-        return cells
-
-    @staticmethod
-    def _operator(indent: str, operator: Operator) -> _Cells:
-        return {
-            "Layer": f"{indent}· {_shortened(operator.name)}",
-            "Calls": f"{operator.calls:g}",
-            f"{operator.phase.title()} ms": number(operator.ms, 3),
-            "Host ms": number(operator.host_ms, 3),
-        }
-
-
-def full_name(layer: Layer) -> str:
-    return f"{layer.path} ({layer.type})" if layer.path else layer.type
-
-
-def owner_name(profile: ProfileRecord, owner: Owner) -> str:
-    return full_name(profile.layers[owner]) if isinstance(owner, int) else f"({owner})"
-
-
-def _relative_names(profile: ProfileRecord, layers: Sequence[int], owner: int, most: int) -> str:
-    prefix = f"{profile.layers[owner].path}."
-    names = [profile.layers[at].path.removeprefix(prefix) if at != owner else "its own code" for at in layers]
-    return printable(", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most))
-
-
-def fused_rows(profile: ProfileRecord, most_names: int = 100) -> list[_Cells]:
-    return [
-        {
-            "Counted in": _shortened(full_name(profile.layers[group.owner])),
-            "Phase": group.phase,
-            "Calls": f"{group.calls:g}",
-            "ms": number(group.ms, 3),
-            "Layers": _relative_names(profile, group.layers, group.owner, most_names),
-        }
-        for group in profile.fused
-    ]
-
-
-def _fused(profile: ProfileRecord, most: int | None) -> str:
-    rows = fused_rows(profile, most or 100)
-    if not rows:
-        return ""
-    rest = f"\n… {len(rows) - most} more" if most and len(rows) > most else ""
-    table = _aligned(list(rows[0]), rows[:most], left=["Counted in", "Phase", "Layers"])
-    return f"Kernels that are fused from several layers:\n{table}{rest}"
-
-
-def graph_break_lines(profile: ProfileRecord, most_names: int = 100) -> list[str]:
-    def names(layers: list[int]) -> str:
-        text = ", ".join(full_name(profile.layers[at]) for at in layers[:most_names])
-        return text + f" and {len(layers) - most_names} more" * (len(layers) > most_names)
-
-    return [printable(f"{names(each.layers)}, at {each.where}: {each.reason}") for each in profile.graph_breaks]
-
-
-def _graph_breaks(profile: ProfileRecord, most: int | None) -> str:
-    lines = graph_break_lines(profile, 2 if most else 100)
-    rest = [f"… {len(lines) - most} more"] if most and len(lines) > most else []
-    return "\n  ".join(["Graph breaks:", *lines[:most], *rest]) if lines else ""
-
-
-def _regions(profile: ProfileRecord) -> str:
-    rows = [
-        {
-            "Region": _shortened(region.name),
-            "Calls": f"{region.calls:g}",
-            "Total ms": number(region.ms, 3),
-            "Share": MISSING if region.ms is None else f"{region.ms / profile.step_ms:.1%}",
-            "Host ms": number(region.host_ms, 3),
-        }
-        for region in sorted(profile.regions, key=lambda region: -(region.ms or region.host_ms or 0.0))[:SCREEN_ROWS]
-    ]
-    return f"Regions, with all the work in them:\n{_aligned(list(rows[0]), rows, left=['Region'])}" if rows else ""
-
-
-def _lines(profile: ProfileRecord) -> str:
-    rows = [
-        {"Line": _shortened(line.where), "Host ms": number(line.ms, 3), "Code": printable(line.text[:LINE_WIDTH])}
-        for line in profile.unattributed_lines or ()
-    ]
-    heading = "The longest lines of the loss and of the unattributed time:"
-    return f"{heading}\n{_aligned(list(rows[0]), rows, left=['Line', 'Code'])}" if rows else ""
-
-
-def _device_activity(profile: ProfileRecord, most: int | None) -> str:
-    """The `most` layers with the longest idle time, then up to `most` others that synchronise or transfer data."""
-    activity = profile.device_activity or []
-    others = [row for row in activity[most or 0 :] if row.synchronizations or row.copy_ms or row.collective_ms]
-    others.sort(key=lambda row: -((row.synchronization_ms or 0.0) + row.copy_ms + row.collective_ms))
-    chosen = activity[:most] + others[:most] if most else activity
-    rows = [
-        {"Layer": _shortened(owner_name(profile, row.owner))}
-        | {header: _activity_cell(header, getattr(row, name)) for header, name in ACTIVITY_HEADERS.items()}
-        for row in chosen
-    ]
-    if not rows:
-        return ""
-    # Most models never copy or communicate.
-    headers = [header for header, name in ACTIVITY_HEADERS.items() if any(getattr(row, name) for row in chosen)]
-    rest = f"\n… {len(activity) - len(chosen)} more" * (len(activity) > len(chosen))
-    heading = "Layers whose host code kept the GPU idle, waited for it, or copied data in the profiled step:"
-    return f"{heading}\n{_aligned(['Layer', *headers], rows, left=['Layer'])}{rest}"
-
-
-def _activity_cell(header: str, value: float | None) -> str:
-    return number(value, 3) if value is None or header.endswith(" ms") else f"{value:g}"
+def if_disturbed(limits: Limits) -> str:
+    return f" ({DISTURBED})" if limits.disturbed else ""
 
 
 def rates_of(limits: Limits) -> str:
     rates = f"{scaled(limits.flops_per_s, 'FLOP/s')} in {limits.dtype} and {scaled(limits.bytes_per_s, 'B/s')}"
-    return rates + f" ({DISTURBED})" * limits.disturbed
+    return rates + if_disturbed(limits)
 
 
-def _largest_savings(profile: ProfileRecord) -> str:
-    limits = profile.limits
+def _shortened(name: str) -> str:
+    """Shorten a long name. A layer loses its type first, because its path tells it from the others."""
+    name = printable(name)
+    if len(name) > NAME_WIDTH:
+        name = re.sub(r"(?<=\S) \(\w+\)$", "", name)
+    return name if len(name) <= NAME_WIDTH else f"{name[: NAME_WIDTH // 3]}…{name[-(2 * NAME_WIDTH // 3 - 1) :]}"
+
+
+def _table(rows: Iterable[Mapping[str, Cell]], order: Sequence[str] = ()) -> Table:
+    return Table.of(rows, order, absent=Cell(""), compact=True)
+
+
+def _more(left_out: int) -> list[str]:
+    return [f"… {left_out} more"] if left_out else []
+
+
+@dataclass(frozen=True)
+class _Tree:
+    profile: ProfileRecord
+    batch_size: int | None
+
+    def table(self, max_rows: int | None) -> Table:
+        """Without `max_rows`, it has every layer and its operators."""
+        profile, rows = self.profile, []
+        for branch, _, node in branches([fold(profile.layers, self._weight, max_rows)]):
+            layers = node.values["layers"]
+            rows.append(self._layer(branch, layers))
+            if max_rows is None:
+                indent = branch.replace("├─ ", "│  ").replace("└─ ", "   ")
+                rows += (self._operator(indent, operator) for operator in layers[0].operators or ())
+        if profile.data_ms is not None and profile.device != "cpu":
+            rows.append({"Layer": Cell("(data)"), "Host ms": decimal(profile.data_ms)})
+        for name, ms in profile.outside_parts.items():
+            rows.append(self._part(_shortened(name), ms))
+            if max_rows is None:
+                rows += (self._operator("", operator) for operator in (profile.outside_operators or {}).get(name, ()))
+        rows.append(self._part("step", profile.step_ms))
+        return _table(rows, TEXT_HEADERS)
+
+    def _weight(self, layer: Layer) -> float:
+        """The layer's time. If device times are missing, its host time."""
+        if self.profile.outside_ms is None:
+            return (layer.host_forward_ms or 0.0) + (layer.host_backward_ms or 0.0)
+        return layer.total_ms or 0.0
+
+    def _shares(self, ms: float | None) -> _Cells:
+        sample_ms = ms / self.batch_size if ms is not None and self.batch_size else None
+        return {"Share": share_cell(ms, self.profile.step_ms), "ms/sample": decimal(sample_ms)}
+
+    def _part(self, name: str, ms: float) -> _Cells:
+        return {"Layer": Cell(f"({name})"), "Total ms": decimal(ms), **self._shares(ms)}
+
+    def _layer(self, branch: str, layers: Sequence[Layer]) -> _Cells:
+        first, cells = layers[0], layer_cells(layers, TEXT_HEADERS)
+        if len(layers) == 1:
+            name = f"{first.path.rpartition('.')[2]} ({first.type})" if first.path else first.type
+            cells["Layer"] = Cell(branch + _shortened(name) + first.mark)
+        else:
+            cells["Layer"] = Cell(f"{branch}… {len(layers)} more")
+            del cells["Calls"], cells["Peak"], cells["Bound"]
+        return cells | self._shares(cells["Total ms"].key)
+
+    @staticmethod
+    def _operator(indent: str, operator: Operator) -> _Cells:
+        return {
+            "Layer": Cell(f"{indent}· {_shortened(operator.name)}"),
+            "Calls": numeric(operator.calls),
+            f"{operator.phase.title()} ms": decimal(operator.ms),
+            "Host ms": decimal(operator.host_ms),
+        }
+
+
+def _fused(profile: ProfileRecord, room: Room) -> Section | None:
+    if not profile.fused:
+        return None
+    rows = []
+    for group in profile.fused[: room.rows]:
+        owner = profile.layers[group.owner]
+        names = [
+            "its own code" if at == group.owner else profile.layers[at].path.removeprefix(f"{owner.path}.")
+            for at in group.layers
+        ]
+        rows.append(
+            {
+                "Counted in": words(_shortened(full_name(owner))),
+                "Phase": words(group.phase),
+                "Calls": numeric(group.calls),
+                "ms": decimal(group.ms),
+                "Layers": words(first_few(names, room.fused_names)),
+            }
+        )
+    blocks: list[Block] = [
+        _table(rows).named("Fused kernels", has_filter=True),
+        Notes(_more(len(profile.fused) - len(rows))),
+        explanation("A kernel that does the work of several layers counts for their nearest common parent."),
+    ]
+    return Section("Kernels that are fused from several layers:", blocks, page_title="Fused kernels")
+
+
+def _graph_breaks(profile: ProfileRecord, room: Room) -> Section | None:
+    if not profile.graph_breaks:
+        return None
+    lines = []
+    for each in profile.graph_breaks[: room.rows]:
+        names = first_few([full_name(profile.layers[at]) for at in each.layers], room.break_names)
+        lines.append(f"{names}, at {each.where}: {each.reason}")
+    lines += _more(len(profile.graph_breaks) - len(lines))
+    return Section("Graph breaks:", [Bullets(lines)], page_title="Graph breaks")
+
+
+def _regions(profile: ProfileRecord) -> Section | None:
+    rows = [
+        {
+            "Region": Cell(_shortened(region.name)),
+            "Calls": numeric(region.calls),
+            "Total ms": decimal(region.ms),
+            "Share": share_cell(region.ms, profile.step_ms),
+            "Host ms": decimal(region.host_ms),
+        }
+        for region in sorted(profile.regions, key=lambda region: -(region.ms or region.host_ms or 0.0))[:SCREEN_ROWS]
+    ]
+    return Section("Regions, with all the work in them:", [_table(rows)]) if rows else None
+
+
+def _lines(profile: ProfileRecord) -> Section | None:
+    rows = [
+        {"Line": Cell(_shortened(line.where)), "Host ms": decimal(line.ms), "Code": Cell(line.text[:LINE_WIDTH])}
+        for line in profile.unattributed_lines or ()
+    ]
+    return Section("The longest lines of the loss and of the unattributed time:", [_table(rows)]) if rows else None
+
+
+def _device_activity(profile: ProfileRecord, room: Room) -> Section | None:
+    """Show the layers with the longest idle time, then as many others that synchronise or transfer data."""
+    if not (activity := profile.device_activity):
+        return None
+    chosen = activity[: room.rows]
+    others = [row for row in activity[len(chosen) :] if row.synchronizations or row.copy_ms or row.collective_ms]
+    others.sort(key=lambda row: -((row.synchronization_ms or 0.0) + row.copy_ms + row.collective_ms))
+    chosen += others[: room.rows]
+    # Most models never copy or communicate.
+    fields = {header: name for header, name in _ACTIVITY_FIELDS.items() if any(getattr(row, name) for row in chosen)}
+    rows = []
+    for row in chosen:
+        layer = owner_name(profile, row.owner)
+        cells = {"Layer": words(_shortened(layer) if room.shortens_names else layer)}
+        for header, name in fields.items():
+            cells[header] = decimal(getattr(row, name)) if name.endswith("_ms") else numeric(getattr(row, name))
+        rows.append(cells)
+    blocks: list[Block] = [
+        _table(rows).named("Idle time, synchronisations and copies", has_filter=True),
+        Notes(_more(len(activity) - len(chosen))),
+        explanation(
+            "Each row is a layer's own code in the profiled step. Idle ms is the time for which the GPU had nothing to"
+            " do while the host ran that code. Tracing slows the host, so a clean step has shorter gaps. A sync is a"
+            " call that makes the host wait for the GPU. Collective ms is communication that did not overlap with"
+            " computation."
+        ),
+    ]
+    title = "Layers whose host code kept the GPU idle, waited for it, or copied data in the profiled step:"
+    return Section(title, blocks, page_title="Where the GPU waits for the host")
+
+
+def _largest_savings(profile: ProfileRecord) -> Section | None:
     ranked = sorted(profile.layers, key=lambda layer: layer.self_headroom_ms or 0.0, reverse=True)[:TOP_LAYERS]
     rows = []
     for layer in ranked:
         if layer.self_headroom_ms and layer.self_ms:
-            flops = _total([layer], "self_forward_flops", "self_backward_flops", "self_recompute_flops") or 0
+            flops = total([layer.self_forward_flops, layer.self_backward_flops, layer.self_recompute_flops]) or 0
             rows.append(
                 {
-                    "Layer": _shortened(full_name(layer)),
-                    "Own ms": number(layer.self_ms, 3),
-                    "Could save ms": number(layer.self_headroom_ms, 3),
-                    "FLOP/s": scaled(1000 * flops / layer.self_ms),
-                    "Bytes/s": scaled(1000 * (layer.self_moved_bytes or 0) / layer.self_ms),
+                    "Layer": words(_shortened(full_name(layer))),
+                    "Own ms": decimal(layer.self_ms),
+                    "Could save ms": decimal(layer.self_headroom_ms),
+                    "FLOP/s": size(1000 * flops / layer.self_ms),
+                    "Bytes/s": size(1000 * (layer.self_moved_bytes or 0) / layer.self_ms),
                 }
             )
-    if limits is None or not rows:
-        return ""
-    rates = rates_of(limits)
-    return f"Largest possible savings, at this machine's {rates}:\n{_aligned(list(rows[0]), rows, left=['Layer'])}"
+    if profile.limits is None or not rows:
+        return None
+    return Section(f"Largest possible savings, at this machine's {rates_of(profile.limits)}:", [_table(rows)])
 
 
-def _top_operators(profile: ProfileRecord) -> str:
+def _top_operators(profile: ProfileRecord) -> Section | None:
     owned = [(full_name(layer), operator) for layer in profile.layers for operator in layer.operators or ()]
     owned += [(f"({name})", op) for name, operators in (profile.outside_operators or {}).items() for op in operators]
     owned.sort(key=lambda pair: (pair[1].ms or 0.0, pair[1].host_ms or 0.0), reverse=True)
     rows = [
         {
-            "Operator": _shortened(operator.name),
-            "Layer": _shortened(owner),
-            "Phase": operator.phase,
-            "Calls": f"{operator.calls:g}",
-            "ms": number(operator.ms, 3),
-            "Host ms": number(operator.host_ms, 3),
+            "Operator": words(_shortened(operator.name)),
+            "Layer": words(_shortened(owner)),
+            "Phase": words(operator.phase),
+            "Calls": numeric(operator.calls),
+            "ms": decimal(operator.ms),
+            "Host ms": decimal(operator.host_ms),
         }
         for owner, operator in owned[:TOP_OPERATORS]
     ]
-    return f"Longest operators:\n{_aligned(list(rows[0]), rows, left=['Operator', 'Layer', 'Phase'])}" if rows else ""
-
-
-def _notes(profile: ProfileRecord) -> list[str]:
-    uncounted = [f"FLOPs not counted: {printable(', '.join(profile.uncounted))}"] if profile.uncounted else []
-    return [*uncounted, *map(printable, profile.notes)]
+    return Section("Longest operators:", [_table(rows)]) if rows else None

@@ -39,7 +39,7 @@ def junit_xml(rows: Sequence[Row], fail_on: Collection[Regression]) -> str:
             lines = [
                 comparison.verdict,
                 *filter(None, [findings.ratio_line(comparison)]),
-                *findings.details(comparison, (), str),
+                *findings.details(comparison, ()),
             ]
         text = "\n".join(map(printable, lines))
         if outcome := _outcome(row, fail_on):

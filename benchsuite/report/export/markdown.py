@@ -1,48 +1,29 @@
-"""Markdown helpers that escape the user's text, and a comparison as Markdown for a pull request."""
+"""A report as Markdown, and a comparison as Markdown for a pull request."""
 
-import re
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 
-from benchsuite.report import findings
-from benchsuite.report.text.comparison import SUITE_HEADERS
-from benchsuite.results.comparison import Comparison, Difference
-from benchsuite.results.units import printable
-
-_PLAIN = re.compile(r"[A-Z]([A-Za-z0-9 ,'%+-]|[.:](?= |$|[0-9]))*")
-
-
-def _fence(text: str) -> str:
-    return "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-
-
-def fenced(text: str) -> str:
-    fence = _fence(text).ljust(3, "`")
-    return f"{fence}text\n{text}\n{fence}"
-
-
-def code(text: str) -> str:
-    """In a code span nothing is a tag, a link or a mention of someone."""
-    text = printable(text)
-    fence = _fence(text)
-    # Markdown drops one space from each end, unless the text is only spaces.
-    padded = len(fence) > 1 or not text or (text.strip() and text != text.strip())
-    return f"{fence} {text} {fence}" if padded else f"`{text}`"
-
-
-def table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [headers, ["---"] * len(headers), *([cell.replace("|", r"\|") for cell in row] for row in rows)]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
-
-
-def bullets(heading: str, lines: Iterable[str]) -> str:
-    return "\n".join([heading, "", *(f"- {line}" for line in lines)]).rstrip()
-
-
-def details(comparison: Comparison, shared: Sequence[Difference]) -> list[str]:
-    """A note may name a layer."""
-    notes = [note if _PLAIN.fullmatch(note) else code(note) for note in comparison.notes]
-    return findings.details(replace(comparison, notes=notes), shared, code)
+from benchsuite.analysis.history.causes import grouped
+from benchsuite.document.blocks import (
+    Block,
+    Bullets,
+    Folded,
+    Notes,
+    Paragraph,
+    Preformatted,
+    Prose,
+    Quoted,
+    Section,
+    Strong,
+)
+from benchsuite.document.markdown import as_markdown
+from benchsuite.profiler.advice.adviser import advise
+from benchsuite.report import findings, overview
+from benchsuite.report.data import ReportData
+from benchsuite.report.text import nodes
+from benchsuite.report.text.comparison import history_text
+from benchsuite.report.text.run import run_text
+from benchsuite.report.text.sweep import sweep_sections
+from benchsuite.results.comparison import Comparison
 
 
 def _is_quiet(comparison: Comparison) -> bool:
@@ -51,21 +32,66 @@ def _is_quiet(comparison: Comparison) -> bool:
 
 def comparison_markdown(comparisons: Sequence[Comparison], threshold: float) -> str:
     """Runs in which nothing was found are folded away."""
-    ordered, common = findings.by_urgency(comparisons), findings.everywhere(comparisons)
-    quiet = list(filter(_is_quiet, ordered))
-    blocks = [f"### Benchmarks: {findings.tally(comparisons, threshold)}"]
-    if len(comparisons) == 1:
-        blocks += findings.side_lines(comparisons[0], code)
-    if notable := [one for one in ordered if not _is_quiet(one)]:
-        blocks.append(table(findings.HEADERS, (findings.row(one, code) for one in notable)))
-    for one in notable:
-        if lines := details(one, common):
-            blocks.append(bullets(f"{code(findings.label(one))}: **{one.verdict}**", lines))
-    if lines := findings.environment_lines(comparisons, code):
-        blocks.append(bullets("**What differs**", lines))
-    if rows := findings.suite_rows(comparisons):
-        blocks.append(table(SUITE_HEADERS, rows))
-    if quiet:
-        rest = table(findings.HEADERS, (findings.row(one, code) for one in quiet))
-        blocks.append(f"<details><summary>{len(quiet)} with no change found</summary>\n\n{rest}\n\n</details>")
-    return "\n\n".join(blocks) + "\n"
+    ordered = findings.by_urgency(comparisons)
+    quiet, notable = list(filter(_is_quiet, ordered)), [one for one in ordered if not _is_quiet(one)]
+    return as_markdown(
+        Prose(f"Benchmarks: {findings.tally(comparisons, threshold)}"),
+        Notes(findings.side_lines(comparisons[0])) if len(comparisons) == 1 else None,
+        findings.verdicts_table(notable) if notable else None,
+        *findings.detail_sections(notable, findings.everywhere(comparisons)),
+        findings.what_differs(findings.environment_lines(comparisons)),
+        findings.suites_table(comparisons),
+        Folded(f"{len(quiet)} with no change found", [findings.verdicts_table(quiet)]) if quiet else None,
+        level=3,
+    )
+
+
+def _problems_and_gains(report: ReportData) -> Iterator[Section]:
+    common = findings.everywhere(report.comparisons)
+    improved = [
+        overview.Problem(row.comparison.verdict, row)
+        for row in report.rows
+        if row.comparison and row.comparison.verdict == "faster" and not overview.problem_of(row)
+    ]
+    for word, row in overview.problems(report) + improved:
+        comparison, result, lines = row.comparison, row.result, []
+        if comparison:
+            lines = [*filter(None, [findings.ratio_line(comparison)]), *findings.details(comparison, common)]
+        if result and result.error and not (comparison and f"new:{result.status}" in comparison.warning_codes):
+            lines.append(f"{result.status}: {result.error}")
+        yield Section(Prose(Strong(word), ": ", Quoted(row.label)), [Bullets(lines)], is_minor=True)
+
+
+def _changes_over_time(report: ReportData) -> Section | None:
+    if report.changes is None:
+        return None
+    newest_first = grouped(report.changes)[::-1]
+    body = Preformatted(history_text(newest_first)) if newest_first else Paragraph(Prose("None was found."))
+    return Section(Prose("Changes over time"), [body])
+
+
+def _single_run(report: ReportData) -> Iterator[Block]:
+    if len(report.rows) == 1 and (result := report.rows[0].result):
+        yield Preformatted(run_text(result))
+        if result.profile:
+            advice = advise(result.profile, result.spec, result.timing.median_ms if result.timing else None)
+            yield Preformatted(advice.text())
+
+
+def report_markdown(report: ReportData) -> str:
+    results = report.results
+    return as_markdown(
+        Prose(overview.headline(report)),
+        Paragraph(report.title),
+        *overview.summary(report),
+        *(Notes(findings.side_lines(comparison)) for comparison in report.comparisons),
+        Notes(report.notes),
+        *_problems_and_gains(report),
+        findings.what_differs(findings.environment_lines(report.comparisons)),
+        _changes_over_time(report),
+        Section(Prose("Benchmarks"), [overview.runs_table(report)]),
+        *sweep_sections(results),
+        Notes(list(nodes.conclusions(nodes.rankings_of(results), results))),
+        *_single_run(report),
+        overview.machines_section(results),
+    )

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
+from benchsuite.document.text import as_csv
 from benchsuite.profiler.render.nodes import ROOT
 from benchsuite.report.data import ReportData, Row
 from benchsuite.report.text.run import rate, rate_unit
 from benchsuite.results.comparison import Change
 from benchsuite.results.metrics import METRICS
-from benchsuite.results.sheets import csv_text
 
 # Programs may rely on this order. The other metrics follow.
 _FIRST_COLUMNS = (
@@ -54,4 +54,4 @@ def report_csv(report: ReportData) -> str:
     if report.every_result:
         last = {row.result.id: row for row in report.rows if row.result}
         rows = (last.get(result.id) or Row(spec=result.spec, result=result) for result in report.every_result())
-    return csv_text(COLUMNS, map(_values, rows))
+    return as_csv(COLUMNS, map(_values, rows))

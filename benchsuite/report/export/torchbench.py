@@ -8,7 +8,6 @@ from typing import Any
 from benchsuite.analysis.environment import Facts, agree, changed_settings, hardware, workload
 from benchsuite.errors import UsageError
 from benchsuite.report.data import ReportData
-from benchsuite.report.export.namesakes import does_other_work
 from benchsuite.report.text.run import GB
 from benchsuite.results.gather import started
 from benchsuite.results.result import Result
@@ -20,6 +19,23 @@ from benchsuite.zoo import registry
 USERBENCHMARK = "test_bench"
 # The detector needs text for a version that was not recorded. This is TorchBench's own.
 UNKNOWN = "<unknown>"
+# The models that have the name of one of TorchBench's, but another network, input or step: always, or in one test.
+# docs/models/torchbench.md says how each differs.
+OTHER_WORK = frozenset(
+    {
+        *("dcgan", "dlrm", "hf_Bert_large", "hf_T5_generate", "hf_Whisper", "hf_clip", "hf_distil_whisper"),
+        *("maml", "moco", "soft_actor_critic", "stable_diffusion_text_encoder", "stable_diffusion_unet"),
+        *("tacotron2", "vision_maskrcnn"),
+    }
+)
+OTHER_WORK_IN_TRAIN = frozenset({"squeezenet1_1"})
+OTHER_WORK_IN_EVAL_ON_A_CPU = frozenset({"hf_BigBird", "hf_GPT2", "hf_Longformer", "hf_Reformer", "hf_T5"})
+
+
+def does_other_work(spec: RunSpec) -> bool:
+    if spec.test == "train":
+        return spec.model in OTHER_WORK | OTHER_WORK_IN_TRAIN
+    return spec.model in OTHER_WORK or (spec.device_type == "cpu" and spec.model in OTHER_WORK_IN_EVAL_ON_A_CPU)
 
 
 def _batch(spec: RunSpec) -> int | None:
@@ -42,7 +58,9 @@ def _extra_args(spec: RunSpec) -> Iterator[str]:
 
 
 def _metrics(result: Result) -> dict[str, float | str]:
-    names = ["latencies", "cpu_peak_mem", *["gpu_peak_mem"] * (result.spec.device_type != "cpu")]
+    names = ["latencies", "cpu_peak_mem"]
+    if result.spec.device_type != "cpu":
+        names.append("gpu_peak_mem")
     if result.timing is None:
         # The log's path and the job's id are new in each sweep, and the detector would take that for a change.
         error = re.sub(r"^Slurm job \d\S*", "Slurm job", str(result.error).partition(" (log: ")[0])

@@ -1,4 +1,4 @@
-"""The data of the page's charts, except the flame charts."""
+"""The charts of one run and of its trend, except the flame charts."""
 
 from collections import defaultdict
 from datetime import UTC, datetime
@@ -8,17 +8,14 @@ from statistics import median
 from benchsuite.analysis.environment import Facts
 from benchsuite.analysis.history.index import Indexed
 from benchsuite.analysis.history.trends import Trend
-from benchsuite.profiler.render.nodes import name_of, total
-from benchsuite.profiler.render.summary import DISTURBED, full_name
+from benchsuite.document.blocks import Chart
+from benchsuite.profiler.render.nodes import full_name, name_of, total
+from benchsuite.profiler.render.summary import if_disturbed
 from benchsuite.report import findings
 from benchsuite.report.overview import tone
-from benchsuite.report.page.flames import Chart, type_colours
-from benchsuite.report.text.run import peak_bytes, rate, rate_unit, throughput
-from benchsuite.report.text.scaling import Scaling
-from benchsuite.report.text.serving import Serving
+from benchsuite.report.page.flames import type_colours
 from benchsuite.results.comparison import Change
-from benchsuite.results.modes import Collective, Distributed
-from benchsuite.results.profile import MemoryCurve, ProfileRecord
+from benchsuite.results.profile import ProfileRecord
 from benchsuite.results.result import Timing
 from benchsuite.results.units import scaled
 
@@ -29,7 +26,6 @@ def roofline(profile: ProfileRecord) -> Chart | None:
     """Each layer's own work. A layer without counted FLOPs cannot be shown on logarithmic axes."""
     if (limits := profile.limits) is None:
         return None
-    busy = f" ({DISTURBED})" * limits.disturbed
     colours, points, shown_ms = type_colours(profile.layers), defaultdict(list), 0.0
     for layer in profile.layers:
         flops = total([layer.self_forward_flops, layer.self_backward_flops, layer.self_recompute_flops])
@@ -43,24 +39,29 @@ def roofline(profile: ProfileRecord) -> Chart | None:
             shown_ms += layer.self_ms
     if not points:
         return None
-    return {
+    data = {
         "kind": "roofline",
         "flops_per_s": limits.flops_per_s,
         "bytes_per_s": limits.bytes_per_s,
         "groups": [[name, colours.get(name, "muted"), members] for name, members in points.items()],
-        "caption": f"The roof is the machine's measured peak: {scaled(limits.flops_per_s, 'FLOP/s')} in {limits.dtype},"
-        f" and {scaled(limits.bytes_per_s, 'B/s')} from memory{busy}."
-        " Caches or faster algorithms can put a layer above it."
-        f" Only layers with counted FLOPs are shown: {shown_ms / profile.step_ms:.0%} of the step.",
     }
+    caption = (
+        f"The roof is the machine's measured peak: {scaled(limits.flops_per_s, 'FLOP/s')} in {limits.dtype},"
+        f" and {scaled(limits.bytes_per_s, 'B/s')} from memory{if_disturbed(limits)}."
+        " Caches or faster algorithms can put a layer above it."
+        f" Only layers with counted FLOPs are shown: {shown_ms / profile.step_ms:.0%} of the step."
+    )
+    return Chart(data, "Each layer's rate against the machine's limits", caption)
 
 
-def layers_in(chart: Chart | None) -> set[str]:
-    """Those that have a dot in a roofline."""
-    return {point[-1] for _, _, points in chart["groups"] for point in points} if chart else set()
+def layers_in(roofline: Chart) -> set[str]:
+    """Name the layers that have a dot."""
+    return {point[-1] for _, _, points in roofline.data["groups"] for point in points}
 
 
-def memory(profile: ProfileRecord, curve: MemoryCurve) -> Chart:
+def memory(profile: ProfileRecord) -> Chart | None:
+    if (curve := profile.memory_curve) is None:
+        return None
     points = []
     for at, held_bytes, owner, phase in zip(curve.at, curve.held_bytes, curve.owners, curve.phases, strict=True):
         if isinstance(owner, int):
@@ -68,49 +69,19 @@ def memory(profile: ProfileRecord, curve: MemoryCurve) -> Chart:
         else:
             name, part = f"({owner})", "outside the model"
         points.append([at, held_bytes, part, name, scaled(held_bytes, "B")])
-    return {"kind": "memory", "points": points}
-
-
-def serving(found: Serving) -> Chart:
-    points = []
-    for choice in found.choices:
-        timing, accuracy = choice.timing, choice.result.accuracy
-        facts = [
-            f"p50 {choice.latency_ms:,.3f} ms",
-            throughput(timing),
-            f"peak {scaled(peak_bytes(choice.result), 'B')}",
-        ]
-        facts += [f"p99 {timing.p99_ms:,.3f} ms"] if timing.p99_ms else []
-        facts += [accuracy.agreement] if accuracy and accuracy.agreement else []
-        backend = choice.name.partition(",")[0]
-        points.append([choice.latency_ms, rate(timing), backend, found.is_best(choice), choice.name, ", ".join(facts)])
-    return {"kind": "serving", "points": points, "limit_ms": found.limit_ms, "unit": rate_unit(found.choices[0].timing)}
-
-
-def ranks(distributed: Distributed) -> Chart:
-    rows = [
-        [rank.rank, rank.hostname or "", rank.compute_ms, rank.communication_ms, rank.waiting_ms]
-        for rank in distributed.ranks
-    ]
-    return {"kind": "ranks", "rows": rows}
-
-
-def scaling(found: Scaling) -> Chart:
-    points = [
-        [result.spec.ranks, found.speedup(result, timing), f"{throughput(timing)}, {efficiency:.0%}"]
-        for result, timing in found.runs
-        if (efficiency := found.efficiency(result, timing))
-    ]
-    return {"kind": "scaling", "points": points}
-
-
-def collectives(measured: list[Collective]) -> Chart:
-    return {"kind": "collectives", "points": [[one.name, one.size_bytes, one.bus_bytes_per_s] for one in measured]}
+    caption = (
+        "Tensors and scratch space in one traced step, above their lowest level."
+        " The weights and the optimizer's state are not included."
+    )
+    return Chart({"kind": "memory", "points": points}, "Memory through the step", caption)
 
 
 def samples(timing: Timing) -> Chart:
     processes = [[round(ms, 6) for ms in steps] for steps in timing.samples_ms]
-    return {"kind": "samples", "processes": processes, "median_ms": timing.median_ms, "ci95_ms": timing.ci95_ms}
+    data = {"kind": "samples", "processes": processes, "median_ms": timing.median_ms, "ci95_ms": timing.ci95_ms}
+    caption = "Every measured step, taken with no profiler attached. The line is the median of the processes' medians"
+    caption += ", and the band is its 95% interval." if timing.ci95_ms else "."
+    return Chart(data, "Every measured step", caption)
 
 
 def _moment(seconds: float) -> str:
@@ -137,7 +108,7 @@ def _levels(history: Trend) -> list[tuple[str, str, float]]:
 
 
 def _change_point(history: Trend, change: Change) -> dict[str, str]:
-    what = [*findings.layer_lines(change, str, 3), *(findings.difference(fact, str) for fact in change.differences[:3])]
+    what = [*findings.layer_lines(change, 3), *map(findings.difference, change.differences[:3])]
     return {
         "date": _place(history, next(run for run in history.lines[0].runs if run.id == change.new_id)),
         "text": f"{(findings.size(change) or 1) - 1:+.1%}",
@@ -147,9 +118,8 @@ def _change_point(history: Trend, change: Change) -> dict[str, str]:
 
 
 def _detail(facts: Facts) -> str:
-    return (
-        f"commit {facts.get('commit')}, " * ("commit" in facts) + f"torch {facts.get('torch')} on {facts.get('host')}"
-    )
+    software = f"torch {facts.get('torch')} on {facts.get('host')}"
+    return f"commit {facts['commit']}, {software}" if "commit" in facts else software
 
 
 def trend(history: Trend) -> Chart:
@@ -162,7 +132,7 @@ def trend(history: Trend) -> Chart:
         }
         for line in history.lines
     ]
-    return {
+    data = {
         "kind": "trend",
         "lines": lines,
         "lapses": [[_place(history, lapse), lapse.status] for lapse in history.lapses],
@@ -171,3 +141,5 @@ def trend(history: Trend) -> Chart:
         "commits": history.commits
         and list(dict.fromkeys(commit[:COMMIT_DIGITS] for commit in history.commits.values())),
     }
+    caption = "Each run's median step. A dashed line is a change point, and a cross is a run without a measured time."
+    return Chart(data, "The median step of each run", caption)

@@ -7,18 +7,17 @@ from heapq import nlargest
 from statistics import fmean
 from typing import Any
 
-from benchsuite.profiler.query.layer_views import outside_rows
-from benchsuite.profiler.render.folding import parents_of
-from benchsuite.profiler.render.nodes import name_of
-from benchsuite.profiler.render.summary import full_name
+from benchsuite.document.html import bullets, element, figure
+from benchsuite.document.table import Html
+from benchsuite.profiler.render.nodes import full_name, name_of, parents_of
 from benchsuite.results.comparison import Comparison, LayerSides
 from benchsuite.results.profile import Layer, ProfileRecord
 from benchsuite.results.units import NS_PER_MS
 
-Chart = dict[str, Any]
+FlameData = dict[str, Any]
 
 # The narrowest frames beyond this number are left out. Their time stays in their parents' width.
-MOST_FRAMES = 5000
+MAX_FRAMES = 5000
 COLOURS = 7
 
 
@@ -59,9 +58,9 @@ class _Flame:
         for each in self.lineage(number):
             self.frames[each].ms += ms
 
-    def chart(self, details: Sequence[str], legend: dict[str, str], selected: int = 0) -> Chart:
+    def chart(self, details: Sequence[str], legend: dict[str, str], selected: int = 0) -> FlameData:
         widths = sorted((frame.ms for frame in self.frames), reverse=True)
-        floor_ms = widths[MOST_FRAMES] if len(widths) > MOST_FRAMES else 0
+        floor_ms = widths[MAX_FRAMES] if len(widths) > MAX_FRAMES else 0
         kept = [number for number, frame in enumerate(self.frames) if frame.ms > floor_ms or number == 0]
         place = {-1: -1} | {number: at for at, number in enumerate(kept)}
         frames = [self.frames[number] for number in kept]
@@ -106,11 +105,11 @@ def _own_times(profile: ProfileRecord) -> Iterator[tuple[str, Sequence[int], flo
     if profile.samples:
         for place in profile.samples.places:
             if isinstance(place.owner, int):
-                chain = place.chain + [place.owner] * (place.chain[-1:] != [place.owner])
+                chain = place.chain if place.chain[-1:] == [place.owner] else [*place.chain, place.owner]
                 ms = fmean((place.host_ns if profile.outside_ms is None else place.ns) or [0]) / NS_PER_MS
                 yield "forward" if place.phase == "forward" else "backward", chain, ms
         return
-    parents, side = parents_of(profile.layers), "host_" * (profile.outside_ms is None)
+    parents, side = parents_of(profile.layers), "host_" if profile.outside_ms is None else ""
     chains: dict[str, list[int]] = {}
     for index, layer in enumerate(profile.layers):
         chains[layer.path] = [*chains.get(parents.get(layer.path, layer.path), ()), index]
@@ -119,7 +118,7 @@ def _own_times(profile: ProfileRecord) -> Iterator[tuple[str, Sequence[int], flo
             yield phase, chains[layer.path], getattr(layer, f"{side}self_{phase}_ms") or 0.0
 
 
-def step_flame(profile: ProfileRecord) -> Chart:
+def step_flame(profile: ProfileRecord) -> FlameData:
     layers, colours = profile.layers, type_colours(profile.layers)
     flame = _Flame(_Frame(-1, "step", "The profiled step", "frame"))
 
@@ -132,7 +131,7 @@ def step_flame(profile: ProfileRecord) -> Chart:
         for index in chain:
             number = flame.find(number, index) or flame.child(index, frame_of(layers[index], phase, number))
         flame.charge(number, ms)
-    outside = {node.name: node.values["total_ms"] for node in outside_rows(profile)}
+    outside = {f"({name})": ms for name, ms in profile.outside_parts.items()}
     for name, ms in (outside or {"(outside the model)": profile.host_outside_ms or 0.0}).items():
         flame.charge(flame.child(name, _Frame(0, name.strip("()"), name, "frame", name)), ms)
     details = [
@@ -141,7 +140,7 @@ def step_flame(profile: ProfileRecord) -> Chart:
     return flame.chart(details, {colour: name for name, colour in colours.items()} | {"other": "other layers"})
 
 
-def change_flame(comparison: Comparison, sides: LayerSides) -> Chart:
+def change_flame(comparison: Comparison, sides: LayerSides) -> FlameData:
     """A frame's width is the longer of its two times, so that a faster or removed layer is visible too."""
     flame = _Flame(_Frame(-1, "step", "The profiled step", "other"))
     named = {layer.path: layer.delta_ms for layer in comparison.layers}
@@ -161,7 +160,8 @@ def change_flame(comparison: Comparison, sides: LayerSides) -> Chart:
             prefix = ".".join(parts[:depth])
             number = flame.child(prefix, _Frame(number, prefix if kind == path else _short(prefix), prefix, "other"))
         frame, numbers[path] = flame.frames[number], number
-        frame.name += f" ({kind})" * bool(path and kind != path)
+        if path and kind != path:
+            frame.name += f" ({kind})"
         flame.charge(number, max(old, new))
         # A kind's change already includes that of its layers.
         part_ms = of_kind[kind].delta_ms / of_kind[kind].layers if kind in of_kind else named.get(path, 0.0)
@@ -183,3 +183,19 @@ def change_flame(comparison: Comparison, sides: LayerSides) -> Chart:
     legend = {"slower": "slower", "holds-slower": "contains a slower layer", "faster": "faster"}
     legend |= {"holds-faster": "contains a faster layer", "other": "no change found"}
     return flame.chart(details, legend, numbers.get(next(iter(named), ""), 0))
+
+
+def flame_figure(data: FlameData, title: str, caption: str) -> Html:
+    legend = ([element("i", style=f"background:var(--{colour})"), name] for colour, name in data["legend"])
+    reset = element("button", "Whole step", type="button", class_="reset")
+    label = f"{title}. Arrow keys move, Enter zooms, Escape resets."
+    arrows = [(" ", element("kbd", arrow)) for arrow in "←→↑↓"]
+    keys = arrows, ", ", element("kbd", "Enter"), " and ", element("kbd", "Esc")
+    return figure(
+        data,
+        title,
+        element("div", reset, bullets(legend, "legend"), class_="tools"),
+        element("div", class_="plot", tabindex=0, role="application", aria_label=label),
+        element("output", aria_live="polite"),
+        element("figcaption", f"{caption} Click a frame to zoom, or use", keys, "."),
+    )

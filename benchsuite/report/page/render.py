@@ -6,72 +6,34 @@ from collections import Counter
 from hashlib import sha256
 from importlib.resources import files
 from pathlib import Path
+from string import Template
 from urllib.parse import quote
 
-import jinja2
-from markupsafe import Markup
-
 from benchsuite import __version__
-from benchsuite.analysis.history.causes import grouped
+from benchsuite.document.html import as_html, element
+from benchsuite.document.table import Html
 from benchsuite.errors import UsageError
-from benchsuite.profiler.advice.adviser import advise
-from benchsuite.profiler.render.summary import graph_break_lines, heading
-from benchsuite.report import findings, metrics, overview
+from benchsuite.report import overview
 from benchsuite.report.data import ReportData, Row
-from benchsuite.report.page import attention, charts, flames, glyphs, layers, markup, meanings
-from benchsuite.report.text import nodes, ranks
-from benchsuite.report.text.comparison import cause_line
-from benchsuite.report.text.run import further_notes, peak_bytes, run_facts, throughput
-from benchsuite.report.text.scaling import scalings
-from benchsuite.report.text.serving import servings
-from benchsuite.results.units import number, scaled, span
+from benchsuite.report.page.front import Front
+from benchsuite.report.page.run import run_view
 
 PARTS = Path(__file__).with_name("parts")
 SCRIPTS = ("plot.js", "flame.js", "charts.js", "tables.js", "page.js")
 # Chromium then compiles the library on another thread, which halves the time for which the page freezes.
 COMPILE_AHEAD = "//# allFunctionsCalledOnLoad\n"
-MOST_ROWS = 10_000
+MAX_ROWS = 10_000
 # Further runs are rows of the table only. Those that need attention come first.
-MOST_VIEWS = 500
+MAX_VIEWS = 500
 
 
-def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(PARTS),
-        autoescape=True,
-        finalize=markup.as_text,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {
-        "number": number,
-        "scaled": scaled,
-        "span": span,
-        "tone": overview.tone,
-        "json": markup.script_data,
-        "cells": markup.cells,
-    }
-    modules = attention, findings, metrics, overview, charts, flames, glyphs, layers, meanings, nodes, ranks
-    functions = (
-        advise,
-        cause_line,
-        further_notes,
-        graph_break_lines,
-        heading,
-        scalings,
-        servings,
-        peak_bytes,
-        run_facts,
-        throughput,
-    )
-    environment.globals |= {each.__name__.rpartition(".")[2]: each for each in (*modules, *functions)}
-    environment.globals |= {"plain": str, "version": __version__}
-    return environment
+def _part(name: str) -> str:
+    return (PARTS / name).read_text(encoding="utf-8")
 
 
-def _packed(text: str) -> Markup:
-    return Markup(b64encode(gzip.compress(text.encode(errors="backslashreplace"), 6, mtime=0)).decode())
+def _packed(name: str, text: str) -> Html:
+    encoded = b64encode(gzip.compress(text.encode(errors="backslashreplace"), 6, mtime=0)).decode()
+    return element("script", Html(encoded), type="application/gzip", id=name)
 
 
 def _policy(script: str) -> str:
@@ -84,7 +46,7 @@ def _with_views(report: ReportData) -> list[Row]:
     with_problems = [problem.row for problem in overview.problems(report)]
     changed = [row for row in report.rows if row.trend and row.trend.changes]
     rows = {id(row): row for row in (*with_problems, *changed, *report.rows) if row.result or row.comparison}
-    return list(rows.values())[:MOST_VIEWS]
+    return list(rows.values())[:MAX_VIEWS]
 
 
 def _links(report: ReportData, with_views: list[Row]) -> dict[int, str]:
@@ -98,36 +60,26 @@ def _links(report: ReportData, with_views: list[Row]) -> dict[int, str]:
 
 
 def report_html(report: ReportData) -> str:
-    if len(report.rows) > MOST_ROWS:
-        raise UsageError(f"A page holds at most {MOST_ROWS:,} runs, not {len(report.rows):,}. Write a .csv instead.")
-    environment = _environment()
-    run_view = environment.get_template("run.html")
-    first, views = report.rows[0], {}
+    if len(report.rows) > MAX_ROWS:
+        raise UsageError(f"A page holds at most {MAX_ROWS:,} runs, not {len(report.rows):,}. Write a .csv instead.")
+    first, packed = report.rows[0], []
     if len(report.rows) == 1 and (first.result or first.comparison):
-        front = run_view.render(report=report, row=first, alone=True)
+        front = as_html(run_view(report, first, alone=True))
     else:
         links = _links(report, _with_views(report))
-        for row in filter(lambda row: id(row) in links, report.rows):
-            views[links[id(row)]] = _packed(run_view.render(report=report, row=row, alone=False))
-        of_change = {
-            change.new_id: links.get(id(row)) for row in report.rows if row.trend for change in row.trend.changes
-        }
-        front = environment.get_template("overview.html").render(
-            report=report,
-            links=[links.get(id(row)) for row in report.rows],
-            link_of=lambda row: links.get(id(row)),
-            of_change=of_change,
-            causes=None if report.changes is None else grouped(report.changes)[::-1],
-            most_views=MOST_VIEWS if len(links) == MOST_VIEWS < len(report.rows) else None,
-        )
+        front = as_html(Front(report, links, is_full=len(links) == MAX_VIEWS < len(report.rows)).blocks())
+        for row in report.rows:
+            if link := links.get(id(row)):
+                packed.append(_packed(f"packed-{link}", as_html(run_view(report, row, alone=False))))
     plotly = (files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
-    script = "\n".join((PARTS / name).read_text(encoding="utf-8") for name in SCRIPTS)
-    return environment.get_template("page.html").render(
-        title=first.label if len(report.rows) == 1 else report.title,
-        policy=_policy(script),
-        style=Markup((PARTS / "page.css").read_text(encoding="utf-8")),
-        front=Markup(front),
-        views=views,
-        plotly=_packed(COMPILE_AHEAD + plotly),
-        script=Markup(script),
+    packed.append(_packed("plotly", COMPILE_AHEAD + plotly))
+    script = "\n".join(map(_part, SCRIPTS))
+    return Template(_part("page.html")).substitute(
+        title=as_html(first.label if len(report.rows) == 1 else report.title),
+        policy=as_html(_policy(script)),
+        style=_part("page.css"),
+        front=front,
+        version=__version__,
+        packed=as_html(packed),
+        script=script,
     )

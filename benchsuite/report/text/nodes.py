@@ -4,8 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from benchsuite.analysis.environment import hardware_name
-from benchsuite.report.grid import Grid, decimal, interval, numeric, words
-from benchsuite.report.text.run import rate, throughput
+from benchsuite.document.blocks import Block, Notes, Only, Section
+from benchsuite.document.table import Table, decimal, interval, numeric, words
+from benchsuite.report.text.ranks import MAX_UNFILTERED
+from benchsuite.report.text.run import throughput_cell
 from benchsuite.results.result import Result
 from benchsuite.results.spec import COLLECTIVES
 
@@ -21,29 +23,32 @@ def rankings_of(results: Sequence[Result]) -> "list[Ranking]":
     return rankings(results)
 
 
-def title(ranking: "Ranking") -> str:
-    return f"{ranking.spec.label} on each {hardware_name(ranking.machine)}"
-
-
-def grid(ranking: "Ranking") -> Grid:
-    return Grid.of(
-        {
-            "Node": words(place.name),
-            "Median ms": decimal(place.timing.median_ms),
-            "95% interval": interval(place.timing.ci95_ms),
-            "Throughput": numeric(rate(place.timing), throughput(place.timing)),
-            "Against peers": numeric(place.ratio, f"{(place.ratio or 1) - 1:+.1%}"),
-            "Verdict": words(place.verdict),
-        }
-        for place in ranking.places
-    )
+def node_sections(results: Sequence[Result]) -> Iterator[Block]:
+    rankings = rankings_of(results)
+    if lines := list(conclusions(rankings, results)):
+        yield Only(["html"], Section("Nodes that need attention", [Notes(lines, "notice")]))
+    for ranking in rankings:
+        title = f"{ranking.spec.label} on each {hardware_name(ranking.machine)}"
+        table = Table.of(
+            {
+                "Node": words(place.name),
+                "Median ms": decimal(place.timing.median_ms),
+                "95% interval": interval(place.timing.ci95_ms),
+                "Throughput": throughput_cell(place.timing),
+                "Against peers": numeric(place.ratio and place.ratio - 1, "{:+.1%}"),
+                "Verdict": words(place.verdict),
+            }
+            for place in ranking.places
+        )
+        table = table.named(title, has_filter=len(table.rows) > MAX_UNFILTERED)
+        yield Section(title, [table, Notes(list(notes(ranking)))])
 
 
 def notes(ranking: "Ranking") -> Iterator[str]:
     named = [place for place in ranking.places if place.verdict]
     for place in named:
         size = f"its step takes {(place.ratio or 1) - 1:.1%} longer than its peers'"
-        doubt = " Noise could explain this, so run again with more --processes." * (place.verdict != "slow")
+        doubt = "" if place.verdict == "slow" else " Noise could explain this, so run again with more --processes."
         differs = "; ".join(place.differences) or "nothing that benchsuite records"
         yield f"{place.name} is {place.verdict}: {size}.{doubt} What differs: {differs}."
     if not named:
@@ -51,7 +56,7 @@ def notes(ranking: "Ranking") -> Iterator[str]:
 
 
 def conclusions(rankings: Sequence["Ranking"], results: Sequence[Result]) -> Iterator[str]:
-    """About all runs of the sweep together."""
+    """Say what all the sweep's runs together show about its nodes."""
     links = [each for each in rankings if each.spec.model == COLLECTIVES and len(each.places) > 1]
     alone = [each for each in rankings if not each.spec.ranks and len(each.places) > 1]
     in_doubt = {node for each in alone for place in each.places if place.verdict for node in place.nodes}

@@ -1,19 +1,23 @@
 """One result as text. The first lines match TorchBench's exactly, because scripts parse them."""
 
 import shlex
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from benchsuite.profiler.render.summary import SCREEN_ROWS, profile_table
-from benchsuite.report.metrics import metric_lines
-from benchsuite.report.text.modes import SLOW_STEPS, mode_facts
-from benchsuite.report.text.ranks import MOST_RANKS, collectives_grid, ranks_grid
-from benchsuite.report.text.tables import grid_text
-from benchsuite.results.modes import SLOW_FACTOR, slow_steps
+from benchsuite.document.blocks import Block, Facts, Notes, Paragraph, Preformatted, Section
+from benchsuite.document.table import EMPTY, Cell
+from benchsuite.document.text import as_text
+from benchsuite.profiler.render.summary import SCREEN_ROWS, if_disturbed, profile_table
+from benchsuite.report.text.ranks import collectives_section, ranks_line, ranks_section, straggler_line
+from benchsuite.results.metrics import METRICS
+from benchsuite.results.modes import SLOW_FACTOR, BatchSearch, Cause, Compilation, Stress, TraceTotals, slow_steps
 from benchsuite.results.result import Result, Timing
-from benchsuite.results.spec import COLLECTIVES, EXPORTERS, RunSpec
-from benchsuite.results.units import printable
+from benchsuite.results.spec import COLLECTIVES, EXPORTERS, RunSpec, compiler_settings
+from benchsuite.results.units import printable, scaled
 
+SCREEN_RANKS = 16
+MAX_BREAK_REASONS = 3
 GB = 1e9
 DEFAULT_METRICS = ("cpu_peak_mem", "gpu_peak_mem", "ttfb")
 _OPENINGS = {"script": "Running", "trace": "The trace", "profile": "The profile of"}
@@ -27,24 +31,27 @@ def failure_line(result: Result) -> str:
 def run_text(result: Result, rows: int | None = SCREEN_ROWS, *, layers: bool = True) -> str:
     if result.timing is None:
         verdict = [_heading(result.spec), _aligned("Accuracy:", "fail_accuracy")] if result.accuracy else []
-        return "\n".join([*map(printable, verdict), failure_line(result)])
-    lines = [_heading(result.spec), *(_aligned(*line) for line in _torchbench_lines(result, result.timing)), ""]
-    for label, value in run_facts(result, result.timing).items():
-        first, *more = value.split("\n") if label == SLOW_STEPS else [value]
-        lines += [f"{label + ':':<14}{first}", *(f"{'':<14}{line}" for line in more)]
-    lines += (f"Warning: {warning}" for warning in result.warnings)
-    text = "\n".join(map(printable, lines))
-    if result.collectives:
-        text += f"\n\n{grid_text(collectives_grid(result.collectives))}"
-    elif distributed := result.distributed:
-        text += f"\n\n{grid_text(grid := ranks_grid(distributed, rows and MOST_RANKS))}"
-        if left_out := len(distributed.ranks) - len(grid.rows):
-            text += f"\n… and {left_out:,} more. The report's page has them all."
-        text += f"\n\nThe layers of rank {distributed.ranks[0].rank}:" * bool(result.profile and layers)
+        return as_text(Notes([*verdict, failure_line(result)]))
+    warnings = Notes([f"Warning: {warning}" for warning in result.warnings])
+    blocks: list[Block] = [
+        Notes([_heading(result.spec), *(_aligned(*line) for line in _torchbench_lines(result, result.timing))]),
+        Section("", [Facts(run_facts(result, result.timing)), warnings]),
+        *run_sections(result, None if rows is None else SCREEN_RANKS),
+    ]
     if result.profile and layers:
+        if result.distributed and not result.collectives:
+            blocks.append(Paragraph(f"The layers of rank {result.distributed.ranks[0].rank}:"))
         profile = replace(result.profile, notes=further_notes(result))
-        text += "\n\n" + profile_table(profile, rows=rows, batch_size=result.spec.batch_size)
-    return text
+        blocks.append(Preformatted(profile_table(profile, rows=rows, batch_size=result.spec.batch_size)))
+    return as_text(*blocks)
+
+
+def run_sections(result: Result, max_ranks: int | None = None) -> Iterator[Block]:
+    """Yield what comes between a run's facts and its layers, in every format."""
+    if result.collectives:
+        yield collectives_section(result.collectives)
+    elif result.distributed:
+        yield ranks_section(result.distributed, max_ranks)
 
 
 def further_notes(result: Result) -> list[str]:
@@ -65,6 +72,16 @@ def throughput(timing: Timing) -> str:
     return f"{rate(timing):,.{2 if rate(timing) >= 1 else 4}f} {rate_unit(timing)}/s"
 
 
+def throughput_cell(timing: Timing) -> Cell:
+    """The model names the unit, so this is the user's text."""
+    return Cell(throughput(timing), rate(timing))
+
+
+def metric_cell(name: str, result: Result) -> Cell:
+    value = METRICS[name].of(result)
+    return EMPTY if value is None else Cell(METRICS[name].text(value), value, own=True)
+
+
 def peak_bytes(result: Result) -> int | None:
     """On the run's own device."""
     if result.memory is None:
@@ -77,7 +94,9 @@ def _heading(spec: RunSpec) -> str:
         return f"{_OPENINGS[spec.kind]} {shlex.join([spec.model, *spec.script_args])}: {_seen(spec)}."
     if spec.model == COLLECTIVES:
         return f"Running the collectives of {spec.ranks} ranks on {spec.device}, in {spec.precision}."
-    mode = "eager" if not spec.compile else "dynamo " * (spec.backend not in ("cudagraph", *EXPORTERS)) + spec.backend
+    mode = "eager"
+    if spec.compile:
+        mode = spec.backend if spec.backend in ("cudagraph", *EXPORTERS) else f"dynamo {spec.backend}"
     return (
         f"Running {spec.test} method from {spec.model} on {spec.device} in {mode} mode"
         f" with input batch size {spec.batch_size} and precision {spec.precision}."
@@ -118,31 +137,24 @@ def _torchbench_lines(result: Result, timing: Timing) -> Iterator[tuple[str, str
         yield "Accuracy:", "pass"
 
 
-def run_facts(result: Result, timing: Timing) -> dict[str, str]:
+def run_facts(result: Result, timing: Timing) -> dict[str, str | list[str]]:
     steps = f"{sum(map(len, timing.samples_ms))} steps"
     interval = f"none ({steps} in one process; an interval needs at least two processes)"
     if timing.ci95_ms:
         interval = (
             f"{timing.ci95_ms[0]:.3f} to {timing.ci95_ms[1]:.3f} ms ({steps} in {len(timing.samples_ms)} processes)"
         )
-    facts = {
-        "95% interval": interval,
-        **({"Mean": _mean(timing)} if result.spec.kind != "model" and timing.mean_ms else {}),
-        "Throughput": throughput(timing),
-        **metric_lines(result),
-        **dict(mode_facts(result)),
-    }
-    if result.spec.model == COLLECTIVES:
-        facts["Throughput"] += ", the bus bandwidth of the step's all-reduce"
-    elif result.spec.kind == "model":
+    facts: dict[str, str | list[str]] = {"95% interval": interval}
+    if result.spec.kind != "model" and timing.mean_ms:
+        facts["Mean"] = _mean(timing)
+    facts["Throughput"] = _throughput_fact(result, timing)
+    facts.update(_metric_facts(result))
+    facts.update(_mode_facts(result))
+    if result.spec.kind == "model" and result.spec.model != COLLECTIVES:
         facts["Weights"] = _source(result.weights, result.weights_source)
         facts["Data"] = _source(result.data, result.data_source)
     if result.supplied:
         facts["Training"] = result.supplied
-    if timing.samples_per_s and timing.throughput not in (None, timing.samples_per_s):
-        facts["Throughput"] += f" ({timing.samples_per_s:,.2f} samples/s)"
-    if result.distributed and timing.samples_per_s:
-        facts["Throughput"] += " on all ranks together"
     if machine := result.machine:
         software = f"torch {(machine.packages or {}).get('torch')}, {machine.threads} thread(s)"
         facts["Machine"] = f"{machine.hostname}, {machine.device_name or machine.cpu}, {software}"
@@ -155,8 +167,113 @@ def run_facts(result: Result, timing: Timing) -> dict[str, str]:
 def _mean(timing: Timing) -> str:
     slow, steps = (sum(map(len, each)) for each in (map(slow_steps, timing.samples_ms), timing.samples_ms))
     text = f"{timing.mean_ms:,.3f} ms, and the median is {timing.median_ms:,.3f} ms"
-    return text + f"; {slow:,} of {steps:,} steps took over {SLOW_FACTOR:g} times the median" * bool(slow)
+    return f"{text}; {slow:,} of {steps:,} steps took over {SLOW_FACTOR:g} times the median" if slow else text
+
+
+def _throughput_fact(result: Result, timing: Timing) -> str:
+    text = throughput(timing)
+    if result.spec.model == COLLECTIVES:
+        text += ", the bus bandwidth of the step's all-reduce"
+    if timing.samples_per_s and timing.throughput not in (None, timing.samples_per_s):
+        text += f" ({timing.samples_per_s:,.2f} samples/s)"
+    if result.distributed and timing.samples_per_s:
+        text += " on all ranks together"
+    return text
 
 
 def _source(kind: str | None, name: str | None) -> str:
     return f"{kind} ({name})" if name else f"{kind} (seeded)"
+
+
+def _metric_facts(result: Result) -> dict[str, str]:
+    """Make the lines that the table of metrics asks for. A metric that was not measured is left out."""
+    gpu, profile = result.gpu, result.profile
+    context = {"causes": f", by {' and '.join(gpu.throttled_by)}" if gpu and gpu.throttled_by else ""}
+    if profile and (limits := profile.limits):
+        at_least = " (or more: some FLOPs are not counted)" if profile.uncounted else ""
+        busy = if_disturbed(limits)
+        context["peak_flops"] = (
+            f"the measured peak of {scaled(limits.flops_per_s, 'FLOP/s')} in {limits.dtype}{busy}{at_least}"
+        )
+        context["peak_bw"] = scaled(limits.bytes_per_s, "B/s") + busy
+    phrases = defaultdict(list)
+    for metric in METRICS.values():
+        if metric.unit == "W" and gpu and gpu.no_power:
+            phrases["Power"] = [f"not measured: {gpu.no_power}"]
+        elif metric.line and (value := metric.of(result)) is not None:
+            line = metric.line.format_map(
+                defaultdict(lambda: "the peak", context, label=metric.label, value=metric.text(value))
+            )
+            label, _, phrase = line.partition(": ")
+            phrases[label].append(phrase)
+    return {label: ", ".join(parts) for label, parts in phrases.items()}
+
+
+def _mode_facts(result: Result) -> Iterator[tuple[str, str | list[str]]]:
+    """Yield the facts that only some models and modes have."""
+    if script := result.script:
+        yield "Step", f"ends at {script.ends_at}"
+        if script.slow_steps is not None:
+            yield "Slow steps", list(map(_cause, script.slow_steps)) or "none came when the steps were run again"
+    if result.distributed:
+        yield "Ranks", ranks_line(result.distributed)
+        if straggler := straggler_line(result.distributed):
+            yield "Straggler", straggler
+    if result.imported:
+        yield "Trace", _trace(result.imported)
+    if result.batch_search:
+        yield "Batch", _batch(result.batch_search)
+    if compilation := result.compilation:
+        settings = "".join(f"; {name}={value}" for name, value in compiler_settings(result.spec).items())
+        yield "Compiling", _compiling(compilation) + settings
+        if reasons := list(compilation.break_reasons.items())[:MAX_BREAK_REASONS]:
+            yield "Graph breaks", "; ".join(f"{count} × {reason}" for reason, count in reasons)
+    if export := result.export:
+        what = "Exported" if result.spec.backend in EXPORTERS else "Quantised"
+        yield what, f"by {export.library} in {export.seconds:,.1f} s, to {scaled(export.size_bytes, 'B')}"
+        if export.precisions:
+            yield "Products", ", ".join(f"{count} in {name}" for name, count in export.precisions.items())
+    if result.accuracy:
+        yield "Checked", result.accuracy.summary
+        if result.accuracy.agreement:
+            yield "Agreement", f"{result.accuracy.agreement}, on {result.data} data"
+    if result.stress:
+        yield "Stress", _stress(result.stress)
+
+
+def _trace(totals: TraceTotals) -> str:
+    frames = f"{totals.module_frames:,} module frame(s)"
+    if totals.busy_ms is None:
+        return frames
+    device = totals.device_name or "the device"
+    return f"{totals.device_activities:,} activities keep {device} busy for {totals.busy_ms:,.3f} ms in all; {frames}"
+
+
+def _cause(cause: Cause) -> str:
+    line = f", at {cause.where}: {cause.text}" if cause.where else ""
+    return f"{cause.work} adds {cause.ms:,.1f} ms to {cause.share:.1%} of the steps{line}"
+
+
+def _batch(search: BatchSearch) -> str:
+    if search.limit != "memory":
+        return f"{search.fitted[-1]:,}, the largest that ran; it did not reach the device's memory limit"
+    within = f" in {scaled(search.memory_bytes, 'B')}" if search.memory_bytes else ""
+    return f"{search.fitted[-1]:,}, the largest that fits{within}"
+
+
+def _compiling(compilation: Compilation) -> str:
+    text = f"{compilation.graphs} graph(s) in {compilation.seconds:,.1f} s"
+    if compilation.cache:
+        text += f", {compilation.cache}"
+    if compilation.cached_s is not None and compilation.cache != "cached":
+        text += f"; {compilation.cached_s:,.1f} s once cached"
+    return text
+
+
+def _stress(stress: Stress) -> str:
+    first, last = stress.stretches[0], stress.stretches[-1]
+    held = (scaled(one.device_bytes or one.resident_bytes, "B") for one in (first, last))
+    return (
+        f"{sum(one.steps for one in stress.stretches):,} steps in {stress.seconds:,.1f} s;"
+        f" from {first.median_ms:,.3f} to {last.median_ms:,.3f} ms, and from {' to '.join(held)}"
+    )

@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from benchsuite.analysis.environment import hardware
-from benchsuite.report.grid import Cell, Grid, count, decimal, numeric, size, words
-from benchsuite.report.text.run import peak_bytes, rate, throughput
+from benchsuite.document.blocks import Chart, Paragraph, Section
+from benchsuite.document.table import Cell, Table, byte_size, count, decimal, numeric, percent, words
+from benchsuite.report.text.run import peak_bytes, rate, rate_unit, throughput, throughput_cell
 from benchsuite.results.result import Result, Timing
+from benchsuite.results.units import scaled
 
 # Values within this share of each other count as equal.
 SAME_WITHIN = 0.03
@@ -44,7 +46,7 @@ class Choice:
     @property
     def name(self) -> str:
         cells = {header: cell.text for header, cell in _settings(self.result).items()}
-        parts = [cells["Back end"], *[cells["Quantize"]] * (cells["Quantize"] != "none"), cells["Precision"]]
+        parts = [cells[header] for header in ("Back end", "Quantize", "Precision") if cells[header] != "none"]
         return f"{' '.join(parts)}, batch {cells['Batch']}, {cells['Threads']} thread(s)"
 
     def beats(self, other: "Choice") -> bool:
@@ -84,7 +86,11 @@ class Serving:
         within = (each for each in self.choices if each.timing.p99_ms and each.timing.p99_ms <= (self.limit_ms or 0))
         return max(within, key=lambda each: rate(each.timing), default=None)
 
-    def grid(self) -> Grid:
+    def section(self) -> Section:
+        notes = (Paragraph(note, "muted") for note in self.notes())
+        return Section(self.title, [self._table().named(self.title), *notes, self._chart()])
+
+    def _table(self) -> Table:
         rows = []
         for choice in sorted(self.choices, key=lambda each: -rate(each.timing)):
             result, timing, accuracy = choice.result, choice.timing, choice.result.accuracy
@@ -95,14 +101,32 @@ class Serving:
                 | {
                     "First token ms": decimal(timing.first_token_ms),
                     "Later token ms": decimal(timing.later_token_ms),
-                    "Throughput": numeric(rate(timing), throughput(timing)),
-                    "Peak": size(peak_bytes(result), "B"),
-                    "Top-1": numeric(top1, f"{top1 or 0:.1%}"),
-                    "Cosine": numeric(cosine, f"{cosine or 0:.4f}"),
-                    "Best": words("chosen" if choice is self.chosen else "*" * self.is_best(choice)),
+                    "Throughput": throughput_cell(timing),
+                    "Peak": byte_size(peak_bytes(result)),
+                    "Top-1": percent(top1),
+                    "Cosine": numeric(cosine, "{:.4f}"),
+                    "Best": words("chosen" if choice is self.chosen else "*" if self.is_best(choice) else None),
                 }
             )
-        return Grid.of(rows)
+        return Table.of(rows)
+
+    def _chart(self) -> Chart:
+        points = []
+        for choice in self.choices:
+            timing, accuracy = choice.timing, choice.result.accuracy
+            peak = scaled(peak_bytes(choice.result), "B")
+            facts = [f"p50 {choice.latency_ms:,.3f} ms", throughput(timing), f"peak {peak}"]
+            if timing.p99_ms:
+                facts.append(f"p99 {timing.p99_ms:,.3f} ms")
+            if accuracy and accuracy.agreement:
+                facts.append(accuracy.agreement)
+            backend, detail = choice.name.partition(",")[0], ", ".join(facts)
+            points.append([choice.latency_ms, rate(timing), backend, self.is_best(choice), choice.name, detail])
+        return Chart(
+            {"kind": "serving", "points": points, "limit_ms": self.limit_ms, "unit": rate_unit(self.choices[0].timing)},
+            "Latency and throughput of each run",
+            "Up and to the left is better. A filled point is one of the best trade-offs.",
+        )
 
     def notes(self) -> list[str]:
         notes = ["* No other run is better in one of latency, throughput, memory and accuracy, and worse in none."]

@@ -9,7 +9,7 @@ from commands import QUICK, ROOT
 from reported import save_sweep, with_spec
 from simulated import Network, failed
 
-from benchsuite.report.export import namesakes
+from benchsuite.report.export import torchbench
 from benchsuite.zoo import registry
 
 PLAIN = "['--precision', 'fp32']"
@@ -60,7 +60,7 @@ def test_the_manual_lists_the_same_models():
     section = (ROOT / "docs" / "models" / "torchbench.md").read_text().partition("## The same name, but other work")[2]
     first_cells = re.findall(r"^\| (.*?) \|", section.partition("\n## ")[0], re.MULTILINE)
     listed = set(re.findall(r"`(\w+)`", " ".join(first_cells)))
-    assert listed == namesakes.ALWAYS | namesakes.IN_TRAIN | namesakes.IN_EVAL_ON_A_CPU
+    assert listed == torchbench.OTHER_WORK | torchbench.OTHER_WORK_IN_TRAIN | torchbench.OTHER_WORK_IN_EVAL_ON_A_CPU
     assert listed <= set(registry.names())
 
 

@@ -233,15 +233,15 @@ def test_a_profile_of_host_times_says_so(opened, tmp_path):
 
 
 def test_limits_keep_a_large_sweep_s_page_small(opened, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(render, "MOST_VIEWS", 2)
+    monkeypatch.setattr(render, "MAX_VIEWS", 2)
     sweep = two_nights(tmp_path / "results")
     page = opened(sweep)
     assert section(page, "Benchmarks").get_by_role("link").all_inner_texts() == ["slow", "oom"]
     assert "Only 2 runs have a view" in section(page, "Benchmarks").inner_text()
-    monkeypatch.setattr(flames, "MOST_FRAMES", 4)
+    monkeypatch.setattr(flames, "MAX_FRAMES", 4)
     chart = flames.step_flame(real_profile())
     assert len(chart["ms"]) <= 4 and chart["ms"][0] == pytest.approx(real_profile().step_ms, abs=1e-5)
-    monkeypatch.setattr(render, "MOST_ROWS", 2)
+    monkeypatch.setattr(render, "MAX_ROWS", 2)
     assert "at most 2 runs, not 3" in cli("report", sweep, expect=2)
 
 
