@@ -1,18 +1,16 @@
 """`benchsuite report`."""
 
-import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from benchsuite.cli.flags.files import results_dir, with_site
-from benchsuite.cli.flags.outputs import destination
+from benchsuite.cli.flags.outputs import destination, refuse_to_replace_inputs
 from benchsuite.cli.flags.parser import Parser, common
 from benchsuite.cli.flags.stored import BY, FILTERS, WHERE_SWEEPS_ARE, filter_of, stored_path
 from benchsuite.cli.output.comparisons import skipped, threshold_of
 from benchsuite.errors import UsageError
-from benchsuite.results import packed
 from benchsuite.results.atomic import write_output
 from benchsuite.results.units import printable
 from benchsuite.settings import values
@@ -54,20 +52,6 @@ def _format_of(output: Path | None) -> str:
     return _SUFFIXES[output.suffix.lower()] if output else "html"
 
 
-def _refuse_to_overwrite_data(output: Path) -> None:
-    """Results, plans, comparisons and traces are JSON. The only JSON file that may be replaced is a metrics file."""
-    if output.name in (packed.ARCHIVE, packed.OTHER_FILES) or packed.holds(output):
-        raise UsageError(f"-o: {output} holds stored data, which a report must not replace.")
-    if not output.is_file():
-        return
-    try:
-        content = json.loads(output.read_bytes())
-    except (ValueError, RecursionError):
-        return
-    if not (isinstance(content, dict) and "metrics" in content):
-        raise UsageError(f"-o: {output} holds stored data, which a report must not replace.")
-
-
 def _rendered(report: "ReportData", form: str) -> str:
     from benchsuite.report.export.junit import report_junit
     from benchsuite.report.export.markdown import report_markdown
@@ -86,7 +70,7 @@ def main(arguments: Sequence[str]) -> int:
     output = output or destination("report.html" if form == "html" else None, "-o")
     path = stored_path(flags["path"], flags)
     if output:
-        _refuse_to_overwrite_data(output)
+        refuse_to_replace_inputs({"output": str(output)}, keep_json=True)
     baseline = flags.get("baseline")
     if baseline not in (None, "latest"):
         baseline = str(stored_path(str(baseline), flags))

@@ -1,5 +1,6 @@
 """Checks the files that a command will write, before it does any work."""
 
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -55,11 +56,28 @@ def _is_of_a_sweep(path: Path) -> bool:
     from benchsuite.results import packed
     from benchsuite.results.gather import PLAN
 
+    if path.name in (packed.ARCHIVE, packed.OTHER_FILES) or packed.holds(path):
+        return True
     is_named_so = re.fullmatch(r"[0-9]{4,}-[\w-]+\.(json|trace\.json|comparison)|plan\.\w+|packed-.*", path.name)
-    return bool(is_named_so and (path.parent / PLAN).exists() and (path.exists() or packed.holds(path)))
+    return bool(is_named_so and (path.parent / PLAN).exists() and path.exists())
 
 
-def refuse_to_replace_inputs(settings: Settings) -> None:
+def _is_json_but_no_metrics_file(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        return False
+    return not (isinstance(content, dict) and "metrics" in content)
+
+
+def refuse_to_replace_inputs(settings: Settings, *, keep_json: bool = False) -> None:
+    """Refuse an output that would replace an input, another output, or a file of a sweep.
+
+    `keep_json` is for a command that writes no JSON but TorchBench's metrics file. Any other JSON is then not its own
+    earlier output, and may be a result, a comparison or a trace.
+    """
     outputs = {flag: _resolved(settings[key]) for key, flag in _OUTPUTS.items() if settings.get(key)}
     # Several outputs can go to a pipe or a terminal.
     outputs = {flag: path for flag, path in outputs.items() if path.is_file() or not path.is_relative_to("/dev")}
@@ -74,5 +92,5 @@ def refuse_to_replace_inputs(settings: Settings) -> None:
         )
         if is_read:
             raise UsageError(f"{flag} would replace {path}, which this command reads. Give it another name.")
-        if _is_of_a_sweep(path):
+        if _is_of_a_sweep(path) or (keep_json and _is_json_but_no_metrics_file(path)):
             raise UsageError(f"{flag}: {path} holds stored data, which must not be replaced. Give it another name.")

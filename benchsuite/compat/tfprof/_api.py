@@ -1,28 +1,50 @@
-"""tfprof's `Profiler`, `profile` and `advise`."""
+"""tfprof's `Profiler`, `profile`, `advise` with its three checkers, and `write_op_log`."""
 
-from collections.abc import Mapping
+import inspect
+import linecache
+from collections.abc import Callable, Iterator, Mapping
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import msgspec
 from torch import nn
 
-from benchsuite.compat.tfprof import _members, _views
-from benchsuite.compat.tfprof._accounting import Accountant
-from benchsuite.compat.tfprof._checkers import CHECKERS
+from benchsuite.compat.tfprof import _members
 from benchsuite.compat.tfprof._options import Options, ProfileOptionBuilder, meaningful_choice
-from benchsuite.compat.tfprof._output import deliver, record_of
-from benchsuite.compat.tfprof._records import AdviceProto, Checker, GraphNodeProto, MultiGraphNodeProto, OpLogProto
+from benchsuite.compat.tfprof._output import Accountant, deliver, record_of
+from benchsuite.compat.tfprof._records import (
+    AdviceProto,
+    Checker,
+    CodeDef,
+    CodeTrace,
+    GraphNodeProto,
+    MultiGraphNodeProto,
+    OpLogEntry,
+    OpLogProto,
+)
 from benchsuite.errors import UsageError
+from benchsuite.masking import masked_source
+from benchsuite.profiler.advice.profiled_run import MAX_EVIDENCE, measured
 from benchsuite.profiler.finished import Profile
-from benchsuite.profiler.query.options import choice
+from benchsuite.profiler.query.options import View, choice
+from benchsuite.profiler.render.nodes import ROOT, name_of
+from benchsuite.results.atomic import write_output
 from benchsuite.results.profile import ProfileRecord
 from benchsuite.results.units import printable
 
 _Options = Mapping[str, Any]
 _RUN_META_HINT = "Pass benchsuite.profile(model, step, operators=True, stacks=True, flow=True) as run_meta."
+LOW_UTILIZATION = 0.5
+_OPERATION_FINDINGS = ("layout_conversions", "unfused_attention", "host_synchronisation", "gradients_in_eval")
+_EXPENSIVE: dict[str, tuple[View, str]] = {
+    "operation type": ("operator", "total_ms"),
+    "scope": ("tree", "self_ms"),
+    "code line": ("line", "total_ms"),
+}
 
 
-def record_for(model: nn.Module, run_meta: Profile) -> ProfileRecord:
+def _record_for(model: nn.Module, run_meta: Profile) -> ProfileRecord:
     if not isinstance(run_meta, Profile):
         raise UsageError(f"run_meta is a {type(run_meta).__name__}. {_RUN_META_HINT}")
     modules = [(path, type(module).__name__) for path, module in _members.named_layers(model)]
@@ -44,7 +66,7 @@ class Profiler:
         self._steps: dict[int, Profile] = {}
 
     def add_step(self, step: int, run_meta: Profile) -> None:
-        record_for(self._model, run_meta)
+        _record_for(self._model, run_meta)
         if not isinstance(step, int) or step < 0 or step in self._steps:
             raise UsageError(f"step must be an integer of at least 0 that has not been added yet, not {step!r}.")
         self._steps[step] = run_meta
@@ -62,8 +84,7 @@ class Profiler:
         steps = [_members.operators(r, by_stack=view == "code") if grouped else _members.modules(r) for r in records]
         members = _members.mean(list(map(list, steps))) if records else _members.bare_modules(self._model)
         members = _members.with_log([*members, *_members.parameters(self._model)], self._op_log)
-        top = _views.graph(members, records) if view == "graph" else getattr(_views, view)(members)
-        accountant = Accountant(top, options)
+        accountant = Accountant(_members.tree_of(view, members, records), options)
         accountant.check_measured(
             f"{_RUN_META_HINT} Accelerator metrics need CUDA.",
             [name for r in records for name in r.layers[0].uncounted or ()],
@@ -144,3 +165,80 @@ def profile(
 def advise(model: nn.Module, run_meta: Profile | None = None, options: _Options | None = None) -> AdviceProto:
     """Runs the checkers, and prints their reports."""
     return _of_one_run(model, run_meta, None).advise(options)
+
+
+def _utilization(profile: Profile) -> Iterator[str]:
+    record = profile._record
+    if record.device != "cpu":
+        busy_ms = measured(record.device_busy_ms)
+        share = min(busy_ms / (record.clean_step_ms or record.step_ms), 1.0)
+        yield f"device: {record.device} {'low ' * (share < LOW_UTILIZATION)}utilization: {share:.2f}"
+
+
+def _expensive(profile: Profile) -> Iterator[str]:
+    for what, (view, column) in _EXPENSIVE.items():
+        try:
+            rows = profile.query(view, within=".*", order_by=column, top=MAX_EVIDENCE, columns=[column]).rows
+        except UsageError as error:
+            yield f"Not checked: {what}s. {error}"
+        else:
+            ranked = enumerate(sorted((row for row in rows if row[column]), key=lambda row: -row[column]), 1)
+            yield "\n".join(f"top {rank} {what}: {row['name']}, {row[column]:,.3f} ms" for rank, row in ranked)
+
+
+def _operation_findings(profile: Profile) -> Iterator[str]:
+    advice = profile.advise()
+    for finding in advice.findings:
+        if finding.kind in _OPERATION_FINDINGS:
+            yield "\n".join([f"{finding.title}. {finding.remedy}", *finding.evidence])
+    for reason in dict.fromkeys(advice.unchecked[kind] for kind in _OPERATION_FINDINGS if kind in advice.unchecked):
+        yield f"Some checks were skipped. {reason}"
+
+
+CHECKERS: dict[str, Callable[[Profile], Iterator[str]]] = {
+    "AcceleratorUtilizationChecker": _utilization,
+    "ExpensiveOperationChecker": _expensive,
+    "OperationChecker": _operation_findings,
+}
+
+
+def _code(model: nn.Module, record: ProfileRecord | None) -> dict[str, CodeDef]:
+    """For each module, the stack of its first operator if it was recorded, or else the definition of its forward."""
+    code = {}
+    for path, module in _members.named_layers(model):
+        forward = inspect.getattr_static(type(module), "forward")
+        if source := getattr(inspect.unwrap(forward) if inspect.isfunction(forward) else None, "__code__", None):
+            file, number = source.co_filename, source.co_firstlineno
+            line = masked_source(linecache.getline(file, number).strip())
+            code[path or ROOT] = CodeDef(
+                traces=[CodeTrace(file=file, lineno=number, function=source.co_name, line=line)]
+            )
+    if record and record.sites and record.frames:
+        for site in reversed(record.sites):
+            if isinstance(site.owner, int) and site.phase == "forward":
+                frames = (record.frames[number] for number in site.stack)
+                traces = [CodeTrace(file=f.file, lineno=f.line, function=f.function, line=f.text) for f in frames]
+                code[name_of(record.layers[site.owner])] = CodeDef(traces=traces)
+    return code
+
+
+def write_op_log(
+    model: nn.Module,
+    log_dir: str | PathLike[str],
+    op_log: OpLogProto | None = None,
+    run_meta: Profile | None = None,
+    add_trace: bool = True,
+) -> None:
+    """Writes `log_dir/tfprof_log`, an OpLogProto in JSON. FLOPs come from `run_meta`, or from `op_log`."""
+    op_log = OpLogProto() if op_log is None else op_log
+    _members.check_log(op_log, model)
+    record = None if run_meta is None else _record_for(model, run_meta)
+    modules = _members.modules(record) if record else _members.bare_modules(model)
+    code = _code(model, record) if add_trace else {}
+    code |= {entry.name: entry.code_def for entry in op_log.log_entries if entry.code_def}
+    entries = [
+        OpLogEntry(name=m.name, float_ops=m.metrics.get("float_ops"), types=list(m.types), code_def=code.get(m.name))
+        for m in _members.with_log([*modules, *_members.parameters(model)], op_log)
+    ]
+    Path(log_dir).mkdir(parents=True, exist_ok=True)
+    write_output(Path(log_dir, "tfprof_log"), OpLogProto(log_entries=entries).to_json().encode())

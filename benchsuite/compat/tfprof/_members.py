@@ -1,4 +1,4 @@
-"""tfprof's graph nodes, read from a model and its profiles: modules, parameters, and operators in modules."""
+"""tfprof's graph: modules, parameters and operators, read from a model and its profiles, and the tree of each view."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,12 +11,13 @@ from benchsuite.compat.tfprof._options import TRAINABLE
 from benchsuite.compat.tfprof._records import OpLogProto
 from benchsuite.errors import UsageError, did_you_mean
 from benchsuite.profiler.capture.tree import Tree
-from benchsuite.profiler.query.layer_views import own_values
+from benchsuite.profiler.query.layer_views import flow_of, own_values
 from benchsuite.profiler.query.operator_views import frame_name, operators_of, sites_of
 from benchsuite.profiler.render.nodes import ROOT, largest, name_of, total
 from benchsuite.results.profile import ProfileRecord
 
 PARAMETER, LOGGED = "Parameter", "(op_log)"
+TOP = "_TFProfRoot"
 
 
 @dataclass(frozen=True)
@@ -147,3 +148,67 @@ def with_log(members: Sequence[Member], op_log: OpLogProto) -> list[Member]:
             types = tuple(dict.fromkeys([*member.types, *entry.types]))
             logged[index] = replace(member, types=types, metrics=member.metrics | flops)
     return logged
+
+
+@dataclass(eq=False)
+class Entry:
+    name: str
+    members: list[Member] = field(default_factory=list)
+    children: list["Entry"] = field(default_factory=list)
+
+
+def _scope_tree(members: Sequence[Member]) -> Entry:
+    entries = {member.name: Entry(member.name, [member]) for member in members}
+    for name, entry in entries.items():
+        if name != ROOT:
+            entries[name.rpartition(".")[0] or ROOT].children.append(entry)
+    entries[ROOT].name = TOP
+    return entries[ROOT]
+
+
+def _graph_tree(members: Sequence[Member], profiles: Sequence[ProfileRecord]) -> Entry:
+    """Put each node under its consumer that is closest to an output, so that totals count it only once."""
+    inputs: dict[str, list[str]] = defaultdict(list)
+    for profile in profiles:
+        for flow in flow_of(profile):
+            inputs[name_of(profile.layers[flow.layer])] += (name_of(profile.layers[source]) for source in flow.inputs)
+    read = {name for names in inputs.values() for name in names}
+    outputs_first = [*(name for name in inputs if name not in read), *reversed(inputs)]
+    for member in members:
+        inputs[member.module] += [member.name] if member.types[0] == PARAMETER else []
+    unplaced = {member.name: Entry(member.name, [member]) for member in members}
+    top = Entry(TOP)
+    for name in [*outputs_first, *unplaced]:
+        if name in unplaced:
+            top.children.append(unplaced.pop(name))
+            reached = top.children[-1:]
+            for entry in reached:
+                entry.children = [unplaced.pop(each) for each in dict.fromkeys(inputs[entry.name]) if each in unplaced]
+                reached += entry.children
+    return top
+
+
+def _op_tree(members: Sequence[Member]) -> Entry:
+    groups = defaultdict(list)
+    for member in members:
+        groups[member.types[0]].append(member)
+    return Entry(TOP, children=[Entry(name, group) for name, group in groups.items()])
+
+
+def _code_tree(members: Sequence[Member]) -> Entry:
+    """Members without a Python stack, such as parameters, belong to the root."""
+    entries: dict[tuple[str, ...], Entry] = {(): Entry(TOP)}
+    for member in members:
+        for length in range(1, len(member.stack) + 1):
+            if (stack := member.stack[:length]) not in entries:
+                entries[stack] = Entry(stack[-1])
+                entries[stack[:-1]].children.append(entries[stack])
+        entries[member.stack].members.append(member)
+    return entries[()]
+
+
+def tree_of(view: str, members: Sequence[Member], profiles: Sequence[ProfileRecord]) -> Entry:
+    """Build the tree of a view, before the options are applied."""
+    if view == "graph":
+        return _graph_tree(members, profiles)
+    return {"scope": _scope_tree, "op": _op_tree, "code": _code_tree}[view](members)

@@ -1,15 +1,16 @@
-"""Answers a query: builds the view, then filters and sorts the rows. Filtering rows never changes a value."""
+"""Answers a query: builds the view, then filters, folds and sorts the rows. Filtering rows never changes a value."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import groupby
 from typing import Any
 
 from benchsuite.errors import UsageError
 from benchsuite.profiler.query import layer_views, operator_views
 from benchsuite.profiler.query.options import DEFAULT_COLUMNS, NESTED_VIEWS, Query, pattern, some_of
-from benchsuite.profiler.query.repeats import folded
 from benchsuite.profiler.query.steps import at_step
 from benchsuite.profiler.query.table import Table
-from benchsuite.profiler.render.nodes import Node, name_of, parents_of, pruned, total, walk
+from benchsuite.profiler.render.nodes import Node, largest, name_of, parents_of, pruned, total, walk
 from benchsuite.results.profile import ProfileRecord, Site
 
 _HEADINGS = {
@@ -20,6 +21,7 @@ _HEADINGS = {
     "line": "Operators by the Python line that called them",
     "stack": "Operators by Python stack",
 }
+_ALIKE = ("type", "params", "opaque", "input_shapes", "output_shapes")
 
 
 def _matching(option: str, regex: str | None, names: Iterable[str], notes: list[str]) -> set[str]:
@@ -99,7 +101,7 @@ def _choose(nodes: list[Node], query: Query, notes: list[str]) -> list[Node]:
         node.wanted &= node.name in shown
     for node in _below(nodes, query.depth) if query.depth is not None else ():
         node.wanted = False
-    nodes = folded(nodes) if query.fold else nodes
+    nodes = _folded(nodes) if query.fold else nodes
     for node in walk(nodes):
         node.wanted &= all((node.values.get(column) or 0) >= low for column, low in query.minimums.items())
     if query.top:
@@ -125,8 +127,56 @@ def _caveats(profile: ProfileRecord, query: Query) -> Iterator[str]:
 def _check_measured(profile: ProfileRecord, query: Query, nodes: list[Node]) -> None:
     for column in sorted({*query.minimums, query.order_by or "name"} - {"name"}):
         if nodes and all(node.values.get(column) is None for node in walk(nodes)):
-            hint = " Make it with stacks=True, or run with --stacks." * (query.view == "operator" and not profile.sites)
+            needs_stacks = query.view == "operator" and not profile.sites
+            hint = " Make it with stacks=True, or run with --stacks." if needs_stacks else ""
             raise UsageError(f"This profile did not measure {column}, so rows cannot be chosen or ordered by it.{hint}")
+
+
+def _last(node: Node) -> str:
+    return node.name.rpartition(".")[2]
+
+
+def _structure(node: Node) -> Hashable:
+    """A key that is equal for rows that can be merged. Rows that a filter treats differently are not merged."""
+    facts = repr([node.values.get(column) for column in _ALIKE])
+    return facts, node.wanted, tuple((_last(child), _structure(child)) for child in node.children)
+
+
+def _combined(column: str, values: list[Any]) -> Any:
+    if column == "other_threads":
+        return any(values) or None
+    if column.endswith(("_sd_ms", "_per_s")) or None in values:
+        return None
+    if column == "uncounted":
+        return sorted(set().union(*values))
+    if not isinstance(values[0], int | float):
+        return values[0] if values.count(values[0]) == len(values) else None
+    return largest(values) if column.endswith("peak_bytes") else sum(values)
+
+
+def _merged(name: str, nodes: Sequence[Node]) -> Node:
+    first = nodes[0]
+    values = {column: _combined(column, [node.values[column] for node in nodes]) for column in first.values}
+    merged = Node(name, values, wanted=first.wanted)
+    for node in nodes:
+        merged.own.update(node.own)
+    for children in zip(*(node.children for node in nodes), strict=True):
+        merged.children.append(_merged(f"{name}.{_last(children[0])}", children))
+    if values["params"] != sum(member.own["params"] for member in walk([merged])):
+        values["params"] = None  # Some weights are tied, and the profile does not say which.
+    values["repeats"] = sum(node.values["repeats"] or 1 for node in nodes)
+    return merged
+
+
+def _folded(siblings: list[Node]) -> list[Node]:
+    """Merge consecutive numbered blocks with the same structure into one row with their sums."""
+    rows = []
+    for _, members in groupby(siblings, key=lambda node: (re.sub(r"\d+", "0", _last(node)), _structure(node))):
+        run = list(members)
+        row = run[0] if len(run) == 1 else _merged(f"{run[0].name}–{_last(run[-1])}", run)
+        row.children = _folded(row.children)
+        rows.append(row)
+    return rows
 
 
 def answer(profile: ProfileRecord, query: Query) -> Table:

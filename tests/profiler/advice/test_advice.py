@@ -13,7 +13,7 @@ from torch import nn
 import benchsuite
 from benchsuite.cli.flags.ab_sides import entries_of, read_flags
 from benchsuite.machine.cgroup import usable_cores
-from benchsuite.profiler.advice.commands import AbCommands
+from benchsuite.profiler.advice.profiled_run import AbCommands
 from benchsuite.results.spec import RunSpec
 from benchsuite.versions.choosing import Versions
 
