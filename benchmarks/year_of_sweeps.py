@@ -22,7 +22,7 @@ from report_scale import MODELS, benchsuite
 
 from benchsuite.cli.output.old_sweeps import PACK_AFTER_S
 from benchsuite.results import store
-from benchsuite.results.gather import gather
+from benchsuite.results.gather import each_result
 from benchsuite.sweep.folder import SweepFolder
 from benchsuite.sweep.plan import Entry, Plan
 from benchsuite.sweep.pruning import shrink
@@ -75,7 +75,7 @@ def disk_use(path):
 def write_year(folder, real_dir, nights):
     if not real_dir:
         benchsuite(folder, "run", *MODELS, "-t", "eval,train", "--results-dir", real_dir := folder / "real")
-    real = [one for one in gather(real_dir, print) if one.profile]
+    real = [one for one in each_result(real_dir, print) if one.profile]
     layers, steps = fmean(len(one.profile.layers) for one in real), fmean(one.profile.steps for one in real)
     print(f"{len(real)} real results, with {layers:.0f} layers and {steps:.0f} profiled steps on average", flush=True)
     with ProcessPoolExecutor() as pool:

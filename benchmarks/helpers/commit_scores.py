@@ -9,9 +9,9 @@ from helpers.commits import BISECTIONS, KINDS
 from helpers.pairs import verdict
 from helpers.scores import rate
 
-from benchsuite.analysis.compare.stored import Past, compare
-from benchsuite.analysis.compare.unpaired import Earlier
+from benchsuite.analysis.compare.stored import compare
 from benchsuite.analysis.environment import environment
+from benchsuite.analysis.unpaired import EarlierRun, History
 from benchsuite.pairing.baseline import is_enough
 from benchsuite.report.findings import ratio_line
 from benchsuite.results.comparison import THRESHOLD, Comparison
@@ -65,9 +65,9 @@ def _score_unchanged(trials, earlier):
 
 def _unpaired(new, earlier, *, probes=True):
     olds = [old for night in earlier for old in night if old.spec == new.spec]
-    past = Past([Earlier(old.timing.median_ms, old.probes, environment(old)) for old in olds])
+    history = History([EarlierRun(old.timing.median_ms, old.probes, environment(old)) for old in olds])
     new = replace(new, baseline=None, probes=new.probes if probes else None)
-    return compare([(olds[0], new)], THRESHOLD, pasts={new.id: past})[0].verdict
+    return compare([(olds[0], new)], THRESHOLD, histories={new.id: history})[0].verdict
 
 
 def _score_with_drift(slowed, unchanged, earlier):

@@ -117,9 +117,9 @@ def _verdicts(sweep):
     """What the sweep's end printed: the same function, on the same files."""
     import msgspec
 
-    from benchsuite.analysis.baseline.verdicts import against
+    from benchsuite.sweep.baselines import sweep_verdicts
     from benchsuite.sweep.folder import SweepFolder
 
     folder = SweepFolder(sweep)
-    found = against([*folder.results().values()], "latest", sweep.parent, folder.plan.threshold, print, planned=True)
-    return [msgspec.to_builtins(one.comparison) | {"layer_times": None} for one in found]
+    found = sweep_verdicts(folder, [*folder.results().values()], folder.plan.threshold)
+    return [msgspec.to_builtins(one) | {"layer_times": None} for one in found.comparisons]

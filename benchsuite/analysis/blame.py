@@ -10,7 +10,7 @@ from typing import Self
 
 import numpy as np
 
-from benchsuite.analysis.estimate import Array, Estimate, is_large, margin, pooled_variance
+from benchsuite.analysis.estimate import MAD_TO_SD, Array, Estimate, is_large, margin, pooled_variance
 from benchsuite.analysis.layers import LayerTimes, overlapping
 from benchsuite.results.comparison import KindChange, LayerChange, LayerSides
 
@@ -20,18 +20,17 @@ PRIOR_FREEDOM = 6
 ASSUMED_SD = 0.15
 # Limits for a layer's drift between runs, relative to the other layers and in addition to its replicates' variance. If
 # the machine's speed changed by more than the upper limit, that change becomes the limit.
-LEAST_SHIFT, MOST_SHIFT = 0.02, 0.10
+MIN_SHIFT, MAX_SHIFT = 0.02, 0.10
 # Interleaved workers share the machine's state, but their tensors have different addresses.
 PAIRED_SHIFT = 0.01
 # Layers count as "few" up to this share of the total weight.
 FEW = 0.15
 # The machine's speed is estimated from at least this many layers (see `effective_count`).
-LEAST_ANCHORS = 4
+MIN_ANCHORS = 4
 # A machine's speed seldom drifts by more than this factor.
-MOST_DRIFT = 1.5
+MAX_DRIFT = 1.5
 # A replicate's speed is estimated from this many of the largest layers. More would only take longer.
-MOST_SPEED_LAYERS = 64
-MAD_TO_SD = 1.4826
+MAX_SPEED_LAYERS = 64
 # A layer counts as unchanged within this factor. Load that slows every layer by more also scatters them by this much.
 UNCHANGED_WITHIN, LOAD_SCATTER = 1.25, 0.15
 
@@ -77,7 +76,7 @@ def weights_of(layer_ms: Array) -> Array:
 
 def speeds(logs: Array, weights: Array) -> Array:
     """How slow the machine was in each row, relative to the other rows."""
-    largest = np.argsort(-weights)[:MOST_SPEED_LAYERS]
+    largest = np.argsort(-weights)[:MAX_SPEED_LAYERS]
     found = weighted_median(logs[:, largest] - np.median(logs[:, largest], axis=0), weights[largest])
     return np.asarray(found - found.mean())
 
@@ -120,49 +119,49 @@ class Contrast:
         """
         moved, bulk = self._moved[: self._count], self.bulk_ratio
         scatter = MAD_TO_SD * float(weighted_median(np.abs(moved - log(bulk)), self._weights))
-        if self._weights[np.abs(moved) < log(UNCHANGED_WITHIN)].sum() >= FEW or not is_large(bulk, MOST_DRIFT - 1):
+        if self._weights[np.abs(moved) < log(UNCHANGED_WITHIN)].sum() >= FEW or not is_large(bulk, MAX_DRIFT - 1):
             return None
         ratios = np.exp(moved[self._weights >= self._weights.mean() / 2])
         return (float(ratios.min()), float(ratios.max())) if loaded or scatter > LOAD_SCATTER else None
 
-    def paired(self, alpha: float, least_share: float) -> Blame:
+    def paired(self, alpha: float, min_share: float) -> Blame:
         """For old and new rows that were measured together, so that absolute times can be compared."""
         variance, freedom = self._moderated(self._new - self._old)
-        return self._blame(None, self._margins(variance / len(self._old), freedom, PAIRED_SHIFT, alpha), least_share)
+        return self._blame(None, self._margins(variance / len(self._old), freedom, PAIRED_SHIFT, alpha), min_share)
 
-    def largest(self, least_ratio: float, least_share: float) -> Blame:
+    def largest(self, min_ratio: float, min_share: float) -> Blame:
         """The differences of absolute times that are this large, without a test."""
-        return self._blame(None, np.full(len(self._moved), log(least_ratio)), least_share)
+        return self._blame(None, np.full(len(self._moved), log(min_ratio)), min_share)
 
-    def by_shares(self, alpha: float, least_share: float) -> Blame:
-        return self._against(self._weights, alpha, least_share)
+    def by_shares(self, alpha: float, min_share: float) -> Blame:
+        return self._against(self._weights, alpha, min_share)
 
-    def explaining(self, step: Estimate, alpha: float, least_share: float) -> Blame:
+    def explaining(self, step: Estimate, alpha: float, min_share: float) -> Blame:
         """For a step that is known to have changed. In that case, most of the layers may have changed too."""
         moved, layer_ms = self._moved[: self._count], self._old_ms[: self._count]
         bulk = float(weighted_median(moved, self._weights))
         if abs(bulk) <= 2 * step.sd:
-            return self.by_shares(alpha, least_share)
+            return self.by_shares(alpha, min_share)
         stayed = self._weights * (np.abs(moved) < np.abs(moved - bulk))
-        if stayed.sum() >= FEW and effective_count(layer_ms[stayed > 0]) >= LEAST_ANCHORS:
-            return self._against(stayed, alpha, least_share)
-        if stayed.sum() < FEW and effective_count(layer_ms) >= LEAST_ANCHORS:
-            return self.by_shares(alpha, least_share)
+        if stayed.sum() >= FEW and effective_count(layer_ms[stayed > 0]) >= MIN_ANCHORS:
+            return self._against(stayed, alpha, min_share)
+        if stayed.sum() < FEW and effective_count(layer_ms) >= MIN_ANCHORS:
+            return self.by_shares(alpha, min_share)
         # There are too few layers to estimate the machine's speed, so compare absolute times.
         variance, freedom = self._moderated(self._old, self._new)
-        return self._blame(None, self._margins(variance * self._inverse_rows(), freedom, step.sd, alpha), least_share)
+        return self._blame(None, self._margins(variance * self._inverse_rows(), freedom, step.sd, alpha), min_share)
 
     def _inverse_rows(self) -> float:
         return 1 / len(self._old) + 1 / len(self._new)
 
-    def _against(self, weights: Array, alpha: float, least_share: float) -> Blame:
+    def _against(self, weights: Array, alpha: float, min_share: float) -> Blame:
         moved = self._moved[: self._count]
         bulk = float(weighted_median(moved, weights))
         scatter = MAD_TO_SD * float(weighted_median(np.abs(moved - bulk), weights))
-        shift = min(max(scatter, LEAST_SHIFT), max(MOST_SHIFT, abs(bulk)))
+        shift = min(max(scatter, MIN_SHIFT), max(MAX_SHIFT, abs(bulk)))
         centred = (logs - speeds(logs, self._weights)[:, None] for logs in (self._old, self._new))
         variance, freedom = self._moderated(*centred)
-        return self._blame(bulk, self._margins(variance * self._inverse_rows(), freedom, shift, alpha), least_share)
+        return self._blame(bulk, self._margins(variance * self._inverse_rows(), freedom, shift, alpha), min_share)
 
     def _moderated(self, *groups: Array) -> tuple[Array, float]:
         variance, freedom = pooled_variance(*groups)
@@ -174,11 +173,11 @@ class Contrast:
         """The largest change that noise explains, for each entry. `alpha` is divided among the entries."""
         return margin(np.sqrt(variance), freedom, known_sd, alpha / len(self._moved))
 
-    def _blame(self, bulk: float | None, margins: Array, least_share: float) -> Blame:
-        """Lists each layer or kind that differs from the bulk by over `margins`, and by `least_share` of the step."""
+    def _blame(self, bulk: float | None, margins: Array, min_share: float) -> Blame:
+        """Lists each layer or kind that differs from the bulk by over `margins`, and by `min_share` of the step."""
         moved = self._moved - (bulk or 0.0)
         delta_ms = self._old_ms * np.expm1(moved)
-        significant = (np.abs(moved) > margins) & (np.abs(delta_ms) >= least_share * self._step_ms)
+        significant = (np.abs(moved) > margins) & (np.abs(delta_ms) >= min_share * self._step_ms)
         changed = significant[: self._count].copy()
         layers = [
             LayerChange(path=self._both.paths[column], delta_ms=float(delta_ms[column]), kind=self._both.kinds[column])
@@ -197,7 +196,7 @@ class Contrast:
             ratio=max(1 + net_share, 1e-6) if changed.any() else None,
             bulk_ratio=None if bulk is None else exp(bulk),
             well_anchored=bool(self._weights[changed].sum() <= FEW)
-            and effective_count(self._old_ms[: self._count][~changed]) >= LEAST_ANCHORS
-            and not is_large(exp(bulk or 0.0), MOST_DRIFT - 1),
+            and effective_count(self._old_ms[: self._count][~changed]) >= MIN_ANCHORS
+            and not is_large(exp(bulk or 0.0), MAX_DRIFT - 1),
             contrast=self,
         )

@@ -1,4 +1,8 @@
-"""The workload, hardware and environment of a result. They decide whether two results can be compared."""
+"""What identifies a benchmark, and the facts of a result that decide which others it can be compared with.
+
+`Benchmark.of` is the only place that gives a run its benchmark. `Key` and `Series` add to it, and all code that
+groups or matches results uses one of these three.
+"""
 
 import os
 import shlex
@@ -35,10 +39,51 @@ class Benchmark(NamedTuple):
         """A key for sorting, which has no None."""
         return self._replace(batch_size=self.batch_size or 0, precision=self.precision or "fp32")
 
+    @property
+    def on_any_gpu(self) -> "Benchmark":
+        """Without the device's index."""
+        return self._replace(device=self.device.partition(":")[0])
+
+    @property
+    def work(self) -> "Benchmark":
+        """Without the fields that change only how fast the same work is done."""
+        return self.on_any_gpu._replace(compile=False, channels_last=False)
+
     @classmethod
     def of(cls, spec: RunSpec) -> "Benchmark":
         model = os.path.normpath(spec.model) if ".py:" in f"{spec.model}:" else spec.model
         return cls(model, spec.test, spec.device, spec.batch_size, spec.precision, spec.compile, spec.channels_last)
+
+
+class Key(NamedTuple):
+    """Runs with the same key repeat one another, so the later one replaces the earlier one."""
+
+    benchmark: Benchmark
+    hardware: tuple[tuple[str, str], ...]
+    settings: str
+
+    @classmethod
+    def of(cls, result: Result) -> "Key":
+        return cls(Benchmark.of(result.spec), tuple(hardware(result).items()), settings(result.spec))
+
+
+class Series(NamedTuple):
+    """Runs of one series can be compared with each other. GPUs of one kind share a series."""
+
+    benchmark: Benchmark
+    hardware: Facts
+    workload: Facts
+
+    @classmethod
+    def of(cls, result: Result) -> "Series":
+        return cls(Benchmark.of(result.spec).on_any_gpu, hardware(result), workload(result))
+
+    def agrees_with(self, other: "Series") -> bool:
+        return agree(self.hardware, other.hardware) and agree(self.workload, other.workload)
+
+
+def are_comparable(old: Result, new: Result) -> bool:
+    return workload(old) == workload(new) and hardware(old) == hardware(new)
 
 
 def changed_settings(spec: RunSpec, *roles: Role) -> dict[str, Any]:
@@ -49,7 +94,8 @@ def changed_settings(spec: RunSpec, *roles: Role) -> dict[str, Any]:
 
 def _beyond_benchmark(spec: RunSpec, *roles: Role) -> dict[str, Any]:
     chosen = {name: value for name, value in changed_settings(spec, *roles).items() if name not in Benchmark._fields}
-    chosen |= {"node": spec.node} if spec.node and "speed" in roles else {}
+    if spec.node and "speed" in roles:
+        chosen["node"] = spec.node
     return {name: shlex.join(value) if name == "script_args" else value for name, value in chosen.items()}
 
 
@@ -111,7 +157,9 @@ def hardware_name(facts: Facts) -> str:
 
 
 def commit_of(source: Source | None) -> str | None:
-    return source.commit[:12] + "-dirty" * source.dirty if source else None
+    if source is None:
+        return None
+    return f"{source.commit[:12]}-dirty" if source.dirty else source.commit[:12]
 
 
 def is_quick(spec: RunSpec) -> bool:

@@ -1,8 +1,10 @@
-"""The logarithm of a ratio of times with its uncertainty, and the verdict that follows from it."""
+"""The logarithm of a ratio of times with its uncertainty, and the finding that follows from it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import exp, fsum, hypot, log, log1p, sqrt
+from statistics import fmean, median, stdev
 from typing import Literal
 
 import numpy as np
@@ -11,11 +13,21 @@ from scipy.special import ndtri, stdtrit
 
 Array = NDArray[np.float64]
 Finding = Literal["slower", "faster", "same", "inconclusive"]
+CHANGES = ("slower", "faster")
 
 # The upper limit for a command's chance of any false alarm, over all its tests.
 ALPHA = 0.05
 # The variance of a median divided by that of a mean, for normal noise: 1.35 for three values, and 1.57 for many.
 MEDIAN_VARIANCE = 1.5
+# The standard deviation of normal noise, divided by its median absolute deviation.
+MAD_TO_SD = 1.4826
+# The least uncertainty of a ratio, even if all processes agree: clock speeds, temperature and other jobs change.
+MIN_SD = 0.005
+
+
+@lru_cache(maxsize=1024)
+def _quantiles(freedom: float, alpha: float) -> tuple[float, float]:
+    return stdtrit(freedom, alpha / 2), ndtri(alpha / 2)
 
 
 def margin(error: Array | float, freedom: float, known_sd: float, alpha: float) -> Array:
@@ -23,12 +35,23 @@ def margin(error: Array | float, freedom: float, known_sd: float, alpha: float) 
 
     Each gets its own quantile. Satterthwaite's joint quantile is far too small if a few replicates agree by chance.
     """
-    return np.asarray(np.hypot(stdtrit(freedom, alpha / 2) * error, ndtri(alpha / 2) * known_sd))
+    student, normal = _quantiles(freedom, alpha)
+    return np.asarray(np.hypot(student * error, normal * known_sd))
 
 
 def is_large(ratio: float, threshold: float) -> bool:
-    """Symmetric, so that swapping the sides swaps the verdict."""
+    """Whether the ratio reaches the threshold. This is symmetric, so that swapping the sides swaps the verdict."""
     return max(ratio, 1 / ratio) >= 1 + threshold
+
+
+def direction_of(ratio: float) -> Finding:
+    return "slower" if ratio > 1 else "faster"
+
+
+def robust_sd(values: Sequence[float]) -> float:
+    """Estimate the standard deviation from the median absolute deviation, which a few outliers do not change."""
+    middle = median(values)
+    return MAD_TO_SD * median(abs(value - middle) for value in values)
 
 
 @dataclass(frozen=True)
@@ -78,12 +101,12 @@ def pooled_variance(*groups: Array) -> tuple[Array, int]:
 
 
 def of_levels(
-    old_ms: Array, new_ms: Array, *, drift: float, known_sd: float, least_variance: float = 0
+    old_ms: Array, new_ms: Array, *, drift: float, known_sd: float, min_variance: float = 0
 ) -> Estimate | None:
     """The ratio of two medians of replicates. None if neither side has two.
 
     Each side is assumed to drift by `drift` times the replicates' variance. More replicates do not reduce this part.
-    `known_sd` is any other uncertainty of the ratio. `least_variance` is a lower limit for the replicates' variance.
+    `known_sd` is any other uncertainty of the ratio. `min_variance` is a lower limit for the replicates' variance.
     """
     old, new = np.log(old_ms), np.log(new_ms)
     variance, freedom = pooled_variance(old, new)
@@ -91,7 +114,12 @@ def of_levels(
         return None
     factor = sum((MEDIAN_VARIANCE if len(side) > 2 else 1) / len(side) + drift for side in (old, new))
     log_ratio = float(np.log(np.median(new_ms) / np.median(old_ms)))
-    return Estimate(log_ratio, float(np.sqrt(factor * max(float(variance), least_variance))), freedom, known_sd)
+    return Estimate(log_ratio, float(np.sqrt(factor * max(float(variance), min_variance))), freedom, known_sd)
+
+
+def of_mean(log_ratios: Sequence[float], known_sd: float = 0.0) -> Estimate:
+    """The mean of at least two independent ratios."""
+    return Estimate(fmean(log_ratios), stdev(log_ratios) / sqrt(len(log_ratios)), len(log_ratios) - 1, known_sd)
 
 
 def against_earlier(earlier: Sequence[float], value: float, known_sd: float) -> Estimate:

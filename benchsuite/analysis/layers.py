@@ -1,5 +1,6 @@
 """Layers' times as a matrix, with a row for each replicate."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -55,6 +56,16 @@ class LayerTimes:
         rows += [(f"({name})", f"({name})", ms) for name, ms in outside.items() if ms > 0]
         paths, kinds, times_ms = zip(*rows, strict=True)
         return cls(paths, kinds, np.array([times_ms]))
+
+    @classmethod
+    def of_operators(cls, profile: ProfileRecord) -> Self | None:
+        """Sum a profile's times by operator, and treat each operator as a layer."""
+        spent_ms: dict[str, float] = defaultdict(float)
+        for rows in (*(layer.operators or () for layer in profile.layers), *(profile.outside_operators or {}).values()):
+            for operator in rows:
+                if operator.ms:
+                    spent_ms[operator.name] += operator.ms
+        return cls(list(spent_ms), list(spent_ms), np.array([list(spent_ms.values())])) if spent_ms else None
 
     @classmethod
     def stacked(cls, parts: Sequence[Self]) -> Self:

@@ -1,10 +1,10 @@
 """The ratio that pairs of workers measured."""
 
 from collections.abc import Sequence
-from math import log, sqrt
-from statistics import fmean, median, stdev
+from math import log
+from statistics import median
 
-from benchsuite.analysis.estimate import Estimate
+from benchsuite.analysis.estimate import Estimate, of_mean
 from benchsuite.results.result import Pair
 
 
@@ -15,7 +15,4 @@ def log_ratio(pair: Pair) -> float:
 
 
 def estimate(pairs: Sequence[Pair]) -> Estimate | None:
-    if len(pairs) < 2:
-        return None
-    values = list(map(log_ratio, pairs))
-    return Estimate(fmean(values), stdev(values) / sqrt(len(values)), len(values) - 1)
+    return of_mean([log_ratio(pair) for pair in pairs]) if len(pairs) > 1 else None

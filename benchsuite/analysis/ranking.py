@@ -1,22 +1,32 @@
-"""Ranks the nodes and GPUs that made the same run with --each-node, and says what is different on the slow ones."""
+"""Finds slow nodes: among those that made the same run with --each-node, and in a benchmark's history.
 
-from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+Each of the two gives every node an `Estimate` against its peers, and `_slow` tests these.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from math import log, sqrt
 from statistics import median
+from typing import TypeVar
 
 import numpy as np
 
-from benchsuite.analysis.environment import Benchmark, Facts, environment, hardware, settings
-from benchsuite.analysis.estimate import ALPHA, MEDIAN_VARIANCE, Estimate, pooled_variance
+from benchsuite.analysis.environment import Facts, Key, environment
+from benchsuite.analysis.estimate import ALPHA, MEDIAN_VARIANCE, MIN_SD, Estimate, of_mean, pooled_variance, robust_sd
 from benchsuite.results.comparison import THRESHOLD
 from benchsuite.results.result import Result, Timing
 from benchsuite.results.spec import RunSpec
 
 # The scatter among healthy nodes can be estimated from this many.
-LEAST_FOR_SCATTER = 5
-MAD_TO_SD = 1.4826
+MIN_NODES_FOR_SCATTER = 5
+# In a history, a node must have had this many turns. During one turn, the cause could as well be a change over time.
+MIN_TURNS = 2
+# A few turns allow no test. Then each must be this much slower, and stand out twice as far as any other node's turn.
+CLEAR_RATIO = 1.15
+# A turn is compared with this many turns of other nodes on each side.
+NEIGHBOURS = 2
 # Each reading of a GPU's sensors, with its unit and the share by which it must differ from the peers'.
 _READINGS = {
     "sm_clock_mhz": ("SM clock", "MHz", 0.02),
@@ -30,6 +40,7 @@ _WARNINGS = {
     "gpu": "other processes on the GPU",
     "governor": "a changing CPU clock",
 }
+_Node = TypeVar("_Node")
 
 
 @dataclass(frozen=True)
@@ -89,37 +100,71 @@ def _differences(result: Result, peers: Sequence[Result]) -> Iterator[str]:
             yield text
 
 
-def _judged(places: list[Place], threshold: float) -> Iterator[Place]:
-    """The noise within a node comes from all their processes. The chance of a false alarm is shared by all."""
+def _slow(estimates: Mapping[_Node, Estimate], threshold: float, alpha: float) -> dict[_Node, bool]:
+    """Find the nodes that are slower than their peers by the threshold, and say whether that is significant."""
+    return {
+        node: estimate.is_beyond(0, alpha)
+        for node, estimate in estimates.items()
+        if estimate.log_ratio >= log(1 + threshold)
+    }
+
+
+def _ranked(places: list[Place], threshold: float) -> list[Place]:
+    """Compare each place with the others. The noise within a node comes from the processes of all of them."""
     processes = [np.log([median(steps) for steps in place.timing.samples_ms]) for place in places]
     variance, freedom = pooled_variance(*processes)
     levels = np.log([place.timing.median_ms for place in places])
-    scatter = MAD_TO_SD * float(np.median(np.abs(levels - np.median(levels)))) * (len(places) >= LEAST_FOR_SCATTER)
-    for at, place in enumerate(places):
-        own = float(variance) * (MEDIAN_VARIANCE if len(processes[at]) > 2 else 1) / len(processes[at])
-        between = sqrt(max(scatter**2 - own, 0))
-        log_ratio = float(levels[at] - np.median(np.delete(levels, at)))
-        estimate = Estimate(log_ratio, sqrt(own * len(places) / (len(places) - 1)), max(freedom, 1), between)
-        place = replace(place, ratio=estimate.ratio)  # noqa: PLW2901
-        if log_ratio < log(1 + threshold):
-            yield place
-            continue
-        # The interval has two sides, and only one of them counts.
-        is_sure = (freedom or scatter) and estimate.is_beyond(0, 2 * ALPHA / len(places))
-        peers = [peer.result for peer in places if peer.result is not place.result]
-        verdict = "slow" if is_sure else "perhaps slow"
-        yield replace(place, verdict=verdict, differences=tuple(_differences(place.result, peers)))
+    scatter = robust_sd(levels.tolist()) if len(places) >= MIN_NODES_FOR_SCATTER else 0.0
+    estimates = {}
+    for at, own in enumerate(processes):
+        within = float(variance) * (MEDIAN_VARIANCE if len(own) > 2 else 1) / len(own)
+        error, between = sqrt(within * len(places) / (len(places) - 1)), sqrt(max(scatter**2 - within, 0))
+        estimates[at] = Estimate(float(levels[at] - np.median(np.delete(levels, at))), error, max(freedom, 1), between)
+    ranked = [replace(place, ratio=estimates[at].ratio) for at, place in enumerate(places)]
+    # All places share the chance of a false alarm. The interval has two sides, and only one of them counts.
+    for at, is_significant in _slow(estimates, threshold, 2 * ALPHA / len(places)).items():
+        peers = [peer.result for peer in places if peer is not places[at]]
+        verdict = "slow" if is_significant and (freedom or scatter) else "perhaps slow"
+        ranked[at] = replace(ranked[at], verdict=verdict, differences=tuple(_differences(places[at].result, peers)))
+    return ranked
 
 
 def rankings(results: Iterable[Result], threshold: float = THRESHOLD) -> list[Ranking]:
-    groups: dict[Hashable, tuple[RunSpec, Facts, list[Place]]] = {}
+    """Rank the nodes and GPUs that made the same run, and say what is different on the slow ones."""
+    groups: dict[Key, tuple[RunSpec, list[Place]]] = {}
     for result in results:
         if result.spec.node and result.timing:
-            spec, machine = replace(result.spec, node=None, device=result.spec.device_type), hardware(result)
-            key = Benchmark.of(spec), settings(spec), tuple(machine.items())
-            groups.setdefault(key, (spec, machine, []))[2].append(Place(result, result.timing))
+            spec = replace(result.spec, node=None, device=result.spec.device_type)
+            groups.setdefault(Key.of(replace(result, spec=spec)), (spec, []))[1].append(Place(result, result.timing))
     found = []
-    for spec, machine, places in groups.values():
-        judged = list(_judged(places, threshold)) if len(places) > 1 else places
-        found.append(Ranking(spec, machine, sorted(judged, key=lambda place: -place.timing.median_ms)))
+    for key, (spec, places) in groups.items():
+        ranked = _ranked(places, threshold) if len(places) > 1 else places
+        found.append(Ranking(spec, dict(key.hardware), sorted(ranked, key=lambda place: -place.timing.median_ms)))
     return found
+
+
+def slow_nodes_over_time(
+    runs: Sequence[tuple[str | None, float]], threshold: float, series: int
+) -> dict[str, Estimate]:
+    """Find the nodes that are always slower than the other nodes at about the same time.
+
+    Each run is its node and its median step, oldest first. So many `series` share the chance of a false alarm.
+    """
+    turns = [(node, median(log(ms) for _, ms in turn)) for node, turn in groupby(runs, lambda run: run[0])]
+    if len(turns) <= MIN_TURNS:
+        return {}
+    offsets = defaultdict(list)
+    for at, (node, level) in enumerate(turns):
+        near = turns[max(at - NEIGHBOURS, 0) : at + NEIGHBOURS + 1]
+        offsets[node].append(level - median(other for name, other in near if name != node))
+    estimates = {node: of_mean(own, MIN_SD) for node, own in offsets.items() if node and len(own) >= MIN_TURNS}
+    found = {}
+    for node, is_significant in _slow(estimates, threshold, ALPHA / series / len(offsets)).items():
+        others = max(offset for name, theirs in offsets.items() if name != node for offset in theirs)
+        if is_significant or min(offsets[node]) > max(log(CLEAR_RATIO), 2 * others):
+            found[node] = estimates[node]
+    return found
+
+
+def node_note(node: str, estimate: Estimate) -> str:
+    return f"The node {node} is {estimate.ratio - 1:.0%} slower than the other nodes of its kind."

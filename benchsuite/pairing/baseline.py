@@ -5,8 +5,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from benchsuite.analysis.compare.paired import LOOKS, MOST_PAIRS, is_decided, is_suspect
-from benchsuite.analysis.compare.stored import alike, among_for, compare
+from benchsuite.analysis.compare.paired import LOOKS, MOST_PAIRS, from_pairs, is_decided, is_suspect
+from benchsuite.analysis.environment import are_comparable
+from benchsuite.analysis.evidence import tests_for
 from benchsuite.errors import BenchsuiteError, one_line
 from benchsuite.machine import host
 from benchsuite.results.gather import started
@@ -33,7 +34,7 @@ ONE_AT_A_TIME = (
 def is_enough(pairs: list[Pair], seconds: float, check: BaselineCheck, most_s: float = MOST_S) -> bool:
     limit_s = most_s if is_suspect(pairs, check.threshold) else SCREENING_S
     is_over = len(pairs) >= MOST_PAIRS or (len(pairs) >= LEAST_PAIRS and seconds >= limit_s)
-    return is_over or is_decided(pairs, check.threshold, among_for(check.benchmarks))
+    return is_over or is_decided(pairs, check.threshold, tests_for(check.benchmarks))
 
 
 class _Pairing:
@@ -104,8 +105,11 @@ def with_check(
     threshold: float,
     benchmarks: int,
 ) -> Result:
-    """Adds `new.baseline`. A failure here never loses the result. Raises only `Stopped`."""
-    if not (old.timing and new.timing and alike(old, new)):
+    """Add `new.baseline`, with pairs if the code or the packages differ. A failure here never loses the result.
+
+    Until the sweep's end stores the verdict, `verdict` is only what the pairs show. Raises only `Stopped`.
+    """
+    if not (old.timing and new.timing and are_comparable(old, new)):
         return new
     check = BaselineCheck(id=old.id, verdict="inconclusive", threshold=threshold, benchmarks=benchmarks)
     if keeping.differ(old, new):
@@ -123,8 +127,8 @@ def with_check(
         if len(pairing.pairs) > 1:
             pairs = [_short(pair, with_layers=is_suspect(pairing.pairs, threshold / 2)) for pair in pairing.pairs]
             notes = [*pairing.notes, *([f"The pairs ended early. {failure}"] if failure else [])]
-            check = replace(check, pairs=pairs, notes=notes)
+            finding = from_pairs(pairs, threshold, tests_for(benchmarks)).finding
+            check = replace(check, verdict=finding, pairs=pairs, notes=notes)
         else:
             check = replace(check, not_paired=failure or "The Slurm job's time limit (--time) left no time.")
-    [found] = compare([(old, replace(new, baseline=check))], threshold, among=benchmarks)
-    return replace(new, baseline=replace(check, verdict=found.verdict))
+    return replace(new, baseline=check)

@@ -1,26 +1,28 @@
 """Loads a report's data: a run, a list of runs, a sweep, a results folder, or stored comparisons."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 from stat import S_IROTH
 from statistics import fmean
 
 from benchsuite.analysis.baseline.paired_changes import every_change
-from benchsuite.analysis.baseline.verdicts import LATEST, Compared, against, against_latest
+from benchsuite.analysis.baseline.verdicts import LATEST, Compared, against_latest, verdicts
+from benchsuite.analysis.environment import Key
 from benchsuite.analysis.history.index import Filter, Index
-from benchsuite.analysis.history.trends import Trends, last_results
+from benchsuite.analysis.history.trends import Trends
+from benchsuite.analysis.matching import last_results
 from benchsuite.errors import UsageError
 from benchsuite.masking import masked_output
 from benchsuite.report.data import ReportData, Row, with_tags
 from benchsuite.report.stored import check_sound
 from benchsuite.results.comparison import THRESHOLD
-from benchsuite.results.gather import PLAN, gather, read_checked, started, stored_comparisons
+from benchsuite.results.gather import PLAN, each_result, started, stored_comparisons
 from benchsuite.results.result import Result
+from benchsuite.sweep.baselines import SweepVerdicts, sweep_verdicts
 from benchsuite.sweep.folder import SweepFolder
 
 # In a results folder, a benchmark that last ran this long before the newest run is listed without a verdict.
@@ -42,6 +44,8 @@ class Loader:
     usual_threshold: float = THRESHOLD
     trends: bool = True
     only: Filter = field(default_factory=Filter)
+    # A sweep's verdicts, if they have been made already.
+    verdicts: SweepVerdicts | None = None
     _notes: list[str] = field(default_factory=list)
 
     def load(self, path: Path) -> ReportData:
@@ -76,7 +80,7 @@ class Loader:
             if self.baseline or self.threshold is not None:
                 raise UsageError(f"{path} holds finished comparisons, so --baseline and --threshold cannot apply.")
             return ReportData(title=path.name, rows=[Row(comparison=one) for one in comparisons], threshold=None)
-        results = gather(path, self._skip)
+        results = list(each_result(path, self._skip))
         for result in results:
             check_sound(result)
         rows = [Row(spec=one.spec, result=one, log_end=_log_end(one, path)) for one in results]
@@ -92,32 +96,22 @@ class Loader:
                 rows[index] = self._row(folder.result(index), folder.result_path(index))
             except UsageError as error:
                 self._skip(str(error))
-        report, results_dir = self._report(f"Sweep {plan.id}", rows, plan.threshold), folder.path.parent
-        report, with_missing = replace(report, fail_on=plan.fail_on), "missing" in plan.fail_on
+        report = replace(self._report(f"Sweep {plan.id}", rows, plan.threshold), fail_on=plan.fail_on)
         if self.baseline:
-            return self._with_given_baseline(report, results_dir)
-        results, threshold = report.results, _threshold(report)
-        try:
-            if plan.baseline:
-                found = against(
-                    results, plan.baseline, results_dir, threshold, self._skip, planned=True, with_missing=with_missing
-                )
-            else:  # The rest of that folder may hold other files than results.
-                found = against_latest(
-                    results, Index.of(results_dir, self._skip, sweeps_only=True), results_dir, threshold
-                )
-        except UsageError as error:
-            self._notes.append(f"There is no comparison: {error}")
-            return report
-        # A sweep may deliberately run only a part of its baseline.
-        if absent := sum(one.new is None for one in found):
-            self._notes.append(f"{absent} benchmark(s) of the baseline have no result in this sweep.")
-        return _compared(report, [one for one in found if one.new or with_missing], plan.baseline or "latest")
+            return self._with_given_baseline(report, folder.path.parent)
+        found = self.verdicts or sweep_verdicts(folder, report.results, _threshold(report))
+        for cause in found.skipped:
+            self._skip(cause)
+        if found.error:
+            self._notes.append(found.error)
+        if found.absent:
+            self._notes.append(f"{found.absent} benchmark(s) of the baseline have no result in this sweep.")
+        return _compared(report, found.compared, found.baseline)
 
     def _folder(self, path: Path) -> ReportData:
         whole = Index.of(path, self._skip)
         index = self.only.applied(whole)
-        files = {lapse.id: Path(lapse.file) for lapse in index.lapses()}
+        files = {run.id: Path(run.file) for run in index.failures()}
         rows = [self._row(result, files.get(result.id)) for result in last_results(index)]
         rows.sort(key=lambda row: row.benchmark.order)
         if not rows:
@@ -125,7 +119,7 @@ class Loader:
         stale_before = max(started(row.result) for row in rows if row.result) - STALE_AFTER
         rows = [replace(row, stale=bool(row.result and started(row.result) < stale_before)) for row in rows]
         report = self._report(f"History of {path.resolve().name}/", rows, self.usual_threshold)
-        report = replace(report, every_result=partial(_every_result, index))
+        report = replace(report, every_result=index.every_result)
         if self.trends:
             found = every_change(index, index.runs_by_series(), _threshold(report))
             trends = Trends(index, found)
@@ -138,12 +132,17 @@ class Loader:
     def _with_given_baseline(self, report: ReportData, results_dir: Path) -> ReportData:
         if self.baseline is None:
             return report
-        found = against(report.results, self.baseline, results_dir, _threshold(report), self._skip, planned=False)
+        found = verdicts(report.results, self.baseline, results_dir, _threshold(report), self._skip, planned=False)
         if len(report.rows) == 1:  # One run against a sweep does not make the rest missing.
             found = [one for one in found if one.new]
         if not any(one.old for one in found):
             raise UsageError(f"--baseline {self.baseline}: there is no other result to compare with.")
         return _compared(report, found, self.baseline)
+
+
+def sweep_report(folder: SweepFolder, verdicts: SweepVerdicts | None = None) -> ReportData:
+    """Load a sweep's report. The files that are left out are named only in its notes."""
+    return Loader(skipped=lambda _: None, results_dir=folder.path.parent, verdicts=verdicts).load(folder.path)
 
 
 def _last_traceback(text: str) -> str:
@@ -187,19 +186,10 @@ def _threshold(report: ReportData) -> float:
 def _compared(report: ReportData, found: Sequence[Compared], baseline: str) -> ReportData:
     if not any(one.old for one in found):
         return report
-    of_result = {id(new): comparison for old, new, comparison in found if new and (old or new.timing)}
-    rows = [replace(row, comparison=of_result.get(id(row.result))) for row in report.rows]
+    of_result = {(new.id, Key.of(new)): comparison for old, new, comparison in found if new and (old or new.timing)}
+    rows = [
+        replace(row, comparison=of_result.get((row.result.id, Key.of(row.result)))) if row.result else row
+        for row in report.rows
+    ]
     rows += (Row(comparison=one.comparison) for one in found if not one.new)
     return replace(report, rows=rows, against=LATEST if baseline == "latest" else baseline)
-
-
-def _every_result(index: Index) -> Iterator[Result]:
-    """Yields one result at a time, to limit memory. A result that was also exported is yielded once."""
-    seen = set()
-    for file, indexed in index.files.items():
-        wanted = {run.id for run in (*indexed.runs, *indexed.lapses)}
-        with suppress(UsageError):  # The file was valid a moment ago, so `resume` has moved it.
-            for result in read_checked(Path(file)):
-                if result.id in wanted and result.id not in seen:
-                    seen.add(result.id)
-                    yield result

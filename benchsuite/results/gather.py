@@ -14,7 +14,7 @@ from benchsuite.results.result import Result
 
 # A sweep's plan is JSON, but has another suffix so that *.json matches only results. Subfolders have no results.
 PLAN = "plan.sweep"
-LEAST_MS, MOST_MS = 1e-9, 1e12
+MIN_MS, MAX_MS = 1e-9, 1e12
 # Comparisons, histories and the table of layers use none of these fields of a profile.
 DETAIL = ("frames", "sites", "flow", "call_graph", "memory_curve")
 
@@ -54,12 +54,12 @@ def _check(result: Result) -> None:
     if timing and not (timing.samples_ms and all(timing.samples_ms)):
         raise ValueError("its timing has no samples")
     for times_ms in [[timing.median_ms], *timing.samples_ms] if timing else []:
-        if not LEAST_MS < min(times_ms) <= max(times_ms) < MOST_MS:
+        if not MIN_MS < min(times_ms) <= max(times_ms) < MAX_MS:
             raise ValueError("a step's time is zero, negative or too large")
     pairs = result.baseline.pairs if result.baseline else []
     for pair in pairs:
         times_ms = [*pair.a_ms, *pair.b_ms]
-        if not (len(pair.a_ms) == len(pair.b_ms) > 1 and LEAST_MS < min(times_ms) <= max(times_ms) < MOST_MS):
+        if not (len(pair.a_ms) == len(pair.b_ms) > 1 and MIN_MS < min(times_ms) <= max(times_ms) < MAX_MS):
             raise ValueError("the times of a pair are missing, negative or too large")
         if pair.layers and len(pair.layers.self_ms) != 2:
             raise ValueError("a pair does not have the layers of two sides")
@@ -67,7 +67,7 @@ def _check(result: Result) -> None:
         raise ValueError("its baseline has a negative threshold, or no benchmarks")
     for samples in filter(None, [result.layer_samples, *(pair.layers for pair in pairs)]):
         rows = samples.self_ms
-        if not rows or not all(row and min(row) >= 0 and LEAST_MS < max(row) < MOST_MS for row in rows):
+        if not rows or not all(row and min(row) >= 0 and MIN_MS < max(row) < MAX_MS for row in rows):
             raise ValueError("its layers' times are missing, negative or too large")
 
 
@@ -90,7 +90,7 @@ def stored_comparisons(path: Path) -> list[Comparison]:
     for one in comparisons:
         values = [one.ratio, one.layer_ratio, one.old_ms, one.new_ms, *(one.ci95 or ())]
         layer_ms = [*one.layer_times.old_ms, *one.layer_times.new_ms] if one.layer_times else []
-        if any(value is not None and value <= 0 for value in values) or not all(0 <= ms < MOST_MS for ms in layer_ms):
+        if any(value is not None and value <= 0 for value in values) or not all(0 <= ms < MAX_MS for ms in layer_ms):
             raise UsageError(f"{path} is damaged: a time or a ratio of {one.model} is zero, negative or too large")
     return comparisons
 
@@ -110,10 +110,6 @@ def each_result(path: Path, skipped: Callable[[str], None]) -> Iterator[Result]:
             yield from results
     if not count:
         raise UsageError(f"{path} holds no result.")
-
-
-def gather(path: Path, skipped: Callable[[str], None]) -> list[Result]:
-    return list(each_result(path, skipped))
 
 
 def for_comparing(result: Result) -> Result:

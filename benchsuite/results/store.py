@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from benchsuite.results import packed
 from benchsuite.results.atomic import write_atomically, write_output
 from benchsuite.results.comparison import Change, Comparison
 from benchsuite.results.masked import masked_comparison, masked_result
-from benchsuite.results.result import SCHEMA_VERSION, Result, Status
+from benchsuite.results.result import SCHEMA_VERSION, Result, Status, Verdict
 from benchsuite.results.spec import RunSpec
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -65,6 +65,22 @@ def _encoded(records: object) -> bytes:
 
 def write(path: Path, result: Result, *, replace: bool = True) -> None:
     write_atomically(path, _encoded(masked_result(result)), replace=replace)
+
+
+def set_verdict(path: Path, verdicts: Mapping[str, Verdict]) -> None:
+    """Set `baseline.verdict` in a result's file, if `verdicts` has its id. A packed result or a link stays as it is.
+
+    This edits the JSON, so that the fields of a newer release are kept.
+    """
+    if path.is_symlink() or not path.is_file():
+        return
+    try:
+        result = msgspec.json.decode(path.read_bytes())
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return
+    if isinstance(result, dict) and (verdict := verdicts.get(str(result.get("id")))) and result.get("baseline"):
+        result["baseline"]["verdict"] = verdict
+        write_atomically(path, _encoded(result))
 
 
 def export(path: Path, records: Iterable[object]) -> None:

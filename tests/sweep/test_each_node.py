@@ -7,6 +7,18 @@ from parallel import TWO, write_files
 pytestmark = [pytest.mark.slurm, pytest.mark.skipif(bool(why_not()), reason=why_not() or "")]
 
 SLURM = ("--slurm", "--mem", "2G")
+# Its step takes far longer on node2 than any stall of the machine. test_nodes.py has small differences, simulated.
+SLOW_ON_NODE2 = """
+import os, time, torch
+
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        time.sleep(0.3 if os.environ.get("SLURMD_NODENAME") == "node2" else 0.03)
+        return super().forward(x)
+
+def make(batch_size):
+    return Net(4, 4), torch.ones(batch_size, 4)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -22,9 +34,9 @@ def slurm(cluster, shell):
         yield cluster
 
 
-@pytest.mark.reads_the_clock
 def test_a_straggler_is_named_with_its_node(shell, slurm):
-    printed = shell("run", "net.py:make", *TWO, "--nodes", "2", *SLURM, "--env", "FAULT=slow").stdout
+    (shell.folder / "slow.py").write_text(SLOW_ON_NODE2)
+    printed = shell("run", "slow.py:make", *TWO, "--nodes", "2", *SLURM).stdout
     [result] = shell.results()
     assert [rank["hostname"] for rank in result["distributed"]["ranks"]] == ["node1", "node2"]
     assert "rank 1 on node2 holds the others up" in printed and "--nodes=2 --ntasks-per-node=1" in printed
@@ -39,10 +51,10 @@ def test_a_fault_on_the_other_node_ends_the_job(shell, slurm, fault, cause):
     shell.assert_nothing_left()
 
 
-@pytest.mark.reads_the_clock
-def test_a_node_that_is_a_fifth_slower_is_found(shell, slurm):
-    flags = ("--each-node", "--threads", "1", "--steps", "8", "--no-profile", "--env", "SLOW_NODE=node2")
-    printed = shell("run", "net.py:make", *SLURM, *flags).stdout
+def test_a_slow_node_is_found(shell, slurm):
+    (shell.folder / "slow.py").write_text(SLOW_ON_NODE2)
+    flags = ("--each-node", "--threads", "1", "--warmup", "1", "--steps", "3", "--no-profile")
+    printed = shell("run", "slow.py:make", *SLURM, *flags).stdout
     assert [result["machine"]["slurm"]["node"] for result in shell.results()] == ["node1", "node2"]
     assert "node2 is slow: its step takes" in printed and "node1 is" not in printed
     assert (

@@ -5,27 +5,29 @@ from dataclasses import replace
 
 from benchsuite.analysis.compare.stored import compare
 from benchsuite.analysis.environment import differences
-from benchsuite.analysis.estimate import Estimate, is_large
+from benchsuite.analysis.estimate import CHANGES, Estimate, is_large
 from benchsuite.analysis.history.causes import where
-from benchsuite.analysis.history.changes import changes, facts_at
-from benchsuite.analysis.history.index import Index, Run, stored
+from benchsuite.analysis.history.changes import facts_at, searched_changes
+from benchsuite.analysis.history.index import Index, Run
 from benchsuite.results.comparison import Change
 
 # The error rate of the test whether a second change has followed one that is still open. It is made on every night.
-ALPHA = 0.001
+SECOND_CHANGE_ALPHA = 0.001
 # A change that the search finds this many runs from a paired one is the same change.
 SAME_WITHIN = 2
 _NO_CHANGE = Estimate(0, 0, float("inf"))
 
 
-def _change(index: Index, runs: Sequence[Run], old: Run, previous: Run, at: int, threshold: float) -> Change | None:
+def _paired_change(
+    index: Index, runs: Sequence[Run], old: Run, previous: Run, at: int, threshold: float
+) -> Change | None:
     run = runs[at]
-    if not ((before := stored(old)) and (after := stored(run))):
+    if not ((before := old.load()) and (after := run.load())):
         return None
-    [found] = compare([(before, after)], threshold, among=after.baseline.benchmarks if after.baseline else 1)
-    if found.verdict not in ("slower", "faster") or found.method != "pairs" or not found.ratio:
+    [found] = compare([(before, after)], threshold, benchmarks=after.baseline.benchmarks if after.baseline else 1)
+    if found.verdict not in CHANGES or found.method != "pairs" or not found.ratio:
         return None
-    facts = differences(index.environments[previous.environment], index.environments[run.environment])
+    facts = differences(index.facts_of(previous), index.facts_of(run))
     return Change(
         **vars(replace(found, differences=[fact for fact in facts if fact.name != "host"])) | facts_at(index, run),
         runs_before=at,
@@ -36,7 +38,7 @@ def _change(index: Index, runs: Sequence[Run], old: Run, previous: Run, at: int,
     )
 
 
-def _paired(index: Index, runs: Sequence[Run], threshold: float) -> Iterator[Change]:
+def _paired_changes(index: Index, runs: Sequence[Run], threshold: float) -> Iterator[Change]:
     by_id = {run.id: run for run in runs}
     # For each baseline and line of work: the first run of the current level, and the last run.
     levels: dict[object, tuple[Run, Run]] = {}
@@ -48,28 +50,30 @@ def _paired(index: Index, runs: Sequence[Run], threshold: float) -> Iterator[Cha
         first, previous = levels.get(key, (baseline, baseline))
         step = run.check.step or _NO_CHANGE
         if first is baseline:
-            may_differ = bool(run.check.step) and (
-                run.check.verdict in ("slower", "faster") or is_large(step.ratio, threshold)
-            )
+            may_differ = bool(run.check.step) and (run.check.verdict in CHANGES or is_large(step.ratio, threshold))
         else:
             assert first.check and first.check.step
             since = step.minus(first.check.step)
-            may_differ = run.check.verdict == "same" or (since.is_beyond(0, ALPHA) and is_large(since.ratio, threshold))
-        if may_differ and (change := _change(index, runs, first, previous, at, threshold)):
+            may_differ = run.check.verdict == "same" or (
+                since.is_beyond(0, SECOND_CHANGE_ALPHA) and is_large(since.ratio, threshold)
+            )
+        if may_differ and (change := _paired_change(index, runs, first, previous, at, threshold)):
             yield change
             first = run if run.check.step and is_large(step.ratio, threshold) else baseline
         levels[key] = first, run
 
 
 def every_change(index: Index, series: dict[int, list[Run]], threshold: float) -> list[Change]:
-    """Oldest first."""
+    """Find the changes that pairs have shown, and those that the search finds elsewhere, oldest first."""
     paired, covered = [], set()
     for runs in series.values():
-        for change in _paired(index, runs, threshold):
+        for change in _paired_changes(index, runs, threshold):
             paired.append(change)
             near = runs[max(change.runs_before - SAME_WITHIN, 0) : change.runs_before + SAME_WITHIN + 1]
             covered |= {(run.id, change.verdict) for run in near}
     searched = (
-        change for change in changes(index, series, threshold) if (change.new_id, change.verdict) not in covered
+        change
+        for change in searched_changes(index, series, threshold)
+        if (change.new_id, change.verdict) not in covered
     )
     return sorted([*paired, *searched], key=lambda change: change.date)

@@ -8,6 +8,7 @@ from statistics import median
 import numpy as np
 
 from benchsuite.analysis.compare.stored import compare
+from benchsuite.analysis.estimate import CHANGES
 from benchsuite.results.comparison import THRESHOLD
 from benchsuite.results.result import Result
 
@@ -42,15 +43,19 @@ def in_one_layer(result: Result, share: float) -> Result:
     return replace(_with_longer_steps(result, share), layer_samples=replace(samples, self_ms=rows.tolist()))
 
 
-def smallest_found(runs: Sequence[Result], slowed: Callable[[Result, float], Result], among: int = 1) -> float | None:
-    """As a share of the step, in a sweep of `among` benchmarks. None if not even the largest size is found."""
+def smallest_found(
+    runs: Sequence[Result], slowed: Callable[[Result, float], Result], benchmarks: int = 1
+) -> float | None:
+    """As a share of the step, in a sweep of so many `benchmarks`. None if not even the largest size is found."""
     pairs = list(permutations(runs, 2))
     for size in SIZES:
-        verdicts = [compare([(old, slowed(new, size))], THRESHOLD, among=among)[0].verdict for old, new in pairs]
+        verdicts = [
+            compare([(old, slowed(new, size))], THRESHOLD, benchmarks=benchmarks)[0].verdict for old, new in pairs
+        ]
         if verdicts.count("slower") >= POWER * len(pairs):
             return size
     return None
 
 
 def false_alarms(runs: Sequence[Result]) -> int:
-    return sum(compare([pair], THRESHOLD)[0].verdict in ("slower", "faster") for pair in combinations(runs, 2))
+    return sum(compare([pair], THRESHOLD)[0].verdict in CHANGES for pair in combinations(runs, 2))

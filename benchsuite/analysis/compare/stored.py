@@ -1,23 +1,17 @@
-"""The verdict on each pair of stored results."""
+"""Compares stored results. `weigh` ranks the evidence, and so decides each verdict."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import zip_longest
-from math import log, sqrt
-from statistics import median
+from math import log
 from typing import Any
 
-from benchsuite.analysis.blame import MAD_TO_SD, Contrast
-from benchsuite.analysis.compare import paired, single
-from benchsuite.analysis.compare.bisect_commands import bisect_commands
-from benchsuite.analysis.compare.counters import counter_changes
-from benchsuite.analysis.compare.growth import memory_growth
-from benchsuite.analysis.compare.matching import Match
-from benchsuite.analysis.compare.metric_changes import metric_changes
-from benchsuite.analysis.compare.unpaired import Earlier, Step, of_runs, step_change
+from benchsuite.analysis.compare.paired import from_stored_pairs
+from benchsuite.analysis.details import bisect_commands, details
 from benchsuite.analysis.environment import (
     Benchmark,
     all_facts,
+    are_comparable,
     beyond_code,
     differences,
     environment,
@@ -26,65 +20,118 @@ from benchsuite.analysis.environment import (
     settings,
     workload,
 )
-from benchsuite.analysis.estimate import ALPHA, is_large
-from benchsuite.analysis.judgement import FUSED, NO_OPERATORS, Judgement, explain, judge
-from benchsuite.analysis.layers import LayerTimes, has_hidden_layers
+from benchsuite.analysis.estimate import ALPHA, CHANGES, is_large, robust_sd
+from benchsuite.analysis.evidence import Evidence, tests_for
+from benchsuite.analysis.matching import Match
+from benchsuite.analysis.unpaired import (
+    BETWEEN_PROCESSES,
+    History,
+    StepTimes,
+    from_single_processes,
+    from_steps_and_probes,
+    is_still_slow,
+    of_runs,
+    with_layers_of,
+)
 from benchsuite.results.comparison import Comparison
-from benchsuite.results.result import LayerSamples, Pair, Result, Timing, Verdict
-from benchsuite.results.spec import hides_layers
+from benchsuite.results.result import Result, Timing, Verdict
 
 # With this many benchmarks, the scatter of their ratios also estimates the drift. Scatter above the cap counts as real.
-LEAST_FOR_SCATTER, MOST_SCATTER = 8, 0.03
-
-
-@dataclass(frozen=True)
-class Past:
-    """What a benchmark's history adds to a comparison. `open_ratio` is that of a slowdown which is still open.
-
-    `was_slow` says that the last run took longer than `earlier`, whatever its pairs showed.
-    """
-
-    earlier: Sequence[Earlier] = ()
-    open_ratio: float | None = None
-    was_slow: bool = False
+MIN_BENCHMARKS_FOR_SCATTER, MAX_SCATTER = 8, 0.03
 
 
 def compare(
-    matches: Sequence[Match], threshold: float, *, among: int = 1, pasts: Mapping[str, Past] | None = None
+    matches: Sequence[Match], threshold: float, *, benchmarks: int = 1, histories: Mapping[str, History] | None = None
 ) -> list[Comparison]:
-    """The chance of any false alarm is at most ALPHA, over all matches or over `among` benchmarks if that is more.
+    """Compare each old result with its new one. `histories` are found by the id of the new result.
 
-    `pasts` are found by the id of the new result.
+    The chance of any false alarm is at most ALPHA, over all matches, or over so many `benchmarks` if that is more.
     """
     log_ratios = [
         log(new.timing.median_ms / old.timing.median_ms)
         for old, new in matches
-        if old and new and old.timing and new.timing and alike(old, new)
+        if old and new and old.timing and new.timing and are_comparable(old, new)
     ]
-    scatter = 0.0
-    if len(log_ratios) >= LEAST_FOR_SCATTER:
-        middle = median(log_ratios)
-        scatter = min(MAD_TO_SD * median(abs(value - middle) for value in log_ratios), MOST_SCATTER)
+    scatter = min(robust_sd(log_ratios), MAX_SCATTER) if len(log_ratios) >= MIN_BENCHMARKS_FOR_SCATTER else 0.0
+    benchmarks = max(len(log_ratios), benchmarks)
     comparisons = []
     for old, new in matches:
-        past = (pasts or {}).get(new.id if new else "", Past())
-        found = _compared(old, new, past, threshold, ALPHA / max(len(log_ratios), among), scatter)
-        comparisons.append(
-            replace(found, bisect=bisect_commands(old, new)) if old and new and found.alarming else found
-        )
+        if not (old and new and old.timing and new.timing):
+            comparison = _unmeasured(old, new)
+        elif not are_comparable(old, new) or old == new:
+            comparison = _untested(old, new, threshold, scatter)
+        else:
+            history = (histories or {}).get(new.id, History())
+            comparison = _tested(old, new, weigh(old, new, history, threshold, benchmarks, scatter), threshold)
+        if old and new and comparison.alarming:
+            comparison = replace(comparison, bisect=bisect_commands(old, new))
+        comparisons.append(comparison)
     return comparisons
 
 
-def alike(old: Result, new: Result) -> bool:
-    return workload(old) == workload(new) and hardware(old) == hardware(new)
+def weigh(old: Result, new: Result, history: History, threshold: float, benchmarks: int, scatter: float) -> Evidence:
+    """Rank all the evidence on two comparable runs, and return the best. Its finding is the verdict.
+
+    Pairs rank first, because their two sides ran at the same time. Then come the step times with the layers' shares.
+    So many `benchmarks` share the chance of a false alarm, and `scatter` is that of their ratios.
+    """
+    if new.spec.kind in ("trace", "profile"):
+        return from_single_processes(old, new, threshold)
+
+    paired = from_stored_pairs(old, new, threshold)
+    if paired and paired.finding in CHANGES:
+        return paired
+
+    alpha = ALPHA / tests_for(benchmarks)
+    step = from_steps_and_probes(old, new, history.usual, threshold, alpha, scatter)
+    unpaired = with_layers_of(old, new, _with_caveats(old, new, step), threshold, alpha)
+    if paired is None:
+        best = unpaired
+    elif step.finding == "slower":
+        # Pairs cannot see a slower machine. It counts if something about it changed, or on the second such night.
+        note = "The baseline's code is as slow now. So the cause is the machine, a setting, or a file that is not kept."
+        if beyond_code(old, new) or history.was_slow:
+            best = replace(unpaired, notes=(note, *unpaired.notes))
+        else:
+            best = paired.with_note(f"The run took {step.ratio:.2f} times as long as usual. {note}")
+    elif _layers_decide(paired, unpaired):
+        best = replace(paired, finding=unpaired.finding, blame=unpaired.blame, notes=unpaired.notes)
+    else:
+        best = paired
+
+    if best.finding == "inconclusive" and is_still_slow(best.ratio, history.open_ratio, threshold):
+        note = "This run alone is inconclusive, but it is nearer to the earlier slowdown than to the baseline."
+        return replace(best, finding="slower", notes=(note, *best.notes))
+    return best
 
 
-def _compared(
-    old: Result | None, new: Result | None, past: Past, threshold: float, alpha: float, scatter: float
-) -> Comparison:
+def _layers_decide(paired: Evidence, unpaired: Evidence) -> bool:
+    """Whether only the layers' shares show a change, which is too small for these pairs but agrees with them."""
+    layer_ratio = unpaired.blame.ratio
+    if not (paired.finding == "inconclusive" and paired.ci95 and unpaired.finding in CHANGES and layer_ratio):
+        return False
+    if unpaired.estimate and unpaired.estimate.is_beyond(0, ALPHA):
+        return False
+    low, high = paired.ci95
+    return low < layer_ratio < high and (layer_ratio > 1) == (paired.ratio > 1)
+
+
+def _with_caveats(old: Result, new: Result, step: Evidence) -> Evidence:
+    if not step.estimate:
+        step = step.with_note("The step time has no interval, because each run used one process.")
+    if new.baseline and new.baseline.id == old.id and (cause := new.baseline.not_paired):
+        step = step.with_note(f"It was not measured in pairs, so a small change may be missed. {cause}")
+    return step
+
+
+def _described(old: Result | None, new: Result | None) -> Comparison:
+    """Start a comparison with what identifies its two runs."""
     either = new or old
     assert either is not None
-    base = Comparison(
+    changed = []
+    if old and new:
+        changed = [fact for facts in (workload, hardware, environment) for fact in differences(facts(old), facts(new))]
+    return Comparison(
         **Benchmark.of(either.spec)._asdict(),
         settings=settings(either.spec),
         verdict="incomparable",
@@ -92,179 +139,85 @@ def _compared(
         new_ms=new.timing.median_ms if new and new.timing else None,
         old_id=old.id if old else None,
         new_id=new.id if new else None,
+        differences=changed,
     )
-    if not (old and new and old.timing and new.timing):
-        return _unmeasured(base, old, new)
 
-    other_work, other_hardware = differences(workload(old), workload(new)), differences(hardware(old), hardware(new))
-    base = replace(base, differences=[*other_work, *other_hardware, *differences(environment(old), environment(new))])
-    if other_work:
-        return replace(base, notes=[f"The work differs in {', '.join(fact.name for fact in other_work)}."])
-    if other_hardware or old == new:
-        estimate = of_runs(old.timing, new.timing, scatter)
-        base = replace(
-            base, ratio=new.timing.median_ms / old.timing.median_ms, ci95=estimate.interval() if estimate else None
-        )
-        base = replace(
-            base, metrics=metric_changes(old, new, old.timing.median_ms, 0), counters=counter_changes(old, new)
-        )
-        if other_hardware:
-            return replace(base, notes=["The hardware differs, so the ratio compares two machines."])
-        return replace(base, verdict="same", notes=["Old and new are one result."])
+
+def _tested(old: Result, new: Result, evidence: Evidence, threshold: float) -> Comparison:
+    assert old.timing and new.timing
     if new.spec.kind in ("trace", "profile"):
-        base = replace(base, ratio=new.timing.median_ms / old.timing.median_ms)
-        return _with_judgement(base, single.judged(old, new, threshold))
-    step = step_change(old, new, past.earlier, scatter, threshold, alpha / 2)
-    found = _with_pairs(base, old, new, step, past, threshold, alpha) or _unpaired(
-        base, old, new, step, threshold, alpha
-    )
-    assert found.ratio and found.old_ms
-    change_ms = (found.ratio - 1) * found.old_ms
-    is_still_slow = past.open_ratio and found.ratio >= sqrt(past.open_ratio) and is_large(found.ratio, threshold)
-    if found.verdict == "inconclusive" and is_still_slow:
-        note = "This run alone is inconclusive, but it is nearer to the earlier slowdown than to the baseline."
-        found = replace(found, verdict="slower", notes=[note, *found.notes])
-    found = replace(
-        found, notes=[*found.notes, *_note_on_means(old.timing, new.timing, threshold)] if new.script else found.notes
-    )
-    change_ms *= found.verdict in ("slower", "faster")
+        return replace(_described(old, new), **evidence.as_fields())
+    if new.script and (note := _note_on_means(old.timing, new.timing, threshold)):
+        evidence = evidence.with_note(note)
+    warnings = [
+        (side, code, text)
+        for side, run in (("old", old), ("new", new))
+        for code, text in zip_longest(run.warning_codes, run.warnings, fillvalue="unknown")
+    ]
     return replace(
-        found,
-        metrics=metric_changes(old, new, old.timing.median_ms, change_ms),
-        counters=counter_changes(old, new),
-        memory_growth=memory_growth(old, new, threshold),
-        **_warnings(old, new, lambda run: zip_longest(run.warning_codes, run.warnings, fillvalue="unknown")),
+        _described(old, new),
+        **evidence.as_fields(),
+        **details(old, new, old.timing.median_ms, evidence.change_ms, threshold),
+        **_warning_fields(warnings),
     )
 
 
-def _note_on_means(old: Timing, new: Timing, threshold: float) -> list[str]:
+def _note_on_means(old: Timing, new: Timing, threshold: float) -> str | None:
     """A median does not see work that comes in few steps."""
     if not (old.mean_ms and new.mean_ms):
-        return []
+        return None
     ratio = new.mean_ms / old.mean_ms
-    text = f"The verdict is about the usual step. With the slow steps, the mean changed by {ratio - 1:+.1%}."
-    return [text] * is_large(ratio * old.median_ms / new.median_ms, max(threshold, single.BETWEEN_PROCESSES))
-
-
-def _with_judgement(base: Comparison, judgement: Judgement) -> Comparison:
-    blame = judgement.blame
-    base = replace(base, layers=blame.layers, kinds=blame.kinds, layer_ratio=blame.ratio, layer_times=blame.sides)
-    return replace(base, verdict=judgement.finding, notes=[*filter(None, [judgement.note]), *base.notes])
-
-
-def _unpaired(base: Comparison, old: Result, new: Result, step: Step, threshold: float, alpha: float) -> Comparison:
-    notes = list(step.notes)
-    if not step.estimate:
-        notes.append("The step time has no interval, because each run used one process.")
-    if new.baseline and new.baseline.id == old.id and new.baseline.not_paired:
-        notes.append(f"It was not measured in pairs, so a small change may be missed. {new.baseline.not_paired}")
-    base = replace(base, method=step.method, old_ms=step.old_ms, ratio=step.ratio, notes=notes)
-    base = replace(base, ci95=step.estimate.interval() if step.estimate else None)
-    return _with_judgement(base, _judged(old, new, step, threshold, alpha))
-
-
-def _swapped(pair: Pair) -> Pair:
-    layers = pair.layers and replace(pair.layers, self_ms=pair.layers.self_ms[::-1])
-    return Pair(a_ms=pair.b_ms, b_ms=pair.a_ms, layers=layers)
-
-
-def _from_pairs(base: Comparison, old: Result, new: Result, threshold: float) -> Comparison | None:
-    """One run was paired with the other, or both have one baseline. A run with its baseline's code has no pairs."""
-    before, check, old_pairs = old.baseline, new.baseline, list[Pair]()
-    if before and before.id == new.id:
-        check = replace(before, pairs=list(map(_swapped, before.pairs)))
-    elif before and check and before.id == check.id and not before.not_paired:
-        if check.pairs or check.not_paired:
-            old_pairs = before.pairs
-        else:
-            check = replace(before, pairs=list(map(_swapped, before.pairs)))
-    elif not (check and check.id == old.id):
+    if not is_large(ratio * old.median_ms / new.median_ms, max(threshold, BETWEEN_PROCESSES)):
         return None
-    if not check.pairs:
-        return None
-    among = among_for(check.benchmarks)
-    base = replace(base, notes=check.notes)
-    return paired.judged(base, check.pairs, threshold, among=among, fused=hides_layers(new.spec), old_pairs=old_pairs)
+    return f"The verdict is about the usual step. With the slow steps, the mean changed by {ratio - 1:+.1%}."
 
 
-def among_for(benchmarks: int) -> int:
-    """Pairs get half of a benchmark's chance of a false alarm. The layers' shares get the other half."""
-    return 2 * benchmarks
+def _untested(old: Result, new: Result, threshold: float, scatter: float) -> Comparison:
+    """Compare two timings that allow no test: they are of other work, of other hardware, or of one result."""
+    assert old.timing and new.timing
+    comparison = _described(old, new)
+    if other_work := differences(workload(old), workload(new)):
+        return replace(comparison, notes=[f"The work differs in {', '.join(fact.name for fact in other_work)}."])
+    estimate = of_runs(StepTimes.of(old.timing), StepTimes.of(new.timing), scatter)
+    comparison = replace(
+        comparison,
+        ratio=new.timing.median_ms / old.timing.median_ms,
+        ci95=estimate.interval() if estimate else None,
+        **details(old, new, old.timing.median_ms, 0, threshold),
+    )
+    if old == new:
+        return replace(comparison, verdict="same", notes=["Old and new are one result."])
+    return replace(comparison, memory_growth=[], notes=["The hardware differs, so the ratio compares two machines."])
 
 
-def _with_pairs(
-    base: Comparison, old: Result, new: Result, step: Step, past: Past, threshold: float, alpha: float
-) -> Comparison | None:
-    found = _from_pairs(base, old, new, threshold)
-    if found is None or found.verdict in ("slower", "faster"):
-        return found
-    unpaired = _unpaired(base, old, new, step, threshold, alpha)
-    if step.finding == "slower":
-        note = "The baseline's code is as slow now. So the cause is the machine, a setting, or a file that is not kept."
-        if beyond_code(old, new) or past.was_slow:
-            return replace(unpaired, notes=[note, *unpaired.notes])
-        return replace(found, notes=[*found.notes, f"The run took {step.ratio:.2f} times as long as usual. {note}"])
-    # One layer's share can show a change that is too small for these pairs.
-    if found.verdict == "inconclusive" and found.ci95 and unpaired.by_layers and unpaired.layer_ratio:
-        low, high = found.ci95
-        if low < unpaired.layer_ratio < high and (unpaired.layer_ratio > 1) == (low * high > 1):
-            return replace(
-                unpaired, method="pairs", ratio=found.ratio, ci95=found.ci95, old_ms=found.old_ms, new_ms=found.new_ms
-            )
-    return found
-
-
-def _warnings(
-    old: Result | None, new: Result | None, of: Callable[[Result], Iterable[tuple[str, str]]]
-) -> dict[str, Any]:
-    """`of` gives a run's codes and texts."""
-    found = [(side, *warning) for side, run in (("old", old), ("new", new)) if run for warning in of(run)]
-    return {
-        "warnings": [f"{side.title()}: {text}" for side, _, text in found],
-        "warning_codes": [f"{side}:{code}" for side, code, _ in found],
-    }
-
-
-def _unmeasured(base: Comparison, old: Result | None, new: Result | None) -> Comparison:
-    failures = _warnings(old, new, lambda run: [] if run.timing else [(run.status, f"{run.status}: {run.error}")])
-    base = replace(base, **failures)
+def _unmeasured(old: Result | None, new: Result | None) -> Comparison:
+    """Compare two runs of which at least one is absent or has no timing."""
+    failures = [
+        (side, run.status, f"{run.status}: {run.error}")
+        for side, run in (("old", old), ("new", new))
+        if run and not run.timing
+    ]
+    comparison = replace(_described(old, new), **_warning_fields(failures))
     if not (old and new):
-        return replace(base, verdict="added" if new else "missing")
-    verdict: Verdict = "broken" if old.timing else "fixed" if new.timing else "incomparable"
-    if _asked_for(old) != _asked_for(new) and not (is_unseen(old.spec) or is_unseen(new.spec)):
+        return replace(comparison, verdict="added" if new else "missing")
+    is_other_work = Benchmark.of(old.spec).work != Benchmark.of(new.spec).work
+    verdict: Verdict
+    if is_other_work and not (is_unseen(old.spec) or is_unseen(new.spec)):
         verdict = "incomparable"
     elif new.status == "cancelled":
         verdict = "missing"
+    elif old.timing:
+        verdict = "broken"
+    else:
+        verdict = "fixed" if new.timing else "incomparable"
     # A run that failed early recorded fewer facts. A missing fact is not a difference.
-    was, now = all_facts(old), all_facts(new)
-    changed = [fact for fact in differences(was, now) if fact.old is not None and fact.new is not None]
-    return replace(base, verdict=verdict, differences=changed)
+    changed = [fact for fact in differences(all_facts(old), all_facts(new)) if None not in (fact.old, fact.new)]
+    return replace(comparison, verdict=verdict, differences=changed)
 
 
-def _asked_for(result: Result) -> Benchmark:
-    return Benchmark.of(result.spec)._replace(device=result.spec.device_type, compile=False, channels_last=False)
-
-
-def _judged(old: Result, new: Result, step: Step, threshold: float, alpha: float) -> Judgement:
-    assert old.timing and new.timing
-    old_ms, loaded = old.timing.median_ms, "load" in (*old.warning_codes, *new.warning_codes)
-
-    def by(was: LayerSamples | None, now: LayerSamples | None) -> Judgement:
-        layers = Contrast.of(LayerTimes.of_samples(was), LayerTimes.of_samples(now), old_ms) if was and now else None
-        return judge(step.ratio, step.estimate, layers, threshold, alpha, finding=step.finding, loaded=loaded)
-
-    is_hidden = has_hidden_layers(old) or has_hidden_layers(new)
-    if is_hidden and old.operator_samples and new.operator_samples:
-        judgement = by(old.operator_samples, new.operator_samples)
-        return (
-            replace(judgement, note=f"{FUSED} {judgement.note or ''}".strip()) if judgement.blame.ratio else judgement
-        )
-    if has_hidden_layers(old) != has_hidden_layers(new):
-        return Judgement(step.finding, note=NO_OPERATORS)
-    if old.layer_samples and new.layer_samples:
-        return by(old.layer_samples, new.layer_samples)
-    # A profile comes from one process and its heap. That is enough to explain a change, but not to detect one.
-    before, after = (result.profile and LayerTimes.of_profile(result.profile) for result in (old, new))
-    if step.estimate and before and after and step.finding in ("slower", "faster"):
-        return explain(step.finding, step.estimate, Contrast.of(before, after, old_ms), threshold)
-    return Judgement(step.finding)
+def _warning_fields(warnings: Sequence[tuple[str, str, str]]) -> dict[str, Any]:
+    """Each warning is a side, a code and a text."""
+    return {
+        "warnings": [f"{side.title()}: {text}" for side, _, text in warnings],
+        "warning_codes": [f"{side}:{code}" for side, code, _ in warnings],
+    }

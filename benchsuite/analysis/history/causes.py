@@ -14,7 +14,7 @@ STEADY = 0.8
 INCIDENTAL = ("host", "benchsuite commit")
 # Changes with one cause come within this time of each other, even if some benchmarks run only weekly.
 SAME_CAUSE_WITHIN = timedelta(days=14)
-LEAST_EXPLAINED = 0.25
+MIN_EXPLAINED = 0.25
 
 
 def lasting_differences(before: Sequence[Facts], after: Sequence[Facts]) -> list[Difference]:
@@ -38,7 +38,7 @@ def where(
     layers: Sequence[LayerChange], kinds: Sequence[KindChange], ratio: float, layer_ratio: float | None
 ) -> str | None:
     """The kind of layer that changed most, unless the changed layers are a small part of the step's change."""
-    if abs(log(layer_ratio or 1)) < LEAST_EXPLAINED * abs(log(ratio)):
+    if abs(log(layer_ratio or 1)) < MIN_EXPLAINED * abs(log(ratio)):
         return None
     by_kind: dict[str, float] = {}
     for layer in layers:

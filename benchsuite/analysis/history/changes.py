@@ -3,7 +3,6 @@
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
 from functools import cache
 from statistics import median
 from typing import Any
@@ -12,21 +11,31 @@ import numpy as np
 
 from benchsuite.analysis.blame import Contrast
 from benchsuite.analysis.environment import hardware_name
-from benchsuite.analysis.estimate import ALPHA, Array, Estimate, against_earlier, is_large, of_levels
+from benchsuite.analysis.estimate import (
+    ALPHA,
+    CHANGES,
+    Array,
+    Estimate,
+    Finding,
+    against_earlier,
+    direction_of,
+    is_large,
+    of_levels,
+)
+from benchsuite.analysis.evidence import Evidence, tests_for, with_layers
 from benchsuite.analysis.history import change_points
 from benchsuite.analysis.history.causes import lasting_differences, where
+from benchsuite.analysis.history.change_points import MIN_LEVEL_RUNS, Pelt, batched
 from benchsuite.analysis.history.index import Index, Run
-from benchsuite.analysis.history.nodes import node_note, slow_nodes
-from benchsuite.analysis.history.pelt import LEAST_RUNS, Pelt, batched
-from benchsuite.analysis.judgement import Judgement, judge
+from benchsuite.analysis.ranking import node_note, slow_nodes_over_time
 from benchsuite.results.comparison import Change, Difference
 
 # Here the replicates are whole runs, so their variance includes the drift between runs. Only long-term drift is added.
-DRIFT, LEAST_SD = 0.02, 0.002
+DRIFT, LEVEL_SD = 0.02, 0.002
 # How many runs on each side of a change are used to compare the layers, and the environment.
 LAYER_RUNS, ENVIRONMENT_RUNS = 20, 5
 # How many series may wait for the search. Each holds its layer times in memory.
-MOST_SEARCHING = 150
+MAX_SEARCHING = 150
 # Two levels differ, whatever their noise, if all runs of one are this many times as long as all runs of the other.
 CLEAR_GAP = 1.5
 # The last run is a change by itself if it is this many times as long as every run of the level before it.
@@ -34,20 +43,21 @@ LONE_GAP = 3.0
 ONE_RUN = "Only the last run shows this so far. It may have been disturbed."
 
 
-def changes(index: Index, series: dict[int, list[Run]], threshold: float) -> list[Change]:
-    """Oldest first. Each gap between two runs could give a false alarm, so ALPHA is divided among them."""
-    alpha = ALPHA / max(sum(map(len, series.values())), 1)
+def searched_changes(index: Index, series: dict[int, list[Run]], threshold: float) -> list[Change]:
+    """Find the changes of level, and the slow nodes, oldest first."""
+    # Each gap between two runs could give a false alarm.
+    alpha = ALPHA / tests_for(sum(map(len, series.values())))
     found: list[Change] = []
     pelt = batched()
     searching: deque[_Series] = deque()
     for every in (runs for mixed in series.values() for runs in split_by_settings(mixed)):
         runs = [run for run in every if not index.origins[run.origin].is_quick] or every
-        slow = slow_nodes(index, runs, threshold, len(series))
+        slow = slow_nodes_over_time(index.times_by_node(runs), threshold, len(series))
         found += (_slow_node(index, runs, node, estimate) for node, estimate in slow.items())
         runs = [run for run in runs if index.node_of(run) not in slow] if slow else runs
-        if len(runs) >= 2 * LEAST_RUNS:
+        if len(runs) >= 2 * MIN_LEVEL_RUNS:
             searching.append(_Series(index, runs, threshold, alpha, pelt))
-        if len(searching) > MOST_SEARCHING:
+        if len(searching) > MAX_SEARCHING:
             found += searching.popleft().changes()
     found += (change for one in searching for change in one.changes())
     return sorted(found, key=lambda change: change.date)
@@ -58,7 +68,7 @@ def facts_at(index: Index, run: Run) -> dict[str, Any]:
     series = index.series[run.series]
     return series.benchmark._asdict() | {
         "settings": run.settings,
-        "date": f"{datetime.fromtimestamp(run.started_s, UTC):%Y-%m-%dT%H:%M:%SZ}",
+        "date": run.date,
         "hardware": hardware_name(series.hardware),
     }
 
@@ -85,12 +95,12 @@ def _slow_node(index: Index, runs: Sequence[Run], node: str, estimate: Estimate)
 
 def _is_apart(steady_ms: Array, other_ms: Array, threshold: float, alpha: float) -> bool:
     """Whether even the nearest of the other runs is far from the steady ones. They may differ much among themselves."""
-    if len(steady_ms) <= LEAST_RUNS or (other_ms.min() <= steady_ms.max() and other_ms.max() >= steady_ms.min()):
+    if len(steady_ms) <= MIN_LEVEL_RUNS or (other_ms.min() <= steady_ms.max() and other_ms.max() >= steady_ms.min()):
         return False
     nearest_ms, edge_ms = (
         (other_ms.min(), steady_ms.max()) if other_ms[0] > steady_ms[0] else (other_ms.max(), steady_ms.min())
     )
-    nearest = against_earlier(steady_ms.tolist(), nearest_ms, LEAST_SD)
+    nearest = against_earlier(steady_ms.tolist(), nearest_ms, LEVEL_SD)
     is_clear = nearest.is_beyond(0, alpha) or is_large(nearest_ms / edge_ms, CLEAR_GAP - 1)
     return is_clear and is_large(nearest.ratio, threshold)
 
@@ -117,86 +127,84 @@ class _Series:
         # Layers that were timed by another method would look changed, so only the latest method counts.
         sampled = {at: index.layouts[run.layout].sampled for at, run in enumerate(runs) if run.layout is not None}
         latest = sampled[max(sampled)] if sampled else None
-        with_layers = [at for at, method in sampled.items() if method == latest]
-        layers = index.layers_of([runs[at] for at in with_layers]) if with_layers else None
+        layered = [at for at, method in sampled.items() if method == latest]
+        layers = index.layers_of([runs[at] for at in layered]) if layered else None
         if layers:
-            signals += change_points.of_shares(layers, with_layers, threshold)
+            signals += change_points.of_shares(layers, layered, threshold)
         self._search = change_points.Search(signals, pelt)
         # One outlier would inflate the variance and hide a change, so the tests leave outliers out.
         outliers = set().union(*self._search.outliers)
-        self._layers = layers and layers.rows([row for row, at in enumerate(with_layers) if at not in outliers])
-        self._with_layers = [at for at in with_layers if at not in outliers]
+        self._layers = layers and layers.rows([row for row, at in enumerate(layered) if at not in outliers])
+        self._with_layers = [at for at in layered if at not in outliers]
         self._renamings = self._layers.renamings() if self._layers else []
         self._usual = np.array([at not in self._search.outliers[0] for at in range(len(runs))])
 
     def _level_ms(self, start: int, end: int) -> Array:
         """Without its outliers, unless too few runs would be left."""
         usual_ms = np.compress(self._usual[start:end], self._step_ms[start:end])
-        return usual_ms if len(usual_ms) >= LEAST_RUNS else self._step_ms[start:end]
+        return usual_ms if len(usual_ms) >= MIN_LEVEL_RUNS else self._step_ms[start:end]
 
     def changes(self) -> Iterator[Change]:
-        """Drops the weakest candidate that fails its test, until none fails. Its neighbours get its runs."""
+        """Drop the weakest candidate that fails its test, until none fails. Its neighbours get its runs."""
         remaining, tested = self._search.candidates(), cache(self._tested)
         while True:
             candidates = change_points.spaced(remaining)
             edges = [0, *sorted(candidates), len(self._runs)]
             spans = {span[1]: span for span in zip(edges, edges[1:], edges[2:], strict=False)}
-            failing = (at for at in candidates[::-1] if tested(*spans[at])[1].finding not in ("slower", "faster"))
+            failing = (at for at in candidates[::-1] if tested(*spans[at]).finding not in CHANGES)
             if (weakest := next(failing, None)) is None:
                 break
             remaining.remove(weakest)
         for span in spans.values():
-            yield self._change(*span, *tested(*span))
+            yield self._change(*span, tested(*span))
         start, last = edges[-2], len(self._runs) - 1
         level_ms = self._step_ms[start:last]
-        if len(level_ms) > LEAST_RUNS and self._step_ms[last] >= LONE_GAP * level_ms.max():
-            step = against_earlier(level_ms.tolist(), self._step_ms[last], LEAST_SD)
-            yield self._change(start, last, last + 1, step, Judgement("slower", note=ONE_RUN))
+        if len(level_ms) > MIN_LEVEL_RUNS and self._step_ms[last] >= LONE_GAP * level_ms.max():
+            step = against_earlier(level_ms.tolist(), self._step_ms[last], LEVEL_SD)
+            found = self._evidence(start, last, last + 1, step, "slower").with_note(ONE_RUN)
+            yield self._change(start, last, last + 1, found)
 
-    def _tested(self, start: int, split: int, end: int) -> tuple[Estimate, Judgement]:
+    def _evidence(self, start: int, split: int, end: int, step: Estimate, finding: Finding) -> Evidence:
+        old_ms, new_ms = float(np.median(self._level_ms(start, split))), float(np.median(self._level_ms(split, end)))
+        return Evidence(
+            method="history", old_ms=old_ms, new_ms=new_ms, ratio=step.ratio, estimate=step, finding=finding
+        )
+
+    def _tested(self, start: int, split: int, end: int) -> Evidence:
         before, after = self._level_ms(start, split), self._level_ms(split, end)
-        step = of_levels(before, after, drift=DRIFT, known_sd=LEAST_SD)
+        step = of_levels(before, after, drift=DRIFT, known_sd=LEVEL_SD)
         assert step is not None
-        finding = step.finding(self._threshold, self._alpha / 2)
+        finding = step.finding(self._threshold, self._alpha)
         sides = (before, self._step_ms[split:end]), (after, self._step_ms[start:split])
-        if any(_is_apart(steady, other, self._threshold, self._alpha / 2) for steady, other in sides):
-            finding = "slower" if step.ratio > 1 else "faster"
+        if any(_is_apart(steady, other, self._threshold, self._alpha) for steady, other in sides):
+            finding = direction_of(step.ratio)
+        found = self._evidence(start, split, end, step, finding)
         first, middle, last = (bisect_left(self._with_layers, at) for at in (start, split, end))
         first = max(first, middle - LAYER_RUNS, *(row for row in self._renamings if row < middle))
         last = min(last, middle + LAYER_RUNS, *(row for row in self._renamings if row > middle))
-        contrast = None
-        if self._layers and min(middle - first, last - middle) >= LEAST_RUNS:
-            contrast = Contrast(self._layers.rows(slice(first, last)), middle - first, float(np.median(before)))
-        return step, judge(step.ratio, step, contrast, self._threshold, self._alpha, finding=finding)
+        if not self._layers or min(middle - first, last - middle) < MIN_LEVEL_RUNS:
+            return found
+        layers = Contrast(self._layers.rows(slice(first, last)), middle - first, found.old_ms)
+        return with_layers(found, layers, self._threshold, self._alpha)
 
-    def _change(self, start: int, split: int, end: int, step: Estimate, judgement: Judgement) -> Change:
-        runs, blame = self._runs, judgement.blame
+    def _change(self, start: int, split: int, end: int, found: Evidence) -> Change:
+        runs, blame = self._runs, found.blame
         return Change(
             **facts_at(self._index, runs[split]),
-            method="history",
+            **found.as_fields(),
             old_commit=self._index.commit_of(runs[split - 1]),
             new_commit=self._index.commit_of(runs[split]),
-            verdict=judgement.finding,
-            ratio=step.ratio,
-            ci95=step.interval(),
-            layers=blame.layers,
-            kinds=blame.kinds,
-            layer_ratio=blame.ratio,
-            layer_times=blame.sides,
-            old_ms=float(np.median(self._level_ms(start, split))),
-            new_ms=float(np.median(self._level_ms(split, end))),
             old_id=runs[split - 1].id,
             new_id=runs[split].id,
             differences=self._differences(start, split, end),
-            notes=[judgement.note] if judgement.note else [],
             runs_before=split - start,
             runs_after=end - split,
-            where=where(blame.layers, blame.kinds, step.ratio, blame.ratio),
+            where=where(blame.layers, blame.kinds, found.ratio, blame.ratio),
         )
 
     def _differences(self, start: int, split: int, end: int) -> list[Difference]:
         near = self._runs[max(start, split - ENVIRONMENT_RUNS) : split][::-1], self._runs[split:end][:ENVIRONMENT_RUNS]
-        found = lasting_differences(*([self._index.environments[run.environment] for run in runs] for runs in near))
+        found = lasting_differences(*([self._index.facts_of(run) for run in runs] for runs in near))
         before, after = (
             {self._index.node_of(run) for run in runs} for runs in (self._runs[start:split], self._runs[split:end])
         )

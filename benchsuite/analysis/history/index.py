@@ -3,8 +3,9 @@
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from datetime import UTC, datetime
 from itertools import groupby
 from pathlib import Path
 from statistics import median
@@ -18,13 +19,13 @@ from benchsuite import __version__
 from benchsuite.analysis.environment import (
     Benchmark,
     Facts,
+    Key,
+    Series,
     effort,
     environment,
-    hardware,
     is_quick,
     knows_machine,
     settings,
-    workload,
 )
 from benchsuite.analysis.estimate import Estimate
 from benchsuite.analysis.layers import LayerTimes, has_hidden_layers
@@ -32,19 +33,11 @@ from benchsuite.analysis.pairs import estimate
 from benchsuite.errors import UsageError
 from benchsuite.results import packed
 from benchsuite.results.atomic import write_atomically
-from benchsuite.results.gather import PLAN, read_checked, result_files, started
+from benchsuite.results.gather import PLAN, for_comparing, read_checked, result_files, started
 from benchsuite.results.result import Probes, Result, Source
 
 # Increase this when a result would be indexed differently.
 FORMAT = 7
-
-
-class Series(msgspec.Struct, array_like=True):
-    """Runs that can be compared with each other."""
-
-    benchmark: Benchmark
-    hardware: Facts
-    workload: Facts
 
 
 class Layout(msgspec.Struct, array_like=True):
@@ -69,6 +62,13 @@ class Origin(msgspec.Struct, array_like=True):
         order = result.kept.commit_order if result.kept else None
         return cls(result.source, order, result.tags, effort(result.spec), is_quick(result.spec))
 
+    def is_like(self, other: "Origin") -> bool:
+        """Whether `other` is from the same branch and tags, is as clean, and was measured in the same way."""
+        ours, theirs = self.source, other.source
+        if ours and theirs and (ours.branch != theirs.branch or theirs.dirty > ours.dirty):
+            return False
+        return (self.tags, self.effort) == (other.tags, other.effort)
+
 
 class Check(msgspec.Struct, array_like=True, gc=False):
     """The short form of a run's `baseline`. `step` is the estimate of its pairs."""
@@ -90,6 +90,23 @@ class Indexed(msgspec.Struct, array_like=True, gc=False):
     device: str
     origin: int
 
+    @property
+    def date(self) -> str:
+        return f"{datetime.fromtimestamp(self.started_s, UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+    @property
+    def kind(self) -> tuple[int, str, str]:
+        """Runs of one kind have the same key and the same work."""
+        return self.series, self.settings, self.device
+
+    def load(self) -> Result | None:
+        """Read the whole result. None if its file has been replaced since."""
+        return next((result for result in read_checked(Path(self.file)) if result.id == self.id), None)
+
+    def load_for_comparing(self) -> Result | None:
+        result = self.load()
+        return result and for_comparing(result)
+
 
 class Run(Indexed):
     """An `ok` result. `layer_ms` holds float32s."""
@@ -103,7 +120,7 @@ class Run(Indexed):
     check: Check | None
 
 
-class Lapse(Indexed):
+class FailedRun(Indexed):
     """A result that is not `ok`."""
 
     status: str
@@ -116,7 +133,11 @@ _Run = TypeVar("_Run", bound=Indexed)
 class _File(msgspec.Struct, array_like=True, gc=False):
     stamp: tuple[int, int, int]
     runs: list[Run]
-    lapses: tuple[Lapse, ...]
+    failures: tuple[FailedRun, ...]
+
+    @property
+    def every(self) -> list[Indexed]:
+        return [*self.runs, *self.failures]
 
 
 class Index(msgspec.Struct, dict=True):
@@ -129,7 +150,7 @@ class Index(msgspec.Struct, dict=True):
 
     @classmethod
     def of(cls, folder: Path, skipped: Callable[[str], None], *, sweeps_only: bool = False) -> Self:
-        """Loads and updates the index. A damaged file is reported to `skipped`, every time.
+        """Load and update the index. A damaged file is reported to `skipped`, every time.
 
         `sweeps_only` reads only the sweeps directly in the folder, so it is safe for a folder such as a home directory.
         """
@@ -156,10 +177,7 @@ class Index(msgspec.Struct, dict=True):
                 stamp = status.st_mtime_ns, status.st_ctime_ns, status.st_size
                 file = known.get(name)
                 if file is None or file.stamp != stamp:
-                    results = read_checked(Path(name))
-                    runs = [self._run(name, result) for result in results if result.timing]
-                    lapses = tuple(self._lapse(name, result) for result in results if not result.timing)
-                    file, changed = _File(stamp, runs, lapses), True
+                    file, changed = _File(stamp, *self._indexed(name)), True
                 self.files[name] = file
             except UsageError as error:
                 skipped(str(error))
@@ -175,43 +193,66 @@ class Index(msgspec.Struct, dict=True):
             table.append(value)
         return row
 
-    def _lapse(self, file: str, result: Result) -> Lapse:
-        series, spec = self._row(self.series, series_of(result)), result.spec
-        known = file, result.id, started(result).timestamp(), series, settings(spec), spec.device
-        return Lapse(*known, self._row(self.origins, Origin.of(result)), result.status, knows_machine(result))
+    def _indexed(self, file: str) -> tuple[list[Run], tuple[FailedRun, ...]]:
+        runs, failures = [], []
+        for result in read_checked(Path(file)):
+            common: dict[str, Any] = {
+                "file": file,
+                "id": result.id,
+                "started_s": started(result).timestamp(),
+                "series": self._row(self.series, Series.of(result)),
+                "settings": settings(result.spec),
+                "device": result.spec.device,
+                "origin": self._row(self.origins, Origin.of(result)),
+            }
+            if result.timing:
+                runs.append(self._run(result, common))
+            else:
+                failures.append(FailedRun(**common, status=result.status, knows_machine=knows_machine(result)))
+        return runs, tuple(failures)
 
-    def _run(self, file: str, result: Result) -> Run:
+    def _run(self, result: Result, common: dict[str, Any]) -> Run:
         assert result.timing is not None
         samples = (result.operator_samples if has_hidden_layers(result) else None) or result.layer_samples
         profile, check = result.profile, result.baseline
         layers = LayerTimes.of_samples(samples) if samples else profile and LayerTimes.of_profile(profile)
         layout = layers and Layout(list(layers.paths), list(layers.kinds), samples is not None)
         return Run(
-            file=file,
-            id=result.id,
-            started_s=started(result).timestamp(),
-            series=self._row(self.series, series_of(result)),
-            settings=settings(result.spec),
-            device=result.spec.device,
+            **common,
             environment=self._row(self.environments, environment(result)),
             median_ms=result.timing.median_ms,
             layout=self._row(self.layouts, layout) if layout else None,
             layer_ms=layers.ms.mean(axis=0).astype(np.float32).tobytes() if layers else b"",
-            origin=self._row(self.origins, Origin.of(result)),
             process_ms=tuple(map(median, result.timing.samples_ms)),
             probes=result.probes,
             check=Check(check.id, check.verdict, estimate(check.pairs), bool(check.not_paired)) if check else None,
         )
+
+    def key_of(self, run: Indexed) -> Key:
+        series = self.series[run.series]
+        return Key(series.benchmark._replace(device=run.device), tuple(series.hardware.items()), run.settings)
+
+    def facts_of(self, run: Run) -> Facts:
+        return self.environments[run.environment]
 
     def commit_of(self, run: Indexed) -> str | None:
         source = self.origins[run.origin].source
         return source.commit if source else None
 
     def node_of(self, run: Run) -> str | None:
-        return self.environments[run.environment].get("host")
+        return self.facts_of(run).get("host")
+
+    def times_by_node(self, runs: Iterable[Run]) -> list[tuple[str | None, float]]:
+        return [(self.node_of(run), run.median_ms) for run in runs]
+
+    def share_of(self, run: Run, path: str) -> float | None:
+        """A layer's share of the time of all the run's layers."""
+        paths = self.layouts[run.layout].paths if run.layout is not None else []
+        layer_ms = np.frombuffer(run.layer_ms, np.float32)
+        return float(layer_ms[paths.index(path)] / layer_ms.sum()) if path in paths else None
 
     def in_order(self, runs: Iterable[_Run]) -> list[_Run]:
-        """By time, or by commit. A commit whose order was not stored has the place of its first run."""
+        """Sort by time, or by commit. A commit whose order was not stored has the place of its first run."""
         ordered = sorted(runs, key=lambda run: (run.started_s, run.id))
         if not self.by_commit:
             return ordered
@@ -231,10 +272,30 @@ class Index(msgspec.Struct, dict=True):
                 runs[run.series][run.started_s, run.id] = run
         return {series: self.in_order(unique.values()) for series, unique in runs.items()}
 
-    def lapses(self) -> list[Lapse]:
+    def runs(self) -> list[Run]:
+        return [run for runs in self.runs_by_series().values() for run in runs]
+
+    def failures(self) -> list[FailedRun]:
         """Oldest first, each once."""
-        unique = {(lapse.started_s, lapse.id): lapse for file in self.files.values() for lapse in file.lapses}
+        unique = {(run.started_s, run.id): run for file in self.files.values() for run in file.failures}
         return [unique[key] for key in sorted(unique)]
+
+    def by_benchmark(self, runs: Iterable[_Run]) -> dict[Benchmark, list[_Run]]:
+        groups = defaultdict(list)
+        for run in runs:
+            groups[self.series[run.series].benchmark].append(run)
+        return groups
+
+    def every_result(self) -> Iterator[Result]:
+        """Read one result at a time, to limit memory. A result that was also exported is yielded once."""
+        seen = set()
+        for name, file in self.files.items():
+            wanted = {run.id for run in file.every}
+            with suppress(UsageError):  # The file was valid a moment ago, so `resume` has moved it.
+                for result in read_checked(Path(name)):
+                    if result.id in wanted and result.id not in seen:
+                        seen.add(result.id)
+                        yield result
 
     def layers_of(self, runs: Iterable[Run]) -> LayerTimes:
         parts = []
@@ -268,26 +329,18 @@ class Filter(NamedTuple):
             name: _File(
                 file.stamp,
                 [run for run in file.runs if wanted[run.origin]],
-                tuple(lapse for lapse in file.lapses if wanted[lapse.origin]),
+                tuple(run for run in file.failures if wanted[run.origin]),
             )
             for name, file in index.files.items()
         }
-        if not any(file.runs or file.lapses for file in files.values()):
+        if not any(file.every for file in files.values()):
             raise UsageError(f"No result {self}.")
         return msgspec.structs.replace(index, files=files, by_commit=self.by_commit)
 
     def __str__(self) -> str:
         parts = [f"has the tag {key}={value}" for key, value in self.tags.items()]
-        parts += [f"is of the branch {self.branch}"] * bool(self.branch) + ["is of a clean commit"] * self.by_commit
+        if self.branch:
+            parts.append(f"is of the branch {self.branch}")
+        if self.by_commit:
+            parts.append("is of a clean commit")
         return " and ".join(parts)
-
-
-def stored(run: Indexed) -> Result | None:
-    """None if its file has been replaced since."""
-    return next((result for result in read_checked(Path(run.file)) if result.id == run.id), None)
-
-
-def series_of(result: Result) -> Series:
-    """The device index is ignored, so GPUs of one kind share a series."""
-    benchmark = Benchmark.of(result.spec)._replace(device=result.spec.device_type)
-    return Series(benchmark, hardware(result), workload(result))

@@ -28,10 +28,10 @@ def main(arguments: Sequence[str]) -> int:
     flags = Parser("accept", "[MODEL ...] [flags]", EXAMPLES, {"arguments": FLAGS}).read(arguments)
     folder, wanted = folder_of(flags), [os.path.normpath(name) for name in flags.get("models", ())]
 
-    from benchsuite.analysis.baseline import accepted
+    from benchsuite.analysis.baseline.latest import ACCEPTED, accept
     from benchsuite.analysis.baseline.verdicts import against_latest
     from benchsuite.analysis.history.index import Index
-    from benchsuite.analysis.history.trends import last_results
+    from benchsuite.analysis.matching import last_results
     from benchsuite.report import findings
 
     index = Index.of(folder, skipped)
@@ -40,7 +40,8 @@ def main(arguments: Sequence[str]) -> int:
         raise UsageError(f"{folder} holds no result.")
     compared = against_latest(results, index, folder, threshold_of(with_site(flags)))
     models = {one.comparison.model for one in compared}
-    for name in set(wanted) - models:
+    if unknown := sorted(set(wanted) - models):
+        name = unknown[0]
         raise UsageError(f"{folder} holds no result of {name!r}.{did_you_mean(name, models)}")
     labels = {}
     for _, result, comparison in compared:
@@ -59,6 +60,6 @@ def main(arguments: Sequence[str]) -> int:
     if not labels:
         print("There is nothing to accept.")
     elif "dry_run" not in flags:
-        accepted.add(folder, labels)
-        print(printable(f"Accepted {len(labels)} run(s) as baselines. To undo that, edit {folder / accepted.FILE}."))
+        accept(folder, labels)
+        print(printable(f"Accepted {len(labels)} run(s) as baselines. To undo that, edit {folder / ACCEPTED}."))
     return 0

@@ -30,8 +30,8 @@ def main(arguments: Sequence[str]) -> int:
     flags = Parser("compare", "OLD NEW [flags]", EXAMPLES, {"arguments": FLAGS}).read(arguments)
     outputs = Outputs(flags, with_site(flags))
 
-    from benchsuite.analysis.compare.matching import latest_in, matched
     from benchsuite.analysis.compare.stored import compare
+    from benchsuite.analysis.matching import latest_in, matched
     from benchsuite.report.text.comparison import comparison_text
 
     old, new = (latest_in(stored_path(flags[side], flags), skipped) for side in ("old", "new"))

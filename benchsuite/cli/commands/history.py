@@ -63,6 +63,7 @@ def _chosen(index: "Index", wanted: Sequence[str], folder: Path) -> "dict[int, l
     if not series:
         raise UsageError(f"{folder} holds no measured result.")
     models = {number: index.series[number].benchmark.model for number in series}
-    for name in set(wanted) - set(models.values()):
+    if unknown := sorted(set(wanted) - set(models.values())):
+        name = unknown[0]
         raise UsageError(f"{folder} holds no result of {name!r}.{did_you_mean(name, models.values())}")
     return {number: runs for number, runs in series.items() if not wanted or models[number] in wanted}

@@ -7,8 +7,8 @@ import pytest
 from reported import save_sweep, with_spec
 from simulated import NOISY, QUIET, Network, Noise, failed, save
 
-from benchsuite.analysis.baseline.latest import Latest
-from benchsuite.analysis.baseline.verdicts import against
+from benchsuite.analysis.baseline.latest import Baselines
+from benchsuite.analysis.baseline.verdicts import verdicts
 from benchsuite.analysis.compare.stored import compare
 from benchsuite.analysis.history.index import Index
 from benchsuite.results.result import BaselineCheck, Probes, Source
@@ -36,7 +36,7 @@ class Nights:
     def add(self, result):
         self.results.append(result)
         save(self.folder / f"{len(self.results):03}", result)
-        return against([result], "latest", self.folder, 0.02, pytest.fail, planned=True)[0].comparison
+        return verdicts([result], "latest", self.folder, 0.02, pytest.fail, planned=True)[0].comparison
 
     def __call__(self, *arguments, **keywords):
         return self.add(self.made(*arguments, **keywords))
@@ -53,7 +53,7 @@ def test_the_baseline_is_an_earlier_ok_run_on_the_same_kind_of_hardware(night):
     found = night()
     night(0.5)
     assert found.old_id == night.results[1].id
-    assert against([night.results[3]], "latest", night.folder, 0.02, pytest.fail, planned=True)[0].comparison == found
+    assert verdicts([night.results[3]], "latest", night.folder, 0.02, pytest.fail, planned=True)[0].comparison == found
     assert night.add(replace(failed(night.made()), machine=None)).old_id == night.results[4].id
 
 
@@ -140,7 +140,7 @@ def test_a_branch_starts_from_main_and_never_becomes_main_s_baseline(night):
 
 def test_a_planned_run_has_the_baseline_of_each_kind_of_machine(night):
     night(cpu="A"), night(cpu="B"), night(1.5, cpu="A")
-    latest = Latest(Index.of(night.folder, pytest.fail), (), (), 0.02, 1)
+    latest = Baselines(Index.of(night.folder, pytest.fail), (), (), 0.02, 1)
     assert {run.id for run in latest.candidates(night.made())} == {result.id for result in night.results[:2]}
 
 

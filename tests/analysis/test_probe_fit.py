@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from benchsuite.analysis.compare.probe_fit import fitted
+from benchsuite.analysis.unpaired import fitted
 from benchsuite.results.result import Probes
 
 

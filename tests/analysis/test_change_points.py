@@ -6,7 +6,7 @@ from math import log
 import numpy as np
 import pytest
 
-from benchsuite.analysis.history import pelt
+from benchsuite.analysis.history import change_points
 
 # What KernelCPD("linear", min_size=2) of ruptures 1.1.10 found in `stepped`, with the same penalty.
 FROM_RUPTURES = {
@@ -29,17 +29,23 @@ def stepped(seed, length):
 
 
 def ends_of(*series):
-    return pelt.batched()(list(series))()
+    return change_points.batched()(list(series))()
 
 
 def cost(values, ends):
-    return sum(len(level) * level.var() + pelt.PENALTY * log(len(values)) for level in np.split(values, ends[:-1]))
+    return sum(
+        len(level) * level.var() + change_points.PENALTY * log(len(values)) for level in np.split(values, ends[:-1])
+    )
 
 
 @pytest.mark.parametrize("length", range(4, 12))
 def test_no_other_split_costs_less(length):
     splits = ([*inner, length] for count in range(length) for inner in combinations(range(1, length), count))
-    allowed = [ends for ends in splits if all(end - start >= pelt.LEAST_RUNS for start, end in pairwise([0, *ends]))]
+    allowed = [
+        ends
+        for ends in splits
+        if all(end - start >= change_points.MIN_LEVEL_RUNS for start, end in pairwise([0, *ends]))
+    ]
     for seed in range(10):
         values = stepped(seed, length)
         assert ends_of(values) == [min(allowed, key=lambda ends: cost(values, ends))]
@@ -51,7 +57,7 @@ def test_the_same_levels_as_ruptures_finds():
 
 def test_series_that_wait_together_do_not_affect_each_other():
     series = [stepped(length, length) for length in range(4, 70)]
-    search = pelt.batched()
+    search = change_points.batched()
     waits = [search([values]) for values in series[::2]]
     waits[0]()
     waits += [search([values]) for values in series[1::2]]

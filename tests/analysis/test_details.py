@@ -6,8 +6,7 @@ import pytest
 from reported import real_profile
 from simulated import Network
 
-from benchsuite.analysis.compare.bisect_commands import bisect_commands
-from benchsuite.analysis.compare.counters import counter_changes
+from benchsuite.analysis.details import bisect_commands, counter_changes
 from benchsuite.results.result import Source
 
 
