@@ -25,9 +25,8 @@ from torch.autograd import DeviceType
 from benchsuite.profiler.capture.torch_private.kineto import read_events
 from benchsuite.profiler.imported.record import import_trace
 from benchsuite.profiler.scopes import UNATTRIBUTED, Scope
-from benchsuite.profiler.trace.activity import Activity
 from benchsuite.profiler.trace.events import Mark, Trace
-from benchsuite.profiler.trace.kernels import charges, device_time, transfer_of
+from benchsuite.profiler.trace.kernels import Activity, charges, device_time, transfer_of
 from benchsuite.profiler.trace.operators import outermost
 
 WORK = ("kernel", "gpu_memcpy", "gpu_memset")
@@ -97,9 +96,8 @@ def bound_by_overhead(trace, charged, events):
     trace.marks = marks_of([call[:2] for call in calls], events)
     scopes = [Scope(scope_id - 1 if scope_id else UNATTRIBUTED, "forward", ()) for scope_id in range(len(calls) + 1)]
     activity = Activity()
-    activity.steps = 1
     activity.add(trace, charged)
-    idle_ms = {row.owner: row.idle_ms for row in activity.by_owner(scopes)}
+    idle_ms = {row.owner: row.idle_ms for row in activity.by_owner(scopes, 1)}
     busy_ns = device_time(trace, charged, len(scopes))[0][1:]
     labels = [idle_ms.get(index, 0) > ns / 1e6 for index, ns in enumerate(busy_ns) if ns]
     return sum(labels) / len(labels)

@@ -16,11 +16,12 @@ from benchsuite.profiler.capture.tree import Tree, check_model
 from benchsuite.profiler.finished import Profile
 from benchsuite.profiler.passes import PASSES, Pass, chosen_passes, compiled
 from benchsuite.profiler.passes.context import Context
-from benchsuite.results.profile import Layer, ProfileRecord
+from benchsuite.profiler.step_table import layers_of
+from benchsuite.results.profile import ProfileRecord
 
 # Steps whose standard deviation is over this share of their mean probably do different work.
 UNEVEN_STEPS = 0.5
-MOST_TRIES = 3
+MAX_TRIES = 3
 
 
 def profile(
@@ -44,8 +45,8 @@ def profile(
 
     If a pass fails, the profile lacks only that pass's values, and has a note with the cause.
     """
-    for name in passes.keys() - {each.name for each in PASSES if each.optional}:
-        raise TypeError(f"profile() got an unexpected keyword argument {name!r}")
+    if unknown := passes.keys() - {each.name for each in PASSES if each.optional}:
+        raise TypeError(f"profile() got an unexpected keyword argument {min(unknown)!r}")
     if not callable(step) or isinstance(step, nn.Module):
         raise TypeError(f"step must be a function that runs the model, such as lambda: model(x); got {type(step)}")
     if steps < 1:
@@ -68,7 +69,7 @@ def profile(
 def run_passes(context: Context, passes: dict[str, bool]) -> Profile:
     traced_before = context.device.type == "cuda" and kineto.has_traced_cuda()
     for each in chosen_passes([name for name, is_wanted in passes.items() if is_wanted]):
-        for _ in range(MOST_TRIES):
+        for _ in range(MAX_TRIES):
             unusual_steps = context.unusual_steps
             _run(each, context)
             if not each.one_step or context.unusual_steps == unusual_steps:
@@ -85,6 +86,7 @@ def run_passes(context: Context, passes: dict[str, bool]) -> Profile:
         record.notes.append("This process has been traced before, which can make the clean steps slower.")
     made = Profile(record, context.timeline)
     made._warnings, made._step_times_ms = context.warnings, context.clean_ms
+    made._parts_by_step = context.parts_by_step
     return made
 
 
@@ -110,8 +112,7 @@ def _run(each: Pass, context: Context) -> None:
 def _without_times(context: Context) -> ProfileRecord:
     """The record to use if the time pass failed. It has only the layers' names and parameters."""
     context.time_clean_steps(context.steps)
-    columns = context.tree.columns()
-    layers = [Layer(**dict(zip(columns, values, strict=True))) for values in zip(*columns.values(), strict=True)]
+    layers = layers_of(context.tree.columns())
     return ProfileRecord(
         device=str(context.device), steps=context.steps, step_ms=fmean(context.clean_ms), layers=layers
     )

@@ -1,31 +1,41 @@
 """Each layer's typical time in one process. A comparison uses one such sample from each process."""
 
-from collections import defaultdict
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from statistics import median
 
 import torch
-from torch import nn
 
 from benchsuite.profiler.capture.backward import backward_in_this_thread
 from benchsuite.profiler.capture.tree import Tree
 from benchsuite.profiler.passes.compiled import show_compiled_layers
-from benchsuite.profiler.passes.timing import TimePass
-from benchsuite.profiler.scopes import DATA, OUTSIDE_NAMES
-from benchsuite.results.profile import FUSED
+from benchsuite.profiler.passes.timing import TimePass, parts_of
+from benchsuite.profiler.scopes import DATA
+from benchsuite.profiler.step_table import Part, Step, typical_times
 from benchsuite.results.units import NS_PER_MS
 
 
-def kind_of(module: nn.Module) -> str:
-    """The module's type. Depthwise and grouped convolutions are separate kinds, because their kernels differ."""
-    name = type(module).__name__
-    if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) and module.groups > 1:
-        return f"{'depthwise' if module.groups == module.in_channels else 'grouped'} {name}"
-    return name
+class Sampler(ABC):
+    """Times the parts of a step. Nothing is attached outside `sample`, so clean steps can run between its calls."""
+
+    # The reason, if some steps have no times.
+    failure: str | None = None
+
+    @abstractmethod
+    def sample(self, steps: int) -> None:
+        """Run and time this many more steps."""
+
+    @abstractmethod
+    def parts_by_step(self) -> list[Counter[Part]]:
+        """The nanoseconds of each part in each step that has times."""
+
+    def typical(self) -> dict[str, tuple[str, float]]:
+        return typical_times(self.parts_by_step())
 
 
-class LayerSampler:
-    """The hooks are attached only during `sample`, so clean steps can run between its calls."""
+class LayerSampler(Sampler):
+    """A layer's time is its own time, for forward and backward together."""
 
     def __init__(self, tree: Tree, step: Callable[[], object], device: torch.device) -> None:
         self._tree, self._step = tree, step
@@ -39,53 +49,31 @@ class LayerSampler:
         with self._timing.attached():
             for _ in range(steps):
                 self._timing.run(self._step)
+        self.failure = self._timing.failure
 
-    @property
-    def failure(self) -> str | None:
-        """The reason, if some steps have no times."""
-        return self._timing.failure
+    def parts_by_step(self) -> list[Counter[Part]]:
+        return self._timing.table.parts_by_step(parts_of(self._tree))
 
-    def typical(self) -> dict[str, tuple[str, float]]:
-        """Map each layer's path to its kind and its own time in ms, for forward and backward together.
-
-        The time is the layer's median share of a step, multiplied by the median step time. The median share is not
-        changed by a stall in one layer of one step, or by a busy machine that slows all layers for several steps.
-        """
-        steps = list(filter(any, self._timing.own_ns))
-        tree, count = self._tree, len(steps)
-        totals_ns = list(map(sum, steps))
-        shares: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0] * count)
-        graphs, scopes = self._timing.tracker.graphs, self._timing.tracker.scopes
-        fused = {scopes[scope_id].layer for scope_id, layers in graphs.layers_of.items() if len(layers) > 1}
-        for scope_id, (layer, _, _) in enumerate(self._timing.tracker.scopes):
-            outside = f"({OUTSIDE_NAMES.get(layer, 'unattributed')})"
-            name = (
-                (tree.paths[layer], kind_of(tree.modules[layer]) + FUSED * (layer in fused))
-                if layer >= 0
-                else (outside, outside)
-            )
-            for number, spent_ns in enumerate(steps):
-                if scope_id < len(spent_ns) and spent_ns[scope_id]:
-                    shares[name][number] += spent_ns[scope_id] / totals_ns[number]
-        step_ms = median(totals_ns) / NS_PER_MS if totals_ns else 0.0
-        return {path: (kind, round(median(values) * step_ms, 6)) for (path, kind), values in shares.items()}
+    def _complete_rows(self) -> list[Step]:
+        table = self._timing.table
+        return table.rows if table.is_complete else []
 
     def steps_ms(self) -> list[tuple[float, float]]:
         """Each step's time, and its part in collectives that no computing hides."""
         scope_ids = self._timing.tracker.communication.scope_ids.values()
         return [
-            (sum(host_ns) / NS_PER_MS, sum(own_ns[scope_id] for scope_id in scope_ids) / NS_PER_MS)
-            for host_ns, own_ns in zip(self._timing.host_ns, self._timing.own_ns, strict=True)
+            (sum(row.host_ns) / NS_PER_MS, sum(row.own_ns[scope_id] for scope_id in scope_ids) / NS_PER_MS)
+            for row in self._complete_rows()
         ]
 
     def computing_ms(self) -> dict[str, float]:
         """The median time of each layer and each other part, without communication. A loader's is on the host."""
-        tracker, steps = self._timing.tracker, list(zip(self._timing.host_ns, self._timing.own_ns, strict=True))
+        tracker, rows = self._timing.tracker, self._complete_rows()
         communicating = set(tracker.communication.scope_ids.values())
-        parts: dict[str, list[int]] = defaultdict(lambda: [0] * len(steps))
-        for scope_id, scope in enumerate(tracker.scopes):
-            name = self._tree.paths[scope.layer] if scope.layer >= 0 else f"({scope.owner})"
-            for number, (host_ns, own_ns) in enumerate(() if scope_id in communicating else steps):
-                if scope_id < len(own_ns):
-                    parts[name][number] += (host_ns if scope.layer == DATA else own_ns)[scope_id]
+        parts: dict[str, list[int]] = defaultdict(lambda: [0] * len(rows))
+        for number, row in enumerate(rows):
+            for scope_id, scope in enumerate(tracker.scopes[: len(row.host_ns)]):
+                if scope_id not in communicating:
+                    name = self._tree.paths[scope.layer] if scope.layer >= 0 else f"({scope.owner})"
+                    parts[name][number] += (row.host_ns if scope.layer == DATA else row.own_ns)[scope_id]
         return {name: ms for name, spent_ns in parts.items() if (ms := median(spent_ns) / NS_PER_MS)}

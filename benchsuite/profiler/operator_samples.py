@@ -3,15 +3,15 @@
 import re
 from collections import Counter
 from collections.abc import Callable
-from statistics import median
 
 import torch
 
 from benchsuite.profiler.capture.torch_private import compiler, kineto
 from benchsuite.profiler.capture.tracer import trace_steps
+from benchsuite.profiler.layer_samples import Sampler
+from benchsuite.profiler.step_table import Part
 from benchsuite.profiler.trace.events import OperatorCall, Trace
 from benchsuite.profiler.trace.kernels import charges
-from benchsuite.results.units import NS_PER_MS
 
 BETWEEN = "(between operators)"
 # Inductor numbers its kernels, so one added kernel would rename all later ones.
@@ -42,13 +42,12 @@ def own_times(trace: Trace, *, on_host: bool) -> Counter[str]:
     return +spent
 
 
-class OperatorSampler:
-    """`failure` is the reason, if some steps have no times."""
+class OperatorSampler(Sampler):
+    """An operator's kind is its name."""
 
     def __init__(self, step: Callable[[], object], device: torch.device) -> None:
         self._step, self._device = step, device
         self._steps: list[Counter[str]] = []
-        self.failure: str | None = None
 
     def sample(self, steps: int) -> None:
         def marked_step(wait: Callable[[], None]) -> None:
@@ -59,14 +58,7 @@ class OperatorSampler:
 
         with compiler.compiled_kernels_named():
             done, self.failure = trace_steps(marked_step, self._device, steps)
-        spent = (own_times(trace, on_host=self._device.type == "cpu") for trace, _ in done if trace.is_complete)
-        self._steps += filter(None, spent)
+        self._steps += (own_times(trace, on_host=self._device.type == "cpu") for trace, _ in done if trace.is_complete)
 
-    def typical(self) -> dict[str, tuple[str, float]]:
-        """Like `LayerSampler.typical`. An operator's kind is its name."""
-        totals_ns = [step.total() for step in self._steps]
-        typical = {}
-        for name in sorted(set().union(*self._steps)):
-            share = median(step[name] / total_ns for step, total_ns in zip(self._steps, totals_ns, strict=True))
-            typical[name] = name, round(share * median(totals_ns) / NS_PER_MS, 6)
-        return typical
+    def parts_by_step(self) -> list[Counter[Part]]:
+        return [Counter({(name, name): ns for name, ns in step.items()}) for step in self._steps]

@@ -43,6 +43,9 @@ class Scope(NamedTuple):
         return self.layer if self.layer >= 0 else OUTSIDE_NAMES.get(self.layer, "unattributed")
 
 
+OUTSIDE = Scope(UNATTRIBUTED, "forward", ())
+
+
 def _named_layer(owner: str) -> int:
     layer = _named_layers.setdefault(owner, DATA - 1 - len(_named_layers))
     OUTSIDE_NAMES[layer] = owner
@@ -52,6 +55,11 @@ def _named_layer(owner: str) -> int:
 def region_layer(name: str) -> int:
     """The number that stands for a region's own work. It is the same in every pass."""
     return _named_layer(REGION + name)
+
+
+def is_loss_class(name: str) -> bool:
+    """Whether a module of this class is the loss, if it is called outside the model."""
+    return name.endswith("Loss")
 
 
 def communication_scope(collective: str) -> Scope:

@@ -1,30 +1,23 @@
 """Finds the scope that each thread of a trace was in, at each moment."""
 
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from benchsuite.profiler.imported.reading import STEP_PREFIX, Events, Span, Thread
-from benchsuite.profiler.scopes import DATA, LOSS, OPTIMIZER, UNATTRIBUTED, Scope, region_layer
+from benchsuite.profiler.scopes import DATA, LOSS, OPTIMIZER, OUTSIDE, UNATTRIBUTED, Scope, is_loss_class, region_layer
+from benchsuite.profiler.trace.events import Mark, OperatorCall, Trace
+from benchsuite.profiler.trace.operators import outermost
 from benchsuite.results.profile import Phase
 
 BACKWARD_PREFIX = "autograd::engine::evaluate_function: "
-MOST_REGIONS = 200
-OUTSIDE = Scope(UNATTRIBUTED, "forward", ())
+MAX_REGIONS = 200
+# Earlier than any event.
+_START_NS = -(2**63)
 _OF_TORCH = (STEP_PREFIX, "DistributedDataParallel.forward", "DataParallel.forward", "nccl:", "gloo:")
 _COLLECTIVE = "c10d::"
 _Kind = Literal["range", "module", "node", "loss"]
-
-
-class Timeline(NamedTuple):
-    """From each time until the next, the thread was in the scope at the same index."""
-
-    times_ns: list[int]
-    scopes: list[Scope]
-
-    def at(self, time_ns: int) -> Scope:
-        index = bisect_right(self.times_ns, time_ns) - 1
-        return self.scopes[index] if index >= 0 else OUTSIDE
 
 
 def _class_of(frame_name: str) -> str:
@@ -32,16 +25,22 @@ def _class_of(frame_name: str) -> str:
     return frame_name.rpartition("_")[0] or frame_name
 
 
-def _outermost(spans: list[Span]) -> list[Span]:
-    outer: list[Span] = []
-    for span in spans:
-        if not outer or span.start_ns >= outer[-1].end_ns:
-            outer.append(span)
-    return outer
+def _operator_calls(spans: list[Span]) -> list[OperatorCall]:
+    """The outermost operators. A trace also lists autograd's nodes, and ranges such as that of a compiled graph."""
+    operators = [
+        span
+        for span in spans
+        if ("::" in span.name and not span.name.startswith(("autograd::", "torch::")))
+        or span.name.startswith("triton_")
+    ]
+    return [OperatorCall(*span[:4]) for span in outermost(operators)]
 
 
 class Owners:
-    """Layer 0 is the model. If the trace has several outermost modules, or none, it stands for them all."""
+    """Layer 0 is the model. If the trace has several outermost modules, or none, it stands for them all.
+
+    `traces` has the marks and the operators of each thread, as a live run would record them.
+    """
 
     def __init__(self, events: Events) -> None:
         self._events = events
@@ -50,26 +49,39 @@ class Owners:
             for thread, each in events.threads.items()
         }
         self.has_backward = any(self._nodes.values())
-        self._backward = {thread: _outermost(nodes) for thread, nodes in self._nodes.items()}
+        self._backward = {thread: outermost(nodes) for thread, nodes in self._nodes.items()}
         self.main = max(events.threads, key=self._rank, default=None)
         tops = {
             span.name
             for thread, each in events.threads.items()
-            for span in _outermost(each.modules)
-            if not (self._in_backward(thread, span) or _class_of(span.name).endswith("Loss"))
+            for span in outermost(each.modules)
+            if not (self._in_backward(thread, span) or is_loss_class(_class_of(span.name)))
         }
         self.has_modules, self.has_one_model = bool(tops), len(tops) == 1
         self.paths, self.types = [""], [_class_of(*tops) if self.has_one_model else "Trace"]
-        self.calls = [0]
-        self.regions: dict[str, list[Span]] = {}
+        self._ids = {OUTSIDE: 0}
+        self.scopes = [OUTSIDE]
+        self.calls: Counter[Scope] = Counter()
+        # The ranges of each region, by its scope id.
+        self.regions: dict[int, list[Span]] = {}
+        self._region_ids: dict[str, int] = {}
         self._layer_of = dict.fromkeys(tops, 0) if self.has_one_model else {}
         self._chains: list[tuple[int, ...]] = [(0,)]
         self._ran = {span.node for nodes in self._nodes.values() for span in nodes} - {-1}
         self._makers = self._find_makers()
-        self.timelines: dict[Thread, Timeline] = {}
+        self.traces: dict[Thread, Trace] = {}
         # The thread that runs forward comes first, because backward takes its scopes from there.
         for thread in sorted(events.threads, key=self._rank, reverse=True):
             self._follow(thread)
+
+    def _id_of(self, scope: Scope) -> int:
+        if scope not in self._ids:
+            self._ids[scope] = len(self.scopes)
+            self.scopes.append(scope)
+        return self._ids[scope]
+
+    def _scope_at(self, thread: Thread | None, time_ns: int) -> Scope:
+        return self.scopes[self.traces[thread].scope_id_at(time_ns)] if thread in self.traces else OUTSIDE
 
     def _rank(self, thread: Thread) -> tuple[bool, int]:
         events = self._events.threads[thread]
@@ -105,13 +117,13 @@ class Owners:
             yield from ((span, "loss") for maker, span in self._makers.values() if maker == thread)
 
     def _follow(self, thread: Thread) -> None:
-        timeline = self.timelines[thread] = Timeline([], [])
+        marks = [Mark(_START_NS, 0)]
+        self.traces[thread] = Trace(marks, _operator_calls(self._events.threads[thread].operators))
         running: list[tuple[int, Scope]] = []
         self._last_node = OUTSIDE._replace(phase="backward")
 
         def switch(time_ns: int) -> None:
-            timeline.times_ns.append(time_ns)
-            timeline.scopes.append(running[-1][1] if running else OUTSIDE)
+            marks.append(Mark(time_ns, self._id_of(running[-1][1]) if running else 0))
 
         for span, kind in sorted(self._spans(thread), key=lambda pair: (pair[0].start_ns, -pair[0].end_ns)):
             while running and running[-1][0] <= span.start_ns:
@@ -136,28 +148,30 @@ class Owners:
         phase: Phase = "forward" if outer.phase == "forward" else "recompute"
         if outer.layer in (DATA, LOSS) and phase == "forward":
             return outer
-        if outer.layer < 0 and _class_of(name).endswith("Loss"):
+        if outer.layer < 0 and is_loss_class(_class_of(name)):
             return Scope(LOSS, phase, ())
         callers = outer.chain or (0,)
         if (layer := self._layer_of.get(name)) is None:
             layer = self._layer_of[name] = len(self.paths)
             self.paths.append(f"{self.paths[callers[-1]]}.{name}".removeprefix("."))
             self.types.append(_class_of(name))
-            self.calls.append(0)
             self._chains.append((*callers, layer))
-        self.calls[layer] += phase == "forward"
         if outer.phase == "backward":  # The node that started the recomputation is not the caller.
             return Scope(layer, phase, self._chains[layer])
-        return Scope(layer, phase, callers if layer in callers else (*callers, layer))
+        scope = Scope(layer, phase, callers if layer in callers else (*callers, layer))
+        self.calls[scope] += 1
+        return scope
 
     def _range_scope(self, span: Span, outer: Scope) -> Scope:
         if span.name.startswith("Optimizer."):
             return Scope(OPTIMIZER, "forward", ())
         if span.name.startswith("enumerate(DataLoader)#"):
             return Scope(DATA, "forward", ())
-        if span.name not in self.regions and len(self.regions) >= MOST_REGIONS:
-            return outer
-        self.regions.setdefault(span.name, []).append(span)
+        if span.name not in self._region_ids:
+            if len(self._region_ids) >= MAX_REGIONS:
+                return outer
+            self._region_ids[span.name] = self._id_of(Scope(region_layer(span.name), "forward", ()))
+        self.regions.setdefault(self._region_ids[span.name], []).append(span)
         is_own = outer.phase == "backward" and span.name.startswith(_COLLECTIVE)
         if is_own or outer.layer == UNATTRIBUTED or outer.layer < DATA:
             return Scope(region_layer(span.name), outer.phase, ())
@@ -168,10 +182,9 @@ class Owners:
         if span.node >= 0:
             nested = self._makers.get((thread, span.node)) if self._in_backward(thread, span) else None
             maker, made = nested or self._makers.get((None, span.node)) or (None, span)
-            scope = self.timelines[maker].at(made.start_ns) if maker in self.timelines else OUTSIDE
-            self._last_node = scope._replace(phase="backward")
+            self._last_node = self._scope_at(maker, made.start_ns)._replace(phase="backward")
         if self._last_node.layer >= 0 or self._last_node.layer == LOSS:
             return self._last_node
         # Without modules, backward counts for the region from which it was started.
-        around = self.timelines[self.main].at(span.start_ns) if self.main and self.main != thread else outer
+        around = self._scope_at(self.main, span.start_ns) if self.main != thread else outer
         return Scope(around.layer if around.layer < DATA else UNATTRIBUTED, "backward", ())

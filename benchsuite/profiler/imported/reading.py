@@ -14,9 +14,9 @@ from typing import IO, Any, NamedTuple
 import ijson
 
 from benchsuite.errors import UsageError
-from benchsuite.profiler.trace.events import Kernel
+from benchsuite.profiler.trace.events import Kernel, Launch, launch_kind
 
-MOST_EVENTS = 50_000_000
+MAX_EVENTS = 50_000_000
 MODULE_PREFIX, STEP_PREFIX = "nn.Module: ", "ProfilerStep#"
 # The capitalised names are those of torch 1.
 _ON_DEVICE = frozenset(["kernel", "gpu_memcpy", "gpu_memset", "Kernel", "Memcpy", "Memset"])
@@ -24,7 +24,8 @@ _LAUNCHES = frozenset(["cuda_runtime", "cuda_driver", "Runtime"])
 _OPERATORS = frozenset(["cpu_op", "Operator"])
 _RANGE_PREFIXES = (STEP_PREFIX, "Optimizer.", "enumerate(DataLoader)#")
 _NOT_FINITE = re.compile(rb": ?-?(?:inf|Infinity|nan|NaN)(?=[,\s}])")
-Thread = tuple[Any, Any]
+# Threads are numbered from 1, in the order in which they appear in the file.
+Thread = int
 
 
 class Span(NamedTuple):
@@ -48,8 +49,8 @@ class ThreadEvents:
 class Events:
     threads: dict[Thread, ThreadEvents] = field(default_factory=lambda: defaultdict(ThreadEvents))
     kernels: list[Kernel] = field(default_factory=list)
-    # The thread and the time of each launch, by its id.
-    launches: dict[int, tuple[Thread, int]] = field(default_factory=dict)
+    # By their ids.
+    launches: dict[int, Launch] = field(default_factory=dict)
 
 
 class _Finite:
@@ -85,12 +86,12 @@ def _opened(path: Path) -> Iterator[_Finite]:
             raise UsageError(f"{path} is not a trace in UTF-8 JSON: {text.strip().splitlines()[0]}") from None
 
 
-def _add(events: Events, event: dict[str, Any], threads: dict[Thread, Thread]) -> None:
+def _add(events: Events, event: dict[str, Any], threads: dict[tuple[Any, Any], Thread]) -> None:
     kind, name = event.get("cat"), event["name"]
     if kind == "python_function" and not name.startswith(MODULE_PREFIX):
         return
-    details, thread = event.get("args") or {}, (event.get("pid"), event.get("tid"))
-    start_ns, name, thread = int(1000 * (event["ts"] + 0)), sys.intern(name), threads.setdefault(thread, thread)
+    thread = threads.setdefault((event.get("pid"), event.get("tid")), len(threads) + 1)
+    details, start_ns, name = event.get("args") or {}, int(1000 * (event["ts"] + 0)), sys.intern(name)
     end_ns = max(int(1000 * (event["ts"] + event["dur"])), start_ns)
     if not -(2**63) < start_ns <= end_ns < 2**63:
         raise ValueError(name)
@@ -99,7 +100,8 @@ def _add(events: Events, event: dict[str, Any], threads: dict[Thread, Thread]) -
         launch_id, device = int(details["correlation"]), int(details.get("device", 0))
         events.kernels.append(Kernel(start_ns, end_ns, name, 0, launch_id, operator_id, device))
     elif kind in _LAUNCHES and "correlation" in details:
-        events.launches[int(details["correlation"])] = thread, start_ns
+        launch_id = int(details["correlation"])
+        events.launches[launch_id] = Launch(start_ns, end_ns, launch_id, launch_kind(name) or "other", thread, name)
     elif kind == "user_annotation" or (kind in _OPERATORS and name.startswith(_RANGE_PREFIXES)):
         events.threads[thread].ranges.append(Span(start_ns, end_ns, name))
     elif kind in _OPERATORS:
@@ -110,11 +112,11 @@ def _add(events: Events, event: dict[str, Any], threads: dict[Thread, Thread]) -
 
 
 def read_events(path: Path) -> Events:
-    events, threads = Events(), dict[Thread, Thread]()
+    events, threads = Events(), dict[tuple[Any, Any], Thread]()
     with _opened(path) as file:
         for number, event in enumerate(ijson.items(file, "traceEvents.item"), 1):
-            if number > MOST_EVENTS:
-                raise UsageError(f"{path} has over {MOST_EVENTS:,} events. Record fewer steps.")
+            if number > MAX_EVENTS:
+                raise UsageError(f"{path} has over {MAX_EVENTS:,} events. Record fewer steps.")
             try:
                 if event.get("ph") == "X":
                     _add(events, event, threads)

@@ -1,17 +1,15 @@
-"""Finds out whether a step's compiled code can be followed by layer, and adds its fused kernels and graph breaks."""
+"""Finds out whether a step's compiled code can be followed by layer, and where its graph breaks are."""
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import fields
 from types import CodeType
 
 from benchsuite.profiler.capture.torch_private import generated, kernel_labels
 from benchsuite.profiler.capture.tracker import Tracker
 from benchsuite.profiler.capture.tree import Tree
-from benchsuite.profiler.scopes import Scope
-from benchsuite.results.profile import Fused, GraphBreak, Phase, ProfileRecord
+from benchsuite.results.profile import GraphBreak
 
 COMPILED_AGAIN = "The model was compiled before it was profiled. It was compiled again, to find each kernel's layers."
 
@@ -48,26 +46,6 @@ def show_compiled_layers(tree: Tree, step: Callable[[], object]) -> None:
         tree.hide_compiled(set() if tracker.graphs.ran_unlabelled else tracker.graphs.layers)
 
 
-def add_fused(record: ProfileRecord, kernels: Sequence[tuple[Scope, tuple[int, ...], float, float | None]]) -> None:
-    """Each of `kernels` has a scope, the layers in its kernels, and their calls and milliseconds in a step."""
-    groups: dict[tuple[int, Phase, tuple[int, ...]], list[tuple[float, float | None]]] = defaultdict(list)
-    for scope, layers, calls, ms in kernels:
-        if len(layers) > 1 and calls:
-            groups[scope.layer, scope.phase, layers].append((calls, ms))
-    for (owner, phase, layers), parts in groups.items():
-        times_ms = [ms for _, ms in parts if ms is not None]
-        ms = sum(times_ms) if len(times_ms) == len(parts) else None
-        calls = sum(calls for calls, _ in parts)
-        record.fused.append(Fused(owner=owner, phase=phase, layers=list(layers), calls=calls, ms=ms))
-        for layer in (owner, *layers):
-            record.layers[layer].fused = True
-    record.fused.sort(key=lambda group: -(group.ms or 0.0))
-    # All its work is in another row's time, so 0 would be wrong.
-    for row in (row for row in record.layers if row.fused and row.total_ms == 0):
-        for field in (field for field in fields(row) if field.name.endswith("_ms")):
-            setattr(row, field.name, None)
-
-
 def _codes_of(kind: type) -> Iterator[CodeType]:
     for base in kind.__mro__:
         if not base.__module__.startswith("torch.nn.modules.module"):
@@ -75,14 +53,14 @@ def _codes_of(kind: type) -> Iterator[CodeType]:
             yield from (function.__code__ for function in functions if hasattr(function, "__code__"))
 
 
-def graph_breaks(tree: Tree, called: Mapping[int, float]) -> list[GraphBreak]:
+def graph_breaks(tree: Tree, calls: Sequence[float | None]) -> list[GraphBreak]:
     """A break belongs to the innermost running method of a module that is called outside any graph."""
     if not (tree.compiled or "compiled" in tree.opaque.values()):
         return []
     layers_at: dict[tuple[str, int | None], list[int]] = defaultdict(list)
     by_class: dict[type, list[int]] = defaultdict(list)
     for layer, module in enumerate(tree.modules):
-        if called.get(layer) or layer in tree.hidden:
+        if calls[layer] or layer in tree.hidden:
             by_class[type(module)].append(layer)
     for kind, layers in by_class.items():
         for line in {(code.co_filename, line) for code in _codes_of(kind) for _, _, line in code.co_lines()}:

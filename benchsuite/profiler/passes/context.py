@@ -1,5 +1,6 @@
 """The inputs of a pass, and the containers for its results."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,7 @@ from benchsuite.profiler.capture.devices import wall_ms
 from benchsuite.profiler.capture.tree import Tree
 from benchsuite.profiler.render.chrome import Timeline
 from benchsuite.profiler.scopes import Columns
+from benchsuite.profiler.step_table import Part
 from benchsuite.profiler.trace.work import Counts
 from benchsuite.results.profile import ProfileRecord
 
@@ -35,6 +37,8 @@ class Context:
     record: ProfileRecord | None = None
     counts: Counts | None = None
     timeline: Timeline | None = None
+    # Gives the time of each layer in each step of the time pass.
+    parts_by_step: Callable[[], list[Counter[Part]]] = list
     clean_ms: list[float] = field(default_factory=list)
 
     def recorded_steps(self) -> int:
@@ -47,10 +51,14 @@ class Context:
 
     def time_clean_steps(self, total: int) -> None:
         """Run steps with nothing attached, until `clean_ms` has `total` times."""
-        for tries_left in reversed(range(2 * (total - len(self.clean_ms)))):
-            if missing := total - len(self.clean_ms):
-                unusual_steps, step_ms = self.unusual_steps, wall_ms(self.step, self.device)
-                self.clean_ms += [step_ms] * (self.unusual_steps == unusual_steps or tries_left < missing)
+        retries = total - len(self.clean_ms)
+        while len(self.clean_ms) < total:
+            unusual_steps = self.unusual_steps
+            step_ms = wall_ms(self.step, self.device)
+            if self.unusual_steps == unusual_steps or not retries:
+                self.clean_ms.append(step_ms)
+            else:
+                retries -= 1
 
     def update_record(self) -> None:
         """Move `columns` and `fields` into the record, once there is one. Layers that were not seen get no values."""
@@ -58,7 +66,9 @@ class Context:
             return
         layers = self.record.layers
         never_ran = layers[0].calls is not None and not any(layer.calls for layer in layers)
-        for name, values in () if never_ran else self.columns.items():
+        if never_ran:
+            self.columns = {}
+        for name, values in self.columns.items():
             # A column is shorter if the model built a module after that pass.
             for layer, value in zip(layers, values, strict=False):
                 if layer.calls is not None or layers[0].calls is None:

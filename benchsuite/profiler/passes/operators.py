@@ -10,7 +10,7 @@ from benchsuite.profiler.capture.tracker import Tracker
 from benchsuite.profiler.capture.tree import Tree
 from benchsuite.profiler.passes.context import Context
 from benchsuite.profiler.render.chrome import Timeline
-from benchsuite.profiler.trace.operators import operators_by_owner
+from benchsuite.profiler.trace.operators import operators_by_owner, split_by_owner
 from benchsuite.results.profile import Operator
 
 
@@ -38,8 +38,8 @@ def trace_operators(
 def run(context: Context) -> None:
     tree = context.tree
     by_owner, context.timeline, failure = trace_operators(tree, context.step, context.device, context.recorded_steps())
-    context.columns["operators"] = [by_owner.get(layer, []) for layer in range(len(tree))]
-    context.fields["outside_operators"] = {owner: rows for owner, rows in by_owner.items() if isinstance(owner, str)}
-    context.warnings += [f"Operators have no kernel times. {failure}"] if failure else []
+    context.columns["operators"], context.fields["outside_operators"] = split_by_owner(by_owner, len(tree))
+    if failure:
+        context.warnings.append(f"Operators have no kernel times. {failure}")
     if context.device.type == "cpu" and (tree.opaque or tree.compiled) and compiler.uses_cpp_wrapper():
         context.warnings.append("The operators leave out inductor's kernels in graphs compiled with cpp_wrapper.")

@@ -1,12 +1,28 @@
 """A traced step as plain data, so that attribution needs neither torch nor the device that it ran on."""
 
+import re
 from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from operator import itemgetter
 from typing import Literal, NamedTuple
 
 MARKER_PREFIX = "benchsuite scope "
 LaunchKind = Literal["kernel", "graph", "synchronization", "other"]
+# Calls to CUDA's runtime and driver, and to HIP. Kineto names a call INVALID if it does not know it.
+_LAUNCH_KINDS: dict[LaunchKind, re.Pattern[str]] = {
+    "graph": re.compile(r"(cuda|cu|hip)GraphLaunch\w*"),
+    "kernel": re.compile(r"(cuda|cu|hip)\w*Launch\w*Kernel\w*"),
+    "synchronization": re.compile(r"(cuda|cu|hip)(\w+Synchronize|Memcpy(WithStream|HtoD|DtoH)?)(_\w+)?"),
+    "other": re.compile(r"(cuda|cu|hip)[A-Z]\w*|INVALID"),
+}
+
+
+@lru_cache(4096)
+def launch_kind(name: str) -> LaunchKind | None:
+    """None if the name is not that of a call to the device's runtime."""
+    return next((kind for kind, names in _LAUNCH_KINDS.items() if names.fullmatch(name)), None)
 
 
 class Mark(NamedTuple):
@@ -89,6 +105,14 @@ class Trace:
     def scope_id_at(self, time_ns: int | None) -> int:
         """For None, return the step's first scope, which is outside the model."""
         return self.marks[0 if time_ns is None else self.mark_at(time_ns)].scope_id
+
+    def scopes_between(self, start_ns: int, end_ns: int) -> Iterator[tuple[int, int]]:
+        """Yield each scope that the host was in between the two times, and for how long."""
+        marks, index = self.marks, self.mark_at(start_ns)
+        while start_ns < end_ns:
+            until_ns = min(marks[index + 1].start_ns, end_ns) if index + 1 < len(marks) else end_ns
+            yield marks[index].scope_id, until_ns - start_ns
+            start_ns, index = until_ns, index + 1
 
 
 _START = itemgetter(0)

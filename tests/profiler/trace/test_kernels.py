@@ -11,9 +11,8 @@ from torch.autograd import DeviceType
 from benchsuite.profiler.capture.torch_private import kineto
 from benchsuite.profiler.render.chrome import Timeline
 from benchsuite.profiler.scopes import UNATTRIBUTED, Scope
-from benchsuite.profiler.trace.activity import Activity
 from benchsuite.profiler.trace.events import Kernel, Launch, Mark, OperatorCall, Trace
-from benchsuite.profiler.trace.kernels import charges, device_time, transfer_of
+from benchsuite.profiler.trace.kernels import Activity, charges, device_time, transfer_of
 from benchsuite.profiler.trace.operators import operators_by_owner
 from benchsuite.profiler.trace.splitting import RETURNED, STEP_END, STEP_START, split
 
@@ -50,9 +49,8 @@ def spent(trace):
 
 def activity_of(trace):
     activity = Activity()
-    activity.steps = 1
     activity.add(trace, charges(trace))
-    return {row.owner: row for row in activity.by_owner(SCOPES)}
+    return {row.owner: row for row in activity.by_owner(SCOPES, 1)}
 
 
 def test_kernels_are_charged_to_who_launched_them_and_overlap_is_split():
