@@ -2,9 +2,23 @@
 
 import os
 import secrets
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from stat import S_IMODE
+from typing import IO
+
+
+@contextmanager
+def synced_file(path: Path, mode: int | None) -> Iterator[IO[bytes]]:
+    """Create a file, and wait at the end until it is on the disk. Until it has `mode`, only its owner can read it."""
+    path.touch(0o666 if mode is None else 0o600)
+    with path.open("wb") as file:
+        if mode is not None:
+            path.chmod(mode)
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def write_atomically(path: Path, content: bytes, *, replace: bool = True, mode: int | None = None) -> None:
@@ -13,13 +27,8 @@ def write_atomically(path: Path, content: bytes, *, replace: bool = True, mode: 
         mode = S_IMODE(path.stat().st_mode) if mode is None else mode
     temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
-        temporary.touch(0o666 if mode is None else 0o600)
-        with temporary.open("wb") as file:
-            if mode is not None:
-                temporary.chmod(mode)
+        with synced_file(temporary, mode) as file:
             file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
         if replace:
             temporary.replace(path)
         else:

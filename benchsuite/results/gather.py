@@ -19,8 +19,13 @@ MIN_MS, MAX_MS = 1e-9, 1e12
 DETAIL = ("frames", "sites", "flow", "call_graph", "memory_curve")
 
 
+def is_result_name(name: str) -> bool:
+    """Hidden files are partly written, or belong to other programs."""
+    return name.endswith(".json") and not name.endswith(".trace.json") and not name.startswith(".")
+
+
 def result_files(folder: Path, skipped: Callable[[str], None]) -> Iterator[str]:
-    """Search recursively, in sorted order. Skip hidden files, which are partly written or belong to other programs."""
+    """Find the result files under a folder, packed or not, in sorted order."""
     seen = set()
     walk = os.walk(folder, onerror=lambda error: skipped(f"{error.filename}: {error.strerror}"), followlinks=True)
     for parent, folders, files in walk:
@@ -34,9 +39,7 @@ def result_files(folder: Path, skipped: Callable[[str], None]) -> Iterator[str]:
                 files.extend(packed.names(Path(parent)))
             except UsageError as error:
                 skipped(str(error))
-        for name in sorted(set(files)):
-            if name.endswith(".json") and not name.endswith(".trace.json") and not name.startswith("."):
-                yield f"{parent}/{name}"
+        yield from (f"{parent}/{name}" for name in sorted(set(files)) if is_result_name(name))
 
 
 def started(result: Result) -> datetime:
@@ -44,7 +47,11 @@ def started(result: Result) -> datetime:
     return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
-def _check(result: Result) -> None:
+def _are_possible(times_ms: list[float]) -> bool:
+    return MIN_MS < min(times_ms) <= max(times_ms) < MAX_MS
+
+
+def _check_values(result: Result) -> None:
     started(result)
     timing, memory = result.timing, vars(result.memory).values() if result.memory else ()
     if not all(abs(number or 0) < 2**63 for number in (result.spec.batch_size, *memory)):
@@ -53,13 +60,11 @@ def _check(result: Result) -> None:
         raise ValueError(f"its status is {result.status}, but it has {'a' if timing else 'no'} timing")
     if timing and not (timing.samples_ms and all(timing.samples_ms)):
         raise ValueError("its timing has no samples")
-    for times_ms in [[timing.median_ms], *timing.samples_ms] if timing else []:
-        if not MIN_MS < min(times_ms) <= max(times_ms) < MAX_MS:
-            raise ValueError("a step's time is zero, negative or too large")
+    if timing and not all(map(_are_possible, [[timing.median_ms], *timing.samples_ms])):
+        raise ValueError("a step's time is zero, negative or too large")
     pairs = result.baseline.pairs if result.baseline else []
     for pair in pairs:
-        times_ms = [*pair.a_ms, *pair.b_ms]
-        if not (len(pair.a_ms) == len(pair.b_ms) > 1 and MIN_MS < min(times_ms) <= max(times_ms) < MAX_MS):
+        if not (len(pair.a_ms) == len(pair.b_ms) > 1 and _are_possible([*pair.a_ms, *pair.b_ms])):
             raise ValueError("the times of a pair are missing, negative or too large")
         if pair.layers and len(pair.layers.self_ms) != 2:
             raise ValueError("a pair does not have the layers of two sides")
@@ -79,7 +84,7 @@ def read_checked(path: Path) -> list[Result]:
         raise UsageError(f"{path} cannot be read: {error.strerror}") from None
     for result in results:
         try:
-            _check(result)
+            _check_values(result)
         except (ValueError, OverflowError) as error:
             raise UsageError(f"{path} is damaged: {error}") from None
     return results
@@ -96,7 +101,7 @@ def stored_comparisons(path: Path) -> list[Comparison]:
 
 
 def each_result(path: Path, skipped: Callable[[str], None]) -> Iterator[Result]:
-    """The results in a file or under a folder. In a folder, a damaged file is reported to `skipped`."""
+    """Read the results in a file or under a folder. In a folder, a damaged file is reported to `skipped`."""
     count = 0
     for file in map(Path, result_files(path, skipped)) if path.is_dir() else [path]:
         try:
@@ -113,6 +118,6 @@ def each_result(path: Path, skipped: Callable[[str], None]) -> Iterator[Result]:
 
 
 def for_comparing(result: Result) -> Result:
-    """Without the parts of its profile that no comparison uses. They can take most of its memory."""
+    """Drop the parts of a profile that no comparison uses. They can take most of its memory."""
     unused: dict[str, Any] = dict.fromkeys(("samples", *DETAIL))
     return replace(result, profile=result.profile and replace(result.profile, **unused))

@@ -52,7 +52,7 @@ def _restored(columns: bytes) -> bytes:
 
 
 def in_columns(content: bytes) -> bytes | None:
-    """None unless the very same bytes can be restored from it."""
+    """Store a result's tables by column. Return None unless the very same bytes can be restored from that."""
     with suppress(*_DAMAGE):
         columns = msgspec.json.encode(_by_column(msgspec.json.decode(content)))
         return columns if _restored(columns) == content else None
@@ -128,11 +128,11 @@ def read_packed(path: Path) -> bytes:
 
 
 def read_bytes(path: Path) -> bytes:
-    """The content of a file of up to 1 GiB, whether it is packed or not."""
+    """Read a file of up to 1 GiB, whether it is packed or not."""
     return read_packed(path) if (content := _read_loose(path)) is None else content
 
 
 def read_json(path: Path) -> Any:
-    """Faster than decoding `read_bytes`, which would encode a packed result again."""
+    """Read a JSON file. This is faster than decoding `read_bytes`, which would encode a packed result again."""
     content = _read_member(path, _decoded) if (loose := _read_loose(path)) is None else loose
     return msgspec.json.decode(content.decode("utf-8-sig")) if isinstance(content, bytes) else content

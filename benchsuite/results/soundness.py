@@ -9,7 +9,7 @@ from typing import Any
 from benchsuite.results.profile import COMMUNICATION, REGION, MemoryCurve, ProfileRecord
 
 _OUTSIDE = ("data", "loss", "optimizer", "unattributed")
-_MOST = 1e30
+_MAX_VALUE = 1e30
 
 
 def _within(indices: Iterable[Any], count: int) -> bool:
@@ -55,7 +55,7 @@ def _checks(profile: ProfileRecord) -> Iterator[tuple[str, bool]]:
     numbers = [number for record in records for number in _numbers(record)]
     numbers += (value or 0 for values in (*series, *(row for rows in samples for row in rows)) for value in values)
     numbers += (*curve.at, *curve.held_bytes, *profile.communication_ms.values())
-    yield "a value is negative or too large", all(-1e-6 < number < _MOST for number in numbers)
+    yield "a value is negative or too large", all(-1e-6 < number < _MAX_VALUE for number in numbers)
     yield "it does not have one sample for each step", all(len(each) == profile.steps for each in (*series, *samples))
     yield "an operator's sample does not have three values", all(len(row) == 3 for rows in samples for row in rows)
 

@@ -20,7 +20,8 @@ def _chosen(options: SlurmOptions) -> list[Node]:
     if nodelist := options.nodelist or options.sbatch.get("nodelist"):
         if not (names := client.host_names(nodelist)):
             raise UsageError(f"--nodelist: {nodelist!r} is not a list of nodes, such as gpu[01-16].")
-        for name in (name for name in names if name not in nodes):
+        if unknown := [name for name in names if name not in nodes]:
+            name = unknown[0]
             raise UsageError(f"The partition has no node {name!r}.{did_you_mean(name, nodes)} Check --partition.")
         nodes = {name: nodes[name] for name in names}
     excluded = client.host_names(options.sbatch["exclude"]) if options.sbatch.get("exclude") else []
@@ -43,7 +44,7 @@ def _obstacle(entry: Entry, node: Node) -> str | None:
 
 
 def _copies(entry: Entry, nodes: Sequence[Node]) -> Iterator[Entry]:
-    """A run on several nodes is made on each node with those that follow it, so that every node is in several."""
+    """Copy an entry for each node. A run on several nodes takes those that follow, so every node is in several."""
     spec, usable = entry.spec, []
     for node in nodes:
         if cause := _obstacle(entry, node):

@@ -21,8 +21,8 @@ from zipfile import ZIP_DEFLATED, ZIP_LZMA, BadZipFile, ZipFile, ZipInfo
 from benchsuite.errors import BenchsuiteError, UsageError
 from benchsuite.machine.commands import answer_of
 from benchsuite.results import packed, store
-from benchsuite.results.atomic import write_atomically
-from benchsuite.results.gather import PLAN
+from benchsuite.results.atomic import synced_file, write_atomically
+from benchsuite.results.gather import PLAN, is_result_name
 from benchsuite.results.packed import OTHER_FILES
 from benchsuite.sweep.folder import SweepFolder
 
@@ -52,20 +52,20 @@ def _is_small_file(path: Path) -> bool:
 
 
 def _loose_results(folder: SweepFolder) -> list[Path]:
-    """Also their traces. Any file that the user put into the folder stays."""
+    """List the results and traces outside the archive. Any file that the user put into the folder stays."""
     kinds = folder.result_path, folder.trace_path, folder.prof_path
     ours = {path_of(index).name for path_of in kinds for index in range(len(folder.plan.entries))}
     return [path for path in sorted(folder.path.iterdir()) if path.name in ours and _is_small_file(path)]
 
 
 def _subfolders(folder: SweepFolder) -> list[Path]:
-    """Parents come before their children."""
+    """List the folders of logs, code and scripts, parents first."""
     tops = (folder.path / name for name in _SUBFOLDERS)
     return sorted(Path(parent) for top in tops if not top.is_symlink() for parent, _, _ in os.walk(top))
 
 
 def _loose_others(folder: SweepFolder) -> list[Path]:
-    """Only those that benchsuite, Slurm or submitit wrote."""
+    """List the files in the subfolders that benchsuite, Slurm or submitit wrote."""
     listed = set(os.fsdecode(folder.code_list.read_bytes()).split("\0")) if folder.code_list.exists() else None
 
     def is_ours(name: str) -> bool:
@@ -93,7 +93,7 @@ def is_whole(folder: SweepFolder) -> bool:
 
 
 def _mode_of(folder: SweepFolder, path: Path) -> int:
-    """Without the rights that a folder above it denies."""
+    """A file's mode, without the rights that a folder above it denies."""
     mode = S_IMODE(path.stat().st_mode)
     for parent in path.relative_to(folder.path).parents[:-1]:
         above = (folder.path / parent).stat().st_mode
@@ -102,7 +102,7 @@ def _mode_of(folder: SweepFolder, path: Path) -> int:
 
 
 def _packed_modes(archive: Path, stored: dict[str, int]) -> dict[str, int]:
-    """A right that all members have, but the archive lacks, was taken away from it later."""
+    """Correct the members' modes: a right that they all have, but the archive lacks, was taken away later."""
     if not stored:
         return {}
     taken = reduce(and_, stored.values()) & ~archive.stat().st_mode & 0o077
@@ -110,7 +110,7 @@ def _packed_modes(archive: Path, stored: dict[str, int]) -> dict[str, int]:
 
 
 def _modes(folder: SweepFolder) -> dict[str, int]:
-    """Of each file that is packed, or can be. Older archives stored no modes of results."""
+    """Find the mode of each file that is packed, or can be. Older archives stored no modes of results."""
     results, others, modes = folder.path / packed.ARCHIVE, folder.path / OTHER_FILES, dict[str, int]()
     with suppress(OSError, BadZipFile), ZipFile(results) as archive:
         stored = {each.filename.removesuffix(packed.BY_COLUMN): each.external_attr >> 16 for each in archive.infolist()}
@@ -154,8 +154,7 @@ def _edited(files: Iterator[tuple[str, bytes]], edit: Edit) -> Iterator[tuple[st
 def _write_results(folder: SweepFolder, edit: Edit, modes: dict[str, int], output: IO[bytes]) -> None:
     with ZipFile(output, "w") as archive:
         for name, content in _edited(_results(folder), edit):
-            is_result = name.endswith(".json") and not name.endswith(".trace.json")
-            columns = packed.in_columns(content) if is_result else None
+            columns = packed.in_columns(content) if is_result_name(name) else None
             member = ZipInfo(name + packed.BY_COLUMN if columns else name, time.localtime()[:6])
             member.external_attr = (S_IFREG | modes[name]) << 16
             # A trace may be large, and deflate is much faster.
@@ -183,16 +182,13 @@ def _check_others(path: Path) -> None:
 
 @contextmanager
 def _replacing(path: Path, check: Callable[[Path], None], modes: list[int]) -> Iterator[IO[bytes]]:
-    """Nobody can read the archive who could not read each of its members, whose modes these are."""
+    """Write an archive, check it, and rename it. Only those who can read all its members (`modes`) can read it."""
     temporary = path.with_name(".packing")  # One name, so that the next try reuses what a killed process left.
     try:
         temporary.unlink(missing_ok=True)
-        temporary.touch(0o600)
-        with temporary.open("wb") as output:
-            temporary.chmod(reduce(and_, modes or [path.with_name(PLAN).stat().st_mode], 0o666) | 0o600)
+        mode = reduce(and_, modes or [path.with_name(PLAN).stat().st_mode], 0o666) | 0o600
+        with synced_file(temporary, mode) as output:
             yield output
-            output.flush()
-            os.fsync(output.fileno())
         check(temporary)
         temporary.replace(path)
     finally:
@@ -217,7 +213,7 @@ def _keep_overridden(folder: SweepFolder) -> None:
 
 
 def pack(folder: SweepFolder, edit: Edit = keep) -> None:
-    """The caller holds the sweep's lock. The report is deleted, since `benchsuite report` can make it again."""
+    """Pack a sweep whose lock the caller holds. The report is deleted, since `benchsuite report` makes it again."""
     _keep_overridden(folder)
     # The results go last, because `is_whole` looks only for them.
     others, results, modes = _loose_others(folder), _loose_results(folder), _modes(folder)
@@ -251,7 +247,7 @@ def bytes_freed(folder: SweepFolder, edit: Edit) -> int:
 
 
 def unpack(folder: SweepFolder) -> None:
-    """The caller holds the sweep's lock. A damaged archive is kept under another name."""
+    """Unpack a sweep whose lock the caller holds. A damaged archive is kept under another name."""
     results, others, damaged = folder.path / packed.ARCHIVE, folder.path / OTHER_FILES, set()
     _keep_overridden(folder)
     modes = _modes(folder)

@@ -36,10 +36,11 @@ def _without_detail(name: str, content: bytes) -> bytes | None:
         dropped = DETAIL if called_from_elsewhere(record) else ("samples", *DETAIL)
         profile = result["profile"]
         profile |= dict.fromkeys(dropped) | {"notes": [*record.notes, NOTE]}
-        tables = [layer.get("operators") for layer in profile["layers"]]
-        for table in (*tables, *(profile.get("outside_operators") or {}).values()):
-            for operator in table or () if "samples" in dropped else ():
-                operator["samples"] = None
+        if "samples" in dropped:
+            tables = [layer.get("operators") for layer in profile["layers"]]
+            for table in (*tables, *(profile.get("outside_operators") or {}).values()):
+                for operator in table or ():
+                    operator["samples"] = None
     return msgspec.json.encode(result) + b"\n"
 
 

@@ -5,9 +5,9 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, median
+from typing import TYPE_CHECKING
 
 from benchsuite.machine import host
-from benchsuite.profiler.finished import Profile
 from benchsuite.results import store
 from benchsuite.results.result import Machine, Result, Timing, percentiles
 from benchsuite.results.spec import RunSpec
@@ -15,11 +15,14 @@ from benchsuite.results.warnings import RunWarning, as_fields
 from benchsuite.sweep.folder import SweepFolder
 from benchsuite.sweep.plan import Entry, plan_of
 
+if TYPE_CHECKING:
+    from benchsuite.profiler.finished import Profile
+
 PROFILED_STEPS = "These steps ran under the profiler, which slows them."
 
 
 def timing_of(times_ms: list[float], batch_size: int | None) -> Timing:
-    """Of one process, so it has no interval."""
+    """Summarise the step times of one process. They give no interval."""
     samples_per_s = batch_size and 1000 * batch_size / median(times_ms)
     return Timing(
         median_ms=median(times_ms),
@@ -36,7 +39,7 @@ def timing_of(times_ms: list[float], batch_size: int | None) -> Timing:
 
 
 def store_alone(result: Result, results_dir: Path) -> Path:
-    """As a sweep of one run, so that every command finds it. Returns its file."""
+    """Store a result as a sweep of one run, so that every command finds it. Return its file."""
     plan = replace(plan_of([Entry(spec=result.spec, cpus=1, memory_gb=1, minutes=1)], None), tags=result.tags)
     folder = SweepFolder.create(results_dir, plan)
     folder.store(0, result)
@@ -44,7 +47,7 @@ def store_alone(result: Result, results_dir: Path) -> Path:
 
 
 def _machine(device: str) -> Machine:
-    """A profile that was made in Python has imported torch."""
+    """Describe this machine. A profile that was made in Python has imported torch."""
     torch = sys.modules["torch"]
     return replace(
         host.describe({}, None),
@@ -55,7 +58,7 @@ def _machine(device: str) -> Machine:
     )
 
 
-def save(profile: Profile, path: Path, name: str | None, batch_size: int | None) -> Path:
+def save(profile: "Profile", path: Path, name: str | None, batch_size: int | None) -> Path:
     record, root = profile._record, profile._record.layers[0]
     if not profile._step_times_ms:
         raise ValueError("this profile was loaded from a result, so it is saved already")
@@ -70,7 +73,7 @@ def save(profile: Profile, path: Path, name: str | None, batch_size: int | None)
         precision=None,
         processes=1,
     )
-    warnings = [RunWarning("profiled_steps", PROFILED_STEPS)] * (record.clean_step_ms is None)
+    warnings = [RunWarning("profiled_steps", PROFILED_STEPS)] if record.clean_step_ms is None else []
     result = replace(
         store.new_result(spec, "ok"),
         timing=timing_of(profile._step_times_ms, batch_size),

@@ -12,7 +12,7 @@ from benchsuite.results.comparison import FAIL_ON, THRESHOLD, Comparison, Regres
 from benchsuite.results.units import printable
 
 REGRESSION = 3
-MOST_SUMMARY_BYTES = 2**20 - 2**10
+MAX_SUMMARY_BYTES = 2**20 - 2**10
 _CUT = b"\n\nThe rest is too long for this summary.\n"
 
 
@@ -45,7 +45,7 @@ def add_to_step_summary(markdown: str) -> None:
         return
     try:
         with Path(name).open("ab") as file:
-            content, room = markdown.encode(errors="backslashreplace"), MOST_SUMMARY_BYTES - file.tell()
+            content, room = markdown.encode(errors="backslashreplace"), MAX_SUMMARY_BYTES - file.tell()
             file.write(content if len(content) <= room else content[: max(room, 0)].rpartition(b"\n")[0] + _CUT)
     except OSError as error:
         warn(f"GitHub's step summary {name} cannot be written: {error.strerror}")

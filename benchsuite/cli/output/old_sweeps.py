@@ -18,23 +18,23 @@ PACK_AFTER_S = 4 * 86400
 TIME_LIMIT_S = 60
 
 
-def _is_own(folder: SweepFolder, least_runs: int) -> bool:
+def _is_own(folder: SweepFolder, min_runs: int) -> bool:
     with suppress(UsageError, OSError):
         own = not folder.path.is_symlink() and (folder.path / PLAN).stat().st_uid == os.getuid()
-        return own and (folder.is_packed or len(folder.plan.entries) >= least_runs)
+        return own and (folder.is_packed or len(folder.plan.entries) >= min_runs)
     return False
 
 
 def shrink_old_sweeps(new: SweepFolder, settings: Settings) -> None:
-    """A failure here changes neither the results nor the exit status."""
+    """Prune and pack the sweeps that are old enough. A failure changes neither the results nor the exit status."""
     ends = time.monotonic() + TIME_LIMIT_S
     for name, verb, default_s in (("prune_after", "Pruned", math.inf), ("pack_after", "Packed", PACK_AFTER_S)):
         # By default, a single run neither packs nor is packed: its user is waiting, and may keep its path.
-        age_s, least_runs = settings.get(name, default_s), 1 if name in settings else 2
-        if age_s == math.inf or len(new.plan.entries) < least_runs:
+        age_s, min_runs = settings.get(name, default_s), 1 if name in settings else 2
+        if age_s == math.inf or len(new.plan.entries) < min_runs:
             continue
         others = (folder for folder in SweepFolder.all_in(new.path.parent) if folder.path != new.path)
-        due = (folder for folder in others if time.monotonic() < ends and _is_own(folder, least_runs))
+        due = (folder for folder in others if time.monotonic() < ends and _is_own(folder, min_runs))
         done = shrink(
             due,
             age_s,
