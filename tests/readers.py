@@ -3,7 +3,8 @@
 import re
 import shutil
 import subprocess
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cache
 
 import pytest
 
@@ -22,15 +23,26 @@ def _program(name):
 
 
 @contextmanager
-def browser_page(name="chromium"):
+def browsers():
+    """Yields a function from a browser's name to the browser. Each starts once, when it is first needed."""
     sync_playwright = pytest.importorskip("playwright.sync_api").sync_playwright
-    with sync_playwright() as playwright:
-        if name == "firefox":  # This channel drives Mozilla's own build, and not playwright's.
-            launched = playwright.firefox.launch(channel="moz-firefox", executable_path=_program("firefox-esr"))
-        else:
-            launched = playwright.chromium.launch(executable_path=_program("chromium"))
-        with launched as browser:
-            yield browser.new_page()
+    with sync_playwright() as playwright, ExitStack() as started:
+
+        @cache
+        def browser(name):
+            if name == "firefox":  # This channel drives Mozilla's own build, and not playwright's.
+                launched = playwright.firefox.launch(channel="moz-firefox", executable_path=_program("firefox-esr"))
+            else:
+                launched = playwright.chromium.launch(executable_path=_program("chromium"))
+            return started.enter_context(launched)
+
+        yield browser
+
+
+@contextmanager
+def browser_page():
+    with browsers() as browser:
+        yield browser("chromium").new_page()
 
 
 def spans_in_devtools(page, path):

@@ -45,7 +45,7 @@ def save_sweep(results_dir, name, results, **plan):
     return folder.path
 
 
-def two_nights(results_dir):
+def two_nights(results_dir, *more):
     """On the second, `slow` gained 3 ms in block2.1 and lost most of block5.0's time, and `oom` broke."""
     steady, slow, oom = (Network(name, seed=seed) for seed, name in enumerate(["steady", "slow", "oom"]))
     steady.ms *= 40
@@ -55,7 +55,7 @@ def two_nights(results_dir):
         slow.result(change=slow.adding("block2.1", 0.1) | {"block5.0": 0.4}, night=1, torch="2.15.0"),
         failed(oom.result(night=1), "oom", "it ran out of memory"),
     ]
-    return save_sweep(results_dir, "2-b", night)
+    return save_sweep(results_dir, "2-b", [*night, *more])
 
 
 def forty_nights(folder):

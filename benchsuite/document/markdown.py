@@ -40,7 +40,7 @@ def _paragraphs(blocks: Iterable[Block], level: int) -> Iterator[str]:
                 yield "\n".join(_fact(label, value) for label, value in values.items())
             case Preformatted(text):
                 fence = _fence(text).ljust(3, "`")
-                yield f"{fence}text\n{text}\n{fence}"
+                yield "\n".join([f"{fence}text", *map(printable, text.split("\n")), fence])
             case Table() if block.columns:
                 yield _table(block)
             case Section(title, inner):

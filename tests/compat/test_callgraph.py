@@ -5,7 +5,7 @@ from pathlib import Path
 from pstats import SortKey, Stats
 
 import pytest
-from layers import slept
+from stopwatch import Stopwatch
 
 from benchsuite.compat.callgraph import ProfileNode, profile, profile2df, profile2graph
 
@@ -58,7 +58,6 @@ def test_six_nodes_and_ten_rows(stats):
     assert rows[4]["tall"] + rows[8]["tall"] == pytest.approx(rows[0]["tall"])
 
 
-@pytest.mark.reads_the_clock
 def test_three_nodes_with_recursion():
     def f0(seconds):
         return time.sleep(seconds) if seconds < 0.03 else f0(seconds / 2)
@@ -66,11 +65,12 @@ def test_three_nodes_with_recursion():
     def f4():
         f0(0.08)
 
-    root, nodes = profile2graph(profile(f4)[0])
+    watch = Stopwatch()
+    root, nodes = profile2graph(watch(profile, f4)[0])
     rows = root.as_dict()
     assert (len(nodes), outline(rows)) == (3, ["f0", " f0+", " sleep", "f4", " f0+"])
     assert [(row["nc1"], row["nc2"]) for row in rows] == [(1, 3), (1, 2), (1, 1), (1, 1), (1, 1)]
-    assert slept(1000 * rows[0]["tall"], 20)
+    assert watch.allows(1000 * rows[0]["tall"], 20)
 
 
 def test_text(stats):

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 import torch
+from fake_clock import FakeClock
 from layers import Sleeper, slept, torch_state
 from torch import nn
 
@@ -18,6 +19,12 @@ def decorated():
     for model in models:
         profiler.undecorate(model)
     assert torch_state() == before
+
+
+@pytest.fixture
+def fake_clock():
+    with FakeClock().installed():
+        yield
 
 
 def printed(capsys, model, n_samples):
@@ -46,8 +53,7 @@ def test_linear_relu_linear_forward_and_backward(decorated, capsys):
     assert rows[0][1] == pytest.approx(rows[0][3] / 1000, abs=0.006)
 
 
-@pytest.mark.reads_the_clock
-def test_times_go_on_adding_up_until_it_is_decorated_again(decorated, capsys):
+def test_times_go_on_adding_up_until_it_is_decorated_again(fake_clock, decorated, capsys):
     model = decorated(nn.Sequential(nn.Sequential(Sleeper(20, 40))))
     for rounds in (1, 2):
         model(torch.ones(1, requires_grad=True)).backward()
@@ -78,8 +84,7 @@ def test_nothing_to_print(decorated):
         profiler.print(decorated(nn.ReLU()))
 
 
-@pytest.mark.reads_the_clock
-def test_a_shared_module_counts_under_the_parent_that_called_it(decorated, capsys):
+def test_a_shared_module_counts_under_the_parent_that_called_it(fake_clock, decorated, capsys):
     shared = Sleeper(20)
     model = decorated(nn.Sequential(nn.Sequential(shared, shared), nn.Sequential(shared)))
     model(torch.ones(1))

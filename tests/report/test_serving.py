@@ -71,7 +71,7 @@ def make(batch_size, seq_len=4):
 def test_the_serving_question_in_one_command(shell):
     (shell.folder / "net.py").write_text(NET)
     lists = "--backend eager,onnxruntime --quantize none,int8-dynamic --seq-len 8 --max-latency 50ms --accuracy"
-    text = shell("run", "net.py:make", *lists.split(), "--processes", "2", "--budget", "0.01", "--warmup", "1").stdout
+    text = shell("run", "net.py:make", *lists.split(), "--processes", "1", "--budget", "0.01", "--warmup", "1").stdout
     assert "Serving net.py:make on cpu, sequence length 8" in text and "highest throughput with a p99 within 50" in text
     *_, last = results = shell.results()
     assert all(result["timing"]["p99_ms"] and result["accuracy"]["cosine"] > 0.99 for result in results)
@@ -86,12 +86,15 @@ def test_the_serving_question_in_one_command(shell):
 
 
 FUSABLE = """
+import time
 import torch
 from torch.nn import Linear, Module, Sequential
 
 class Slow(Module):
     def forward(self, x):
-        for _ in range(40):
+        if not torch.compiler.is_compiling():  # A gain that no noise can hide.
+            time.sleep(0.05)
+        for _ in range(4):
             x = x * 1.01 + 0.1
         return x
 
@@ -99,10 +102,11 @@ make = lambda _: (Sequential(Linear(256, 256), Sequential(Slow(), Slow()), Linea
 """
 
 
-@pytest.mark.reads_the_clock
 def test_ab_says_which_layers_gained_from_compiling(shell):
     (shell.folder / "net.py").write_text(FUSABLE)
-    shell("ab", "net.py:make", "--b=--compile", "--processes", "3", "--steps", "6", "--json", "ab.json")
+    shell(
+        "ab", "net.py:make", "--b=--compile", "--processes", "3", "--warmup", "1", "--steps", "4", "--json", "ab.json"
+    )
     [found] = json.loads((shell.folder / "ab.json").read_text())
     first = found["layers"][0]
     assert (found["verdict"], first["path"], first["kind"]) == ("faster", "1", "Sequential [fused]") and first[

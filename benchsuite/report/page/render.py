@@ -3,6 +3,7 @@
 import gzip
 from base64 import b64encode
 from collections import Counter
+from functools import cache
 from hashlib import sha256
 from importlib.resources import files
 from pathlib import Path
@@ -34,6 +35,12 @@ def _part(name: str) -> str:
 def _packed(name: str, text: str) -> Html:
     encoded = b64encode(gzip.compress(text.encode(errors="backslashreplace"), 6, mtime=0)).decode()
     return element("script", Html(encoded), type="application/gzip", id=name)
+
+
+@cache
+def _packed_plotly() -> Html:
+    library = (files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
+    return _packed("plotly", COMPILE_AHEAD + library)
 
 
 def _policy(script: str) -> str:
@@ -71,8 +78,6 @@ def report_html(report: ReportData) -> str:
         for row in report.rows:
             if link := links.get(id(row)):
                 packed.append(_packed(f"packed-{link}", as_html(run_view(report, row, alone=False))))
-    plotly = (files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
-    packed.append(_packed("plotly", COMPILE_AHEAD + plotly))
     script = "\n".join(map(_part, SCRIPTS))
     return Template(_part("page.html")).substitute(
         title=as_html(first.label if len(report.rows) == 1 else report.title),
@@ -80,6 +85,6 @@ def report_html(report: ReportData) -> str:
         style=_part("page.css"),
         front=front,
         version=__version__,
-        packed=as_html(packed),
+        packed=as_html([packed, _packed_plotly()]),
         script=script,
     )

@@ -39,3 +39,17 @@ def test_an_earlier_output_is_replaced(cli, tmp_path):
     (tmp_path / "out.json").write_text("earlier")
     cli("compare", RELEASED, RELEASED, "--json", "out.json")
     assert "verdict" in (tmp_path / "out.json").read_text()
+
+
+@pytest.mark.parametrize("command", ["report", "show"])
+def test_an_archive_is_not_replaced_even_without_its_plan(cli, tmp_path, command):
+    (tmp_path / "packed-results.zip").write_bytes(b"PK")
+    output = cli(command, RELEASED, "--format", "csv", "-o", "packed-results.zip", expect=2)
+    assert "must not be replaced" in output and (tmp_path / "packed-results.zip").read_bytes() == b"PK"
+
+
+def test_a_report_replaces_no_json_but_its_own_metrics_file(cli, tmp_path):
+    for _ in range(2):
+        cli("report", RELEASED, "--format", "torchbench", "-o", "metrics.json")
+    (tmp_path / "report.html").write_bytes(RELEASED.read_bytes())
+    assert "must not be replaced" in cli("report", RELEASED, expect=2)

@@ -1,13 +1,14 @@
 """Each finding, on a model that has the problem and on one that does not."""
 
+from torch.utils._python_dispatch import TorchDispatchMode
 import shlex
-import time
 from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from layers import Fn, Sleeper, dawdle, eval_step, resnet18, slept, train_step
+from fake_clock import FakeClock, spend
+from layers import Fn, Sleeper, dawdle, eval_step, resnet18, train_step
 from torch import nn
 
 import benchsuite
@@ -18,29 +19,50 @@ from benchsuite.results.spec import RunSpec
 from benchsuite.versions.choosing import Versions
 
 
-def found(kind, model, *inputs, make_step=eval_step):
-    advice = benchsuite.profile(model, make_step(model, *inputs or [torch.ones(1)]), 3, stacks=True).advise()
+def found(kind, model, *inputs, make_step=eval_step, operator_ms=None):
+    """The layers are timed on the fake clock. Operators have their real times, or else `operator_ms` each."""
+    with FakeClock().installed():
+        profile = benchsuite.profile(model, make_step(model, *inputs or [torch.ones(1)]), 1, stacks=True)
+    if operator_ms:
+        for site in profile._record.sites:
+            site.ms = operator_ms
+    advice = profile.advise()
     assert advice.unchecked == {}
     assert all(0 <= finding.saves_ms <= advice.step_ms and finding.evidence for finding in advice.findings)
     return next((finding for finding in advice.findings if finding.kind == kind), None)
 
 
+def taking(ms, layer):
+    forward = layer.forward
+    layer.forward = lambda x: (spend(ms), forward(x))[1]
+    return layer
+
+
+class SlowOperators(TorchDispatchMode):
+    """Each matrix product and pooling takes 12 ms inside its operator."""
+
+    def __torch_dispatch__(self, operator, types, arguments, keywords=None):
+        if "addmm" in operator.name() or "pool" in operator.name():
+            spend(12)
+        return operator(*arguments, **keywords or {})
+
+
 def product():
+    """At the fake machine's limit, it would take 10.7 ms."""
     return nn.Linear(1024, 1024), torch.ones(512, 1024)
 
 
-@pytest.mark.reads_the_clock
 def test_costly_layers():
     finding = found("costly_layers", nn.Sequential(Sleeper(1), Sleeper(40), Sleeper(1)))
     assert [line.split()[0] for line in finding.evidence] == ["1"]
-    assert slept(finding.saves_ms, 36)
+    assert finding.saves_ms == pytest.approx(40, abs=0.01)
     assert not found("costly_layers", nn.Sequential(*(Sleeper(2) for _ in range(30))))
 
 
 def _operator(number):
     @torch.library.custom_op(f"tests::even{number}", mutates_args=())
     def even(x: torch.Tensor) -> torch.Tensor:
-        time.sleep(0.002)
+        spend(2)
         return x.clone()
 
     return f"x = torch.ops.tests.even{number}(x)"
@@ -50,12 +72,11 @@ EVEN = compile("\n".join(map(_operator, range(30))), "even.py", "exec")
 
 
 @pytest.mark.parametrize(("kind", "text"), [("costly_operators", "tests::dawdle"), ("costly_lines", "dawdle(x, 40")])
-@pytest.mark.reads_the_clock
 def test_costly_operators_and_lines(kind, text):
-    finding = found(kind, Fn(lambda _, x: dawdle(x, 40, 0)))
+    finding = found(kind, taking(40, Fn(lambda _, x: dawdle(x, 40, 0))), operator_ms=40)
     assert text in finding.evidence[0]
-    assert slept(finding.saves_ms, 36)
-    assert not found(kind, Fn(lambda _, x: exec(EVEN, {"torch": torch, "x": x})))
+    assert finding.saves_ms == pytest.approx(40, abs=0.01)
+    assert not found(kind, Fn(lambda _, x: exec(EVEN, {"torch": torch, "x": x})), operator_ms=2)
 
 
 def test_a_compiled_layer_s_lines_are_not_ranked():
@@ -65,31 +86,35 @@ def test_a_compiled_layer_s_lines_are_not_ranked():
     assert not any(finding.command.endswith("--b=--compile") for finding in advice.findings)
 
 
-@pytest.mark.reads_the_clock
+class SlowAdam(torch.optim.Adam):
+    def step(self):
+        spend(5)
+
+
 def test_a_costly_optimizer():
     def with_adam(model, x):
-        optimizer, step = torch.optim.Adam(model.parameters()), train_step(model, x)
+        optimizer, step = SlowAdam(model.parameters()), train_step(model, x)
         return lambda: (step(), optimizer.step())
 
-    assert found("costly_optimizer", nn.Linear(1024, 1024), torch.ones(1024), make_step=with_adam)
-    assert not found("costly_optimizer", nn.Sequential(nn.Linear(1, 1), Sleeper(20)), make_step=with_adam)
+    finding = found("costly_optimizer", taking(14, nn.Linear(1, 1)), make_step=with_adam)
+    assert finding.saves_ms == pytest.approx(5, abs=0.01)
+    assert not found("costly_optimizer", taking(16, nn.Linear(1, 1)), make_step=with_adam)
 
 
-@pytest.mark.reads_the_clock
 def test_python_overhead():
-    finding = found("python_overhead", nn.Sequential(*(nn.Linear(1, 1) for _ in range(100))))
+    finding = found("python_overhead", nn.Sequential(*(taking(0.01, nn.Linear(1, 1)) for _ in range(20))))
     assert "Linear" in finding.evidence[1] and finding.command.endswith("--b=--compile")
-    assert not found("python_overhead", *product())
+    with SlowOperators():
+        assert not found("python_overhead", *product())
 
 
-@pytest.mark.reads_the_clock
 def test_far_from_the_limit():
-    finding = found("far_from_limit", nn.MaxPool2d(5, stride=1), torch.randn(1, 32, 256, 256))
+    with SlowOperators():
+        finding = found("far_from_limit", nn.MaxPool2d(5, stride=1), torch.randn(1, 4, 256, 256))
+        assert not found("far_from_limit", *product())
     assert finding.evidence[0].startswith("1 × MaxPool2d") and finding.command.endswith("--b=--channels-last")
-    assert not found("far_from_limit", *product())
 
 
-@pytest.mark.reads_the_clock
 @pytest.mark.parametrize(
     "change",
     [
@@ -102,6 +127,11 @@ def test_far_from_the_limit():
 def test_layout_conversions(change):
     finding = found("layout_conversions", Fn(lambda _, x: change(x).relu()), torch.ones(2, 64, 64, 64))
     assert "lambda x: " in finding.evidence[0]
+
+
+def test_a_layout_copy_that_is_a_small_part_of_the_step_is_not_reported():
+    model = taking(10**7, Fn(lambda _, x: x.permute(0, 2, 3, 1).contiguous()))
+    assert not found("layout_conversions", model, torch.ones(2, 8, 8, 8))
 
 
 def test_copies_that_keep_the_layout_are_none():

@@ -4,7 +4,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from layers import Fn, by_name, dawdle, eval_step, resnet18, slept
+from layers import Fn, by_name, dawdle, eval_step, resnet18
+from stopwatch import Stopwatch
 from torch import nn
 
 import benchsuite
@@ -121,15 +122,14 @@ def test_folds_nest_and_tied_weights_are_not_added():
     assert [row["params"] for row in tied.rows[:2]] == [16, None]
 
 
-@pytest.mark.reads_the_clock
 def test_one_step_or_the_mean():
-    turns = itertools.count()
-    model = Fn(lambda m, x: [m.slow(x) for _ in range(1 + next(turns) % 2)], slow=Fn(lambda _, x: dawdle(x, 25, 0)))
+    turns, watch, slow = itertools.count(), Stopwatch(), Fn(lambda _, x: dawdle(x, 25, 0))
+    model = Fn(lambda m, x: [watch(m.slow, x) for _ in range(1 + next(turns) % 2)], slow=slow)
     profile = benchsuite.profile(model, eval_step(model, torch.ones(1)), 2, operators=True, stacks=True)
     for view, name in (("tree", "slow"), ("operator", "tests::dawdle"), ("line", ".*<lambda>")):
         mean, *steps = (profile.query(view, name=name, step=step).rows[0] for step in (None, 1, 2))
         assert (mean["calls"], sorted(row["calls"] for row in steps)) == (1.5, [1, 2])
-        assert all(slept(row["total_ms"], 25 * row["calls"]) for row in steps)
+        assert all(watch.allows(row["total_ms"] / row["calls"], 25) for row in steps)
         assert mean["total_ms"] == pytest.approx((steps[0]["total_ms"] + steps[1]["total_ms"]) / 2)
     assert profile.query(step=1, columns=["forward_sd_ms"]).rows[0]["forward_sd_ms"] is None
 

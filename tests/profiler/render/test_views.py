@@ -3,8 +3,9 @@ import time
 
 import pytest
 import torch
-import torchvision
-from layers import Fn, eval_step, indexed, profiled, slept, train_step
+from fake_clock import spend
+from layers import Fn, eval_step, indexed, profiled, resnet18
+from stopwatch import Stopwatch
 from torch import nn
 
 import benchsuite
@@ -14,10 +15,9 @@ from benchsuite.profiler.trace.work import Work
 from benchsuite.results.profile import Layer, Limits, ProfileRecord
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def resnet():
-    model = torchvision.models.resnet18()
-    return benchsuite.profile(model, train_step(model, torch.randn(2, 3, 64, 64)), steps=2, operators=True)
+    return resnet18()[1]
 
 
 @torch.library.custom_op("tests::slow_outer", mutates_args=())
@@ -31,12 +31,12 @@ def slow_inner(x: torch.Tensor) -> torch.Tensor:
     return x + 1
 
 
-@pytest.mark.reads_the_clock
 def test_an_operator_that_calls_operators_counts_once():
-    model = nn.Sequential(Fn(lambda _, x: torch.ops.tests.slow_outer(x)))
+    watch = Stopwatch()
+    model = nn.Sequential(Fn(lambda _, x: watch(torch.ops.tests.slow_outer, x)))
     (operator,) = profiled(model, eval_step(model, torch.ones(1)), steps=2, operators=True)["0"]["operators"]
     assert (operator["name"], operator["calls"]) == ("tests::slow_outer", 1)
-    assert slept(operator["ms"], 30)
+    assert watch.allows(operator["ms"], 30)
 
 
 def test_operators_lie_under_their_layers(resnet):
@@ -96,15 +96,14 @@ def test_bounds_and_headroom_from_known_limits():
     assert (layers[1].flops_per_s, layers[2].bytes_per_s) == (4e8, 1e7)
 
 
-@pytest.mark.reads_the_clock
-def test_real_layers_get_the_bound_of_their_kind():
+def test_real_layers_get_the_bound_of_their_kind(fake_clock):
     model = Fn(
         lambda m, wide, long: (m.product(wide), m.copy(long), m.idle(wide)),
-        product=nn.Linear(1024, 1024),
+        product=nn.Linear(256, 256),
         copy=nn.ReLU(),
-        idle=Fn(lambda _, x: time.sleep(0.2)),
+        idle=Fn(lambda _, x: spend(200)),
     )
-    profile = benchsuite.profile(model, eval_step(model, torch.ones(1024, 1024), torch.ones(2**23)), steps=3)
+    profile = benchsuite.profile(model, eval_step(model, torch.ones(256, 256), torch.ones(2**18)), steps=1)
     assert [layer["bound"] for layer in profile.to_dict()["layers"][1:]] == ["compute", "memory", "overhead"]
     assert str(profile).partition("Largest possible savings")[2].splitlines()[3].startswith("idle")
 

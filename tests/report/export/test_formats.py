@@ -226,7 +226,7 @@ def test_wrong_usage_writes_nothing_and_spares_results(cli, tmp_path):
     assert {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()} == before
 
 
-def test_a_sweep_leaves_its_report_and_the_second_night_s_names_the_layer(shell):
+def test_a_sweep_leaves_its_report_and_the_second_night_s_names_the_layer(shell, cli):
     night = ("run", "toys.py:naps", "toys.py:fine", "--warmup", "1", "--steps", "5")
     shell(*night)
     (shell.folder / "NAP_MS").write_text("10")
@@ -234,7 +234,7 @@ def test_a_sweep_leaves_its_report_and_the_second_night_s_names_the_layer(shell)
     report = max(shell.folder.glob("results/*/report.html"))
     assert f"Report: {report}" in printed and " ms in 3 (Sleeper)" in report.read_text()
     written = report.stat().st_mtime_ns
-    assert f"Report: {report}" in shell("status", "latest").stdout and report.stat().st_mtime_ns == written
+    assert f"Report: {report}" in cli("status", "latest") and report.stat().st_mtime_ns == written
     report.unlink()
     report.mkdir()
     assert "There is no report" in shell("status", "latest").stderr

@@ -64,11 +64,11 @@ def test_the_manual_lists_the_same_models():
     assert listed <= set(registry.names())
 
 
-def test_the_same_failure_on_two_nights_has_the_same_text(shell):
+def test_the_same_failure_on_two_nights_has_the_same_text(shell, cli):
     nights = []
     for _ in range(2):
         shell("run", "toys.py:raises", *QUICK, expect=1)
-        nights.append(json.loads(shell("report", "latest", "--format", "torchbench").stdout)["metrics"])
+        nights.append(json.loads(cli("report", "latest", "--format", "torchbench"))["metrics"])
     assert nights[0] == nights[1]
     assert set(nights[0].values()) == {"failed: ValueError: no such shape"}
 

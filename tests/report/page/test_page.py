@@ -1,4 +1,4 @@
-"""What the page shows, in headless Chromium. The keyboard, the themes and a phone are also tested in Firefox."""
+"""What the page shows, and what a reader does with it, in headless Chromium and in Firefox."""
 
 import json
 import re
@@ -6,13 +6,32 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
-from report.page.reading import frames, in_both_browsers, names, section, single_run, span_ms, traces, until_it_says
-from reported import SHOWN, forty_nights, hostile_nights, real_profile, save_sweep, two_nights
-from simulated import RELEASED, TEMPLATE, Network, ranks_of, save
+from report.page.reading import (
+    READY,
+    backward_peak_profile,
+    frames,
+    in_both_browsers,
+    names,
+    section,
+    single_run,
+    span_ms,
+    traces,
+    until_it_says,
+)
+from reported import SHOWN, forty_nights, hostile_nights, real_profile, save_sweep, two_nights, with_spec
+from simulated import RELEASED, TEMPLATE, Network, failed, ranks_of, save
 
 from benchsuite.report.page import flames, render
+from benchsuite.report.text.run import run_text
 from benchsuite.results.modes import Collective
 from benchsuite.results.result import Source
+from benchsuite.sweep.folder import SweepFolder
+
+IN_SIGHT = """element => {
+    const box = element.getBoundingClientRect();
+    const top = document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2);
+    return box.left >= 0 && box.right <= innerWidth && element.contains(top);
+}"""
 
 
 def test_a_sweep_has_what_broke_or_regressed_then_the_table_then_the_machines(opened, tmp_path):
@@ -82,8 +101,8 @@ def test_a_run_s_charts_show_its_values(opened, tmp_path):
 
 
 @in_both_browsers
-def test_the_flame_chart_zooms_by_mouse_by_keyboard_and_from_the_table(opened, tmp_path):
-    page, layers = opened(single_run(tmp_path)), {layer.path: layer for layer in real_profile().layers}
+def test_the_flame_chart_zooms_by_mouse_by_keyboard_and_from_the_table(view):
+    page, layers = view("net"), {layer.path: layer for layer in real_profile().layers}
     figure = page.locator("[data-chart=flame]")
     whole_ms = span_ms(figure)
     figure.scroll_into_view_if_needed()
@@ -111,14 +130,11 @@ def test_the_flame_chart_zooms_by_mouse_by_keyboard_and_from_the_table(opened, t
 
 
 @pytest.mark.parametrize("stored", [False, True])
-def test_a_comparison_s_flame_has_colour_only_where_layers_changed(opened, cli, tmp_path, stored):
-    new = two_nights(tmp_path / "results")
-    cli("compare", "1-a", "2-b", "--json", "c.json", expect=3)
-    page = (
-        opened("c.json", run="slow/train/cpu/bs=1/fp32")
-        if stored
-        else opened(new, "--baseline", "1-a", run="slow/train/cpu/bs=1/fp32")
-    )
+def test_a_comparison_s_flame_has_colour_only_where_layers_changed(opened, view, cli, tmp_path, stored):
+    if stored:
+        two_nights(tmp_path / "results")
+        cli("compare", "1-a", "2-b", "--json", "c.json", expect=3)
+    page = opened("c.json", run="slow/train/cpu/bs=1/fp32") if stored else view("slow")
     figure = page.locator("#view [data-chart=flame]")
     legend = figure.locator(".legend li").evaluate_all(
         "items => items.map(item => [getComputedStyle(item.firstChild).backgroundColor, item.textContent])"
@@ -200,8 +216,8 @@ def test_light_and_dark_both_have_wcag_s_contrast_and_the_charts_follow(opened, 
 
 
 @in_both_browsers
-def test_nothing_overflows_a_phone(opened, tmp_path):
-    page = opened(two_nights(tmp_path / "results"), run="steady/train/cpu/bs=1/fp32")
+def test_nothing_overflows_a_phone(view):
+    page = view("steady")
     page.set_viewport_size({"width": 390, "height": 800})
     page.wait_for_function("document.body.ariaBusy == 'false' && document.documentElement.scrollWidth <= 390")
     assert all(200 < plot.bounding_box()["width"] < 390 for plot in page.locator(".plot > div").all())
@@ -217,17 +233,8 @@ def test_released_results_have_a_page(opened, path):
     assert ("has no memory curve" in section(page, "Memory").inner_text()) == (path.name != "0.1.0-curve")
 
 
-@pytest.mark.reads_the_clock
-def test_a_profile_of_host_times_says_so(opened, tmp_path):
-    profile = real_profile()
-    times = [name for name in profile.layers[0].__slots__ if name.endswith("_ms") and "host" not in name]
-    layers = [
-        replace(layer, **dict.fromkeys(times), host_self_forward_ms=2.0, host_self_backward_ms=1.0)
-        for layer in profile.layers
-    ]
-    outside = dict.fromkeys(["outside_ms", "loss_ms", "optimizer_ms", "unattributed_ms", "limits", "samples"])
-    on_mps = replace(profile, device="mps", layers=layers, step_ms=20, host_outside_ms=2.0, **outside)
-    figure = opened(single_run(tmp_path, on_mps)).locator("[data-chart=flame]")
+def test_a_profile_of_host_times_says_so(view):
+    figure = view("host").locator("[data-chart=flame]")
     assert figure.locator("figcaption").inner_text().startswith("Host times")
     assert [frames(figure)[name] for name in ("The profiled step", "first (Fn), forward")] == [20, 4]
 
@@ -284,6 +291,8 @@ def test_ranks_stand_side_by_side_and_their_scaling_is_drawn(opened, tmp_path):
     page.get_by_role("link", name="word_lstm").nth(2).click()
     page.wait_for_selector("#view [data-chart=ranks] .main-svg")
     compute, _, waiting = traces(section(page, "Ranks"))
+    section(page, "Ranks").get_by_role("button", name="Rank", exact=True).click()
+    assert names(section(page, "Ranks")) == ["3", "2", "1", "0"]
     assert max(compute["y"]) == compute["y"][3] and waiting["y"][3] == 0 < waiting["y"][0]
     assert "rank 3 on node0 holds the others up" in page.locator("#view").inner_text()
     page.go_back()
@@ -304,3 +313,134 @@ def test_a_finger_on_a_chart_scrolls_the_page(opened, tmp_path):
         )
     session.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
     page.wait_for_function("before => scrollY > before + 50", arg=before, timeout=5000)
+
+
+def bad_night(results_dir):
+    """Ten runs break for one cause, two get slower, and one is fixed."""
+    networks = [Network(f"net{number}") for number in range(13)]
+    first = [network.result(night=0) for network in networks]
+    save_sweep(results_dir, "1-a", [*first[:12], failed(first[12])])
+    later = [one.result(night=1, change={"*": 1.3} if at in (10, 11) else {}) for at, one in enumerate(networks)]
+    errors = (f"RuntimeError: no kernel for size {at} (log: /logs/{at}.log)" for at in range(10))
+    path = save_sweep(results_dir, "2-b", [*map(failed, later, ["failed"] * 10, errors), *later[10:]])
+    (log := SweepFolder(path).log_path(0)).parent.mkdir(exist_ok=True)
+    log.write_text("early\n" * 100 + 'Traceback\n  File "<b>net.py</b>", line 7\nRuntimeError: no kernel')
+    return path
+
+
+@in_both_browsers
+def test_the_peak_has_backward_too_and_its_columns_are_explained(view):
+    table = section(view("peak"), "Layers")
+    for header in ("Peak", "Own peak"):
+        table.get_by_role("button", name=header, exact=True).click()
+        assert names(table)[0] == "first.own" and table.locator("tbody tr").first.inner_text().count("86.5 MB") == 2
+    assert {"Peak", "Own peak", "Saved", "Bound"} <= set(table.locator(".meanings dt").all_inner_texts())
+    assert re.search(
+        r"own \(Linear\).* 86.5 MB", run_text(replace(Network().result(), profile=backward_peak_profile()))
+    )
+
+
+@in_both_browsers
+def test_a_link_names_its_benchmark(opened, tmp_path):
+    old = [Network(name).result() for name in ("b", "c d.py:make")]
+    page = opened(save_sweep(tmp_path / "one", "a", old))
+    page.get_by_role("link", name="c d.py").click()
+    page.locator("#view h1").wait_for()
+    link = page.url.partition("#")[2]
+    page = opened(save_sweep(tmp_path / "two", "a", [Network("a").result(), *old]), run=link)
+    assert page.title() == "c d.py:make train cpu bs=1 fp32 · benchsuite"
+    page = opened(tmp_path / "two" / "a", run="run-0")
+    assert page.locator("#unknown").is_visible() and page.locator("#front").is_visible()
+
+
+@in_both_browsers
+def test_the_filter_finds_what_a_reader_means_and_survives_a_reload(opened, tmp_path):
+    def result(name, size, night, memory=1):
+        one = with_spec(Network(name, seed=night).result(night=night), batch_size=size)
+        return replace(one, memory=replace(one.memory, cpu_peak_bytes=memory * 10**9))
+
+    save_sweep(tmp_path / "results", "1-a", [result("a", 128, 0), result("b", 1, 0), result("c", 12, 0)])
+    later = [result("a", 128, 1), failed(result("b", 1, 1)), result("c", 12, 1, memory=2)]
+    page = opened(save_sweep(tmp_path / "results", "2-b", later))
+    table = section(page, "Benchmarks")
+    wanted = {"ok": ["a", "c"], "bs=128": ["a"], "bs=1": ["b"], "memory": ["c"], "a train cpu bs=128 fp32:": ["a"]}
+    for words, rows in wanted.items():
+        table.get_by_role("searchbox").fill(words)
+        assert names(table) == rows, words
+    page.locator("#theme").click()
+    dark = page.locator("body").evaluate("body => getComputedStyle(body).backgroundColor")
+    page.reload()
+    page.wait_for_selector(READY)
+    assert names(table) == ["a"] and dark == "rgb(18, 21, 26)"
+    assert page.locator("body").evaluate("body => getComputedStyle(body).backgroundColor") == dark
+
+
+@in_both_browsers
+def test_one_cause_is_one_card_and_hides_no_slowdown(opened, tmp_path):
+    page = opened(bad_night(tmp_path / "results"))
+    broken, *slower = page.locator(".card:visible").all()
+    assert "10 runs with one cause" in broken.inner_text() and broken.inner_text().count("since 2026-01-02") == 10
+    assert [card.locator(".badge").inner_text() for card in slower] == ["slower", "slower"]
+    broken.get_by_text("The end of the log").click()
+    assert 'File "<b>net.py</b>", line 7\nRuntimeError' in broken.locator("pre").inner_text()
+    assert "fixed net12 train" in section(page, "Fixed or faster").inner_text()
+    assert "broken" in section(page, "Benchmarks").locator(".meanings").inner_text()
+
+
+@in_both_browsers
+@pytest.mark.parametrize("width", [390, 1280])
+def test_a_row_keeps_its_name_and_verdict_in_sight(opened, tmp_path, width):
+    page = opened(two_nights(tmp_path / "results"), width=width)
+    table = section(page, "Benchmarks")
+    row = table.locator("tbody tr").nth(1)
+    row.scroll_into_view_if_needed()
+    hidden_px = table.locator(".scroll").evaluate("box => (box.scrollLeft = box.scrollWidth - box.clientWidth)")
+    assert (hidden_px > 0) == (width == 390) and page.evaluate("document.documentElement.scrollWidth") <= width
+    assert row.locator(".name").evaluate(IN_SIGHT) and row.locator("th .badge", has_text="slower").evaluate(IN_SIGHT)
+
+
+@in_both_browsers
+def test_sorting_a_scrolled_table_shows_its_top(opened, tmp_path):
+    page = opened(save_sweep(tmp_path / "results", "a", [Network(f"n{at}", layers=2).result() for at in range(60)]))
+    table = section(page, "Benchmarks")
+    assert table.locator(".scroll").evaluate("box => (box.scrollTop = 400, box.scrollTop)") > 0
+    table.get_by_role("button", name="Median ms").click()
+    assert table.locator(".scroll").evaluate("box => box.scrollTop") == 0
+
+
+@in_both_browsers
+def test_keys_work_after_a_click_on_the_flame_chart(view):
+    page = view("net")
+    figure = page.locator("[data-chart=flame]")
+    figure.scroll_into_view_if_needed()
+    box = figure.locator(".bars .point").nth(1).bounding_box()
+    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+    figure.locator(".hovertext").wait_for()
+    page.mouse.down()
+    page.mouse.up()
+    until_it_says(figure, "The forward pass")
+    for key, says in (("ArrowRight", "The backward pass"), ("Escape", "The profiled step")):
+        page.keyboard.press(key)
+        until_it_says(figure, says)
+
+
+@in_both_browsers
+def test_a_run_has_one_step_in_its_advice_a_copy_button_its_settings_and_links_to_its_dots(view):
+    page = view("net")
+    median = page.locator(".tiles dd").first.inner_text().split()[0]
+    advice = section(page, "Advice")
+    assert f"one step of {median} ms" in advice.inner_text()
+    parts = re.findall(r"([\d.]+) ms(?:, | \()(\d+)% of the step", advice.inner_text())
+    assert len(parts) > 1 and all(abs(100 * float(ms) / float(median) - int(share)) <= 0.51 for ms, share in parts)
+    advice.get_by_role("button", name="Copy").first.click()
+    advice.get_by_role("button", name=re.compile("Copied|Selected")).wait_for()
+    assert page.evaluate("getSelection().toString()").startswith("benchsuite ab net")
+
+    page.get_by_text("Settings, software and machine").click()
+    assert re.search(r"processes\s+3\s+measured steps", page.locator("details .facts").inner_text())
+    page.locator('.dot[data-layer="first.own"]').click()
+    roofline = page.locator("[data-chart=roofline]")
+    roofline.locator(".annotation-text", has_text="first.own").wait_for()
+    assert roofline.locator(".plot").evaluate("plot => 10 ** plot.layout.annotations[0].x") == pytest.approx(
+        traces(roofline)[1]["x"][0]
+    )
