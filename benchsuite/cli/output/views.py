@@ -100,7 +100,7 @@ class Views:
         """If there are several results, one that lacks the data for a view is reported and left out."""
         views: dict[str, list[Exportable]] = {}
         for result in results:
-            label = result.spec.label + f" ({result.id})" * (result.spec.label in views)
+            label = f"{result.spec.label} ({result.id})" if result.spec.label in views else result.spec.label
             try:
                 profile = profile_of(result)
                 views[label] = [make(profile) for make in self.requested.values()]

@@ -116,7 +116,7 @@ class Profiler:
     def _reports(self, checker: str) -> list[str]:
         reports = [] if self._steps else [f"Not checked. {_RUN_META_HINT}"]
         for number, run_meta in sorted(self._steps.items()):
-            prefix = f"step {number}: " * (len(self._steps) > 1)
+            prefix = f"step {number}: " if len(self._steps) > 1 else ""
             try:
                 reports += (prefix + report for report in CHECKERS[checker](run_meta) if report)
             except UsageError as error:
@@ -172,7 +172,7 @@ def _utilization(profile: Profile) -> Iterator[str]:
     if record.device != "cpu":
         busy_ms = measured(record.device_busy_ms)
         share = min(busy_ms / (record.clean_step_ms or record.step_ms), 1.0)
-        yield f"device: {record.device} {'low ' * (share < LOW_UTILIZATION)}utilization: {share:.2f}"
+        yield f"device: {record.device} {'low ' if share < LOW_UTILIZATION else ''}utilization: {share:.2f}"
 
 
 def _expensive(profile: Profile) -> Iterator[str]:

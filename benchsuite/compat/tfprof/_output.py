@@ -89,7 +89,9 @@ class Accountant:
             missing = [
                 m.name for e in self._entries for m in e.members if m.metrics.get(metric, 0) is None and not m.covered
             ]
-            if missing := missing + list(uncounted) * (metric == "float_ops"):
+            if metric == "float_ops":
+                missing += uncounted
+            if missing:
                 warnings.warn(f"The totals of {metric} leave out some work.{some_of(missing, 5)}", stacklevel=4)
 
     def _eligible(self, max_depth: int) -> set[Entry]:

@@ -102,7 +102,7 @@ class CallGraph(Exportable):
         function, values = self._functions[branch.number], _values(branch)
         values["share"] = values["total_ms"] / self._step_ms
         values["where"] = f"{function.file.rpartition('-packages/')[2]}:{function.line}" if function.line else ""
-        name = function.name + REFERENCE * branch.is_reference
+        name = function.name + REFERENCE if branch.is_reference else function.name
         return Node(name, values, children=[*map(self._node, branch.callees)])
 
     def text(self, *, color: bool = False) -> str:

@@ -89,11 +89,11 @@ def by_flow(profile: ProfileRecord, chosen: Container[object], depth: int | None
     inputs: dict[int, dict[str, None]] = defaultdict(dict)
     for flow in flow_of(profile):
         names = [name_of(layers[block[source]]) for source in flow.inputs if block[source] != block[flow.layer]]
-        inputs[block[flow.layer]] |= dict.fromkeys([INPUT] * flow.reads_input + names)
+        inputs[block[flow.layer]] |= dict.fromkeys([INPUT, *names] if flow.reads_input else names)
 
     def row_of(index: int) -> Node:
         layer = layers[index]
-        at_depth = len(layer.path.split(".")) * bool(layer.path) == depth
+        at_depth = depth == (len(layer.path.split(".")) if layer.path else 0)
         values = own_values(members[index]) | (_total_values(layer) if at_depth and index not in partly_chosen else {})
         values |= {"type": layer.type, "calls": layer.calls, "inputs": list(inputs[index])}
         return Node(name_of(layer), values, own_part(values))

@@ -43,10 +43,10 @@ def choice(what: str, value: object, choices: Iterable[str]) -> None:
         raise UsageError(f"{value!r} is not a valid {what}.{hint} The choices are: {', '.join(choices)}.")
 
 
-def some_of(names: Iterable[str], most: int = 20) -> str:
+def some_of(names: Iterable[str], shown: int = 20) -> str:
     names = list(dict.fromkeys(names))
-    rest = f", and {len(names) - most:,} more" if len(names) > most else ""
-    return f" The names are: {', '.join(names[:most])}{rest}." if names else ""
+    rest = f", and {len(names) - shown:,} more" if len(names) > shown else ""
+    return f" The names are: {', '.join(names[:shown])}{rest}." if names else ""
 
 
 def pattern(what: str, regex: str, names: Iterable[str] = ()) -> re.Pattern[str]:

@@ -1,6 +1,5 @@
 """Each finding, on a model that has the problem and on one that does not."""
 
-from torch.utils._python_dispatch import TorchDispatchMode
 import shlex
 from dataclasses import replace
 
@@ -10,6 +9,7 @@ import torch.nn.functional as F
 from fake_clock import FakeClock, spend
 from layers import Fn, Sleeper, dawdle, eval_step, resnet18, train_step
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import benchsuite
 from benchsuite.cli.flags.ab_sides import entries_of, read_flags
