@@ -20,8 +20,9 @@ from helpers.pairs import ROOT, conclude, verdict
 from helpers.scores import rate
 from helpers.trials import AB_TRIALS, MODELS, NIGHTS, SHARES
 
-from benchsuite.analysis.compare import paired
+from benchsuite.analysis.compare.paired import LAST_ALPHA, LOOK_ALPHA, LOOKS, is_clear
 from benchsuite.analysis.compare.stored import compare
+from benchsuite.analysis.pairs import estimate
 from benchsuite.results.comparison import THRESHOLD, Comparison
 from benchsuite.results.result import Result
 
@@ -59,10 +60,10 @@ def score(command, trials, least_found):
 
 def is_same_at(pairs, threshold):
     """Whether `ab` would have said `same` for these pairs with another threshold."""
-    for count in paired.LOOKS:
-        if count <= len(pairs) and paired.is_clear(pairs[:count], threshold):
-            return paired.estimate(pairs[:count]).is_within(threshold, paired.LOOK_ALPHA)
-    return paired.estimate(pairs).is_within(threshold, paired.LAST_ALPHA)
+    for count in LOOKS:
+        if count <= len(pairs) and is_clear(pairs[:count], threshold):
+            return estimate(pairs[:count]).is_within(threshold, LOOK_ALPHA)
+    return estimate(pairs).is_within(threshold, LAST_ALPHA)
 
 
 def score_ab(records):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from simulated import NOISY, QUIET, Network
 
-from benchsuite.analysis.compare import paired
+from benchsuite.analysis.compare.paired import conclude, is_clear
 from benchsuite.analysis.compare.stored import compare
 
 CHANGES = ("slower", "faster")
@@ -18,9 +18,9 @@ def verdict(old, new, threshold=0.02):
 
 def ab(network, change=None, most=25, threshold=0.02, sd=0.03):
     pairs = []
-    while len(pairs) < most and not paired.is_clear(pairs, threshold):
+    while len(pairs) < most and not is_clear(pairs, threshold):
         pairs.append(network.pair(change, sd))
-    return paired.conclude(network.result(), network.result(), pairs, threshold, sequential=True)
+    return conclude(network.result(), network.result(), pairs, threshold, sequential=True)
 
 
 @pytest.mark.parametrize("noise", [QUIET, NOISY], ids=["quiet", "noisy"])
@@ -161,7 +161,7 @@ def test_one_slow_layer_is_not_called_spread_when_noise_lifts_all_layers_of_one_
         pairs = [network.pair(change, 0.003) for _ in range(6)]
         for pair in pairs:
             pair.layers.self_ms[1][:] = [ms * lift for ms in pair.layers.self_ms[1]]
-        return " ".join(paired.conclude(network.result(), network.result(), pairs, 0.02, sequential=False).notes)
+        return " ".join(conclude(network.result(), network.result(), pairs, 0.02, sequential=False).notes)
 
     assert "Spread" not in notes(network.adding("block2.1", 0.04), 1.03)
     assert "Spread" in notes({"*": 1.2}, 1)
@@ -172,7 +172,7 @@ def test_a_layer_that_explains_the_change_has_no_note_although_timing_the_layers
     pairs = [network.pair(network.adding("block2.1", 1), 0.003) for _ in range(6)]
     for pair in pairs:
         pair.layers.self_ms[:] = [[ms + 1 for ms in row] for row in pair.layers.self_ms]
-    found = paired.conclude(network.result(), network.result(), pairs, 0.02, sequential=False)
+    found = conclude(network.result(), network.result(), pairs, 0.02, sequential=False)
     assert (found.layers[0].path, found.notes) == ("block2.1", [])
 
 

@@ -11,7 +11,7 @@ import msgspec
 import pytest
 from simulated import TEMPLATE
 
-from benchsuite.analysis.compare import paired
+from benchsuite.analysis.compare.paired import conclude
 from benchsuite.analysis.compare.stored import compare
 from benchsuite.results.comparison import Pair
 from benchsuite.results.result import Result
@@ -63,7 +63,7 @@ def test_live_pairs():
     found = {0: [], 0.02: [], 0.05: [], 0.1: []}
     for trial in recorded("ab"):
         pairs = msgspec.convert(trial["comparison"]["pairs"], list[Pair])
-        one = paired.conclude(TEMPLATE, TEMPLATE, pairs, 0.02, sequential=True)
+        one = conclude(TEMPLATE, TEMPLATE, pairs, 0.02, sequential=True)
         found[trial["share"]].append((one, trial["layer"]))
     assert len(found[0]) == 40
     assert fmean(one.ci95[0] <= 1 <= one.ci95[1] for one, _ in found[0]) >= 0.95

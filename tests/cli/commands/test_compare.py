@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from simulated import RELEASED, TEMPLATE, Network, failed, save
 
-from benchsuite.analysis.compare import stored
+from benchsuite.analysis.compare.stored import compare as compare_results
 from benchsuite.report.export.markdown import comparison_markdown
 from benchsuite.results import store
 from benchsuite.results.result import Gpu
@@ -111,7 +111,7 @@ def test_page_faults_alone_are_no_regression():
     def verdict(system_ms):
         sides = ((old, 0.0), (new, system_ms))
         pair = [replace(side, timing=replace(side.timing, system_ms=ms)) for side, ms in sides]
-        return stored.compare([pair], 0.02)[0].verdict
+        return compare_results([pair], 0.02)[0].verdict
 
     assert (verdict(0.0), verdict(6.0)) == ("slower", "inconclusive")
 
@@ -155,7 +155,7 @@ def test_names_and_errors_stay_text_in_markdown(text):
     network.paths[0] = text
     pairs = [(network.result(), network.result(change={text: 3}, torch=text))]
     pairs.append((network.result(), failed(network.result(), error=text)))
-    page = comparison_markdown(stored.compare(pairs, 0.02), 0.02)
+    page = comparison_markdown(compare_results(pairs, 0.02), 0.02)
     html = MarkdownIt().enable(["table", "strikethrough"]).render(page)
     shown = escape(printable(text), quote=False)
     assert html.count(f"<td><code>{shown} train") == 2
