@@ -16,8 +16,8 @@ from helpers.pairs import conclude, interleave, ratios, verdict, with_interval
 
 from benchsuite.results.spec import RunSpec
 from benchsuite.runner.launch import summary
+from benchsuite.runner.launch.handle import Handle, Run
 from benchsuite.runner.launch.pool import Pool
-from benchsuite.runner.messages import Build, Open, Time
 
 WARMUP, STEPS = 1, 3
 BARE = f"""
@@ -38,20 +38,20 @@ for _ in sys.stdin:
 """
 
 
-def pair_of_processes(server, spec, rounds):
+def pair_of_processes(server, run, rounds):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
-        subprocess.Popen([sys.executable, "-c", BARE, spec.device], **pipes) as script,
-        server.worker(Path(os.devnull), time.monotonic() + 600) as worker,
+        subprocess.Popen([sys.executable, "-c", BARE, run.spec.device], **pipes) as script,
+        run.processes(server, time.monotonic() + 600) as processes,
     ):
-        worker.ask(Open(spec, spec.device))
-        worker.ask(Build())
+        worker = Handle(run, processes)
+        worker.build()
 
         def bare():
             print(file=script.stdin, flush=True)
             return float(script.stdout.readline())
 
-        sides = {"bare": bare, "reported": lambda: summary.timing([worker.ask(Time())], spec).median_ms}
+        sides = {"bare": bare, "reported": lambda: summary.timing([worker.time()], run.spec).median_ms}
         interleave(sides, 2)
         return ratios(interleave(sides, rounds), "reported", "bare")
 
@@ -66,10 +66,10 @@ def main():
         model="resnet18", device=given.device, weights="random", data="synthetic", warmup=WARMUP, steps=STEPS
     )
     with Pool() as pool:
-        server = pool.server({})
-        server.preload(Path(os.devnull), lambda: None)
-        server = server.for_model(spec.model, Path(os.devnull))
-        by_process = [median(pair_of_processes(server, spec, given.rounds)) for _ in range(given.processes)]
+        run = Run(spec=spec, log=Path(os.devnull))
+        run.preload(first := run.first_server(pool))
+        server = run.model_server(first)
+        by_process = [median(pair_of_processes(server, run, given.rounds)) for _ in range(given.processes)]
     ratio, low, high = with_interval(by_process)
     pairs = f"{given.processes * given.rounds} pairs in {given.processes} pairs of processes"
     print(f"reported / bare: {ratio:.3f} ({low:.3f} to {high:.3f}), {pairs}: {verdict('2%', abs(ratio - 1) <= 0.02)}")

@@ -29,9 +29,9 @@ from helpers.pairs import ROOT, conclude, interleave, ratios, seconds, verdict, 
 from benchsuite.results import store
 from benchsuite.results.spec import RunSpec
 from benchsuite.runner import messages
+from benchsuite.runner.launch.handle import Handle, Run
 from benchsuite.runner.launch.measure import RunContext, measure
 from benchsuite.runner.launch.pool import Pool, reply_in
-from benchsuite.runner.launch.ranks.group import worker_for
 from benchsuite.runner.launch.ranks.straggler import with_split
 
 FILE = Path(__file__).with_name("jobs.py")
@@ -71,12 +71,14 @@ def under_torchrun(name, parallel):
 
 def in_turns(pool, folder, case):
     """Both jobs stay alive and take turns, because the machine's speed changes within seconds."""
-    spec, server, log = spec_of(*case, warmup=1, steps=STEPS), pool.server({}), folder / "log"
-    server.preload(log, lambda: None)
-    with under_torchrun(*case) as bare_ms, worker_for(spec, server, log, time.monotonic() + 600) as group:
-        group.ask(messages.Open(spec, "cpu", str(FILE), None))
-        group.ask(messages.Build())
-        sides = {"ours": lambda: median(group.ask(messages.Time()).measured_ms), "bare": bare_ms}
+    job = Run(
+        spec=spec_of(*case, warmup=1, steps=STEPS), log=folder / "log", setup=messages.Setup(model_file=str(FILE))
+    )
+    job.preload(server := job.first_server(pool))
+    with under_torchrun(*case) as bare_ms, job.processes(server, time.monotonic() + 600) as ranks:
+        group = Handle(job, ranks)
+        group.build()
+        sides = {"ours": lambda: median(group.time().measured_ms), "bare": bare_ms}
         return ratios(interleave(sides, 1 + ROUNDS), "ours", "bare")[1:]
 
 
@@ -137,7 +139,10 @@ def scale(_, folder, __):
     sent = [[json.dumps({"reply": asdict(rank)}) for rank in process] for process in processes]
 
     def merge():
-        replies = [[reply_in(json.loads(text), messages.SampleRank(50)) for text in process] for process in sent]
+        replies = [
+            [reply_in(json.loads(text), messages.call_of(messages.WorkloadCalls.time_rank, 50)) for text in process]
+            for process in sent
+        ]
         result = replace(TEMPLATE, distributed=with_split(unsplit(512), replies))
         assert result.distributed.straggler == 300
         store.write(folder / "result.json", result)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from math import exp
 from pathlib import Path
 from statistics import median
@@ -20,8 +21,7 @@ from benchsuite.results.masked import masked_comparison
 from benchsuite.results.result import Pair, Result, Timing
 from benchsuite.results.warnings import RunWarning, as_fields
 from benchsuite.runner.launch import summary
-from benchsuite.runner.launch.interleaving import Interleaver, interleaved
-from benchsuite.runner.launch.logs import refused_write
+from benchsuite.runner.launch.interleaving import interleaved
 from benchsuite.runner.launch.pool import Pool
 from benchsuite.runner.launch.side import Side, SideFailed
 from benchsuite.versions.choosing import check_imports
@@ -38,10 +38,9 @@ class Measured:
 
 
 def _side(name: str, planned: PlannedSide, log: Path, threads: int | None) -> Side:
-    for path in filter(
-        None, [*planned.setup.code.moved.values(), *(planned.setup.libraries.added if planned.setup.libraries else ())]
-    ):
-        if not Path(path).exists():
+    libraries = planned.setup.libraries.added if planned.setup.libraries else []
+    for path in [*planned.setup.code.moved.values(), *libraries]:
+        if path and not Path(path).exists():
             raise BenchsuiteError(
                 f"This node cannot see {path}. Set BENCHSUITE_CACHE to a folder that all nodes share."
             )
@@ -51,19 +50,12 @@ def _side(name: str, planned: PlannedSide, log: Path, threads: int | None) -> Si
     return Side(name=name, spec=replace(planned.spec, threads=own_threads), log=log, setup=planned.setup)
 
 
-def _pairs(
-    interleaver: Interleaver, plan: AbPlan, ends_by: float, after_each: Callable[[list[Pair]], None]
-) -> list[Pair]:
-    """Without a number of pairs, stop when the verdict is clear or the next pair would end after `ends_by`."""
-    pairs: list[Pair] = []
-    while len(pairs) < (plan.pairs or MOST_PAIRS):
-        began = time.monotonic()
-        pairs.append(interleaver.pair())
-        after_each(pairs)
-        is_late = len(pairs) >= LEAST_PAIRS and 2 * time.monotonic() - began > ends_by
-        if not plan.pairs and (is_clear(pairs, plan.threshold, plan.among) or is_late):
-            break
-    return pairs
+def _is_enough(plan: AbPlan, budget_s: float, pairs: list[Pair], seconds: float) -> bool:
+    """Without a number of pairs, stop when the verdict is clear or the next pair would end after the budget."""
+    if plan.pairs:
+        return len(pairs) >= plan.pairs
+    is_late = len(pairs) >= LEAST_PAIRS and seconds * (1 + 1 / len(pairs)) > budget_s
+    return is_late or len(pairs) >= MOST_PAIRS or is_clear(pairs, plan.threshold, plan.among)
 
 
 def _timing(side: Side, pairs: list[Pair]) -> Timing:
@@ -94,33 +86,36 @@ def measure(
     a, b = _side("A", plan.a, logs[0], threads), _side("B", plan.b, logs[1], threads)
 
     def after_each(pairs: list[Pair]) -> None:
-        for side, planned in ((a, plan.a), (b, plan.b)) if len(pairs) == 1 else ():
-            check_imports(planned.repository, side.setup, side.imported)
+        if len(pairs) == 1:
+            check_imports(plan.a.repository, a.setup, a.imported)
+            check_imports(plan.b.repository, b.setup, b.imported)
         note(f"Pair {len(pairs)}: B/A = {exp(log_ratio(pairs[-1])):.3f}")
 
     try:
         with interleaved((a, b), pool) as interleaver:
-            interleaver.with_metrics, asked = True, time.monotonic()
+            interleaver.with_metrics = True
+            left_s = ends_by - time.monotonic()  # The wait for the devices does not count.
             with nullcontext() if in_job else interleaver.devices_locked(note):
-                pairs = _pairs(interleaver, plan, ends_by + time.monotonic() - asked, after_each)
+                pairs = interleaver.measure(partial(_is_enough, plan, left_s), after_each)
     except SideFailed as error:
         if error.side is b and not a.warmups_ms:  # B is only broken if A runs.
             with interleaved([a], pool) as interleaver:
                 interleaver.try_out()
         raise
     found = conclude(a.result, b.result, pairs, plan.threshold, sequential=not plan.pairs, among=plan.among)
-    commits = [Difference(name="commit", old=plan.a.commit or WORKING_TREE, new=plan.b.commit or WORKING_TREE)] * (
-        plan.a.commit != plan.b.commit
-    )
-    refusals = [
-        RunWarning("writes", text) for side in (a, b) if side.runs_own_code and (text := refused_write(side.log))
-    ]
+    differences, notes = list(found.differences), list(found.notes)
+    if plan.a.commit != plan.b.commit:
+        old, new = plan.a.commit or WORKING_TREE, plan.b.commit or WORKING_TREE
+        differences.insert(0, Difference(name="commit", old=old, new=new))
+    if interleaver.one_at_a_time:
+        notes.append(ONE_AT_A_TIME)
+    refusals = [RunWarning("writes", text) for side in (a, b) if (text := side.refused_write())]
     found = replace(
         found,
         **as_fields([*a.warnings, *b.warnings, *interleaver.warnings, *refusals]),
         sides=(plan.a.label, plan.b.label),
-        differences=[*commits, *found.differences],
-        notes=[*found.notes, *[ONE_AT_A_TIME] * interleaver.one_at_a_time],
+        differences=differences,
+        notes=notes,
     )
     return Measured(masked_comparison(found), replace(b.result, timing=_timing(b, pairs)))
 
@@ -132,5 +127,5 @@ def unmeasured(plan: AbPlan, error: BenchsuiteError) -> Comparison:
         verdict="broken" if failed == "B" else "incomparable",
         sides=(plan.a.label, plan.b.label),
         warnings=[masked(str(error))],
-        warning_codes=[error.status if isinstance(error, SideFailed) else "failed"],
+        warning_codes=[error.error.status if isinstance(error, SideFailed) else "failed"],
     )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from benchsuite.results.spec import RunSpec
-from benchsuite.runner.launch.side import Setup
+from benchsuite.runner.messages import Setup
 
 
 @dataclass(frozen=True, kw_only=True)

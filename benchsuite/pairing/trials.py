@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -19,7 +18,7 @@ from benchsuite.results.atomic import write_atomically
 from benchsuite.results.comparison import Comparison
 from benchsuite.results.result import Pair
 from benchsuite.results.spec import RunSpec
-from benchsuite.runner.launch.interleaving import interleaved
+from benchsuite.runner.launch.interleaving import IsEnough, interleaved
 from benchsuite.runner.launch.pool import Pool
 from benchsuite.runner.launch.side import Side, SideFailed
 from benchsuite.versions import cache
@@ -29,8 +28,6 @@ from benchsuite.versions.installs import InstallFailed
 
 # Besides the good end, this many versions stay built. The last comparison usually needs two of them again.
 MOST_BUILT = 4
-# Takes the pairs so far and their seconds.
-IsEnough = Callable[[list[Pair], float], bool]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,15 +126,13 @@ class Trials(ExitStack):
         sides, pairs = list(map(self._side, versions)), list[Pair]()
         try:
             with interleaved(sides, self._pool) as interleaver, interleaver.devices_locked(self._note):
-                began = time.monotonic()
                 if is_enough is None:
                     interleaver.try_out()
-                while is_enough and not (
-                    len(pairs) >= self._subject.least_pairs and is_enough(pairs, time.monotonic() - began)
-                ):
-                    pairs.append(interleaver.pair())
-        except SideFailed as error:
-            raise _Unusable(Failure(error.side.name, f"{error.status}: {error.cause}")) from None
+                else:
+                    min_pairs = self._subject.least_pairs
+                    pairs = interleaver.measure(lambda pairs, s: len(pairs) >= min_pairs and is_enough(pairs, s))
+        except SideFailed as failure:
+            raise _Unusable(Failure(failure.side.name, f"{failure.error.status}: {failure.error.cause}")) from None
         check_imports(self._subject.repository, sides[0].setup, sides[0].imported)
         if not pairs:
             return Trial(versions)

@@ -1,15 +1,17 @@
-"""The requests that the controller sends to a fork server or a worker, and their replies.
+"""What the controller can ask a fork server or a worker, and the records in their replies.
 
-A request is pickled. A reply is JSON, so that no object of torch's can reach the controller, which checks its type.
+Each question is a method of one of the protocols at the end of this file. A call is pickled. A reply is JSON, so that
+no object of torch's can reach the controller, which checks the reply against the method's return type.
 """
 
 import json
 import signal
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from multiprocessing.connection import Connection
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Concatenate, Generic, Literal, ParamSpec, Protocol, TypeVar
 
-from benchsuite import masking
+from benchsuite import lockstep, masking
 from benchsuite.results.modes import Accuracy, Cause, Export, Rank, Stress
 from benchsuite.results.profile import Line, ProfileRecord
 from benchsuite.results.result import DataKind, Status, WeightsKind
@@ -25,40 +27,61 @@ CONTROLLER_VARIABLE = "BENCHSUITE_CONTROLLER"
 # log its stack. The second ends it, and gives a script GRACE_S to clean up.
 SHOW_STACK, STOP = signal.SIGURG, signal.SIGVTALRM
 GRACE_S = 5.0
+# torch's own time limits are this much longer than the run's, so that the controller can name the rank that hangs.
+RANK_TIMEOUT_MARGIN_S = 600
+Arguments = ParamSpec("Arguments")
 Reply = TypeVar("Reply")
 Parts = Literal["layers", "operators"]
 # The path of a layer or the name of an operator, to its kind and its milliseconds.
 PartTimes = dict[str, tuple[str, float]]
 
 
-class Request(Generic[Reply]):
-    """The type argument is the type of the reply."""
+class RunError(Exception):
+    """The run ended with this status. If a worker raises it, the controller raises it again.
+
+    `script_steps` is the number of a script's steps, if the script came to its end.
+    """
+
+    def __init__(self, status: Status, cause: str, traceback: str = "", script_steps: int | None = None) -> None:
+        super().__init__(cause)
+        self.status: Status = status
+        self.cause, self.traceback, self.script_steps = cause, traceback, script_steps
 
 
-@dataclass
-class Failure:
-    """Sent in place of any reply."""
+@dataclass(frozen=True)
+class Call(Generic[Reply]):
+    """A call of a method in another process. All ranks take part, but only rank 0 replies, unless `of_each_rank`."""
 
-    status: Status
-    error: str
-    traceback: str = ""
-    # The number of its steps, if a script came to its end.
-    script_steps: int | None = None
+    method: Callable[..., Reply]
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    of_each_rank: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.method.__name__
+
+    def on(self, target: object) -> Any:
+        reply = getattr(target, self.name)(*self.args, **self.kwargs)
+        return reply if self.of_each_rank or lockstep.rank() == 0 else None
 
 
-class ScriptStopped(Exception):
-    """Raised in a worker. `steps` is set if the script came to its end, and the cause if it raised an exception."""
-
-    def __init__(self, message: str, steps: int | None = None) -> None:
-        super().__init__(message)
-        self.steps = steps
+def call_of(
+    method: Callable[Concatenate[Any, Arguments], Reply], *args: Arguments.args, **kwargs: Arguments.kwargs
+) -> Call[Reply]:
+    return Call(method, args, kwargs)
 
 
 def send_reply(connection: Connection, reply: object, key: str = "reply") -> None:
-    key = "failure" if isinstance(reply, Failure) else key
+    if isinstance(reply, RunError):
+        key, reply = "failure", vars(reply)
     # The controller masks the log, also after a crash.
     message = {key: reply, "secrets": list(masking.seen_in_code)}
     connection.send_bytes(json.dumps(message, default=asdict).encode())
+
+
+def rank_timeout_s(spec: RunSpec) -> float:
+    return spec.timeout_s + (spec.stress_s or 0) + RANK_TIMEOUT_MARGIN_S
 
 
 @dataclass(frozen=True)
@@ -71,6 +94,22 @@ class Imports:
     moved: dict[str, str] = field(default_factory=dict)
     dropped: list[str] = field(default_factory=list)
     added: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """The code that a worker runs.
+
+    `model_file` is the user's own file, if the model is not in the zoo, and `model_copy` is its snapshot. `libraries`
+    apply before torch is imported, so they need a fork server of their own.
+    """
+
+    model_file: str | None = None
+    model_copy: str | None = None
+    python: str | None = None
+    working_folder: str | None = None
+    code: Imports = field(default_factory=Imports)
+    libraries: Imports | None = None
 
 
 @dataclass
@@ -88,13 +127,19 @@ class DeviceIdentity:
 
 
 @dataclass(kw_only=True)
-class Seen:
-    """What a script's first steps showed."""
+class Labels:
+    """What a workload really does. A script decides all of these, and a user's own step decides its test."""
 
     test: Test
     device: str
     batch_size: int | None
     precision: Precision | None
+
+
+@dataclass(kw_only=True)
+class ScriptLoop:
+    """How a script's steps end, the most workers of any of its DataLoaders, and the batches that they load ahead."""
+
     step_ends: str
     loader_workers: int
     early_batches: int
@@ -102,15 +147,13 @@ class Seen:
 
 @dataclass(kw_only=True)
 class Built:
+    labels: Labels
     weights: WeightsKind = "custom"
     weights_source: str | None = None
     data: DataKind = "custom"
     data_source: str | None = None
     workload_version: int | None = None
-    # As the model has them. A user's own step decides its test, and a model for TorchBench its batch size.
-    test: Test | None = None
-    batch_size: int | None = None
-    script: Seen | None = None
+    script: ScriptLoop | None = None
     export: Export | None = None
     # Set if a script chose the device.
     identity: DeviceIdentity | None = None
@@ -146,14 +189,16 @@ class Timed:
     metrics: dict[str, int | float | None]
     unit: str
     units_per_sample: float
-    cpu_s: float
+    cpu_s: float = 0.0
     cpu_baseline_bytes: int | None
     compiler: CompilerCounts | None
-    warnings: list[RunWarning]
+    warnings: list[RunWarning] = field(default_factory=list)
+    # As they were in the measured steps.
+    labels: Labels
     # The number of a script's first measured step.
     first_step: int = 1
-    # A script's labels, as they were in the measured steps.
-    script: "Seen | None" = None
+    # False if a step has no samples, as in the collectives.
+    has_samples: bool = True
     supplied: str | None = None
     # The controller sets this when it has combined the steps of several ranks.
     ranks: list[Rank] = field(default_factory=list)
@@ -167,6 +212,8 @@ class RankSteps:
     exposed_ms: list[float]
     parts_ms: dict[str, float]
     failure: str | None = None
+    # Only the benchmark of the collectives has these: the name, the bytes and the milliseconds of each.
+    collectives: list[tuple[str, int, float]] = field(default_factory=list)
 
 
 @dataclass
@@ -185,174 +232,9 @@ class Death:
     out_of_memory: bool
 
 
-@dataclass
-class Preload(Request[Software]):
-    """To the first server: import torch. Only its first request can have `imports`."""
-
-    imports: Imports | None = None
-
-
-@dataclass
-class ForkServer(Request[int | None]):
-    """To a server, followed by the new server's connection. The reply is its pid, or None if a fork would not work."""
-
-
-@dataclass(frozen=True)
-class Import(Request[bool]):
-    """To a new server: import a module if it exists, or a model of the zoo. The reply is whether a fork still works."""
-
-    name: str
-    is_model: bool = False
-
-
-@dataclass
-class Fork(Request[int]):
-    """To the server, followed by the new worker's connection. The reply is the worker's pid."""
-
-    log: str
-    sandbox: Sandbox | None = None
-
-
-@dataclass
-class Reap(Request[int]):
-    """To the server: end a worker. The reply is its exit code."""
-
-    pid: int
-
-
-class ListGpus(Request[list[DeviceIdentity]]):
-    """In torch's order, which can differ from nvidia-smi's."""
-
-
-@dataclass
-class IdentifyDevice(Request[DeviceIdentity]):
-    device: str
-
-
-@dataclass
-class Open(Request[DeviceIdentity]):
-    """Set the process up. `device` replaces the spec's `cuda` with one GPU, such as `cuda:1`.
-
-    `model_file` is the user's own file, if the model is not in the zoo, and `model_copy` is its snapshot.
-    """
-
-    spec: RunSpec
-    device: str
-    model_file: str | None = None
-    model_copy: str | None = None
-    imports: Imports | None = None
-    working_folder: str | None = None
-
-
-@dataclass
-class LimitMemory(Request[int | None]):
-    """The reply is the limit in bytes on the run's device."""
-
-    host_bytes: int
-
-
-class Build(Request[Built]):
-    """Build the model and its batch."""
-
-
-class Time(Request[Timed]):
-    """Warm up, and then measure."""
-
-
-class WarmUp(Request[list[float]]):
-    """The reply has each step's milliseconds."""
-
-
-@dataclass
-class RunSteps(Request[list[float]]):
-    steps: int
-
-
-@dataclass
-class RunProbes(Request[tuple[float, dict[str, float]]]):
-    """Time the probes between more steps. The reply has the median milliseconds of the step, and of each probe."""
-
-    steps: int
-
-
-class ListImports(Request[list[str]]):
-    """The real path of each module that was imported since `Imports` were first applied."""
-
-
-class HoldHeap(Request[None]):
-    """Keep freed memory from now on."""
-
-
-@dataclass
-class MoveToCore(Request[None]):
-    """Continue on this core, if it is allowed. The thread is not pinned there."""
-
-    core: int
-
-
-@dataclass
-class Sample(Request[None]):
-    """Time each layer or operator for some more steps."""
-
-    parts: Parts
-    steps: int
-
-
-@dataclass
-class TypicalTimes(Request[tuple[PartTimes, list[RunWarning]]]):
-    """Of all steps that were sampled."""
-
-    parts: Parts
-
-
-@dataclass
-class RunStress(Request[Stress]):
-    seconds: float
-
-
-class CheckAccuracy(Request[Accuracy]):
-    """Compare the model's outputs and gradients with those of a higher precision."""
-
-
-@dataclass
-class MakeProfile(Request[tuple[ProfileRecord, list[RunWarning]]]):
-    steps: int
-    trace_file: str | None = None
-
-
-@dataclass
-class ExplainSlowSteps(Request[list[Cause]]):
-    """Run a script's steps with these numbers, and look at its stack meanwhile."""
-
-    first: int
-    count: int
-
-
-@dataclass
-class FindLines(Request[list[Line]]):
-    """Find the lines of a script that have the time outside its layers."""
-
-    most_steps: int
-    seconds: float
-
-
-@dataclass
-class EnterSandbox(Request[None]):
-    """To a remote agent, before `Preload`."""
-
-    sandbox: Sandbox | None
-
-
-@dataclass
-class OpenStore(Request[int]):
-    """To the first node's agent: serve the job's store at this address. The reply is its port."""
-
-    bind_address: str
-
-
 @dataclass(kw_only=True)
-class Launch(Request[Death | None]):
-    """To each node's agent: start its ranks, which connect to the controller. It replies when they have ended."""
+class Launch:
+    """What the agent on one node needs to start its ranks."""
 
     node: int
     nodes: int
@@ -365,32 +247,108 @@ class Launch(Request[Death | None]):
     variables: dict[str, str]
 
 
-class Identify(Request[tuple[int, str]]):
-    """The first request to a rank or to a remote agent. The reply has its rank or its node's number, and its host."""
+class ServerCalls(Protocol):
+    """The call of a method that forks is followed by the new process's connection."""
+
+    def preload(self, versions: Imports | None) -> Software:
+        """Import torch. Only the first call can choose other `versions`."""
+
+    def import_module(self, name: str, is_model: bool) -> bool:
+        """Import a module if it exists, or a model of the zoo. Returns whether a fork still works."""
+
+    def fork_server(self) -> int | None:
+        """Returns the new server's pid, or None if a fork would not work."""
+
+    def fork_worker(self, log: str, sandbox: Sandbox | None) -> int:
+        """Returns the worker's pid."""
+
+    def reap(self, pid: int) -> int:
+        """End a child, and return its exit code."""
 
 
-class Stop(Request[None]):
-    """To a rank, at any time: end. There is no reply."""
+class WorkerCalls(Protocol):
+    """These are about the worker's process."""
+
+    def list_gpus(self) -> list[DeviceIdentity]:
+        """In torch's order, which can differ from nvidia-smi's."""
+
+    def identify_device(self, device: str) -> DeviceIdentity:
+        """This makes no context on a GPU, which another run may be using."""
+
+    def open(self, spec: RunSpec, device: str, setup: Setup) -> DeviceIdentity:
+        """Set the process up for a workload. `device` replaces the spec's `cuda` with one GPU, such as `cuda:1`."""
+
+    def limit_memory(self, host_bytes: int) -> int | None:
+        """Returns the limit in bytes on the run's device."""
+
+    def list_imports(self) -> list[str]:
+        """The real path of each module that was imported since `Imports` were first applied."""
+
+    def hold_heap(self) -> None:
+        """Keep freed memory from now on."""
+
+    def move_to_core(self, core: int) -> None:
+        """Continue on this core, if it is allowed. The thread is not pinned there."""
+
+    def open_store(self, bind_address: str) -> int:
+        """As the first node's agent, serve the job's store at this address. Returns its port."""
+
+    def start_ranks(self, launch: Launch) -> Death | None:
+        """As a node's agent, start its ranks, which connect to the controller. Returns when they have ended."""
 
 
-class FindProgress(Request[Progress]):
-    """A rank answers this even while it works on another request."""
+class WorkloadCalls(Protocol):
+    """These are about the workload that the worker has opened. Times are in milliseconds."""
+
+    def build(self) -> Built:
+        """Build the model and its batch, or run a script's first steps."""
+
+    def warm_up(self) -> list[float]:
+        """Run steps until their times have settled."""
+
+    def run_steps(self, steps: int) -> list[float]:
+        """Time this many clean steps."""
+
+    def time(self) -> Timed:
+        """Warm up, and then measure."""
+
+    def probe(self, steps: int) -> tuple[float, dict[str, float]]:
+        """Time the probes between more steps. Returns the median of the step, and of each probe."""
+
+    def stress(self, seconds: float) -> Stress:
+        """Run steps for a long time."""
+
+    def sample(self, parts: Parts, steps: int) -> None:
+        """Time each layer or operator for some more steps."""
+
+    def typical_times(self, parts: Parts) -> tuple[PartTimes, list[RunWarning]]:
+        """Of all steps that were sampled."""
+
+    def profile(self, steps: int, trace_file: str | None) -> tuple[ProfileRecord, list[RunWarning]]:
+        """Run the profiler's passes."""
+
+    def time_rank(self, steps: int) -> RankSteps:
+        """Divide this rank's time into computing and communication."""
 
 
-@dataclass
-class Silently(Request[None]):
-    """To a rank: take part in this request, but leave the reply to rank 0."""
-
-    request: Request[Any]
+class ModelCalls(Protocol):
+    def check_accuracy(self) -> Accuracy:
+        """Compare the model's outputs and gradients with those of a higher precision."""
 
 
-@dataclass
-class SampleRank(Request[RankSteps]):
-    steps: int
+class ScriptCalls(Protocol):
+    def explain_slow_steps(self, first: int, count: int) -> list[Cause]:
+        """Run the steps with these numbers, and look at the stack meanwhile."""
+
+    def find_lines(self, max_steps: int, seconds: float) -> list[Line]:
+        """Find the lines that have the time outside the layers."""
 
 
-@dataclass
-class TimeCollectives(Request[list[tuple[str, int, float]]]):
-    """The reply has the name, the bytes and the milliseconds of each collective at each size."""
+class RankCalls(Protocol):
+    """A rank answers these even while it works on another call."""
 
-    seconds: float
+    def find_progress(self) -> Progress:
+        """Say where the main thread is."""
+
+    def stop(self) -> None:
+        """End the process. There is no reply."""

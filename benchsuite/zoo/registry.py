@@ -2,16 +2,17 @@
 
 import re
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 from zlib import crc32
 
 from benchsuite.errors import UsageError, did_you_mean
-from benchsuite.results.spec import COLLECTIVES
+from benchsuite.results.spec import COLLECTIVES, EXPORTERS, RunSpec
 from benchsuite.zoo import scripts
 from benchsuite.zoo.assets import PACKAGE
 from benchsuite.zoo.loading import pins
@@ -23,6 +24,31 @@ if TYPE_CHECKING:
 
 # Inside the package in a wheel, and beside it in a checkout.
 MODELS = PACKAGE / "models" if (PACKAGE / "models").is_dir() else PACKAGE.parent / "models"
+
+
+class Kind(NamedTuple):
+    """A benchmark that is not a model of a zoo or of a library. `workload` is a file in runner/worker/workloads."""
+
+    has_name: Callable[[str], bool]
+    workload: str
+    metadata: Metadata
+
+
+KINDS = (
+    Kind(scripts.is_script, "script", OF_USER_MODEL),
+    Kind(lambda name: user_file(name) is not None, "model", OF_USER_MODEL),
+    Kind(lambda name: name == COLLECTIVES, "collectives", OF_COLLECTIVES),
+)
+
+
+def kind_of(name: str) -> Kind | None:
+    return next((kind for kind in KINDS if kind.has_name(name)), None)
+
+
+def workload_of(spec: RunSpec) -> str:
+    kind = kind_of(spec.model)
+    workload = kind.workload if kind else "model"
+    return "export" if workload == "model" and spec.backend in EXPORTERS else workload
 
 
 def _folders_in(zoo: Path) -> dict[str, Path]:
@@ -98,17 +124,15 @@ def file_of(name: str, own: str | None) -> Path | None:
 
 @cache
 def metadata_of(name: str, models_dir: Path | None = None) -> Metadata:
-    if user_file(name) or scripts.is_script(name):
-        return OF_USER_MODEL
-    if name == COLLECTIVES:
-        return OF_COLLECTIVES
+    if kind := kind_of(name):
+        return kind.metadata
     if pins.is_library_name(name):
         return pins.metadata_of(name)
     return OF_TORCHBENCH_MODEL if _is_for_torchbench(folder := folder_of(name, models_dir)) else read_metadata(folder)
 
 
 def needs_of(name: str, models_dir: Path | None = None) -> Needs:
-    if user_file(name) or scripts.is_script(name) or name == COLLECTIVES:
+    if kind_of(name):
         return Needs()
     if pins.is_library_name(name):
         return pins.needs_of(name)
@@ -144,9 +168,6 @@ def load_model_by_name(name: str, models_dir: Path | str | None = None) -> "type
         model: type[Model] = import_module(f"benchsuite.zoo.named.{library}").model_class(library_model)
         model._declare(name, pins.metadata_of(name), pins.needs_of(name))
         return model
-    if name == COLLECTIVES:
-        collectives: type[Model] = import_module("benchsuite.zoo.parallel.collectives").Collectives
-        return collectives
     return model_in(folder_of(name, Path(models_dir).expanduser().absolute() if models_dir else None))
 
 

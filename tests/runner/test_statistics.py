@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from benchsuite.results.spec import RunSpec
 from benchsuite.runner import loop
 from benchsuite.runner.launch import summary
-from benchsuite.runner.messages import Timed
+from benchsuite.runner.messages import Labels, Timed
 
 Samples = namedtuple("Samples", "warmup_ms measured_ms")
 
@@ -27,6 +27,7 @@ def noisy(ms, spread, seed=0):
 
 def process(times):
     return Timed(
+        labels=Labels(test="eval", device="cpu", batch_size=1, precision="fp32"),
         warmup_ms=[99.0],
         measured_ms=times,
         measured_between_s=(0, 1),

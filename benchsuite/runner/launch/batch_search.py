@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 
 from benchsuite.results.modes import BatchLimit, BatchSearch
-from benchsuite.runner.launch.pool import RunError
+from benchsuite.runner.messages import RunError
 
 MOST_BATCH = 2**24
 _OF_DEVICE = re.compile(r"CU(DA|BLAS|DNN|FFT)|HIP|XPU|MPS")

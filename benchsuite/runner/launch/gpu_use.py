@@ -1,6 +1,6 @@
 """Builds the record of a run's GPU use from NVML's readings and the profile."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from statistics import fmean
@@ -9,17 +9,10 @@ from benchsuite.machine import nvidia, sensors
 from benchsuite.machine.sensors import Readings
 from benchsuite.results.gpu import GpuUse
 from benchsuite.results.profile import GRAPH_REPLAY, ProfileRecord
-from benchsuite.runner.messages import Time, Timed
+from benchsuite.runner.messages import Timed
 
 # The energy counter is updated periodically. Over a shorter time, this would cause an error of over 10%.
 LEAST_ENERGY_S = 10 * sensors.ENERGY_PERIOD_S
-
-
-def time_with_sensors(ask: Callable[[Time], Timed], uuid: str) -> tuple[Timed, Readings]:
-    """Return a worker's timing, and the sensor readings taken during its measured steps."""
-    with sensors.sampling(uuid) as readings:
-        timed = ask(Time())
-    return timed, readings.between(*timed.measured_between_s)
 
 
 def _known(values: Iterable[float | None]) -> list[float]:

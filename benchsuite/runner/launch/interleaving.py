@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from threading import Event
 
 import psutil
@@ -17,8 +18,8 @@ from benchsuite.runner import messages
 from benchsuite.runner.launch import summary
 from benchsuite.runner.launch.locks import cpu_key, device_lock
 from benchsuite.runner.launch.pool import FirstServer, Pool, Server
-from benchsuite.runner.launch.ranks.group import sandbox_for, worker_for
-from benchsuite.runner.launch.side import Side, SideFailed, SideWorker
+from benchsuite.runner.launch.side import Side, SideFailed, SideHandle
+from benchsuite.runner.messages import WorkerCalls, WorkloadCalls
 from benchsuite.runner.worker import heap
 
 # The time that one pair spends on clean rounds. More rounds cannot remove the difference between two processes, so any
@@ -26,9 +27,11 @@ from benchsuite.runner.worker import heap
 CLEAN_MS = 2000.0
 # The rounds that time the layers, as a share of the clean rounds' time.
 LAYERS_SHARE = 0.25
+# Takes the pairs so far, and the seconds that they took.
+IsEnough = Callable[[list[Pair], float], bool]
 
 
-def _balanced(workers: Sequence[SideWorker], rounds: int) -> Iterator[SideWorker]:
+def _balanced(workers: Sequence[SideHandle], rounds: int) -> Iterator[SideHandle]:
     """The order A B B A A B B A, in which a steady drift and running twice in a row affect both sides equally."""
     for number in range(rounds):
         yield from workers[:: -1 if number % 2 else 1]
@@ -42,6 +45,7 @@ class Interleaver:
     """Made by `interleaved`. The caller may set the public attributes before the first pair."""
 
     def __init__(self, servers: dict[Side, Server]) -> None:
+        self.pairs: list[Pair] = []
         self.warnings: list[RunWarning] = []
         # Whether the two workers run one after the other, because their device has no room for both.
         self.one_at_a_time = False
@@ -52,30 +56,26 @@ class Interleaver:
         self._servers, self._sides = servers, list(servers)
         self._profiling = all(side.spec.profile != "none" for side in servers)
         self._parts: messages.Parts = "operators" if any(hides_layers(side.spec) for side in servers) else "layers"
-        self._pairs = 0
         # The clean rounds of the current pair, and its rounds that time the layers.
         self._rounds: tuple[int, int] | None = None
 
     @contextmanager
-    def _workers(self, sides: Sequence[Side]) -> Iterator[list[SideWorker]]:
+    def _workers(self, sides: Sequence[Side]) -> Iterator[list[SideHandle]]:
         with ExitStack() as stack:
             workers = []
             core = psutil.Process().cpu_num() if host.affinity() else None  # A core that the scheduler found free.
             for side in sides:
                 deadline = min(time.monotonic() + side.spec.timeout_s, self.deadline)
                 with side.reporting_failure():
-                    sandbox = sandbox_for(side.spec, side.log) if side.runs_own_code else None
-                    process = stack.enter_context(
-                        worker_for(side.spec, self._servers[side], side.log, deadline, sandbox)
-                    )
-                workers.append(SideWorker(side, process, core))
+                    processes = stack.enter_context(side.processes(self._servers[side], deadline))
+                workers.append(SideHandle(side, processes, core))
             yield workers
 
     @contextmanager
     def devices_locked(self, note: Callable[[str], None]) -> Iterator[None]:
         for side in self._sides:
             with self._workers([side]) as [worker]:
-                worker.identify_device()
+                side.update_machine(**vars(worker.ask(WorkerCalls.identify_device, side.device or side.spec.device)))
         with ExitStack() as locks:
             keys = {_lock_key(side): side.spec.device for side in self._sides}
             if any(side.spec.ranks and side.spec.device_type == "cuda" for side in self._sides):
@@ -90,14 +90,25 @@ class Interleaver:
             with self._workers([side]) as workers:
                 self._prepare(workers)
 
+    def measure(self, is_enough: IsEnough, after_each: Callable[[list[Pair]], None] = lambda _: None) -> list[Pair]:
+        """Measure pairs until there are enough, or the next one might not end before the deadline."""
+        began = time.monotonic()
+        while True:
+            self.pair()
+            after_each(self.pairs)
+            seconds = time.monotonic() - began
+            if is_enough(self.pairs, seconds) or began + seconds * (1 + 1.5 / len(self.pairs)) > self.deadline:
+                return self.pairs
+
     def pair(self) -> Pair:
         """Measure in two new processes, because the steps within one process are not independent."""
-        self._pairs += 1
         while True:
             try:
-                return self._pair()
-            except SideFailed as error:
-                if error.script_steps and not error.side.script_steps:
+                self.pairs.append(self._pair())
+                return self.pairs[-1]
+            except SideFailed as failure:
+                error = failure.error
+                if failure.is_first_end_of_script:
                     for side in self._sides:
                         side.script_steps = error.script_steps
                 elif (error.status == "oom" or is_device_taken(error.cause)) and not self.one_at_a_time:
@@ -106,7 +117,7 @@ class Interleaver:
                     raise
 
     def _pair(self) -> Pair:
-        self._rounds, order = None, 1 if self._pairs % 2 else -1
+        self._rounds, order = None, -1 if len(self.pairs) % 2 else 1
         times_ms: dict[Side, list[float]] = {side: [] for side in self._sides}
         layers: dict[Side, messages.PartTimes] = {}
         for sides in [[side] for side in self._sides[::order]] if self.one_at_a_time else [self._sides]:
@@ -119,7 +130,7 @@ class Interleaver:
         samples = summary.layer_samples([layers.get(a, {}), layers.get(b, {})], layer_rounds)
         return Pair(a_ms=times_ms[a], b_ms=times_ms[b], layers=samples)
 
-    def _prepare(self, workers: Sequence[SideWorker]) -> tuple[int, int]:
+    def _prepare(self, workers: Sequence[SideHandle]) -> tuple[int, int]:
         # With --allow-writes, two scripts that start at once could write the same files.
         is_script = any(side.spec.kind == "script" for side in self._sides)
         for together in [[worker] for worker in workers] if is_script else [workers]:
@@ -130,30 +141,32 @@ class Interleaver:
         specs = [side.spec for side in self._sides]
         if not any(heap.is_chosen(spec.env) for spec in specs):
             for worker in workers:
-                worker.ask(messages.HoldHeap())
-        round_ms = sum(worker.warm_up() for worker in workers) * 2 / len(workers)
+                worker.ask(WorkerCalls.hold_heap)
+        round_ms = sum(worker.choose_block() for worker in workers) * 2 / len(workers)
         if self._rounds is None:
             affordable = min(CLEAN_MS, 1000 * specs[0].budget_s) / round_ms
             rounds = _even(max(spec.steps or 0 for spec in specs) or affordable)
             self._rounds = rounds, min(_even(LAYERS_SHARE * affordable), rounds)
-            if (most := min(worker.most_blocks for worker in workers)) < sum(self._rounds):
+            if (most := min(worker.max_blocks for worker in workers)) < sum(self._rounds):
                 layer_rounds = min(self._rounds[1], _even(max(most, 1) / 6))
                 self._rounds = max(int(most - layer_rounds) // 2 * 2, 2), layer_rounds
         return self._rounds
 
-    def _layers(self, workers: Sequence[SideWorker], rounds: int) -> dict[Side, messages.PartTimes]:
+    def _layers(self, workers: Sequence[SideHandle], rounds: int) -> dict[Side, messages.PartTimes]:
         try:
-            for worker in workers if self._pairs == 1 and self.with_metrics else ():
-                self.warnings += worker.measure_alone(profiling=self._profiling)
+            if self.with_metrics and not self.pairs:
+                for worker in workers:
+                    worker.measure_alone(profiling=self._profiling)
             if not self._profiling:
                 return {}
             for worker in _balanced(workers, rounds):
-                worker.profile_block(self._parts)
-            replies = {worker.side: worker.ask(messages.TypicalTimes(self._parts)) for worker in workers}
-            self.warnings += (warning for _, warnings in replies.values() for warning in warnings)
+                worker.ask(WorkloadCalls.sample, self._parts, worker.block_steps)
+            replies = {worker.side: worker.ask(WorkloadCalls.typical_times, self._parts) for worker in workers}
+            for _, warnings in replies.values():
+                self.warnings += warnings
             return {side: times for side, (times, _) in replies.items()}
         except SideFailed as error:
-            if error.script_steps and not error.side.script_steps:
+            if error.is_first_end_of_script:
                 raise
             self.warnings.append(RunWarning("incomplete_profile", f"The {self._parts} could not be timed. {error}"))
             self._profiling = False
@@ -169,17 +182,16 @@ def interleaved(sides: Sequence[Side], pool: Pool) -> Iterator[Interleaver]:
         for side in sides[::-1]:
             wanted = side.spec.env, side.setup.python, side.spec.kind == "script"
             if side.setup.libraries is None and shared in (None, wanted):
-                shared, servers[side] = wanted, pool.server(*wanted)
+                shared, servers[side] = wanted, side.first_server(pool)
                 sharing.append(side)
             else:
-                servers[side] = stack.enter_context(Pool(pool.stop, pool.assets)).server(*wanted)
+                servers[side] = side.first_server(stack.enter_context(Pool(pool.stop, pool.assets)))
 
         def preload(side: Side, *others: Side) -> None:
             """Two servers import at the same time."""
             at_once = bool(others) and servers[others[0]] is not servers[side]
-            meanwhile = (lambda: preload(*others)) if at_once else side.update_machine
             with side.reporting_failure():
-                side.update_machine(**vars(servers[side].preload(side.log, meanwhile, side.setup.libraries)))
+                side.preload(servers[side], partial(preload, *others) if at_once else None)
             if others and not at_once:
                 preload(*others)
 
@@ -188,11 +200,9 @@ def interleaved(sides: Sequence[Side], pool: Pool) -> Iterator[Interleaver]:
         yield Interleaver({side: _with_model(side, servers[side]) for side in sides})
 
 
-def _with_model(side: Side, server: Server) -> Server:
-    if side.runs_own_code:
-        return server
+def _with_model(side: Side, server: FirstServer) -> Server:
     with side.reporting_failure():
-        return server.for_model(side.spec.model, side.log)
+        return side.model_server(server)
 
 
 def _lock_key(side: Side) -> str:

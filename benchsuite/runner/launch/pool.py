@@ -7,13 +7,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import send_handle
 from pathlib import Path
 from threading import Event
-from typing import IO, Any, Self, get_args
+from typing import IO, Any, NamedTuple, Protocol, Self, get_type_hints
 
 import msgspec
 import psutil
@@ -21,21 +21,19 @@ import psutil
 from benchsuite import masking
 from benchsuite.errors import one_line
 from benchsuite.machine import cgroup
-from benchsuite.results.result import Status
 from benchsuite.runner.launch import logs
 from benchsuite.runner.messages import (
     EXPORTS_VARIABLE,
     SHOW_STACK,
-    Failure,
-    Fork,
-    ForkServer,
-    Import,
+    Call,
+    DeviceIdentity,
     Imports,
-    Preload,
-    Reap,
     Reply,
-    Request,
+    RunError,
+    ServerCalls,
     Software,
+    WorkerCalls,
+    call_of,
 )
 from benchsuite.runner.worker import boot
 from benchsuite.sandbox import Sandbox
@@ -55,15 +53,6 @@ SERVER_ENV = {
 MODEL_ENV = {"HF_HUB_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 
-class RunError(Exception):
-    """The run ended with this status, and has no measurements."""
-
-    def __init__(self, status: Status, cause: str, traceback: str = "", script_steps: int | None = None) -> None:
-        super().__init__(cause)
-        self.status: Status = status
-        self.traceback, self.script_steps = traceback, script_steps
-
-
 class Stopped(Exception):
     """The controller was told to stop. This is not a failure of the model."""
 
@@ -78,18 +67,16 @@ def read_message(connection: Connection) -> dict[str, Any]:
     return message
 
 
-def _receive(connection: Connection, request: Request[Reply]) -> Reply:
-    return reply_in(read_message(connection), request)
+def _receive(connection: Connection, call: Call[Reply]) -> Reply:
+    return reply_in(read_message(connection), call)
 
 
-def reply_in(message: Mapping[str, Any], request: Request[Reply]) -> Reply:
+def reply_in(message: Mapping[str, Any], call: Call[Reply]) -> Reply:
     """Raises RunError for a failure."""
     if "failure" in message:
-        failure = msgspec.convert(message["failure"], Failure)
-        raise RunError(failure.status, failure.error, failure.traceback, failure.script_steps)
-    request_type: Any = type(request)
+        raise RunError(**message["failure"])
     try:
-        reply: Reply = msgspec.convert(message["reply"], *get_args(request_type.__orig_bases__[0]))
+        reply: Reply = msgspec.convert(message["reply"], get_type_hints(call.method)["return"])
     except (msgspec.ValidationError, ValueError) as error:
         raise RunError("failed", f"the worker's reply is not valid: {one_line(error)}") from None
     return reply
@@ -126,18 +113,23 @@ def exit_text(who: str, exit_code: int) -> str:
     return f"{who} was killed by {name} ({signal.strsignal(-exit_code)})"
 
 
+class _Import(NamedTuple):
+    name: str
+    is_model: bool = False
+
+
 class Server:
     """A fork server. `command`, `env` and `preloaded` let another node start the same program."""
 
     stop: Event
     command: list[str]
     env: dict[str, str]
-    preloaded: Preload
+    preloaded: Imports | None
 
     def __init__(self, pid: int, connection: Connection, output: IO[bytes]) -> None:
         self._pid, self._connection, self._output = pid, connection, output
         # The servers that were forked from it, oldest first. None if forks did not work after that import.
-        self._forked: dict[Import, Server | None] = {}
+        self._forked: dict[_Import, Server | None] = {}
 
     @property
     def alive(self) -> bool:
@@ -147,7 +139,7 @@ class Server:
         """The server that has imported the most of a zoo model, and whose forks work. Workers import the rest."""
         library, server = metadata_of(model).library, self
         try:
-            for request in (Import(library), Import(f"benchsuite.zoo.{library}"), Import(model, is_model=True)):
+            for request in (_Import(library), _Import(f"benchsuite.zoo.{library}"), _Import(model, is_model=True)):
                 if (forked := server._after(request)) is None:
                     break
                 server = forked
@@ -156,7 +148,7 @@ class Server:
             raise
         return server
 
-    def _after(self, request: Import) -> "Server | None":
+    def _after(self, request: _Import) -> "Server | None":
         if request in self._forked:
             known = self._forked[request] = self._forked.pop(request)
             if known is None or known.alive:
@@ -169,27 +161,28 @@ class Server:
         server = self._forked[request] = self._fork_and_import(request)
         return server
 
-    def _fork_and_import(self, request: Import) -> "Server | None":
+    def _fork_and_import(self, request: _Import) -> "Server | None":
         ours, theirs = Pipe()
         with ExitStack() as unless_kept:
             unless_kept.enter_context(ours)
-            if (pid := self._fork(ForkServer(), theirs)) is None:
+            if (pid := self._fork(call_of(ServerCalls.fork_server), theirs)) is None:
                 return None
             unless_kept.callback((server := _ForkedServer(self, pid, ours)).close)
-            if not server._ask(request):
+            if not server._ask(call_of(ServerCalls.import_module, request.name, request.is_model)):
                 return None
             unless_kept.pop_all()
         return server
 
-    def _fork(self, request: Request[Reply], theirs: Connection) -> Reply:
+    def _fork(self, call: Call[Reply], theirs: Connection) -> Reply:
         with theirs:
-            return self._ask(request, lambda: send_handle(self._connection, theirs.fileno(), 0))
+            return self._ask(call, lambda: send_handle(self._connection, theirs.fileno(), 0))
 
     @contextmanager
-    def worker(self, log: Path, deadline: float, sandbox: Sandbox | None = None) -> Iterator["Worker"]:
+    def worker(self, log: Path, deadline: float, sandbox: Sandbox | None = None) -> Iterator["WorkerProcess"]:
         ours, theirs = Pipe()
         with ours:
-            worker = Worker(self, self._fork(Fork(str(log), sandbox), theirs), ours, deadline, log)
+            pid = self._fork(call_of(ServerCalls.fork_worker, str(log), sandbox), theirs)
+            worker = WorkerProcess(self, pid, ours, deadline, log)
             try:
                 yield worker
             finally:
@@ -198,18 +191,18 @@ class Server:
     def reap(self, pid: int) -> int | None:
         """End a child and all that it started, and return how it ended; None if this server has died too."""
         with suppress(OSError, EOFError):
-            self._connection.send(request := Reap(pid))
-            return _receive(self._connection, request)
+            self._connection.send(call := call_of(ServerCalls.reap, pid))
+            return _receive(self._connection, call)
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(pid, signal.SIGKILL)
         return None
 
-    def _ask(self, request: Request[Reply], then: Callable[[], object] = lambda: None) -> Reply:
+    def _ask(self, call: Call[Reply], then: Callable[[], object] = lambda: None) -> Reply:
         try:
-            self._connection.send(request)
+            self._connection.send(call)
             then()
             _wait(self._connection, lambda: self.alive, self.stop, time.monotonic() + IMPORT_TIMEOUT_S)
-            return _receive(self._connection, request)
+            return _receive(self._connection, call)
         except TimeoutError:
             self.close()
             raise RunError("timeout", f"importing the libraries took over {IMPORT_TIMEOUT_S} s") from None
@@ -251,7 +244,7 @@ class FirstServer(Server):
         # Its workers share a model that one of them has exported.
         self._until_end = ExitStack()
         exports = self._until_end.enter_context(temporary_folder())
-        self.stop, self.preloaded = stop, Preload()
+        self.stop, self.preloaded = stop, None
         self.command, self.env = [python, "-P", "-u", boot.__file__], {**os.environ, **SERVER_ENV, **env}
         with theirs:
             self._process = subprocess.Popen(
@@ -267,9 +260,9 @@ class FirstServer(Server):
 
     def preload(self, log: Path, meanwhile: Callable[[], object], imports: Imports | None = None) -> Software:
         """Import torch while `meanwhile` runs here. Returns the versions of the software."""
-        self.preloaded = Preload(imports or self.preloaded.imports)
+        self.preloaded = imports or self.preloaded
         try:
-            return self._ask(Preload(imports), meanwhile)
+            return self._ask(call_of(ServerCalls.preload, imports), meanwhile)
         except RunError as error:
             logs.append(log, error.traceback)
             raise
@@ -281,7 +274,26 @@ class FirstServer(Server):
         return self._process.wait()
 
 
-class Worker:
+class Processes(Protocol):
+    """One worker, or the ranks of a job. `hosts` has the host of each rank."""
+
+    deadline: float
+    hosts: Sequence[str] = ()
+
+    def send(self, call: Call[Any]) -> None:
+        """A process that has died is noticed by `replies_to`."""
+
+    def replies_to(self, call: Call[Reply]) -> list[Reply]:
+        """Raises RunError if a process fails or dies, and TimeoutError at the deadline."""
+
+    def pause(self) -> None:
+        """Stop using the CPU, also in idle threads that spin."""
+
+    def resume(self) -> None:
+        """Undo `pause`."""
+
+
+class WorkerProcess(Processes):
     def __init__(self, server: Server, pid: int, connection: Connection, deadline: float, log: Path) -> None:
         self._log = log
         self._server, self._pid, self.connection, self.deadline = server, pid, connection, deadline
@@ -293,20 +305,15 @@ class Worker:
         logs.limit(self._log)
         return _is_running(self._pid)
 
-    def ask(self, request: Request[Reply]) -> Reply:
-        """Raises RunError if the worker fails or dies, and TimeoutError at the deadline."""
-        self.send(request)
-        return self.reply_to(request)
-
-    def send(self, request: Request[Any]) -> None:
+    def send(self, call: Call[Any]) -> None:
         logs.limit(self._log)
-        with suppress(ConnectionError):  # `reply_to` finds out how it died.
-            self.connection.send(request)
+        with suppress(ConnectionError):
+            self.connection.send(call)
 
-    def reply_to(self, request: Request[Reply]) -> Reply:
+    def replies_to(self, call: Call[Reply]) -> list[Reply]:
         try:
             _wait(self.connection, self._poll, self._server.stop, self.deadline)
-            return _receive(self.connection, request)
+            return [_receive(self.connection, call)]
         except TimeoutError:
             with suppress(ProcessLookupError):
                 os.kill(self._pid, SHOW_STACK)
@@ -357,6 +364,16 @@ class Pool:
             self._server = FirstServer(whole, self.stop, python or sys.executable)
             self._started_with = env, python, for_script
         return self._server
+
+    def list_gpus(self, env: Mapping[str, str]) -> list[DeviceIdentity]:
+        """The GPUs that a worker sees. If that fails, each run will get the same error and report it."""
+        with suppress(RunError, OSError):
+            server = self.server(env)
+            server.preload(Path(os.devnull), lambda: None)
+            with server.worker(Path(os.devnull), time.monotonic() + IMPORT_TIMEOUT_S) as worker:
+                worker.send(call := call_of(WorkerCalls.list_gpus))
+                return worker.replies_to(call)[0]
+        return []
 
     def close(self) -> None:
         if self._server:

@@ -4,36 +4,37 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean, median
 
+from benchsuite.profiler.passes import steps_needed
 from benchsuite.results.modes import slow_steps
 from benchsuite.results.result import Timing
 from benchsuite.results.spec import RunSpec
 from benchsuite.results.warnings import RunWarning
-from benchsuite.runner.launch.pool import RunError
-from benchsuite.runner.messages import Timed
+from benchsuite.runner.messages import RunError, Timed
 
 # A worker observes the script's first steps. One more is kept for a step that is not usual.
 OBSERVED_STEPS = 4
-# The passes that count FLOPs and memory, and the same once more.
-COUNTING_STEPS = 6
-LEAST_STEPS = 2
+MIN_SCRIPT_STEPS = 2
 # The causes of slow steps are looked for if they add this share to the time of every process.
 SLOW_SHARE = 0.02
 # Warn if the mean is this far from the median.
 UNEVEN = 0.10
 
 
-def fitted(spec: RunSpec, available: int, early: int, most_profiled: int) -> RunSpec:
+def fitted(spec: RunSpec, available: int, early: int, max_profiled: int) -> RunSpec:
     """Fixed numbers of steps with which a process needs at most `available`. Raises RunError if there are none."""
     warmup = available // 10 if spec.warmup is None else spec.warmup
-    # Each measured step is repeated by the profile with and without hooks, by the layers' samples, and by the probes.
-    passes = 0 if spec.profile == "none" else 4 + 2 * len(spec.optional_passes) + 2 * (spec.profile == "operators")
-    fixed = OBSERVED_STEPS + (COUNTING_STEPS + early + passes - 4 if passes else 0)
+    # Apart from the `fixed` steps, each profiled step takes `passes` more.
+    fixed, passes = OBSERVED_STEPS, 0
+    if spec.profile != "none":
+        optional = [*spec.optional_passes, "operators"] if spec.profile == "operators" else spec.optional_passes
+        fixed += early + steps_needed(0, optional, retries=1)
+        passes = steps_needed(1, optional) - steps_needed(0, optional) + 2  # The layers' samples, and the probes.
     passes += bool(spec.ranks)
     left = available - warmup - fixed
-    steps = max(left // (1 + passes), left - passes * most_profiled)
-    if steps < (spec.steps or LEAST_STEPS) or spec.stress_s:
-        wanted = spec.steps or LEAST_STEPS
-        needed = fixed + (spec.warmup or 1) + wanted + passes * max(min(wanted, most_profiled), LEAST_STEPS)
+    steps = max(left // (1 + passes), left - passes * max_profiled)
+    if steps < (spec.steps or MIN_SCRIPT_STEPS) or spec.stress_s:
+        wanted = spec.steps or MIN_SCRIPT_STEPS
+        needed = fixed + (spec.warmup or 1) + wanted + passes * max(min(wanted, max_profiled), MIN_SCRIPT_STEPS)
         need = "--stress needs more" if spec.stress_s else f"this run needs about {max(needed, available + 1):,}"
         fewer = " --no-profile needs fewer." * bool(passes)
         cause = f"{spec.model} ended after {available:,} step(s), and {need}. Give it more steps or epochs.{fewer}"

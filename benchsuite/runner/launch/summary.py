@@ -8,18 +8,22 @@ from statistics import fmean, median, stdev
 from typing import Any
 
 from benchsuite.results.metrics import METRICS
-from benchsuite.results.modes import BUS_FACTORS, CacheUse, Collective, Compilation, Distributed, ScriptSteps
+from benchsuite.results.modes import BUS_FACTORS, CacheUse, Collective, Compilation, Distributed, ScriptSteps, Stress
 from benchsuite.results.profile import FUSED, Layer, ProfileRecord
 from benchsuite.results.result import LayerSamples, Memory, Result, Timing, percentiles
-from benchsuite.results.spec import COLLECTIVES, RunSpec
+from benchsuite.results.spec import RunSpec
+from benchsuite.results.units import scaled
 from benchsuite.results.warnings import RunWarning
 from benchsuite.runner.loop import drift
-from benchsuite.runner.messages import Built, CompilerCounts, PartTimes, Seen, Timed
+from benchsuite.runner.messages import Built, CompilerCounts, Labels, PartTimes, RankSteps, Timed
 
 # Warn if the step time changes by this share, in the same direction in every process.
 DRIFT_LIMIT = 0.10
 # Warn if the processes' medians differ by this share.
 SPREAD_LIMIT = 0.15
+# Warn if the steps slow down by this share under stress, or if the memory grows by both of these.
+SLOWDOWN_LIMIT = 0.10
+MIN_GROWTH_BYTES, MIN_GROWTH_SHARE = 16 * 2**20, 0.02
 
 
 def interval(medians_ms: Sequence[float]) -> tuple[float, float] | None:
@@ -52,7 +56,7 @@ def timing(processes: Sequence[Timed], spec: RunSpec) -> Timing:
         **metrics,
         ci95_ms=interval([median(process.measured_ms) for process in processes]),
         samples_ms=[process.measured_ms for process in processes],
-        samples_per_s=None if spec.model == COLLECTIVES else samples_per_s,
+        samples_per_s=samples_per_s if processes[0].has_samples else None,
         # The first process compiles, and the others find its work in the cache.
         first_step_ms=first_steps_ms[0] if processes[0].compiler else median(first_steps_ms),
         warmup_steps=[len(process.warmup_ms) for process in processes],
@@ -68,18 +72,19 @@ def memory(processes: Sequence[Timed]) -> Memory:
     return Memory(**_combined(processes, "memory"), cpu_baseline_bytes=highest.cpu_baseline_bytes)
 
 
-def distributed(processes: Sequence[Timed], built: Built) -> Distributed | None:
+def distributed(processes: Sequence[Timed], built: Built) -> Distributed:
     """Each rank has its highest peak."""
     each = zip(*(process.ranks for process in processes), strict=True)
     ranks = [max(same, key=lambda rank: rank.peak_bytes or 0) for same in each]
-    return Distributed(parallel=built.parallel, backend=built.backend, ranks=ranks) if ranks else None
+    return Distributed(parallel=built.parallel, backend=built.backend, ranks=ranks)
 
 
-def collectives(processes: Sequence[Sequence[tuple[str, int, float]]], ranks: int) -> Iterator[Collective]:
-    for same in zip(*processes, strict=True):
+def collectives(processes: Sequence[Sequence[RankSteps]]) -> Iterator[Collective]:
+    """All ranks of a process report the same times."""
+    for same in zip(*(ranks[0].collectives for ranks in processes), strict=True):
         (name, size_bytes, _), ms = same[0], median(ms for _, _, ms in same)
         rate = 1000 * size_bytes / ms
-        bus_rate = rate * BUS_FACTORS[name](ranks)
+        bus_rate = rate * BUS_FACTORS[name](len(processes[0]))
         yield Collective(name=name, size_bytes=size_bytes, ms=ms, algorithm_bytes_per_s=rate, bus_bytes_per_s=bus_rate)
 
 
@@ -88,20 +93,17 @@ def with_machine(result: Result, **facts: Any) -> Result:
     return replace(result, machine=replace(result.machine, **facts))
 
 
-def with_labels(result: Result, seen: Seen) -> Result:
-    labels: dict[str, Any] = {name: getattr(seen, name) for name in ("test", "device", "batch_size", "precision")}
-    spec = replace(result.spec, **labels, auto_test=False)
-    return replace(result, spec=spec, script=ScriptSteps(ends_at=seen.step_ends))
+def with_labels(result: Result, labels: Labels) -> Result:
+    return replace(result, spec=replace(result.spec, **vars(labels), auto_test=False))
 
 
 def with_build(result: Result, built: Built) -> Result:
     result = with_machine(result, threads=built.threads, interop_threads=built.interop_threads, switches=built.switches)
     if built.gpu_libraries and result.machine:
         result = with_machine(result, torch_build={**(result.machine.torch_build or {}), **built.gpu_libraries})
-    if seen := built.script:
-        result = with_labels(result, seen)
-    elif built.test:
-        result = replace(result, spec=replace(result.spec, test=built.test, batch_size=built.batch_size))
+    result = with_labels(result, built.labels)
+    if built.script:
+        result = replace(result, script=ScriptSteps(ends_at=built.script.step_ends))
     if built.identity:
         result = with_machine(result, **vars(built.identity))
     result = replace(result, weights=built.weights, weights_source=built.weights_source, export=built.export)
@@ -153,6 +155,22 @@ def warnings(processes: Sequence[Timed]) -> Iterator[RunWarning]:
         yield RunWarning("spread", text)
     for process in processes:
         yield from process.warnings
+
+
+def stress_warnings(stress: Stress) -> Iterator[RunWarning]:
+    """Warn only if every period of the last third is above all of the first third, so that one spike is ignored."""
+    third = len(stress.stretches) // 3
+    if not third:
+        return
+    early, late = stress.stretches[:third], stress.stretches[-third:]
+    slowdown = min(one.median_ms for one in late) / max(one.median_ms for one in early) - 1
+    if slowdown > SLOWDOWN_LIMIT:
+        yield RunWarning("stress", f"Under stress the steps slowed by at least {slowdown:.0%}.")
+    for field, name in (("resident_bytes", "resident"), ("device_bytes", "device")):
+        before = max(getattr(one, field) or 0 for one in early)
+        growth = min(getattr(one, field) or 0 for one in late) - before
+        if growth > max(MIN_GROWTH_BYTES, MIN_GROWTH_SHARE * before):
+            yield RunWarning("stress", f"Under stress the {name} memory grew by at least {scaled(growth, 'B')}.")
 
 
 def shortened(profile: ProfileRecord) -> ProfileRecord:

@@ -12,8 +12,8 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module, metadata
@@ -29,16 +29,14 @@ from benchsuite.runner.messages import (
     EXPORTS_VARIABLE,
     GRACE_S,
     STOP,
-    Failure,
-    Fork,
-    ForkServer,
-    Import,
-    Preload,
-    Reap,
+    Imports,
+    RunError,
+    ServerCalls,
     Software,
     send_reply,
 )
 from benchsuite.runner.worker import forking, imports
+from benchsuite.sandbox import Sandbox
 from benchsuite.sandbox.leftovers import remove_abandoned, temporary_folder
 from benchsuite.sandbox.process import enter
 from benchsuite.zoo.registry import load_model_by_name
@@ -47,7 +45,8 @@ PACKAGES = (
     "torch", "torchvision", "torchaudio", "torchtext", "timm", "transformers", "diffusers", "numpy", "triton",
     "onnxruntime", "openvino", "torchao",
 )  # fmt: skip
-WORK = "benchsuite.runner.worker.work"
+WORKER = "benchsuite.runner.worker.main"
+REQUIRED_IMPORTS = (WORKER, "benchsuite.runner.worker.workloads.model")
 # Imported here to save each worker the time. Optimizers import dynamo on first use, inside the first step.
 OPTIONAL_IMPORTS = ("torch._dynamo", "benchsuite.profiler.api", "benchsuite.profiler.layer_samples")
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
@@ -58,47 +57,83 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
 
 
+class ForkServer(ServerCalls):
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        # Each child, with what removes its temporary folder.
+        self._children: dict[int, ExitStack] = {}
+        self._fork_works = cache(forking.fork_works)
+
+    def answer(self) -> None:
+        """Wait for one call, and reply to it."""
+        try:
+            reply = self._connection.recv().on(self)
+        except RunError as error:
+            reply = error
+        send_reply(self._connection, reply)
+
+    def preload(self, versions: Imports | None) -> Software:
+        remove_abandoned()
+        if versions:
+            imports.apply(versions)
+        with _importing():
+            for module in REQUIRED_IMPORTS:
+                import_module(module)
+            for module in OPTIONAL_IMPORTS:
+                with suppress(Exception):
+                    import_module(module)
+        return _software()
+
+    def import_module(self, name: str, is_model: bool) -> bool:
+        with _importing():
+            if is_model:
+                load_model_by_name(name)
+            elif find_spec(name):
+                import_module(name)
+        return self._fork_works()
+
+    def fork_server(self) -> int | None:
+        if not self._fork_works():
+            os.close(recv_handle(self._connection))
+            return None
+        pid = _fork(self._connection, serve)
+        self._children[pid] = ExitStack()
+        return pid
+
+    def fork_worker(self, log: str, sandbox: Sandbox | None) -> int:
+        stack = ExitStack()
+        folder = stack.enter_context(temporary_folder()) if sandbox else None
+        pid = _fork(self._connection, partial(_become_worker, log, sandbox, folder, self._fork_works()))
+        self._children[pid] = stack
+        return pid
+
+    def reap(self, pid: int) -> int:
+        with self._children.pop(pid):
+            exit_code = _reap(pid)
+            _reap_orphans(set(self._children))
+        return exit_code
+
+    def close(self) -> None:
+        for pid in self._children:
+            _reap(pid)
+        _reap_orphans(set())
+        for stack in self._children.values():
+            stack.close()
+
+
 def serve(descriptor: int) -> NoReturn:
-    """Answers requests until the controller closes its end or dies, and then leaves no worker behind."""
-    connection = Connection(descriptor)
+    """Answer calls until the controller closes its end or dies, and then leave no worker behind."""
+    server = ForkServer(Connection(descriptor))
     os.set_inheritable(descriptor, False)
     _prctl(PR_SET_CHILD_SUBREAPER, 1)  # When a worker dies, its children become this process's children.
-    # Each child, with what removes its temporary folder.
-    children: dict[int, ExitStack] = {}
-    fork_works = cache(forking.fork_works)
     try:
         with suppress(EOFError, ConnectionError):
             while True:
-                match connection.recv():
-                    case Preload() as request:
-                        send_reply(connection, preload(request))
-                    case Import() as request:
-                        send_reply(connection, _importing(partial(_import, request)) or fork_works())
-                    case ForkServer() if not fork_works():
-                        os.close(recv_handle(connection))
-                        send_reply(connection, None)
-                    case ForkServer():
-                        children[pid := _fork(connection, serve)] = ExitStack()
-                        send_reply(connection, pid)
-                    case Fork() as request:
-                        stack = ExitStack()
-                        folder = stack.enter_context(temporary_folder()) if request.sandbox else None
-                        pid = _fork(connection, partial(_become_worker, request, folder, fork_works()))
-                        children[pid] = stack
-                        send_reply(connection, pid)
-                    case Reap(pid):
-                        with children.pop(pid):
-                            exit_code = _reap(pid)
-                            _reap_orphans(set(children))
-                        send_reply(connection, exit_code)
+                server.answer()
     except BaseException:
         traceback.print_exc()
     finally:
-        for pid in children:
-            _reap(pid)
-        _reap_orphans(set())
-        for stack in children.values():
-            stack.close()
+        server.close()
         os._exit(0)
 
 
@@ -119,13 +154,11 @@ def _be_agent(folder: Path) -> NoReturn:
         address, port, key = os.environ.pop(CONTROLLER_VARIABLE).split()
         connection = Client((address, int(port)), authkey=bytes.fromhex(key))
         _prefer_for_oom_kill()
-        connection.recv()  # Identify. A later request may choose another torch, so it cannot be imported yet.
         send_reply(connection, (int(os.environ["SLURM_PROCID"]), os.environ["SLURMD_NODENAME"]))
-        if sandbox := connection.recv().sandbox:
+        if sandbox := connection.recv():
             enter(sandbox, str(folder))
-        send_reply(connection, None)
-        send_reply(connection, preload(connection.recv()))
-        import_module(WORK).work(os.dup(connection.fileno()))
+        ForkServer(connection).answer()  # The call of `preload`, which may choose another torch.
+        import_module(WORKER).work(os.dup(connection.fileno()))
     except BaseException:
         traceback.print_exc()
     os._exit(0)
@@ -141,37 +174,16 @@ def _prefer_for_oom_kill() -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
-def _importing(work: Callable[[], object]) -> Failure | None:
+@contextmanager
+def _importing() -> Iterator[None]:
     gc.disable()  # Imports make many objects, and little garbage.
     try:
-        work()
+        yield
     except Exception as error:
-        return Failure("failed", explained(error), traceback.format_exc())
+        raise RunError("failed", explained(error), traceback.format_exc()) from None
     finally:
         gc.freeze()  # Otherwise a worker's first full collection would copy every page that has an object.
         gc.enable()
-    return None
-
-
-def _import_torch() -> None:
-    import_module(WORK)
-    for module in OPTIONAL_IMPORTS:
-        with suppress(Exception):
-            import_module(module)
-
-
-def _import(request: Import) -> None:
-    if request.is_model:
-        load_model_by_name(request.name)
-    elif find_spec(request.name):
-        import_module(request.name)
-
-
-def preload(request: Preload) -> Software | Failure:
-    remove_abandoned()
-    if request.imports:
-        imports.apply(request.imports)
-    return _importing(_import_torch) or _software()
 
 
 @cache
@@ -212,17 +224,17 @@ def _fork(connection: Connection, run: Callable[[int], object]) -> int:
     os._exit(0)
 
 
-def _become_worker(request: Fork, folder: Path | None, fork_works: bool, descriptor: int) -> None:
+def _become_worker(log: str, sandbox: Sandbox | None, folder: Path | None, fork_works: bool, descriptor: int) -> None:
     _prefer_for_oom_kill()
-    with suppress(OSError), Path(request.log).open("ab") as output:
+    with suppress(OSError), Path(log).open("ab") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
-    if request.sandbox:
-        enter(replace(request.sandbox, own=[*request.sandbox.own, os.environ[EXPORTS_VARIABLE]]), str(folder))
+    if sandbox:
+        enter(replace(sandbox, own=[*sandbox.own, os.environ[EXPORTS_VARIABLE]]), str(folder))
     if not fork_works:
         os.set_inheritable(descriptor, True)
-        os.execv(sys.executable, forking.command_for(f"{WORK}:work", descriptor))
-    import_module(WORK).work(descriptor)
+        os.execv(sys.executable, forking.command_for(f"{WORKER}:work", descriptor))
+    import_module(WORKER).work(descriptor)
 
 
 def _reap(pid: int) -> int:

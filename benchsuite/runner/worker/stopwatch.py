@@ -1,15 +1,20 @@
-"""Times single steps, on the host and on the device."""
+"""Times single steps on the host and on the device, and the probes that show how fast the machine is meanwhile."""
 
 from collections.abc import Callable
+from statistics import median
 from time import perf_counter_ns
 
 import torch
 
-from benchsuite.profiler.capture.devices import devices_in_use, synchronizer
+from benchsuite.profiler.capture.devices import devices_in_use, synchronizer, wall_ms
 from benchsuite.results.warnings import RunWarning
 
 # Devices whose events can be timed.
 EVENT_DEVICES = ("cuda", "xpu")
+# The side of a matrix and the floats of a copy, on a CPU and on an accelerator. Each probe takes under a millisecond.
+# Stored results compare these times, so a probe that does other work needs another name.
+CPU_SIZES, DEVICE_SIZES = (384, 2**20), (1024, 2**23)
+LOOP_LENGTH = 10_000
 
 
 def recorded(device: torch.device, event: torch.Event | None = None) -> torch.Event:
@@ -42,6 +47,30 @@ class Stopwatch:
         if self._events:
             self.device_ms.append(self._events[0].elapsed_time(self._events[1]))
         return elapsed_ns / 1e6
+
+
+def _probes(device: torch.device) -> dict[str, Callable[[], object]]:
+    side, floats = CPU_SIZES if device.type == "cpu" else DEVICE_SIZES
+    matrix, product = (torch.ones(side, side, dtype=torch.float32, device=device) for _ in range(2))
+    source, target = (torch.ones(floats, dtype=torch.float32, device=device) for _ in range(2))
+    return {
+        "copy": lambda: target.copy_(source),
+        "matmul": lambda: torch.mm(matrix, matrix, out=product),
+        "python": lambda: sum(number % 7 for number in range(LOOP_LENGTH)),
+    }
+
+
+def probe_between_steps(
+    timed_step: Callable[[], float], steps: int, device: torch.device
+) -> tuple[float, dict[str, float]]:
+    probes = _probes(device)
+    step_ms, probe_ms = [], {name: list[float]() for name in probes}
+    for _ in range(steps):
+        step_ms.append(timed_step())
+        for name, probe in probes.items():
+            probe()  # Otherwise its time would depend on what the model left in the caches.
+            probe_ms[name].append(wall_ms(probe, device))
+    return median(step_ms), {name: median(times) for name, times in probe_ms.items()}
 
 
 def other_device_warnings(device: torch.device) -> list[RunWarning]:

@@ -1,7 +1,5 @@
 """Runs a plan on this machine."""
 
-import os
-import time
 from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
@@ -11,8 +9,7 @@ from threading import Event
 
 from benchsuite.results.masked import masked_result
 from benchsuite.runner.launch.locks import cpu_key, device_lock
-from benchsuite.runner.launch.pool import IMPORT_TIMEOUT_S, POLL_S, Pool, RunError, Stopped
-from benchsuite.runner.messages import DeviceIdentity, ListGpus
+from benchsuite.runner.launch.pool import POLL_S, Pool, Stopped
 from benchsuite.sweep.entry import Observer, run_entry
 from benchsuite.sweep.executor import Executor, SweepState
 from benchsuite.sweep.folder import SweepFolder
@@ -33,7 +30,8 @@ class LocalExecutor(Executor):
         for index in devices:
             folder.start_note_path(index).unlink(missing_ok=True)
         with Pool(stop, Path(folder.plan.assets)) as pool:
-            gpus = _gpus(folder, pool) if any(spec.device_type == "cuda" for spec in specs.values()) else []
+            uses_cuda = any(spec.device_type == "cuda" for spec in specs.values())
+            gpus = pool.list_gpus(folder.plan.entries[0].spec.env) if uses_cuda else []
             for queues in stages(devices, gpus, cpu_key=cpu_key()):
                 _run_stage(folder, queues, pool, observer)
 
@@ -44,16 +42,6 @@ class LocalExecutor(Executor):
 
     def cancel(self) -> None:
         """The process that held the lock has already ended its workers."""
-
-
-def _gpus(folder: SweepFolder, pool: Pool) -> list[DeviceIdentity]:
-    """List the visible GPUs. If that fails, each run will get the same error and report it."""
-    with suppress(RunError, OSError):
-        server = pool.server(folder.plan.entries[0].spec.env)
-        server.preload(Path(os.devnull), lambda: None)
-        with server.worker(Path(os.devnull), time.monotonic() + IMPORT_TIMEOUT_S) as worker:
-            return worker.ask(ListGpus())
-    return []
 
 
 def _run_stage(folder: SweepFolder, queues: Sequence[DeviceQueue], first_pool: Pool, observer: Observer) -> None:

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchsuite.runner.launch.batch_search import MOST_BATCH, search
-from benchsuite.runner.launch.pool import RunError
+from benchsuite.runner.messages import RunError
 
 
 def up_to(largest, status="oom"):

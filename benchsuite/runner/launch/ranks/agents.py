@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from benchsuite.runner.launch.pool import RunError, Server
+from benchsuite.runner.launch.pool import Server
 from benchsuite.runner.launch.ranks.connections import Port
-from benchsuite.runner.messages import CONTROLLER_VARIABLE
+from benchsuite.runner.messages import CONTROLLER_VARIABLE, RunError
 
 # How long srun may take to end its tasks.
 ENDING_S = 10

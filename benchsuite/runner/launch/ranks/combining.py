@@ -6,24 +6,25 @@ from itertools import accumulate, pairwise
 from statistics import median
 
 from benchsuite.results.modes import Rank
-from benchsuite.runner.messages import Built, DeviceIdentity, Seen, Timed
+from benchsuite.runner.messages import Built, DeviceIdentity, Labels, Timed
 
 
-def _labels(each: Sequence[Seen | None]) -> Seen | None:
+def _labels(each: Sequence[Labels]) -> Labels:
     """The global batch is known only if all ranks have the same."""
-    is_equal = len({one and one.batch_size for one in each}) == 1
-    return each[0] if is_equal or each[0] is None else replace(each[0], batch_size=None)
+    is_equal = len({one.batch_size for one in each}) == 1
+    return each[0] if is_equal else replace(each[0], batch_size=None)
 
 
 def steps_ms(each: Sequence[Sequence[float]]) -> list[float]:
     """A step of the job ends when its last rank ends it. The ranks start together."""
+    if len(each) == 1:
+        return list(each[0])
     ends_ms = map(max, zip(*map(accumulate, each), strict=True))
     return [later - earlier for earlier, later in pairwise([0.0, *ends_ms])]
 
 
 def built(each: Sequence[Built]) -> Built:
-    first = each[0]
-    first = replace(first, script=_labels([one.script for one in each]))
+    first = replace(each[0], labels=_labels([one.labels for one in each]))
     warnings = list(dict.fromkeys(warning for one in each for warning in one.warnings))
     return replace(first, build_ms=max(one.build_ms for one in each), warnings=warnings)
 
@@ -45,7 +46,7 @@ def timed(each: Sequence[Timed], hosts: Sequence[str], devices: Sequence[DeviceI
         warmup_ms=steps_ms([one.warmup_ms for one in each]),
         measured_ms=measured_ms,
         metrics=metrics | {"median_ms": median(measured_ms)},
-        script=_labels([one.script for one in each]),
+        labels=_labels([one.labels for one in each]),
         cpu_s=sum(one.cpu_s for one, host in zip(each, hosts, strict=True) if host == hosts[0]),
         warnings=list(dict.fromkeys(warning for one in each for warning in one.warnings)),
         ranks=ranks,

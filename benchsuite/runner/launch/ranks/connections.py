@@ -13,8 +13,8 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge, wait
 
 from benchsuite.machine.commands import answer_of
-from benchsuite.runner.launch.pool import POLL_S, RunError, read_message, reply_in
-from benchsuite.runner.messages import Identify
+from benchsuite.runner.launch.pool import POLL_S, read_message
+from benchsuite.runner.messages import RunError
 
 LOOPBACK = "127.0.0.1"
 # Another program that connects can hold the controller up for this long.
@@ -69,8 +69,8 @@ class Port:
             self._accepted.append(connection := Connection(peer.detach()))
         deliver_challenge(connection, self.key)
         answer_challenge(connection, self.key)
-        connection.send(Identify())
-        return connection, reply_in(read_message(connection), Identify())
+        number, host = read_message(connection)["reply"]  # The first message, which it sends unasked.
+        return connection, (number, host)
 
     def stop_listening(self) -> None:
         self._listener.close()

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from benchsuite.runner.launch.pool import RunError, exit_text
-from benchsuite.runner.messages import Death, Progress
+from benchsuite.runner.launch.pool import exit_text
+from benchsuite.runner.messages import Death, Progress, RunError
 
 # What a rank sees when another one has gone.
 _OF_A_PEER = re.compile(

@@ -1,4 +1,4 @@
-"""A user's script, with the parts of a zoo model's interface that a worker uses."""
+"""Follows a user's script, to find its model, the ends of its steps and its labels."""
 
 import os
 from collections import Counter
@@ -16,16 +16,11 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from benchsuite import lockstep
-from benchsuite.profiler.api import run_passes
 from benchsuite.profiler.capture.torch_private import hooks, suspending
 from benchsuite.profiler.capture.torch_private.hooks import Function, hidden_from_dynamo
 from benchsuite.profiler.capture.tree import Tree
-from benchsuite.profiler.finished import Profile
-from benchsuite.profiler.passes.compiled import show_compiled_layers
-from benchsuite.profiler.passes.context import Context
-from benchsuite.profiler.passes.timing import NEVER_RAN
 from benchsuite.results.spec import RunSpec
-from benchsuite.runner.messages import ScriptStopped, Seen
+from benchsuite.runner.messages import Labels, RunError, ScriptLoop
 from benchsuite.runner.worker.script.graphs import MAKE_GRAPHED, GraphEvents
 from benchsuite.runner.worker.script.observed import Observed, autocast_dtypes, call_of
 from benchsuite.runner.worker.script.outermost import OutermostCalls
@@ -37,7 +32,6 @@ from benchsuite.runner.worker.script.step_ends import StepEnds
 MOST_OBSERVED = 6
 # So many of the measured steps are observed too, which takes some microseconds each.
 MOST_CHECKED = 32
-IN_GRAPH = "The script replays a CUDA graph, whose kernels belong to no layer. To see the layers, run it without one."
 # torch has read these before the script starts.
 _READ_EARLIER = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "CUDA_VISIBLE_DEVICES")
 
@@ -77,7 +71,10 @@ class ScriptModel:
         self.device = next((device for device in trained if device.type != "cpu"), self.tree().device())
         # A rank cannot repeat an unusual step, because the others would not.
         self._usual_kind = usual.kind if usual and not spec.ranks else None
-        self.seen = self._labels(spec, usual, steps[-1])
+        self.labels = self._labels(spec, usual, steps[-1])
+        self.loop = ScriptLoop(
+            step_ends=self._ends.description, loader_workers=self.loader_workers, early_batches=self.early_batches
+        )
         self.warnings += self._warnings(spec, steps, variables)
 
     def tree(self, *, grows: bool = False) -> Tree:
@@ -101,11 +98,7 @@ class ScriptModel:
         """Its calls of the model are no steps."""
 
         def prepare(*args: Any, **kwargs: Any) -> Any:
-            self._calls.depth += 1
-            try:
-                return run(*args, **kwargs)
-            finally:
-                self._calls.depth -= 1
+            return self._calls.ignoring_calls(run, *args, **kwargs)
 
         return prepare
 
@@ -120,11 +113,9 @@ class ScriptModel:
         @hidden_from_dynamo(callees=False)
         def backward(*args: Any, **kwargs: Any) -> Any:
             stepped = self._begin_backward()
-            self._calls.depth += 1  # A checkpoint calls modules again.
             try:
-                gradients = run(*args, **kwargs)
+                gradients = self._calls.ignoring_calls(run, *args, **kwargs)  # A checkpoint calls modules again.
             finally:
-                self._calls.depth -= 1
                 if stepped is not None:
                     self._stepped_in_backward = None
             # torch.autograd.grad is a part of a loss or of a forward pass.
@@ -161,11 +152,7 @@ class ScriptModel:
         def next_batch(batches: Any) -> Any:
             if not self._observed or not self.process.is_running_here:
                 return run(batches)
-            self._calls.depth += 1  # A dataset may use a model of its own.
-            try:
-                batch = run(batches)
-            finally:
-                self._calls.depth -= 1
+            batch = self._calls.ignoring_calls(run, batches)  # A dataset may use a model of its own.
             workers, size, early = suspending.loader_facts(batches)
             self._observed.batches.setdefault(id(batches), []).append(size)
             self.loader_workers = max(self.loader_workers, workers)
@@ -232,38 +219,29 @@ class ScriptModel:
         if 2 * count > len(steps):
             self._usual_kind = self._usual_kind and kind
             size = mode(step.batch_size(self.module) for step in steps if step.kind == kind)
-            self.seen = replace(self.seen, batch_size=self._given_batch_size or size)
+            self.labels = replace(self.labels, batch_size=self._given_batch_size or size)
 
-    def profile(self, steps: int, passes: dict[str, bool]) -> Profile:
-        show_compiled_layers(tree := self.tree(grows=True), self.invoke)
-        context = Context(tree, self.invoke, self.device, steps, self.early_batches)
+    def run_usual_step(self) -> bool:
+        """Run a step, and return whether it was of the usual kind."""
+        if self._usual_kind is None:
+            self.invoke()
+            return True
+        kind = self._observed_step().kind
+        self._observed = None
+        return kind == self._usual_kind
 
-        def step() -> None:
-            context.unusual_steps += self._observed_step().kind != self._usual_kind
-            self._observed = None
-
-        if self._usual_kind is not None:
-            context.step = step
-        replays, made = self.graphs.replays, run_passes(context, passes)
-        if self.graphs.replays > replays:
-            for notes in (made._warnings, made._record.notes):
-                notes[:] = [IN_GRAPH, *(note for note in notes if note != NEVER_RAN)]
-        return made
-
-    def _labels(self, spec: RunSpec, usual: Observed | None, last: Observed) -> Seen:
+    def _labels(self, spec: RunSpec, usual: Observed | None, last: Observed) -> Labels:
         if spec.device not in ("cpu", self.device.type, str(self.device)):
-            raise ScriptStopped(
+            raise RunError(
+                "failed",
                 f"-d {spec.device} was given, but {spec.model} keeps its model on {self.device}. A script chooses its"
-                " own device: give it its own argument after `--`."
+                " own device: give it its own argument after `--`.",
             )
-        return Seen(
+        return Labels(
             test=self._ends.test,
             device=spec.device if spec.device_type == self.device.type else self.device.type,
             batch_size=spec.batch_size or (usual.batch_size(self.module) if usual else None),
             precision=(usual or last).precision(self.module, self.device),
-            step_ends=self._ends.description,
-            loader_workers=self.loader_workers,
-            early_batches=self.early_batches,
         )
 
     def _warnings(self, spec: RunSpec, steps: list[Observed], variables: dict[str, str | None]) -> Iterator[str]:

@@ -43,7 +43,7 @@ class OutermostCalls:
     ) -> None:
         self._script, self._before, self._after = script, before, after
         # Above 0 inside a model's call, or inside other work in which calls do not count.
-        self.depth = 0
+        self._depth = 0
         # Called at the call of any module, while `wrap_module_call` is attached.
         self.on_module: Callable[[], object] = lambda: None
         self._called: set[int] = set()
@@ -53,13 +53,18 @@ class OutermostCalls:
     @hidden_from_dynamo(callees=False)
     def _call(self, models: list[nn.Module], function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._tell(self._before, models, (args, kwargs))
-        self.depth += 1
-        try:
-            output = function(*args, **kwargs)
-        finally:
-            self.depth -= 1
+        output = self.ignoring_calls(function, *args, **kwargs)
         self._tell(self._after, models[0])
         return output
+
+    @hidden_from_dynamo(callees=False)
+    def ignoring_calls(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a function inside which no call of a model is outermost."""
+        self._depth += 1
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._depth -= 1
 
     @hidden_from_dynamo(callees=True)
     def _tell(self, function: Function, *arguments: Any) -> Any:
@@ -68,7 +73,7 @@ class OutermostCalls:
 
     @hidden_from_dynamo(callees=True)
     def is_outermost(self) -> bool:
-        return not self.depth and self._script.is_running_here
+        return not self._depth and self._script.is_running_here
 
     def wrap_module_call(self, run: Function) -> Function:
         @hidden_from_dynamo(callees=False)

@@ -21,9 +21,9 @@ from typing import NoReturn
 from benchsuite.machine.remedies import explained
 from benchsuite.profiler.capture.torch_private.hooks import hidden_from_dynamo
 from benchsuite.profiler.capture.torch_private.suspending import ThreadState
-from benchsuite.runner.messages import STOP, ScriptStopped
+from benchsuite.runner.messages import STOP, RunError
 from benchsuite.runner.worker import secrets
-from benchsuite.runner.worker.replies import log_error
+from benchsuite.runner.worker.errors import log_error, status_of
 from benchsuite.sandbox.process import much_data
 from benchsuite.zoo import scripts
 
@@ -66,13 +66,14 @@ class ScriptProcess:
         try:
             from greenlet import getcurrent, greenlet
         except ModuleNotFoundError:
-            raise ScriptStopped(f"Scripts need greenlet. Run `{sys.executable} -m pip install greenlet`.") from None
+            cause = f"Scripts need greenlet. Run `{sys.executable} -m pip install greenlet`."
+            raise RunError("failed", cause) from None
         self.name, self.steps = name, 0
         self.state = ThreadState()
         self._start, self._why_no_step = (name, arguments, file, copy), why_no_step
         self._worker, self._script, self._current = getcurrent(), greenlet(self._run), getcurrent
         self._owner = os.getpid(), get_ident()
-        self._end: ScriptStopped | None = None
+        self._end: RunError | None = None
         self._worker_main = sys.modules["__main__"]  # Its functions are still running.
         self._is_stopping = False
         signal.signal(STOP, self._end_cleanly)
@@ -103,7 +104,7 @@ class ScriptProcess:
 
     def stop(self, cause: str) -> None:
         """Called inside the script, which never goes on. An exception could be caught by it."""
-        self._end = ScriptStopped(cause)
+        self._end = RunError("failed", cause)
         self.state.set_aside(self._worker.switch)
 
     @hidden_from_dynamo(callees=True)
@@ -134,20 +135,20 @@ class ScriptProcess:
             if error.code:
                 said = _last_logged_line() if isinstance(error.code, int) else str(error.code)
                 status = error.code if isinstance(error.code, int) else 1
-                self._end = ScriptStopped(
-                    f"{self.name} exited with status {status} {self._when()}: {said}".rstrip(": ")
+                self._end = RunError(
+                    "failed", f"{self.name} exited with status {status} {self._when()}: {said}".rstrip(": ")
                 )
         except BaseException as error:
             log_error(error)
-            self._end = ScriptStopped(f"{self.name} failed {self._when()}{self._place_of(error)}: {explained(error)}")
-            self._end.__cause__ = error
+            cause = f"{self.name} failed {self._when()}{self._place_of(error)}: {explained(error)}"
+            self._end = RunError(status_of(error), cause)
         if os.getpid() != self._owner[0]:  # A process that the script forked.
             os._exit(int(self._end is not None))
         if self._is_stopping:
             self._exit()
         if self._end is None and self.steps:
-            self._end = ScriptStopped(f"{self.name} ended after {self.steps:,} step(s)", self.steps)
-        self._end = self._end or ScriptStopped(f"{self.name} ended without a step. {self._why_no_step()}")
+            self._end = RunError("failed", f"{self.name} ended after {self.steps:,} step(s)", script_steps=self.steps)
+        self._end = self._end or RunError("failed", f"{self.name} ended without a step. {self._why_no_step()}")
 
     def _when(self) -> str:
         return f"after {self.steps:,} step(s)" if self.steps else "before its first step was done"

@@ -110,7 +110,7 @@ class StackSampler:
             (work for work, pattern in _WORK_OF_MODULES.items() if any(map(pattern.match, modules))), "other"
         )
         in_optimizer = "torch.optim.optimizer" in modules
-        if self._model.seen.test == "train" and work == "forward" and not torch.is_grad_enabled():
+        if self._model.labels.test == "train" and work == "forward" and not torch.is_grad_enabled():
             return "evaluation"
         if work == "other":
             return "logging" if text.startswith("print(") else "optimizer" if in_optimizer else "other"

@@ -1,22 +1,19 @@
-"""Turns an error in a worker into a reply with a status."""
+"""Turns an error in a worker into a status and a cause."""
 
 import errno
 import os
 import re
 import sys
 import traceback
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from subprocess import CalledProcessError
-from typing import Any
 
 import torch
 
 from benchsuite.machine.remedies import explained
 from benchsuite.masking import masked_output, masked_source
 from benchsuite.results.result import Status
-from benchsuite.runner import messages
+from benchsuite.runner.messages import RunError
 from benchsuite.runner.worker import secrets
 
 OUT_OF_MEMORY = re.compile(
@@ -41,27 +38,20 @@ def log_error(error: BaseException) -> None:
         sys.stderr.write(masked_output("\n".join(lines)) + "\n")
 
 
-def reply_to(request: object, answer: Callable[[object], Any]) -> Any:
-    try:
-        return answer(request)
-    except messages.ScriptStopped as error:  # Its traceback is in the log already.
-        status: Status = "oom" if _status_of(error.__cause__ or error, None) == "oom" else "failed"
-        return messages.Failure(status, masked_output(str(error)), script_steps=error.steps)
-    except BaseException as error:  # A model that calls sys.exit() has failed too.
-        failure = messages.Failure(_status_of(error, request), explained(error))
-        if failure.status == "unsupported":
-            failure.error = CPP_LOCATION.sub("", failure.error.removeprefix(f"{type(error).__name__}: "))
-        else:
-            log_error(error)
-        return replace(failure, error=masked_output(failure.error))
+def as_run_error(error: BaseException, *, while_building: bool = False) -> RunError:
+    """Give an error its status. Log it, unless it only says that a setting is unsupported."""
+    if isinstance(error, RunError):  # A script's traceback is in the log already.
+        return RunError(error.status, masked_output(error.cause), script_steps=error.script_steps)
+    cause = explained(error)
+    is_missing_kernel = isinstance(error, RuntimeError) and MISSING_KERNEL.search(str(error))
+    if is_missing_kernel or (while_building and isinstance(error, NotImplementedError)):
+        cause = CPP_LOCATION.sub("", cause.removeprefix(f"{type(error).__name__}: "))
+        return RunError("unsupported", masked_output(cause))
+    log_error(error)
+    return RunError(status_of(error), masked_output(cause))
 
 
-def _status_of(error: BaseException, request: object) -> Status:
-    building = isinstance(request, messages.IdentifyDevice | messages.Open | messages.Build | messages.CheckAccuracy)
-    if building and isinstance(error, NotImplementedError):
-        return "unsupported"
-    if isinstance(error, RuntimeError) and MISSING_KERNEL.search(str(error)):
-        return "unsupported"
+def status_of(error: BaseException) -> Status:
     if (
         isinstance(error, MemoryError | torch.OutOfMemoryError)
         or (isinstance(error, OSError) and error.errno == errno.ENOMEM)

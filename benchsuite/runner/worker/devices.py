@@ -1,14 +1,37 @@
-"""A worker's memory on its accelerator."""
+"""A worker's accelerator: which one it is, and the memory on it."""
 
+import os
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from torch import nn
 
 from benchsuite.profiler.capture.devices import pool_sizes
+from benchsuite.runner.messages import DeviceIdentity
 
 # Devices whose allocators keep statistics.
 COUNTING_DEVICES = ("cuda", "xpu")
+
+
+def identity(device: torch.device) -> DeviceIdentity:
+    if device.type not in ("cuda", "xpu"):
+        return DeviceIdentity()
+    properties = torch.get_device_module(device.type).get_device_properties(device)
+    is_instance = " MIG " in properties.name or os.environ.get("CUDA_VISIBLE_DEVICES", "").startswith("MIG-")
+    index = torch.accelerator.current_device_index() if device.index is None else device.index
+    return DeviceIdentity(properties.name, f"{'MIG' if is_instance else 'GPU'}-{properties.uuid}", index)
+
+
+def library_versions() -> dict[str, str]:
+    """The versions that are loaded, which need not be those that torch was built with."""
+    versions = {}
+    if torch.cuda.is_initialized():
+        with suppress(RuntimeError):
+            versions["cudnn"] = str(torch.backends.cudnn.version())
+        with suppress(AttributeError):
+            versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+    return versions
 
 
 def make_cublas_workspaces(module: nn.Module, device: torch.device, *, backward: bool) -> None:

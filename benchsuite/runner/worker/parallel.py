@@ -13,10 +13,35 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parameter import is_lazy
 
+from benchsuite.profiler.capture.outside.communication import parallel_of
+from benchsuite.profiler.capture.torch_private.collectives import started
+from benchsuite.results.spec import Parallel
 from benchsuite.zoo.model import Model
 
 # A smaller block stays with its parent, because a collective of its own would take longer than its transfer.
-LEAST_BLOCK_PARAMETERS = 10_000
+MIN_BLOCK_PARAMETERS = 10_000
+
+
+def build_on_rank(build: Callable[[], Model], wanted: Parallel | None) -> tuple[Model, Parallel | None]:
+    """Build a model, and wrap it unless it communicates by itself. Also returns how it is wrapped."""
+    before = started()
+    model = build()
+    if model.test != "train":
+        raise NotImplementedError(f"The step of {model.name} has no backward, so ranks have nothing to exchange.")
+    if (own := parallel_of(model.module)) or (model.has_own_step and started() > before):
+        if wanted not in (None, own):
+            raise NotImplementedError(f"{model.name} communicates by itself, so --parallel does not apply.")
+        return model, own
+    if wanted == "fsdp":
+        shard(model)
+        return model, "fsdp"
+    replicate(model, find_unused_parameters=has_unused_parameters(model))
+    if model.has_own_step:
+        before = started()
+        model.invoke()
+        if started() == before:
+            raise NotImplementedError(f"The step of {model.name} never calls its module, so DDP cannot see it.")
+    return model, "ddp"
 
 
 class _Forward(nn.Module):
@@ -64,7 +89,7 @@ def _blocks(module: nn.Module, uses: Counter[int]) -> Iterator[nn.Module]:
             isinstance(module, nn.ModuleList | nn.Sequential)
             and not isinstance(child, nn.ModuleList | nn.ModuleDict)
             and any(True for _ in child.children())
-            and sum(parameter.numel() for parameter in child.parameters()) >= LEAST_BLOCK_PARAMETERS
+            and sum(parameter.numel() for parameter in child.parameters()) >= MIN_BLOCK_PARAMETERS
             and all(uses[key] == count for key, count in own.items())
         ):
             yield child

@@ -1,1 +1,0 @@
-"""The agent of each node, and its ranks. Each rank is a worker."""

@@ -1,0 +1,266 @@
+"""A workload is something with a step. This base class times it, profiles it and puts it on ranks.
+
+Each other file here is one kind, and sets `WORKLOAD` to its class. `zoo.registry.workload_of` chooses the file.
+
+The profiler is imported on first use. It needs private interfaces of torch, and timing must work without them.
+"""
+
+import os
+from abc import abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from resource import RUSAGE_SELF, getrusage
+from statistics import median
+from time import monotonic
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from benchsuite import lockstep
+from benchsuite.errors import one_line
+from benchsuite.results.modes import Stress
+from benchsuite.results.profile import ProfileRecord
+from benchsuite.results.spec import RunSpec, asks_for_cuda_graphs
+from benchsuite.results.warnings import Code, RunWarning
+from benchsuite.runner import loop, messages
+from benchsuite.runner.messages import Built, CompilerCounts, Labels, Parts, PartTimes, RankSteps, Setup, Timed
+from benchsuite.runner.worker import devices, resident
+from benchsuite.runner.worker.stopwatch import EVENT_DEVICES, Stopwatch, other_device_warnings, probe_between_steps
+from benchsuite.sandbox.process import much_data
+from benchsuite.zoo.precision import read_switches
+
+if TYPE_CHECKING:
+    from benchsuite.profiler.capture.tree import Tree
+    from benchsuite.profiler.finished import Profile
+    from benchsuite.profiler.layer_samples import LayerSampler
+
+PROCESS_GROUP_BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
+
+
+class Sampler(Protocol):
+    @property
+    def failure(self) -> str | None: ...
+
+    def sample(self, steps: int) -> None: ...
+
+    def typical(self) -> PartTimes: ...
+
+
+class Workload(messages.WorkloadCalls):
+    """A subclass defines `prepare`, which sets `module` and `step`. It may also change any of the other attributes."""
+
+    module: nn.Module
+    step: Callable[[], object]
+    # The time that `prepare` took to build the module, and the size of the process before that.
+    build_ms: float
+    baseline_bytes: int | None = None
+    # The unit of the throughput.
+    unit = "samples"
+    units_per_sample: float = 1
+    min_steps = loop.LEAST_STEPS
+    recompiled_advice = "Raise --warmup, or add --dynamic-shapes."
+
+    def __init__(self, spec: RunSpec, device: torch.device, setup: Setup) -> None:
+        self.spec, self.device, self.setup = spec, device, setup
+        self.labels = Labels(test=spec.test, device=spec.device, batch_size=spec.batch_size, precision=spec.precision)
+        # Each reply takes those that have been added since the reply before it.
+        self._warnings: list[RunWarning] = []
+        self._samplers: dict[Parts, Sampler] = {}
+
+    @abstractmethod
+    def prepare(self) -> dict[str, Any]:
+        """Make the workload ready for its steps. Returns any further fields of `Built`."""
+
+    def warn(self, code: Code, text: str) -> None:
+        self._warnings.append(RunWarning(code, text))
+
+    def _take_warnings(self) -> list[RunWarning]:
+        warnings, self._warnings = self._warnings, []
+        return warnings
+
+    def build(self) -> Built:
+        if self.spec.profile != "none":
+            with suppress(Exception):
+                from benchsuite.profiler.capture.torch_private.kernel_labels import label_from_now_on
+
+                label_from_now_on()
+        fields = self.prepare()
+        self.stopwatch = Stopwatch(self.step, self.device)
+        if advice := much_data():
+            self.warn("writes", advice)
+        if self.spec.ranks:
+            backends = dict(each.split(":") for each in dist.get_backend_config().split(","))
+            fields["backend"] = backends.get(self.device.type) or dist.get_backend()
+        return Built(
+            **fields,
+            labels=self.labels,
+            threads=torch.get_num_threads(),
+            interop_threads=torch.get_num_interop_threads(),
+            switches=read_switches(),
+            gpu_libraries=devices.library_versions(),
+            build_ms=self.build_ms,
+            warnings=self._take_warnings(),
+        )
+
+    def join_ranks(self) -> None:
+        """Start the process group, if the run has ranks. A script does this itself."""
+        if self.spec.ranks:
+            dist.init_process_group(
+                PROCESS_GROUP_BACKENDS[self.device.type],
+                timeout=timedelta(seconds=messages.rank_timeout_s(self.spec)),
+                device_id=None if self.device.type == "cpu" else self.device,
+            )
+
+    def warm_up(self) -> list[float]:
+        return loop.warm_up(self.stopwatch, self.spec)
+
+    def run_steps(self, steps: int) -> list[float]:
+        return [self.stopwatch() for _ in range(steps)]
+
+    def time(self) -> Timed:
+        started_cpu_s = _cpu_seconds()
+        timed = self.measure(self.warm_up())
+        return replace(timed, cpu_s=_cpu_seconds() - started_cpu_s, warnings=self._take_warnings())
+
+    def measured_steps(self, steps: int | None) -> list[float]:
+        """Run the steps that count. For None, run as many as give a steady time."""
+        return loop.measure(self.stopwatch, replace(self.spec, steps=steps))
+
+    def measure(self, warmup_ms: list[float]) -> Timed:
+        """Time the steps after warm-up, with their memory and the compiler's work."""
+        warm_compiler = self.compiler_counts()
+        self.stopwatch.device_ms.clear()
+        devices.reset_peaks(self.device)  # cuDNN's autotuning during warm-up uses all the memory that it can.
+        steps = loop.steps_for_ranks(warmup_ms, self.spec, self.min_steps)
+        system_s, started_s = getrusage(RUSAGE_SELF).ru_stime, monotonic()
+        measured_ms = self.measured_steps(steps)
+        system_s, ended_s = getrusage(RUSAGE_SELF).ru_stime - system_s, monotonic()
+
+        peak, baseline, compiler = resident.peak_bytes(), self.baseline_bytes, self.compiler_counts()
+        elsewhere, device_ms = other_device_warnings(self.device), self.stopwatch.device_ms
+        self._warnings += elsewhere
+        metrics = {
+            "median_ms": median(measured_ms),
+            "device_median_ms": median(device_ms) if device_ms and not elsewhere else None,
+            "build_ms": self.build_ms,
+            "system_ms": 1000 * system_s / len(measured_ms),
+            "cpu_peak_bytes": None if peak is None or baseline is None else max(peak - baseline, 0),
+        }
+        if compiler and compiler.graphs > (warm_compiler.graphs if warm_compiler else 0):
+            self.warn("recompiled", f"Some measured steps were compiling. {self.recompiled_advice}")
+        if compiler and not compiler.graphs:
+            self.warn("not_compiled", "torch.compile compiled nothing, so these are the times of eager mode.")
+        return Timed(
+            warmup_ms=warmup_ms,
+            measured_ms=measured_ms,
+            measured_between_s=(started_s, ended_s),
+            metrics=metrics | self._device_peaks(),
+            unit=self.unit,
+            units_per_sample=self.units_per_sample,
+            cpu_baseline_bytes=baseline,
+            compiler=compiler,
+            labels=self.labels,
+        )
+
+    def compiler_counts(self) -> CompilerCounts | None:
+        """None if neither --compile nor the user's own code has used torch.compile."""
+        try:
+            from benchsuite.profiler.capture.torch_private.compiler import compiler_counts
+
+            counts = CompilerCounts(**compiler_counts())
+        except Exception as error:
+            if self.spec.compile:
+                self.warn("not_measured", f"The compile time cannot be read from this torch: {one_line(error)}")
+            return None
+        return counts if self.spec.compile or counts.graphs else None
+
+    def _device_peaks(self) -> dict[str, int | None]:
+        try:
+            peaks = devices.peaks(self.device, self.step)
+        except (ImportError, AttributeError) as error:
+            self.warn("not_measured", f"The memory of CUDA graphs cannot be read from this torch: {one_line(error)}")
+            return {}
+        if self.device.type == "cuda" and asks_for_cuda_graphs(self.spec) and peaks["graph_pool_bytes"] is None:
+            self.warn("no_cuda_graph", "No CUDA graph was replayed. The run's log may have torch's reason.")
+        return peaks
+
+    def probe(self, steps: int) -> tuple[float, dict[str, float]]:
+        return probe_between_steps(self.stopwatch, steps, self.device)
+
+    def stress(self, seconds: float) -> Stress:
+        def timed_step() -> float:
+            self.stopwatch.device_ms.clear()
+            return self.stopwatch()
+
+        def memory() -> dict[str, int | None]:
+            allocated = torch.accelerator.memory_allocated(self.device) if self.device.type in EVENT_DEVICES else None
+            return {"resident_bytes": resident.size_bytes(), "device_bytes": allocated}
+
+        return loop.stress(timed_step, seconds, memory)
+
+    def tree(self) -> "Tree":
+        from benchsuite.profiler.capture.tree import Tree
+
+        return Tree(self.module)
+
+    def _layer_sampler(self) -> "LayerSampler":
+        from benchsuite.profiler.layer_samples import LayerSampler
+
+        return LayerSampler(self.tree(), self.step, self.device)
+
+    def new_sampler(self, parts: Parts) -> Sampler:
+        if parts == "layers":
+            return self._layer_sampler()
+        from benchsuite.profiler.operator_samples import OperatorSampler
+
+        return OperatorSampler(self.step, self.device)
+
+    def sample(self, parts: Parts, steps: int) -> None:
+        if parts not in self._samplers:
+            self._samplers[parts] = self.new_sampler(parts)
+        self._samplers[parts].sample(steps)
+
+    def typical_times(self, parts: Parts) -> tuple[PartTimes, list[RunWarning]]:
+        sampler = self._samplers[parts]
+        if times := sampler.typical():
+            return times, []
+        cause = sampler.failure or "The step did no work on the device."
+        return {}, [RunWarning("incomplete_profile", f"Comparisons cannot name this run's {parts}. {cause}")]
+
+    def run_passes(self, steps: int, passes: dict[str, bool]) -> "Profile":
+        from benchsuite.profiler.api import profile
+
+        return profile(self.module, self.step, steps, device=self.device, **passes)
+
+    def profile(self, steps: int, trace_file: str | None) -> tuple[ProfileRecord, list[RunWarning]]:
+        passes = dict.fromkeys(self.spec.optional_passes, True) | {"operators": trace_file is not None}
+        profile = self.run_passes(steps, passes)
+        if trace_file and profile._timeline and lockstep.rank() == 0:
+            profile.write_trace(trace_file)
+        return profile._record, [RunWarning("incomplete_profile", text) for text in profile._warnings]
+
+    def time_rank(self, steps: int) -> RankSteps:
+        try:
+            sampler = self._layer_sampler()
+        except (ImportError, AttributeError) as error:
+            return RankSteps([], [], {}, f"The profiler does not work with this torch: {one_line(error)}")
+        sampler.sample(steps)
+        times = sampler.steps_ms()
+        failure = None if len(times) == steps else sampler.failure
+        return RankSteps([ms for ms, _ in times], [ms for _, ms in times], sampler.computing_ms(), failure)
+
+
+def _cpu_seconds() -> float:
+    """Of this process and of its children, such as a DataLoader's workers, which are not other work on the machine."""
+    seconds = sum(os.times()[:4])
+    for children in Path("/proc/self/task").glob("*/children"):
+        with suppress(OSError):
+            for pid in children.read_text().split():
+                ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:15]
+                seconds += sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+    return seconds

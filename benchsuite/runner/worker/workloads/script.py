@@ -1,0 +1,150 @@
+"""A user's script. Unlike a model's step, its step does not wait for the device: the next batch loads meanwhile."""
+
+import gc
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+from time import perf_counter_ns
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from benchsuite import lockstep
+from benchsuite.profiler.capture.devices import devices_in_use, synchronizer
+from benchsuite.profiler.capture.tree import Tree
+from benchsuite.results.modes import Cause
+from benchsuite.results.profile import Line
+from benchsuite.runner import loop
+from benchsuite.runner.messages import RunError, ScriptCalls, Timed
+from benchsuite.runner.worker import devices, resident, secrets
+from benchsuite.runner.worker.script.model import ScriptModel
+from benchsuite.runner.worker.stopwatch import EVENT_DEVICES, recorded
+from benchsuite.runner.worker.workloads import Workload
+
+if TYPE_CHECKING:
+    from benchsuite.profiler.finished import Profile
+
+MAX_CAPTURING_ROUNDS = 10
+IN_GRAPH = "The script replays a CUDA graph, whose kernels belong to no layer. To see the layers, run it without one."
+
+
+class ScriptWorkload(Workload, ScriptCalls):
+    min_steps = 5
+    recompiled_advice = "They are in the mean."
+
+    def prepare(self) -> dict[str, Any]:
+        file, copy = (Path(path) if path else None for path in (self.setup.model_file, self.setup.model_copy))
+        gc.unfreeze()  # A script's own collections go through torch's objects too.
+        self.baseline_bytes = resident.settle()
+        self._script = script = ScriptModel(self.spec, file, copy)
+        secrets.look_in(script.process.frames)
+        self.module, self.step, self.device = script.module, script.invoke, script.device
+        self.labels, self.build_ms = script.labels, script.build_ms
+        for text in script.warnings:
+            self.warn("script", text)
+        fields: dict[str, Any] = {"script": script.loop, "identity": devices.identity(script.device)}
+        if self.spec.ranks:
+            from benchsuite.profiler.capture.outside.communication import parallel_of
+
+            if not dist.is_initialized():
+                raise RunError(
+                    "failed",
+                    f"{self.spec.model} does not call init_process_group, so its ranks do not work together."
+                    " Leave out --ranks, or give the script the arguments that it needs under torchrun.",
+                )
+            fields["parallel"] = parallel_of(script.module)
+        return fields
+
+    def warm_up(self) -> list[float]:
+        times_ms = super().warm_up()
+        if self.spec.warmup is None:
+            times_ms += [self.stopwatch() for _ in range(self._script.early_batches - len(times_ms))]
+        return [self._script.first_step_ms, *times_ms]
+
+    def run_steps(self, steps: int | None) -> list[float]:
+        """For None, use the whole budget, so that the mean includes work that comes in few steps."""
+        times_ms: list[float] = []
+        gpus = [each for each in devices_in_use(self.device) if each.type in EVENT_DEVICES]
+        if len(gpus) > 1:  # So that their first events are at the same time.
+            synchronizer(self.device)()
+        events = [list(map(recorded, gpus))]
+        left_ms, workers = 1000 * self.spec.budget_s, self._script.loader_workers or 1
+
+        def is_enough() -> bool:
+            if steps is not None:
+                return len(times_ms) == steps
+            # Each worker of a DataLoader gives a batch in turn, so the waits repeat.
+            is_over = left_ms <= 0 or len(times_ms) >= loop.MOST_STEPS
+            return is_over and len(times_ms) >= self.min_steps and len(times_ms) % workers == 0
+
+        while not is_enough():
+            started_ns = perf_counter_ns()
+            self._script.invoke()
+            if gpus:
+                events.append(list(map(recorded, gpus)))
+            elif self.device.type != "cpu":
+                torch.accelerator.synchronize(self.device)
+            times_ms.append((perf_counter_ns() - started_ns) / 1e6)
+            left_ms -= times_ms[-1]
+        if not gpus:
+            return times_ms
+        synchronizer(self.device)()
+        ends_ms = [max(map(torch.Event.elapsed_time, events[0], of_step)) for of_step in events]
+        return [later - earlier for earlier, later in pairwise(ends_ms)]
+
+    def measured_steps(self, steps: int | None) -> list[float]:
+        if steps and not self.spec.steps:
+            steps += -steps % (self._script.loader_workers or 1)
+        with self._script.checking_labels():
+            times_ms = self.run_steps(steps)
+        self.labels = self._script.labels
+        return times_ms
+
+    def measure(self, warmup_ms: list[float]) -> Timed:
+        """Steps in which the script captures its CUDA graphs count as warm-up."""
+        for _ in range(MAX_CAPTURING_ROUNDS):
+            self._warnings.clear()
+            captures, first_step = self._script.graphs.captures, self._script.process.steps + 1
+            timed = super().measure(warmup_ms)
+            if lockstep.on_all(self._script.graphs.captures == captures):
+                break
+            warmup_ms = [*warmup_ms, *timed.measured_ms]
+        else:
+            self.warn("script", "The measured steps include the capturing of CUDA graphs.")
+        return replace(timed, first_step=first_step)
+
+    def tree(self) -> Tree:
+        return self._script.tree()
+
+    def run_passes(self, steps: int, passes: dict[str, bool]) -> "Profile":
+        from benchsuite.profiler.api import run_passes
+        from benchsuite.profiler.passes.compiled import show_compiled_layers
+        from benchsuite.profiler.passes.context import Context
+        from benchsuite.profiler.passes.timing import NEVER_RAN
+
+        def step() -> None:
+            if not script.run_usual_step():
+                context.unusual_steps += 1
+
+        script = self._script
+        show_compiled_layers(tree := script.tree(grows=True), self.step)
+        context = Context(tree, step, self.device, steps, script.early_batches)
+        replays, profile = script.graphs.replays, run_passes(context, passes)
+        if script.graphs.replays > replays:
+            for notes in (profile._warnings, profile._record.notes):
+                notes[:] = [IN_GRAPH, *(note for note in notes if note != NEVER_RAN)]
+        return profile
+
+    def explain_slow_steps(self, first: int, count: int) -> list[Cause]:
+        from benchsuite.runner.worker.script.explaining import causes_of_slow_steps
+
+        return causes_of_slow_steps(self._script, first, count)
+
+    def find_lines(self, max_steps: int, seconds: float) -> list[Line]:
+        from benchsuite.runner.worker.script.explaining import lines_outside_layers
+
+        return lines_outside_layers(self._script, max_steps, seconds)
+
+
+WORKLOAD = ScriptWorkload

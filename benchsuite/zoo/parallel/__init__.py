@@ -1,1 +1,0 @@
-"""Training on several ranks, and the benchmark of their collectives."""
