@@ -1,4 +1,7 @@
-"""Models and a script for several ranks. FAULT says what goes wrong on rank 1, and SLOW_NODE which node is slow."""
+"""Models and a script for several ranks. FAULT says what goes wrong on rank 1, and SLOW_NODE which node is slow.
+
+PAUSE_MS is the length of a step, and of the delay of a slow rank.
+"""
 
 NET = """
 import os, pathlib, signal, time
@@ -6,6 +9,7 @@ import torch
 from torch import nn
 
 RANK, FAULT = int(os.environ.get("RANK", 0)), os.environ.get("FAULT")
+PAUSE_S = float(os.environ.get("PAUSE_MS", 50)) / 1000
 FAULTS = {
     "raises": lambda: [][0],
     "killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
@@ -21,7 +25,7 @@ class Pause(nn.Module):
     def forward(self, x):
         self.calls += 1
         is_slow = os.environ.get("SLURMD_NODENAME", "") == os.environ.get("SLOW_NODE")
-        time.sleep(0.05 * (1 + (RANK == 1 and FAULT == "slow") + 0.2 * is_slow))
+        time.sleep(PAUSE_S * (1 + (RANK == 1 and FAULT == "slow") + 0.2 * is_slow))
         if RANK == 1 and self.calls == 3 and FAULT in FAULTS:
             pathlib.Path("reached").write_text(str(os.getpid()))
             FAULTS[FAULT]()
@@ -63,7 +67,7 @@ def own_ddp(batch_size):
 SCRIPT = """
 import sys, time, torch
 import torch.distributed as dist
-from net import FAULT, Net
+from net import FAULT, PAUSE_S, Net
 
 dist.init_process_group("gloo")
 rank = dist.get_rank()
@@ -73,7 +77,7 @@ class Samples:
         return int(sys.argv[1]) * 4 if sys.argv[1:] else 10**6
 
     def __getitem__(self, _):
-        time.sleep(0.01 * (rank == 1 and FAULT == "loader"))
+        time.sleep(PAUSE_S / 4 * (rank == 1 and FAULT == "loader"))
         return torch.ones(128)
 
 model = torch.nn.parallel.DistributedDataParallel(Net())

@@ -1,13 +1,18 @@
 """Real git repositories and real wheels, with a model whose speed they decide."""
 
+import inspect
 import subprocess
 from zipfile import ZipFile
 
+import toys
+
+SIMULATED_TIME = f"{inspect.getsource(toys.simulate_time)}\nsimulate_time()\n"
 # Five equal layers. `import speed` finds a module beside this file, or an installed one.
-NET = """
+NET = f"""
 import time, torch
 import speed
 
+{SIMULATED_TIME}
 class Sleeper(torch.nn.Module):
     def __init__(self, ms):
         super().__init__()

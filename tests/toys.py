@@ -15,6 +15,27 @@ from torch import nn
 HERE = Path(__file__).parent
 
 
+def simulate_time():
+    """From now on in this worker, only time.sleep takes time. So each step and each layer has an exact time."""
+    import sys
+    import time
+
+    now_ns = [0]
+
+    def perf_counter_ns():
+        now_ns[0] += 1
+        return now_ns[0]
+
+    def sleep(seconds):
+        now_ns[0] += round(seconds * 1e9)
+
+    clocks = {"perf_counter_ns": perf_counter_ns, "perf_counter": lambda: perf_counter_ns() / 1e9}
+    for name, module in list(sys.modules.items()):
+        if name == "time" or name.startswith("benchsuite."):
+            vars(module).update({key: clocks[key] for key in clocks.keys() & vars(module).keys()})
+    time.sleep = sleep
+
+
 class Doing(nn.Linear):
     def __init__(self, action):
         super().__init__(4, 4)
@@ -118,6 +139,7 @@ class Sleeper(nn.Module):
 
 
 def sleeps(batch_size):
+    simulate_time()
     return nn.Sequential(nn.Linear(4, 4), Sleeper(0.03, 0), Sleeper(0, 0.05)), {"input": torch.ones(batch_size, 4)}
 
 
@@ -151,6 +173,7 @@ def stalls_under_the_profiler():
 
 def naps(batch_size):
     """Five layers of 4 ms. NAP_MS in the environment, or in a file of that name, is added to the fourth."""
+    simulate_time()
     file = HERE / "NAP_MS"
     extra_s = float(file.read_text() if file.exists() else os.environ.get("NAP_MS", "0")) / 1000
     layers = (Sleeper(0.004 + extra_s * (number == 3), 0) for number in range(5))

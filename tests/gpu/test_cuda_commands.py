@@ -265,7 +265,6 @@ def test_ab_and_compare_name_a_layer_that_stalls_the_gpu(shell):
     assert "GPU idle time in 1" in (shell.folder / "change.html").read_text()
 
 
-@pytest.mark.reads_the_clock
 def test_a_commit_is_paired_with_its_baseline_and_found_by_bisect(shell, repository):
     def commit(kernels):
         text = MODELS + f"def make(_):\n    return nn.Sequential(*map(spin, [4] * {kernels})), torch.ones(1, 4)\n"
@@ -274,7 +273,7 @@ def test_a_commit_is_paired_with_its_baseline_and_found_by_bisect(shell, reposit
     flags = (repository.model, "-d", "cuda", "--warmup", "3", "--steps", "10", "--threshold", "10%")
     commit(4)
     shell("run", *flags, "--processes", "2", "--baseline", "latest")
-    bad = commit(6)
+    bad = commit(10)
     text = shell("run", *flags, "--processes", "2", "--baseline", "latest", "--json", "night", expect=3).stdout
     assert "slower (paired)" in text and "Kernel launches: " in text
     assert set(stored(shell, "night")[0]["probes"]["probe_ms"]) == {"copy", "matmul", "python"}

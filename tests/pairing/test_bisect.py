@@ -12,7 +12,6 @@ def answer(shell):
     return json.loads((shell.folder / "out").read_text())
 
 
-@pytest.mark.reads_the_clock
 def test_it_names_the_commit_and_the_layer_after_a_skip_and_an_interruption(shell, repository, cache_folder):
     texts = ["MS = 3"] * 3 + ["MS = (", "MS = 3"] + ["MS = 3; THIRD_MS = 9"] * 2
     commits = [repository.speed(text) for text in texts]
@@ -26,7 +25,7 @@ def test_it_names_the_commit_and_the_layer_after_a_skip_and_an_interruption(shel
     done, found = shell(*command), answer(shell)
     assert "Resuming after" in done.stderr and f"First bad: {commits[5]} A change" in done.stdout
     assert (found["first_bad"], found["range"], list(found["skipped"])) == (commits[5], commits[4:6], [commits[3]])
-    assert (found["ratio"], found["layers"][0]["path"]) == (pytest.approx(1.55, abs=0.15), "2")
+    assert (found["ratio"], found["layers"][0]["path"]) == (pytest.approx(1.6, abs=0.001), "2")
     assert (repository.state(), leftovers(cache_folder)) == (before, [])
 
 
@@ -59,7 +58,6 @@ def test_it_builds_each_commit_and_finds_the_one_that_broke_the_run(shell, repos
     assert (repository.path / "speed.py").read_text() == "MS = 2"
 
 
-@pytest.mark.reads_the_clock
 def test_it_searches_the_versions_of_a_package(shell, cache_folder):
     pip = wheels(shell.folder / "wheels", {"1.0": "MS = 3", "1.1": "MS = 5", "2.0": "MS = 5"})
     (shell.folder / "net.py").write_text(NET)

@@ -14,7 +14,6 @@ from pathlib import Path
 
 import pytest
 from commands import WRITES, block, finish
-from layers import slept
 from repositories import NET, leftovers, wheels
 
 SHORT = ("--warmup", "1", "--steps", "6")
@@ -25,14 +24,13 @@ def answer(shell):
     return comparison
 
 
-@pytest.mark.reads_the_clock
 def test_a_slower_layer_is_found_sized_and_named(shell):
     text = shell("ab", "toys.py:naps", *SHORT, "--b=--env NAP_MS=10", "--json", "out", expect=3).stdout
     found = answer(shell)
     assert (found["model"], found["test"], found["verdict"]) == ("toys.py:naps", "eval", "slower")
     assert found["ci95"][0] < found["ratio"] < found["ci95"][1]
-    assert slept(found["old_ms"], 20)
-    assert found["ratio"] == pytest.approx(1 + 10 / found["old_ms"], rel=0.05)
+    assert found["old_ms"] == pytest.approx(20, abs=0.01)
+    assert found["ratio"] == pytest.approx(1.5, abs=0.001)
     assert [(layer["path"], round(layer["delta_ms"])) for layer in found["layers"]] == [("3", 10)]
     assert len(found["pairs"]) <= 9
     assert "$NAP_MS: none → 10" in text
@@ -126,7 +124,6 @@ def test_wrong_usage(cli, arguments, message):
     assert message in cli("ab", *arguments, expect=2)
 
 
-@pytest.mark.reads_the_clock
 def test_three_nights_against_a_baseline(shell):
     night = ("run", "toys.py:naps", *SHORT, "--threshold", "10%", "--baseline")
     assert "1 added" in shell(*night, "latest").stdout
@@ -135,7 +132,7 @@ def test_three_nights_against_a_baseline(shell):
     layers = dict(
         zip(result["layer_samples"]["paths"], zip(*result["layer_samples"]["self_ms"], strict=True), strict=True)
     )
-    assert [slept(ms, 4) for ms in layers["3"]] == [True] * 3
+    assert layers["3"] == pytest.approx([4] * 3, abs=0.01)
 
     (shell.folder / "NAP_MS").write_text("10")
     assert re.search(r"\+(9|10)\.\d+ ms in 3 \(Sleeper\)", shell(*night, "latest", expect=3).stdout)
@@ -147,7 +144,6 @@ def test_three_nights_against_a_baseline(shell):
     assert "1 broken" in shell(*night, first, expect=3).stdout
 
 
-@pytest.mark.reads_the_clock
 def test_the_documented_check_of_a_pull_request(shell, repository, cache_folder):
     repository.speed("MS = 3")
     repository.commit(
@@ -177,7 +173,6 @@ def test_the_documented_check_of_a_pull_request(shell, repository, cache_folder)
     assert (repository.state(), leftovers(cache_folder)) == (before, [])
 
 
-@pytest.mark.reads_the_clock
 def test_a_package_s_version_against_a_commit_that_is_installed_by_its_build(shell, repository, cache_folder):
     pip = wheels(shell.folder / "wheels", {"1.0": "MS = 3"})
     wheels(repository.path / "dist", {"2.0": "MS = 6"})
@@ -186,7 +181,7 @@ def test_a_package_s_version_against_a_commit_that_is_installed_by_its_build(she
     built = f"--b=--repo '{repository.path}' --rev main --build 'pip install dist/*.whl'"
     flags = ("--processes", "3", "--json", "out", "--markdown", "out.md")
     shell("ab", "net.py:make", *SHORT, "--a=--with speed==1.0", built, *flags, expect=3, **pip)
-    assert answer(shell)["ratio"] == pytest.approx(1.9, abs=0.25)
+    assert answer(shell)["ratio"] == pytest.approx(2, abs=0.001)
     assert "--with speed==1.0" in (shell.folder / "out.md").read_text()
     assert subprocess.run([sys.executable, "-c", "import speed"], capture_output=True, check=False).returncode
 

@@ -8,13 +8,13 @@ import pytest
 from commands import QUICK
 from hypothesis import given
 from hypothesis import strategies as st
-from repositories import SHORT
+from repositories import SHORT, SIMULATED_TIME
 from training_scripts import training
 
 from benchsuite.cli.flags.ab_sides import read_flags
 from benchsuite.cli.flags.scripts import with_script_args
 
-SLEEPS = training("import speed; model.nap.ms = speed.MS + float(sys.argv[-1]); open('data.bin')")
+SLEEPS = SIMULATED_TIME + training("import speed; model.nap.ms = speed.MS + float(sys.argv[-1]); open('data.bin')")
 
 
 def test_every_command_reads_a_script_s_result(shell):
@@ -70,16 +70,14 @@ def in_repository(shell, repository, cache_folder):
     return repository.commit({"train.py": SLEEPS, "speed.py": "MS = 10", ".gitignore": "results\n*.bin\n*.json\n__p*"})
 
 
-@pytest.mark.reads_the_clock
 def test_ab_with_other_arguments_for_a_script_with_few_steps(shell, repository, in_repository):
     repository.write({"train.py": SLEEPS.replace("10**9", "40")})
     shell("ab", "train.py", "--processes", "3", "--b=-- 10", "--json", "ab.json", "--", "0", expect=3)
     [found] = json.loads((shell.folder / "ab.json").read_text())
     assert (found["test"], found["batch_size"], found["layers"][0]["path"]) == ("train", 4, "nap")
-    assert found["ratio"] == pytest.approx(1.9, abs=0.15)
+    assert found["ratio"] == pytest.approx(2, abs=0.001)
 
 
-@pytest.mark.reads_the_clock
 def test_a_baseline_is_paired_bisect_finds_the_commit_and_an_early_failure_is_broken(shell, repository, in_repository):
     night = ("run", "train.py", *SHORT, "--processes", "2", "--baseline", "latest", "--", "0")
     shell(*night)

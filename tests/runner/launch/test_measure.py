@@ -10,7 +10,6 @@ from pathlib import Path
 import psutil
 import pytest
 from commands import until
-from layers import slept
 
 from benchsuite.machine import cgroup
 from benchsuite.results.spec import RunSpec
@@ -33,16 +32,15 @@ def run(pool, tmp_path):
     return run
 
 
-@pytest.mark.reads_the_clock
 def test_known_sleeps_are_timed_and_placed(run):
     result = run("sleeps", test="train", batch_size=5, processes=3, profile="layers")
     timing, (_, _, forward, backward) = result.timing, result.profile.layers
-    assert slept(timing.median_ms, 80)
+    assert timing.median_ms == pytest.approx(80, abs=0.01)
     assert timing.ci95_ms[0] <= timing.median_ms <= timing.ci95_ms[1]
     assert list(map(len, timing.samples_ms)) == [3, 3, 3]
     assert timing.samples_per_s == pytest.approx(5000 / timing.median_ms)
-    assert (slept(forward.forward_ms, 30), slept(forward.backward_ms, 0)) == (True, True)
-    assert (slept(backward.forward_ms, 0), slept(backward.backward_ms, 50)) == (True, True)
+    assert (forward.forward_ms, forward.backward_ms) == pytest.approx((30, 0), abs=0.01)
+    assert (backward.forward_ms, backward.backward_ms) == pytest.approx((0, 50), abs=0.01)
     assert (result.weights, result.data, result.workload_version) == ("custom", "custom", None)
 
 

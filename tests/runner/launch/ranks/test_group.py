@@ -24,7 +24,14 @@ from benchsuite.sweep.plan import Axes, make_plan
 @pytest.fixture
 def shell(shell):
     write_files(shell)
+    shell.env["PAUSE_MS"] = "5"
     return shell
+
+
+@pytest.fixture
+def slow_steps(shell):
+    """Ranks really wait for each other, so their time cannot be simulated. Noise cannot hide this delay."""
+    shell.env["PAUSE_MS"] = "120"
 
 
 def assert_waits_for_rank_1(result, delay_ms, layer):
@@ -36,39 +43,37 @@ def assert_waits_for_rank_1(result, delay_ms, layer):
     assert first["communication_ms"] > 0
 
 
-@pytest.mark.reads_the_clock
 @pytest.mark.parametrize(("parallel", "rows"), [("ddp", {"all_reduce"}), ("fsdp", {"all_gather", "reduce_scatter"})])
-def test_a_slow_rank_is_named_with_its_layer(shell, parallel, rows):
+def test_a_slow_rank_is_named_with_its_layer(shell, slow_steps, parallel, rows):
     flags = ("--parallel", parallel, "--bs", "3", "--env", "FAULT=slow", "--profile")
     printed = shell("run", "net.py:make", *TWO, *flags).stdout
     [result] = shell.results()
-    assert_waits_for_rank_1(result, 50, "pause")
+    assert_waits_for_rank_1(result, 120, "pause")
     host, timing = result["machine"]["hostname"], result["timing"]
     assert f"Straggler:    rank 1 on {host} holds the others up" in printed
     assert (result["distributed"]["parallel"], result["spec"]["test"]) == (parallel, "train")
     assert all(rank["hostname"] == host and rank["peak_bytes"] > 0 for rank in result["distributed"]["ranks"])
-    assert timing["median_ms"] > 100 and timing["samples_per_s"] == approx(6000 / timing["median_ms"])
+    assert timing["median_ms"] > 240 and timing["samples_per_s"] == approx(6000 / timing["median_ms"])
 
     profile = result["profile"]
     assert rows <= profile["communication_ms"].keys() and all(f"(communication {row})" in printed for row in rows)
     layers = {layer["path"]: layer for layer in profile["layers"]}
     assert layers["blocks.0.0"]["forward_flops"] == 2 * 3 * 128 * 128
     # Rank 0 waits for rank 1, and no layer gets that time.
-    assert layers["pause"]["forward_ms"] == approx(50, rel=0.2) and sum(profile["communication_ms"].values()) > 35
+    assert layers["pause"]["forward_ms"] == approx(120, rel=0.2) and sum(profile["communication_ms"].values()) > 85
     assert layers[""]["forward_ms"] + layers[""]["backward_ms"] + profile["outside_ms"] == approx(profile["step_ms"])
     assert profile["unattributed_ms"] < 0.05 * profile["step_ms"]
     [file] = (path for path in shell.folder.glob("results/*/*.json") if ".trace" not in path.suffixes)
     assert "(communication" in load_profile(file).query(step=2).text()
 
 
-@pytest.mark.reads_the_clock
-def test_a_script_runs_as_under_torchrun_and_its_slow_loader_is_named(shell):
+def test_a_script_runs_as_under_torchrun_and_its_slow_loader_is_named(shell, slow_steps):
     printed = shell("run", "train.py", *TWO, "--env", "FAULT=loader").stdout
     [result] = shell.results()
-    assert_waits_for_rank_1(result, 40, "(data)")
+    assert_waits_for_rank_1(result, 120, "(data)")
     assert "in its DataLoader" in printed and result["distributed"]["parallel"] == "ddp"
     assert result["timing"]["samples_per_s"] == approx(8000 / result["timing"]["median_ms"])
-    assert result["profile"]["communication_ms"]["all_reduce"] > 25
+    assert result["profile"]["communication_ms"]["all_reduce"] > 75
 
 
 def test_ranks_agree_on_their_steps_even_in_a_short_script_and_under_stress(shell):
@@ -150,9 +155,20 @@ def test_scaling_and_comparisons(shell):
     assert "ranks=2" in shell("history", "results").stdout + shell("compare", "results", "latest").stdout
 
 
-@pytest.mark.reads_the_clock
-def test_ab_pairs_two_jobs(shell):
-    flags = ("--ranks", "2", "--b=--env FAULT=slow", "--processes", "3", "--steps", "4", "--json", "ab.json")
+def test_ab_pairs_two_jobs(shell, slow_steps):
+    flags = (
+        "--ranks",
+        "2",
+        "--b=--env FAULT=slow",
+        "--processes",
+        "3",
+        "--warmup",
+        "1",
+        "--steps",
+        "2",
+        "--json",
+        "ab.json",
+    )
     shell("ab", "net.py:make", *flags, expect=3)
     [found] = json.loads((shell.folder / "ab.json").read_text())
     assert found["ratio"] == approx(1.9, rel=0.15) and found["layers"][0]["path"] == "(communication all_reduce)"
@@ -169,16 +185,25 @@ def test_the_collectives_have_the_bandwidths_of_nccl_tests(shell):
     assert timing["throughput"] == approx(2**23 * 4 / 3 / timing["median_ms"] / 1e6, rel=1e-4)
 
 
-@pytest.mark.reads_the_clock
 def test_a_folder_of_traces_from_torchrun(shell, cli):
     shutil.rmtree(traces := shell.folder / "traces", ignore_errors=True)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = ["env", "FAULT=slow", "GLOO_SOCKET_IFNAME=lo", *torchrun, "--nproc-per-node=2", "train.py", "8", traces]
+    command = [
+        "env",
+        "FAULT=slow",
+        "PAUSE_MS=120",
+        "GLOO_SOCKET_IFNAME=lo",
+        *torchrun,
+        "--nproc-per-node=2",
+        "train.py",
+        "8",
+        traces,
+    ]
     subprocess.run(command, cwd=shell.folder, check=True, capture_output=True)
     (traces / "config.json").write_text("{}")
     cli("import", traces, "--bs", "4")
     [result] = shell.results()
-    assert_waits_for_rank_1(result, 50, "Net_0.Pause_0")
+    assert_waits_for_rank_1(result, 120, "Net_0.Pause_0")
     assert result["timing"]["samples_per_s"] == approx(8000 / result["timing"]["median_ms"])
 
     first, second = traces.glob("*.trace.json")

@@ -238,7 +238,7 @@ def evaluate():
 def test_slow_steps_are_in_the_mean_and_their_work_is_named(run, work):
     result = run(
         training(
-            SLOW_PARTS + "\ngarbage = [[] for _ in range(2_000_000)]" * ("gc." in SLOW[work]), ms=10, after=SLOW[work]
+            SLOW_PARTS + "\ngarbage = [[] for _ in range(1_000_000)]" * ("gc." in SLOW[work]), ms=10, after=SLOW[work]
         ),
         steps=24,
     )
