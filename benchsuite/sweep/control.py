@@ -9,7 +9,7 @@ from benchsuite.sweep import packing
 from benchsuite.sweep.entry import Observer, close_unfinished
 from benchsuite.sweep.executor import Executor, SweepState
 from benchsuite.sweep.folder import Busy, SweepFolder
-from benchsuite.sweep.local.executor import LocalExecutor
+from benchsuite.sweep.local import LocalExecutor
 from benchsuite.sweep.private import check_secrets_are_known
 from benchsuite.sweep.slurm.executor import SlurmExecutor
 

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from benchsuite.results.spec import RunSpec
 from benchsuite.results.store import new_result
 from benchsuite.runner.messages import DeviceIdentity
+from benchsuite.sweep import local
 from benchsuite.sweep.folder import SweepFolder
-from benchsuite.sweep.local import executor
-from benchsuite.sweep.local.queues import stages
+from benchsuite.sweep.local import stages
 from benchsuite.sweep.plan import Axes, make_plan
 
 THREE = ("run", "toys.py:fine", "toys.py:waits", "toys.py:plain", *QUICK, *WRITES)
@@ -155,7 +155,7 @@ def test_gpus_work_side_by_side(tmp_path, monkeypatch):
         def __getattr__(self, _):
             return lambda *_: None
 
-    monkeypatch.setattr(executor, "_gpus", lambda *_: GPUS)
-    monkeypatch.setattr(executor, "run_entry", run_entry)
-    executor.LocalExecutor(folder).run(SilentObserver(), set(), wait=True)
+    monkeypatch.setattr(local.Pool, "list_gpus", lambda *_: GPUS)
+    monkeypatch.setattr(local, "run_entry", run_entry)
+    local.LocalExecutor(folder).run(SilentObserver(), set(), wait=True)
     assert (sorted(used), folder.unfinished()) == (["cuda:0", "cuda:0", "cuda:2", "cuda:2"], [])

@@ -22,10 +22,9 @@ from benchsuite.profiler.capture.tree import Tree
 from benchsuite.results.spec import RunSpec
 from benchsuite.runner.messages import Labels, RunError, ScriptLoop
 from benchsuite.runner.worker.script.graphs import MAKE_GRAPHED, GraphEvents
-from benchsuite.runner.worker.script.observed import Observed, autocast_dtypes, call_of
+from benchsuite.runner.worker.script.observed import Observed, autocast_dtypes, call_of, root_of
 from benchsuite.runner.worker.script.outermost import OutermostCalls
 from benchsuite.runner.worker.script.process import ScriptProcess
-from benchsuite.runner.worker.script.roots import root_of
 from benchsuite.runner.worker.script.step_ends import StepEnds
 
 # Steps are observed until two are of the same kind, or there are this many.

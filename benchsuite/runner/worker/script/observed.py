@@ -1,12 +1,15 @@
-"""What one step of a script was seen to do, and the labels of the run that follow from it."""
+"""What a script was seen to do: its models, put under one root, and the labels of the run."""
 
+import gc
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from benchsuite.pytree import leaves
 from benchsuite.results.spec import Precision
@@ -16,6 +19,54 @@ _AUTOCAST: dict[torch.dtype, Precision] = {torch.float16: "amp_fp16", torch.bflo
 
 # An outermost call: the id() of its model, whether gradients were on, and the shape of its first tensor.
 Call = tuple[int, bool, tuple[int, ...]]
+
+
+class Script(nn.Module):
+    """Holds each model of a script under the name of its variable."""
+
+
+def _outermost_owners(called: Iterable[nn.Module], optimizers: Iterable[Optimizer]) -> list[nn.Module]:
+    """The largest modules that hold the called modules, or the parameters that are trained."""
+    wanted = {id(module) for module in called}
+    wanted |= {id(parameter) for each in optimizers for group in each.param_groups for parameter in group["params"]}
+    gc.collect()
+    modules = [item for item in gc.get_objects() if issubclass(type(item), nn.Module) and "_modules" in vars(item)]
+    # torch.compile's own graphs hold the model's parts too.
+    modules = [module for module in modules if id(module) in wanted or not isinstance(module, torch.fx.GraphModule)]
+    children = {id(child) for module in modules for child in module.children()}
+    tops = [module for module in modules if id(module) not in children]
+    contents = {id(top): {*map(id, top.modules()), *map(id, top.parameters())} for top in tops}
+    owners = []
+    for top in sorted(tops, key=lambda top: (-len(contents[id(top)] & wanted), id(top) not in wanted)):
+        if contents[id(top)] & wanted:
+            wanted -= contents[id(top)]
+            owners.append(top)
+    return owners
+
+
+def _variables(frames: Sequence[FrameType]) -> dict[int, str]:
+    """A name for each module. The script's outer code comes first."""
+    names: dict[int, str] = {}
+    for frame in reversed(frames):
+        for name, value in (*frame.f_locals.items(), *frame.f_globals.items()):
+            if issubclass(type(value), nn.Module) and name != "self" and name.isidentifier():
+                names.setdefault(id(value), name)
+    return names
+
+
+def root_of(called: Sequence[nn.Module], optimizers: Iterable[Optimizer], frames: Sequence[FrameType]) -> nn.Module:
+    owners = _outermost_owners(called, optimizers)
+    if len(owners) == 1:
+        return owners[0]
+    first_call = {id(module): at for at, module in enumerate(called)}
+    owners.sort(key=lambda owner: min(first_call.get(id(module), len(called)) for module in owner.modules()))
+    root, variables = Script(), _variables(frames)
+    for owner in owners:
+        name = variables.get(id(owner), type(owner).__name__)
+        while hasattr(root, name):
+            name += "_"
+        root.add_module(name, owner)
+    return root
 
 
 def call_of(model: nn.Module, arguments: Any) -> Call:

@@ -9,7 +9,7 @@ from simulated import TEMPLATE, ranks_of
 
 from benchsuite.report.text.run import run_text
 from benchsuite.results import store
-from benchsuite.runner.launch.ranks import combining, failures
+from benchsuite.runner.launch.ranks import combining, group
 from benchsuite.runner.launch.ranks.straggler import _over_others
 from benchsuite.runner.messages import Progress
 
@@ -56,6 +56,6 @@ def test_512_ranks_give_a_small_result_and_a_short_table(tmp_path):
 
 def test_a_hang_names_no_rank_if_all_are_equally_far():
     same, behind = Progress(5, False, "a.py:1"), Progress(4, False, "b.py:2")
-    assert failures.hang([0, 1], {0: same, 1: same}, "xy").startswith("no rank was behind")
-    assert failures.hang([0, 1], {0: same, 1: behind}, "xy").startswith("rank 1 on y was at b.py:2")
-    assert failures.hang([1], {1: same}, "xy") == "rank 1 on y was at a.py:1, and the others were done"
+    assert group.describe_hang([0, 1], {0: same, 1: same}, "xy").startswith("no rank was behind")
+    assert group.describe_hang([0, 1], {0: same, 1: behind}, "xy").startswith("rank 1 on y was at b.py:2")
+    assert group.describe_hang([1], {1: same}, "xy") == "rank 1 on y was at a.py:1, and the others were done"

@@ -1,1 +1,0 @@
-"""Runs a sweep on this machine."""
