@@ -17,6 +17,7 @@ HERE = Path(__file__).parent
 
 def simulate_time():
     """From now on in this worker, only time.sleep takes time. So each step and each layer has an exact time."""
+    import os
     import sys
     import time
 
@@ -27,9 +28,14 @@ def simulate_time():
         return now_ns[0]
 
     def sleep(seconds):
-        now_ns[0] += round(seconds * 1e9)
+        now_ns[0] += round(seconds * 1e9) + os.getpid() % 97  # No two processes are quite the same.
 
     clocks = {"perf_counter_ns": perf_counter_ns, "perf_counter": lambda: perf_counter_ns() / 1e9}
+    # The machine's limits cannot be measured on this clock.
+    import benchsuite.profiler.passes.roofline  # noqa: F401
+    from benchsuite.results.profile import Limits
+
+    clocks["limits_of"] = lambda *_, **__: Limits(dtype="float32", flops_per_s=1e11, bytes_per_s=1e10, operator_ms=1e-3)
     for name, module in list(sys.modules.items()):
         if name == "time" or name.startswith("benchsuite."):
             vars(module).update({key: clocks[key] for key in clocks.keys() & vars(module).keys()})
