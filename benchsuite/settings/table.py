@@ -165,3 +165,5 @@ GROUPS = {
     "Slurm": SLURM,
 }
 SETTINGS = {setting.name: setting for group in GROUPS.values() for setting in group}
+# The three ways to choose models.
+SELECTION = ("models", "all", "suite")

@@ -1,7 +1,8 @@
-"""Runs a sweep, reads its state and cancels it, with any executor."""
+"""Starts a sweep, runs it, reads its state and cancels it, with any executor."""
 
 import os
 from contextlib import ExitStack
+from pathlib import Path
 
 from benchsuite.errors import UsageError
 from benchsuite.results.store import NewerFormat
@@ -9,13 +10,38 @@ from benchsuite.sweep import packing
 from benchsuite.sweep.entry import Observer, close_unfinished
 from benchsuite.sweep.executor import Executor, SweepState
 from benchsuite.sweep.folder import Busy, SweepFolder
+from benchsuite.sweep.listener import Listener
 from benchsuite.sweep.local import LocalExecutor
+from benchsuite.sweep.plan import Plan
 from benchsuite.sweep.private import check_secrets_are_known
+from benchsuite.sweep.slurm import requests, submit
 from benchsuite.sweep.slurm.executor import SlurmExecutor
+from benchsuite.sweep.slurm.nodes import partition_nodes
+from benchsuite.sweep.slurm.snapshot import with_sources
 
 # `status` holds a sweep's lock for a few seconds while it checks the jobs.
 LOCK_WAIT_S = 8
 CANCEL_WAIT_S = 180
+
+
+def prepare(plan: Plan, results_dir: Path, listener: Listener, *, dry_run: bool = False) -> Executor | None:
+    """Choose a plan's baselines, check it with Slurm, and make its folder. A dry run stops before the folder."""
+    if plan.slurm and (reserved := plan.slurm.sbatch.keys() & requests.RESERVED):
+        key = min(reserved)
+        raise UsageError(f"--sbatch: benchsuite sets or relies on {key} to follow its jobs, so it cannot be changed.")
+    nodes = partition_nodes(plan.slurm) if plan.slurm else []
+    listener.planned(plan, nodes)
+    if plan.baseline:
+        from benchsuite.sweep.baselines import with_baselines  # It imports numpy and scipy.
+
+        plan = with_baselines(plan, results_dir, lambda _: None)
+    if not plan.slurm:
+        return None if dry_run else LocalExecutor(SweepFolder.create(results_dir, plan))
+    plan = requests.within_memory(plan, nodes)
+    wanted = requests.requests_for(plan, range(len(plan.entries)), nodes)
+    listener.requested(wanted)
+    submit.check(wanted, nodes, results_dir)
+    return None if dry_run else SlurmExecutor(SweepFolder.create(results_dir, with_sources(plan)), wanted)
 
 
 def executor_of(folder: SweepFolder) -> Executor:

@@ -109,6 +109,11 @@ class Plan:
     tags: dict[str, str] = field(default_factory=dict)
     fail_on: tuple[Regression, ...] = FAIL_ON
 
+    @property
+    def is_single_run(self) -> bool:
+        """Its user waits for it, and it needs neither a comparison nor a report."""
+        return len(self.entries) == 1 and not (self.slurm or self.baseline)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Axes:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from benchsuite.cli.flags.ab_sides import entries_of, read_flags, site_defaults
 from benchsuite.cli.flags.files import merged, results_dir
-from benchsuite.cli.flags.runs import slurm_of
 from benchsuite.cli.output.comparisons import Outputs, warn
 from benchsuite.errors import BenchsuiteError
 from benchsuite.results.comparison import Comparison
+from benchsuite.sweep.planning import slurm_of
 
 if TYPE_CHECKING:
     from benchsuite.sweep.plan import Entry, SlurmOptions
@@ -69,20 +69,19 @@ def _here(entries: "Sequence[Entry]", where: Path) -> list[Comparison]:
 def _on_slurm(entries: "list[Entry]", slurm: "SlurmOptions", where: Path) -> list[Comparison]:
     """The jobs need this process's checkouts, so they are cancelled if it is interrupted."""
     from benchsuite.cli.output.progress import Display
-    from benchsuite.cli.output.submitting import check_with_slurm
+    from benchsuite.cli.output.sweeps import Printer
     from benchsuite.pairing.ab import unmeasured
     from benchsuite.results.gather import stored_comparisons
     from benchsuite.sweep import control
-    from benchsuite.sweep.folder import SweepFolder
     from benchsuite.sweep.plan import plan_of
     from benchsuite.sweep.private import forget_secrets
-    from benchsuite.sweep.slurm.executor import SlurmExecutor
 
-    plan, requests = check_with_slurm(plan_of(entries, slurm), where)
-    folder = SweepFolder.create(where, plan)
+    executor = control.prepare(plan_of(entries, slurm), where, Printer())
+    assert executor is not None
+    folder = executor.folder
     try:
         with Display(folder, brief=True, layers=False) as display:
-            control.run(SlurmExecutor(folder, requests), display)
+            control.run(executor, display)
     except BaseException:
         control.cancel(folder)
         raise

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from benchsuite.cli.flags.parser import Parser, common
 from benchsuite.cli.flags.stored import SWEEP, WHERE_SWEEPS_ARE, find_sweep
 from benchsuite.cli.output.comparisons import skipped, warn
-from benchsuite.cli.output.sweeps import command_for
+from benchsuite.cli.output.sweeps import Printer, command_for
 from benchsuite.sweep import control
 from benchsuite.sweep.folder import SweepFolder
 
@@ -33,6 +33,6 @@ def _cancel(folder: SweepFolder, unfinished: list[int]) -> None:
     cancelled = sum(results[index].status == "cancelled" for index in results.keys() & unfinished)
     print(f"Cancelled {cancelled} run(s). {command_for('resume --failed', folder)} runs them again.")
     if len(folder.plan.entries) > 1:
-        from benchsuite.cli.output.sweep_end import write_report
+        from benchsuite.report.writing import write_report
 
-        write_report(folder)
+        Printer().reported(folder, write_report(folder))

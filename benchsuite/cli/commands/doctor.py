@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from benchsuite.cli.flags.files import with_site
 from benchsuite.cli.flags.outputs import destination
 from benchsuite.cli.flags.parser import Parser, common
-from benchsuite.cli.flags.runs import fields_of, models_dir_of
 from benchsuite.machine.finding import Finding
 from benchsuite.results.units import printable
 from benchsuite.settings import values
 from benchsuite.settings.setting import SWITCH, Setting
 from benchsuite.settings.table import SETTINGS
+from benchsuite.sweep.planning import fields_of, models_dir_of
 
 INDENT = 23
 EXAMPLES = """

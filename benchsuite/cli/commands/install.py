@@ -9,12 +9,12 @@ from pathlib import Path
 
 from benchsuite.cli.flags.files import with_site
 from benchsuite.cli.flags.parser import Parser, common
-from benchsuite.cli.flags.runs import models_dir_of, without
 from benchsuite.cli.flags.torchbench import INSTALL, translated
 from benchsuite.errors import BenchsuiteError, UsageError
 from benchsuite.results.units import printable
 from benchsuite.settings.setting import SWITCH, Setting, Settings
 from benchsuite.settings.table import SETTINGS
+from benchsuite.sweep.planning import models_dir_of, without
 from benchsuite.zoo import registry
 from benchsuite.zoo.assets import Asset
 from benchsuite.zoo.loading import pins

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
+from benchsuite import pipeline
 from benchsuite.cli.flags.outputs import destination
 from benchsuite.cli.flags.parser import Parser, common
 from benchsuite.cli.flags.stored import SWEEP, WHERE_SWEEPS_ARE, find_sweep
-from benchsuite.cli.output.sweeps import run_and_report
+from benchsuite.cli.output.sweeps import Printer
 from benchsuite.errors import UsageError
 from benchsuite.settings.setting import SWITCH, Setting
 from benchsuite.settings.table import SETTINGS
@@ -29,5 +30,6 @@ def main(arguments: Sequence[str]) -> int:
     if "json" in flags and "no_wait" in flags:
         raise UsageError("--json needs the results, so it is not allowed with --no-wait.")
     executor, json_file = executor_of(find_sweep(flags["sweep"], flags)), destination(flags.get("json"))
-    wait = "no_wait" not in flags
-    return run_and_report(executor, brief=True, json_file=json_file, wait=wait, redo_failed="failed" in flags)
+    printer = Printer()
+    outcome = pipeline.execute(executor, printer, wait="no_wait" not in flags, redo_failed="failed" in flags)
+    return printer.conclude(outcome, json_file)

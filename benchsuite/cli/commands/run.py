@@ -1,36 +1,29 @@
-"""`benchsuite run`. Most imports are inside functions, so that --help and --list are fast."""
+"""`benchsuite run`. It reads the settings and writes the outputs, and `pipeline.run` does the work."""
 
 import shutil
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from benchsuite import pipeline
 from benchsuite.cli.flags.aliases import spelled_out
 from benchsuite.cli.flags.files import merged, read_settings, results_dir, with_site
 from benchsuite.cli.flags.outputs import destination, refuse_to_replace_inputs
 from benchsuite.cli.flags.parser import Parser
-from benchsuite.cli.flags.runs import (
-    axes_of,
-    models_dir_of,
-    models_of,
-    passes_for_views,
-    selectors_in,
-    slurm_of,
-    template_of,
-)
-from benchsuite.cli.flags.scripts import for_scripts, with_module, with_script_args
+from benchsuite.cli.flags.scripts import with_module, with_script_args
 from benchsuite.cli.flags.stored import stored_path
-from benchsuite.cli.output.comparisons import skipped, threshold_of, warn
+from benchsuite.cli.output.comparisons import skipped
+from benchsuite.cli.output.old_sweeps import shrink_old_sweeps
+from benchsuite.cli.output.sweeps import Printer, print_plan
+from benchsuite.cli.output.views import Views
 from benchsuite.errors import UsageError
-from benchsuite.masking import masked_variables
+from benchsuite.results.atomic import write_output
+from benchsuite.results.gather import read_checked, result_files
 from benchsuite.settings.setting import Settings
-from benchsuite.settings.table import GROUPS, SETTINGS
+from benchsuite.settings.table import GROUPS
+from benchsuite.sweep.plan import Plan
+from benchsuite.sweep.planning import models_dir_of, models_of, passes_for_views, selectors_in
+from benchsuite.sweep.slurm.nodes import Node
 
-if TYPE_CHECKING:
-    from benchsuite.sweep.plan import Plan
-
-PLAN_ROWS = 40
 EXAMPLES = """
     run resnet50 -d cuda -t eval
     run train.py -- --epochs 3
@@ -53,102 +46,65 @@ def main(arguments: Sequence[str]) -> int:
         list_models(models_of(chosen), models_dir_of(settings), json_file)
         return 0
 
-    from benchsuite.cli.output.old_sweeps import shrink_old_sweeps
-    from benchsuite.cli.output.sweeps import run_and_report
-    from benchsuite.cli.output.views import Views
-    from benchsuite.report.text.sweep import plan_text
-    from benchsuite.sweep.control import executor_of
-    from benchsuite.sweep.folder import SweepFolder
-
     views = Views.of(settings)
     if views and settings.get("profile") is False:
         raise UsageError("Profile views need the profile, so they cannot go with --no-profile.")
-    plan = _plan(settings | passes_for_views(settings), given)
-    where = results_dir(settings)
-    wait = settings.get("wait", True) or not plan.slurm
-    if json_file and not wait:
-        raise UsageError("--json needs the results, so it cannot go with --no-wait. `status --json` writes them later.")
-    if junit_file and not wait:
-        raise UsageError("--junit needs the results, so it cannot go with --no-wait. `report -o FILE.xml` writes them.")
     traces = Path(settings["profile_folder"]).expanduser() if settings.get("profile_folder") else None
-    if traces and not wait:
-        raise UsageError("--profile-folder needs the results, so it cannot go with --no-wait. Use --profile.")
-    if views:
-        views.check_before(len(plan.entries), settings.get("steps"), wait=wait)
-    if "device" not in settings and (plan.slurm or len(plan.entries) > 1):
-        from benchsuite.cli.output.submitting import tell_about_idle_gpus
-
-        tell_about_idle_gpus(plan)
-    if plan.slurm or settings.get("dry_run"):
-        print(plan_text(plan, None if settings.get("dry_run") else PLAN_ROWS))
-    for cause in dict.fromkeys(filter(None, (entry.failure for entry in plan.entries))):
-        warn(f"A model will count as failed: {cause}")
-    if plan.baseline:
-        from benchsuite.sweep.baselines import with_baselines
-
-        plan = with_baselines(plan, where, lambda _: None)
-    if plan.slurm:
-        from benchsuite.cli.output.submitting import check_with_slurm
-        from benchsuite.sweep.slurm.executor import SlurmExecutor
-        from benchsuite.sweep.slurm.snapshot import with_sources
-
-        plan, requests = check_with_slurm(plan, where)
-    if settings.get("dry_run"):
-        return 0
-    # Print a full report for each model that is named, but only one line for each run of a larger sweep.
-    brief = bool(settings.get("all") or settings.get("suite") or settings.get("sweep") or plan.slurm)
-    if traces:
+    if not _waits(settings):
+        _refuse_outputs_without_waiting(json_file, junit_file, traces)
+    printer = _RunPrinter(settings, views)
+    for_run = settings | passes_for_views(settings) | {"baseline": _baseline(settings)}
+    if traces and not settings.get("dry_run"):
         traces.mkdir(parents=True, exist_ok=True)
-    folder = SweepFolder.create(where, with_sources(plan) if plan.slurm else plan)
-    status = run_and_report(
-        SlurmExecutor(folder, requests) if plan.slurm else executor_of(folder),
-        brief=brief and len(plan.entries) > 1,
-        json_file=json_file,
-        wait=wait,
-        layers=not (views and views.query and not views.output),
-    )
-    if junit_file:
-        from benchsuite.cli.output.sweep_end import write_junit
 
-        write_junit(folder, junit_file)
+    outcome = pipeline.run(for_run, given, results_dir(settings), printer)
+    if outcome is None:
+        return 0
+
+    folder, status = outcome.folder, printer.conclude(outcome, json_file)
+    if junit_file:
+        from benchsuite.report.export.junit import report_junit
+        from benchsuite.report.loading import sweep_report
+
+        write_output(junit_file, report_junit(sweep_report(folder, outcome.verdicts)).encode())
     if traces:
-        for trace in filter(Path.exists, map(folder.trace_path, range(len(plan.entries)))):
-            shutil.copyfile(trace, traces / f"{plan.id}-{trace.name}")
-    status = max(status, views.write_after_run(folder)) if views and wait else status
+        for trace in filter(Path.exists, map(folder.trace_path, range(len(folder.plan.entries)))):
+            shutil.copyfile(trace, traces / f"{folder.plan.id}-{trace.name}")
+    if views and _waits(settings):
+        status = max(status, views.write_after_run(folder))
     shrink_old_sweeps(folder, settings)
     return status
 
 
-def _plan(settings: Settings, given: Settings) -> "Plan":
-    """`given` has the flags and the sweep file, without the defaults from benchsuite.toml."""
-    from benchsuite.sweep.plan import make_plan
-    from benchsuite.sweep.ranks import check_ranks
+class _RunPrinter(Printer):
+    def __init__(self, settings: Settings, views: Views | None) -> None:
+        super().__init__(layers=not (views and views.query and not views.output))
+        self._settings, self._views = settings, views
 
-    models = models_of(settings)
-    settings = for_scripts(models, settings, given)
-    plan = make_plan(
-        axes_of(models, settings, ["eval"] if settings.get("models") else []),
-        template_of(settings),
-        slurm_of(settings, given),
-        has_timeout="timeout_s" in settings,
-    )
-    check_ranks(plan.entries, on_slurm=plan.slurm is not None)
-    if plan.slurm and plan.slurm.each_node:
-        from benchsuite.sweep.each_node import on_each_node
+    def planned(self, plan: Plan, nodes: Sequence[Node]) -> None:
+        settings = self._settings
+        if self._views:
+            self._views.check_before(len(plan.entries), settings.get("steps"), wait=_waits(settings))
+        # Print a full report for each model that is named, but only one line for each run of a larger sweep.
+        self.brief = len(plan.entries) > 1 and any(map(settings.get, ("all", "suite", "sweep", "slurm")))
+        print_plan(plan, nodes, dry_run=settings.get("dry_run", False), has_default_device="device" not in settings)
 
-        plan = on_each_node(plan)
-    for key in () if settings.get("baseline") else {"threshold", "fail_on"} & given.keys():
-        raise UsageError(f"{SETTINGS[key].flag} is for a comparison. Add --baseline PATH or --baseline latest.")
-    plan = replace(
-        plan, tags=masked_variables(settings.get("tag", {})), fail_on=tuple(settings.get("fail_on", plan.fail_on))
-    )
-    return replace(plan, baseline=_baseline(settings), threshold=threshold_of(settings))
+
+def _waits(settings: Settings) -> bool:
+    return settings.get("wait", True) or not settings.get("slurm")
+
+
+def _refuse_outputs_without_waiting(json_file: Path | None, junit_file: Path | None, traces: Path | None) -> None:
+    if json_file:
+        raise UsageError("--json needs the results, so it cannot go with --no-wait. `status --json` writes them later.")
+    if junit_file:
+        raise UsageError("--junit needs the results, so it cannot go with --no-wait. `report -o FILE.xml` writes them.")
+    if traces:
+        raise UsageError("--profile-folder needs the results, so it cannot go with --no-wait. Use --profile.")
 
 
 def _baseline(settings: Settings) -> str | None:
     """Check the baseline now, so that a long sweep does not fail at its end."""
-    from benchsuite.results.gather import read_checked, result_files
-
     name: str | None = settings.get("baseline")
     if name in (None, "latest"):
         return name

@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 
+from benchsuite import pipeline
 from benchsuite.cli.flags.outputs import destination
 from benchsuite.cli.flags.parser import Parser, common
 from benchsuite.cli.flags.stored import SWEEP, WHERE_SWEEPS_ARE, find_sweep, where_sweeps_are
 from benchsuite.cli.output.comparisons import skipped
 from benchsuite.cli.output.sweep_list import list_sweeps
-from benchsuite.cli.output.sweeps import command_for, finish_sweep, table_of
+from benchsuite.cli.output.sweeps import Printer, command_for, table_of
 from benchsuite.errors import UsageError
 from benchsuite.results import store
 from benchsuite.results.units import printable
 from benchsuite.settings.table import SETTINGS
 from benchsuite.sweep import control
+from benchsuite.sweep.listener import Outcome
 
 EXAMPLES = """
     status
@@ -45,8 +47,9 @@ def main(arguments: Sequence[str]) -> int:
         print(printable(f"A benchsuite process still has this sweep. {holder}"))
     elif state.states:
         print("It is still running." if state.live else f"It has stopped. {command_for('resume', folder)} resumes it.")
+    if not state.live:
+        printer = Printer()
+        return printer.conclude(pipeline.finish(Outcome(folder, results), printer), json_file)
     if json_file:
         store.export(json_file, results.values())
-    if state.live:
-        return int(bool(state.error) or any(result.failed for result in results.values()))
-    return finish_sweep(folder, results)
+    return int(bool(state.error) or any(result.failed for result in results.values()))

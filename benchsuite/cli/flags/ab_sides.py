@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 from benchsuite.cli.flags import aliases
 from benchsuite.cli.flags.files import merged, site_settings
 from benchsuite.cli.flags.parser import Parser, common
-from benchsuite.cli.flags.runs import models_of, one_entry, selectors_in
 from benchsuite.cli.flags.scripts import with_module, with_script_args
 from benchsuite.errors import BenchsuiteError, UsageError
 from benchsuite.masking import masked_arguments
 from benchsuite.settings import values
 from benchsuite.settings.setting import Setting, Settings
 from benchsuite.settings.table import SETTINGS, SLURM, WORK, WORKERS
+from benchsuite.sweep.planning import models_of, one_entry, selectors_in
 
 if TYPE_CHECKING:
     from benchsuite.pairing.ab_plan import PlannedSide
@@ -164,7 +164,7 @@ def entries_of(flags: Settings, threshold: float, versions: "Versions", note: Ca
     """One for each model, with its `ab` set. Every flag is checked before the first version is installed."""
     from benchsuite.pairing.ab_plan import AbPlan
     from benchsuite.sweep.baselines import PAIRING_FACTOR
-    from benchsuite.sweep.ranks import check_ranks
+    from benchsuite.sweep.planning import check_ranks
 
     models: Sequence[str | None] = models_of(merged(site_defaults(), flags)) if selectors_in(flags) else [None]
     chosen = []

@@ -10,12 +10,10 @@ from typing import Any
 from benchsuite.cli.flags.aliases import is_contradicted, with_implied
 from benchsuite.errors import UsageError, did_you_mean
 from benchsuite.settings.setting import ON_OFF, SWITCH, Setting, Settings
-from benchsuite.settings.table import SETTINGS
+from benchsuite.settings.table import SELECTION, SETTINGS
 
 SITE_FILE = Path("benchsuite.toml")
 MAX_FILE_BYTES = 2**20
-# The three ways to choose models.
-SELECTION = ("models", "all", "suite")
 _KEYS = {
     flag.removeprefix("--").replace("-", "_"): setting
     for setting in SETTINGS.values()

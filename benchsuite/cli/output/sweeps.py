@@ -1,22 +1,34 @@
-"""Prints a sweep's progress and summary, for `run`, `resume`, `status` and `cancel`."""
+"""Prints a sweep's plan, progress, summary and verdicts, for `run`, `ab`, `resume`, `status` and `cancel`."""
 
 import shlex
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from benchsuite.cli.output.comparisons import skipped
+from benchsuite.cli.output.comparisons import add_to_step_summary, skipped, status_of, warn
 from benchsuite.cli.output.progress import Display
+from benchsuite.machine import nvidia
+from benchsuite.masking import masked
 from benchsuite.report.text.serving import servings
-from benchsuite.report.text.sweep import serving_text, sweep_text
+from benchsuite.report.text.sweep import plan_text, serving_text, sweep_text
 from benchsuite.results import store
+from benchsuite.results.atomic import write_atomically
 from benchsuite.results.result import Result
 from benchsuite.results.units import printable
-from benchsuite.sweep import control
-from benchsuite.sweep.executor import Executor
 from benchsuite.sweep.folder import Busy, SweepFolder
-from benchsuite.sweep.private import forget_secrets
+from benchsuite.sweep.listener import Listener, Outcome
+from benchsuite.sweep.plan import Plan
+from benchsuite.sweep.slurm.client import as_flags
+from benchsuite.sweep.slurm.nodes import Node
+from benchsuite.sweep.slurm.requests import Request
+
+if TYPE_CHECKING:
+    from benchsuite.sweep.baselines import SweepVerdicts
+
+PLAN_ROWS = 40
 
 
 def command_for(verb: str, folder: SweepFolder) -> str:
@@ -30,74 +42,118 @@ def table_of(folder: SweepFolder, results: Mapping[int, Result], states: Mapping
     return sweep_text(folder.plan, results, {**unreadable, **states})
 
 
-def exit_status(folder: SweepFolder, results: Mapping[int, Result]) -> int:
-    """0 if every entry has a result, none has failed, and at least one was measured."""
-    measured = any(result.status == "ok" for result in results.values())
-    failed = any(result.failed for result in results.values())
-    return 0 if measured and not failed and len(results) == len(folder.plan.entries) else 1
+def print_plan(plan: Plan, nodes: Sequence[Node], *, dry_run: bool, has_default_device: bool) -> None:
+    if has_default_device and (place := _place_with_idle_gpus(plan, nodes)):
+        print(f"Hint: these runs use the CPU, although {place} has GPUs. Add -d cuda to use them.")
+    if plan.slurm or dry_run:
+        print(plan_text(plan, None if dry_run else PLAN_ROWS))
+    for cause in dict.fromkeys(filter(None, (entry.failure for entry in plan.entries))):
+        warn(f"A model will count as failed: {cause}")
 
 
-def finish_sweep(folder: SweepFolder, results: Mapping[int, Result]) -> int:
-    """Return a stopped sweep's exit status. If it is complete, compare it with its baseline and write its report."""
-    status, plan = exit_status(folder, results), folder.plan
-    if status == 0:  # `resume --failed` has nothing to run.
-        forget_secrets(folder)
-    single_run = len(plan.entries) == 1 and not (plan.slurm or plan.baseline)
-    if single_run and status == 0:
-        print(f"{command_for('report', folder)} writes an HTML report.", file=sys.stderr)
-    if single_run or folder.unfinished():
-        return status
-    from benchsuite.cli.output.sweep_end import compare_with_baseline, write_report
-
-    if plan.baseline:
-        status = max(status, compare_with_baseline(folder, list(results.values())))
-    if folder.is_packed:
-        print(f"The sweep is packed. {command_for('report', folder)} writes its report.")
-    else:
-        write_report(folder)
-    return status
+def _place_with_idle_gpus(plan: Plan, nodes: Sequence[Node]) -> str | None:
+    """A night on the CPUs is seldom what the owner of GPUs wants. A script chooses its own device."""
+    if plan.slurm:
+        return next((f"partition {node.partition}" for node in nodes if node.gpus), None)
+    if len(plan.entries) > 1 and all(entry.spec.kind != "script" for entry in plan.entries) and nvidia.visible():
+        return "this machine"
+    return None
 
 
-def run_and_report(
-    executor: Executor,
-    *,
-    brief: bool,
-    json_file: Path | None,
-    wait: bool = True,
-    redo_failed: bool = False,
-    layers: bool = True,
-) -> int:
-    """Without `layers`, a run's report leaves out its profile."""
-    folder = executor.folder
-    several = len(folder.plan.entries) > 1
-    if several or folder.plan.slurm:
-        print(printable(f"Sweep: {folder.path}"))
-    try:
-        with Display(folder, brief=brief, layers=layers) as display:
-            control.run(executor, display, wait=wait, redo_failed=redo_failed)
-    except Busy:
-        raise
-    except BaseException:
-        if folder.plan.slurm:
-            print(f"The submitted jobs continue. {command_for('cancel', folder)} cancels them.", file=sys.stderr)
-        print(f"Finished runs are stored. {command_for('resume', folder)} runs the rest.", file=sys.stderr)
-        raise
-    if folder.plan.slurm and not wait:
+class Printer(Listener):
+    """With `brief`, each run has one line and no report. Without `layers`, a run's report leaves out its profile."""
+
+    def __init__(self, *, brief: bool = True, layers: bool = True) -> None:
+        self.brief, self._layers = brief, layers
+        self._is_submitted = False
+
+    def planned(self, plan: Plan, nodes: Sequence[Node]) -> None:
+        """Only `run` prints its plan."""
+
+    def requested(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            print(f"{len(request.entries):,} job(s) with {masked(' '.join(as_flags(request.options)))}")
+
+    @contextmanager
+    def watching(self, folder: SweepFolder) -> Iterator[Display]:
+        if len(folder.plan.entries) > 1 or folder.plan.slurm:
+            print(printable(f"Sweep: {folder.path}"))
+        try:
+            with Display(folder, brief=self.brief, layers=self._layers) as display:
+                yield display
+        except Busy:
+            raise
+        except BaseException:
+            if folder.plan.slurm:
+                warn(f"The submitted jobs continue. {command_for('cancel', folder)} cancels them.")
+            warn(f"Finished runs are stored. {command_for('resume', folder)} runs the rest.")
+            raise
+
+    def submitted(self, folder: SweepFolder) -> None:
+        self._is_submitted = True
         print(f"{command_for('status', folder)} shows the sweep's state.")
-        return 0
 
-    results = folder.results(skipped)
-    if several or brief:
-        print(f"\n{table_of(folder, results, {})}")
-        print(printable(f"Results: {folder.path}"))
-    elif results and results[0].status == "ok":
-        for serving in servings(results.values()):
-            print(serving_text(serving))
-        print(printable(f"Result: {folder.result_path(0)}"))
-        if results[0].trace_file:
-            print(printable(f"Trace: {folder.trace_path(0)}"))
-    elif results and results[0].status == "cancelled" and not folder.plan.slurm:
-        print("The run was cancelled.", file=sys.stderr)
-    if json_file:
-        store.export(json_file, results.values())
-    return finish_sweep(folder, results)
+    def skipped(self, cause: str) -> None:
+        skipped(cause)
+
+    def executed(self, outcome: Outcome) -> None:
+        folder, results = outcome.folder, outcome.results
+        if len(folder.plan.entries) > 1 or self.brief:
+            print(f"\n{table_of(folder, results, {})}")
+            print(printable(f"Results: {folder.path}"))
+        elif results and results[0].status == "ok":
+            for serving in servings(results.values()):
+                print(serving_text(serving))
+            print(printable(f"Result: {folder.result_path(0)}"))
+            if results[0].trace_file:
+                print(printable(f"Trace: {folder.trace_path(0)}"))
+        elif results and results[0].status == "cancelled" and not folder.plan.slurm:
+            warn("The run was cancelled.")
+
+    def compared(self, folder: SweepFolder, verdicts: "SweepVerdicts") -> None:
+        """Also writes the verdicts as Markdown."""
+        from benchsuite.analysis.baseline.verdicts import LATEST
+        from benchsuite.report.export.markdown import comparison_markdown
+        from benchsuite.report.text.comparison import comparison_text
+
+        plan, comparisons = folder.plan, verdicts.comparisons
+        for cause in verdicts.skipped:
+            skipped(cause)
+        if verdicts.error:
+            warn(verdicts.error)
+            return
+        name = LATEST if verdicts.baseline == "latest" else verdicts.baseline
+        print(f"\nCompared with {printable(name)}:\n{comparison_text(comparisons, plan.threshold)}")
+        if added := sum(one.verdict == "added" for one in comparisons):
+            print(f"{added} of {len(verdicts.results)} benchmark(s) had no baseline, so they were not checked.")
+        if verdicts.absent and "missing" not in plan.fail_on:
+            count = verdicts.absent
+            print(f"{count} benchmark(s) of the baseline are missing from this sweep. `benchsuite compare` lists them.")
+        if verdicts.baseline == "latest" and any(one.regressions(["slower"]) for one in comparisons):
+            print("A slowdown is reported until it is fixed. If it is intended, run `benchsuite accept`.")
+        markdown = comparison_markdown(comparisons, plan.threshold)
+        add_to_step_summary(markdown)
+        with suppress(OSError):  # Another user's sweep can be read, but not written.
+            write_atomically(folder.comparison, markdown.encode(errors="backslashreplace"))
+
+    def reported(self, folder: SweepFolder, failure: str | None) -> None:
+        if failure:
+            warn(f"There is no report: {failure}")
+        elif folder.is_packed:
+            print(f"The sweep is packed. {command_for('report', folder)} writes its report.")
+        else:
+            print(printable(f"Report: {folder.report}"))
+
+    def conclude(self, outcome: Outcome, json_file: Path | None) -> int:
+        """Write the results with their verdicts, and return the exit status."""
+        if self._is_submitted:
+            return 0
+        folder, verdicts = outcome.folder, outcome.verdicts
+        if json_file:
+            store.export(json_file, verdicts.results if verdicts else outcome.results.values())
+        if folder.plan.is_single_run and outcome.succeeded:
+            warn(f"{command_for('report', folder)} writes an HTML report.")
+        status = 0 if outcome.succeeded else 1
+        if verdicts:
+            return max(status, 1 if verdicts.error else status_of(verdicts.comparisons, folder.plan.fail_on))
+        return status

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Self
 
 from benchsuite.cli.flags.outputs import destination
-from benchsuite.cli.flags.runs import fields_of
 from benchsuite.cli.output.comparisons import warn
 from benchsuite.document.text import wants_color
 from benchsuite.errors import BenchsuiteError, UsageError
@@ -25,6 +24,7 @@ from benchsuite.results.units import printable
 from benchsuite.settings.setting import Settings
 from benchsuite.sweep import pruning
 from benchsuite.sweep.folder import SweepFolder
+from benchsuite.sweep.planning import fields_of
 
 _BINARY = ("pprof", "prof")
 

@@ -9,8 +9,8 @@ from public.interface import parser_of
 
 from benchsuite.cli.flags.aliases import spelled_out
 from benchsuite.cli.flags.files import merged
-from benchsuite.cli.flags.runs import one_entry
 from benchsuite.results.spec import compiler_settings
+from benchsuite.sweep.planning import one_entry
 
 SLOW_TO_START = """
 import time, torch, transformers

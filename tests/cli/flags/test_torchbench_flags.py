@@ -10,8 +10,8 @@ from public.interface import parser_of
 
 from benchsuite.cli.flags.aliases import spelled_out
 from benchsuite.cli.flags.files import merged, read_settings
-from benchsuite.cli.flags.runs import one_entry
 from benchsuite.cli.flags.torchbench import INSTALL, RUN, translated
+from benchsuite.sweep.planning import one_entry
 
 SAME = {
     "--stress 0": "",

@@ -17,7 +17,7 @@ from benchsuite import load_profile
 from benchsuite.errors import UsageError
 from benchsuite.results.spec import RunSpec
 from benchsuite.runner.launch.ranks import group
-from benchsuite.sweep import ranks
+from benchsuite.sweep import planning
 from benchsuite.sweep.plan import Axes, make_plan
 
 
@@ -249,6 +249,6 @@ def test_nvidia_smi_does_not_count_the_gpus_of_rocm(monkeypatch):
         Axes(models=["resnet18"], tests=["train"], devices=["cuda"]), RunSpec(model="", ranks=2)
     ).entries
     with pytest.raises(UsageError, match="need as many GPUs"):
-        ranks.check_ranks(entries, on_slurm=False)
-    monkeypatch.setattr(ranks, "version_of", lambda _: "2.11.0+rocm7.1")
-    ranks.check_ranks(entries, on_slurm=False)
+        planning.check_ranks(entries, on_slurm=False)
+    monkeypatch.setattr(planning, "version_of", lambda _: "2.11.0+rocm7.1")
+    planning.check_ranks(entries, on_slurm=False)

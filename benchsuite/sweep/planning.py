@@ -1,0 +1,208 @@
+"""Turns settings into a plan, and refuses those that cannot work, before anything starts."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from benchsuite.errors import UsageError
+from benchsuite.machine import cgroup, nvidia
+from benchsuite.machine.libraries import version_of
+from benchsuite.masking import masked_variables
+from benchsuite.profiler.passes import PASSES
+from benchsuite.results.comparison import THRESHOLD
+from benchsuite.results.spec import COLLECTIVES, RunSpec, Test
+from benchsuite.settings.setting import Settings
+from benchsuite.settings.table import SELECTION, SETTINGS, WORK
+from benchsuite.sweep.plan import Axes, Entry, Plan, SlurmOptions, make_plan
+from benchsuite.zoo import registry
+from benchsuite.zoo.scripts import is_script
+
+_OTHER_AXES = ("backend", "quantize", "threads", "seq_len", "new_tokens", "ranks", "parallel")
+# Twice a model's, because some of a script's work comes in few steps.
+SCRIPT_BUDGET_S = 5.0
+_FOR_SCRIPTS = ("device", "test", "bs", "models_dir", "script_args", "ranks", "nodes")
+# Ranks on the CPU can share cores, which is enough to try a job out. The run then has a warning.
+MOST_RANKS_PER_CORE = 4
+
+
+def plan_runs(settings: Settings, given: Settings) -> Plan:
+    """`given` has the flags and the sweep file, without the defaults from benchsuite.toml."""
+    models = models_of(settings)
+    settings = for_scripts(models, settings, given)
+    axes = axes_of(models, settings, ["eval"] if settings.get("models") else [])
+    plan = make_plan(axes, template_of(settings), slurm_of(settings, given), has_timeout="timeout_s" in settings)
+    check_ranks(plan.entries, on_slurm=plan.slurm is not None)
+    if plan.slurm and plan.slurm.each_node:
+        from benchsuite.sweep.each_node import on_each_node
+
+        plan = on_each_node(plan)
+    if not settings.get("baseline") and (unused := {"threshold", "fail_on"} & given.keys()):
+        flag = SETTINGS[min(unused)].flag
+        raise UsageError(f"{flag} is for a comparison. Add --baseline PATH or --baseline latest.")
+    return replace(
+        plan,
+        tags=masked_variables(settings.get("tag", {})),
+        fail_on=tuple(settings.get("fail_on", plan.fail_on)),
+        baseline=settings.get("baseline"),
+        threshold=float(settings.get("threshold", THRESHOLD)),
+    )
+
+
+def models_dir_of(settings: Mapping[str, Any]) -> Path | None:
+    return Path(settings["models_dir"]).expanduser().absolute() if settings.get("models_dir") else None
+
+
+def without(models: Sequence[str], skipped: Sequence[str], models_dir: Path | None) -> list[str]:
+    """Remove duplicates and skipped models. An unknown name is an error, also in `skipped`."""
+    zoo = registry.names(models_dir)
+    for name in (*models, *skipped):
+        if name not in zoo:
+            registry.metadata_of(name, models_dir)
+    chosen = [name for name in dict.fromkeys(models) if name not in skipped]
+    if not chosen:
+        raise UsageError("--skip leaves no model.")
+    return chosen
+
+
+def fields_of(record: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {field.name: settings[field.name] for field in fields(record) if field.name in settings}
+
+
+def axes_of(models: Sequence[str], settings: Mapping[str, Any], default_tests: Sequence[Test]) -> Axes:
+    if "ranks" not in settings and (unused := {"nodes", "parallel"} & settings.keys()):
+        raise UsageError(f"--{min(unused)} is for several ranks. Add --ranks N.")
+    return Axes(
+        models=models,
+        tests=settings.get("test", ["train"] if "ranks" in settings else default_tests),
+        devices=settings.get("device", ["cpu"]),
+        batch_sizes=settings.get("bs", []),
+        precisions=settings.get("precision", [None]),
+        models_dir=models_dir_of(settings),
+        others={name: settings[name] for name in _OTHER_AXES if name in settings},
+    )
+
+
+def template_of(settings: Mapping[str, Any]) -> RunSpec:
+    """The settings that all runs of a sweep share."""
+    shared = {key: value for key, value in settings.items() if key not in ("test", "device", "precision", *_OTHER_AXES)}
+    shared["profile"] = {None: "layers", True: "operators", False: "none"}[settings.get("profile")]
+    optional = [each.name for each in PASSES if each.optional and settings.get(each.name)]
+    shared["passes"] = [name for name in optional if not hasattr(RunSpec, name)]
+    shared["allow_writes"] = [str(Path(path).expanduser().absolute()) for path in settings.get("allow_writes", ())]
+    template = RunSpec(**fields_of(RunSpec, shared | {"model": ""}))
+    backends = settings.get("backend", ["inductor"])
+    if "inductor" not in backends and template.compile_mode != "default":
+        raise UsageError(f"{template.compile_mode} is a mode of inductor, and cannot go with --backend {backends[0]}.")
+    if template.profile == "none" and {"flops", "model_flops"} & set(template.metrics or ()):
+        raise UsageError("--metrics: FLOPs are counted by the profile, so they cannot go with --no-profile.")
+    if optional and template.profile == "none":
+        raise UsageError(
+            f"--{optional[0].replace('_', '-')} is a pass of the profile, so it cannot go with --no-profile."
+        )
+    return template
+
+
+def passes_for_views(settings: Mapping[str, Any]) -> dict[str, bool]:
+    """The settings that a run needs for the views that were asked for."""
+    view, advise = settings.get("view"), settings.get("advise")
+    needs = {
+        "profile": advise or view == "operator",
+        "stacks": advise or view in ("operator", "line", "stack"),
+        "flow": view == "flow",
+    }
+    return {name: True for name, needed in needs.items() if needed}
+
+
+def selectors_in(settings: Mapping[str, Any]) -> list[str]:
+    return [key for key in SELECTION if settings.get(key)]
+
+
+def models_of(settings: Mapping[str, Any]) -> list[str]:
+    if len(selectors_in(settings)) != 1:
+        raise UsageError("Name one or more models, or give --all, or --suite NAME. --list shows the zoo.")
+    private = models_dir_of(settings)
+    named = settings.get("models") or (
+        registry.names(private) if settings.get("all") else registry.suite(settings["suite"], private)
+    )
+    return without(named, settings.get("skip", []), private)
+
+
+def slurm_of(settings: Mapping[str, Any], given: Mapping[str, Any]) -> SlurmOptions | None:
+    """`given` does not have the defaults from benchsuite.toml."""
+    if settings.get("slurm"):
+        if settings.get("nodelist") and not settings.get("each_node"):
+            raise UsageError("--nodelist is for --each-node. For one job on chosen nodes, use --sbatch nodelist=NODES.")
+        return SlurmOptions(**fields_of(SlurmOptions, settings))
+    unused = [*fields_of(SlurmOptions, given), *({"wait"} & given.keys())]
+    if unused and given.get("slurm") is not False:
+        flag = "--no-wait" if unused[0] == "wait" else SETTINGS[unused[0]].flag
+        raise UsageError(f"{flag} is for Slurm jobs. Add --slurm, or leave it out to run on this machine.")
+    return None
+
+
+def for_scripts(models: Sequence[str], settings: Mapping[str, Any], given: Mapping[str, Any]) -> Settings:
+    """The settings of these models. Of benchsuite.toml, a script takes only what applies to it."""
+    scripts = list(filter(is_script, models))
+    if not scripts:
+        if settings.get("script_args"):
+            raise UsageError(f"Arguments after `--` are for a script, and {models[0]} is not one.")
+        return dict(settings)
+    if len(scripts) < len(models):
+        other = next(model for model in models if not is_script(model))
+        raise UsageError(f"Run {scripts[0]} and {other} apart. The script's own arguments go after `--`.")
+    refused = [*(setting.name for setting in WORK if setting.name not in _FOR_SCRIPTS), "accuracy"]
+    if name := next(filter(given.get, refused), None):
+        flag = SETTINGS[name].flag
+        raise UsageError(f"{flag} is not for a script, which runs as it is. The script's own arguments go after `--`.")
+    if "auto" in given.get("bs", ()):
+        raise UsageError("--bs auto is not for a script. For a script, --bs only states the samples in a step.")
+    dropped = {*refused, *({"test", "bs"} - given.keys())}
+    return {"test": [], "budget_s": SCRIPT_BUDGET_S} | {
+        name: value for name, value in settings.items() if name not in dropped
+    }
+
+
+def one_entry(model: str, settings: Mapping[str, Any], given: Mapping[str, Any], who: str) -> Entry:
+    """The run of one model in pairs. `given` lacks the defaults from benchsuite.toml. `who` names it in an error."""
+    settings = for_scripts([model], settings, given)
+    axes = axes_of([model], settings, ["eval"])
+    entries = make_plan(axes, template_of(settings), has_timeout="timeout_s" in settings).entries
+    if len(entries) > 1:
+        raise UsageError(f"{who} is {len(entries)} runs. Give it one test, device, batch, precision and back end.")
+    if entries[0].spec.auto_batch:
+        raise UsageError("Pairs need a number for --bs: both sides are in memory at once. `run --bs auto` finds one.")
+    return entries[0]
+
+
+def _check_settings(spec: RunSpec) -> None:
+    if spec.device not in ("cpu", "cuda"):
+        raise UsageError(f"Ranks need -d cpu or -d cuda, not {spec.device}. CUDA_VISIBLE_DEVICES chooses their GPUs.")
+    if spec.model == COLLECTIVES and spec.ranks == 1:
+        raise UsageError("collectives needs at least 2 ranks.")
+    if spec.kind == "model" and spec.model != COLLECTIVES and spec.test != "train":
+        raise UsageError("--ranks is for -t train. In eval, the ranks would have nothing to exchange.")
+    if spec.auto_batch or spec.accuracy:
+        raise UsageError(f"{'--bs auto' if spec.auto_batch else '--accuracy'} cannot go with ranks. Use it without.")
+
+
+def _check_machine(spec: RunSpec) -> None:
+    ranks = spec.ranks_per_node
+    if spec.nodes > 1:
+        raise UsageError(f"--nodes {spec.nodes} needs a Slurm cluster. Use `run` or `ab` with --slurm.")
+    # nvidia-smi cannot count AMD's GPUs. A rank that finds none says so.
+    is_rocm = "rocm" in (version_of("torch") or "") or Path("/dev/kfd").exists()
+    if spec.device == "cuda" and not is_rocm and ranks > (gpus := len(nvidia.visible(spec.env))):
+        raise UsageError(f"{ranks} rank(s) need as many GPUs, and this machine shows {gpus}. Use fewer, or --slurm.")
+    if spec.device == "cpu" and ranks > MOST_RANKS_PER_CORE * max(cores := cgroup.usable_cores(), 1):
+        raise UsageError(
+            f"{ranks:,} ranks are too many for {cores:g} core(s). The limit is {MOST_RANKS_PER_CORE} for each."
+        )
+
+
+def check_ranks(entries: Iterable[Entry], *, on_slurm: bool) -> None:
+    """Slurm itself checks a job's request against its nodes."""
+    for spec in (entry.spec for entry in entries if entry.spec.ranks):
+        _check_settings(spec)
+        if not on_slurm:
+            _check_machine(spec)
