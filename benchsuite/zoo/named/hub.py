@@ -11,9 +11,8 @@ from huggingface_hub import constants, get_hf_file_metadata
 
 from benchsuite.errors import BenchsuiteError
 from benchsuite.zoo.assets import HUB, Asset, File
-from benchsuite.zoo.loading.download import Downloader
+from benchsuite.zoo.loading.download import Downloader, HubFile, endpoint
 from benchsuite.zoo.loading.download.errors import UnreachableError, status_of
-from benchsuite.zoo.loading.download.hub import HubFile, endpoint
 
 SHA256_DIGITS = 64
 INDEX = "model.safetensors.index.json"
@@ -30,7 +29,7 @@ class Repository:
     def file(self, name: str) -> File | None:
         source = HubFile(self._repo, self._revision, name)
         try:
-            source.require_hub(self._downloader.hosts)
+            self._downloader.require_host(source)
         except UnreachableError as error:
             self._unreachable = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else str(error)
         found = _in_the_cache(source) if self._unreachable else _on_the_hub(source)

@@ -16,8 +16,8 @@ from zoo.loopback import COMMIT, CUT_BYTES, serving
 from benchsuite.errors import UsageError
 from benchsuite.zoo import assets
 from benchsuite.zoo.assets import Asset, File
-from benchsuite.zoo.loading import installer
-from benchsuite.zoo.loading.download import Downloader, url
+from benchsuite.zoo.loading import download, installer
+from benchsuite.zoo.loading.download import Downloader
 
 CONTENT = random.Random(0).randbytes(8 * CUT_BYTES)
 DIGEST = hashlib.sha256(CONTENT).hexdigest()
@@ -34,7 +34,7 @@ def pauses(tmp_path, monkeypatch):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(url, "READ_TIMEOUT_S", 0.3)
+    monkeypatch.setattr(download, "READ_TIMEOUT_S", 0.3)
     for name in ("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"):
         monkeypatch.setattr(constants, name, 0.3)
 
@@ -133,7 +133,7 @@ def test_a_429_is_waited_for_as_long_as_it_asks(hub, publish, pauses):
 def test_a_retry_after_that_cannot_be_followed(hub, pauses, header, state):
     asset, path = at_a_url(hub)
     hub.faults[path], hub.retry_after = [429], header
-    assert (install(asset).state, max(pauses) <= 1) == (state, True)
+    assert (install(asset).state, max(pauses, default=0) <= 1) == (state, True)
 
 
 @both
@@ -274,6 +274,6 @@ def test_an_invalid_url_is_named(hub, monkeypatch, variable, value):
 def test_the_libraries_are_imported_only_to_download():
     script = """
 import sys, benchsuite.cli.output.installing
-sys.exit(", ".join({"huggingface_hub", "pooch", "requests", "urllib3"} & set(sys.modules)) or None)
+sys.exit(", ".join({"huggingface_hub", "requests", "urllib3"} & set(sys.modules)) or None)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

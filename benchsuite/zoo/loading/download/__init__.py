@@ -1,46 +1,105 @@
-"""Gets one file from a cache, a mirror, the hub or a URL, and verifies its checksum.
+"""Gets one file from a folder, the Hugging Face hub or a URL, and verifies its checksum.
 
-The libraries that download are imported only when they are needed.
+huggingface_hub downloads the hub's files, and requests all others, so the hub's token reaches no other host. Both are
+imported only when they are needed.
 """
 
 import hashlib
+import logging
 import os
 import re
 import shutil
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import unquote, urljoin, urlsplit
 from urllib.request import url2pathname
 
-from benchsuite.zoo.assets import Asset, File
-from benchsuite.zoo.loading.download import url
-from benchsuite.zoo.loading.download.errors import DownloadError, NotThereError, TemporaryError, shown
-from benchsuite.zoo.loading.download.hosts import Hosts
-from benchsuite.zoo.loading.download.hub import HubFile
+from benchsuite.errors import UsageError
+from benchsuite.zoo.assets import HUB, Asset, File
+from benchsuite.zoo.loading.download.errors import (
+    DownloadError,
+    NotThereError,
+    UnreachableError,
+    explanation,
+    host_of,
+    shown,
+    status_of,
+    what_happened,
+)
 
+CONNECT_TIMEOUT_S, READ_TIMEOUT_S = 4, 15
 # An attempt that gets further than all earlier ones is not counted.
-ATTEMPTS = 3
+MAX_ATTEMPTS = 3
+# Between two attempts, unless the server asks for another pause.
+PAUSE_S, MAX_PAUSE_S = 1, 600
+CHUNK_BYTES = 2**16
 # A download of this many times the declared size, and one more MiB, must be the wrong file.
 OVERSIZE_FACTOR = 2
+_HUB_URL = re.compile(rf"{re.escape(HUB)}/(?:(dataset|space)s/)?(.+?)/resolve/([^/]+)/([^?]+)")
+_NO_ACCESS = (
+    "The repository does not exist, or needs a token that may read it. Check HF_TOKEN, or run `hf auth login`."
+    " For a gated repository, also accept its terms on its page"
+)
+
+
+class HubFile(NamedTuple):
+    repo: str
+    revision: str
+    name: str
+    repo_type: str | None = None
+
+    def __str__(self) -> str:
+        kind = f"{self.repo_type}s/" if self.repo_type else ""
+        return f"{endpoint()}/{kind}{self.repo}/resolve/{self.revision}/{self.name}"
+
+    def cached(self) -> Path | None:
+        """Find the file in huggingface_hub's own cache, which benchsuite only reads."""
+        from huggingface_hub import try_to_load_from_cache
+
+        try:
+            path = try_to_load_from_cache(self.repo, self.name, revision=self.revision, repo_type=self.repo_type)
+        except PermissionError:  # Another user's files in a shared cache.
+            return None
+        return Path(path) if isinstance(path, str) and os.access(path, os.R_OK) else None
+
+    def explanation(self, error: Exception) -> str:
+        return explanation(error, str(self), _NO_ACCESS if status_of(error) in (401, 403) else "")
+
 
 # A string is a plain URL.
 Source = HubFile | Path | str
 
 
+def endpoint() -> str:
+    return _valid_url(os.environ.get("HF_ENDPOINT") or HUB, "HF_ENDPOINT").rstrip("/")
+
+
 def sources_of(asset: Asset, file: File) -> list[Source]:
-    """The locations to try, in order. A mirror may have a dataset's file in its root or in a subfolder."""
-    mirror = os.environ.get("BENCHSUITE_MIRROR", "")
-    if not (asset.is_dataset and mirror):
-        return [HubFile.at(file.url) or _located(file.url, f"The location of {file.name}")]
-    root = _located(mirror, "BENCHSUITE_MIRROR")
-    places = (file.name, f"{asset.name}/{file.name}")
-    return [root / place if isinstance(root, Path) else f"{root.rstrip('/')}/{place}" for place in places]
+    """List the locations to try, in order. A mirror may have a dataset's file in its root or in a subfolder."""
+    if asset.is_dataset and (mirror := os.environ.get("BENCHSUITE_MIRROR")):
+        root = _located(mirror, "BENCHSUITE_MIRROR")
+        places = (file.name, f"{asset.name}/{file.name}")
+        return [root / place if isinstance(root, Path) else f"{root.rstrip('/')}/{place}" for place in places]
+    if found := _HUB_URL.fullmatch(file.url):
+        return [HubFile(found[2], unquote(found[3]), unquote(found[4]), found[1])]
+    return [_located(file.url, f"The location of {file.name}")]
 
 
 def _located(location: str, origin: str) -> Path | str:
     if found := re.fullmatch("file:(?://[^/]*)?(.*)", location):
         return Path(url2pathname(found[1]))
-    return url.valid_url(location, origin) if "://" in location else Path(location).expanduser()
+    return _valid_url(location, origin) if "://" in location else Path(location).expanduser()
+
+
+def _valid_url(url: str, origin: str) -> str:
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return url
+    raise UsageError(f"{origin} is not a valid URL. Write one like https://host:port/folder.")
 
 
 def matches_checksum(path: Path, file: File) -> bool:
@@ -52,19 +111,32 @@ def matches_checksum(path: Path, file: File) -> bool:
 
 
 class Downloader:
-    """Remembers the hosts that cannot be reached, so that it waits for each of them only once."""
+    """Remembers the hosts that cannot be reached. Without a network, the retries of each file would take minutes."""
 
     def __init__(self) -> None:
-        self.hosts = Hosts()
+        self._problems: dict[str, str | None] = {}
+
+    def require_host(self, source: HubFile | str) -> None:
+        """Raise UnreachableError unless the host answers. Any answer is enough, even an error."""
+        host, send_head = host_of(str(source)), _head_request(source)
+        if host not in self._problems:
+            # Two different pages, so that one slow or lost answer does not count against the whole host.
+            problem = _problem_of(send_head, urljoin(str(source), "/"))
+            if problem:
+                time.sleep(PAUSE_S / 2)
+                problem = _problem_of(send_head, str(source))
+            self._problems[host] = problem
+        if problem := self._problems[host]:
+            raise UnreachableError(f"{host} {problem}")
 
     def fetch(self, sources: Sequence[Source], file: File, target: Path, progress: Callable[[int], None]) -> None:
-        """Writes `target`, never as a link, and only after the whole file has arrived and matches its checksum."""
+        """Write `target`, never as a link, and only after the whole file has arrived and matches its checksum."""
         staging = target.with_name(".downloading")
         for source in sources:
             shutil.rmtree(staging, ignore_errors=True)
             staging.mkdir()
             try:
-                self._verified(source, file, staging / file.name, progress).replace(target)
+                self._get(source, file, staging / file.name, progress).replace(target)
                 return
             except NotThereError:
                 if source is sources[-1]:
@@ -72,49 +144,129 @@ class Downloader:
             finally:
                 shutil.rmtree(staging, ignore_errors=True)
 
-    def _verified(self, source: Source, file: File, partial: Path, progress: Callable[[int], None]) -> Path:
+    def _get(self, source: Source, file: File, partial: Path, progress: Callable[[int], None]) -> Path:
         if isinstance(source, Path):
             if not source.is_file():
                 raise NotThereError(f"the mirror has no file {source}")
             return _checked(shutil.copyfile(source, partial), source, file)
-        if isinstance(source, HubFile):
-            if (cached := source.cached()) and matches_checksum(shutil.copyfile(cached, partial), file):
-                return partial
-            partial.unlink(missing_ok=True)
-            source.require_hub(self.hosts)
-        else:
-            url.require_host(source, self.hosts)
-        try:
-            return _downloaded(source, file, partial, progress)
-        except DownloadError:
-            self.hosts.check_again(str(source))
-            raise
+        if isinstance(source, HubFile) and (cached := source.cached()):
+            with suppress(DownloadError):
+                return _checked(shutil.copyfile(cached, partial), source, file)
+        self.require_host(source)
+        failures = max_bytes = 0
+        while True:
+            try:
+                if isinstance(source, HubFile):
+                    return _checked(_download_from_hub(source, partial.parent), source, file)
+                return _checked(_download_url(source, file, partial, progress), source, file)
+            except DownloadError as error:
+                done_bytes = partial.stat().st_size if partial.exists() else 0
+                if done_bytes <= max_bytes:
+                    failures += 1
+                max_bytes = max(max_bytes, done_bytes)
+                if error.retry_after_s is None or failures == MAX_ATTEMPTS:
+                    del self._problems[host_of(str(source))]  # The host may have stopped since it answered.
+                    raise
+                time.sleep(error.retry_after_s)
+
+
+def _head_request(source: HubFile | str) -> Callable[[str], object]:
+    """Use the library that will download, because each has its own settings for proxies and certificates."""
+    if isinstance(source, str):
+        import requests
+
+        return lambda url: requests.head(url, timeout=(CONNECT_TIMEOUT_S, READ_TIMEOUT_S))
+    from huggingface_hub import constants, get_session
+
+    if constants.HF_HUB_OFFLINE:
+        raise UnreachableError(f"HF_HUB_OFFLINE is set, and {constants.HF_HUB_CACHE} has no intact {source.name}")
+    for handler in logging.getLogger("huggingface_hub").handlers:
+        handler.addFilter(_hide_passwords)
+    timeout = (CONNECT_TIMEOUT_S, constants.HF_HUB_ETAG_TIMEOUT, None, None)
+    return lambda url: get_session().head(url, timeout=timeout, follow_redirects=False)
+
+
+def _hide_passwords(record: logging.LogRecord) -> bool:
+    """The library's warnings contain the URL."""
+    record.msg, record.args = shown(record.getMessage()), None
+    return True
+
+
+def _problem_of(send_head: Callable[[str], object], url: str) -> str | None:
+    try:
+        send_head(url)
+    except Exception as error:
+        return what_happened(error)
+    return None
 
 
 def _checked(path: Path, source: Source, file: File) -> Path:
     if not matches_checksum(path, file):
         path.unlink()
-        raise TemporaryError(f"{shown(str(source))} has the wrong checksum; expected {file.checksum}")
+        raise DownloadError(f"{shown(str(source))} has the wrong checksum; expected {file.checksum}", PAUSE_S)
     return path
 
 
-def _downloaded(source: HubFile | str, file: File, partial: Path, progress: Callable[[int], None]) -> Path:
-    def advance(done_bytes: int) -> None:
-        if done_bytes > OVERSIZE_FACTOR * file.size_bytes + 2**20:
-            raise DownloadError(f"{shown(str(source))} is far over {file.size_bytes:,} bytes")
-        progress(done_bytes)
+def _download_from_hub(source: HubFile, folder: Path) -> Path:
+    """huggingface_hub handles tokens, retries and resuming, and shows the progress."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import HfHubHTTPError
 
-    failures = most_bytes = 0
-    while True:
-        try:
-            if isinstance(source, HubFile):
-                return _checked(source.download(partial.parent), source, file)
-            url.download(source, partial, advance)
-            return _checked(partial, source, file)
-        except TemporaryError as error:
-            done_bytes = partial.stat().st_size if partial.exists() else 0
-            failures += done_bytes <= most_bytes
-            most_bytes = max(most_bytes, done_bytes)
-            if failures == ATTEMPTS:
-                raise
-            time.sleep(error.pause_s)
+    try:
+        path = hf_hub_download(
+            source.repo,
+            source.name,
+            revision=source.revision,
+            repo_type=source.repo_type,
+            endpoint=endpoint(),
+            local_dir=folder,
+            cache_dir=folder / ".cache",  # The user's cache has no intact copy, and a damaged one must not be used.
+        )
+    except Exception as error:
+        # An error of the disk. The library's network errors are OSErrors too, but have no error number.
+        if isinstance(error, OSError) and isinstance(error.errno, int):
+            raise
+        # The library has retried all else, but not a server's error in the download itself.
+        is_temporary = isinstance(error, HfHubHTTPError) and error.response.is_server_error
+        raise DownloadError(source.explanation(error), PAUSE_S if is_temporary else None) from None
+    return Path(path)
+
+
+def _download_url(url: str, file: File, target: Path, progress: Callable[[int], None]) -> Path:
+    """Make one attempt. It continues from the end of `target`, if that exists."""
+    import requests
+
+    headers = {"Accept-Encoding": "identity"}
+    if target.exists() and (done_bytes := target.stat().st_size):
+        headers["Range"] = f"bytes={done_bytes}-"
+    try:
+        with requests.get(url, headers=headers, stream=True, timeout=(CONNECT_TIMEOUT_S, READ_TIMEOUT_S)) as response:
+            if response.status_code == 416 and "Range" in headers:  # Nothing was left to send.
+                return target
+            response.raise_for_status()
+            # A server that cannot resume sends the whole file again.
+            with target.open("ab" if response.status_code == 206 else "wb") as output:
+                for chunk in response.iter_content(CHUNK_BYTES):
+                    output.write(chunk)
+                    if output.tell() > OVERSIZE_FACTOR * file.size_bytes + 2**20:
+                        raise DownloadError(f"{shown(url)} is far over {file.size_bytes:,} bytes")
+                    progress(output.tell())
+    except requests.HTTPError as error:
+        raise _refusal(explanation(error, url), error.response) from None
+    except (requests.RequestException, ValueError) as error:
+        raise DownloadError(explanation(error, url), PAUSE_S) from None
+    return target
+
+
+def _refusal(message: str, response: Any) -> DownloadError:
+    from urllib3 import Retry
+    from urllib3.exceptions import InvalidHeader
+
+    if response.status_code < 500 and response.status_code not in (408, 429):
+        return NotThereError(message)
+    pause_s: float = PAUSE_S
+    with suppress(InvalidHeader):
+        pause_s = Retry().get_retry_after(response.raw) or PAUSE_S
+    if pause_s > MAX_PAUSE_S:
+        return DownloadError(f"{message}, and asks to wait for over {MAX_PAUSE_S} s. Try again later")
+    return DownloadError(message, pause_s)

@@ -12,15 +12,11 @@ _INTERRUPTIONS = ("ChunkedEncodingError", "ConnectionResetError", "RemoteProtoco
 
 
 class DownloadError(BenchsuiteError):
-    """The file did not arrive, although its host can be reached."""
+    """The file did not arrive, although its host can be reached. With `retry_after_s`, another attempt may succeed."""
 
-
-class TemporaryError(DownloadError):
-    """Another attempt may succeed, after a pause."""
-
-    def __init__(self, message: str, pause_s: float = 1) -> None:
+    def __init__(self, message: str, retry_after_s: float | None = None) -> None:
         super().__init__(message)
-        self.pause_s = pause_s
+        self.retry_after_s = retry_after_s
 
 
 class NotThereError(DownloadError):
@@ -32,7 +28,7 @@ class UnreachableError(DownloadError):
 
 
 def shown(text: str) -> str:
-    """The text without the user name and password that a mirror's URL may contain."""
+    """Remove the user name and password that a mirror's URL may contain."""
     return re.sub(r"(?<=://)[^/]*@", "", text)
 
 
@@ -48,7 +44,7 @@ def _with_causes(error: BaseException) -> list[BaseException]:
 
 
 def _part_of(error: BaseException, name: str) -> Any:
-    """The request or the response of an error, or of the error that caused it."""
+    """Find the request or the response of an error, or of the error that caused it."""
     for cause in _with_causes(error):
         with suppress(RuntimeError):  # httpx raises it for an error that has no request.
             if (part := getattr(cause, name, None)) is not None:
@@ -62,7 +58,7 @@ def status_of(error: BaseException) -> int | None:
 
 
 def what_happened(error: BaseException) -> str:
-    """The end of a sentence that starts with a host."""
+    """Describe a library's error, as the end of a sentence that starts with a host."""
     if status := status_of(error):
         return f"answered {status}"
     causes = _with_causes(error)
@@ -74,11 +70,6 @@ def what_happened(error: BaseException) -> str:
         if isinstance(cause, OSError) and isinstance(cause.strerror, str):
             return f"cannot be reached ({cause.strerror})"
     return shown(f"did not send the file ({one_line(causes[-1])})")
-
-
-def is_of_the_disk(error: Exception) -> bool:
-    """The libraries' network errors are OSErrors too, but have no error number."""
-    return isinstance(error, OSError) and isinstance(error.errno, int)
 
 
 def explanation(error: Exception, url: str, advice: str = "") -> str:
