@@ -2,26 +2,30 @@
 
 The size of a rounding error depends on the model as much as on the precision. So the reference runs twice: once
 exactly, and once with the mode's rounding simulated. The mode's error may be a few times the simulated error.
+In eval, the predictions are compared too. A failed check names the first layer whose output differs.
 """
 
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from math import inf, isfinite
+from math import ceil, inf, isfinite
+from typing import Any, NamedTuple
 from unittest.mock import patch
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchsuite.pytree import leaves, map_leaves
 from benchsuite.results.modes import Accuracy, Deviation
 from benchsuite.results.spec import EXPORTERS, Options, Test
-from benchsuite.zoo import agreement, precision
+from benchsuite.zoo import precision
+from benchsuite.zoo.backends.exporting import Runtime
 from benchsuite.zoo.model import Model
-from benchsuite.zoo.rounding import BITS, UpcastMode, round_in_place
 
 Observed = dict[str, Tensor]
 TOLERANCE_FACTOR = 4
@@ -36,6 +40,24 @@ ROUNDED_AT_ONCE = 2**24
 WORST_KEPT = 5
 FIRST_LOSS_SCALE = 2.0**16
 GRADIENT = "gradient of "
+# The bits of the significand, including the implicit leading bit.
+BITS = {torch.float64: 53, torch.float32: 24}
+_AS_INTEGERS = {torch.float64: torch.int64, torch.float32: torch.int32}
+# Further batches are drawn until there are this many predictions.
+MIN_PREDICTIONS = 64
+# Of each layer's output, about this many values are compared.
+KEPT_VALUES = 4096
+
+
+class Batch(NamedTuple):
+    inputs: Any
+    # The reference's first output.
+    output: Tensor
+
+
+class Sampled(NamedTuple):
+    shape: tuple[int, ...]
+    values: Tensor
 
 
 def check(model_class: type[Model], test: Test, device: str, batch_size: int, options: Options) -> Accuracy:
@@ -55,8 +77,8 @@ def check(model_class: type[Model], test: Test, device: str, batch_size: int, op
         random_dtype = precision.CAST_DTYPES.get(options.precision, torch.float32)
         expected = _observe_upcast(reference, dtype, random_dtype, None)
         simulated = _errors(_observe_upcast(reference, dtype, random_dtype, bits), expected)
-        batches, has_classes = agreement.reference_batches(reference)
-        of_layers = agreement.layer_outputs(reference, partial(_observe, reference))
+        batches, has_classes = _reference_batches(reference)
+        of_layers = _layer_outputs(reference, partial(_observe, reference))
         precision.set_switches(options.precision)
         # A user's function may return the same module every time. Building the candidate would then cast it.
         starting = [tensor.data for tensor in _state(reference)]
@@ -69,21 +91,21 @@ def check(model_class: type[Model], test: Test, device: str, batch_size: int, op
         for name in simulated:
             simulated[name] *= 1 + SMALL_TENSOR_MARGIN / max(expected[name].numel(), 1) ** 2
         found = _apply_tolerances(errors, simulated, bits, dtype, QUANTIZED_TOLERANCES.get(options.quantize, 0.0))
-        found = replace(found, **agreement.agreement(candidate, batches, has_classes=has_classes))
+        found = replace(found, **_agreement(candidate, batches, has_classes=has_classes))
         return replace(found, first_layer=_first_layer(candidate, of_layers, found)) if found.failed else found
 
 
-def _first_layer(candidate: Model, expected: dict[str, agreement.Sampled], found: Accuracy) -> str | None:
+def _first_layer(candidate: Model, expected: dict[str, Sampled], found: Accuracy) -> str | None:
     """If only gradients are wrong, the layer of the worst."""
     outputs = [each for each in found.worst if not each.tensor.startswith(GRADIENT)]
     if not any(each.error is None or each.error > each.tolerance for each in outputs):
         return found.worst[0].tensor.removeprefix(GRADIENT).rpartition(".")[0]
     try:
-        seen = agreement.layer_outputs(candidate, partial(_observe, candidate))
+        seen = _layer_outputs(candidate, partial(_observe, candidate))
     except Exception:  # The verdict stands without it.
         traceback.print_exc()
         return None
-    return agreement.first_departure(seen, expected, outputs[0].tolerance)
+    return _first_departure(seen, expected, outputs[0].tolerance)
 
 
 @contextmanager
@@ -210,3 +232,150 @@ def _apply_tolerances(
         failed=failed,
         worst=[deviation for _, deviation in deviations[:WORST_KEPT]],
     )
+
+
+def round_in_place(tensor: Tensor, bits: int) -> None:
+    """Rounds to `bits` significant bits. The exponent range does not change."""
+    dropped = BITS.get(tensor.dtype, 0) - bits
+    if dropped > 0:
+        integers = tensor.view(_AS_INTEGERS[tensor.dtype])
+        rounded = ((integers + (1 << dropped - 1)) >> dropped << dropped).view(tensor.dtype)
+        tensor.copy_(rounded.where(rounded.isfinite() & tensor.isfinite(), tensor))
+
+
+class UpcastMode(TorchDispatchMode):
+    """Computes in `dtype`, even where a model creates tensors of lower precision.
+
+    Random numbers are generated in `random_dtype`, because the same seed gives different numbers in another dtype. With
+    `bits`, every tensor computed from `weights` is rounded to that many bits after each operator. Other tensors, such
+    as positions and masks, stay exact.
+    """
+
+    def __init__(self, dtype: torch.dtype, random_dtype: torch.dtype, weights: list[Tensor], bits: int | None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._dtype, self._random_dtype, self._bits = dtype, random_dtype, bits
+        self._derived = WeakSet(weight.untyped_storage() for weight in weights)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        operands = [tensor for tensor in leaves((args, kwargs), Tensor) if _is_dense(tensor)]
+        if func._schema.name in ("aten::rand", "aten::randn", "aten::rand_like", "aten::randn_like"):
+            asked = kwargs.get("dtype") or (operands[0].dtype if operands else None)
+            if asked == self._dtype:
+                return func(*args, **kwargs | {"dtype": self._random_dtype}).to(self._dtype)
+        if not func._schema.is_mutable and any(operand.dtype == self._dtype for operand in operands):
+            args, kwargs = map_leaves(self._upcast, (args, kwargs), Tensor)
+        output = func(*args, **kwargs)
+        if self._bits and not func.is_view and any(one.untyped_storage() in self._derived for one in operands):
+            for tensor in filter(_is_dense, leaves(output, Tensor)):
+                self._derived.add(tensor.untyped_storage())
+                round_in_place(torch.view_as_real(tensor) if tensor.is_complex() else tensor, self._bits)
+        return output
+
+    def _upcast(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._dtype) if tensor.is_floating_point() else tensor
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return (
+        tensor.layout == torch.strided and not tensor.is_nested and (tensor.is_floating_point() or tensor.is_complex())
+    )
+
+
+def _first_output(model: Model, inputs: Any) -> Tensor | None:
+    own, model.example_inputs = model.example_inputs, map_leaves(model._placed, inputs, Tensor)
+    with torch.no_grad(), model._autocast():
+        outputs = leaves(model.comparable(model._call()), Tensor)
+    model.example_inputs = own
+    return next((output.to("cpu", torch.float32, copy=True) for output in outputs if output.is_floating_point()), None)
+
+
+def _has_classes(model: Model, output: Tensor) -> bool:
+    """Whether the last dimension has a score for each class or token."""
+    target = model.target
+    is_labelled = isinstance(target, Tensor) and not target.is_floating_point() and target.shape == output.shape[:-1]
+    return (is_labelled and model.unit != "sentences") or model.prompt_tokens is not None
+
+
+def _reference_batches(model: Model) -> tuple[list[Batch], bool]:
+    """The run's own batch, and perhaps more. Also returns whether their outputs are scores of classes."""
+    if model.test != "eval" or (output := _first_output(model, model.example_inputs)) is None:
+        return [], False
+    batches, options = [Batch(model.example_inputs, output)], model.options
+    if not (output.dim() > 1 and _has_classes(model, output)):
+        return batches, False
+    for number in range(1, ceil(MIN_PREDICTIONS / output[..., 0].numel())):
+        model.options = replace(options, seed=options.seed + number)
+        torch.manual_seed(model.options.seed + 1)
+        inputs = model.make_batch()[0]
+        tensors = zip(leaves(inputs, Tensor), leaves(batches[-1].inputs, Tensor), strict=True)
+        if all(torch.equal(new, old.cpu()) for new, old in tensors) or (output := _first_output(model, inputs)) is None:
+            break  # Its data does not depend on the seed.
+        batches.append(Batch(inputs, output))
+    model.options = options
+    return batches, True
+
+
+def _agreement(model: Model, batches: list[Batch], *, has_classes: bool) -> dict[str, Any]:
+    """Measure how well the predictions agree with the reference's. Returns fields of `Accuracy`."""
+    pairs = [(_first_output(model, inputs), expected) for inputs, expected in batches]
+    alike = [(seen, expected) for seen, expected in pairs if seen is not None and seen.shape == expected.shape]
+    if not alike or len(alike) < len(pairs):
+        return {}
+    finite = [(seen[expected.isfinite()].double(), expected[expected.isfinite()].double()) for seen, expected in alike]
+    norms = (sum(float(pair[side].square().sum()) for pair in finite) ** 0.5 for side in (0, 1))
+    cosine = torch.tensor(sum(float(seen @ expected) for seen, expected in finite)) / next(norms) / next(norms)
+    found: dict[str, Any] = {"cosine": min(float(cosine), 1.0) if cosine.isfinite() else None}
+    if has_classes:
+        same = torch.cat([(seen.argmax(-1) == expected.argmax(-1)).flatten() for seen, expected in alike])
+        found |= {"top1": int(same.sum()) / len(same), "predictions": len(same)}
+    return found
+
+
+def _sampled(tensor: Tensor) -> Sampled:
+    # An odd step does not stay in one channel or one column.
+    values = tensor.detach().flatten()[:: tensor.numel() // KEPT_VALUES | 1]
+    return Sampled(tuple(tensor.shape), values.to(torch.float32, copy=True))
+
+
+def _layers(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    for path, layer in module.named_modules():
+        if not (isinstance(layer, torch.jit.ScriptModule) or hasattr(layer, "_orig_mod")):
+            yield ".".join(name for name in path.split(".") if name != "_orig_mod"), layer
+
+
+def _layer_outputs(model: Model, step: Callable[[], object]) -> dict[str, Sampled]:
+    """Sample the output of each layer's first call, in the order in which the calls end."""
+    if isinstance(model.module, Runtime):
+        outputs = model.module.layer_outputs(model.example_inputs)
+        return {path: _sampled(output) for path, output in outputs.items() if output.is_floating_point()}
+    seen: dict[str, Sampled] = {}
+
+    def keep(path: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
+        first = output[0] if isinstance(output, tuple | list) and output else output
+        if (
+            path not in seen
+            and isinstance(first, Tensor)
+            and first.is_floating_point()
+            and first.layout == torch.strided
+        ):
+            seen[path] = _sampled(first)
+
+    with ExitStack() as hooks:
+        for path, layer in _layers(model.module):
+            hooks.enter_context(layer.register_forward_hook(partial(keep, path)))
+        if model.options.compile:
+            torch.compiler.reset()  # Compiled code does not notice new hooks.
+        step()
+    return seen
+
+
+def _first_departure(seen: dict[str, Sampled], expected: dict[str, Sampled], tolerance: float) -> str | None:
+    """Find the first layer beyond `tolerance`, or else the first that has half of the largest error."""
+    errors = {}
+    for path, reference in expected.items():
+        if path in seen and seen[path].shape == reference.shape and (finite := reference.values.isfinite()).any():
+            distance = (seen[path].values.to(finite.device) - reference.values)[finite].norm()
+            errors[path] = float((distance / reference.values[finite].norm().clamp(min=1e-30)).nan_to_num(torch.inf))
+    limit = min(tolerance, max(max(errors.values(), default=0) / 2, tolerance / 4))
+    return next((path for path, error in errors.items() if error > limit), None)

@@ -9,8 +9,8 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from benchsuite.zoo.inputs.images import ImageClassifier
 from benchsuite.zoo.loading.checkpoints import StateDict
-from benchsuite.zoo.loading.checkpoints.contents import some_of
 from benchsuite.zoo.loading.checkpoints.fit import STEP_COUNT, DoesNotFit, Layout, check_not_quantized, load_into
+from benchsuite.zoo.loading.checkpoints.formats import some_of
 
 LEARNING_RATE = 1e-5
 

@@ -11,7 +11,6 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from benchsuite.errors import one_line
 from benchsuite.zoo.inputs.text import TextModel
 from benchsuite.zoo.loading.checkpoints import StateDict
-from benchsuite.zoo.loading.checkpoints.contents import some_of
 from benchsuite.zoo.loading.checkpoints.fit import (
     DoesNotFit,
     Layout,
@@ -20,6 +19,7 @@ from benchsuite.zoo.loading.checkpoints.fit import (
     check_not_quantized,
     size_mismatch,
 )
+from benchsuite.zoo.loading.checkpoints.formats import some_of
 from benchsuite.zoo.model import Inputs, Model
 
 MASKED_SHARE = 0.15

@@ -11,9 +11,9 @@ from zoo_models import OFFLINE, small_class
 
 from benchsuite import Options
 from benchsuite.zoo import accuracy
+from benchsuite.zoo.accuracy import round_in_place
 from benchsuite.zoo.loading.metadata import OF_USER_MODEL
 from benchsuite.zoo.model import Model
-from benchsuite.zoo.rounding import round_in_place
 from benchsuite.zoo.user import mean_square
 
 pytestmark = pytest.mark.slow

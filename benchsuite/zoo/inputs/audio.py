@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import layer_norm, pad
 from torchaudio.functional import resample
 
-from benchsuite.zoo.loading.files import draw
+from benchsuite.zoo.loading.sources import draw
 from benchsuite.zoo.model import Model
 
 SAMPLE_RATE = 16_000

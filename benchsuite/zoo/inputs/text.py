@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from benchsuite.errors import UsageError
-from benchsuite.zoo.loading.files import find
+from benchsuite.zoo.loading.sources import find
 from benchsuite.zoo.model import Model
 
 # Read at most this many characters for each token that is needed, however large the file is.

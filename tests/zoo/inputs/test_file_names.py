@@ -11,7 +11,7 @@ from benchsuite.errors import UsageError
 from benchsuite.zoo.inputs.audio import read_audio
 from benchsuite.zoo.inputs.images import read_image
 from benchsuite.zoo.inputs.text import read_text
-from benchsuite.zoo.loading.files import draw, find
+from benchsuite.zoo.loading.sources import draw, find
 
 # In the order of their bytes. As Python's text, the second would be the last.
 NAMES = [os.fsdecode(name) for name in (b"cafe", b"caf\xe9", "caf\ud55c".encode())]

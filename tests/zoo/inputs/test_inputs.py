@@ -13,7 +13,7 @@ from benchsuite.errors import BenchsuiteError, UsageError
 from benchsuite.zoo.inputs.audio import read_audio
 from benchsuite.zoo.inputs.images import read_image
 from benchsuite.zoo.inputs.text import read_text
-from benchsuite.zoo.loading import files
+from benchsuite.zoo.loading import sources
 
 
 def build(name, batch_size=1, **options):
@@ -61,7 +61,7 @@ def test_audio_at_any_rate_is_the_same_tone(name, rate, channels, tmp_path):
         return 0.5 * np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
 
     soundfile.write(tmp_path / name, np.stack([tone(rate)] * channels, axis=1), rate)
-    waveform = read_audio(files.find(tmp_path, "audio")[0], seconds=2)
+    waveform = read_audio(sources.find(tmp_path, "audio")[0], seconds=2)
     assert len(waveform) == 32_000
     assert np.abs(waveform[100:15_900].numpy() - tone(16_000)[100:15_900]).max() < 0.01
     assert not waveform[16_000:].any()
@@ -100,11 +100,11 @@ def test_unusable_data_is_named(model, name, content, message, tmp_path):
 
 
 def test_the_search_stops_in_a_folder_that_links_to_itself(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MAX_NAMES", 50)
+    monkeypatch.setattr(sources, "MAX_NAMES", 50)
     for name in "ab":
         (tmp_path / name).symlink_to(tmp_path)
     with pytest.raises(UsageError, match="among the first 50 names"):
-        files.find(tmp_path, "images")
+        sources.find(tmp_path, "images")
 
 
 def test_weights_as_people_save_them(tmp_path):

@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from benchsuite.zoo.inputs.images import read_image
-from benchsuite.zoo.inputs.pixels import read_rgb
+from benchsuite.zoo.inputs.images import read_image, read_rgb
 
 GREY = np.arange(256, dtype=np.uint8).reshape(16, 16)
 SHARES = GREY / 255

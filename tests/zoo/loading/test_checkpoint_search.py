@@ -116,7 +116,7 @@ def test_the_user_chooses_between_different_weights(layout, places, tmp_path):
 
 
 @pytest.mark.parametrize("key", ["state_dict", "model_state_dict", "model"])
-def test_what_the_first_release_chose_is_still_chosen_with_a_warning(key, tmp_path):
+def test_of_several_sets_the_one_at_a_usual_place_is_used_with_a_warning(key, tmp_path):
     state, ema = Net().state_dict(), Net().state_dict()
     path = saved(tmp_path, {"ema": ema, key: under("module.", state)})
     model = load(path)
@@ -125,16 +125,11 @@ def test_what_the_first_release_chose_is_still_chosen_with_a_warning(key, tmp_pa
     assert_has(load(f"{path}:ema"), ema)
 
 
-def test_a_model_s_own_build_from_gets_what_it_always_got(tmp_path):
-    def build_from(self, state):
-        module = self.build()
-        module.encoder.load_state_dict(state["encoder"])
-        module.head.load_state_dict(state["head"])
-        return module
-
-    net = Net()
-    content = {"model": {"encoder": net.encoder.state_dict(), "head": net.head.state_dict()}}
-    assert_has(load(saved(tmp_path, content), build_from=build_from), net.state_dict())
+def test_a_copy_elsewhere_does_not_hide_the_weights_at_the_usual_place(tmp_path):
+    state = Net().state_dict()
+    model = load(saved(tmp_path, {"ema": Net().state_dict(), "best": state, "model": state}))
+    assert_has(model, state)
+    assert "This run used best." in model.warnings[0]
 
 
 def test_a_model_s_own_build_from_gets_the_reading_that_the_search_found(tmp_path):
@@ -151,6 +146,15 @@ def test_a_model_s_rename_applies_at_any_place(tmp_path):
     state = Net().state_dict()
     path = saved(tmp_path, {"run": under("net.", inner(state, "head.", "fc."))})
     names = {key.replace("head.", "fc."): key for key in state}
+    assert_has(load(path, rename=lambda _, key: names[key]), state)
+
+
+@pytest.mark.parametrize("nest", [lambda state: state, lambda state: {"model": state, "epoch": 3}])
+@pytest.mark.parametrize("prefix", ["", "module."])
+def test_a_model_s_rename_may_change_the_name_of_every_tensor(nest, prefix, tmp_path):
+    state = Net().state_dict()
+    names = {key.upper(): key for key in state}
+    path = saved(tmp_path, nest({prefix + name: state[key] for name, key in names.items()}))
     assert_has(load(path, rename=lambda _, key: names[key]), state)
 
 

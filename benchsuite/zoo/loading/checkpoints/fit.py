@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from benchsuite.errors import UsageError, one_line
-from benchsuite.zoo.loading.checkpoints.contents import is_tensor
+from benchsuite.zoo.loading.checkpoints.formats import is_tensor
 
 # Batch norm's count of steps. Old checkpoints lack it, and it is not a weight.
 STEP_COUNT = "num_batches_tracked"

@@ -1,7 +1,6 @@
 """Finds the one reading of a checkpoint that fits a model, and builds the model from it."""
 
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,6 @@ from torch import Tensor, nn
 
 from benchsuite.errors import UsageError, one_line
 from benchsuite.zoo.loading.checkpoints import StateDict
-from benchsuite.zoo.loading.checkpoints.contents import MAX_DEPTH, Entry, Key, entries_of, is_tensor, some_of
 from benchsuite.zoo.loading.checkpoints.fit import (
     STEP_COUNT,
     DoesNotFit,
@@ -20,31 +18,38 @@ from benchsuite.zoo.loading.checkpoints.fit import (
     is_fp8,
     quantized,
 )
-from benchsuite.zoo.loading.checkpoints.formats import read_checkpoint
-from benchsuite.zoo.loading.checkpoints.readings import Reading, plain_readings, renamed_readings
-from benchsuite.zoo.loading.files import split_place
+from benchsuite.zoo.loading.checkpoints.formats import is_tensor, read_checkpoint, some_of
+from benchsuite.zoo.loading.checkpoints.readings import (
+    MAX_DEPTH,
+    Entry,
+    Key,
+    Reading,
+    entries_of,
+    plain_readings,
+    renamed_readings,
+)
+from benchsuite.zoo.loading.sources import split_place
 
 # Only the model can say if it converts a reading's keys, and each try builds it.
 MAX_TRIES = 12
+# Where training scripts put a model's weights. If several sets of weights fit, the first of these is used.
+USUAL_KEYS = ("state_dict", "model_state_dict", "model")
 BuildFrom = Callable[[StateDict], nn.Module]
 
 
 def build_with(
     weights: Path, build: Callable[[], nn.Module], build_from: BuildFrom, warnings: list[str], *, converts: bool
 ) -> nn.Module:
-    """`build` shows the model's keys. `converts` is for a user's own `build_from`, which may want any keys."""
+    """Build the model from a checkpoint. `build` shows its keys. `converts` is for a model's own `build_from`."""
     path, place = split_place(weights)
     saved = read_checkpoint(path)
-    default = _default_reading(saved) if place is None else None
     refusal = None
-    was_tried = False
-    if default and (converts or _is_plain_state_dict(saved)):
-        was_tried = converts or default.keys() == saved.keys()
+    if place is None and _is_state_dict(saved):  # The usual case needs no search, and builds the model only once.
         try:
-            return build_from(default if converts else dict(saved))
+            return build_from(dict(saved))
         except DoesNotFit as error:
             refusal = DoesNotFit(error.cause)
-        except (KeyError, RuntimeError) as error:  # From a user's own call of load_state_dict.
+        except (KeyError, RuntimeError) as error:  # From the model's own call of load_state_dict.
             if not converts or isinstance(error, NotImplementedError):
                 raise
             refusal = DoesNotFit(one_line(error))
@@ -54,25 +59,20 @@ def build_with(
     fitting = [reading for reading in renamed if not _refusal(layout.check, reading)]
     fitting += _converted([*plain_readings(entries), *renamed], fitting, layout, build_from)
     different = _different([reading for reading in fitting if reading.name == place] or fitting)
-    if len(different) == 1:
-        try:
-            module = build_from(different[0].state)
-        except DoesNotFit as error:
-            refusal, different = DoesNotFit(error.cause), []
-        else:
-            warnings += _left_out(entries, fitting, different[0], layout)
-            return module
-    if default and not was_tried:
-        with suppress(DoesNotFit):
-            module = build_from(default)
-            if different:
-                values = set(map(id, default.values()))
-                used = max(different, key=lambda one: sum(id(value) in values for value in one.state.values()))
-                warnings.append(_choices(path, different, used))
-            return module
-    if different:
-        raise UsageError(f"--weights: {_choices(path, different)}")
-    raise _explained(entries, renamed, layout, refusal)
+    if not different:
+        raise _explained(entries, renamed, layout, refusal)
+    used = different[0]
+    if len(different) > 1:
+        usual = _at_usual_place(fitting) if place is None else None
+        if usual is None:
+            raise UsageError(f"--weights: {_choices(path, different)}")
+        used = next(reading for reading in different if _are_equal(reading, usual))
+    try:
+        module = build_from(used.state)
+    except DoesNotFit as error:
+        raise _explained(entries, renamed, layout, DoesNotFit(error.cause)) from None
+    warnings += _left_out(entries, fitting, used, layout) if len(different) == 1 else [_choices(path, different, used)]
+    return module
 
 
 def _choices(path: Path, readings: list[Reading], used: Reading | None = None) -> str:
@@ -84,24 +84,27 @@ def _choices(path: Path, readings: list[Reading], used: Reading | None = None) -
     )
 
 
-def _is_plain_state_dict(saved: Mapping[Any, Any]) -> bool:
-    return all(isinstance(value, Tensor) and not is_fp8(value) for value in saved.values())
+def _is_state_dict(saved: Any) -> bool:
+    """Whether it holds only named tensors. fp8 does not count, because the search must look for its scales."""
+    if not isinstance(saved, dict) or not saved:
+        return False
+    return all(isinstance(key, str) and isinstance(value, Tensor) and not is_fp8(value) for key, value in saved.items())
 
 
-def _default_reading(saved: Any) -> StateDict | None:
-    """The only reading that the first release made. The search does not use it.
+def _is_usual(place: Key) -> bool:
+    return all(name in USUAL_KEYS for name in place)
 
-    It keeps that release's programs working: it decides between readings, and a user's own `build_from` gets it.
-    """
-    for key in ("state_dict", "model_state_dict", "model"):
-        if isinstance(saved, dict) and isinstance(saved.get(key), dict):
-            saved = saved[key]
-    if not (isinstance(saved, dict) and all(isinstance(key, str) for key in saved)):
-        return None
-    for prefix in ("_orig_mod.", "module.", "_orig_mod."):
-        if all(key.startswith(prefix) for key in saved):
-            saved = {key.removeprefix(prefix): value for key, value in saved.items()}
-    return dict(saved)
+
+def _at_usual_place(readings: list[Reading]) -> Reading | None:
+    """Find the reading whose tensors are directly under one of USUAL_KEYS."""
+    usual = [
+        reading
+        for reading in readings
+        if reading.place
+        and _is_usual(reading.place)
+        and all(entry.holder == reading.place for entry in reading.entries.values())
+    ]
+    return min(usual, key=lambda reading: USUAL_KEYS.index(reading.place[0]), default=None)
 
 
 def _last_name(key: str) -> str:
@@ -159,7 +162,8 @@ def _converted(readings: list[Reading], fitting: list[Reading], layout: Layout, 
     tried: list[dict[str, Entry]] = []
 
     def is_worth_a_try(reading: Reading) -> bool:
-        weights = [one.value for one in reading.entries.values() if one.key[-1] in names]
+        # Elsewhere, tensors with other names are most likely an optimizer's state.
+        weights = [one.value for one in reading.entries.values() if one.key[-1] in names or _is_usual(one.holder)]
         if 2 * sum(weight.numel() for weight in weights if isinstance(weight, Tensor)) < layout.size:
             return False
         entries = set(reading.entries.values())
@@ -173,17 +177,18 @@ def _converted(readings: list[Reading], fitting: list[Reading], layout: Layout, 
     return found
 
 
+def _are_equal(first: Reading, second: Reading) -> bool:
+    one, other = first.state, second.state
+    keys = [key for key in one.keys() & other.keys() if not key.endswith(STEP_COUNT)]
+    pairs = ((one[key], other[key]) for key in keys if one[key] is not other[key])
+    return bool(keys) and all(have_same_values(a, b) and have_same_values(b, a) for a, b in pairs)
+
+
 def _different(readings: list[Reading]) -> list[Reading]:
-    """Leaves out each reading that has the values of an earlier one."""
-
-    def are_equal(one: StateDict, other: StateDict) -> bool:
-        keys = [key for key in one.keys() & other.keys() if not key.endswith(STEP_COUNT)]
-        pairs = ((one[key], other[key]) for key in keys if one[key] is not other[key])
-        return bool(keys) and all(have_same_values(a, b) and have_same_values(b, a) for a, b in pairs)
-
+    """Leave out each reading that has the values of an earlier one."""
     kept: list[Reading] = []
     for reading in readings:
-        if not any(are_equal(reading.state, other.state) for other in kept):
+        if not any(_are_equal(reading, other) for other in kept):
             kept.append(reading)
     return kept
 
