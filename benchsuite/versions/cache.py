@@ -17,7 +17,14 @@ from benchsuite.errors import BenchsuiteError
 
 Kind = Literal["packages", "installs", "code", "bisections", "attempts", "scratch"]
 # The entries that were used longest ago are removed first. A scratch folder is only left behind by a killed process.
-MOST: dict[Kind, int] = {"packages": 8, "installs": 6, "code": 1000, "bisections": 100, "attempts": 100, "scratch": 0}
+MAX_ENTRIES: dict[Kind, int] = {
+    "packages": 8,
+    "installs": 6,
+    "code": 1000,
+    "bisections": 100,
+    "attempts": 100,
+    "scratch": 0,
+}
 # Copies of code that are larger than SMALL_BYTES share this much room. The number of entries limits the others.
 MAX_CODE_BYTES, SMALL_BYTES = 256 * 2**20, 2**18
 VARIABLE = "BENCHSUITE_CACHE"
@@ -73,7 +80,7 @@ def _evict(kind: Kind) -> None:
     with suppress(OSError):  # Another process is doing the same.
         entries = sorted(folder_of(kind).glob("[!.]*"), key=lambda entry: entry.stat().st_mtime_ns, reverse=True)
         too_large = _beyond_byte_limit(entries) if kind == "code" else []
-        for entry in (*entries[MOST[kind] :], *too_large):
+        for entry in (*entries[MAX_ENTRIES[kind] :], *too_large):
             with suppress(OSError), _locked(entry, fcntl.LOCK_EX | fcntl.LOCK_NB):
                 remove(entry)
 

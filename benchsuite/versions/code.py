@@ -1,15 +1,19 @@
-"""Keeps a folder of source code, as a commit plus a copy of what is not committed, and restores it."""
+"""Copies the user's code: into the cache for a later night's pairs, and into a snapshot for Slurm's jobs.
+
+The cache keeps a folder as a commit, plus a copy of what is not committed. Every copy leaves out the files that git
+ignores or that may hold secrets, and only the user can read it.
+"""
 
 import hashlib
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from itertools import islice
 from pathlib import Path
 
-from benchsuite.errors import BenchsuiteError
+from benchsuite.errors import BenchsuiteError, UsageError
 from benchsuite.masking import is_private_file
 from benchsuite.results.result import Code, Source
 from benchsuite.sandbox.overlay import STUB
@@ -18,7 +22,7 @@ from benchsuite.zoo.assets import PACKAGE
 
 # Of the files that git does not track, only these are copied. The others, such as data, are shared by all versions.
 SOURCE_FILES = ("*.py", "*.toml", "*.yaml", "*.yml", "*.cfg", "*.ini", "*config*.json")
-MOST_FILES, MOST_BYTES = 10_000, 64 * 2**20
+MAX_FILES, MAX_BYTES = 10_000, 64 * 2**20
 # In a copy: the changed files, and the paths of the deleted ones.
 _CHANGED, _DELETED = "changed", "deleted"
 
@@ -27,9 +31,42 @@ class NotKept(BenchsuiteError):
     """An earlier version cannot be run again."""
 
 
+def repository_of(path: Path) -> tuple[Path, str, str | None] | None:
+    """As `git.head`, for a file or a folder. None if no repository holds it, or if git ignores it."""
+    path = path.resolve()
+    with suppress(git.GitError):
+        top, commit, branch = git.head(path if path.is_dir() else path.parent)
+        return None if path != top and git.ignored(top, [path]) else (top, commit, branch)
+    return None
+
+
+def _copyable(folder: Path, paths: Collection[Path]) -> set[Path]:
+    """Leave out the paths in `folder` whose names suggest secrets, and those that git ignores.
+
+    git's choice does not count if it ignores all of `folder`, or for an extension that is compiled in place.
+    """
+    ignored = set()
+    if paths and repository_of(folder):
+        ignored = git.ignored(folder, [path.relative_to(folder) for path in paths if path.suffix != ".so"])
+    return {path for path in paths if not is_private_file(path) and path.relative_to(folder) not in ignored}
+
+
+def _write_copy(target: Path, content: bytes, mode: int) -> None:
+    """Only the user can read the copy. It can be executed if the original could."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.touch(0o600)
+    target.write_bytes(content)
+    target.chmod(mode & 0o700 | 0o600)
+
+
+def _write_link(target: Path, destination: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.symlink_to(destination)
+
+
 def _is_source(path: Path) -> bool:
     is_named_so = any(fnmatchcase(path.name, pattern) for pattern in SOURCE_FILES)
-    return is_named_so and path.name != "benchsuite.toml" and not is_private_file(path) and path.is_file()
+    return is_named_so and path.name != "benchsuite.toml" and path.is_file()
 
 
 def _is_importable(folder: Path) -> bool:
@@ -47,14 +84,20 @@ def _sources(entries: Iterable[Path]) -> Iterator[Path]:
                 yield from _sources(entry.iterdir())
 
 
-def _keep_copy(folder: Path, files: Iterable[Path]) -> str | None:
-    """Returns the name of the copy. Too many files still get a name, so that a later run sees whether they changed."""
-    chosen = sorted(islice(files, MOST_FILES + 1))
+def _copyable_sources(folder: Path, entries: Iterable[Path]) -> set[Path]:
+    """If there are too many, they all count, so that a part of them never passes for the whole code."""
+    found = set(islice(_sources(entries), MAX_FILES + 1))
+    return _copyable(folder, found) if len(found) <= MAX_FILES else found
+
+
+def _keep_copy(folder: Path, files: Collection[Path]) -> str | None:
+    """Return the name of the copy. Too many files still get a name, so that a later run sees whether they changed."""
+    chosen = sorted(files)
     if not chosen:
         return None
     statuses = {file: file.lstat() for file in chosen if os.path.lexists(file)}
     # A changed submodule is a folder.
-    fits = len(chosen) <= MOST_FILES and sum(status.st_size for status in statuses.values()) <= MOST_BYTES
+    fits = len(chosen) <= MAX_FILES and sum(status.st_size for status in statuses.values()) <= MAX_BYTES
     fits = fits and not any(file.is_dir() and not file.is_symlink() for file in statuses)
     contents = {file: file.read_bytes() for file in statuses if fits and not file.is_symlink()}
     digest = hashlib.sha256()
@@ -67,35 +110,23 @@ def _keep_copy(folder: Path, files: Iterable[Path]) -> str | None:
         (copy / _CHANGED).mkdir()
         for file, status in statuses.items():
             target = copy / _CHANGED / file.relative_to(folder)
-            target.parent.mkdir(parents=True, exist_ok=True)
             if file in contents:
-                target.write_bytes(contents[file])
-                target.chmod(status.st_mode & 0o700 | 0o600)
+                _write_copy(target, contents[file], status.st_mode)
             else:
-                target.symlink_to(file.readlink())
+                _write_link(target, file.readlink())
         deleted = (os.fsencode(file.relative_to(folder)) for file in chosen if file not in statuses)
         (copy / _DELETED).write_bytes(b"\0".join(deleted))
 
     name = digest.hexdigest()[:32]
-    with suppress(
-        OSError, cache.CacheFull
-    ):  # The run goes on. A later run that needs the copy says that it is missing.
-        if fits:
+    if fits:
+        # The run goes on. A later run that needs the copy says that it is missing.
+        with suppress(OSError, cache.CacheFull):
             cache.add("code", name, fill)
     return name
 
 
-def repository_of(path: Path) -> tuple[Path, str, str | None] | None:
-    """As `git.head`, for a file or a folder. None if no repository holds it, or if git ignores it."""
-    path = path.resolve()
-    with suppress(git.GitError):
-        top, commit, branch = git.head(path if path.is_dir() else path.parent)
-        return None if path != top and git.ignored(top, [path]) else (top, commit, branch)
-    return None
-
-
 def keep(folder: Path, file: Path | None = None, *, whole_repository: bool = True) -> tuple[Code, Source | None]:
-    """`folder` is where `file` imports from. If a repository holds them, the code is that whole repository."""
+    """Keep the code in `folder`, which `file` imports from. If a repository holds them, keep that whole repository."""
     folder, source = folder.resolve(), None
     if repository := repository_of(file or folder):
         top, commit, branch = repository
@@ -106,12 +137,39 @@ def keep(folder: Path, file: Path | None = None, *, whole_repository: bool = Tru
         is_new = bool(file and any(map(file.resolve().is_relative_to, others)))
         source = Source(commit=commit, dirty=bool(changed) or is_new, branch=branch)
         if whole_repository:
-            new = _sources([*others, *(folder.iterdir() if is_new and any(map(folder.is_relative_to, others)) else ())])
-            new_files = list(islice(new, MOST_FILES + 1))
-            tracked = (path for path in changed if path.suffix == ".py" or not is_private_file(path))
-            copy = _keep_copy(top, {*tracked, *new_files} - git.ignored(top, new_files))
+            if is_new and any(map(folder.is_relative_to, others)):
+                others += folder.iterdir()
+            tracked = {path for path in changed if path.suffix == ".py" or not is_private_file(path)}
+            copy = _keep_copy(top, tracked | _copyable_sources(top, others))
             return Code(folder=str(top), commit=commit, copy=copy), source
-    return Code(folder=str(folder), commit=None, copy=_keep_copy(folder, _sources(folder.iterdir()))), source
+    copy = _keep_copy(folder, _copyable_sources(folder, folder.iterdir()))
+    return Code(folder=str(folder), commit=None, copy=copy), source
+
+
+def snapshot(folder: Path, target: Path, models: Collection[Path]) -> None:
+    """Copy the modules in `folder`, and its packages with their data files, unless they are large.
+
+    The files in `models` are always copied. Another file that must not be copied becomes a link to its original.
+    """
+    files = [file for file in folder.glob("*.py") if file.is_file()]
+    packages = [marker.parent for marker in folder.glob("*/__init__.py") if marker.parent != PACKAGE]
+    copyable = _copyable(folder, [*files, *packages])
+    for package in packages:
+        if package in copyable or any(model.is_relative_to(package) for model in models):
+            inside = [path for path in package.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
+            if sum(path.stat().st_size for path in inside) <= MAX_BYTES:
+                files += inside
+                copyable |= _copyable(package, inside)
+    if len(files) > MAX_FILES:
+        raise UsageError(f"{folder} holds over {MAX_FILES:,} files to copy. Give the model its own folder.")
+    for file in files:
+        copy = target / file.relative_to(folder)
+        if os.path.lexists(copy):  # From the snapshot of a folder above or below this one.
+            continue
+        if file in models or (file in copyable and (file.suffix == ".py" or not file.is_symlink())):
+            _write_copy(copy, file.read_bytes(), file.stat().st_mode)
+        else:
+            _write_link(copy, file)
 
 
 def restore(code: Code, live: Path, target: Path) -> None:
@@ -127,7 +185,7 @@ def restore(code: Code, live: Path, target: Path) -> None:
     if code.copy:
         with cache.using("code", code.copy) as copy:
             if copy is None:
-                limits = f"{MOST_FILES:,} files and {MOST_BYTES // 2**20} MiB, and no changed submodule"
+                limits = f"{MAX_FILES:,} files and {MAX_BYTES // 2**20} MiB, and no changed submodule"
                 raise NotKept(
                     f"The cache has no copy of the uncommitted files in {code.folder}."
                     f" It was removed, or could not be made: the limits are {limits}."

@@ -10,7 +10,7 @@ from pathlib import Path
 from benchsuite.errors import BenchsuiteError, UsageError
 from benchsuite.versions.cache import CacheFull, says_full
 
-MOST_COMMITS = 10_000
+MAX_COMMITS = 10_000
 # Inside a git hook, these would point every command at the user's repository.
 _REPOSITORY_VARIABLES = (
     *("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR", "GIT_PREFIX"),
@@ -48,25 +48,24 @@ def paths(folder: Path, *arguments: str) -> list[str]:
 
 def head(folder: Path) -> tuple[Path, str, str | None]:
     """The top folder of the repository, its commit and its branch."""
-    top, commit, branch = git(folder, "rev-parse", "--show-toplevel", "HEAD", "--symbolic-full-name", "HEAD").rsplit(
-        "\n", 2
-    )
+    lines = git(folder, "rev-parse", "--show-toplevel", "HEAD", "--symbolic-full-name", "HEAD")
+    top, commit, branch = lines.rsplit("\n", 2)
     return Path(top), commit, None if branch == "HEAD" else branch.removeprefix("refs/heads/")
 
 
-def ignored(top: Path, some: list[Path]) -> set[Path]:
+def ignored(folder: Path, some: list[Path]) -> set[Path]:
     with suppress(GitError):  # It also fails if none is ignored.
         if some:
-            found = git(top, "check-ignore", "-z", "--stdin", given=b"\0".join(map(os.fsencode, some)))
+            found = git(folder, "check-ignore", "-z", "--stdin", given=b"\0".join(map(os.fsencode, some)))
             return set(map(Path, filter(None, found.split("\0"))))
     return set()
 
 
 @cache
 def order_of(top: Path, commit: str) -> tuple[int, int]:
-    return int(git(top, "log", "-1", "--no-show-signature", "--format=%ct", commit)), int(
-        git(top, "rev-list", "--count", commit)
-    )
+    """The commit's time and its number of ancestors, by which commits are sorted."""
+    seconds = git(top, "log", "-1", "--no-show-signature", "--format=%ct", commit)
+    return int(seconds), int(git(top, "rev-list", "--count", commit))
 
 
 def subject_of(top: Path, commit: str) -> str:
@@ -88,10 +87,10 @@ def resolve(top: Path, revision: str) -> str:
 
 def commits_between(top: Path, good: str, bad: str) -> dict[str, list[str]]:
     """Each commit after `good` up to `bad`, with its parents. Parents come before their children."""
-    lines = git(top, "rev-list", "--topo-order", "--parents", f"--max-count={MOST_COMMITS + 1}", bad, f"^{good}")
+    lines = git(top, "rev-list", "--topo-order", "--parents", f"--max-count={MAX_COMMITS + 1}", bad, f"^{good}")
     commits = {commit: parents for commit, *parents in map(str.split, reversed(lines.splitlines()))}
-    if len(commits) > MOST_COMMITS:
-        raise UsageError(f"There are over {MOST_COMMITS:,} commits between --good and --bad. Choose closer ones.")
+    if len(commits) > MAX_COMMITS:
+        raise UsageError(f"There are over {MAX_COMMITS:,} commits between --good and --bad. Choose closer ones.")
     shallow = _shallow_file(top)
     if shallow.exists() and commits.keys() & shallow.read_text().split():
         raise UsageError(f"{top} is a shallow clone, and lacks commits between --good and --bad. {_UNSHALLOW}")

@@ -43,7 +43,7 @@ def _pip(python: str | None, temporary: Path, *arguments: str) -> str:
     if missing := re.search(r"No matching distribution found for (\S+)", done.stderr):
         known = re.search(r"\(from versions: ([0-9][^)]*)\)", done.stderr)
         newest = f" The newest are {', '.join(known[1].split(', ')[-NEAREST_VERSIONS:])}." if known else ""
-        unreachable = " pip could not reach its index." * ("Retrying" in done.stderr)
+        unreachable = " pip could not reach its index." if "Retrying" in done.stderr else ""
         raise UsageError(f"pip finds no {missing[1]} for this Python.{newest}{unreachable}")
     errors = re.findall(r"^(?:ERROR|error): (.*)", done.stderr, re.MULTILINE) or done.stderr.splitlines()[-1:]
     raise InstallFailed(f"pip failed: {' '.join(errors[:2])}")
@@ -57,18 +57,17 @@ def versions_between(package: str, good: str, bad: str) -> list[str]:
         raise UsageError(f"With --package, --good and --bad are versions. {error}") from None
     if Version(first.public) >= Version(last.public):
         raise UsageError("--bad must be a later version than --good.")
+    flags = ["--pre"] if first.is_prerelease or last.is_prerelease else []
     with cache.scratch() as temporary:
-        listing = _pip(
-            None, temporary, "index", "versions", *["--pre"] * (first.is_prerelease or last.is_prerelease), package
-        )
+        listing = _pip(None, temporary, "index", "versions", *flags, package)
     known: dict[Version, str] = {}
     for text in listing.partition("Available versions:")[2].partition("\n")[0].split(","):
         with suppress(InvalidVersion):
             known[Version(Version(text).public)] = text.strip()
     first, last = Version(first.public), Version(last.public)
-    for end in (end for end in (first, last) if end not in known):
+    if missing := [end for end in (first, last) if end not in known]:
         newest = ", ".join(known[version] for version in sorted(known)[-NEAREST_VERSIONS:])
-        raise UsageError(f"pip finds no {package}=={end} for this Python. The newest are {newest}.")
+        raise UsageError(f"pip finds no {package}=={missing[0]} for this Python. The newest are {newest}.")
     return [known[version] for version in sorted(known) if first <= version <= last]
 
 

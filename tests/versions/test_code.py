@@ -75,7 +75,7 @@ def test_without_a_repository_the_sources_are_copied_and_data_does_not_count(tmp
 def test_what_cannot_be_restored_says_why(repository, tmp_path, monkeypatch, cache_folder):
     repository.commit({"net.py": "1"})
     repository.write({"net.py": "too long"})
-    monkeypatch.setattr(code, "MOST_BYTES", 3)
+    monkeypatch.setattr(code, "MAX_BYTES", 3)
     large, _ = kept(repository)
     assert large.copy and not (cache_folder / "code").exists()
     with pytest.raises(code.NotKept, match="no copy of the uncommitted files"):
@@ -84,6 +84,39 @@ def test_what_cannot_be_restored_says_why(repository, tmp_path, monkeypatch, cac
     Repository(repository.path).commit({"net.py": "rewritten"})
     with pytest.raises(code.NotKept, match="has no revision"):
         code.restore(large, repository.path, tmp_path / "b")
+
+
+def modes_in(folder):
+    """The mode of each copied file, or the destination of a link."""
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {
+        str(path.relative_to(folder)): path.readlink() if path.is_symlink() else path.stat().st_mode & 0o777
+        for path in files
+    }
+
+
+def test_the_cache_and_a_snapshot_leave_out_the_same_files_and_keep_the_same_modes(repository, tmp_path, cache_folder):
+    repository.commit({".gitignore": "local*"})
+    copied = {"net.py": 0o600, "pkg/__init__.py": 0o600, "pkg/tool.py": 0o700}
+    left_out = ["api_keys.py", "local.py", "pkg/local.yaml", "pkg/secrets.toml"]
+    repository.write(dict.fromkeys([*copied, *left_out, "local_pkg/__init__.py"], ""))
+    (repository.path / "pkg/tool.py").chmod(0o755)
+    assert modes_in(cache_folder / "code" / kept(repository)[0].copy / "files/changed") == copied
+    code.snapshot(repository.path, tmp_path / "copy", [])
+    assert modes_in(tmp_path / "copy") == copied | {name: repository.path / name for name in left_out}
+
+
+def test_a_snapshot_has_data_extensions_and_ignored_models_but_no_large_package(repository, tmp_path, monkeypatch):
+    repository.commit({".gitignore": "*.so\nscratch*"})
+    copied = ["pkg/__init__.py", "pkg/words.txt", "pkg/fast.so", "scratch.py", "scratch/__init__.py", "scratch/a.py"]
+    repository.write(dict.fromkeys(copied, "") | {"large/__init__.py": "too long", "data/a.txt": ""})
+    monkeypatch.setattr(code, "MAX_BYTES", 3)
+    (folder := tmp_path / "link").symlink_to(repository.path)
+    code.snapshot(folder, tmp_path / "copy", [folder / "scratch.py", folder / "scratch/__init__.py"])
+    assert modes_in(tmp_path / "copy") == dict.fromkeys(copied, 0o600)
+    monkeypatch.setattr(code, "MAX_FILES", 2)
+    with pytest.raises(UsageError, match="over 2 files to copy"):
+        code.snapshot(folder, tmp_path / "other", [])
 
 
 def test_a_checkout_has_its_submodules_and_tags_and_runs_no_hook(repository, tmp_path, monkeypatch):

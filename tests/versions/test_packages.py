@@ -48,7 +48,7 @@ def test_another_disk_gets_a_copy_only_if_it_is_wanted_and_fits(tmp_path, small_
 
 
 def test_the_entries_used_longest_ago_go_first_unless_they_are_in_use(cache_folder, monkeypatch):
-    monkeypatch.setitem(cache.MOST, "packages", 2)
+    monkeypatch.setitem(cache.MAX_ENTRIES, "packages", 2)
 
     def after_adding(name):
         time.sleep(0.02)

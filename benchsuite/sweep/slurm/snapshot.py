@@ -6,16 +6,12 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from benchsuite.errors import UsageError
-from benchsuite.masking import is_private_file
 from benchsuite.sweep.folder import SweepFolder
 from benchsuite.sweep.plan import Entry, Plan
+from benchsuite.versions import code
 from benchsuite.versions.keeping import keep_model
 from benchsuite.zoo.assets import PACKAGE
 from benchsuite.zoo.registry import MODELS
-
-MAX_USER_FILES = 10_000
-MAX_PACKAGE_BYTES = 64 * 2**20
 
 
 def with_sources(plan: Plan) -> Plan:
@@ -43,29 +39,9 @@ def take_snapshot(folder: SweepFolder) -> None:
         copied.chmod(copied.stat().st_mode | 0o200)
     if roots := {entry.import_root for entry in folder.plan.entries if entry.import_root}:
         (staging / folder.user_code.name).mkdir(0o700)
-    models = {entry.model_file for entry in folder.plan.entries}
-    for source in (source for root in roots for source in _importable_from(root)):
-        target = staging / folder.model_copy_path(str(source)).relative_to(folder.code)
-        if os.path.lexists(target):
-            continue
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if str(source) not in models and (is_private_file(source) or (source.is_symlink() and source.suffix != ".py")):
-            target.symlink_to(source)
-        else:
-            target.touch(0o600)
-            shutil.copyfile(source, target)
+    models = {Path(entry.model_file) for entry in folder.plan.entries if entry.model_file}
+    for root in roots:
+        code.snapshot(root, staging / folder.model_copy_path(str(root)).relative_to(folder.code), models)
     names = [os.fsencode(path.relative_to(staging)) for path in staging.rglob("*")]
     (staging / folder.code_list.name).write_bytes(b"\0".join(names))
     staging.rename(folder.code)
-
-
-def _importable_from(parent: Path) -> list[Path]:
-    """The modules beside a user's model, and the packages there with their data files, unless they are large."""
-    files = [file for file in parent.glob("*.py") if file.is_file()]
-    for marker in parent.glob("*/__init__.py"):
-        inside = [path for path in marker.parent.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
-        if marker.parent != PACKAGE and sum(path.stat().st_size for path in inside) <= MAX_PACKAGE_BYTES:
-            files += inside
-    if len(files) > MAX_USER_FILES:
-        raise UsageError(f"{parent} holds over {MAX_USER_FILES:,} files to copy. Give the model its own folder.")
-    return files
