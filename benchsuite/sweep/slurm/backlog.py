@@ -1,4 +1,8 @@
-"""What `run` or `resume` set out to submit. It is stored, so that jobs can submit what a limit has kept back."""
+"""Stores what `run` or `resume` set out to submit, and the job arrays that were submitted from it.
+
+With the backlog, jobs can submit what a limit has kept back. An array is stored before it is submitted, so that no job
+is lost.
+"""
 
 import json
 from dataclasses import asdict, dataclass
@@ -6,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+from benchsuite.errors import UsageError
 from benchsuite.results.atomic import write_atomically
 from benchsuite.sweep.folder import SweepFolder
 from benchsuite.sweep.slurm.requests import Request
@@ -23,22 +28,56 @@ class Backlog:
     refusal: str | None = None
 
 
-def path(folder: SweepFolder) -> Path:
+def _path(folder: SweepFolder) -> Path:
     return folder.slurm / "backlog"
 
 
 def read(folder: SweepFolder) -> Backlog | None:
     """Nothing is lost with a damaged file, because `resume` makes a new backlog from the plan."""
     try:
-        return msgspec.convert(json.loads(path(folder).read_bytes()), Backlog)
+        return msgspec.convert(json.loads(_path(folder).read_bytes()), Backlog)
     except (FileNotFoundError, ValueError, msgspec.ValidationError):
         return None
 
 
 def write(folder: SweepFolder, backlog: Backlog) -> None:
     # Unlike msgspec, json keeps text that is not UTF-8.
-    write_atomically(path(folder), json.dumps(asdict(backlog)).encode())
+    write_atomically(_path(folder), json.dumps(asdict(backlog)).encode())
 
 
 def remove(folder: SweepFolder) -> None:
-    path(folder).unlink(missing_ok=True)
+    _path(folder).unlink(missing_ok=True)
+
+
+@dataclass(kw_only=True)
+class Array:
+    """`name` is unique, unlike a job id, which a cluster reuses. `job_id` is None until the submission is complete."""
+
+    name: str
+    entries: list[int]
+    deadline: float
+    job_id: str | None = None
+    # Until the submission is complete, this may be a list of clusters. Release 0.1.0 stored neither it nor the user.
+    cluster: str | None = None
+    user: int | None = None
+    # The id of the backlog that its entries were taken from.
+    backlog: str | None = None
+
+    def job_id_at(self, task: int) -> str:
+        return f"{self.job_id}_{task}" if len(self.entries) > 1 else f"{self.job_id}"
+
+
+def read_arrays(folder: SweepFolder) -> list[Array]:
+    try:
+        return msgspec.json.decode(folder.arrays.read_bytes(), type=list[Array]) if folder.arrays.exists() else []
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise UsageError(f"{folder.arrays} is damaged: {error}. Cancel the jobs with scancel, and delete it.") from None
+
+
+def write_arrays(folder: SweepFolder, arrays: list[Array]) -> None:
+    write_atomically(folder.arrays, msgspec.json.encode(arrays))
+
+
+def last_job_name(folder: SweepFolder) -> str:
+    """The name of the job that follows all others after --no-wait."""
+    return f"benchsuite-{folder.plan.id}-report"

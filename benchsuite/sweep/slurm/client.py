@@ -15,7 +15,7 @@ from benchsuite.errors import BenchsuiteError
 TIMEOUT_S = 60
 DEFAULT_ARRAY_LIMIT = 1001
 # These keep a command line within the system's limits.
-LARGEST_ARRAY, MOST_NAMES, MOST_IDS = 10_000, 500, 1000
+MAX_ARRAY_SIZE, MAX_NAMES, MAX_IDS = 10_000, 500, 1000
 FINAL_STATES = frozenset(
     ["BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"]
 )
@@ -141,7 +141,7 @@ def each_cluster(clusters: str) -> list[str]:
 def array_limit(clusters: str) -> int:
     config = "\n".join(_config(cluster, os.environ.get("SLURM_CONF")) for cluster in each_cluster(clusters))
     limits = [int(limit) for limit in re.findall(r"(?:^MaxArraySize\s*= |max_array_tasks=)(\d+)", config, re.MULTILINE)]
-    return max(min(*limits or [DEFAULT_ARRAY_LIMIT], LARGEST_ARRAY), 1)
+    return max(min(*limits or [DEFAULT_ARRAY_LIMIT], MAX_ARRAY_SIZE), 1)
 
 
 def show(*what: str, cluster: str = "") -> list[dict[str, str]]:
@@ -201,7 +201,7 @@ def submit(options: Mapping[str, str], script: Path) -> tuple[str, str]:
 
 def queue(names: Collection[str], cluster: str, user: int) -> list[Job]:
     """The jobs with these names that slurmctld still knows. It calls squeue once."""
-    named = ["-n", ",".join(names)] if len(names) <= MOST_NAMES else []
+    named = ["-n", ",".join(names)] if len(names) <= MAX_NAMES else []
     columns = "%j|%K|%i|%T|%P %q|%r"
     listing = _run("squeue", "-h", "-r", "-a", "-u", str(user), "-t", "all", *named, "-o", columns, cluster=cluster)
     jobs = []
@@ -241,5 +241,5 @@ def cancel_jobs(jobs: Iterable[Job]) -> None:
     for job in jobs:
         by_cluster[job.cluster].append(job.job_id)
     for cluster, job_ids in by_cluster.items():
-        for start in range(0, len(job_ids), MOST_IDS):
-            _run("scancel", "--quiet", *job_ids[start : start + MOST_IDS], cluster=cluster)
+        for start in range(0, len(job_ids), MAX_IDS):
+            _run("scancel", "--quiet", *job_ids[start : start + MAX_IDS], cluster=cluster)

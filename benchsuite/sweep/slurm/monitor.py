@@ -1,25 +1,49 @@
 """Follows a sweep's jobs, and gives a result to each one that ends without storing its own."""
 
 import os
+import re
 import time
 from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 
-from benchsuite.results.result import Status
-from benchsuite.results.store import new_result
+from benchsuite.errors import UsageError
+from benchsuite.results import store
+from benchsuite.results.result import Result, Status
 from benchsuite.sweep.folder import SweepFolder
-from benchsuite.sweep.slurm import backlog, client, job_arrays
+from benchsuite.sweep.slurm import backlog, client
+from benchsuite.sweep.slurm.backlog import Array
 from benchsuite.sweep.slurm.client import Job, SlurmError
-from benchsuite.sweep.slurm.endings import ending_of, inferred_result
-from benchsuite.sweep.slurm.job_arrays import Array
 from benchsuite.sweep.slurm.nodes import clusters_of
 from benchsuite.sweep.slurm.reasons import GRACE_S, patience_s
+from benchsuite.sweep.slurm.scripts import NOT_FED, START_LINE
 
 # NFS may show the result of a job that has completed this much later.
 COMPLETED_GRACE_S = 60
 POLL_S = 1
 JOB_EXIT_WAIT_S = 60
+LOG_TAIL_BYTES = 8192
+_ENDINGS: dict[str, tuple[Status, str]] = {
+    "TIMEOUT": ("timeout", "reached its time limit; raise --time"),
+    "DEADLINE": ("timeout", "did not start before the sweep's deadline"),
+    "CANCELLED": ("cancelled", "was cancelled"),
+    "PREEMPTED": ("cancelled", "was preempted and not requeued"),
+    "OUT_OF_MEMORY": ("oom", "exceeded its memory; raise --mem"),
+    "NODE_FAIL": ("crashed", "lost its node"),
+    "BOOT_FAIL": ("crashed", "lost its node"),
+}
+# slurmstepd's messages in a job's log. Without accounting, they are the only record after slurmctld purges the job.
+_LOG_PATTERNS = {
+    r"DUE TO TIME LIMIT": "TIMEOUT",
+    r"oom[-_]kill": "OUT_OF_MEMORY",
+    r"DUE TO PREEMPTION": "PREEMPTED",
+    r"DUE TO NODE FAILURE": "NODE_FAIL",
+    r"CANCELLED AT": "CANCELLED",
+}
+# The first line of a job's script, and of submitit.
+_START = re.compile(rf"{START_LINE}|Starting with JobEnvironment")
 
 
 class Monitor:
@@ -27,7 +51,7 @@ class Monitor:
 
     def __init__(self, folder: SweepFolder) -> None:
         self.folder = folder
-        self.arrays = job_arrays.read(folder)
+        self.arrays = backlog.read_arrays(folder)
         self.backlog = backlog.read(folder)
         self.jobs: dict[int, Job] = {}
         # The last job of an unattended sweep, if it is pending, and whether one is pending or running.
@@ -71,7 +95,7 @@ class Monitor:
 
     def add(self, array: Array) -> None:
         self.arrays.append(array)
-        job_arrays.write(self.folder, self.arrays)
+        backlog.write_arrays(self.folder, self.arrays)
 
     def look(self) -> None:
         """Call squeue once for each cluster. If it raises SlurmError, `jobs` is unchanged."""
@@ -85,11 +109,12 @@ class Monitor:
         if todo := self.backlog:
             taken = {index for array in self.arrays if array.backlog == todo.id for index in array.entries}
             self._unsubmitted = {index for request in todo.requests for index in request.entries} - taken
-        tasks = job_arrays.tasks(self.arrays)
+        # The array and task id of each entry's latest submission.
+        tasks = {entry: (array, task) for array in self.arrays for task, entry in enumerate(array.entries)}
         self._tasks = {index: tasks[index] for index in tasks.keys() - self._unsubmitted}
         keys = {index: (array.name, task) for index, (array, task) in self._tasks.items()}
         self.jobs = {index: queue[key] for index, key in keys.items() if key in queue}
-        last = [job for job in self._queue if job.name == job_arrays.last_job_name(self.folder) and not job.is_over]
+        last = [job for job in self._queue if job.name == backlog.last_job_name(self.folder) and not job.is_over]
         self.last_job, self.has_last_job = next((job for job in last if job.is_pending), None), bool(last)
 
     def _read_queue(self) -> list[Job]:
@@ -102,7 +127,7 @@ class Monitor:
                 names[cluster or client.local_cluster(), user].add(array.name)
         if self.backlog and self.backlog.last_job:
             for cluster in client.each_cluster(self.backlog.last_job[0].get("clusters", "")):
-                names[cluster or client.local_cluster(), self.backlog.user].add(job_arrays.last_job_name(self.folder))
+                names[cluster or client.local_cluster(), self.backlog.user].add(backlog.last_job_name(self.folder))
         return [job for (cluster, user), wanted in names.items() for job in client.queue(wanted, cluster, user)]
 
     def judge(self) -> None:
@@ -134,14 +159,16 @@ class Monitor:
                 f"Slurm did not take the job by the sweep's deadline: {self.backlog.refusal or 'none was submitted'}"
             )
             for index in self.waiting():
-                self.folder.store_inferred(index, new_result(self.folder.plan.entries[index].spec, "timeout", cause))
+                self.folder.store_inferred(
+                    index, store.new_result(self.folder.plan.entries[index].spec, "timeout", cause)
+                )
 
     def _job_id(self, index: int) -> str:
         array, task = self._tasks[index]
         return self.jobs[index].job_id if index in self.jobs else array.job_id_at(task)
 
     def _close(self, index: int, status: Status, what: str) -> None:
-        self.folder.store_inferred(index, inferred_result(self.folder, index, self._job_id(index), status, what))
+        self.folder.store_inferred(index, _inferred_result(self.folder, index, self._job_id(index), status, what))
 
     def _close_ended(self, indices: Collection[int]) -> None:
         purged = defaultdict(set)
@@ -151,7 +178,7 @@ class Monitor:
         for index in indices:
             job_id, cluster = self._job_id(index), self._tasks[index][0].cluster
             state = self.jobs[index].state if index in self.jobs else accounted[cluster].get(job_id)
-            self._close(index, *ending_of(self.folder, job_id, state if state in client.FINAL_STATES else None))
+            self._close(index, *_ending_of(self.folder, job_id, state if state in client.FINAL_STATES else None))
 
     def _cancel_and_close(self, indices: Collection[int], status: Status, what: str) -> None:
         client.cancel_jobs(self.jobs[index] for index in indices)
@@ -191,3 +218,38 @@ class Monitor:
         """Wait until the last jobs have left their nodes."""
         with suppress(SlurmError):
             self.wait_while("RUNNING", "COMPLETING")
+
+
+def _last_attempt(log: Path) -> list[str] | None:
+    """The end of a log, from the job's latest start. None if there is no log."""
+    with suppress(OSError), log.open("rb") as file:
+        file.seek(max(log.stat().st_size - LOG_TAIL_BYTES, 0))
+        return _START.split(file.read().decode(errors="replace"))[-1].splitlines()
+    return None
+
+
+def _ending_of(folder: SweepFolder, job_id: str, state: str | None) -> tuple[Status, str]:
+    """Say why a job stored no result. `state` is its final state, or None if Slurm no longer knows the job."""
+    lines = _last_attempt(folder.job_log_path(job_id))
+    if state in (None, "FAILED"):
+        logged = (found for pattern, found in _LOG_PATTERNS.items() if re.search(pattern, "\n".join(lines or ())))
+        state = next(logged, state)
+    if state in _ENDINGS:
+        return _ENDINGS[state]
+    if lines is None:
+        if state is None:
+            return "cancelled", "left the queue without starting"
+        return "crashed", f"ended as {state} and wrote no log; the results folder must be on a disk that nodes share"
+    last = next((line.strip() for line in reversed(lines) if line.strip() and NOT_FED not in line), "")
+    detail = f": {last[:300]}" if last and "submitit INFO" not in last else ""
+    return "crashed", f"was killed or died ({state or 'no longer known to Slurm'}){detail}"
+
+
+def _inferred_result(folder: SweepFolder, index: int, job_id: str, status: Status, what: str) -> Result:
+    """The result describes the job's node if the job started. It never describes the submitting host."""
+    result = store.new_result(folder.plan.entries[index].spec, status)
+    with suppress(UsageError, OSError, IndexError):
+        result = store.read(folder.start_note_path(index))[0]
+    log = folder.job_log_path(job_id)
+    error = f"Slurm job {job_id} {what}" + (f" (log: {log})" if log.exists() else "")
+    return replace(result, status=status, error=error)

@@ -1,19 +1,21 @@
-"""Submits a backlog as job arrays, as far as the submission limits allow."""
+"""Submits a backlog as job arrays through submitit, as far as the submission limits allow."""
 
+import io
 import os
 import re
 import secrets
+import shlex
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr, suppress
 from math import ceil
 from pathlib import Path
 
 from benchsuite.errors import UsageError
 from benchsuite.sweep.folder import SweepFolder
-from benchsuite.sweep.slurm import backlog, client, job_arrays
+from benchsuite.sweep.slurm import backlog, client, scripts
+from benchsuite.sweep.slurm.backlog import Array
 from benchsuite.sweep.slurm.client import QueueFull, SlurmError
-from benchsuite.sweep.slurm.job_arrays import Array
 from benchsuite.sweep.slurm.monitor import Monitor
 from benchsuite.sweep.slurm.nodes import Node
 from benchsuite.sweep.slurm.requests import Request, fits, minutes_of
@@ -112,8 +114,6 @@ def _feed_request(monitor: Monitor, request: Request, size: int, new: list[Array
 
 
 def _submit_array(monitor: Monitor, requested: Mapping[str, str], entries: list[int], new: Sequence[Array]) -> Array:
-    from benchsuite.sweep.slurm import submitter  # submitit is slow to import, and only this needs it.
-
     folder, todo = monitor.folder, monitor.backlog
     assert todo is not None
     name = f"benchsuite-{folder.plan.id}-{secrets.token_hex(3)}"
@@ -133,8 +133,8 @@ def _submit_array(monitor: Monitor, requested: Mapping[str, str], entries: list[
         name=name, entries=entries, deadline=todo.deadline, cluster=cluster, user=os.getuid(), backlog=todo.id
     )
     monitor.add(array)
-    array.job_id, array.cluster = submitter.submit(folder, name, options, entries)
-    job_arrays.write(folder, monitor.arrays)
+    array.job_id, array.cluster = _submit_with_submitit(folder, name, options, entries)
+    backlog.write_arrays(folder, monitor.arrays)
     return array
 
 
@@ -152,3 +152,62 @@ def _parallelism_options(
         if cluster:
             added["clusters"] = cluster
     return added
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Replace os.environ for a while, because submitit always passes it to sbatch."""
+    before = dict(os.environ)
+    os.environ.clear()
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def _submit_with_submitit(
+    folder: SweepFolder, name: str, options: Mapping[str, str], entries: list[int]
+) -> tuple[str, str]:
+    """Return the array's id and its cluster."""
+    # These are slow to import, and only this function needs them.
+    from submitit import SlurmExecutor
+    from submitit.core.utils import FailedJobError, FailedSubmissionError
+
+    from benchsuite.sweep.slurm.job import run_job
+
+    def attempt(cluster: str) -> str:
+        parameters = {key: value for key, value in options.items() if key != "clusters"} | client.reaching(cluster)
+        # submitit prints sbatch's error, although a full queue is no error here.
+        with (
+            _environment(client.clean_environment([*parameters, "job-name", "output"])),
+            redirect_stderr(io.StringIO()),
+        ):
+            executor = SlurmExecutor(folder.slurm, python=shlex.join(["bash", str(scripts.job_path(folder))]))
+            executor.update_parameters(
+                job_name=name,
+                use_srun=False,  # One process needs no job step, and some sites refuse a step's request for the GPU.
+                stderr_to_stdout=True,
+                signal_delay_s=0,
+                wckey=None,
+                additional_parameters={key: value or True for key, value in parameters.items()},
+            )
+            try:
+                jobs = executor.map_array(run_job, [str(folder.path)] * len(entries), entries)
+            except (FailedJobError, FailedSubmissionError) as error:
+                raise client.refusal("sbatch", str(error)) from None
+        return jobs[0].job_id.partition("_")[0]
+
+    clusters = options.get("clusters") or client.local_cluster()
+    job_id = client.on_any_of(clusters, attempt)
+    return job_id, _cluster_of(name, client.each_cluster(clusters))
+
+
+def _cluster_of(name: str, clusters: list[str]) -> str:
+    """submitit does not say which cluster took the array. If none lists it now, the monitor searches them all."""
+    for cluster in clusters if len(clusters) > 1 else ():
+        with suppress(client.SlurmError):
+            if client.queue([name], cluster, os.getuid()):
+                return cluster
+    return ",".join(clusters)

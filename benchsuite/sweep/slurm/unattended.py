@@ -12,9 +12,9 @@ from pathlib import Path
 
 from benchsuite.errors import BenchsuiteError
 from benchsuite.sweep.folder import SweepFolder
-from benchsuite.sweep.slurm import client, job_arrays, scripts, submit
+from benchsuite.sweep.slurm import backlog, client, scripts, submit
+from benchsuite.sweep.slurm.backlog import Array
 from benchsuite.sweep.slurm.client import Job, SlurmError
-from benchsuite.sweep.slurm.job_arrays import Array
 from benchsuite.sweep.slurm.monitor import Monitor
 
 # A last job with no job to wait for starts after this time.
@@ -57,7 +57,7 @@ def _submit_last_job(monitor: Monitor) -> None:
     assert todo is not None
     for requested in todo.last_job:
         options = submit.deadline_option(todo.deadline + EXTRA_DEADLINE_S, requested) | requested
-        options |= {"job-name": job_arrays.last_job_name(folder), "begin": f"now+{IDLE_MINUTES}minutes"}
+        options |= {"job-name": backlog.last_job_name(folder), "begin": f"now+{IDLE_MINUTES}minutes"}
         # It runs no setup lines, so it needs the environment in which this Python works.
         options |= {"export": "ALL", "output": str(folder.slurm / "report.log"), "open-mode": "append"}
         if cluster := next((job.cluster for job in monitor.active().values()), None):

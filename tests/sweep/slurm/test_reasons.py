@@ -7,7 +7,7 @@ import pytest
 from benchsuite.results.spec import RunSpec
 from benchsuite.sweep.folder import SweepFolder
 from benchsuite.sweep.plan import Axes, SlurmOptions, make_plan
-from benchsuite.sweep.slurm import client, job_arrays
+from benchsuite.sweep.slurm import backlog, client
 from benchsuite.sweep.slurm.monitor import Monitor
 
 HOUR = 3600
@@ -18,7 +18,7 @@ def replay(tmp_path, monkeypatch):
     """Takes (seconds, reason) pairs. Returns the error of the job's result, or None if the job was left alone."""
     folder = SweepFolder.create(tmp_path, make_plan(Axes(models=["resnet18"]), RunSpec(model=""), SlurmOptions()))
     folder.slurm.mkdir()
-    job_arrays.write(folder, [job_arrays.Array(name="night", entries=[0], deadline=24 * HOUR, job_id="7")])
+    backlog.write_arrays(folder, [backlog.Array(name="night", entries=[0], deadline=24 * HOUR, job_id="7")])
     monkeypatch.setattr(client, "local_cluster", lambda: "local")
 
     def run(polls, state="PENDING", partition="main", qos="normal"):
