@@ -112,7 +112,8 @@ def test_a_function_may_share_its_module_or_ignore_the_seed():
     [("actor_critic", "train", "fp32"), ("hf_MiniLM", "train", "amp_bf16"), ("hf_T5_generate", "eval", "fp32")],
 )
 def test_real_models_pass(name, test, precision):
-    found = accuracy.check(small_class(name), test, "cpu", 2, Options(precision=precision, **OFFLINE))
+    batch_size = 32 if test == "eval" else 2  # Eval draws batches until it has 64 predictions.
+    found = accuracy.check(small_class(name), test, "cpu", batch_size, Options(precision=precision, **OFFLINE))
     assert found.passed, found
     assert found.judged > found.unjudged
 

@@ -1,10 +1,12 @@
 """What every model of the zoo must do."""
 
 import gc
+import time
 from zlib import crc32
 
 import pytest
 import torch
+from fake_clock import FakeClock
 from layers import profiled
 from zoo_models import OFFLINE, SPREAD, small
 
@@ -20,11 +22,20 @@ UNCOUNTED = {
 }
 
 
+class ThreadClock(FakeClock):
+    """Counts only the time in which this thread computes, so other work on the machine does not move it."""
+
+    perf_counter_ns = staticmethod(time.thread_time_ns)
+
+
 @pytest.fixture(autouse=True)
-def freed():
-    """Two of the large models do not fit in memory together."""
-    yield
-    gc.collect()
+def on_the_thread_s_clock(request):
+    gc.disable()  # A collection's pause would count for whichever layer it hits.
+    with ThreadClock().installed():
+        yield
+    gc.enable()
+    if request.config.getoption("whole_zoo"):  # Two of the large models do not fit in memory together.
+        gc.collect()
 
 
 def checksums(parameters):
@@ -32,7 +43,6 @@ def checksums(parameters):
 
 
 @pytest.mark.parametrize("test", ["eval", "train"])
-@pytest.mark.reads_the_clock
 def test_builds_steps_and_is_wholly_attributed(zoo_name, test):
     about = registry.metadata_of(zoo_name)
     if test not in about.tests:
