@@ -33,6 +33,7 @@ class Cluster:
         self.env |= {"LOCAL_SLURM_CPUS": cpus, "LOCAL_SLURM_JOIN": str(join.folder) if join else ""}
         if home:
             self.env |= {"LOCAL_SLURM_HOME": str(home), "PATH": f"{home}/bin:{PATH}"}
+        self.has_accounting = accounting
         self.restarted = None
 
     def __call__(self, *command):

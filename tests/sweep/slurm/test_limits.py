@@ -48,64 +48,64 @@ def reports(shell):
     return list(shell.folder.glob("results/*/report.html"))
 
 
-def test_jobs_are_fed_in_as_others_end_also_by_resume(shell, slurm):
+def test_jobs_are_fed_in_as_others_end_also_by_resume(shell, command, slurm):
     limit_to(slurm, 2)
-    printed = shell(*RUN, "--bs", "1,2,3", *without_torch(shell), expect=1).stdout
+    printed = command(*RUN, "--bs", "1,2,3", *without_torch(shell), expect=1).stdout
     assert "Submitted 2 job(s)" in printed
     assert "1 more job(s) will be submitted as others end: sbatch: error: AssocMaxSubmitJobLimit" in printed
     first = jobs_that_stored(shell)
-    shell("resume", "latest", "--failed", expect=1)
+    command("resume", "latest", "--failed", expect=1)
     assert (len(first), len(jobs_that_stored(shell) - first)) == (3, 3)
 
 
 @pytest.mark.parametrize(("limit", "sizes"), [(1, "1,2"), (2, "1,2,3")])
-def test_after_no_wait_the_jobs_feed_the_queue_and_write_the_report(shell, slurm, limit, sizes):
+def test_after_no_wait_the_jobs_feed_the_queue_and_write_the_report(shell, command, slurm, limit, sizes):
     limit_to(slurm, limit)
-    printed = shell(*RUN, "--bs", sizes, *without_torch(shell), "--no-wait").stdout
+    printed = command(*RUN, "--bs", sizes, *without_torch(shell), "--no-wait").stdout
     assert ("Waiting for room" in printed) == (limit == 1)
     until(lambda: not slurm.jobs())
     assert (len(jobs_that_stored(shell)), len(reports(shell))) == (limit + 1, 1)
 
 
-def test_the_last_job_does_not_keep_the_only_place_that_a_run_has_just_left(shell, slurm):
+def test_the_last_job_does_not_keep_the_only_place_that_a_run_has_just_left(shell, command, slurm):
     limit_to(slurm, 1)
     wait_for_room = 'until [ -z "$(squeue -h -t pending,running)" ]; do sleep 0.1; done'
     wrap(shell, "sbatch", f'[[ $* != *report.sh || -z $(ls results/*/slurm/*.out) ]] || {wait_for_room}\n$real "$@"')
-    shell(*RUN, "--bs", "1,2", *without_torch(shell), "--no-wait")
+    command(*RUN, "--bs", "1,2", *without_torch(shell), "--no-wait")
     until(lambda: not slurm.jobs(), 60)
     assert (len(jobs_that_stored(shell)), len(reports(shell))) == (2, 1)
 
 
-def test_the_last_job_takes_over_from_jobs_that_were_killed(shell, slurm):
+def test_the_last_job_takes_over_from_jobs_that_were_killed(shell, command, slurm):
     limit_to(slurm, 3)
-    shell(*RUN, "--bs", "1,2,3", "--setup", "kill -KILL $$ $BASHPID", "--no-wait")
+    command(*RUN, "--bs", "1,2,3", "--setup", "kill -KILL $$ $BASHPID", "--no-wait")
     until(lambda: not slurm.jobs())
     assert (shell.statuses(), len(reports(shell))) == (["crashed"] * 3, 1)
 
 
-def test_cancel_also_ends_what_is_not_submitted_yet(shell, slurm):
+def test_cancel_also_ends_what_is_not_submitted_yet(shell, command, slurm):
     limit_to(slurm, 3)
-    shell(*RUN, "--bs", "1,2,3,4", "--sbatch", "hold", "--no-wait")
-    assert "2 pending (JobHeldUser), 2 not queued\nIt is still running." in shell("status", "latest").stdout
-    shell("cancel", "latest")
+    command(*RUN, "--bs", "1,2,3,4", "--sbatch", "hold", "--no-wait")
+    assert "2 pending (JobHeldUser), 2 not queued\nIt is still running." in command("status", "latest").stdout
+    command("cancel", "latest")
     assert (shell.statuses(), slurm.jobs()) == (["cancelled"] * 4, {})
 
 
-def test_a_limit_that_other_jobs_fill_lasts_until_the_deadline_and_a_limit_of_0_is_refused(shell, slurm):
+def test_a_limit_that_other_jobs_fill_lasts_until_the_deadline_and_a_limit_of_0_is_refused(shell, command, slurm):
     limit_to(slurm, 1)
     job = slurm("sbatch", "--parsable", "--hold", "--wrap=true")
-    shell(*RUN, "--deadline", "1s", expect=1)
+    command(*RUN, "--deadline", "5s", expect=1)
     (result,) = shell.results()
     assert (result["status"], "AssocMaxSubmitJobLimit" in result["error"]) == ("timeout", True)
     slurm("scancel", job)
     limit_to(slurm, 0)
-    assert "Slurm refuses the request" in shell(*RUN, expect=1).stderr
+    assert "Slurm refuses the request" in command(*RUN, expect=1).stderr
 
 
-def test_array_parallelism_holds_for_jobs_that_are_fed_in(shell, slurm):
+def test_array_parallelism_holds_for_jobs_that_are_fed_in(shell, command, slurm):
     limit_to(slurm, 3)
     counted = "echo 1 >> running; sleep 1; echo -1 >> running; false"
-    shell(*RUN, "--bs", "1,2,3,4,5", "--array-parallelism", "2", "--setup", counted, expect=1)
+    command(*RUN, "--bs", "1,2,3,4,5", "--array-parallelism", "2", "--setup", counted, expect=1)
     steps = list(map(int, (shell.folder / "running").read_text().split()))
     assert (len(steps), max(sum(steps[:end]) for end in range(10))) == (10, 2)
 
@@ -117,20 +117,20 @@ def test_array_parallelism_holds_for_jobs_that_are_fed_in(shell, slurm):
         (["--partition", "elsewhere"], {"SBATCH_CLUSTERS": "local,other,gone"}),
     ],
 )
-def test_jobs_are_followed_and_cancelled_on_another_cluster(shell, slurm, other, flags, env):
+def test_jobs_are_followed_and_cancelled_on_another_cluster(shell, command, slurm, other, flags, env):
     until(lambda: not other("squeue", "-h", "-t", "all"))  # Jobs that have ended count for its MaxJobCount.
-    shell(*RUN, *flags, "--sbatch", "hold", "--no-wait", **env)
+    command(*RUN, *flags, "--sbatch", "hold", "--no-wait", **env)
     assert (slurm.jobs(), len(other.jobs())) == ({}, 2)
-    assert "1 pending (JobHeldUser)" in shell("status", "latest").stdout
-    shell("cancel", "latest")
+    assert "1 pending (JobHeldUser)" in command("status", "latest").stdout
+    command("cancel", "latest")
     assert (shell.statuses(), other.jobs()) == (["cancelled"], {})
 
 
-def test_status_on_the_login_node_of_another_cluster(shell, slurm, other):
-    shell(*RUN, "--sbatch", "hold", "--no-wait")
-    assert "1 pending (JobHeldUser)" in shell("status", "latest", SLURM_CONF=other.conf).stdout
+def test_status_on_the_login_node_of_another_cluster(command, slurm, other):
+    command(*RUN, "--sbatch", "hold", "--no-wait")
+    assert "1 pending (JobHeldUser)" in command("status", "latest", SLURM_CONF=other.conf).stdout
 
 
-def test_more_jobs_than_the_controller_of_another_cluster_holds(shell, slurm, other):
-    shell(*RUN, "--bs", "1,2,3,4", *without_torch(shell), "--sbatch", "clusters=other", expect=1)
+def test_more_jobs_than_the_controller_of_another_cluster_holds(shell, command, slurm, other):
+    command(*RUN, "--bs", "1,2,3,4", *without_torch(shell), "--sbatch", "clusters=other", expect=1)
     assert len(jobs_that_stored(shell)) == 4

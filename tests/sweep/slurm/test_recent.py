@@ -43,16 +43,16 @@ def wait_for_line(process, text):
         assert line, process.stderr.read()
 
 
-def test_a_run_has_one_thread_for_each_core_and_a_last_job_writes_the_report(shell, slurm):
-    shell(*RUN, "--cpus", "2", "--no-wait")
+def test_a_run_has_one_thread_for_each_core_and_a_last_job_writes_the_report(shell, command, slurm):
+    command(*RUN, "--cpus", "2", "--no-wait")
     until(lambda: not slurm.jobs())
     (result,) = shell.results()
     assert (result["status"], result["machine"]["slurm"]["cpus"], result["machine"]["threads"]) == ("ok", 2, 1)
     assert list(shell.folder.glob("results/*/report.html"))
 
 
-def test_a_request_counts_cores_and_leaves_out_the_memory_of_the_system(shell, slurm):
-    printed = shell(*RUN, "--threads", "1", "--timeout", "1800", "--dry-run").stdout
+def test_a_request_counts_cores_and_leaves_out_the_memory_of_the_system(command, slurm):
+    printed = command(*RUN, "--threads", "1", "--timeout", "1800", "--dry-run").stdout
     assert "--cpus-per-task=2 --time=35 --mem=7168M" in printed
 
 
@@ -77,7 +77,7 @@ def test_one_of_several_partitions_is_enough(shell, slurm):
     assert shell.results()[0]["machine"]["slurm"]["partition"] == "main"
 
 
-def test_with_every_node_drained_a_sweep_waits_but_an_impossible_one_is_refused(shell, slurm):
+def test_with_every_node_drained_a_sweep_waits_but_an_impossible_one_is_refused(shell, command, slurm):
     slurm("scontrol", "update", "node=node[1-2]", "state=drain", f"reason={LATIN_1} RealMemory=1")
     for impossible in (
         ["--cpus", "99"],
@@ -86,7 +86,7 @@ def test_with_every_node_drained_a_sweep_waits_but_an_impossible_one_is_refused(
         ["--constraint", "no"],
         ["--sbatch", "nodes=3"],
     ):
-        assert "Slurm refuses" in shell(*RUN, *impossible, expect=1).stderr
+        assert "Slurm refuses" in command(*RUN, *impossible, expect=1).stderr
     assert not (shell.folder / "results").exists()
     sweep = shell.start(*RUN, *without_torch(shell))
     wait_for_line(sweep, "1 job(s) pending")
@@ -95,8 +95,8 @@ def test_with_every_node_drained_a_sweep_waits_but_an_impossible_one_is_refused(
     assert shell.results()[0]["machine"]["slurm"]["node"] == "node1"
 
 
-def test_a_job_that_is_requeued_and_held_is_reported_at_once(shell, slurm):
-    done = shell(*RUN, "--partition", "faulty", expect=1)
+def test_a_job_that_is_requeued_and_held_is_reported_at_once(shell, command, slurm):
+    done = command(*RUN, "--partition", "faulty", expect=1)
     assert "can never start. Slurm's reason: launch failed requeued held" in done.stderr
     assert (shell.statuses(), slurm.jobs()) == (["failed"], {})
 
@@ -125,18 +125,18 @@ def test_bytes_that_are_not_utf_8_in_paths_flags_and_replies(shell, slurm):
     assert "this run found 1.13.0" in json.loads(path.read_text())["error"]
 
 
-def test_a_job_that_reached_slurm_although_sbatch_failed_is_not_submitted_again(shell, slurm):
+def test_a_job_that_reached_slurm_although_sbatch_failed_is_not_submitted_again(shell, command, slurm):
     wrap(shell, "sbatch", '$real "$@"; [[ $* == *--test-only* ]] || { echo Socket timed out >&2; exit 1; }')
-    assert "Socket timed out" in shell(*RUN, "--sbatch", "hold", expect=1).stderr
+    assert "Socket timed out" in command(*RUN, "--sbatch", "hold", expect=1).stderr
     shutil.rmtree(shell.folder / "bin")
     jobs = slurm.jobs()
-    assert "Submitted" not in shell("resume", "latest", "--no-wait").stdout
+    assert "Submitted" not in command("resume", "latest", "--no-wait").stdout
     assert (len(jobs), slurm.runs()) == (1, jobs)
 
 
-def test_a_folder_of_the_first_release_resumes(shell, slurm):
+def test_a_folder_of_the_first_release_resumes(shell, command, slurm):
     """Its arrays have no cluster and no user, it has no backlog, and its snapshot cannot feed the queue."""
-    shell(*RUN, "--bs", "1,2", "-d", "cuda", *without_torch(shell), "--sbatch", "hold", "--no-wait")
+    command(*RUN, "--bs", "1,2", "-d", "cuda", *without_torch(shell), "--sbatch", "hold", "--no-wait")
     (folder,) = shell.folder.glob("results/2*")
     arrays = json.loads((folder / "slurm" / "arrays").read_text())
     old = [{key: array[key] for key in ("name", "entries", "deadline", "job_id")} for array in arrays]
@@ -145,7 +145,7 @@ def test_a_folder_of_the_first_release_resumes(shell, slurm):
     (folder / "code/benchsuite/sweep/slurm/unattended.py").unlink()
     kept = min(slurm.runs())
     slurm("scancel", *slurm.jobs().keys() - {kept})
-    assert "Submitted 1 job(s)" in shell("resume", "latest", "--no-wait").stdout
+    assert "Submitted 1 job(s)" in command("resume", "latest", "--no-wait").stdout
     slurm("scontrol", "release", *slurm.runs())
     until(lambda: not slurm.jobs())
     assert (shell.results()[0]["machine"]["slurm"]["job_id"], (folder / "report.html").exists()) == (kept, True)

@@ -8,11 +8,10 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
-from cluster import Cluster, why_not, without_torch
+from cluster import Cluster, why_not, without_torch, wrap
 from commands import QUICK, ROOT, WRITES, finish, private_zoo, until
 from repositories import SHORT
 from training_scripts import training
@@ -41,6 +40,7 @@ def accounting():
 
 @pytest.fixture
 def slurm(request, shell):
+    shell.env["OMP_WAIT_POLICY"] = "passive"  # The nodes share this host's cores, which spinning threads would waste.
     with request.getfixturevalue(getattr(request, "param", "plain")).used_by(shell) as cluster:
         yield cluster
 
@@ -49,7 +49,7 @@ either = pytest.mark.parametrize("slurm", ["plain", "accounting"], indirect=True
 
 
 def test_with_no_flag_it_works_and_spreads_over_the_nodes(shell, slurm):
-    printed = shell("run", "resnet18", "-t", "eval,train", "--slurm", *QUICK[:-1], "--json", "out.json").stdout
+    printed = shell("run", "gin", "-t", "eval,train", "--slurm", *QUICK[:-1], "--json", "out.json").stdout
     assert "Add -d cuda" in printed.splitlines()[0] and "Plan: 2 run(s) on Slurm" in printed
     assert "2 job(s) with --cpus-per-task=4 --time=10 --mem=4096M" in printed
     assert "partition main has GPUs" in printed
@@ -65,16 +65,16 @@ def test_with_no_flag_it_works_and_spreads_over_the_nodes(shell, slurm):
     assert slurm.jobs() == {}
 
 
-def test_the_baseline_is_compared_by_whoever_sees_the_sweep_end(shell, slurm):
+def test_the_baseline_is_compared_by_whoever_sees_the_sweep_end(shell, command, slurm):
     night = ("run", "toys.py:naps", *SLURM, "--baseline", "latest")
-    assert "1 added" in shell(*night).stdout
+    assert "1 added" in command(*night).stdout
     (shell.folder / "NAP_MS").write_text("no number")
-    shell(*night, "--no-wait")
+    command(*night, "--no-wait")
     until(lambda: len(shell.results()) == 2 and not slurm.jobs())
     tonight = max(shell.folder.glob("results/2*"))
     assert "could not convert string to float" in (tonight / "report.html").read_text()
     assert "1 broken" in (tonight / "comparison.md").read_text()
-    assert "1 broken" in shell("status", "latest", expect=3).stdout
+    assert "1 broken" in command("status", "latest", expect=3).stdout
 
 
 def test_the_doctor_says_whether_jobs_would_start(slurm, monkeypatch):
@@ -85,14 +85,14 @@ def test_the_doctor_says_whether_jobs_would_start(slurm, monkeypatch):
     assert (closed[0], "is down" in closed[1], misspelt[0], "mean main" in misspelt[1]) == ("warning", True) * 2
 
 
-def test_a_gpu_request_site_defaults_set_up_lines_and_a_shared_node(shell, slurm):
+def test_a_gpu_request_site_defaults_set_up_lines_and_a_shared_node(shell, command, slurm):
     (shell.folder / "benchsuite.toml").write_text(
         'partition = "urgent"\n[slurm]\ncpus = 1\nsetup = ["export OMP_PLACES=cores"]'
     )
     slurm("sbatch", "-p", "urgent", "-w", "node2", "-o", os.devnull, "--wrap=sleep 300")
     comment = 'it\'s $(touch pwned) "a" `b`; c'
     flags = ["-d", "cuda,cpu", "--sbatch", "nodelist=node2", "--sbatch", f"comment={comment}", "--no-wait"]
-    shell("run", "toys.py:waits", *SLURM, *flags, SBATCH_PARTITION="closed")
+    command("run", "toys.py:waits", *SLURM, *flags, SBATCH_PARTITION="closed")
     shell.reached("waiting")
     assert comment in slurm("squeue", "-h", "-o", "%k")
     (shell.folder / "go").touch()
@@ -103,7 +103,7 @@ def test_a_gpu_request_site_defaults_set_up_lines_and_a_shared_node(shell, slurm
     assert any("shared the node" in warning for warning in shell.results()[1]["warnings"])
     assert not (shell.folder / "pwned").exists()
     # The GPUs are pretend ones. A job that cannot use the GPU it was given must not pass the night unnoticed.
-    shell("status", "latest", expect=0 if on_gpu["device_name"] else 1)
+    command("status", "latest", expect=0 if on_gpu["device_name"] else 1)
 
 
 @pytest.mark.parametrize(
@@ -118,14 +118,16 @@ def test_a_gpu_request_site_defaults_set_up_lines_and_a_shared_node(shell, slurm
         (["--results-dir", "100%j"], 2, "cannot use"),
     ],
 )
-def test_an_impossible_request_is_refused_at_submission(shell, slurm, flags, status, message):
-    assert message in shell("run", "toys.py:fine", *SLURM, *flags, expect=status).stderr
+def test_an_impossible_request_is_refused_at_submission(shell, command, slurm, flags, status, message):
+    assert message in command("run", "toys.py:fine", *SLURM, *flags, expect=status).stderr
     assert (slurm.jobs(), (shell.folder / "results").exists()) == ({}, False)
 
 
-def test_defaults_are_cut_down_to_the_partition(shell, slurm):
-    printed = shell("run", "hf_Bert", "--bs", "64", "--slurm", "--partition", "short", "--dry-run").stdout
-    assert "--time=5 --mem=16384M" in printed
+def test_defaults_are_cut_down_to_the_partition_whose_nodes_are_read_once(shell, command, slurm):
+    wrap(shell, "scontrol", f'echo "$*" >> {shell.folder}/calls; exec $real "$@"')
+    printed = command("run", "hf_Bert", "--bs", "64", "--slurm", "--partition", "short", "--dry-run").stdout
+    assert "--time=5 --mem=16384M" in printed and "Add -d cuda" in printed
+    assert (shell.folder / "calls").read_text().count("show nodes") == 1
 
 
 @either
@@ -145,47 +147,61 @@ def test_sigkill_and_scancel_of_one_pending_element(shell, slurm):
 def test_a_preempted_job_is_requeued_and_yields_one_result(shell, slurm):
     sweep = shell.start("run", "toys.py:waits", *SLURM)
     worker = shell.reached("waiting")
-    slurm("sbatch", "-p", "urgent", "-N", "2", "--exclusive", "-o", os.devnull, "--wrap=sleep 4")
-    until(lambda: not psutil.pid_exists(worker))
+    [job] = slurm.jobs()
+    slurm("sbatch", "-p", "urgent", "-N", "2", "--exclusive", "-o", os.devnull, "--wrap=sleep 2")
+    until(lambda: not psutil.pid_exists(worker) and slurm.jobs() == {job: "PENDING"})
     (shell.folder / "go").touch()
+    slurm("scontrol", "update", f"job={job}", "StartTime=now")  # A requeued job would wait for 10 s.
     finish(sweep)
     (result,) = shell.results()
     assert (result["status"], result["machine"]["slurm"]["restarts"]) == ("ok", 1)
 
 
-@either
-def test_the_time_limit_with_no_one_watching(shell, slurm):
-    shell("run", "toys.py:waits", *SLURM, "--no-wait")
-    shell.reached("waiting")
-    assert "1 running" in shell("status", "latest").stdout
-    # Slurm's shortest limit is a minute. Moving the job's end forward brings the same fate sooner.
-    slurm("scontrol", "update", f"job={next(iter(slurm.runs()))}", "EndTime=now+2seconds")
-    until(lambda: not slurm.jobs())
-    assert "reached its time limit" in shell("status", "latest", expect=1).stdout
-    assert shell.statuses() == ["timeout"]
+def test_the_time_limit_with_no_one_watching(shell, command, plain, accounting):
+    """Slurm looks at the time limits every 30 s, so both clusters wait at once."""
+    with plain.used_by(shell), accounting.used_by(shell):
+        sweeps = {}
+        for slurm in (plain, accounting):
+            command("run", "toys.py:waits", *SLURM, "--no-wait", SLURM_CONF=slurm.conf)
+            shell.reached("waiting")
+            (shell.folder / "waiting").unlink()
+            [sweeps[slurm]] = set(shell.folder.glob("results/2*")) - set(sweeps.values())
+            assert "1 running" in command("status", sweeps[slurm], SLURM_CONF=slurm.conf).stdout
+            # Slurm's shortest limit is a minute. Moving the job's end forward brings the same fate sooner.
+            slurm("scontrol", "update", f"job={next(iter(slurm.runs()))}", "EndTime=now+2seconds")
+        until(lambda: not (plain.jobs() or accounting.jobs()))
+        for slurm, sweep in sweeps.items():
+            assert "reached its time limit" in command("status", sweep, expect=1, SLURM_CONF=slurm.conf).stdout
+    assert shell.statuses() == ["timeout"] * 2
 
 
 @either
-def test_a_job_that_slurm_has_forgotten_still_gets_its_cause(shell, slurm):
-    shell("run", "toys.py:waits", *SLURM, "--no-wait")
+def test_a_job_that_slurm_has_forgotten_still_gets_its_cause(shell, command, slurm):
+    command("run", "toys.py:waits", *SLURM, "--no-wait")
     shell.reached("waiting")
+    [job] = slurm.runs()
     slurm("scancel", "--me")
     until(lambda: not slurm.jobs())
-    forgetful = shell.folder / "bin" / "squeue"
-    forgetful.parent.mkdir()
-    forgetful.symlink_to(shutil.which("true"))
-    time.sleep(2)  # The accounts are written in the background.
-    shell("status", "latest", expect=1, PATH=f"{forgetful.parent}:{os.environ['PATH']}")
+    if slurm.has_accounting:  # The accounts are written in the background.
+        until(lambda: "CANCELLED" in slurm("sacct", "-n", "-X", "-o", "State", "-j", job))
+    wrap(shell, "squeue", "true")
+    command("status", "latest", expect=1)
     assert shell.statuses() == ["cancelled"]
 
 
 def test_the_controller_down_for_a_while(shell, slurm):
+    # squeue would try to connect for 10 s.
+    (impatient := shell.folder / "slurm.conf").write_text(f"Include {slurm.conf}\nMessageTimeout=2\n")
+    down = shell.folder / "down"
+    wrap(shell, "squeue", f'[ ! -e {down} ] || export SLURM_CONF={impatient}; exec $real "$@"')
     sweep = shell.start("run", "toys.py:waits", "toys.py:fine", *SLURM, "--array-parallelism", "1")
     shell.reached("waiting")
+    down.touch()
     with slurm.controller_down():
         while "Slurm does not answer" not in (line := sweep.stdout.readline()):
             assert line
         assert shell.results() == []
+    down.unlink()
     (shell.folder / "go").touch()
     finish(sweep)
     assert shell.statuses() == ["ok", "ok"]
@@ -249,40 +265,42 @@ def test_a_private_zoo_is_snapshot_and_what_no_node_could_hold_is_not_submitted(
     assert shell.results()[1]["error"] == "mlp needs 17 GiB to train, and the largest node has 16 GiB."
 
 
-def test_another_torch_than_was_planned_fails_and_says_so(shell, slurm):
-    done = shell("run", "toys.py:fine", *SLURM, *without_torch(shell), expect=1)
+def test_another_torch_than_was_planned_fails_and_says_so(shell, command, slurm):
+    done = command("run", "toys.py:fine", *SLURM, *without_torch(shell), expect=1)
     assert "but this run found 1.13.0" in done.stderr
 
 
-def test_a_failing_set_up_line(shell, slurm):
+def test_a_failing_set_up_line(command, slurm):
     assert (
         "a --setup line failed"
-        in shell("run", "toys.py:fine", *SLURM, "--setup", "# a comment", "--setup", "false", expect=1).stderr
+        in command("run", "toys.py:fine", *SLURM, "--setup", "# a comment", "--setup", "false", expect=1).stderr
     )
 
 
-def test_a_failed_result_is_kept_until_its_new_job_is_accepted(shell, slurm):
-    shell("run", "toys.py:fine", *SLURM, "--partition", "short", "--setup", "test -e go", expect=1)
+def test_a_failed_result_is_kept_until_its_new_job_is_accepted(shell, command, slurm):
+    command("run", "toys.py:fine", *SLURM, "--partition", "short", "--setup", "test -e go", expect=1)
     before = shell.results()
     slurm("scontrol", "update", "partition=short", "state=drain")
-    assert "Slurm refuses" in shell("resume", "latest", "--failed", expect=1).stderr
+    assert "Slurm refuses" in command("resume", "latest", "--failed", expect=1).stderr
     slurm("scontrol", "update", "partition=short", "state=up")
     assert shell.results() == before
     (shell.folder / "go").touch()
-    shell("resume", "latest", "--failed")
+    command("resume", "latest", "--failed")
     assert shell.statuses() == ["ok"]
 
 
-def test_runs_stop_themselves_just_before_the_time_limit(shell, slurm):
+def test_runs_stop_themselves_just_before_the_time_limit(shell, command, slurm):
     names = "toys.py:hangs", "toys.py:stalls_under_the_profiler"
-    shell("run", *names, "--slurm", *QUICK[:-1], "--cpus", "1", "--time", "1", expect=1)
+    # Slurm's shortest limit is a minute. The jobs are told that only half of it is left.
+    wrap(shell, "squeue", '[[ $* == *%L ]] || exec $real "$@"; $real "$@" | sed -E "s/^(1:00|0:[3-5].)$/0:30/"')
+    command("run", *names, "--slurm", *QUICK[:-1], "--cpus", "1", "--time", "1", expect=1)
     hung, stalled = shell.results()
     assert (hung["status"], "job's time limit" in hung["error"]) == ("timeout", True)
     assert (stalled["status"], stalled["profile"], len(stalled["timing"]["samples_ms"][0])) == ("ok", None, 2)
 
 
-def test_jobs_that_wait_are_reported_with_the_reason_and_given_up_at_the_deadline(shell, slurm):
-    done = shell("run", "toys.py:fine", "--bs", "1,2", *SLURM, "--sbatch", "hold", "--deadline", "4s", expect=1)
+def test_jobs_that_wait_are_reported_with_the_reason_and_given_up_at_the_deadline(shell, command, slurm):
+    done = command("run", "toys.py:fine", "--bs", "1,2", *SLURM, "--sbatch", "hold", "--deadline", "20s", expect=1)
     assert "2 job(s) pending. Slurm's reason: JobHeldUser" in done.stdout
     assert all("deadline. Slurm's reason: JobHeldUser" in result["error"] for result in shell.results())
     assert (shell.statuses(), slurm.jobs()) == (["timeout"] * 2, {})
@@ -298,46 +316,44 @@ def test_a_job_that_can_never_start(shell, slurm):
 
 
 def test_arrays_are_split_at_the_limit_polled_together_and_cancelled_together(shell, slurm):
-    spy = shell.folder / "bin" / "squeue"
-    spy.parent.mkdir()
-    spy.write_text(f'#!/bin/sh\necho "$*" >> {shell.folder}/calls\nexec {shutil.which("squeue")} "$@"\n')
-    spy.chmod(0o755)
+    (calls := shell.folder / "calls").touch()
+    wrap(shell, "squeue", f'echo "$*" >> {calls}; exec $real "$@"')
     flags = ["--bs", "1,2,3,4,5,6,7", "-d", "cuda", "--array-parallelism", "1", "--setup", "touch started; sleep 300"]
-    sweep = shell.start("run", "toys.py:fine", *SLURM, *flags, PATH=f"{spy.parent}:{os.environ['PATH']}")
-    until(lambda: (shell.folder / "started").exists() and (shell.folder / "calls").exists())
-    time.sleep(2)
+    sweep = shell.start("run", "toys.py:fine", *SLURM, *flags)
+    until(lambda: (shell.folder / "started").exists() and len(calls.read_text().splitlines()) > 2)
     jobs = slurm.jobs()
     assert (len(jobs), len({job.partition("_")[0] for job in jobs}), list(jobs.values()).count("RUNNING")) == (7, 3, 1)
-    assert all(call.count("benchsuite-") == 3 for call in (shell.folder / "calls").read_text().splitlines())
+    assert all(call.count("benchsuite-") == 3 for call in calls.read_text().splitlines())
     assert "Cancelled 7 run(s)" in shell("cancel", "latest").stdout
     finish(sweep, 1)
     assert (shell.statuses(), slurm.jobs()) == (["cancelled"] * 7, {})
 
 
-@pytest.mark.reads_the_clock
-def test_a_job_pairs_its_run_with_the_baseline_and_ab_runs_in_a_job(shell, slurm, repository):
+def test_a_job_pairs_its_run_with_the_baseline_and_ab_runs_in_a_job(shell, command, slurm, repository):
     night = ("run", repository.model, *SHORT, "--processes", "2", "--slurm", "--mem", "2G", "--baseline", "latest")
-    repository.speed("MS = 3")
-    shell(*night)
-    bad = repository.speed("MS = 4.5")
-    assert "slower (paired)" in shell(*night, expect=3).stdout
+    repository.speed("MS, THIRD_MS = 0, 30")  # One long sleep, which a busy machine lengthens by little.
+    command(*night)
+    bad = repository.speed("MS, THIRD_MS = 0, 60")
+    assert "slower (paired)" in command(*night, expect=3).stdout
     result = shell.results()[-1]
     assert (result["source"]["commit"], bool(result["machine"]["slurm"])) == (bad, True)
 
-    shell("ab", repository.model, *SHORT, "--slurm", "--mem", "2G", "--a=--rev HEAD~1", "--json", "out", expect=3)
+    flags = "--slurm", "--mem", "2G", "--processes", "4", "--json", "out"
+    command("ab", repository.model, *SHORT, *flags, "--a=--rev HEAD~1", expect=3)
     [found] = json.loads((shell.folder / "out").read_text())
-    assert found["ratio"] == pytest.approx(1.45, abs=0.1)
+    assert found["ratio"] == pytest.approx(1.95, rel=0.07)
     assert len(list((shell.folder / "results").iterdir())) == 2
 
 
-def test_a_script_runs_from_its_snapshot_in_the_working_folder(shell, slurm):
+def test_a_script_runs_from_its_snapshot_in_the_working_folder(shell, command, slurm):
     (shell.folder / "tools").mkdir()
     (shell.folder / "tools" / "__init__.py").write_text("")
     (shell.folder / "data.txt").write_text("")
     script = shell.folder / "tools" / "train.py"
     script.write_text(training("open('data.txt'); assert sys.argv[1:] == ['$(a b)']"))
-    shell("run", "-m", "tools.train", *SLURM, "--setup", "sleep 2", "--no-wait", "--", "$(a b)")
+    command("run", "-m", "tools.train", *SLURM, "--sbatch", "hold", "--no-wait", "--", "$(a b)")
     script.write_text("raise SystemExit('edited')")
+    slurm("scontrol", "release", *slurm.runs())
     until(lambda: shell.results() and not slurm.jobs())
     [result] = shell.results()
     assert (result["status"], result["spec"]["test"], result["spec"]["batch_size"]) == ("ok", "train", 4)
