@@ -1,10 +1,12 @@
 """torchprof 1.4: `from benchsuite.compat import torchprof`."""
 
 import warnings
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -12,10 +14,13 @@ from torch import nn
 from torch.autograd.profiler_util import EventList, FunctionEvent
 
 from benchsuite.errors import UsageError, did_you_mean
-from benchsuite.profiler.capture.call_log import CallLog
-from benchsuite.profiler.capture.torch_private.kineto import nest_events
+from benchsuite.profiler.capture.torch_private import kineto
+from benchsuite.profiler.capture.tracer import Tracer
+from benchsuite.profiler.capture.tracker import Tracker
 from benchsuite.profiler.capture.tree import Tree
-from benchsuite.profiler.trace.spans import Span
+from benchsuite.profiler.trace import events as traced
+from benchsuite.profiler.trace.kernels import Charge, charges
+from benchsuite.profiler.trace.spans import Span, spans_of
 from benchsuite.results.units import MISSING, printable
 
 __all__ = ["Profile", "Trace"]
@@ -60,6 +65,75 @@ def _nested_in_same_operator(event: Any) -> bool:
     return parent is not None
 
 
+class _Meter:
+    """Sums timestamped amounts over any time interval."""
+
+    def __init__(self, amounts: Iterable[tuple[int, int]]) -> None:
+        ordered = sorted(amounts)
+        self._times = [time_ns for time_ns, _ in ordered]
+        self._sums = [0, *accumulate(amount for _, amount in ordered)]
+
+    def within(self, interval: Span | traced.OperatorCall) -> int:
+        first, last = bisect_left(self._times, interval.start_ns), bisect_right(self._times, interval.end_ns)
+        return self._sums[last] - self._sums[first]
+
+
+class _CallLog:
+    """Traces the operators in the user's own code, and keeps each call separately.
+
+    The results are available after `recording` ends. Memory use grows with every operator call.
+    """
+
+    def __init__(self, tree: Tree, device: torch.device, *, memory: bool) -> None:
+        self._device, self._memory = device, memory
+        self._tracker = Tracker(tree, kineto.leave_mark)
+        self._trace = traced.Trace()
+        # The reason, if the device times are missing.
+        self.failure: str | None = None
+        self.calls: dict[int, list[Span]] = defaultdict(list)
+        self.kernels: dict[int, list[Charge]] = defaultdict(list)
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        if kineto.tracer_is_busy():
+            raise RuntimeError("torch.profiler is already running, and only one can run at a time")
+        tracker = self._tracker
+        tracker.backward.ends_round = True
+        tracker.modules.prepare_child_scopes()
+        tracer = Tracer(self._device, self._read, memory=self._memory)
+        with tracker.attached(), closing(tracer):
+            tracer.begin()
+            tracker.begin_step()
+            yield
+            tracer.wait()
+            tracker.end_step()
+            tracer.end()
+        self.failure = tracer.failure
+
+    def _read(self, trace: traced.Trace) -> None:
+        tracker, self._trace = self._tracker, trace
+        # A container such as a ModuleList is never called, but has a span for each call of a child.
+        self.called = tracker.called_layers
+        for span in spans_of(trace, tracker.scopes):
+            if span.phase == "forward" and span.layer >= 0:
+                self.calls[span.layer].append(span)
+        launched = charges(trace) if trace.is_complete else []
+        for charge in launched:
+            self.kernels[charge.kernel.operator_id].append(charge)
+        on_host = self._device.type == "cpu"
+        self.device_ns = _Meter((charge.launched_ns or 0, charge.share_ns) for charge in launched)
+        self.host_bytes = _Meter(trace.allocations if on_host else trace.host_allocations)
+        self.device_bytes = _Meter([] if on_host else trace.allocations)
+
+    def operators(self, span: Span) -> list[traced.OperatorCall]:
+        """The operator calls in `span`, including nested ones."""
+        calls = self._trace.calls
+        first, last = (
+            bisect_left(calls, edge, key=lambda call: call.start_ns) for edge in (span.start_ns, span.end_ns)
+        )
+        return calls[first:last]
+
+
 class Profile:
     """Records each forward call of the model's leaves, or of the listed paths, inside a `with` block."""
 
@@ -91,7 +165,7 @@ class Profile:
         self._on_cuda = self.use_cuda and torch.cuda.is_available()
         if self.use_cuda and not self._on_cuda:
             warnings.warn("use_cuda is set, but CUDA is not available: its columns stay empty", stacklevel=2)
-        self._log = CallLog(self._tree, torch.device("cuda" if self._on_cuda else "cpu"), memory=self.profile_memory)
+        self._log = _CallLog(self._tree, torch.device("cuda" if self._on_cuda else "cpu"), memory=self.profile_memory)
         self._recording.enter_context(self._log.recording())
         self.entered = True
         return self
@@ -134,7 +208,7 @@ class Profile:
             for charge in log.kernels.get(call.operator_id, ()):
                 event.append_kernel(charge.kernel.name, torch.cuda.current_device(), charge.share_ns / 1000)
             events.append(event)
-        nest_events(events)
+        kineto.nest_events(events)
         return events
 
     @cached_property

@@ -1,1 +1,1 @@
-"""Runs the checks of `benchsuite doctor`: load, libraries, assets, Slurm and timing noise."""
+"""Runs the checks of `benchsuite doctor`: load, libraries, torch's private names, assets, Slurm and timing noise."""

@@ -12,7 +12,7 @@ from benchsuite.sweep.slurm.nodes import clusters_of, partition_nodes
 from benchsuite.zoo import registry
 from benchsuite.zoo.assets import home
 
-MODELS_NAMED = 3
+MAX_NAMED_MODELS = 3
 
 
 def assets(models_dir: Path | None) -> Finding:
@@ -28,7 +28,9 @@ def assets(models_dir: Path | None) -> Finding:
     if not missing:
         return Finding("assets", "ok", f"All {len(every)} sets of weights and data are installed in {home()}.")
     models = [model for model, wanted in needs.items() if missing.intersection(wanted)]
-    names = ", ".join(models[:MODELS_NAMED]) + ", …" * (len(models) > MODELS_NAMED)
+    names = ", ".join(models[:MAX_NAMED_MODELS])
+    if len(models) > MAX_NAMED_MODELS:
+        names += ", …"
     text = (
         f"{len(missing)} of {len(every)} sets of weights and data are not in {home()}, so {len(models)} model(s)"
         f" would run with random weights or synthetic data ({names})."

@@ -1,4 +1,4 @@
-"""Checks that the libraries work together. It compares their declared requirements, and it imports them."""
+"""Checks that the libraries work together. It compares their requirements, imports them, and looks inside torch."""
 
 import json
 import os
@@ -12,6 +12,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from benchsuite.doctor import importer
 from benchsuite.machine import libraries, nvidia, processor, remedies
 from benchsuite.machine.finding import Finding
 from benchsuite.runner.launch.pool import IMPORT_TIMEOUT_S, SERVER_ENV
@@ -34,7 +35,7 @@ def _imported(names: list[str]) -> dict[str, dict[str, Any]]:
     with tempfile.TemporaryDirectory() as scratch:
         env = {**os.environ, **SERVER_ENV, "TMPDIR": scratch, "XDG_CACHE_HOME": scratch}
         env["PYTORCH_NVML_BASED_CUDA_CHECK"] = "0"  # Only CUDA itself notices that the driver is too old.
-        command = [sys.executable, "-P", str(Path(__file__).with_name("importer.py")), *names]
+        command = [sys.executable, "-P", importer.__file__, *names]
         try:
             done = subprocess.run(
                 command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=IMPORT_TIMEOUT_S, check=False
@@ -69,6 +70,22 @@ def _compiler() -> Iterator[Finding]:
     yield Finding("libraries", "warning", f"{problem} {remedies.NEEDS_COMPILER}", remedies.INSTALL_COMPILER)
 
 
+def _private_names(answer: dict[str, Any] | None) -> Iterator[Finding]:
+    """`answer` is None if torch was not imported."""
+    if answer is None:
+        text = "torch was not imported to check its private names."
+        yield Finding("libraries", "unchecked", text, "Try again when no run is measuring.")
+    elif "error" in answer:
+        text = f"torch's private names could not be checked: {answer['error'].rstrip('.')}."
+        yield Finding("libraries", "unchecked", text, "Install torch again.")
+    elif answer["losses"]:
+        for loss in answer["losses"]:
+            yield Finding("libraries", "warning", loss, "Upgrade benchsuite, or use an earlier torch.")
+    else:
+        text = f"torch has all {answer['count']} of its private or patched names that benchsuite uses."
+        yield Finding("libraries", "ok", text)
+
+
 def checked(threads: int | None, *, importing: bool) -> Iterator[Finding]:
     """`threads` is the value of `--threads`, if it was given."""
     versions = {name: libraries.version_of(name) for name in libraries.LIBRARIES}
@@ -77,7 +94,8 @@ def checked(threads: int | None, *, importing: bool) -> Iterator[Finding]:
     if absent := [name for name in versions if name not in installed]:
         text = f"{', '.join(absent)} is not installed, so the models that need it fail."
         found.append(Finding("libraries", "warning", text, "Run `pip install -r requirements.txt`."))
-    imports = _imported(installed) if importing else {}
+    imports = _imported([*installed, importer.PRIVATE_NAMES]) if importing else {}
+    private_names = imports.pop(importer.PRIVATE_NAMES, None)
     torch = imports.get("torch", {})
     for name, answer in ({"torch": torch} if "error" in torch else imports).items():
         if "error" in answer:
@@ -89,6 +107,7 @@ def checked(threads: int | None, *, importing: bool) -> Iterator[Finding]:
     listing = ", ".join(f"{name} {versions[name]}" for name in installed)
     agree = "import without errors" if importing else "have compatible versions"
     yield from found or [Finding("libraries", "ok", f"{listing} {agree}.")]
+    yield from _private_names(private_names)
     if count := threads or torch.get("threads"):
         yield processor.threads(count)
     else:

@@ -58,8 +58,9 @@ class Holder:
 
     def __str__(self) -> str:
         text = f"It is process {self.pid} on {self.host}{f' ({self.work})' if self.work else ''}."
-        advice = f" That process is stopped. `kill -CONT {self.pid}` continues it, and `kill -9 {self.pid}` ends it."
-        return text + advice * self.is_stopped
+        if self.is_stopped:
+            text += f" That process is stopped. `kill -CONT {self.pid}` continues it, and `kill -9 {self.pid}` ends it."
+        return text
 
 
 def is_held(lock: Path) -> bool:

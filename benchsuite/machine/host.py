@@ -46,11 +46,19 @@ def affinity() -> list[int] | None:
     return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
 
 
+def of_each_core(name: str) -> list[str]:
+    """The text of that sysfs file for each core that this process may use, where the file exists."""
+    texts = []
+    for core in affinity() or ():
+        with suppress(OSError):
+            texts.append((CPUS / f"cpu{core}" / name).read_text().strip())
+    return texts
+
+
 def usable_physical_cores() -> int | None:
     """The number of cores that have a hardware thread which this process may use. None if the system does not say."""
-    with suppress(OSError):
-        return len({(CPUS / f"cpu{cpu}/topology/thread_siblings_list").read_text() for cpu in affinity() or ()}) or None
-    return None
+    siblings = of_each_core("topology/thread_siblings_list")
+    return len(set(siblings)) if siblings and len(siblings) == len(affinity() or ()) else None
 
 
 def memory_limit_bytes() -> int:

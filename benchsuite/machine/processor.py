@@ -1,28 +1,15 @@
 """Checks that the CPU's settings let it run at a constant speed."""
 
-from contextlib import suppress
-from pathlib import Path
-
 from benchsuite.machine import cgroup
 from benchsuite.machine.finding import Finding
-from benchsuite.machine.host import affinity
+from benchsuite.machine.host import of_each_core
 
-CORES = Path("/sys/devices/system/cpu")
 # `userspace` keeps a fixed frequency that an administrator set.
 STEADY_GOVERNORS = {"performance", "userspace"}
 
 
-def _of_each_core(name: str) -> list[str]:
-    """The text of that sysfs file for each core that this process may use, where the file exists."""
-    texts = []
-    for core in affinity() or ():
-        with suppress(OSError):
-            texts.append((CORES / f"cpu{core}" / name).read_text().strip())
-    return texts
-
-
 def governor() -> Finding:
-    names = set(_of_each_core("cpufreq/scaling_governor"))
+    names = set(of_each_core("cpufreq/scaling_governor"))
     if not names:
         text = "The kernel shows no frequency governor, as is usual in a virtual machine."
         return Finding("governor", "unchecked", text, "Ask the host's owner whether its clock is fixed.")
@@ -35,7 +22,7 @@ def governor() -> Finding:
 def thermal_throttle_count() -> int | None:
     """How often the usable cores were throttled by heat since boot. Only Intel's drivers count this."""
     counts = [
-        count for part in ("core", "package") for count in _of_each_core(f"thermal_throttle/{part}_throttle_count")
+        count for part in ("core", "package") for count in of_each_core(f"thermal_throttle/{part}_throttle_count")
     ]
     return sum(map(int, counts)) if counts else None
 

@@ -1,7 +1,9 @@
+from time import perf_counter
+
 import pytest
 import torch
 import torchvision
-from layers import Fn, dawdle, slept, torch_state
+from layers import Fn, dawdle, torch_state
 from torch import nn
 
 from benchsuite.compat import torchprof
@@ -59,15 +61,20 @@ def test_raw(alexnet):
     assert "aten::conv2d" in str(call) and "756.25 K" in call.key_averages().table()
 
 
-@pytest.mark.reads_the_clock
 def test_listed_paths_sum_over_calls_and_leave_backward_out():
     model = nn.Sequential(nn.Sequential(*(Fn(lambda _, x: dawdle(x, 10, 30)) for _ in "ab")), nn.ReLU())
+    forward_ms = 0
     with torchprof.Profile(model, paths=[("Sequential", "0"), ("Sequential", "0", "1")]) as prof:
         for _ in range(2):
-            model(torch.ones(1, requires_grad=True)).backward()
+            started_s = perf_counter()
+            output = model(torch.ones(1, requires_grad=True))
+            forward_ms += 1000 * (perf_counter() - started_s)
+            output.backward()
     _, rows = cells(str(prof))
     assert [row[3] for row in rows] == ["", "2", "", "2", ""]
-    assert slept(ms(rows[1][1]), 40) and slept(ms(rows[1][2]), 40) and slept(ms(rows[3][2]), 20)
+    # A stall lengthens both sides of each limit. Kineto's clock may differ a little from Python's.
+    assert 39.5 <= ms(rows[1][1]) <= ms(rows[1][2]) <= 1.01 * forward_ms
+    assert 19.5 <= ms(rows[3][2]) <= ms(rows[1][2]) - 19.5
 
 
 def test_a_shared_module_s_calls_go_to_the_path_that_made_them():

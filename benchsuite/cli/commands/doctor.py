@@ -61,7 +61,9 @@ def main(arguments: Sequence[str]) -> int:
     levels = Counter(finding.level for finding in findings)
     warned = ", ".join(dict.fromkeys(finding.check for finding in findings if finding.level == "warning"))
     verdict = f"{levels['warning']} warning(s): {warned}." if warned else "No problem was found."
-    print(f"\n{verdict}" + f" {levels['unchecked']} check(s) could not be made." * bool(levels["unchecked"]))
+    if levels["unchecked"]:
+        verdict += f" {levels['unchecked']} check(s) could not be made."
+    print(f"\n{verdict}")
     if json_file:
         store.export(json_file, findings)
     return 0

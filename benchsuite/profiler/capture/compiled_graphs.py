@@ -14,13 +14,18 @@ from torch import nn
 from benchsuite.profiler.capture.clock import IN_LOSS, IN_PROFILER, TOP, Clock
 from benchsuite.profiler.capture.torch_private import generated
 from benchsuite.profiler.capture.torch_private.generated import Graph
-from benchsuite.profiler.capture.torch_private.hooks import in_autograd_function, next_node_number
+from benchsuite.profiler.capture.torch_private.hooks import (
+    in_autograd_function,
+    next_node_number,
+    node_number,
+    running_node,
+)
 from benchsuite.profiler.capture.tree import Tree
 from benchsuite.profiler.scopes import LOSS, Scope
 from benchsuite.results.profile import Phase
 
 # The forward calls whose backward can still be followed.
-MOST_CALLS = 4096
+MAX_CALLS = 4096
 _STEP = re.compile(r"\.([^.\[]+)|\[('[^']*'|-?\d+)\]")
 
 
@@ -67,8 +72,10 @@ class CompiledGraphs:
         self.ran_unlabelled = False
         self._clock, self._tree = clock, tree
         self._ids: dict[tuple[Scope, Phase, tuple[int, ...]], int] = {}
-        self._calls: dict[int | None, _Call] = {}
+        self._calls: dict[int, _Call] = {}
         self._running: list[int] = []
+        # `Tree.hidden_later`, and the number of kernel scopes for which it was computed.
+        self._hidden_later: tuple[int, dict[int, int]] = -1, {}
 
     @property
     def layers(self) -> set[int]:
@@ -76,6 +83,15 @@ class CompiledGraphs:
         chains = (self._clock.scopes[scope_id].chain for scope_id in self.layers_of)
         members = {layer for layers in self.layers_of.values() for layer in layers}
         return set().union(*chains, *(self._tree.extend((), layer) for layer in members))
+
+    @property
+    def hidden(self) -> dict[int, int]:
+        """`Tree.hidden`, with the layers of any compiled module that has run no labelled kernel so far."""
+        if not self._tree.shows_compiled:
+            return self._tree.hidden
+        if self._hidden_later[0] != len(self.layers_of):
+            self._hidden_later = len(self.layers_of), self._tree.hidden_later(self.layers)
+        return self._hidden_later[1] | self._tree.hidden
 
     @contextmanager
     def followed(self) -> Iterator[None]:
@@ -95,7 +111,7 @@ class CompiledGraphs:
             return
         outer, self.ran_unlabelled = clock.scope_id, self.ran_unlabelled or graph.is_backward is None
         clock.switch(IN_PROFILER)
-        call = self._calls.get(generated.running_node_number()) if graph.is_backward else self._new_call(outer)
+        call = self._forward_call() if graph.is_backward else self._new_call(outer)
         self._running = self._scope_ids(graph, call, clock.scopes[outer].phase) if call else []
         clock.switch(outer)
         try:
@@ -105,6 +121,11 @@ class CompiledGraphs:
             clock.switch(IN_LOSS if outer == TOP and has_model and in_autograd_function() else outer)
             self._running = earlier
 
+    def _forward_call(self) -> _Call | None:
+        """The call whose backward is running."""
+        node = running_node()
+        return None if node is None else self._calls.get(node_number(node))
+
     def _new_call(self, outer: int) -> _Call | None:
         if (frame := generated.compiled_frame()) is None:
             return None
@@ -112,7 +133,7 @@ class CompiledGraphs:
         call = _Call({"L": variables, "G": frame.f_globals}, self._clock.scopes[outer])
         if in_autograd_function():  # Its node is the newest.
             self._calls[next_node_number() - 1] = call
-            if len(self._calls) > MOST_CALLS:
+            if len(self._calls) > MAX_CALLS:
                 del self._calls[next(iter(self._calls))]
         return call
 

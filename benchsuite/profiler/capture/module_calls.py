@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from benchsuite.profiler.capture.clock import IN_LOSS, IN_OTHER_MODEL, TOP, Clock
-from benchsuite.profiler.capture.torch_private import hooks
+from benchsuite.profiler.capture.torch_private import hooks, weights
 from benchsuite.profiler.capture.torch_private.hooks import Function, call_of, hidden_from_dynamo
 from benchsuite.profiler.capture.tree import Tree
 from benchsuite.profiler.scopes import LOSS, UNATTRIBUTED, Scope
@@ -25,6 +25,8 @@ class ModuleCalls:
         self._callees: dict[int, dict[int, int]] = defaultdict(dict)
         # Called whenever the step enters the loss, or returns to it.
         self.on_loss: Callable[[], None] | None = None
+        # The modules that are called from this scope stay in it.
+        self.opaque_scope_id: int | None = None
         # Callers and types for which the model had no new module. A forward may make a temporary one in every call.
         self._not_in_model: set[tuple[int, type]] = set()
 
@@ -76,6 +78,8 @@ class ModuleCalls:
     @hidden_from_dynamo(callees=True)
     def _find_callee(self, outer: int, module: nn.Module) -> int | None:
         """The scope for a module that is called from `outer`, or None if the work stays with the caller."""
+        if outer == self.opaque_scope_id:
+            return None
         tree = self._tree
         caller, phase, chain = self._clock.scopes[outer]
         if caller in tree.opaque and tree.opaque[caller] != "partly compiled" and phase != "backward":
@@ -88,7 +92,7 @@ class ModuleCalls:
             if (layer := tree.find(module)) is None:
                 self._not_in_model.add((outer, type(module)))
         if layer is None:
-            layer = tree.layer_of.get(id(hooks.compiled_original(module)))
+            layer = tree.layer_of.get(id(weights.compiled_original(module)))
             if layer is None:
                 # A module without parameters is a function, such as a loss. One with parameters is another model.
                 other_model = caller in (UNATTRIBUTED, LOSS) and next(module.parameters(), None) is not None

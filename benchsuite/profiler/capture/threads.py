@@ -5,12 +5,14 @@ gives the calls, and the scope of each autograd node, because every thread numbe
 """
 
 import gc
+import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from queue import Queue
+from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,20 +20,23 @@ from torch import Tensor, nn
 from benchsuite.profiler.capture.clock import TOP, Clock
 from benchsuite.profiler.capture.module_calls import ModuleCalls
 from benchsuite.profiler.capture.node_scopes import Switches
-from benchsuite.profiler.capture.torch_private import hooks
+from benchsuite.profiler.capture.torch_private import hooks, weights
 from benchsuite.profiler.capture.torch_private.hooks import Function, hidden_from_dynamo, next_node_number, node_number
 from benchsuite.profiler.capture.tree import Tree
 from benchsuite.profiler.scopes import Columns, Scope
 from benchsuite.pytree import leaves
 
 # With these, code gives work to another thread or takes its result.
-_HANDOVERS = (
-    hooks.Patch(threading.Thread, "start"),
-    hooks.Patch(threading.Event, "wait"),
-    hooks.Patch(threading.Condition, "wait"),
-    hooks.Patch(ThreadPoolExecutor, "submit"),
-    hooks.Patch(Queue, "get"),
-)
+_HANDOVERS = {
+    function.__qualname__
+    for function in (
+        threading.Thread.start,
+        threading.Event.wait,
+        threading.Condition.wait,
+        ThreadPoolExecutor.submit,
+        Queue.get,
+    )
+}
 
 
 class OtherThreads:
@@ -66,7 +71,7 @@ class OtherThreads:
     def _start(self, run: Function, module: nn.Module, inputs: Any) -> Callable[[Any], None] | None:
         """None for a module of another model."""
         tree = self._tree
-        if tree.find(module) is None and tree.find(hooks.compiled_original(module) or module) is None:
+        if tree.find(module) is None and tree.find(weights.compiled_original(module) or module) is None:
             return None
         until_return, older_nodes = ExitStack(), _nodes_of(inputs)
         clock, self._running.call = self.follower(run, until_return)
@@ -111,7 +116,7 @@ class OtherThreads:
             made = {node: scope for node in nodes if (scope := scope_of(node))}
             for node, scope in made.items():
                 node.metadata[id(self._tree)] = scope
-            nodes = {following for node in made for following, _ in node.next_functions} - {None}
+            nodes = _next_nodes(made)
 
     def calls(self, profiled: Clock) -> Counter[Scope]:
         """The calls so far. If the profiled thread runs the whole model, other runs of it are not part of the step."""
@@ -131,7 +136,7 @@ class OtherThreads:
         tree, nodes, seen = self._tree, set(roots), set[Any]()
         while nodes := nodes - seen:
             seen |= nodes
-            nodes = {following for node in nodes for following, _ in node.next_functions} - {None}
+            nodes = _next_nodes(nodes)
         for node in seen:
             if type(node) is hooks.AccumulateGrad and (owner := tree.owners.get(id(node.variable))) is not None:  # type: ignore[attr-defined]
                 tree.in_other_threads.update(tree.extend((), owner))
@@ -164,34 +169,57 @@ def _nodes_of(value: Any) -> set[Any]:
     return {tensor.grad_fn for tensor in leaves(value, Tensor)} - {None}
 
 
+def _next_nodes(nodes: Iterable[Any]) -> set[Any]:
+    return {following for node in nodes for following, _ in node.next_functions} - {None}
+
+
 def _maker(clock: Clock, node: Any) -> int | None:
     """The id of the scope that made the node, or None if its number was not given out under this thread's clock."""
     index = clock.node_scopes.range_of(number := node_number(node))
     return clock.node_scopes.scope_ids[index] if index >= 0 and number < next_node_number() else None
 
 
-@contextmanager
-def handovers_marked(clock: Clock, tree: Tree) -> Iterator[None]:
-    """Mark the layers that start a thread or wait for one. It may run operators outside any module's call."""
-    collecting: set[int] = set()
+class _HandoverWatch:
+    """Its methods are Python's profile function, and a callback of the garbage collector."""
+
+    def __init__(self, clock: Clock, tree: Tree) -> None:
+        self._clock, self._tree, self._is_collecting = clock, tree, False
 
     @hidden_from_dynamo(callees=True)
-    def see_collection(phase: str, _: object) -> None:
+    def see_collection(self, phase: str, _: object) -> None:
         """A finalizer, such as that of an old DataLoader, may wait for a thread in the middle of any layer."""
-        (collecting.add if phase == "start" else collecting.discard)(threading.get_ident())
+        if threading.get_ident() == self._clock.thread:
+            self._is_collecting = phase == "start"
 
-    def wrap(run: Function) -> Function:
-        @hidden_from_dynamo(callees=True)
-        def mark(*args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() == clock.thread and clock.thread not in collecting:
-                tree.in_other_threads.update(clock.scope.chain)
-            return run(*args, **kwargs)
+    @hidden_from_dynamo(callees=True)
+    def see_call(self, frame: FrameType, event: str, _: object) -> None:
+        if event == "call" and frame.f_code.co_qualname in _HANDOVERS and not self._is_collecting:
+            self._tree.in_other_threads.update(self._clock.scope.chain)
 
-        return mark
 
+@contextmanager
+def handovers_marked(clock: Clock, tree: Tree) -> Iterator[None]:
+    """Mark the layers that start a thread or wait for one. It may run operators outside any module's call.
+
+    A profile function that the user has set is left in place, and then nothing is marked.
+    """
+    watch = _HandoverWatch(clock, tree)
     with ExitStack() as stack:
-        gc.callbacks.append(see_collection)
-        stack.callback(gc.callbacks.remove, see_collection)
-        for patch in _HANDOVERS:
-            stack.enter_context(patch.wrapped(wrap))
+        gc.callbacks.append(watch.see_collection)
+        stack.callback(gc.callbacks.remove, watch.see_collection)
+        if sys.getprofile() is None:
+            sys.setprofile(watch.see_call)
+            stack.callback(sys.setprofile, None)
         yield
+
+
+def without_handover_watch(function: Function, /, *args: Any) -> Any:
+    """Call the profiler's own code. A profile function would make it twice as slow."""
+    see_call = sys.getprofile()
+    if getattr(see_call, "__func__", None) is not _HandoverWatch.see_call:
+        return function(*args)
+    sys.setprofile(None)
+    try:
+        return function(*args)
+    finally:
+        sys.setprofile(see_call)

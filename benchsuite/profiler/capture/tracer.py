@@ -10,7 +10,7 @@ import torch
 
 from benchsuite import lockstep
 from benchsuite.profiler.capture.devices import synchronizer
-from benchsuite.profiler.capture.torch_private import kineto
+from benchsuite.profiler.capture.torch_private import kineto, table
 from benchsuite.profiler.trace.events import Mark, Trace
 from benchsuite.profiler.trace.splitting import RETURNED, STEP_END, STEP_START, empty_kernels, split
 
@@ -70,6 +70,8 @@ def _launch_empty_kernel(device: torch.device) -> tuple[int, int]:
 
 def _try_tracing(device: torch.device) -> _Abilities:
     """Find out what tracing can do, from short traces without a step."""
+    if not table.KERNEL_TRACES.is_available:
+        return _Abilities(failure=table.KERNEL_TRACES.describe_loss())
     abilities = _Abilities()
     _launch_empty_kernel(device)  # The first launch loads the kernel.
     for margin_s in MARGINS_S:
@@ -102,6 +104,7 @@ class Tracer:
     def __init__(
         self, device: torch.device, deliver: Callable[[Trace], None], *, operators: bool = True, memory: bool = False
     ) -> None:
+        table.TRACING.require()
         self.lost_kernels = 0
         self._device, self._deliver, self._operators, self._memory = device, deliver, operators, memory
         self._on_cuda, self._synchronize = device.type == "cuda", synchronizer(device)

@@ -13,25 +13,33 @@ from benchsuite.profiler.capture.module_calls import ModuleCalls
 from benchsuite.profiler.capture.outside.communication import Communication
 from benchsuite.profiler.capture.outside.regions import Regions
 from benchsuite.profiler.capture.threads import OtherThreads
-from benchsuite.profiler.capture.torch_private import hooks
-from benchsuite.profiler.capture.torch_private.hooks import Function, hidden_from_dynamo
+from benchsuite.profiler.capture.torch_private import compiler, hooks, table
+from benchsuite.profiler.capture.torch_private.hooks import Function, Patch, Wrapper, hidden_from_dynamo
 from benchsuite.profiler.capture.tree import Tree
 
 
 class Tracker(Clock):
-    """While `attached`, module calls, backward, optimizers and data loaders switch this clock between scopes."""
+    """While `attached`, module calls, backward, optimizers and data loaders switch this clock between scopes.
+
+    Only the module calls are required. If torch lacks the names for another part, that part is unattributed.
+    """
 
     def __init__(self, tree: Tree, mark: Callable[[int], None] | None = None, *, kernels: bool = False) -> None:
         """With `kernels`, inductor's kernels switch it too."""
+        table.MODULE_CALLS.require()
+        if not table.COMPILED_CODE.check() and compiler.has_compiled():
+            table.COMPILED_CODE.require()
         super().__init__(mark)
         self.graphs, self._follows_kernels = CompiledGraphs(self, tree), kernels
         self.tree, self.threads = tree, OtherThreads(tree)
-        self.modules, self.backward, self.regions = ModuleCalls(self, tree), Backward(self, tree), Regions(self)
+        self.modules, self.regions = ModuleCalls(self, tree), Regions(self)
+        self.backward = Backward(self, tree, self.modules, self.graphs)
         self.communication = Communication(self, tree.modules[0])
         self.backward.after_graph = self.communication.after_backward
         # The most workers that a DataLoader had. None if no batch was fetched.
         self.loader_workers: int | None = None
         self._attached_mark = mark
+        self._follows_optimizer = table.RANGES.check() and table.OPTIMIZER.check()
         # The id() of each context manager that interrupted a scope, and has not ended.
         self._interrupting: set[int] = set()
 
@@ -60,7 +68,7 @@ class Tracker(Clock):
 
     def _enter_range(self, named_range: Any) -> None:
         name = str(named_range.name)
-        if name.startswith(hooks.OPTIMIZER_RANGES):
+        if self._follows_optimizer and name.startswith(hooks.OPTIMIZER_RANGES):
             self._interrupt(named_range, IN_OPTIMIZER)
         elif self.regions.enter(id(named_range), name):
             self._returned()
@@ -106,24 +114,25 @@ class Tracker(Clock):
         self.leave()
         self._returned()
 
-    @contextmanager
-    def attached(self) -> Iterator[None]:
-        patches: dict[hooks.Patch, Callable[[Function], Function]] = {
+    def _patches(self) -> dict[Patch, Wrapper]:
+        patches: dict[Patch, Wrapper] = {
             hooks.MODULE_CALL: self.wrap_call,
             hooks.METHOD_CALL: self.wrap_call,
-            hooks.RUN_BACKWARD: partial(self.backward.wrap, threads=self.threads),
-            hooks.NEW_CHECKPOINT: self.backward.wrap_checkpoint,
             hooks.ENTER_RANGE: partial(self._before, self._enter_range),
             hooks.LEAVE_RANGE: partial(self._before, self._exit),
-            hooks.ENABLE_GRAD: partial(self._before, self._enable_grad),
-            hooks.RESTORE_GRAD: partial(self._before, self._exit),
             hooks.START_LOADER: partial(self._inside, IN_DATA),
             hooks.NEXT_BATCH: lambda run: self._inside(IN_DATA, self._before(self._see_loader, run)),
-            **dict.fromkeys(hooks.OPTIMIZER_HELPERS, partial(self._inside, IN_OPTIMIZER)),
-            **self.communication.patches(),
         }
+        if self._follows_optimizer:
+            patches[hooks.ENABLE_GRAD] = partial(self._before, self._enable_grad)
+            patches[hooks.RESTORE_GRAD] = partial(self._before, self._exit)
+            patches |= dict.fromkeys(hooks.OPTIMIZER_HELPERS, partial(self._inside, IN_OPTIMIZER))
+        return patches | self.backward.patches(self.threads) | self.communication.patches()
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for patch, wrap in patches.items():
+            for patch, wrap in self._patches().items():
                 stack.enter_context(patch.wrapped(wrap))
             for module in self.tree.compiled_in_place:
                 stack.enter_context(hooks.compiled_call_wrapped(module, self.wrap_call))

@@ -9,7 +9,7 @@ from threading import get_ident
 import torch
 from torch import Tensor, nn
 
-from benchsuite.profiler.capture.torch_private import hooks, weights
+from benchsuite.profiler.capture.torch_private import table, weights
 from benchsuite.profiler.scopes import Columns, Scope, shared_length
 from benchsuite.results.profile import Opaque
 
@@ -24,6 +24,7 @@ class Tree:
 
     def __init__(self, model: nn.Module, *, grows: bool = False) -> None:
         check_model(model)
+        table.MODULE_TREE.require()
         self.grows = grows
         # True if the step calls the model's parts instead of the model. The loss then follows any outermost call.
         self.called_in_parts = type(model) in (nn.ModuleDict, nn.ModuleList)
@@ -58,7 +59,7 @@ class Tree:
         return len(self.modules)
 
     def _add(self, module: nn.Module, path: str, parents: list[int]) -> None:
-        if (original := hooks.compiled_original(module)) is not None:
+        if (original := weights.compiled_original(module)) is not None:
             if id(original) in self.layer_of:
                 self.parents[self.layer_of[id(original)]] += parents
             else:
@@ -70,7 +71,7 @@ class Tree:
         self.modules.append(module)
         self.paths.append(path)
         self.parents.append(parents)
-        children, parameters, opacity = hooks.inspect(module)
+        children, parameters, opacity = weights.inspect(module)
         self._children.append(children)
         self._parameters.append(parameters)
         if opacity:
@@ -83,17 +84,19 @@ class Tree:
 
     def find(self, module: nn.Module) -> int | None:
         layer = self.layer_of.get(id(module))
-        return self._originals.get(hooks.original_key(module)) if layer is None and hooks.is_replica(module) else layer
+        return (
+            self._originals.get(weights.original_key(module)) if layer is None and weights.is_replica(module) else layer
+        )
 
     @cached_property
     def _originals(self) -> dict[int, int]:
-        return {hooks.original_key(self.modules[layer]): layer for layer in reversed(range(len(self)))}
+        return {weights.original_key(self.modules[layer]): layer for layer in reversed(range(len(self)))}
 
     @cached_property
     def forking(self) -> set[int]:
         """The id() of each TorchScript module that forks."""
         scripts = (layer for layer, why in self.opaque.items() if why == "script" and layer not in self.hidden)
-        return {id(self.modules[layer]) for layer in scripts if hooks.forks(self.modules[layer])}
+        return {id(self.modules[layer]) for layer in scripts if weights.forks(self.modules[layer])}
 
     def _child_ids(self) -> list[int]:
         return list(map(id, itertools.chain.from_iterable(map(dict.values, self._children))))
@@ -109,7 +112,8 @@ class Tree:
                     if child is not None and id(child) not in self.layer_of and path not in paths:
                         self._add(child, path, [layer])
             for layer in self.opaque.keys() - range(known):
-                self._compiled |= {layer} if self.opaque[layer] == "compiled" else set()
+                if self.opaque[layer] == "compiled":
+                    self._compiled.add(layer)
                 self.hide_inside(layer, behind=layer)
             vars(self).pop("owners", None)
         return range(known, len(self))
@@ -126,7 +130,7 @@ class Tree:
 
     @property
     def compiled_in_place(self) -> list[nn.Module]:
-        return [self.modules[layer] for layer in self._compiled if hooks.compiled_in_place(self.modules[layer])]
+        return [self.modules[layer] for layer in self._compiled if weights.compiled_in_place(self.modules[layer])]
 
     def show_compiled(self) -> None:
         """Until `hide_compiled`, compiled modules are like any others."""
@@ -136,11 +140,25 @@ class Tree:
         for layer in list(self.opaque):
             self.hide_inside(layer, behind=layer)
 
+    def _without_kernels(self, in_kernels: set[int]) -> list[int]:
+        """The compiled modules that ran no labelled kernel, and are not inside one that did. Outer ones come first."""
+        with_kernels = self._compiled & in_kernels
+        return [layer for layer in sorted(self._compiled) if with_kernels.isdisjoint(self.extend((), layer))]
+
+    def hidden_later(self, in_kernels: set[int]) -> dict[int, int]:
+        """What `hidden` will be after `hide_compiled`."""
+        hidden = self.hidden.copy()
+        for layer in self._without_kernels(in_kernels):
+            for module in self.modules[layer].modules():
+                if (inner := self.layer_of.get(id(module), layer)) != layer:
+                    hidden.setdefault(inner, layer)
+        return hidden
+
     def hide_compiled(self, in_kernels: set[int]) -> None:
         """Hide the compiled modules that ran no labelled kernel, as with a back end other than inductor."""
         self.shows_compiled = bool(in_kernels)
-        for layer in sorted(self._compiled - in_kernels):
-            if layer not in self.hidden and not in_kernels.intersection(self.extend((), layer)[:-1]) & self._compiled:
+        for layer in self._without_kernels(in_kernels):
+            if layer not in self.hidden:
                 self.opaque[layer] = "compiled"
                 self.hide_inside(layer, behind=layer)
         # A compiled function that is not a module's call shows only in the layers of its kernels.

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from benchsuite.pytree import leaves
 from benchsuite.results.profile import RuntimeNode
 from benchsuite.results.spec import Options
-from benchsuite.zoo.backends.exporting import Exporter, Flat, Recording, Runtime, layer_path
+from benchsuite.zoo.backends.exporting import PRECISIONS, Exporter, Flat, Recording, Runtime, layer_path
 from benchsuite.zoo.backends.torchao import precisions_of, quantize
 
 PACKAGE, MARKED = "model.pt2", "marked.pt2"
@@ -28,7 +28,7 @@ def _inductor() -> Any:
     return import_module("torch._inductor")
 
 
-class _Recorder:
+class _Recorder(Recording):
     """The marked package finds this object's array through an environment variable, and writes the clock there."""
 
     def __init__(self, call: Any, tensors: list[Tensor], sources: list[list[str]]) -> None:
@@ -72,10 +72,6 @@ class _Package(Runtime):
     def size_bytes(self) -> int:
         return (self.folder / PACKAGE).stat().st_size
 
-    def precisions(self) -> dict[str, int]:
-        counts: dict[str, int] = json.loads((self.folder / "precisions.json").read_text())
-        return counts
-
     def recording(self, eager: nn.Module, inputs: Any) -> Recording:
         """A package has no names of modules. So a second one is compiled, which reads the clock before each kernel."""
         tensors = list(leaves(inputs, Tensor))
@@ -84,8 +80,7 @@ class _Package(Runtime):
         if not (file := self.folder / MARKED).exists():
             self._write_marked(Flat(eager, inputs), file)
         sources = json.loads(file.with_suffix(".json").read_text())
-        recorder = _Recorder(_inductor().aoti_load_package(str(file)), tensors, sources)
-        return Recording(recorder.step, recorder.read)
+        return _Recorder(_inductor().aoti_load_package(str(file)), tensors, sources)
 
     def _write_marked(self, model: Flat, file: Path) -> None:
         if self._options.quantize != "none":
@@ -104,11 +99,8 @@ class Aoti(Exporter):
     devices = ("cpu", "cuda")
 
     def write(self, model: Flat, options: Options, folder: Path) -> None:
-        (folder / "precisions.json").write_text(json.dumps(precisions_of(model, options)))
+        (folder / PRECISIONS).write_text(json.dumps(precisions_of(model, options)))
         _inductor().aoti_compile_and_package(model.exported(), package_path=str(folder / PACKAGE))
 
     def load(self, options: Options, folder: Path) -> Runtime:
         return _Package(folder, options)
-
-
-BACKEND = Aoti()

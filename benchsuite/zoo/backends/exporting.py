@@ -7,9 +7,8 @@ import shutil
 import tempfile
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from time import perf_counter
@@ -23,11 +22,11 @@ from benchsuite.pytree import leaves, map_leaves
 from benchsuite.results.modes import Export
 from benchsuite.results.profile import RuntimeNode
 from benchsuite.results.spec import Options
-from benchsuite.zoo.backends import Backend
+from benchsuite.zoo.backends.backend import Backend
 
 # The two sides of `ab` each have one, and one more is being written.
-MOST_SHARED = 3
-_DONE = "exported.json"
+MAX_SHARED = 3
+_DONE, PRECISIONS = "exported.json", "precisions.json"
 _shared: list[Path] = []
 
 
@@ -57,12 +56,15 @@ def layer_path(path_in_flat: str) -> str:
     return path_in_flat.removeprefix("module").removeprefix(".")
 
 
-@dataclass(frozen=True)
-class Recording:
-    """`step` runs with the runtime's profiler on. `read` gives the nodes of each step since its last call."""
+class Recording(ABC):
+    """The exported model with the runtime's profiler on."""
 
-    step: Callable[[], object]
-    read: Callable[[], list[list[RuntimeNode]]]
+    @abstractmethod
+    def step(self) -> None: ...
+
+    @abstractmethod
+    def read(self) -> list[list[RuntimeNode]]:
+        """The nodes of each step since the last call."""
 
 
 class Runtime(nn.Module, ABC):
@@ -85,9 +87,10 @@ class Runtime(nn.Module, ABC):
     @abstractmethod
     def size_bytes(self) -> int: ...
 
-    @abstractmethod
     def precisions(self) -> dict[str, int]:
-        """The number of matrix products and convolutions that run in each precision."""
+        """The number of matrix products and convolutions that run in each precision, as the exporter stored it."""
+        counts: dict[str, int] = json.loads((self.folder / PRECISIONS).read_text())
+        return counts
 
     @abstractmethod
     def recording(self, eager: nn.Module, inputs: Any) -> Recording: ...
@@ -95,6 +98,12 @@ class Runtime(nn.Module, ABC):
     def layer_outputs(self, inputs: Any) -> dict[str, Tensor]:
         """The first output of each layer that can still be seen, by its path."""
         return {}
+
+
+def has_vnni() -> bool:
+    """Whether the CPU has x86's instructions for products of 8-bit integers."""
+    found = torch.cpu.get_capabilities()
+    return bool(found.get("avx512_vnni") or found.get("avx_vnni"))
 
 
 def _reason(error: BaseException) -> str:
@@ -158,7 +167,7 @@ class Exporter(Backend):
         return runtime
 
     def _write_atomically(self, model: Flat, options: Options, folder: Path) -> None:
-        for old in sorted(folder.parent.glob("[!.]*"), key=lambda each: each.stat().st_mtime)[: 1 - MOST_SHARED]:
+        for old in sorted(folder.parent.glob("[!.]*"), key=lambda each: each.stat().st_mtime)[: 1 - MAX_SHARED]:
             shutil.rmtree(old, ignore_errors=True)
         with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as staging, torch.no_grad():
             (made := Path(staging, "model")).mkdir()

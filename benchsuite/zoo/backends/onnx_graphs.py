@@ -80,8 +80,8 @@ class Exported:
                 return node
         return None
 
-    def first_outputs(self) -> dict[str, str]:
-        """For each layer without children, the last tensor of its first call."""
+    def first_outputs(self, kept: set[str]) -> dict[str, str]:
+        """For each layer without children, the last tensor of its first call, if that is among `kept`."""
         outputs: dict[str, str] = {}
         parents = {path.rpartition(".")[0] for node in self.nodes for path in node.paths}
         running = None
@@ -90,7 +90,7 @@ class Exported:
             if path not in parents and (path not in outputs or path == running):
                 outputs[path] = node.outputs[0]
             running = path if outputs.get(path) == node.outputs[0] else None
-        return outputs
+        return {path: name for path, name in outputs.items() if name in kept}
 
     def paths_of(self, optimised: Sequence[tuple[Node, Sequence[str]]]) -> dict[str, tuple[str, ...]]:
         """The layers of each optimised node, by its name. Each node comes with the old names that it has kept.

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from benchsuite.pytree import leaves
 from benchsuite.results.profile import RuntimeNode
 from benchsuite.results.spec import Options
-from benchsuite.zoo.backends import required
-from benchsuite.zoo.backends.exporting import Exporter, Flat, Recording, Runtime
+from benchsuite.zoo.backends.backend import required
+from benchsuite.zoo.backends.exporting import PRECISIONS, Exporter, Flat, Recording, Runtime, has_vnni
 from benchsuite.zoo.backends.onnx_graphs import MODEL, Exported, Node, write_onnx
 
 OPTIMISED = "optimised.onnx"
@@ -48,7 +48,7 @@ def _graph(file: Path) -> Any:
 
 def _saturates() -> bool:
     """Without VNNI, an x86 CPU adds the products of 8-bit numbers in 16 bits. Full weights then give errors of 20%."""
-    return platform.machine() == "x86_64" and "vnni" not in Path("/proc/cpuinfo").read_text()
+    return platform.machine() == "x86_64" and not has_vnni()
 
 
 def _precision_of(node: Any) -> str:
@@ -76,17 +76,13 @@ class _Session(Runtime):
     def size_bytes(self) -> int:
         return sum(file.stat().st_size for file in self.folder.glob(f"{MODEL}*"))
 
-    def precisions(self) -> dict[str, int]:
-        counts: dict[str, int] = json.loads((self.folder / "precisions.json").read_text())
-        return counts
-
     def recording(self, eager: nn.Module, inputs: Any) -> Recording:
-        return _Recorder(self.folder, self._feed(list(leaves(inputs, Tensor)))).recording()
+        return _Recorder(self.folder, self._feed(list(leaves(inputs, Tensor))))
 
     def layer_outputs(self, inputs: Any) -> dict[str, Tensor]:
         model, onnx = _graph(self.folder / MODEL), _library("onnx")
         made = {name for node in model.graph.node for name in node.output}
-        wanted = {path: name for path, name in Exported(self.folder).first_outputs().items() if name in made}
+        wanted = Exported(self.folder).first_outputs(made)
         new = set(wanted.values()) - {each.name for each in model.graph.output}
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in new)
         onnx.save(model, file := self.folder / "every_layer.onnx")
@@ -94,7 +90,7 @@ class _Session(Runtime):
         return dict(zip(wanted, map(torch.from_numpy, arrays), strict=True))
 
 
-class _Recorder:
+class _Recorder(Recording):
     """A session writes its profile only once, so each `read` is followed by a new session."""
 
     def __init__(self, folder: Path, feed: dict[str, Any]) -> None:
@@ -117,14 +113,17 @@ class _Recorder:
         exported = Exported(self._folder)
         self._paths = exported.paths_of([(node, self._old_names(node)) for node in nodes])
         for _ in range(2):  # The second run is the first with its memory planned.
-            self._session.run(None, self._feed)
+            self.step()
 
     @staticmethod
     def _old_names(node: Node) -> list[str]:
         """These have the name of a tensor that they only convert."""
         return [] if node.operator.startswith(("Reorder", "DynamicQuantizeLinear")) else [*node.outputs, node.name]
 
-    def _read(self) -> list[list[RuntimeNode]]:
+    def step(self) -> None:
+        self._session.run(None, self._feed)
+
+    def read(self) -> list[list[RuntimeNode]]:
         steps: list[list[RuntimeNode]] = [[]]
         for event in json.loads(Path(self._session.end_profiling()).read_bytes()):
             name = event["name"].removesuffix("_kernel_time")
@@ -134,9 +133,6 @@ class _Recorder:
                 steps[-1].append(RuntimeNode(event["args"]["op_name"], self._paths[name], 1000 * event["dur"]))
         self._open()
         return steps[2:-1]
-
-    def recording(self) -> Recording:
-        return Recording(lambda: self._session.run(None, self._feed), self._read)
 
 
 def _quantize(folder: Path, mode: str) -> None:
@@ -180,10 +176,7 @@ class OnnxRuntime(Exporter):
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             _session(folder / MODEL, optimized_model_filepath=str(file := Path(scratch, OPTIMISED)))
             products = (node for node in _graph(file).graph.node if _PRODUCTS.search(node.op_type))
-            (folder / "precisions.json").write_text(json.dumps(Counter(map(_precision_of, products))))
+            (folder / PRECISIONS).write_text(json.dumps(Counter(map(_precision_of, products))))
 
     def load(self, options: Options, folder: Path) -> Runtime:
         return _Session(folder)
-
-
-BACKEND = OnnxRuntime()

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from benchsuite.pytree import leaves
 from benchsuite.results.profile import RuntimeNode
 from benchsuite.results.spec import Options
-from benchsuite.zoo.backends import required
-from benchsuite.zoo.backends.exporting import Exporter, Flat, Recording, Runtime
+from benchsuite.zoo.backends.backend import required
+from benchsuite.zoo.backends.exporting import Exporter, Flat, Recording, Runtime, has_vnni
 from benchsuite.zoo.backends.onnx_graphs import MODEL, NODES, Exported, Node, write_onnx
 
 CONVERTED = "model.xml"
@@ -33,17 +33,11 @@ def _library(name: str = "openvino") -> Any:
     return required(name, "openvino")
 
 
-def has_vnni() -> bool:
-    """Without these instructions, OpenVINO silently leaves the activations as they are."""
-    found = torch.cpu.get_capabilities()
-    return bool(found.get("avx512_vnni") or found.get("avx_vnni"))
-
-
 def _about(node: Any, name: str) -> str:
     return str(node.get_rt_info()[name].astype(str))
 
 
-class _Counters:
+class _Counters(Recording):
     """OpenVINO gives each node's mean over all runs so far, in whole microseconds."""
 
     def __init__(self, request: Any, infer: Callable[[], object], paths: dict[str, tuple[str, ...]]) -> None:
@@ -128,13 +122,12 @@ class _Compiled(Runtime):
             names = [] if kind in ("Reorder", "Output") else _about(node, "originalLayersNames").split(",")
             nodes.append((Node(name, kind, sources, [name], []), names))
         paths = Exported(self.folder).paths_of(nodes)
-        counters = _Counters(request, partial(self._infer, request, tensors), paths)
-        return Recording(counters.step, counters.read)
+        return _Counters(request, partial(self._infer, request, tensors), paths)
 
     def layer_outputs(self, inputs: Any) -> dict[str, Tensor]:
         model = _library().Core().read_model(self.folder / CONVERTED)
         made = {name for node in model.get_ordered_ops() for output in node.outputs() for name in output.get_names()}
-        wanted = {path: name for path, name in Exported(self.folder).first_outputs().items() if name in made}
+        wanted = Exported(self.folder).first_outputs(made)
         model.add_outputs(list(wanted.values()))
         arrays = self._compile(model)([tensor.detach().numpy() for tensor in leaves(inputs, Tensor)])
         return {path: torch.from_numpy(arrays[name]) for path, name in wanted.items()}
@@ -153,6 +146,7 @@ class OpenVino(Exporter):
         super().check(options, device)
         if options.quantize == "fp8-dynamic":
             raise NotImplementedError("OpenVINO has no fp8 arithmetic on a CPU.")
+        # Otherwise it silently leaves the activations as they are.
         if options.quantize == "int8-dynamic" and not (has_vnni() and options.precision in Exporter.precisions):
             raise NotImplementedError(
                 "OpenVINO quantises activations only in fp32, on a CPU with VNNI. Use --quantize int8-weight-only."
@@ -179,6 +173,3 @@ class OpenVino(Exporter):
 
     def load(self, options: Options, folder: Path) -> Runtime:
         return _Compiled(folder, options)
-
-
-BACKEND = OpenVino()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from benchsuite.results.modes import Export
 from benchsuite.results.spec import Options
-from benchsuite.zoo.backends import required
+from benchsuite.zoo.backends.backend import required
 
 _CONFIGS = {
     "int8-dynamic": "Int8DynamicActivationInt8WeightConfig",

@@ -3,17 +3,18 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 from statistics import median
 from threading import Event
 
 import pytest
-from commands import QUICK, ROOT
+from commands import QUICK, ROOT, finish
 from simulated import NOISY, QUIET, Network
 
 from benchsuite.analysis.compare import sensitivity
 from benchsuite.analysis.compare.stored import compare
 from benchsuite.doctor import noise, site, software
-from benchsuite.machine import cgroup, nvidia, processor
+from benchsuite.machine import cgroup, host, nvidia, processor
 from benchsuite.machine.disturbance import Watch
 from benchsuite.machine.finding import warnings_in
 from benchsuite.machine.host import affinity
@@ -47,6 +48,12 @@ def library(folder, name, version, code="", requires=()):
     write(folder, {f"{name}/__init__.py": code, f"{name}-{version}.dist-info/METADATA": "\n".join(lines)})
 
 
+def empty_libraries(folder, *names):
+    """Stand-ins for libraries that a test does not need, and that take seconds to import."""
+    for name in names:
+        library(folder, name, version(name), "PreTrainedModel = None")
+
+
 def test_it_measures_with_no_other_program_and_leaves_nothing(shell):
     home, temporary = shell.folder / "home", shell.folder / "tmp"
     home.mkdir(), temporary.mkdir()
@@ -54,6 +61,7 @@ def test_it_measures_with_no_other_program_and_leaves_nothing(shell):
     assert [found[check][0][0] for check in ("gpu", "slurm", "libraries", "assets")] == [
         *("unchecked", "unchecked", "ok", "warning")
     ]
+    assert found["libraries"][1][0] == "ok" and "private or patched names" in found["libraries"][1][1]
     assert "12 processes took" in found["noise"][0][1] and "in one layer" in found["noise"][0][1]
     left = [path.name for path in shell.folder.rglob("*") if path.suffix != ".lock"]
     assert sorted(left) == ["found", "home", "tmp", "toys.py"]
@@ -65,12 +73,18 @@ def test_broken_libraries_and_a_busy_machine_are_findings(shell):
         libraries, "torchvision", "0.1", "raise RuntimeError('no nms\\x1b')", ["torch==1.0", "a @", "b; extra == 'c'"]
     )
     library(libraries, "torchaudio", "2.11.1", "import ctypes; print('noise'); ctypes.string_at(0)")
+    empty_libraries(libraries, "timm", "transformers", "diffusers")
+    # torch keeps working without this alias, but benchsuite patches it.
+    write(libraries, {"torchtext/__init__.py": "import torch; del torch.nn.utils.get_total_norm"})
     hogs = [subprocess.Popen([sys.executable, "-c", "while 1: pass"]) for _ in affinity()]
     try:
-        shell("doctor", "--threads", "4096", "--json", "found", PYTHONPATH=f"{libraries}:{shell.root}")
+        env = {"PYTHONPATH": f"{libraries}:{shell.root}", "PYTHONUNBUFFERED": "1"}
+        doctor = shell.start("doctor", "--threads", "4096", "--json", "found", **env)
+        assert doctor.stdout.readline().startswith("load")
     finally:
         for hog in hogs:
             hog.kill(), hog.wait()
+    finish(doctor, 0)
     found = json.loads((shell.folder / "found").read_text())
     warnings = "\n".join(finding["text"] for finding in found if finding["level"] == "warning")
     for part in (
@@ -79,6 +93,7 @@ def test_broken_libraries_and_a_busy_machine_are_findings(shell):
         "benchsuite needs torchvision>=",
         "torchvision 0.1 fails to import: RuntimeError: no nms",
         "torchaudio 2.11.1 fails to import: the interpreter died with status -11",
+        "has no torch.nn.utils.get_total_norm. Without it, the optimizer is unattributed.",
         "4096 threads share",
     ):
         assert part in warnings
@@ -97,6 +112,7 @@ def test_broken_libraries_and_a_busy_machine_are_findings(shell):
 )
 def test_a_library_for_another_cuda_gets_the_command_that_fixes_it(shell, code):
     library(shell.folder / "site", "torchaudio", "2.11.1", code)
+    empty_libraries(shell.folder / "site", "torchvision", "timm", "transformers", "diffusers")
     env = {"PYTHONPATH": f"{shell.folder / 'site'}:{shell.root}"}
     found, failed = shell("doctor", "--quick", **env), shell("run", "conformer", *QUICK, expect=1, **env)
     for printed in (found.stdout, failed.stderr):
@@ -109,6 +125,7 @@ def test_it_does_not_disturb_a_run_that_is_measuring(shell, monkeypatch):
     with locks.device_lock("other cores", "cpu", Event(), print):
         found = findings_of(shell, TMPDIR=str(shell.folder), PATH="", PYTHONPATH=f"{shell.folder}/site:{shell.root}")
     assert found["noise"] == [("unchecked", "Another benchsuite run is measuring.")]
+    assert found["libraries"][-1] == ("unchecked", "torch was not imported to check its private names.")
     assert not (shell.folder / "imported").exists()
 
 
@@ -119,7 +136,7 @@ def test_a_run_warns_of_the_same_conflict(shell):
 
 
 def test_the_governor_and_the_quota_warn_the_doctor_and_a_run_alike(tmp_path, monkeypatch):
-    monkeypatch.setattr(processor, "CORES", tmp_path)
+    monkeypatch.setattr(host, "CPUS", tmp_path)
     assert processor.governor().level == "unchecked"
     write(tmp_path, {f"cpu{core}/cpufreq/scaling_governor": "performance\n" for core in affinity()})
     write(tmp_path, {"cpu9999/cpufreq/scaling_governor": "ondemand\n"})
@@ -141,7 +158,7 @@ def test_the_governor_and_the_quota_warn_the_doctor_and_a_run_alike(tmp_path, mo
 
 
 def test_throttling_counts_only_what_happened_during_the_watch(tmp_path, monkeypatch):
-    monkeypatch.setattr(processor, "CORES", tmp_path)
+    monkeypatch.setattr(host, "CPUS", tmp_path)
     monkeypatch.setattr(cgroup, "ROOT", tmp_path)
     monkeypatch.setattr("benchsuite.machine.disturbance.STOLEN_SHARE", 1e9)
     texts = []

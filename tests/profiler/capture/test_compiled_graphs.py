@@ -1,25 +1,26 @@
-"""Real inductor kernels, traced back to their layers. A custom operator that sleeps gives known times."""
+"""Real inductor kernels, traced back to their layers. A custom operator that moves a fake clock gives known times."""
 
 import subprocess
 import sys
-import time
 
 import pytest
 import torch
 from commands import ROOT, python_path
-from layers import eval_step, indexed, profiled, slept, train_step
+from fake_clock import spend
+from layers import eval_step, indexed, profiled, slept, timed, train_step
 from torch import nn
 
 import benchsuite
-from benchsuite.profiler.capture.torch_private import generated
+from benchsuite.profiler.capture.torch_private import generated, kernel_labels, table
+from benchsuite.profiler.capture.torch_private.suspending import ThreadState
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fake_clock")]
 X = torch.ones(4, 8)
 
 
 @torch.library.custom_op("tests::compiled_nap", mutates_args=())
 def nap(x: torch.Tensor, ms: torch.Tensor) -> torch.Tensor:
-    time.sleep(ms[0].item() / 1000)
+    spend(ms[0].item())
     return x.clone()
 
 
@@ -82,7 +83,6 @@ def assert_naps(profile):
     assert slept(second["forward_ms"], 0) and slept(second["backward_ms"], 40)
 
 
-@pytest.mark.reads_the_clock
 @pytest.mark.parametrize("breaks", [False, True])
 @pytest.mark.parametrize("compiled", [torch.compile, in_place])
 def test_layers_have_their_eager_paths_times_and_flops(compiled, breaks):
@@ -111,7 +111,6 @@ def test_layers_have_their_eager_paths_times_and_flops(compiled, breaks):
     assert found == [(["blocks.a", "blocks.b-2"], True)] * breaks
 
 
-@pytest.mark.reads_the_clock
 def test_a_whole_compiled_step_and_a_loop_that_compiles_in_its_warm_up():
     model = Net()
     loss_of = torch.compile(lambda x: model(x).square().sum())
@@ -147,7 +146,7 @@ def test_two_models_with_one_graph_keep_their_own_names_in_the_cache():
     for names in (("a", "b"), ("b", "a")):
         torch.compiler.reset()
         model = torch.compile(Net(names=names))
-        assert profiled(model, eval_step(model, X))[f"blocks.{names[0]}.nap"]["forward_ms"] >= 20
+        assert slept(profiled(model, eval_step(model, X))[f"blocks.{names[0]}.nap"]["forward_ms"], 20)
 
 
 def test_the_code_that_runs_outside_a_profile_is_inductors_own():
@@ -158,23 +157,55 @@ def test_the_code_that_runs_outside_a_profile_is_inductors_own():
 
 
 IN_A_NEW_PROCESS = """
-import sys, torch, benchsuite
+import torch, benchsuite
 from torch._dynamo.utils import counters
 from layers import eval_step, profiled
 from test_compiled_graphs import Net, X
 model = torch.compile(Net())
-step = eval_step(model, X)
-if sys.argv[1] == "before":
-    step()
-profile = profiled(model, step)
+profile = profiled(model, eval_step(model, X))
 print(profile["blocks.a.nap"]["forward_ms"] >= 20, counters["inductor"]["fxgraph_cache_hit"], profile["notes"])
 """
 
 
 def test_a_model_that_was_compiled_before_and_one_from_a_warm_cache():
-    def run(when):
-        command = ["env", f"PYTHONPATH={python_path(ROOT / 'tests', ROOT / 'tests/profiler/capture')}", sys.executable]
-        return subprocess.check_output([*command, "-c", IN_A_NEW_PROCESS, when], text=True)
+    model = torch.compile(Net())
+    step = eval_step(model, X)
+    step()
+    profile = profiled(model, step)
+    assert slept(profile["blocks.a.nap"]["forward_ms"], 20) and "compiled again" in profile["notes"][0]
+    command = ["env", f"PYTHONPATH={python_path(ROOT / 'tests', ROOT / 'tests/profiler/capture')}", sys.executable]
+    assert subprocess.check_output([*command, "-c", IN_A_NEW_PROCESS], text=True) == "True 1 []\n"
 
-    assert (before := run("before")).startswith("True") and "compiled again" in before
-    assert run("inside") == "True 1 []\n"
+
+def test_inductor_is_patched_only_while_it_compiles():
+    def functions():
+        return list(map(table.find, table.KERNEL_LABELS.patches))
+
+    def failing_backend(*_):
+        assert not set(functions()) & set(before)
+        raise ZeroDivisionError
+
+    before, model = functions(), torch.compile(Net())
+    assert slept(profiled(model, eval_step(model, X))["blocks.a.nap"]["forward_ms"], 20)
+    assert functions() == before
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        torch.compile(lambda x: x + 1, backend=failing_backend)(X)
+    assert functions() == before
+
+
+def test_a_module_of_another_back_end_beside_inductors_keeps_the_time_of_its_gradients():
+    other = nn.Sequential(nn.Linear(8, 8))
+    other[0].weight.register_post_accumulate_grad_hook(lambda _: spend(5))
+    model = nn.Sequential(torch.compile(other, backend="aot_eager"), torch.compile(Net()))
+    kernel_labels.label_from_now_on()
+    profile = timed(model, train_step(model, X))
+    assert profile["0"]["opaque"] == "compiled" and slept(profile["0"]["self_backward_ms"], 5)
+    assert slept(profile["1.blocks.b-2.nap"]["backward_ms"], 40)
+
+
+def test_a_script_that_resets_the_compiler_keeps_its_labels():
+    kernel_labels.label_from_now_on()
+    with ThreadState().followed():
+        torch.compiler.reset()
+        model = torch.compile(Net())
+        assert slept(timed(model, eval_step(model, X))["blocks.a.nap"]["forward_ms"], 20)

@@ -276,7 +276,7 @@ def test_pickles_copies_and_state_dicts_are_as_without_it():
     assert indexed(profiler.profile)["1"]["calls"] == 2
 
 
-@pytest.mark.reads_the_clock
+@pytest.mark.usefixtures("fake_clock")
 def test_two_profilers_may_end_in_any_order():
     models, before = [Sleeper(20), Sleeper(40)], torch_state()
     first, second = (benchsuite.Profiler(model).__enter__() for model in models)

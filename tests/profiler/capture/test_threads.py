@@ -1,5 +1,6 @@
 import gc
 import queue
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -80,7 +81,7 @@ def test_operators_outside_any_module_make_a_marked_lower_bound(elsewhere):
     assert "lower bounds" in profile["notes"][0]
 
 
-@pytest.mark.reads_the_clock
+@pytest.mark.usefixtures("fake_clock")
 def test_backward_goes_to_the_layer_that_another_thread_ran(elsewhere):
     far = nn.Sequential(Sleeper(20, 30), Sleeper(0, 60))
     model = Fn(lambda m, x: m.last(elsewhere(m.far, m.first(x))), first=Sleeper(0, 90), far=far, last=Sleeper(0, 0))
@@ -101,9 +102,9 @@ def test_calls_that_run_at_once_are_each_counted_for_their_layer(calls):
             return sum(near + [future.result() for future in futures])
 
     model = Fn(forward, parts=nn.ModuleList(nn.Sequential(nn.Linear(16, 16), nn.Tanh()) for _ in range(4)))
-    before = torch_state(), threading.Thread.start, queue.Queue.get
+    before = torch_state()
     profile = profiled(model, train_step(model, X))
-    assert (torch_state(), threading.Thread.start, queue.Queue.get) == before
+    assert (torch_state(), sys.getprofile()) == (before, None)
     for part in range(4):
         count, linear = [each for each, _ in calls].count(part), profile[f"parts.{part}.0"]
         found = linear["calls"], linear["forward_flops"], linear["backward_flops"]
@@ -229,3 +230,27 @@ def test_a_finalizer_that_waits_is_not_work_of_the_model():
 
     model = Fn(forward, a=nn.Linear(16, 16))
     assert flops(model, eval_step(model, torch.ones(4, 16)))[0] == 2048
+
+
+def test_the_standard_library_is_never_patched():
+    def functions():
+        return [dict(vars(kind)) for kind in (threading.Thread, threading.Event, queue.Queue, ThreadPoolExecutor)]
+
+    before, seen = functions(), []
+    model = Fn(lambda _, x: seen.append(functions() == before))
+    profiled(model, eval_step(model, X))
+    assert seen and all(seen)
+
+
+def test_the_users_profile_function_stays():
+    def own(*_):
+        pass
+
+    model = Fn(lambda _, x: seen.append(sys.getprofile()) or x + 1)
+    seen = []
+    sys.setprofile(own)
+    try:
+        flops(model, eval_step(model, X))
+        assert (seen, sys.getprofile()) == ([own], own)
+    finally:
+        sys.setprofile(None)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from benchsuite.profiler.capture.torch_private import compiler, dispatcher, hooks, kineto
+from benchsuite.profiler.capture.torch_private import compiler, dispatcher, hooks, kineto, weights
 
 
 def spy(calls):
@@ -25,8 +25,8 @@ def test_module_call_goes_through_the_class_s_compiled_call_impl():
 def test_module_compile_sets_compiled_call_impl_on_the_instance():
     module = nn.Identity()
     module.compile(backend="eager")
-    assert hooks.inspect(module)[2] == "compiled"
-    assert hooks.compiled_original(torch.compile(module, backend="eager")) is module
+    assert weights.inspect(module)[2] == "compiled"
+    assert weights.compiled_original(torch.compile(module, backend="eager")) is module
 
 
 def test_backward_and_grad_go_through_engine_run_backward():
@@ -34,7 +34,7 @@ def test_backward_and_grad_go_through_engine_run_backward():
     with hooks.RUN_BACKWARD.wrapped(spy(calls)):
         (x * x).backward(retain_graph=True)
         torch.autograd.grad(x * x, x, create_graph=True)
-    assert [hooks.creates_graph(args[1:]) for args in calls] == [False, True]
+    assert [hooks.creates_graph(args) for args in calls] == [False, True]
 
 
 def test_nodes_are_numbered_in_order():

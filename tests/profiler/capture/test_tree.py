@@ -148,7 +148,7 @@ def test_a_parameter_that_the_first_forward_assigns(measure, declared):
 
 
 @pytest.mark.parametrize("measure", [profiled, in_own_loop])
-@pytest.mark.reads_the_clock
+@pytest.mark.usefixtures("fake_clock")
 def test_modules_that_the_first_forward_builds_get_rows(measure):
     late = builds(block=lambda: nn.Sequential(nn.LazyLinear(6), Sleeper(20, 40)))
     model = nn.Sequential(late, Sleeper(60))
@@ -160,7 +160,7 @@ def test_modules_that_the_first_forward_builds_get_rows(measure):
     assert slept(profile["1"]["forward_ms"], 60)
 
 
-@pytest.mark.reads_the_clock
+@pytest.mark.usefixtures("fake_clock")
 def test_a_module_that_is_built_after_some_steps_took_no_time_in_them():
     late, steps = builds(new=lambda: Sleeper(80)), count()
     model = Fn(lambda m, x: (m.old(x), next(steps) == 3 and m.late(x)), late=late, old=Sleeper(30))

@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 from commands import ROOT
+from fake_clock import FakeClock, spend
 from torch import nn
 from torchvision.models.resnet import BasicBlock
 
@@ -16,7 +17,7 @@ from benchsuite.profiler.exported import ExportedProfiler
 from benchsuite.results.soundness import damage_in
 from benchsuite.results.spec import Options
 from benchsuite.zoo import accuracy, backends
-from benchsuite.zoo.backends.openvino import has_vnni
+from benchsuite.zoo.backends.exporting import has_vnni
 from benchsuite.zoo.loading.metadata import OF_USER_MODEL
 from benchsuite.zoo.model import Model
 
@@ -56,17 +57,30 @@ def options(backend, **settings):
     return Options(**({} if backend == "eager" else {"compile": True, "backend": backend}), **settings)
 
 
+def quickest_step(recording):
+    """The nodes of the step that other work on the machine disturbed least."""
+    recording.step(), recording.step()
+    assert len(recording.read()) == 2
+    steps = [recording.step() or recording.read()[0] for _ in range(12)]
+    return min(steps, key=lambda nodes: sum(node.ns for node in nodes))
+
+
 def profile_of(model):
-    eager = Toy("eval", "cpu", 16)
-    recording = model.module.recording(eager.module, eager.example_inputs)
-    profiler = ExportedProfiler(eager.module, eager.invoke, recording.step, recording.read)
-    profile = profiler.profile(5, lambda: 1.0)
-    profiler.sample(3)
-    assert max((times := profiler.typical()), key=lambda path: times[path][1]) == "wide"
+    eager, unread = Toy("eval", "cpu", 16), []
+    nodes = quickest_step(model.module.recording(eager.module, eager.example_inputs))
+
+    def replay():
+        spend(0.01 + sum(node.ns for node in nodes) / 1e6)
+        unread.append(list(nodes))
+
+    with FakeClock().installed():
+        profiler = ExportedProfiler(eager.module, eager.invoke, replay, lambda: [unread.pop() for _ in unread.copy()])
+        profile = profiler.profile(5, lambda: 1.0)
+        profiler.sample(3)
+        assert max((times := profiler.typical()), key=lambda path: times[path][1]) == "wide"
     return profile
 
 
-@pytest.mark.reads_the_clock
 @pytest.mark.parametrize("backend", [*RUNTIMES, "aoti"])
 def test_an_exported_model_computes_the_same_and_has_layer_rows(backend):
     model = Toy("eval", "cpu", 16, options(backend))

@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from benchsuite.profiler.capture.torch_private import tensors
+from benchsuite.profiler.capture.torch_private import table, tensors
 from benchsuite.profiler.capture.torch_private.hooks import hidden_from_dynamo
 from benchsuite.profiler.capture.tracker import Tracker
 
@@ -18,6 +18,7 @@ class SavedTensors(torch.autograd.graph.saved_tensors_hooks):
     """
 
     def __init__(self, tracker: Tracker) -> None:
+        table.TENSORS.require()
         super().__init__(self._pack, self._unpack)
         self.bytes_by_scope: Counter[int] = Counter()
         self._tracker = tracker
@@ -30,7 +31,7 @@ class SavedTensors(torch.autograd.graph.saved_tensors_hooks):
             self._new_bytes(tensor)
 
     def _new_bytes(self, tensor: torch.Tensor) -> int:
-        if torch.nn.parameter.is_lazy(tensor) or tensor.is_mkldnn or isinstance(tensor, tensors.FakeTensor):
+        if torch.nn.parameter.is_lazy(tensor) or tensor.is_mkldnn or tensors.is_fake(type(tensor)):
             return 0
         if tensors.is_sparse(tensor):
             return self._new_bytes(tensors.sparse_parts(tensor)[0])

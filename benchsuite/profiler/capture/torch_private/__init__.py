@@ -1,4 +1,1 @@
-"""All the profiler's uses of torch's private interfaces. If torch changes one, a test names it.
-
-A pass imports only the modules that it needs, so a change in torch breaks as few passes as possible.
-"""
+"""The profiler's uses of torch's private interfaces. `table.py` lists them, with what is lost without each."""

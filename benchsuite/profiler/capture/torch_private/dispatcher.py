@@ -1,26 +1,30 @@
-"""What the passes that see each operator need from the dispatcher and from autograd."""
+"""What the passes that see each operator need from the dispatcher. Importing it fails if torch lacks that."""
 
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from inspect import signature
 from operator import or_
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
-from torch.utils import _python_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
 
-from benchsuite.profiler.capture.torch_private import higher_order
-from benchsuite.profiler.capture.torch_private.hooks import Function, node_number
+from benchsuite.profiler.capture.torch_private import higher_order, hooks, table
+from benchsuite.profiler.capture.torch_private.hooks import Function, Patch, hidden_from_dynamo
+from benchsuite.results.profile import GRAPH_REPLAY
 
+table.DISPATCH.require()
+
+from torch.utils import _python_dispatch  # noqa: E402
+from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode  # noqa: E402
+
+__all__ = ["DispatchMode"]
 _C: Any = torch._C
 _BELOW_MODES = _C._dispatch_keyset_full_after(_C.DispatchKey.Python)
-__all__ = ["DispatchMode", "FakeTensor"]
+_CALL_AOTI = hooks.patch_of(table.AOTI_CALLS, "__call__")
 
 
 @contextmanager
@@ -60,16 +64,21 @@ def running_node() -> tuple[int, bool] | None:
 
     The node of an in-place operation on a view is made after its operator.
     """
-    node = _C._current_autograd_node()
-    return None if node is None else (node_number(node), type(node) is _C._functions.CopySlices)
+    node = hooks.running_node()
+    if node is None:
+        return None
+    return hooks.node_number(node), node.name().endswith("CopySlices")
 
 
 def needed_gradients(name: str) -> list[bool] | None:
     """For each input of the forward operator, whether this backward pass wants its gradient.
 
     `name` is the backward operator. The result is None unless the forward operator's own autograd node is running.
+    If this raises, the operator is named as not counted.
     """
-    node = _C._current_autograd_node()
+    if not table.NEEDED_GRADIENTS.check():
+        raise table.MissingInTorch(table.NEEDED_GRADIENTS.describe_loss())
+    node = hooks.running_node()
     if node is None or not getattr(node, "_forward_cls", Tensor).__module__.startswith("torch"):
         return None
     if re.sub(r".*::|_|backward", "", name) not in node.name().replace("_", "").lower():
@@ -153,4 +162,32 @@ def shown_to_modes(names: Iterable[str]) -> Iterator[None]:
         for name in names:
             if _C._dispatch_has_kernel(name):
                 library.impl(name, torch.library.fallthrough_kernel, "AutogradCPU")
+        yield
+
+
+@cache
+def _run_triton_kernel() -> Patch:
+    return Patch(sys.modules["triton.runtime.jit"].JITFunction, "run")
+
+
+@contextmanager
+def native_code_reported(report: Callable[[str], None]) -> Iterator[None]:
+    """Call `report` with a name before each start of code that bypasses the dispatcher, and so any dispatch mode."""
+
+    def wrap(name_of: Callable[[Any], str], run: Function) -> Function:
+        @hidden_from_dynamo(callees=True)
+        def start(code: Any, /, *args: Any, **kwargs: Any) -> Any:
+            report(name_of(code))
+            return run(code, *args, **kwargs)
+
+        return start
+
+    namers: dict[Patch, Callable[[Any], str]] = {hooks.REPLAY_GRAPH: lambda _: GRAPH_REPLAY}
+    if "triton.runtime.jit" in sys.modules:
+        namers[_run_triton_kernel()] = lambda kernel: f"triton::{kernel.fn.__name__}"
+    if "torch.export.pt2_archive._package" in sys.modules:
+        namers[_CALL_AOTI] = lambda _: "aoti::compiled_model"
+    with ExitStack() as stack:
+        for patch, name_of in namers.items():
+            stack.enter_context(patch.wrapped(partial(wrap, name_of)))
         yield

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from benchsuite.profiler.capture.torch_private.hooks import node_number
+from benchsuite.profiler.capture.torch_private import compiler, table
 from benchsuite.profiler.capture.torch_private.kernel_labels import GRAPH, KERNEL
 
 _ENTER, _SWITCH = "benchsuite_graph", "benchsuite_kernel"
@@ -59,10 +59,12 @@ def _graph_of(module: ModuleType) -> Graph:
 
 
 def generated_modules() -> list[ModuleType]:
-    """Those with a graph whose kernels are called from Python."""
-    code_cache = sys.modules.get("torch._inductor.codecache")
-    modules = dict.fromkeys(code_cache.PyCodeCache.modules) if code_cache else {}
-    return [each for each in modules if "call" in vars(each) and "inductor_entry" not in vars(each)]
+    """The generated modules whose kernels can be followed: those with a graph that calls them from Python."""
+    modules = [each for each in compiler.inductor_modules() if "call" in vars(each)]
+    needed = table.COMPILED_CODE, table.COMPILE_CALLBACKS, table.KERNEL_LABELS
+    if not modules or not all(row.check() for row in needed):
+        return []
+    return [each for each in modules if not compiler.has_cpp_wrapper(each)]
 
 
 @contextmanager
@@ -102,19 +104,17 @@ def compiled_frame() -> FrameType | None:
     return frame
 
 
-def running_node_number() -> int | None:
-    node = torch._C._current_autograd_node()
-    return None if node is None else node_number(node)
-
-
 def forget_compiled_code() -> None:
-    torch._dynamo.reset()
+    torch.compiler.reset()
 
 
 def graph_breaks() -> list[tuple[str, list[tuple[str, int]]]]:
     """Each break in this process: its reason, and the file and line of each function that was running."""
-    dynamo = sys.modules.get("torch._dynamo.utils")
+    if "torch._dynamo" not in sys.modules or not table.GRAPH_BREAKS.check():
+        return []
+    from torch._dynamo.utils import graph_break_reasons
+
     return [
         (each.reason, [(frame.filename, frame.lineno or 0) for frame in each.user_stack])
-        for each in (dynamo.graph_break_reasons if dynamo else ())
+        for each in graph_break_reasons
     ]

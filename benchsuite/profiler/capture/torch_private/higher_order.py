@@ -8,19 +8,16 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._higher_order_ops import utils
-from torch._higher_order_ops.base_hop import FunctionWithNoFreeVars
-from torch._ops import HigherOrderOperator, OpOverload
 
-from benchsuite.profiler.capture.torch_private.hooks import Function, Patch
+from benchsuite.profiler.capture.torch_private import table
+from benchsuite.profiler.capture.torch_private.hooks import Function, patch_of
 
-_DENSE = torch._C.DispatchKey.CompositeExplicitAutograd
 # Outside compiled code, each higher-order operator calls torch.compile inside this context.
-_OWN_COMPILATION = Patch(utils, "_set_compilation_env")
+_OWN_COMPILATION = patch_of(table.CONTROL_FLOW, "_set_compilation_env")
 
 
 def is_higher_order(operator: Any) -> bool:
-    return isinstance(operator, HigherOrderOperator)
+    return isinstance(operator, torch._ops.HigherOrderOperator)
 
 
 def still_compiled() -> AbstractContextManager[None]:
@@ -60,20 +57,23 @@ def saves_without_hooks(operator: Any) -> bool:
 
 def takes_an_operator(operator: Any, args: tuple[Any, ...]) -> bool:
     """Whether it only calls an ordinary operator that is among its arguments, as `out_dtype` does."""
-    return _DENSE in operator.py_kernels and any(isinstance(arg, OpOverload) for arg in args)
+    has_kernel = torch._C.DispatchKey.CompositeExplicitAutograd in operator.py_kernels
+    return has_kernel and any(isinstance(arg, torch._ops.OpOverload) for arg in args)
 
 
-def run_kernel(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return operator.py_kernels[_DENSE](*args, **kwargs)
+def run_python_kernel(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return operator.py_kernels[torch._C.DispatchKey.CompositeExplicitAutograd](*args, **kwargs)
 
 
 def dispatch(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call the operator without its own checks of the arguments, which they have passed already."""
-    return HigherOrderOperator.__call__(operator, *args, **kwargs)
+    return torch._ops.HigherOrderOperator.__call__(operator, *args, **kwargs)
 
 
 def is_function(value: Any) -> bool:
     """Whether an argument is a function that runs torch's operators, and not compiled code of another kind."""
+    from torch._higher_order_ops.base_hop import FunctionWithNoFreeVars
+
     return isinstance(value, fx.GraphModule | FunctionType | MethodType | partial | FunctionWithNoFreeVars)
 
 

@@ -1,18 +1,19 @@
 """Makes inductor write, before each kernel call, a comment with the modules that the kernel came from.
 
-A comment changes no code, and it stays in the compile cache with the code.
+A comment changes no code, and it stays in the compile cache with the code. Inductor is patched only while it compiles.
 """
 
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
+from threading import Event
 from typing import Any
 
 import torch
 
-from benchsuite.profiler.capture.torch_private.hooks import Function, Patch
+from benchsuite.profiler.capture.torch_private import table
+from benchsuite.profiler.capture.torch_private.hooks import Function, Wrapper, patch_of
 
 # Each is followed by JSON: whether the graph is a backward one; the sources of a kernel's modules.
 GRAPH, KERNEL = "# benchsuite graph ", "# benchsuite kernel "
@@ -20,7 +21,10 @@ GRAPH, KERNEL = "# benchsuite graph ", "# benchsuite kernel "
 NO_MODULE = ""
 # Raise it if the labels change, because the cache holds the old ones.
 VERSION = 3
-_patches = ExitStack()
+_PATCHES = {name.rpartition(".")[2]: patch_of(table.KERNEL_LABELS, name) for name in table.KERNEL_LABELS.patches}
+# Holds the patches from the start of one of torch.compile's compilations to its end.
+_compiling = ExitStack()
+_wants_labels = Event()
 # If this is set, it gets each kernel's sources in C++ code, and gives a line to write there.
 _cpp_lines: list[Callable[[list[str]], str]] = []
 
@@ -45,9 +49,8 @@ def _without_gradient_sum(node: Any) -> list[Any]:
     if _source_of(node) != NO_MODULE:
         return [node]
     if node.target is torch.ops.aten.addmm.default:
-        return [matrix for matrix in node.args[1:3] if matrix.op == "call_function" and _source_of(matrix)][:1] or [
-            node
-        ]
+        in_modules = [matrix for matrix in node.args[1:3] if matrix.op == "call_function" and _source_of(matrix)]
+        return in_modules[:1] or [node]
     return [] if node.target is torch.ops.aten.add.Tensor else [node]
 
 
@@ -70,7 +73,7 @@ def _write(prefix: str, value: Any) -> None:
         graph.wrapper_code.writeline(_cpp_lines[-1](value))
 
 
-def _before(first: Function) -> Callable[[Function], Function]:
+def _before(first: Function) -> Wrapper:
     def wrap(run: Function) -> Function:
         def function(*args: Any, **kwargs: Any) -> Any:
             with suppress(Exception):  # Compiling must work even if torch has changed.
@@ -82,10 +85,9 @@ def _before(first: Function) -> Callable[[Function], Function]:
     return wrap
 
 
-@cache
-def _patch_inductor() -> None:
-    from torch._inductor import codecache, scheduler
-    from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+@contextmanager
+def _inductor_patched() -> Iterator[None]:
+    from torch._inductor import scheduler
     from torch._inductor.virtualized import V
 
     # The origins of the nodes that were generated since the last kernel call.
@@ -118,19 +120,17 @@ def _patch_inductor() -> None:
         """Two models can have the same graph, and other names for their modules."""
         details.benchsuite_labels = [VERSION, bool(_cpp_lines), *(map(_source_of, graph.graph.nodes) if graph else ())]
 
-    for owner, name, first in (
-        (codecache.FxGraphHashDetails, "__init__", add_to_cache_key),
-        (scheduler.Scheduler, "codegen", begin_graph),
-        (scheduler.BaseSchedulerNode, "mark_run", note_node),
-        (scheduler.Scheduler, "codegen_extern_call", label_library_call),
-        (PythonWrapperCodegen, "generate_kernel_call", label_kernel),
-    ):
-        _patches.enter_context(Patch(owner, name).wrapped(_before(first)))
-
-
-def label_now(*_: object) -> None:
-    with suppress(Exception):
-        _patch_inductor()
+    hooks: dict[str, Function] = {
+        "__init__": add_to_cache_key,
+        "codegen": begin_graph,
+        "mark_run": note_node,
+        "codegen_extern_call": label_library_call,
+        "generate_kernel_call": label_kernel,
+    }
+    with ExitStack() as stack:
+        for name, first in hooks.items():
+            stack.enter_context(_PATCHES[name].wrapped(_before(first)))
+        yield
 
 
 @contextmanager
@@ -149,15 +149,37 @@ def clocked_in_cpp(variable: str) -> Iterator[list[list[str]]]:
             f" clocks[{len(sources) - 1}] = now.tv_sec * 1000000000 + now.tv_nsec; }}"
         )
 
-    _patch_inductor()
+    table.KERNEL_LABELS.require()
     _cpp_lines.append(line)
     try:
-        yield sources
+        with _inductor_patched():
+            yield sources
     finally:
         _cpp_lines.pop()
 
 
+def _begin_compilation(_: object) -> None:
+    if not _cpp_lines and table.KERNEL_LABELS.is_available:  # `clocked_in_cpp` has patched inductor already.
+        _compiling.enter_context(_inductor_patched())
+
+
+def _end_compilation(_: object) -> None:
+    _compiling.close()
+
+
 def label_from_now_on() -> None:
-    """For the rest of the process. Importing inductor is slow, so that waits until something is compiled."""
-    if (dynamo := sys.modules.get("torch._dynamo")) and label_now not in dynamo.callback_handler.start_callbacks:
-        dynamo.callback_handler.register_start_callback(label_now)
+    """Label all that torch.compile compiles, until `torch.compiler.reset()`. This does not import inductor."""
+    _wants_labels.set()
+    keep_labelling()
+
+
+def keep_labelling() -> None:
+    """Go on labelling after `torch.compiler.reset()`, if `label_from_now_on` was called."""
+    if not _wants_labels.is_set():
+        return
+    if "torch._dynamo" not in sys.modules or not table.COMPILE_CALLBACKS.is_available:
+        return
+    callbacks = table.find("torch._dynamo.callback_handler")
+    if _begin_compilation not in callbacks.start_callbacks:
+        callbacks.register_start_callback(_begin_compilation)
+        callbacks.register_end_callback(_end_compilation)

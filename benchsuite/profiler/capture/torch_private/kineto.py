@@ -9,8 +9,8 @@ from functools import cache, lru_cache
 from typing import Any
 
 import torch
-from torch._library.custom_ops import OPDEFS
 
+from benchsuite.profiler.capture.torch_private import table
 from benchsuite.profiler.trace.events import (
     MARKER_PREFIX,
     Allocation,
@@ -43,12 +43,13 @@ def leave_mark(scope_id: int) -> None:
 
 
 def tracer_is_busy() -> bool:
-    return bool(getattr(_C._autograd, "_profiler_enabled", bool)())
+    return table.TRACING.is_available and bool(_C._autograd._profiler_enabled())
 
 
 @contextmanager
 def _cpp_warnings_hidden() -> Iterator[None]:
     """Hide the allocator's warnings about blocks allocated before the trace. The memory pass handles those blocks."""
+    table.QUIET_ALLOCATOR.check()
     level = ctypes.c_int()
     with suppress(OSError, ValueError):
         level = ctypes.c_int.in_dll(ctypes.CDLL(_C.__file__), "FLAGS_caffe2_log_level")
@@ -62,6 +63,11 @@ def _cpp_warnings_hidden() -> Iterator[None]:
 @contextmanager
 def _custom_operators_recorded() -> Iterator[None]:
     """Newer versions of torch can call a custom operator without the C++ dispatcher, and then record no event."""
+    if not table.CUSTOM_OPERATORS.check():
+        yield
+        return
+    from torch._library.custom_ops import OPDEFS
+
     overloads: list[Any] = [definition._opoverload for definition in list(OPDEFS.values())]
     skipping = [overload for overload in overloads if getattr(overload, "_pyobj_dispatcher", None)]
     for overload in skipping:
@@ -75,7 +81,8 @@ def _custom_operators_recorded() -> Iterator[None]:
 
 def launch_empty_kernel() -> None:
     """Launch a kernel that does nothing and needs no memory, on the current device."""
-    torch.cuda._sleep(0)
+    if table.KERNEL_TRACES.is_available:
+        torch.cuda._sleep(0)
 
 
 def _linked(name: str) -> Any:
@@ -118,12 +125,13 @@ def traced(
     device: torch.device, *, memory: bool = False, kernels: bool = False, operators: bool = True
 ) -> Iterator[Trace]:
     """Record kineto's events. The trace is filled when the block ends. Without `operators` it has no marks either."""
+    table.TRACING.require()
     # Kineto reads this once, as it starts; without it every trace logs two lines to standard error.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     if device.type == "cuda" or torch.cuda.is_initialized():
         _start_kineto_for_cuda()
     trace = Trace()
-    kind = _OperatorsOnly if device.type == "cpu" else torch.autograd.profiler.profile
+    kind = _OperatorsOnly if device.type == "cpu" and table.LIGHT_TRACES.check() else torch.autograd.profiler.profile
     tracer: Any = kind(
         use_kineto=True, use_cpu=operators, use_device="cuda" if kernels else None, profile_memory=memory
     )
@@ -134,6 +142,7 @@ def traced(
 
 def nest_events(events: Any) -> None:
     """Give each event of one of torch's EventLists its children, without which it has no self time."""
+    table.EVENT_LISTS.require()
     events._build_tree()
 
 
@@ -149,7 +158,7 @@ def _kind_of(name: str) -> str | None:
 
 def read_events(events: list[Any], device: torch.device, trace: Trace) -> None:
     """Sort kineto's raw events by kind. Building torch's own event objects would cost ten times as much."""
-    host = _C._autograd.DeviceType.CPU
+    host = torch.autograd.DeviceType.CPU  # type: ignore[attr-defined]
     on_device = device.type != "cpu"
     new: Any = tuple.__new__  # Several times faster than a NamedTuple's own constructor.
     for event in events:

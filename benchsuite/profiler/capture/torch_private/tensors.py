@@ -1,11 +1,11 @@
-"""The parts of sparse tensors, views and tensor subclasses."""
+"""The parts of sparse tensors, views and tensor subclasses. Callers require `table.TENSORS` first."""
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
-from torch.utils import _python_dispatch
 
-__all__ = ["FakeTensor"]
+
+def is_fake(kind: type) -> bool:
+    return issubclass(kind, torch._subclasses.FakeTensor)
 
 
 def is_sparse(tensor: Tensor) -> bool:
@@ -24,7 +24,7 @@ def sparse_parts(tensor: Tensor) -> tuple[Tensor, ...]:
 
 def inner_tensors(tensor: Tensor) -> list[Tensor] | None:
     """The tensors that hold the data of a wrapper subclass, such as a DTensor. None for any other tensor."""
-    if not _python_dispatch.is_traceable_wrapper_subclass(tensor):
+    if not torch.utils._python_dispatch.is_traceable_wrapper_subclass(tensor):
         return None
     parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
     return [part for part in parts if isinstance(part, Tensor)]

@@ -1,17 +1,73 @@
-"""Weights that are not a module's parameters: quantised or packed ones, and the constants of frozen TorchScript."""
+"""Looks inside modules: their children and weights, and whether they are compiled, scripted, exported or replicated."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from benchsuite.profiler.capture.torch_private import table
 from benchsuite.pytree import leaves
+from benchsuite.results.profile import Opaque
 
 _C: Any = torch._C
 # Most layers have one of these types, which keep their weights as parameters. Skipping them saves time.
 _ORDINARY = frozenset(getattr(nn, name) for name in nn.modules.__all__) - {nn.Module}
 _MAY_HOLD_WEIGHTS = frozenset([torch.ScriptObject, Tensor])
 _PACKED_CLASSES = tuple(f"__torch__.torch.classes.{namespace}." for namespace in ("quantized", "rnn", "sparse"))
+FROZEN_CONVOLUTION = "prim::mkldnn_convolution"
+_SPECIAL_MODULES = (torch.jit.ScriptModule, torch.fx.GraphModule, nn.DataParallel)
+
+
+def compiled_in_place(module: nn.Module) -> bool:
+    return vars(module).get("_compiled_call_impl") is not None
+
+
+def compiled_original(module: nn.Module) -> nn.Module | None:
+    """The module that torch.compile wrapped to make this one."""
+    return module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401
+
+
+def original_key(module: nn.Module) -> int:
+    """The same for a module and for the replicas that DataParallel makes of it, which share its dicts of hooks."""
+    return id(module._forward_hooks)
+
+
+def is_replica(module: nn.Module) -> bool:
+    return "_is_replica" in vars(module)
+
+
+def inspect(module: nn.Module) -> tuple[dict[str, nn.Module | None], dict[str, nn.Parameter | None], Opaque | None]:
+    """Return a module's children, its own parameters, and why it is opaque. The dicts change with the module."""
+    attributes = vars(module)
+    if isinstance(module, _SPECIAL_MODULES):
+        if isinstance(module, torch.jit.ScriptModule):  # A traced module has these only through __getattr__.
+            table.TORCHSCRIPT.require()
+            return dict(module._modules.items()), dict(module._parameters.items()), "script"
+        if isinstance(module, nn.DataParallel):
+            table.DATA_PARALLEL.require()
+        elif _is_exported(module):
+            return module._modules, module._parameters, "exported"
+    children = attributes["_modules"]
+    compiled = (
+        attributes.get("_compiled_call_impl") is not None
+        or "_orig_mod" in children
+        or hasattr(attributes.get("forward") or type(module).forward, "_torchdynamo_orig_callable")
+    )
+    return children, attributes["_parameters"], "compiled" if compiled else None
+
+
+def _is_exported(module: torch.fx.GraphModule) -> bool:
+    """The graph calls torch's operators directly, and its children only hold parameters."""
+    table.GRAPH_MODULES.require()
+    nodes = module.graph.nodes
+    return any(isinstance(node.target, torch._ops.OperatorBase) for node in nodes) and all(
+        node.target == "_guards_fn" for node in nodes if node.op == "call_module"
+    )
+
+
+def forks(script: Any) -> bool:
+    """Whether a TorchScript module's forward can run a part of its work in another thread."""
+    return script._c._has_method("forward") and script.inlined_graph.findNode("prim::fork") is not None
 
 
 def packed_count(module: nn.Module) -> int:
@@ -20,6 +76,7 @@ def packed_count(module: nn.Module) -> int:
         return 0
     attributes = vars(module)
     if isinstance(module, torch.jit.ScriptModule):
+        table.TORCHSCRIPT.require()
         attributes = _script_attributes(module._c)
     elif _MAY_HOLD_WEIGHTS.isdisjoint(map(type, attributes.values())):
         return 0
@@ -39,6 +96,7 @@ def _script_attributes(script: Any) -> dict[str, Any]:
 
 
 def _elements(packed: Any) -> int:
+    table.TORCHSCRIPT.require()
     if not packed._type().qualified_name().startswith(_PACKED_CLASSES):
         return 0
     if packed._has_method("unpack"):
@@ -50,3 +108,9 @@ def _elements(packed: Any) -> int:
 def is_frozen(module: Any) -> bool:
     """torch.jit.freeze removes every attribute, and `training` is one."""
     return isinstance(module, torch.jit.ScriptModule) and not module._c.hasattr("training")
+
+
+def has_frozen_convolutions(module: torch.nn.Module) -> bool:
+    """`torch.jit.optimize_for_inference` makes convolutions that call oneDNN themselves."""
+    is_script = isinstance(module, torch.jit.ScriptModule) and hasattr(module, "forward")
+    return is_script and bool(module.graph.findAllNodes(FROZEN_CONVOLUTION))  # type: ignore[union-attr, operator]

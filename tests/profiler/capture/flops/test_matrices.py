@@ -13,7 +13,8 @@ from layers import Fn, eval_step, profiled, train_step
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode, register_flop_formula
 
-from benchsuite.profiler.capture.flops import flops_of, matrices
+from benchsuite.profiler.capture import formulas
+from benchsuite.profiler.capture.flops import flops_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 aten = torch.ops.aten
@@ -60,7 +61,7 @@ def test_a_grouped_product_without_offsets_is_a_batched_one():
 
 def test_no_timed_step_reads_the_offsets(monkeypatch):
     reads, offsets = [], torch.tensor([4, 8, 12], dtype=torch.int32)
-    monkeypatch.setattr(matrices, "read_values", lambda tensor: reads.append(tensor) or tensor.tolist())
+    monkeypatch.setattr(formulas, "read_values", lambda tensor: reads.append(tensor) or tensor.tolist())
     model = Fn(lambda _, a, b: F.grouped_mm(a, b, offs=offsets))
     profile = profiled(model, eval_step(model, torch.randn(48, 16), torch.randn(3, 16, 32)), 3, stacks=True, flow=True)
     assert len(reads) == 2  # In the counting pass, and in the extra step of the stacks pass.

@@ -1,12 +1,27 @@
-"""Recognises operators without matrix products, by their namespace, a tag or a word in their name.
+"""Counts the FLOPs of one operator.
 
-Any other operator without a formula is reported as not counted, so a new torch operator never silently counts as 0.
+An operator without matrix products is recognised by its namespace, a tag or a word in its name. Any other operator
+without a formula is reported as not counted, so a new torch operator never silently counts as 0.
 """
 
 import re
 from functools import cache
 from typing import Any
 
+from torch import Tensor
+
+from benchsuite.profiler.capture.formulas import FORMULAS
+from benchsuite.profiler.capture.torch_private import dispatcher
+from benchsuite.pytree import leaves
+
+# The kernels of these operators call other operators for all their products. Those are counted in their place.
+COUNTED_INSIDE = {
+    "aten::_trilinear",
+    "aten::_euclidean_dist",
+    "aten::affine_grid_generator",
+    "torch_nn::_linear_cross_entropy_batch_chunked",
+    "torch_nn::_linear_cross_entropy_batch_chunked_no_reduction",
+}
 _PLAIN_NAMESPACES = frozenset(
     """
     profiler prim c10d _c10d_functional _c10d_functional_autograd _dtensor fsdp streams image quantized_decomposed
@@ -54,3 +69,18 @@ def has_no_products(name: str, operator: Any) -> bool:
     if _PACKING.search(name) and not name.startswith("linalg_"):
         return True
     return not _PRODUCT_WORDS.search(name) and not _PLAIN_WORDS.isdisjoint(name.split("_"))
+
+
+def flops_of(name: str, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> int | None:
+    """None if the operator may contain products that cannot be counted."""
+    try:
+        if formula := FORMULAS.get(name):
+            flops = formula(dispatcher.arguments_of(operator, args, kwargs), output)
+            # A complex multiply-add takes four real ones, or two if only one operand is complex.
+            return flops and flops * 2 ** min(sum(tensor.is_complex() for tensor in leaves(args, Tensor)), 2)
+        if registered := dispatcher.registered_formula(operator):
+            flops = int(registered(*args, **kwargs, out_val=output))
+            return flops if flops >= 0 else None
+    except Exception:  # The operator is then named as not counted, and all other counts are kept.
+        return None
+    return 0 if has_no_products(name, operator) else None

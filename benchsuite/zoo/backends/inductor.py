@@ -1,5 +1,0 @@
-"""torch.compile with its default back end."""
-
-from benchsuite.zoo.backends import TorchCompile
-
-BACKEND = TorchCompile("inductor")
