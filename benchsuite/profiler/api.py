@@ -86,7 +86,6 @@ def run_passes(context: Context, passes: dict[str, bool]) -> Profile:
         record.notes.append("This process has been traced before, which can make the clean steps slower.")
     made = Profile(record, context.timeline)
     made._warnings, made._step_times_ms = context.warnings, context.clean_ms
-    made._parts_by_step = context.parts_by_step
     return made
 
 

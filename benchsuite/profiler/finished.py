@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, fields
 from importlib import import_module
@@ -36,8 +35,6 @@ class Profile:
         # The notes that report missing measurements.
         self._warnings: list[str] = []
         self._step_times_ms: list[float] = []
-        # The input of `typical_times`, so that a worker need not time the layers again for a comparison.
-        self._parts_by_step: Callable[[], list[Counter[tuple[str, str]]]] = list
 
     def to_dict(self) -> dict[str, Any]:
         """All values, as a JSON-serialisable dict."""

@@ -1,6 +1,5 @@
 """The inputs of a pass, and the containers for its results."""
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +11,6 @@ from benchsuite.profiler.capture.devices import wall_ms
 from benchsuite.profiler.capture.tree import Tree
 from benchsuite.profiler.render.chrome import Timeline
 from benchsuite.profiler.scopes import Columns
-from benchsuite.profiler.step_table import Part
 from benchsuite.profiler.trace.work import Counts
 from benchsuite.results.profile import ProfileRecord
 
@@ -37,8 +35,6 @@ class Context:
     record: ProfileRecord | None = None
     counts: Counts | None = None
     timeline: Timeline | None = None
-    # Gives the time of each layer in each step of the time pass.
-    parts_by_step: Callable[[], list[Counter[Part]]] = list
     clean_ms: list[float] = field(default_factory=list)
 
     def recorded_steps(self) -> int:

@@ -3,7 +3,6 @@
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from operator import sub
 from statistics import fmean, median
 from time import perf_counter
@@ -12,7 +11,7 @@ from typing import Literal
 import torch
 from torch import nn
 
-from benchsuite.profiler.capture.clock import IN_LOSS, IN_PROFILER
+from benchsuite.profiler.capture.clock import IN_PROFILER
 from benchsuite.profiler.capture.devices import synchronizer
 from benchsuite.profiler.capture.outside.regions import MOST_REGIONS, RegionsOfStep
 from benchsuite.profiler.capture.torch_private import kineto, weights
@@ -165,10 +164,10 @@ class TimePass:
     def end(self) -> None:
         self._wait()
         host_ns = self.tracker.end_step()
+        self._loss.stop()
         before, self._calls = self._calls, self.tracker.calls.copy()
         self.steps += 1
         self.last_step_ms = sum(host_ns) / NS_PER_MS
-        self._loss.end_step(host_ns[IN_LOSS])
         if self._tree.in_other_threads:
             self._other_calls = self.tracker.threads.calls(self.tracker)
         step = Step([*map(sub, self._calls, before), *self._calls[len(before) :]], host_ns)
@@ -326,7 +325,6 @@ def run(context: Context) -> None:
                 timing.drop()
     context.time_clean_steps(context.steps)
     context.record = record = timing.record()
-    context.parts_by_step = partial(timing.table.parts_by_step, parts_of(context.tree))
     # The counting pass runs compiled code eagerly, and so sees every call.
     for layer, calls in enumerate(context.counts.calls if context.counts else ()):
         if layer in context.tree.compiled:

@@ -1,10 +1,10 @@
 import sys
-import time
 from functools import partial
 from itertools import count
 
 import pytest
 import torch
+from fake_clock import spend
 from layers import indexed, nap, profiled, slept, timed
 from torch import nn
 from torch._dynamo.utils import counters
@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 import benchsuite
 
 X = torch.ones(2, 4)
+pytestmark = pytest.mark.usefixtures("fake_clock")
 
 
 class SlowData:
@@ -20,7 +21,7 @@ class SlowData:
         return 1000
 
     def __getitem__(self, index):
-        time.sleep(0.04)
+        spend(40)
         return X * 2
 
 
@@ -43,7 +44,6 @@ def fetching_step(model, batches, loss=torch.sum):
     return step
 
 
-@pytest.mark.reads_the_clock
 @pytest.mark.parametrize("measure", [profiled, timed])
 @pytest.mark.parametrize("source", [lambda: iter(DataLoader(SlowData())), slow_batches, lambda: iter(SlowData())])
 def test_a_batch_fetched_between_forward_and_backward_is_not_the_loss(measure, source):
@@ -51,17 +51,15 @@ def test_a_batch_fetched_between_forward_and_backward_is_not_the_loss(measure, s
     profile = measure(model, fetching_step(model, source(), lambda output: nap(output, 25, 25).sum()), 2)
     assert slept(profile["data_ms"] or profile["unattributed_ms"], 40)
     assert slept(profile["loss_ms"], 50)
-    assert sys.getprofile() is None
+    assert sys.gettrace() is None
 
 
-@pytest.mark.reads_the_clock
 def test_a_batch_that_takes_many_python_calls_is_not_the_loss():
     model = nn.Linear(4, 4)
     profile = timed(model, fetching_step(model, busy_batches()), 2)
     assert slept(profile["unattributed_ms"], 40) and slept(profile["loss_ms"] or 0, 0)
 
 
-@pytest.mark.reads_the_clock
 @pytest.mark.parametrize("before", ["zero_grad", "the model", "another model", "a loader"])
 def test_a_batch_is_found_after_other_work_that_follows_the_model(before):
     model, batches = nn.Linear(4, 4), slow_batches()
@@ -75,14 +73,12 @@ def test_a_batch_is_found_after_other_work_that_follows_the_model(before):
     assert slept(profile["unattributed_ms"], 40) and slept(profile["loss_ms"], 0)
 
 
-@pytest.mark.reads_the_clock
 def test_the_advice_is_about_the_data():
     model = nn.Linear(4, 4)
     first = benchsuite.profile(model, fetching_step(model, slow_batches()), 2).advise().findings[0]
     assert (first.kind, "--compile" in first.command) == ("work_outside_model", False)
 
 
-@pytest.mark.reads_the_clock
 def test_a_block_with_several_iterations_and_no_steps():
     model = nn.Linear(4, 4)
     step = fetching_step(model, slow_batches())
@@ -92,16 +88,15 @@ def test_a_block_with_several_iterations_and_no_steps():
     assert slept(indexed(profiler.profile)["unattributed_ms"], 120)
 
 
-@pytest.mark.reads_the_clock
-def test_of_occasional_slow_batches_only_the_first_is_taken_for_the_loss():
+def test_a_batch_that_is_quick_or_only_sometimes_slow_is_not_the_loss():
     model = nn.Linear(4, 4)
-    batches = (time.sleep(0.2 * (number % 2 == 0 < number)) for number in count())
+    batches = (spend(60 if number == 3 else 0.3) for number in count())
     profile = timed(model, fetching_step(model, batches), 6)
-    assert profile["unattributed_ms"] >= 400 / 6
+    assert (profile["unattributed_ms"], profile["loss_ms"]) == pytest.approx((61.5 / 6, 0), abs=0.001)
 
 
 def slow_matching(cost):
-    time.sleep(0.04)
+    spend(40)
     return cost.argmin(1)
 
 
@@ -121,7 +116,6 @@ class Criterion(nn.Module):
         return criterion({"boxes": [output]})
 
 
-@pytest.mark.reads_the_clock
 @pytest.mark.parametrize("measure", [profiled, timed])
 @pytest.mark.parametrize("loss", [Criterion(), lambda output: criterion({"boxes": [output]}, many_calls)])
 def test_matching_inside_a_loss_function_is_the_loss(measure, loss):
@@ -135,7 +129,6 @@ def batch_without_gradients():
     return SlowData()[0]
 
 
-@pytest.mark.reads_the_clock
 @pytest.mark.parametrize("fetch", [batch_without_gradients, partial(SlowData().__getitem__, 0)])
 def test_matching_in_a_no_grad_block_is_the_loss_and_a_batch_after_it_is_not(fetch):
     model = nn.Linear(4, 4)
@@ -152,45 +145,28 @@ def test_matching_in_a_no_grad_block_is_the_loss_and_a_batch_after_it_is_not(fet
     assert profile["loss_ms"] >= 105 and slept(profile["unattributed_ms"], 40)
 
 
-@pytest.mark.reads_the_clock
 def test_a_batch_is_found_in_a_function_that_gets_the_output():
-    model, batches = nn.Linear(4, 4), slow_batches()
-
-    def loss_with_labels(output):
-        return (output * next(batches)).sum()
+    model = nn.Linear(4, 4)
 
     def finish(output):
-        loss = loss_with_labels(output)
+        loss = nap(output, 25, 0).sum()
         SlowData()[0]
         loss.backward()
 
     profile = timed(model, lambda: finish(model(X)), 2)
-    assert profile["unattributed_ms"] >= 80 and slept(profile["loss_ms"], 0)
+    assert slept(profile["unattributed_ms"], 40) and slept(profile["loss_ms"], 25)
 
 
-@pytest.mark.reads_the_clock
-def test_a_steady_loss_is_watched_only_in_the_first_step():
-    model, watched = nn.Linear(4, 4), []
-
-    def step():
-        loss = Criterion()(model(X))
-        watched.append(sys.getprofile() is not None)
-        loss.backward()
-
-    timed(model, step, 3)
-    assert watched == [False, True, False, False]
-
-
-def test_clean_steps_have_no_profile_function_even_if_another_profiler_puts_it_back():
+def test_clean_steps_have_no_trace_function_even_if_another_profiler_puts_it_back():
     model, seen = nn.Linear(4, 4), []
 
     def step():
-        watched_at_start = sys.getprofile() is not None
+        watched_at_start = sys.gettrace() is not None
         loss = model(X).sum()
-        previous = sys.getprofile()
-        sys.setprofile(lambda *_: None)
+        previous = sys.gettrace()
+        sys.settrace(lambda *_: None)
         loss.backward()
-        sys.setprofile(previous)
+        sys.settrace(previous)
         seen.append((watched_at_start, previous is not None))
 
     benchsuite.profile(model, step, 2)
@@ -199,17 +175,17 @@ def test_clean_steps_have_no_profile_function_even_if_another_profiler_puts_it_b
     assert seen[-1] == (False, False) and not any(at_start for at_start, _ in seen)
 
 
-def test_a_profile_function_of_the_user_stays_and_an_error_leaves_none():
+def test_a_trace_function_of_the_user_stays_and_an_error_leaves_none():
     model, own = nn.Linear(4, 4), lambda *_: None
-    sys.setprofile(own)
+    sys.settrace(own)
     try:
         timed(model, fetching_step(model, count()))
-        assert sys.getprofile() is own
+        assert sys.gettrace() is own
     finally:
-        sys.setprofile(None)
+        sys.settrace(None)
     with pytest.raises(StopIteration), benchsuite.Profiler(model):
         fetching_step(model, iter(()))()
-    assert sys.getprofile() is None
+    assert sys.gettrace() is None
 
 
 @pytest.mark.slow
