@@ -20,9 +20,8 @@ from profiler_overhead import make_step, plain, time_pass, torch_profiler
 
 from benchsuite.profiler.capture.devices import wall_ms
 from benchsuite.results.spec import RunSpec
-from benchsuite.runner.launch.gpu_use import time_with_sensors
+from benchsuite.runner.launch.handle import Handle, Run
 from benchsuite.runner.launch.pool import Pool
-from benchsuite.runner.messages import Build, Open, Time
 
 CUDA, BATCH = torch.device("cuda"), 32
 # The steps per profile. 5 is the default of `profile`, where starting and stopping the trace matters more.
@@ -72,21 +71,20 @@ def sums(test, model, step, pairs, steps=5):
 def sensors(pairs):
     spec = RunSpec(model="resnet50", device="cuda", batch_size=BATCH, weights="random", data="synthetic", steps=40)
     with Pool() as pool:
-        server = pool.server({})
-        server.preload(Path(os.devnull), lambda: None)
-        server = server.for_model(spec.model, Path(os.devnull))
-        with server.worker(Path(os.devnull), time.monotonic() + 600) as worker:
-            uuid = worker.ask(Open(spec, spec.device)).device_uuid
-            worker.ask(Build())
+        run = Run(spec=spec, log=Path(os.devnull))
+        run.preload(server := run.first_server(pool))
+        with run.processes(run.model_server(server), time.monotonic() + 600) as processes:
+            worker = Handle(run, processes)
+            worker.build()
 
             def sampled():
-                timed, readings = time_with_sensors(worker.ask, uuid)
+                timed, readings = worker.time_with_sensors(worker.gpu)
                 if not readings.others:
                     raise SystemExit(f"No sensor was read: {readings.no_power}")
                 return median(timed.measured_ms)
 
             sampled()
-            sides = {"on": sampled, "off": lambda: median(worker.ask(Time()).measured_ms)}
+            sides = {"on": sampled, "off": lambda: median(worker.time().measured_ms)}
             found = ratios(interleave(sides, pairs), "on", "off")
     met = verdict("sensors", abs(median(found) - 1) <= 0.01)
     print(f"The ratio of the step time with and without reading the sensors is {interval(found)}: {met}.")

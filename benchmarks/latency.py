@@ -19,7 +19,7 @@ from time import perf_counter
 
 from helpers.pairs import ROOT, conclude, interleave, seconds, verdict
 
-from benchsuite.results.gather import read_checked
+from benchsuite.results.store import read_checked
 from benchsuite.runner.launch.summary import interval
 from benchsuite.runner.loop import LEAST_STEPS
 

@@ -20,9 +20,8 @@ from helpers.pairs import ROOT, conclude, verdict
 from helpers.scores import rate
 from helpers.trials import AB_TRIALS, MODELS, NIGHTS, SHARES
 
-from benchsuite.analysis.compare.paired import LAST_ALPHA, LOOK_ALPHA, LOOKS, is_clear
-from benchsuite.analysis.compare.stored import compare
-from benchsuite.analysis.pairs import estimate
+from benchsuite.analysis.paired import LAST_ALPHA, LOOK_ALPHA, LOOKS, estimate, is_clear
+from benchsuite.analysis.verdict import compare
 from benchsuite.results.comparison import THRESHOLD, Comparison
 from benchsuite.results.result import Result
 

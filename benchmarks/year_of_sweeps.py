@@ -22,10 +22,10 @@ from report_scale import MODELS, benchsuite
 
 from benchsuite.cli.output.old_sweeps import PACK_AFTER_S
 from benchsuite.results import store
-from benchsuite.results.gather import each_result
+from benchsuite.results.store import each_result
 from benchsuite.sweep.folder import SweepFolder
+from benchsuite.sweep.packing import shrink
 from benchsuite.sweep.plan import Entry, Plan
-from benchsuite.sweep.pruning import shrink
 from benchsuite.sweep.slurm.snapshot import take_snapshot
 
 RUNS = 144

@@ -5,9 +5,9 @@ A single run is a sweep with one entry. Nothing here prints: the `Listener` is t
 
 from pathlib import Path
 
-from benchsuite.settings.setting import Settings
+from benchsuite.settings.table import Settings
 from benchsuite.sweep import control
-from benchsuite.sweep.executor import Executor
+from benchsuite.sweep.entry import Executor
 from benchsuite.sweep.listener import Listener, Outcome
 from benchsuite.sweep.planning import plan_runs
 from benchsuite.sweep.private import forget_secrets

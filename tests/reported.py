@@ -80,3 +80,14 @@ def hostile_nights(results_dir):
         second = other.result(night=night)
         folder = save_sweep(results_dir, f"{night}-a", [result, failed(second, error=HOSTILE) if night > 2 else second])
     return folder.with_name("3-a")
+
+
+def with_passes_listed(stored):
+    """Stored JSON as it reads today, by the changelog: a spec's three keys for passes are names in its `passes`."""
+    if isinstance(stored, list):
+        return list(map(with_passes_listed, stored))
+    if not isinstance(stored, dict):
+        return stored
+    old = [name for name in ("stacks", "flow", "call_graph") if "timeout_s" in stored and name in stored]
+    today = {key: with_passes_listed(value) for key, value in stored.items() if key not in old}
+    return today | {"passes": [*filter(stored.get, old), *stored.get("passes", [])]} if old else today

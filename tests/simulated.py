@@ -9,7 +9,7 @@ import numpy as np
 from benchsuite.results import store
 from benchsuite.results.modes import Distributed, Rank
 from benchsuite.results.result import LayerSamples, Pair
-from benchsuite.runner.launch.ranks.straggler import with_split
+from benchsuite.runner.launch.straggler import with_split
 from benchsuite.runner.messages import RankSteps
 
 RELEASED = Path(__file__).parent / "results" / "released" / "0.1.0" / "0000-word_lstm-train-cpu.json"

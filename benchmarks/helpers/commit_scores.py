@@ -9,9 +9,9 @@ from helpers.commits import BISECTIONS, KINDS
 from helpers.pairs import verdict
 from helpers.scores import rate
 
-from benchsuite.analysis.compare.stored import compare
 from benchsuite.analysis.environment import environment
 from benchsuite.analysis.unpaired import EarlierRun, History
+from benchsuite.analysis.verdict import compare
 from benchsuite.pairing.baseline import is_enough
 from benchsuite.report.findings import ratio_line
 from benchsuite.results.comparison import THRESHOLD, Comparison

@@ -32,7 +32,7 @@ from benchsuite.runner import messages
 from benchsuite.runner.launch.handle import Handle, Run
 from benchsuite.runner.launch.measure import RunContext, measure
 from benchsuite.runner.launch.pool import Pool, reply_in
-from benchsuite.runner.launch.ranks.straggler import with_split
+from benchsuite.runner.launch.straggler import with_split
 
 FILE = Path(__file__).with_name("jobs.py")
 CASES = [(name, parallel) for name in ("resnet18", "transformer") for parallel in ("ddp", "fsdp")]

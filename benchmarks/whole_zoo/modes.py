@@ -18,7 +18,7 @@ import skimage.data
 from filelock import FileLock
 from helpers.pairs import ROOT, conclude, verdict
 
-from benchsuite.results.gather import read_checked
+from benchsuite.results.store import read_checked
 from benchsuite.zoo import registry
 from benchsuite.zoo.datasets import IMAGENETTE
 

@@ -14,8 +14,7 @@ from benchsuite.results.masked import masked_spec
 from benchsuite.results.result import Result, Source
 from benchsuite.results.spec import Precision, RunSpec, Test
 from benchsuite.runner.loop import LEAST_STEPS
-from benchsuite.settings.setting import Role
-from benchsuite.settings.table import SETTINGS
+from benchsuite.settings.table import SETTINGS, Role
 
 Facts = dict[str, str]
 _DEFAULTS = RunSpec(model="")

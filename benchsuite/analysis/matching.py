@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchsuite.analysis.environment import Benchmark, Key, is_unseen, knows_machine
-from benchsuite.analysis.history.index import FailedRun, Index, Indexed, Run
+from benchsuite.analysis.index import FailedRun, Index, Indexed, Run
 from benchsuite.errors import UsageError
-from benchsuite.results.gather import PLAN, each_result, for_comparing, started
 from benchsuite.results.result import Result
+from benchsuite.results.store import PLAN, each_result, for_comparing, started
 
 Match = tuple[Result | None, Result | None]
 # The parts of a key by which runs are matched, best first, and whether only one run on each side may have that part.

@@ -19,8 +19,8 @@ from benchsuite.profiler.capture.tracer import Tracer
 from benchsuite.profiler.capture.tracker import Tracker
 from benchsuite.profiler.capture.tree import Tree
 from benchsuite.profiler.trace import events as traced
+from benchsuite.profiler.trace.events import Span, spans_of
 from benchsuite.profiler.trace.kernels import Charge, charges
-from benchsuite.profiler.trace.spans import Span, spans_of
 from benchsuite.results.units import MISSING, printable
 
 __all__ = ["Profile", "Trace"]

@@ -3,14 +3,20 @@
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from itertools import combinations, permutations
 from math import comb, log
 from pathlib import Path
 from statistics import median, stdev
 
-from benchsuite.analysis.compare import sensitivity
+import numpy as np
+
+from benchsuite.analysis.estimate import CHANGES
+from benchsuite.analysis.verdict import compare
 from benchsuite.machine import nvidia
-from benchsuite.machine.disturbance import Watch
 from benchsuite.machine.finding import Finding
+from benchsuite.machine.processor import Watch
+from benchsuite.results.comparison import THRESHOLD
 from benchsuite.results.result import Result
 from benchsuite.results.spec import RunSpec, default_precision
 from benchsuite.runner.launch import locks
@@ -24,6 +30,9 @@ SWEEP = 140
 # The machine is noisy if `compare` cannot detect a slowdown of this size in all layers.
 NOISY_ABOVE = 0.10
 REMEDY = "Use `benchsuite ab`, which cancels drift; raise --processes; or use a quieter machine or an --exclusive node."
+SIZES = (0.025, 0.03, 0.04, 0.05, 0.06, 0.08, 0.1, 0.12, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.75, 1, 1.5, 2, 3)
+# A slowdown must be detected in this share of all pairs of runs.
+POWER = 0.8
 
 
 def _runs(device: str, threads: int | None, progress: Callable[[str], None]) -> list[Result]:
@@ -53,7 +62,7 @@ def _runs(device: str, threads: int | None, progress: Callable[[str], None]) -> 
 
 
 def _size(share: float | None) -> str:
-    return f"{share:.1%}".replace(".0%", "%") if share else f"over {sensitivity.SIZES[-1]:.0%}"
+    return f"{share:.1%}".replace(".0%", "%") if share else f"over {SIZES[-1]:.0%}"
 
 
 def judged(runs: Sequence[Result]) -> Iterator[Finding]:
@@ -63,15 +72,15 @@ def judged(runs: Sequence[Result]) -> Iterator[Finding]:
         f"{len(medians_ms)} processes took {min(medians_ms):,.2f} to {max(medians_ms):,.2f} ms for a step of"
         f" {spec.model} on {spec.device}: a standard deviation of {stdev(map(log, medians_ms)):.1%}."
     )
-    slowdowns = {"all layers equally": sensitivity.in_every_layer}
-    slowdowns |= {"one layer": sensitivity.in_one_layer} if all(run.layer_samples for run in runs) else {}
-    sizes = {name: [sensitivity.smallest_found(runs, add, n) for n in (1, SWEEP)] for name, add in slowdowns.items()}
+    slowdowns = {"all layers equally": in_every_layer}
+    slowdowns |= {"one layer": in_one_layer} if all(run.layer_samples for run in runs) else {}
+    sizes = {name: [smallest_found(runs, add, n) for n in (1, SWEEP)] for name, add in slowdowns.items()}
     found = (f"{_size(one)} in {name} ({_size(many)} in a sweep of {SWEEP})" for name, (one, many) in sizes.items())
     text += f" The smallest slowdown of a step that `compare` can detect is about: {'; '.join(found)}"
     whole = sizes["all layers equally"][0]
     noisy = whole is None or whole > NOISY_ABOVE
     yield Finding("noise", "warning", f"{text}.", REMEDY) if noisy else Finding("noise", "ok", f"{text}.")
-    if alarms := sensitivity.false_alarms(runs):
+    if alarms := false_alarms(runs):
         text = f"`compare` reported a change in {alarms} of {comb(len(runs), 2)} pairs of identical runs."
         yield Finding("noise", "warning", text, REMEDY)
 
@@ -93,3 +102,47 @@ def measured(device: str, threads: int | None, progress: Callable[[str], None]) 
         yield Finding("noise", "warning", "Other processes were busy during the timing.", "Stop them and try again.")
     yield from watch.throttling()
     yield from nvidia.throttling(sorted({cause for run in runs if run.gpu for cause in run.gpu.throttled_by or ()}))
+
+
+def _with_longer_steps(result: Result, share: float) -> Result:
+    timing, factor = result.timing, 1 + share
+    assert timing is not None
+    samples_ms = [[factor * ms for ms in steps] for steps in timing.samples_ms]
+    system_ms = timing.system_ms and factor * timing.system_ms
+    timing = replace(timing, median_ms=factor * timing.median_ms, samples_ms=samples_ms, system_ms=system_ms)
+    return replace(result, timing=timing)
+
+
+def in_every_layer(result: Result, share: float) -> Result:
+    """The layers' shares stay as they are, so only the step's time can show it."""
+    samples = result.layer_samples
+    slower = samples and replace(samples, self_ms=[[(1 + share) * ms for ms in row] for row in samples.self_ms])
+    return replace(_with_longer_steps(result, share), layer_samples=slower)
+
+
+def in_one_layer(result: Result, share: float) -> Result:
+    """Slows the largest layer, whose own noise hides a change best."""
+    samples, timing = result.layer_samples, result.timing
+    assert samples is not None and timing is not None
+    rows = np.array(samples.self_ms)
+    layer = rows.mean(axis=0).argmax()
+    rows[:, layer] *= 1 + share * max(timing.median_ms, median(rows.sum(axis=1))) / rows[:, layer].mean()
+    return replace(_with_longer_steps(result, share), layer_samples=replace(samples, self_ms=rows.tolist()))
+
+
+def smallest_found(
+    runs: Sequence[Result], slowed: Callable[[Result, float], Result], benchmarks: int = 1
+) -> float | None:
+    """As a share of the step, in a sweep of so many `benchmarks`. None if not even the largest size is found."""
+    pairs = list(permutations(runs, 2))
+    for size in SIZES:
+        verdicts = [
+            compare([(old, slowed(new, size))], THRESHOLD, benchmarks=benchmarks)[0].verdict for old, new in pairs
+        ]
+        if verdicts.count("slower") >= POWER * len(pairs):
+            return size
+    return None
+
+
+def false_alarms(runs: Sequence[Result]) -> int:
+    return sum(compare([pair], THRESHOLD)[0].verdict in CHANGES for pair in combinations(runs, 2))

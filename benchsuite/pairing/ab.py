@@ -9,9 +9,8 @@ from math import exp
 from pathlib import Path
 from statistics import median
 
-from benchsuite.analysis.compare.paired import LEAST_PAIRS, MOST_PAIRS, conclude, is_clear
 from benchsuite.analysis.environment import Benchmark
-from benchsuite.analysis.pairs import log_ratio
+from benchsuite.analysis.paired import LEAST_PAIRS, MOST_PAIRS, conclude, is_clear, log_ratio
 from benchsuite.errors import BenchsuiteError
 from benchsuite.masking import masked
 from benchsuite.pairing.ab_plan import AbPlan, PlannedSide

@@ -4,18 +4,19 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
-from benchsuite.analysis.compare.paired import LOOKS, MOST_PAIRS, from_pairs, is_decided, is_suspect
 from benchsuite.analysis.environment import are_comparable
 from benchsuite.analysis.evidence import tests_for
+from benchsuite.analysis.paired import LOOKS, MOST_PAIRS, from_pairs, is_decided, is_suspect
 from benchsuite.errors import BenchsuiteError, one_line
 from benchsuite.machine import host
-from benchsuite.results.gather import started
 from benchsuite.results.result import BaselineCheck, Pair, Result
+from benchsuite.results.store import started
 from benchsuite.runner.launch.interleaving import interleaved
 from benchsuite.runner.launch.measure import RunContext
 from benchsuite.runner.launch.pool import Pool
-from benchsuite.runner.launch.side import Setup, Side, SideFailed
+from benchsuite.runner.launch.side import Side, SideFailed
 from benchsuite.versions import keeping
 from benchsuite.versions.choosing import shared_imports
 from benchsuite.versions.code import NotKept
@@ -43,10 +44,8 @@ class _Pairing:
         self.notes: list[str] = []
         self._old, self._new, self._context, self._check = old, new, context, check
 
-    def _is_done(self, seconds: float) -> bool:
-        check, most_s = self._check, max(MOST_S, MOST_DURATIONS * (self._new.duration_s or 0))
-        next_ends = time.monotonic() + 1.5 * seconds / len(self.pairs)
-        return next_ends > self._context.ends_by or is_enough(self.pairs, seconds, check, most_s)
+    def _is_enough(self, pairs: list[Pair], seconds: float) -> bool:
+        return is_enough(pairs, seconds, self._check, max(MOST_S, MOST_DURATIONS * (self._new.duration_s or 0)))
 
     def _check_imports(self, side: Side) -> None:
         """Both sides share the files that are not kept. If one has changed, side A is not the baseline."""
@@ -59,25 +58,20 @@ class _Pairing:
     def measure(self, pool: Pool, progress: Callable[[str], None]) -> None:
         new, context = self._new, self._context
         with keeping.restored(self._old, new, context.model_file) as old_setup:
-            setups = {
-                "A (the baseline)": old_setup,
-                "B": Setup(model_file=context.model_file, model_copy=context.model_copy),
-            }
-            setups = {name: replace(each, working_folder=context.working_folder) for name, each in setups.items()}
-            a, b = (
-                Side(name=name, spec=new.spec, log=context.log, setup=setups[name], device=context.device)
-                for name in setups
-            )
-            progress("importing the baseline")
+            side = partial(Side, spec=new.spec, log=context.log, device=context.device)
+            a = side(name="A (the baseline)", setup=replace(old_setup, working_folder=context.working_folder))
+            b = side(name="B", setup=context.setup)
+
+            def keep(pairs: list[Pair]) -> None:
+                self._check_imports(a)
+                self.pairs = pairs.copy()
+                self.notes = [ONE_AT_A_TIME] if interleaver.one_at_a_time else []
+                progress(f"timed pair {len(pairs)} with the baseline")
+
+            progress("timing pairs with the baseline")
             with interleaved((a, b), pool) as interleaver:
-                interleaver.deadline, began = context.ends_by, time.monotonic()
-                interleaver.one_at_a_time = not _fits_twice(new)
-                while not (self.pairs and self._is_done(time.monotonic() - began)):
-                    progress(f"timing pair {len(self.pairs) + 1} with the baseline")
-                    pair = interleaver.pair()
-                    self._check_imports(a)
-                    self.pairs.append(pair)
-                    self.notes = [ONE_AT_A_TIME] * interleaver.one_at_a_time
+                interleaver.deadline, interleaver.one_at_a_time = context.ends_by, not _fits_twice(new)
+                interleaver.measure(self._is_enough, keep)
                 self.notes += (warning.text for warning in interleaver.warnings)
 
 

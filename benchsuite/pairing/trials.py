@@ -10,9 +10,8 @@ from pathlib import Path
 import msgspec
 
 from benchsuite import __version__
-from benchsuite.analysis.compare.paired import conclude
 from benchsuite.analysis.estimate import Estimate
-from benchsuite.analysis.pairs import estimate
+from benchsuite.analysis.paired import conclude, estimate
 from benchsuite.errors import UsageError
 from benchsuite.results.atomic import write_atomically
 from benchsuite.results.comparison import Comparison

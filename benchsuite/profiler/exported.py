@@ -8,9 +8,9 @@ from time import perf_counter_ns
 from torch import nn
 
 from benchsuite.profiler.capture.tree import Tree
-from benchsuite.profiler.layer_samples import Sampler
 from benchsuite.profiler.passes.counting import count
 from benchsuite.profiler.passes.timing import parts_of
+from benchsuite.profiler.samples import Sampler
 from benchsuite.profiler.scopes import OUTSIDE, Scope
 from benchsuite.profiler.step_table import Part, Step, StepTable
 from benchsuite.profiler.trace.operators import OperatorTable, split_by_owner

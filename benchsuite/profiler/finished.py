@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchsuite.errors import UsageError
-from benchsuite.profiler.advice.adviser import advise
-from benchsuite.profiler.advice.findings import Advice
+from benchsuite.profiler.advice import Advice, advise
 from benchsuite.profiler.query.answer import answer
 from benchsuite.profiler.query.call_tree import CallGraph
 from benchsuite.profiler.query.options import Query, View, choice

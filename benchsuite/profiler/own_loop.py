@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from benchsuite.profiler.capture.backward import backward_in_this_thread
-from benchsuite.profiler.capture.torch_private import generated, kernel_labels
+from benchsuite.profiler.capture.torch_private import compiler, kernel_labels
 from benchsuite.profiler.capture.tree import Tree, check_model
 from benchsuite.profiler.finished import Profile
 from benchsuite.profiler.passes.timing import TimePass
@@ -64,7 +64,7 @@ class Profiler:
         if self._timing is None:
             tree = Tree(self._model, grows=True)
             self._timing = TimePass(tree, tree.device() if self._device is None else torch.device(self._device))
-            if generated.generated_modules():
+            if compiler.generated_modules():
                 tree.show_compiled()
             tree.called_in_parts |= self._called_in_parts
             self._timing.tracker.backward.ends_round = True
@@ -154,7 +154,7 @@ class Profiler:
             if tracker.tree.shows_compiled:
                 tracker.tree.hide_compiled(tracker.graphs.layers)
             self._profile = Profile(self._timing.record())
-            if "compiled" in tracker.tree.opaque.values() and generated.generated_modules():
+            if "compiled" in tracker.tree.opaque.values() and compiler.generated_modules():
                 self._profile._record.notes.append(NO_LABELS)
             times_ms, oldest = self._step_times_ms[: self._timing.steps], self._timing.steps % MOST_STEP_TIMES
             self._profile._step_times_ms = [*times_ms[oldest:], *times_ms[:oldest]]

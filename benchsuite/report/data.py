@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from benchsuite.analysis.environment import Benchmark, hardware, hardware_name, settings, telling_apart, workload
-from benchsuite.analysis.history.trends import Trend
+from benchsuite.analysis.trends import Trend
 from benchsuite.report import findings
 from benchsuite.results.comparison import FAIL_ON, Change, Comparison, Regression
 from benchsuite.results.result import Result

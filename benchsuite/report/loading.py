@@ -9,19 +9,19 @@ from pathlib import Path
 from stat import S_IROTH
 from statistics import fmean
 
-from benchsuite.analysis.baseline.paired_changes import every_change
-from benchsuite.analysis.baseline.verdicts import LATEST, Compared, against_latest, verdicts
+from benchsuite.analysis.changes import every_change
 from benchsuite.analysis.environment import Key
-from benchsuite.analysis.history.index import Filter, Index
-from benchsuite.analysis.history.trends import Trends
+from benchsuite.analysis.index import Filter, Index
 from benchsuite.analysis.matching import last_results
+from benchsuite.analysis.trends import Trends
+from benchsuite.analysis.verdict import LATEST, Compared, against_latest, verdicts
 from benchsuite.errors import UsageError
 from benchsuite.masking import masked_output
 from benchsuite.report.data import ReportData, Row, with_tags
 from benchsuite.report.stored import check_sound
 from benchsuite.results.comparison import THRESHOLD
-from benchsuite.results.gather import PLAN, each_result, started, stored_comparisons
 from benchsuite.results.result import Result
+from benchsuite.results.store import PLAN, each_result, started, stored_comparisons
 from benchsuite.sweep.baselines import SweepVerdicts, sweep_verdicts
 from benchsuite.sweep.folder import SweepFolder
 

@@ -4,15 +4,15 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from benchsuite.analysis.baseline.verdicts import LATEST
+from benchsuite.analysis.verdict import LATEST
 from benchsuite.document.blocks import Paragraph, Prose, Quoted, Section
 from benchsuite.document.table import EMPTY, Cell, Table, byte_size, count, decimal, interval, numeric, words
 from benchsuite.report import findings
 from benchsuite.report.data import ReportData, Row
 from benchsuite.report.text.run import metric_cell, peak_bytes, throughput_cell
 from benchsuite.results.comparison import Comparison
-from benchsuite.results.gather import started
 from benchsuite.results.result import Result
+from benchsuite.results.store import started
 from benchsuite.results.units import counted
 
 _TONES = {

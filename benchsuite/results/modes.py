@@ -209,3 +209,29 @@ class Collective:
 def slow_steps(times_ms: Sequence[float]) -> list[int]:
     usual_ms = median(times_ms)
     return [at for at, ms in enumerate(times_ms) if ms > max(SLOW_FACTOR * usual_ms, usual_ms + SLOW_BY_MS)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuUse:
+    """Per clean step. The fields up to `copies_to_host` come from the profile, and the rest from NVML."""
+
+    busy_ms: float | None = None
+    busy_share: float | None = None
+    flops_share: float | None = None
+    bandwidth_share: float | None = None
+    synchronizations: float | None = None
+    copies_to_device: float | None = None
+    copies_to_host: float | None = None
+
+    power_w: float | None = None
+    power_limit_w: float | None = None
+    energy_per_step_j: float | None = None
+    energy_per_sample_j: float | None = None
+    sm_clock_mhz: float | None = None
+    lowest_sm_clock_mhz: float | None = None
+    memory_clock_mhz: float | None = None
+    temperature_c: float | None = None
+    throttled_share: float | None = None
+    throttled_by: list[str] | None = None
+    # Why the power is null, if it is.
+    no_power: str | None = None

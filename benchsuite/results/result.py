@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Final, Literal
 
-from benchsuite.results.gpu import GpuUse
 from benchsuite.results.modes import (
     Accuracy,
     BatchSearch,
@@ -15,6 +14,7 @@ from benchsuite.results.modes import (
     Compilation,
     Distributed,
     Export,
+    GpuUse,
     ScriptSteps,
     Stress,
     TraceTotals,

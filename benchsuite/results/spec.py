@@ -85,10 +85,7 @@ class RunSpec(Options):
     stress_s: float | None = None
     # Which of TorchBench's optional lines are printed. Null means its default ones.
     metrics: list[TorchBenchLine] | None = None
-    # The profiler's optional passes. `passes` names those that have no field here.
-    stacks: bool = False
-    flow: bool = False
-    call_graph: bool = False
+    # The names of the profiler's optional passes.
     passes: list[str] = field(default_factory=list)
     models_dir: str | None = None
     kind: Kind = "model"
@@ -119,23 +116,36 @@ class RunSpec(Options):
         return Options(**{field.name: getattr(self, field.name) for field in fields(Options)})
 
     @property
-    def optional_passes(self) -> list[str]:
-        return [*(name for name in ("stacks", "flow", "call_graph") if getattr(self, name)), *self.passes]
-
-    @property
     def device_type(self) -> str:
         return self.device.partition(":")[0]
 
     @property
     def label(self) -> str:
         size = "auto" if self.auto_batch else self.batch_size
-        spread = [f"ranks={self.ranks}"] * bool(self.ranks) + [f"nodes={self.nodes}"] * (self.nodes > 1)
-        spread += filter(None, [self.parallel, self.node and f"on {self.node}"])
-        if self.auto_test:
-            return " ".join([self.model, *spread])
-        extras: list[str] = [self.backend] * (self.backend in EXPORTERS) + [self.quantize] * (self.quantize != "none")
-        extras += [f"seq_len={self.seq_len}"] * bool(self.seq_len)
-        return " ".join([self.model, self.test, place_and_size(self.device, size, self.precision), *extras, *spread])
+        parts = [self.model]
+        if not self.auto_test:
+            parts += [self.test, place_and_size(self.device, size, self.precision)]
+            if self.backend in EXPORTERS:
+                parts.append(self.backend)
+            if self.quantize != "none":
+                parts.append(self.quantize)
+            if self.seq_len:
+                parts.append(f"seq_len={self.seq_len}")
+        if self.ranks:
+            parts.append(f"ranks={self.ranks}")
+        if self.nodes > 1:
+            parts.append(f"nodes={self.nodes}")
+        if self.parallel:
+            parts.append(self.parallel)
+        if self.node:
+            parts.append(f"on {self.node}")
+        return " ".join(parts)
+
+
+def upgrade_spec(stored: object) -> None:
+    """Change a stored spec in place. Release 0.1.0 had a key of its own for each of three passes."""
+    if isinstance(stored, dict) and isinstance(passes := stored.get("passes", []), list):
+        stored["passes"] = [*(name for name in ("stacks", "flow", "call_graph") if stored.pop(name, False)), *passes]
 
 
 def place_and_size(device: str, batch_size: int | str | None, precision: str | None) -> str:

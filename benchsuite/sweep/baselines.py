@@ -12,15 +12,14 @@ from functools import cache, lru_cache
 from pathlib import Path
 
 from benchsuite.analysis import matching
-from benchsuite.analysis.baseline.latest import Baselines, accepted_ids
-from benchsuite.analysis.baseline.verdicts import Compared, against_latest, verdicts
+from benchsuite.analysis.baselines import Baselines, accepted_ids
 from benchsuite.analysis.environment import Key, are_comparable, settings
-from benchsuite.analysis.history.index import Index
+from benchsuite.analysis.index import Index
+from benchsuite.analysis.verdict import Compared, against_latest, verdicts
 from benchsuite.errors import UsageError
 from benchsuite.results.comparison import Comparison
-from benchsuite.results.gather import read_checked
 from benchsuite.results.result import Result
-from benchsuite.results.store import new_result, set_verdict
+from benchsuite.results.store import new_result, read_checked, set_verdict
 from benchsuite.sweep.folder import SweepFolder
 from benchsuite.sweep.plan import Entry, Plan
 from benchsuite.versions.keeping import keep_model

@@ -7,8 +7,7 @@ from pathlib import Path
 from benchsuite.errors import UsageError
 from benchsuite.results.store import NewerFormat
 from benchsuite.sweep import packing
-from benchsuite.sweep.entry import Observer, close_unfinished
-from benchsuite.sweep.executor import Executor, SweepState
+from benchsuite.sweep.entry import Executor, Observer, SweepState, close_unfinished
 from benchsuite.sweep.folder import Busy, SweepFolder
 from benchsuite.sweep.listener import Listener
 from benchsuite.sweep.local import LocalExecutor

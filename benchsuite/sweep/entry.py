@@ -2,9 +2,10 @@
 
 import math
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from benchsuite.analysis.environment import is_quick
 from benchsuite.errors import BenchsuiteError
@@ -122,3 +123,30 @@ def _shortfall(entry: Entry) -> str | None:
 def close_unfinished(folder: SweepFolder, status: Status, cause: str) -> None:
     for index in folder.unfinished():
         folder.store_inferred(index, new_result(folder.plan.entries[index].spec, status, cause))
+
+
+class SweepState(NamedTuple):
+    """`states` describes each entry that has no result. `live` is false if the sweep has stopped."""
+
+    states: dict[int, str]
+    live: bool
+    error: str | None = None
+
+
+class Executor(ABC):
+    """Runs each entry with `entry.run_entry`, and stores the result in the folder."""
+
+    def __init__(self, folder: SweepFolder) -> None:
+        self.folder = folder
+
+    @abstractmethod
+    def run(self, observer: Observer, redo: set[int], *, wait: bool) -> None:
+        """Run the entries that have no result, and those in `redo`. The caller holds the sweep's lock."""
+
+    @abstractmethod
+    def state(self, *, locked: bool, busy: bool) -> SweepState:
+        """`locked` says that the caller holds the sweep's lock, and `busy` that another process does."""
+
+    @abstractmethod
+    def cancel(self) -> None:
+        """Stop what runs outside this process. The caller holds the sweep's lock."""

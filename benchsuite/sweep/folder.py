@@ -9,7 +9,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 from filelock import FileLock, Timeout
@@ -18,8 +18,9 @@ from benchsuite.errors import BenchsuiteError, UsageError
 from benchsuite.machine.holder import Holder, is_held
 from benchsuite.results import packed, store
 from benchsuite.results.atomic import write_atomically
-from benchsuite.results.gather import PLAN, read_checked
 from benchsuite.results.result import Result
+from benchsuite.results.spec import upgrade_spec
+from benchsuite.results.store import PLAN, read_checked
 from benchsuite.sweep.plan import Plan, masked_plan
 
 
@@ -30,6 +31,11 @@ class Busy(BenchsuiteError):
 def _encoded(plan: Plan) -> bytes:
     """Unlike msgspec, json keeps the bytes of a path or a variable that are not UTF-8."""
     return json.dumps(msgspec.to_builtins(plan), separators=(",", ":")).encode()
+
+
+def _with_upgraded_spec(stored: dict[str, Any]) -> dict[str, Any]:
+    upgrade_spec(stored.get("spec"))  # That of an entry, or of a side of `ab`.
+    return stored
 
 
 class SweepFolder:
@@ -90,7 +96,7 @@ class SweepFolder:
                 content = self.private_plan.read_bytes()
             except (FileNotFoundError, PermissionError):
                 content = (self.path / PLAN).read_bytes()
-            return msgspec.convert(json.loads(content), Plan)
+            return msgspec.convert(json.loads(content, object_hook=_with_upgraded_spec), Plan)
         except (ValueError, RecursionError, msgspec.ValidationError) as error:
             raise UsageError(f"{self.path / PLAN} is damaged, or from a newer benchsuite: {error}") from None
 

@@ -15,7 +15,7 @@ from benchsuite.results.profile import ProfileRecord
 from benchsuite.results.result import Result
 from benchsuite.results.spec import RunSpec
 from benchsuite.results.warnings import RunWarning, as_fields
-from benchsuite.runner.launch.ranks import combining, straggler
+from benchsuite.runner.launch import straggler, summary
 from benchsuite.runner.messages import RankSteps
 from benchsuite.sweep.saved_profiles import timing_of
 
@@ -99,7 +99,7 @@ def of_folder(folder: Path, name: str, steps: int | None, batch_size: int | None
     else:
         distributed = straggler.with_split(distributed, [each])
         warnings += straggler.limits([each])
-    first = replace(first, times_ms=combining.steps_ms([one.step_ms for one in each]), warnings=warnings)
+    first = replace(first, times_ms=summary.steps_ms([one.step_ms for one in each]), warnings=warnings)
     return replace(_result(first, name, batch_size, job["world_size"]), distributed=distributed)
 
 

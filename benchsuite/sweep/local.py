@@ -13,8 +13,7 @@ from benchsuite.results.masked import masked_result
 from benchsuite.runner.launch.locks import cpu_key, device_lock
 from benchsuite.runner.launch.pool import POLL_S, Pool, Stopped
 from benchsuite.runner.messages import DeviceIdentity
-from benchsuite.sweep.entry import Observer, run_entry
-from benchsuite.sweep.executor import Executor, SweepState
+from benchsuite.sweep.entry import Executor, Observer, SweepState, run_entry
 from benchsuite.sweep.folder import SweepFolder
 
 # Stands for the device of a run on several ranks.

@@ -9,22 +9,29 @@ import os
 import re
 import tarfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from functools import reduce
 from operator import and_
 from pathlib import Path
 from stat import S_IFREG, S_IMODE, S_ISREG
-from typing import IO
+from typing import IO, Any
 from zipfile import ZIP_DEFLATED, ZIP_LZMA, BadZipFile, ZipFile, ZipInfo
 
-from benchsuite.errors import BenchsuiteError, UsageError
+import msgspec
+
+from benchsuite.errors import BenchsuiteError, UsageError, one_line
 from benchsuite.machine.commands import answer_of
+from benchsuite.profiler.query.layer_views import called_from_elsewhere
 from benchsuite.results import packed, store
 from benchsuite.results.atomic import synced_file, write_atomically
-from benchsuite.results.gather import PLAN, is_result_name
 from benchsuite.results.packed import OTHER_FILES
+from benchsuite.results.result import Result
+from benchsuite.results.soundness import damage_in
+from benchsuite.results.store import DETAIL, PLAN, is_result_name
 from benchsuite.sweep.folder import SweepFolder
+from benchsuite.sweep.private import forget_secrets, without_secrets
 
 _SUBFOLDERS = ("logs", "code", "slurm")
 _BYTECODE = re.compile(r"code/.*/__pycache__/[^/]+\.pyc")
@@ -36,6 +43,8 @@ _OUR_FILES = re.compile(
 )
 # Given a file's name and content, an edit returns the content to keep, or None to keep nothing.
 Edit = Callable[[str, bytes], bytes | None]
+NOTE = "This profile was pruned. It has the means of its layers and operators, but little other detail."
+_TRACE_OR_LOG = re.compile(r"[0-9]{4,}-[\w-]+\.(trace\.json|prof)|logs/[0-9]{4,}-[\w-]+\.log")
 
 
 class Tracked(BenchsuiteError):
@@ -281,3 +290,68 @@ def _restore(folder: SweepFolder, name: str, content: bytes, mode: int) -> None:
     if not os.path.lexists(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, content, mode=mode)
+
+
+def _without_detail(name: str, content: bytes) -> bytes | None:
+    if _TRACE_OR_LOG.fullmatch(name):
+        return None
+    if "/" in name:
+        return without_secrets(name, content)
+    try:
+        result: Any = msgspec.json.decode(content)
+        record = msgspec.convert(result, Result).profile
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        return content  # It is damaged, or from a newer release.
+    result["trace_file"] = None
+    if record and NOTE not in record.notes and not damage_in(record):
+        # Only the samples say which modules call a shared module.
+        dropped = DETAIL if called_from_elsewhere(record) else ("samples", *DETAIL)
+        profile = result["profile"]
+        profile |= dict.fromkeys(dropped) | {"notes": [*record.notes, NOTE]}
+        if "samples" in dropped:
+            tables = [layer.get("operators") for layer in profile["layers"]]
+            for table in (*tables, *(profile.get("outside_operators") or {}).values()):
+                for operator in table or ():
+                    operator["samples"] = None
+    return msgspec.json.encode(result) + b"\n"
+
+
+def shrink(
+    folders: Iterable[SweepFolder],
+    older_than_s: float,
+    skipped: Callable[[str], None],
+    *,
+    prune: bool,
+    dry_run: bool = False,
+    is_asked: bool = True,
+) -> Iterator[tuple[SweepFolder, int]]:
+    """Pack or prune each finished sweep that is old enough, unless that was done before. Yields the bytes freed.
+
+    Unless this `is_asked` for by the user, a sweep that git tracks is left out silently.
+    """
+    for folder in folders:
+        try:
+            if is_whole(folder) and (folder.pruned.exists() or not prune):
+                continue
+            if (datetime.now(UTC) - folder.created).total_seconds() >= older_than_s and not folder.unfinished():
+                check_untracked(folder)
+                yield folder, _shrink(folder, prune=prune, dry_run=dry_run)
+        except Tracked as error:
+            if is_asked:
+                skipped(f"{folder.path}: {error}")
+        except (BenchsuiteError, OSError) as error:
+            skipped(f"{folder.path}: {one_line(error)}")
+
+
+def _shrink(folder: SweepFolder, *, prune: bool, dry_run: bool) -> int:
+    edit = _without_detail if prune else keep
+    if dry_run:
+        return bytes_freed(folder, edit)
+    with folder.locked():
+        before = size_of(folder)
+        if prune:
+            forget_secrets(folder)
+        pack(folder, edit)
+        if prune:
+            folder.pruned.touch()
+        return before - size_of(folder)

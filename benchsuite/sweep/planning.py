@@ -12,8 +12,7 @@ from benchsuite.masking import masked_variables
 from benchsuite.profiler.passes import PASSES
 from benchsuite.results.comparison import THRESHOLD
 from benchsuite.results.spec import COLLECTIVES, RunSpec, Test
-from benchsuite.settings.setting import Settings
-from benchsuite.settings.table import SELECTION, SETTINGS, WORK
+from benchsuite.settings.table import SELECTION, SETTINGS, WORK, Settings
 from benchsuite.sweep.plan import Axes, Entry, Plan, SlurmOptions, make_plan
 from benchsuite.zoo import registry
 from benchsuite.zoo.scripts import is_script
@@ -87,8 +86,7 @@ def template_of(settings: Mapping[str, Any]) -> RunSpec:
     """The settings that all runs of a sweep share."""
     shared = {key: value for key, value in settings.items() if key not in ("test", "device", "precision", *_OTHER_AXES)}
     shared["profile"] = {None: "layers", True: "operators", False: "none"}[settings.get("profile")]
-    optional = [each.name for each in PASSES if each.optional and settings.get(each.name)]
-    shared["passes"] = [name for name in optional if not hasattr(RunSpec, name)]
+    shared["passes"] = optional = [each.name for each in PASSES if each.optional and settings.get(each.name)]
     shared["allow_writes"] = [str(Path(path).expanduser().absolute()) for path in settings.get("allow_writes", ())]
     template = RunSpec(**fields_of(RunSpec, shared | {"model": ""}))
     backends = settings.get("backend", ["inductor"])

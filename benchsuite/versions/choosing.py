@@ -7,8 +7,7 @@ from pathlib import Path
 
 from benchsuite.errors import UsageError
 from benchsuite.results.spec import RunSpec
-from benchsuite.runner.launch.side import Setup
-from benchsuite.runner.messages import Imports
+from benchsuite.runner.messages import Imports, Setup
 from benchsuite.versions import builds, cache, code, git, installs, packages
 from benchsuite.versions.keeping import moved_file, with_moves
 from benchsuite.zoo import registry

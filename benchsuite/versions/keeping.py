@@ -7,8 +7,7 @@ from pathlib import Path
 
 from benchsuite.results.result import Code, Kept, Result, Source
 from benchsuite.results.spec import RunSpec
-from benchsuite.runner.launch.side import Setup
-from benchsuite.runner.messages import Imports
+from benchsuite.runner.messages import Imports, Setup
 from benchsuite.versions import cache, code, git, packages
 from benchsuite.versions.code import NotKept
 from benchsuite.zoo import registry

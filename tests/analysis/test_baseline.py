@@ -7,10 +7,9 @@ import pytest
 from reported import save_sweep, with_spec
 from simulated import NOISY, QUIET, Network, Noise, failed, save
 
-from benchsuite.analysis.baseline.latest import Baselines
-from benchsuite.analysis.baseline.verdicts import verdicts
-from benchsuite.analysis.compare.stored import compare
-from benchsuite.analysis.history.index import Index
+from benchsuite.analysis.baselines import Baselines
+from benchsuite.analysis.index import Index
+from benchsuite.analysis.verdict import compare, verdicts
 from benchsuite.results.result import BaselineCheck, Probes, Source
 
 

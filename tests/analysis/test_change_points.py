@@ -6,7 +6,7 @@ from math import log
 import numpy as np
 import pytest
 
-from benchsuite.analysis.history import change_points
+from benchsuite.analysis import change_points
 
 # What KernelCPD("linear", min_size=2) of ruptures 1.1.10 found in `stepped`, with the same penalty.
 FROM_RUPTURES = {

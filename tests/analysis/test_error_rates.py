@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from simulated import NOISY, QUIET, Network
 
-from benchsuite.analysis.compare.paired import conclude, is_clear
-from benchsuite.analysis.compare.stored import compare
+from benchsuite.analysis.paired import conclude, is_clear
+from benchsuite.analysis.verdict import compare
 
 CHANGES = ("slower", "faster")
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from simulated import NOISY, QUIET, Network, failed, save
 
-from benchsuite.analysis.history import index
+from benchsuite.analysis import index
 from benchsuite.results import store
 from benchsuite.results.result import Kept, Source
 

@@ -8,7 +8,7 @@ from reported import with_spec
 from simulated import TEMPLATE, Network, failed, save
 
 from benchsuite.analysis.matching import latest_in, latest_of
-from benchsuite.results.gather import each_result
+from benchsuite.results.store import each_result
 
 CHOICES = ("a", "b"), ("cpu", "cuda:0", "cuda:1"), (None, 2), ("Xeon", "Epyc"), ("ok", "failed", "failed early")
 RUNS = st.lists(st.tuples(st.integers(0, 5), *map(st.sampled_from, CHOICES)), min_size=1, max_size=12)

@@ -11,8 +11,8 @@ import msgspec
 import pytest
 from simulated import TEMPLATE
 
-from benchsuite.analysis.compare.paired import conclude
-from benchsuite.analysis.compare.stored import compare
+from benchsuite.analysis.paired import conclude
+from benchsuite.analysis.verdict import compare
 from benchsuite.results.comparison import Pair
 from benchsuite.results.result import Result
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from zoo_models import SHORT, fault_on_cuda, small
 
-from benchsuite.profiler.capture.memory.graph_pools import watch_replays
+from benchsuite.profiler.capture.graph_pools import watch_replays
 from benchsuite.results import store
 from benchsuite.zoo import registry
 

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchsuite.profiler.operator_samples import BETWEEN, own_times
+from benchsuite.profiler.samples import BETWEEN, own_times
 from benchsuite.profiler.trace.events import Kernel, Mark, OperatorCall, Trace
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import msgspec
 import pytest
+from reported import with_passes_listed
 
 import benchsuite
 from benchsuite.results import store
@@ -48,7 +49,7 @@ def values_in(record, place=()):
 
 
 def assert_nothing_lost(stored, read):
-    before, after = values_in(stored), values_in(json.loads(msgspec.json.encode(read)))
+    before, after = values_in(with_passes_listed(stored)), values_in(json.loads(msgspec.json.encode(read)))
     assert {place: after.get(place, "lost") for place in before} == before
 
 

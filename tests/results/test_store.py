@@ -6,6 +6,7 @@ import jsonschema
 import msgspec
 import pytest
 from commands import ROOT
+from reported import with_passes_listed
 
 from benchsuite.results import store
 from benchsuite.results.atomic import write_atomically
@@ -31,12 +32,13 @@ def test_the_published_schema_is_the_records_own():
 def test_released_results_open_whole(path, cli):
     stored = json.loads(path.read_text())
     jsonschema.validate(stored, store.json_schema())
-    assert holds(json.loads(msgspec.json.encode(store.read(path)[0])), stored)
+    assert holds(json.loads(msgspec.json.encode(store.read(path)[0])), with_passes_listed(stored))
     assert stored["spec"]["model"] in cli("show", path, "--all")
 
 
 def test_a_released_result_with_every_pass_answers(cli):
     (path,) = (path for path in RELEASED if path.parent.name == "0.1.0-passes")
+    assert store.read(path)[0].spec.passes == ["stacks", "flow", "call_graph"]
     for view, text in {"operator": "aten::relu", "line": "F.linear(", "flow": "(input)"}.items():
         assert text in cli("show", path, "--view", view, "--only-step", "2")
     assert "torch.relu" in cli("show", path, "--call-graph", "--min-ms", "0")

@@ -7,13 +7,13 @@ import pytest
 from commands import ROOT
 from simulated import RELEASED
 
-from benchsuite.analysis.compare.stored import compare
+from benchsuite.analysis.verdict import compare
 from benchsuite.report.export import spreadsheet, torchbench
 from benchsuite.report.text.comparison import comparison_text
 from benchsuite.report.text.run import run_text
 from benchsuite.results import store
-from benchsuite.results.gpu import GpuUse
 from benchsuite.results.metrics import METRICS, UNITS, Metric
+from benchsuite.results.modes import GpuUse
 from benchsuite.results.result import Memory, Timing
 from benchsuite.results.spec import RunSpec
 from benchsuite.results.warnings import Code

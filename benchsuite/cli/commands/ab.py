@@ -71,7 +71,7 @@ def _on_slurm(entries: "list[Entry]", slurm: "SlurmOptions", where: Path) -> lis
     from benchsuite.cli.output.progress import Display
     from benchsuite.cli.output.sweeps import Printer
     from benchsuite.pairing.ab import unmeasured
-    from benchsuite.results.gather import stored_comparisons
+    from benchsuite.results.store import stored_comparisons
     from benchsuite.sweep import control
     from benchsuite.sweep.plan import plan_of
     from benchsuite.sweep.private import forget_secrets

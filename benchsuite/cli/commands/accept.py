@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from benchsuite.cli.flags.files import with_site
 from benchsuite.cli.flags.parser import Parser, common
-from benchsuite.cli.flags.stored import FILTERS, WHERE_SWEEPS_ARE, filter_of, folder_of
+from benchsuite.cli.flags.paths import FILTERS, WHERE_SWEEPS_ARE, filter_of, folder_of
 from benchsuite.cli.output.comparisons import skipped, threshold_of
 from benchsuite.errors import UsageError, did_you_mean
 from benchsuite.results.units import printable
-from benchsuite.settings.setting import SWITCH, Setting
+from benchsuite.settings.table import SWITCH, Setting
 
 EXAMPLES = """
     accept
@@ -28,10 +28,10 @@ def main(arguments: Sequence[str]) -> int:
     flags = Parser("accept", "[MODEL ...] [flags]", EXAMPLES, {"arguments": FLAGS}).read(arguments)
     folder, wanted = folder_of(flags), [os.path.normpath(name) for name in flags.get("models", ())]
 
-    from benchsuite.analysis.baseline.latest import ACCEPTED, accept
-    from benchsuite.analysis.baseline.verdicts import against_latest
-    from benchsuite.analysis.history.index import Index
+    from benchsuite.analysis.baselines import ACCEPTED, accept
+    from benchsuite.analysis.index import Index
     from benchsuite.analysis.matching import last_results
+    from benchsuite.analysis.verdict import against_latest
     from benchsuite.report import findings
 
     index = Index.of(folder, skipped)

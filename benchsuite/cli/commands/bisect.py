@@ -4,16 +4,14 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from benchsuite.cli.flags.ab_sides import BUILD, REPO, site_defaults
-from benchsuite.cli.flags.aliases import spelled_out
+from benchsuite.cli.flags.aliases import spelled_out, with_module, with_script_args
 from benchsuite.cli.flags.files import merged
-from benchsuite.cli.flags.outputs import destination
 from benchsuite.cli.flags.parser import Parser, common
-from benchsuite.cli.flags.scripts import with_module, with_script_args
+from benchsuite.cli.flags.paths import destination
 from benchsuite.cli.output.comparisons import threshold_of, warn
 from benchsuite.errors import BenchsuiteError, UsageError
 from benchsuite.settings import values
-from benchsuite.settings.setting import Setting
-from benchsuite.settings.table import MODEL_HELP, SETTINGS, WORK, WORKERS
+from benchsuite.settings.table import MODEL_HELP, SETTINGS, WORK, WORKERS, Setting
 from benchsuite.sweep.planning import one_entry
 
 LEAST_PAIRS = 2
@@ -62,7 +60,7 @@ def main(arguments: Sequence[str]) -> int:
 
     from benchsuite.pairing.bisection import bisect
     from benchsuite.pairing.trials import Subject
-    from benchsuite.report.text.bisection import bisection_text
+    from benchsuite.report.text.comparison import bisection_text
     from benchsuite.results import store
     from benchsuite.sweep.planning import check_ranks
     from benchsuite.versions import git, installs

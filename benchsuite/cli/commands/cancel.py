@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from benchsuite.cli.flags.parser import Parser, common
-from benchsuite.cli.flags.stored import SWEEP, WHERE_SWEEPS_ARE, find_sweep
+from benchsuite.cli.flags.paths import SWEEP, WHERE_SWEEPS_ARE, find_sweep
 from benchsuite.cli.output.comparisons import skipped, warn
 from benchsuite.cli.output.sweeps import Printer, command_for
 from benchsuite.sweep import control

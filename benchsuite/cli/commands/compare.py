@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 from benchsuite.cli.flags.files import with_site
 from benchsuite.cli.flags.parser import Parser, common
-from benchsuite.cli.flags.stored import WHERE_SWEEPS_ARE, stored_path
+from benchsuite.cli.flags.paths import WHERE_SWEEPS_ARE, stored_path
 from benchsuite.cli.output.comparisons import Outputs, skipped
-from benchsuite.settings.setting import Setting
-from benchsuite.settings.table import SETTINGS
+from benchsuite.settings.table import SETTINGS, Setting
 
 EXAMPLES = """
     compare old.json new.json
@@ -30,8 +29,8 @@ def main(arguments: Sequence[str]) -> int:
     flags = Parser("compare", "OLD NEW [flags]", EXAMPLES, {"arguments": FLAGS}).read(arguments)
     outputs = Outputs(flags, with_site(flags))
 
-    from benchsuite.analysis.compare.stored import compare
     from benchsuite.analysis.matching import latest_in, matched
+    from benchsuite.analysis.verdict import compare
     from benchsuite.report.text.comparison import comparison_text
 
     old, new = (latest_in(stored_path(flags[side], flags), skipped) for side in ("old", "new"))

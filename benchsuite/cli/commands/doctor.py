@@ -7,13 +7,12 @@ from collections import Counter
 from collections.abc import Sequence
 
 from benchsuite.cli.flags.files import with_site
-from benchsuite.cli.flags.outputs import destination
 from benchsuite.cli.flags.parser import Parser, common
+from benchsuite.cli.flags.paths import destination
 from benchsuite.machine.finding import Finding
 from benchsuite.results.units import printable
 from benchsuite.settings import values
-from benchsuite.settings.setting import SWITCH, Setting
-from benchsuite.settings.table import SETTINGS
+from benchsuite.settings.table import SETTINGS, SWITCH, Setting
 from benchsuite.sweep.planning import fields_of, models_dir_of
 
 INDENT = 23

@@ -5,17 +5,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from benchsuite.cli.flags.files import with_site
-from benchsuite.cli.flags.outputs import destination, refuse_to_replace_inputs
 from benchsuite.cli.flags.parser import Parser, common
-from benchsuite.cli.flags.stored import BY, FILTERS, filter_of, folder_of
+from benchsuite.cli.flags.paths import BY, FILTERS, destination, filter_of, folder_of, refuse_to_replace_inputs
 from benchsuite.cli.output.comparisons import export, skipped, threshold_of
 from benchsuite.errors import UsageError, did_you_mean
 from benchsuite.settings import values
-from benchsuite.settings.setting import Setting
-from benchsuite.settings.table import SETTINGS
+from benchsuite.settings.table import SETTINGS, Setting
 
 if TYPE_CHECKING:
-    from benchsuite.analysis.history.index import Index, Run
+    from benchsuite.analysis.index import Index, Run
 
 EXAMPLES = """
     history
@@ -40,9 +38,8 @@ def main(arguments: Sequence[str]) -> int:
     folder, threshold = folder_of(flags), threshold_of(settings)
     refuse_to_replace_inputs(flags | {"folder": str(folder)})
 
-    from benchsuite.analysis.baseline.paired_changes import every_change
-    from benchsuite.analysis.history.causes import grouped
-    from benchsuite.analysis.history.index import Index
+    from benchsuite.analysis.changes import every_change, grouped
+    from benchsuite.analysis.index import Index
     from benchsuite.report.text.comparison import commits_text, history_text
 
     index = filter_of(flags).applied(Index.of(folder, skipped))

@@ -5,12 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchsuite.cli.flags.files import results_dir, with_site
-from benchsuite.cli.flags.outputs import destination
 from benchsuite.cli.flags.parser import Parser, common
+from benchsuite.cli.flags.paths import destination
 from benchsuite.errors import UsageError
 from benchsuite.masking import masked_variables
-from benchsuite.settings.setting import Setting
-from benchsuite.settings.table import SETTINGS
+from benchsuite.settings.table import SETTINGS, Setting
 from benchsuite.settings.values import whole
 
 EXAMPLES = """

@@ -2,23 +2,29 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn, TransferSpeedColumn
+
 from benchsuite.cli.flags.files import with_site
 from benchsuite.cli.flags.parser import Parser, common
 from benchsuite.cli.flags.torchbench import INSTALL, translated
+from benchsuite.document.table import Table
+from benchsuite.document.text import as_text
 from benchsuite.errors import BenchsuiteError, UsageError
-from benchsuite.results.units import printable
-from benchsuite.settings.setting import SWITCH, Setting, Settings
-from benchsuite.settings.table import SETTINGS
+from benchsuite.results.units import first_few, printable, scaled
+from benchsuite.settings.table import SETTINGS, SWITCH, Setting, Settings
 from benchsuite.sweep.planning import models_dir_of, without
 from benchsuite.zoo import registry
-from benchsuite.zoo.assets import Asset
-from benchsuite.zoo.loading import pins
+from benchsuite.zoo.assets import Asset, File, home
+from benchsuite.zoo.loading import installer, pins
+from benchsuite.zoo.loading.download import Downloader, shown, sources_of
 from benchsuite.zoo.loading.hooks import Needs
+from benchsuite.zoo.loading.installer import Outcome
 
 EXAMPLES = """
     install --verbose
@@ -39,6 +45,9 @@ FLAGS = (
     Setting("--torch", "check only for numpy and torch, and not for the models' libraries", action=SWITCH),
     Setting("--numpy", "check only for numpy", action=SWITCH),
 )
+MODELS_NAMED = 3
+# Each asset, and the models that use it.
+Users = Mapping[Asset, list[str]]
 
 
 def _pinned(model: str, flags: Settings) -> Needs:
@@ -86,16 +95,14 @@ def main(arguments: Sequence[str]) -> int:
         for asset in needs.assets:
             users[asset].append(model)
 
-    from benchsuite.cli.output import installing
-
     if "dry_run" in flags:
-        installing.print_sizes(users, verbose="verbose" in flags)
+        print_sizes(users, verbose="verbose" in flags)
         return 1 if unknown else 0
     libraries = _libraries(models, private, flags)
     missing_libraries = ", ".join(library for library in libraries if find_spec(library.partition(".")[0]) is None)
     advice = f"{missing_libraries} must be installed to run these models: `pip install -r requirements.txt`"
-    outcomes = installing.install_all(users, verbose="verbose" in flags, check_only="check_only" in flags)
-    installing.print_outcomes(users, outcomes)
+    outcomes = install_all(users, verbose="verbose" in flags, check_only="check_only" in flags)
+    print_outcomes(users, outcomes)
     if missing_libraries and "check_only" in flags:
         raise BenchsuiteError(advice)
     if missing_libraries:
@@ -110,3 +117,80 @@ def main(arguments: Sequence[str]) -> int:
     if states and missing == len(states) and "check_only" not in flags:
         raise BenchsuiteError("Nothing that was asked for is installed.")
     return 0
+
+
+def _print_files(asset: Asset) -> None:
+    for file in asset.files:
+        source = shown(str(sources_of(asset, file)[0]))
+        target = asset.path if asset.member else asset.folder / file.name
+        print(printable(f"{asset.name}: {source} ({scaled(file.size_bytes, 'B')}) -> {target}"))
+
+
+def _print_table(users: Users, states: Mapping[Asset, str]) -> None:
+    rows = []
+    for asset, models in users.items():
+        kind = "dataset" if asset.is_dataset else "weights"
+        rows.append([asset.name, kind, scaled(asset.size_bytes, "B"), states[asset], first_few(models, MODELS_NAMED)])
+    print(as_text(Table.of_rows(["Asset", "Kind", "Size", "State", "For"], rows, right=["Size"])))
+
+
+def print_sizes(users: Users, *, verbose: bool) -> None:
+    missing = [asset for asset in users if not asset.is_installed()]
+    for asset in missing if verbose else ():
+        _print_files(asset)
+    _print_table(users, {asset: "to download" if asset in missing else "already installed" for asset in users})
+    print(_total(missing))
+
+
+def _total(missing: list[Asset]) -> str:
+    return printable(f"{scaled(sum(asset.size_bytes for asset in missing), 'B')} to download into {home()}")
+
+
+def install_all(users: Users, *, verbose: bool, check_only: bool) -> dict[Asset, Outcome]:
+    downloader = Downloader()
+    outcomes = {}
+    if not check_only and (missing := [asset for asset in users if not asset.is_installed()]):
+        names = printable(", ".join(asset.name for asset in missing))
+        print(f"{_total(missing)}: {names}", file=sys.stderr, flush=True)
+    for asset in users:
+        if verbose:
+            _print_files(asset)
+        outcomes[asset] = installer.check(asset) if check_only else _install_with_bar(asset, downloader)
+    return outcomes
+
+
+def _install_with_bar(asset: Asset, downloader: Downloader) -> Outcome:
+    name = TextColumn("{task.description}", markup=False)
+    columns = name, BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
+    live = sys.stderr.isatty()
+    bar = Progress(*columns, console=Console(stderr=True), transient=True)
+    task = bar.add_task(asset.name)
+
+    def advance(file: File, done_bytes: int) -> None:
+        bar.update(task, completed=done_bytes, total=file.size_bytes)
+        if live:
+            bar.start()
+
+    try:
+        outcome = installer.install(asset, downloader, advance)
+    finally:
+        if live:
+            bar.stop()
+    if outcome.state == "installed":
+        print(f"Installed {asset.name}.", file=sys.stderr)
+    return outcome
+
+
+def print_outcomes(users: Users, outcomes: Mapping[Asset, Outcome]) -> None:
+    for asset, outcome in outcomes.items():
+        if outcome.cause:
+            instead = "synthetic data" if asset.is_dataset else "random weights"
+            if asset.has_tokenizer:
+                instead += " and, without its tokenizer, synthetic data"
+            level = "Warning" if outcome.state == "unreachable" else "Error"
+            consequence = f"Runs of {', '.join(users[asset])} will use {instead}."
+            if outcome.state == "damaged":
+                consequence = "Run install again to replace it."
+            print(printable(f"{level}: {asset.name}: {outcome.cause}. {consequence}"), file=sys.stderr)
+    print()
+    _print_table(users, {asset: outcome.state for asset, outcome in outcomes.items()})

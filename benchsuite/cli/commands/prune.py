@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from benchsuite.cli.flags.parser import Parser, common
-from benchsuite.cli.flags.stored import WHERE_SWEEPS_ARE, folder_of
+from benchsuite.cli.flags.paths import WHERE_SWEEPS_ARE, folder_of
 from benchsuite.cli.output.comparisons import skipped
 from benchsuite.errors import UsageError
-from benchsuite.results.gather import PLAN
+from benchsuite.results.store import PLAN
 from benchsuite.results.units import printable, scaled
 from benchsuite.settings import values
-from benchsuite.settings.setting import SWITCH, Setting
+from benchsuite.settings.table import SWITCH, Setting
 from benchsuite.sweep.folder import SweepFolder
-from benchsuite.sweep.pruning import shrink
+from benchsuite.sweep.packing import shrink
 
 EXAMPLES = """
     prune --older-than 90d --dry-run

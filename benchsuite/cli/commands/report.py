@@ -6,16 +6,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from benchsuite.cli.flags.files import results_dir, with_site
-from benchsuite.cli.flags.outputs import destination, refuse_to_replace_inputs
 from benchsuite.cli.flags.parser import Parser, common
-from benchsuite.cli.flags.stored import BY, FILTERS, WHERE_SWEEPS_ARE, filter_of, stored_path
+from benchsuite.cli.flags.paths import (
+    BY,
+    FILTERS,
+    WHERE_SWEEPS_ARE,
+    destination,
+    filter_of,
+    refuse_to_replace_inputs,
+    stored_path,
+)
 from benchsuite.cli.output.comparisons import skipped, threshold_of
 from benchsuite.errors import UsageError
 from benchsuite.results.atomic import write_output
 from benchsuite.results.units import printable
 from benchsuite.settings import values
-from benchsuite.settings.setting import Setting
-from benchsuite.settings.table import SETTINGS
+from benchsuite.settings.table import SETTINGS, Setting
 
 if TYPE_CHECKING:
     from benchsuite.report.data import ReportData

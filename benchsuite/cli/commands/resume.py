@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 
 from benchsuite import pipeline
-from benchsuite.cli.flags.outputs import destination
 from benchsuite.cli.flags.parser import Parser, common
-from benchsuite.cli.flags.stored import SWEEP, WHERE_SWEEPS_ARE, find_sweep
+from benchsuite.cli.flags.paths import SWEEP, WHERE_SWEEPS_ARE, destination, find_sweep
 from benchsuite.cli.output.sweeps import Printer
 from benchsuite.errors import UsageError
-from benchsuite.settings.setting import SWITCH, Setting
-from benchsuite.settings.table import SETTINGS
+from benchsuite.settings.table import SETTINGS, SWITCH, Setting
 from benchsuite.sweep.control import executor_of
 
 EXAMPLES = """

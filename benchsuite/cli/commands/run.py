@@ -5,21 +5,18 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchsuite import pipeline
-from benchsuite.cli.flags.aliases import spelled_out
+from benchsuite.cli.flags.aliases import spelled_out, with_module, with_script_args
 from benchsuite.cli.flags.files import merged, read_settings, results_dir, with_site
-from benchsuite.cli.flags.outputs import destination, refuse_to_replace_inputs
 from benchsuite.cli.flags.parser import Parser
-from benchsuite.cli.flags.scripts import with_module, with_script_args
-from benchsuite.cli.flags.stored import stored_path
+from benchsuite.cli.flags.paths import destination, refuse_to_replace_inputs, stored_path
 from benchsuite.cli.output.comparisons import skipped
 from benchsuite.cli.output.old_sweeps import shrink_old_sweeps
 from benchsuite.cli.output.sweeps import Printer, print_plan
 from benchsuite.cli.output.views import Views
 from benchsuite.errors import UsageError
 from benchsuite.results.atomic import write_output
-from benchsuite.results.gather import read_checked, result_files
-from benchsuite.settings.setting import Settings
-from benchsuite.settings.table import GROUPS
+from benchsuite.results.store import read_checked, result_files
+from benchsuite.settings.table import GROUPS, Settings
 from benchsuite.sweep.plan import Plan
 from benchsuite.sweep.planning import models_dir_of, models_of, passes_for_views, selectors_in
 from benchsuite.sweep.slurm.nodes import Node

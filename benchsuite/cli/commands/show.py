@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchsuite.cli.flags.parser import Parser, common
-from benchsuite.cli.flags.stored import WHERE_SWEEPS_ARE, find_sweep
+from benchsuite.cli.flags.paths import WHERE_SWEEPS_ARE, find_sweep
 from benchsuite.cli.output.comparisons import skipped
 from benchsuite.cli.output.views import Views
 from benchsuite.errors import UsageError
@@ -13,10 +13,9 @@ from benchsuite.profiler.render.summary import SCREEN_ROWS
 from benchsuite.report.stored import check_sound
 from benchsuite.report.text.run import run_text
 from benchsuite.results import store
-from benchsuite.results.gather import PLAN
 from benchsuite.results.result import Result
-from benchsuite.settings.setting import SWITCH, Setting
-from benchsuite.settings.table import VIEWS
+from benchsuite.results.store import PLAN
+from benchsuite.settings.table import SWITCH, VIEWS, Setting
 
 EXAMPLES = """
     show latest

@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from benchsuite.cli.flags import aliases
+from benchsuite.cli.flags.aliases import with_module, with_script_args
 from benchsuite.cli.flags.files import merged, site_settings
 from benchsuite.cli.flags.parser import Parser, common
-from benchsuite.cli.flags.scripts import with_module, with_script_args
 from benchsuite.errors import BenchsuiteError, UsageError
 from benchsuite.masking import masked_arguments
 from benchsuite.settings import values
-from benchsuite.settings.setting import Setting, Settings
-from benchsuite.settings.table import SETTINGS, SLURM, WORK, WORKERS
+from benchsuite.settings.table import SETTINGS, SLURM, WORK, WORKERS, Setting, Settings
 from benchsuite.sweep.planning import models_of, one_entry, selectors_in
 
 if TYPE_CHECKING:

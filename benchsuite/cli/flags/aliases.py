@@ -1,4 +1,4 @@
-"""Flags that are aliases of other flags. Several come from TorchBench."""
+"""Spells out short forms: the aliases of flags, several of which come from TorchBench, and a script's arguments."""
 
 from collections.abc import Iterator, Sequence
 from typing import get_args
@@ -6,8 +6,8 @@ from typing import get_args
 from benchsuite.cli.flags.torchbench import RUN, translated
 from benchsuite.errors import UsageError
 from benchsuite.results.spec import CompileMode
-from benchsuite.settings.setting import Settings
-from benchsuite.settings.table import DYNAMO_BACKENDS, SETTINGS
+from benchsuite.settings.table import DYNAMO_BACKENDS, SETTINGS, Settings
+from benchsuite.zoo.scripts import MODULE, is_script
 
 
 def spelled_out(arguments: Sequence[str]) -> Iterator[str]:
@@ -42,3 +42,23 @@ def is_contradicted(name: str, later: Settings) -> bool:
     """Whether `later` conflicts with a value that the setting `name` implies."""
     implies = SETTINGS[name].implies if name in SETTINGS else {}
     return any(later.get(other, value) != value for other, value in implies.items())
+
+
+def with_script_args(arguments: Sequence[str], *, always: bool = False) -> list[str]:
+    """Turn `-m NAME` into its model, and each word after `--` into a flag. Without a script, `--` is argparse's."""
+    words = list(arguments)
+    end = words.index("--") if "--" in words else len(words)
+    own, following = words[:end], words[end + 1 :]
+    if not (always or any(is_script(word) or word.partition("=")[0] in ("-m", "--module") for word in own)):
+        return words
+    return [*own, *(f"--script-args={word}" for word in following)]
+
+
+def with_module(flags: Settings, key: str = "models") -> Settings:
+    """`key` is the setting that has the command's model or models."""
+    flags = dict(flags)
+    if (name := flags.pop("module", None)) is None:
+        return flags
+    if flags.get(key):
+        raise UsageError(f"Give -m {name} or a model, and not both. The script's own arguments go after `--`.")
+    return flags | {key: [MODULE + name] if key == "models" else MODULE + name}

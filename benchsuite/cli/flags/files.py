@@ -9,8 +9,7 @@ from typing import Any
 
 from benchsuite.cli.flags.aliases import is_contradicted, with_implied
 from benchsuite.errors import UsageError, did_you_mean
-from benchsuite.settings.setting import ON_OFF, SWITCH, Setting, Settings
-from benchsuite.settings.table import SELECTION, SETTINGS
+from benchsuite.settings.table import ON_OFF, SELECTION, SETTINGS, SWITCH, Setting, Settings
 
 SITE_FILE = Path("benchsuite.toml")
 MAX_FILE_BYTES = 2**20

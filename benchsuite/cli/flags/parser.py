@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any, NoReturn
 
 from benchsuite.cli import COMMANDS
-from benchsuite.cli.flags.outputs import refuse_to_replace_inputs
+from benchsuite.cli.flags.paths import refuse_to_replace_inputs
 from benchsuite.errors import UsageError, did_you_mean
 from benchsuite.masking import LEFT_OUT, remember_arguments
 from benchsuite.results.spec import RunSpec
-from benchsuite.settings.setting import Setting, Settings
+from benchsuite.settings.table import Setting, Settings
 
 HELP_COLUMN = 27
 

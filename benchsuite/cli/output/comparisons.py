@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchsuite.cli.flags.outputs import destination
+from benchsuite.cli.flags.paths import destination
 from benchsuite.results.atomic import write_output
 from benchsuite.results.comparison import FAIL_ON, THRESHOLD, Comparison, Regression
 from benchsuite.results.units import printable

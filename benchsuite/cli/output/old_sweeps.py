@@ -7,11 +7,11 @@ from contextlib import suppress
 
 from benchsuite.cli.output.comparisons import warn
 from benchsuite.errors import UsageError
-from benchsuite.results.gather import PLAN
+from benchsuite.results.store import PLAN
 from benchsuite.results.units import scaled
-from benchsuite.settings.setting import Settings
+from benchsuite.settings.table import Settings
 from benchsuite.sweep.folder import SweepFolder
-from benchsuite.sweep.pruning import shrink
+from benchsuite.sweep.packing import shrink
 
 PACK_AFTER_S = 4 * 86400
 # No further sweep is begun after this long. The next command goes on.

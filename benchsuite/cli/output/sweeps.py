@@ -112,7 +112,7 @@ class Printer(Listener):
 
     def compared(self, folder: SweepFolder, verdicts: "SweepVerdicts") -> None:
         """Also writes the verdicts as Markdown."""
-        from benchsuite.analysis.baseline.verdicts import LATEST
+        from benchsuite.analysis.verdict import LATEST
         from benchsuite.report.export.markdown import comparison_markdown
         from benchsuite.report.text.comparison import comparison_text
 

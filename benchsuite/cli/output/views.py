@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from benchsuite.cli.flags.outputs import destination
+from benchsuite.cli.flags.paths import destination
 from benchsuite.cli.output.comparisons import warn
 from benchsuite.document.text import wants_color
 from benchsuite.errors import BenchsuiteError, UsageError
-from benchsuite.profiler.advice.findings import Advice
+from benchsuite.profiler.advice import Advice
 from benchsuite.profiler.finished import Profile
 from benchsuite.profiler.query.call_tree import CallGraph
 from benchsuite.profiler.query.options import Query, pattern
@@ -21,8 +21,8 @@ from benchsuite.report.stored import profile_of
 from benchsuite.results.atomic import write_output
 from benchsuite.results.result import Result
 from benchsuite.results.units import printable
-from benchsuite.settings.setting import Settings
-from benchsuite.sweep import pruning
+from benchsuite.settings.table import Settings
+from benchsuite.sweep import packing
 from benchsuite.sweep.folder import SweepFolder
 from benchsuite.sweep.planning import fields_of
 
@@ -106,7 +106,7 @@ class Views:
                 views[label] = [make(profile) for make in self.requested.values()]
             except UsageError as error:
                 cause = (
-                    f"{error} {pruning.NOTE}" if result.profile and pruning.NOTE in result.profile.notes else str(error)
+                    f"{error} {packing.NOTE}" if result.profile and packing.NOTE in result.profile.notes else str(error)
                 )
                 if len(results) == 1:
                     raise UsageError(cause) from None

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from benchsuite.profiler.capture.clock import IN_LOSS, IN_PROFILER, TOP, Clock
-from benchsuite.profiler.capture.torch_private import generated
-from benchsuite.profiler.capture.torch_private.generated import Graph
+from benchsuite.profiler.capture.torch_private import compiler
+from benchsuite.profiler.capture.torch_private.compiler import Graph
 from benchsuite.profiler.capture.torch_private.hooks import (
     in_autograd_function,
     next_node_number,
@@ -95,7 +95,7 @@ class CompiledGraphs:
 
     @contextmanager
     def followed(self) -> Iterator[None]:
-        with generated.followed(self._around, self._on_kernel):
+        with compiler.followed(self._around, self._on_kernel):
             yield
 
     def _on_kernel(self, index: int) -> None:
@@ -127,7 +127,7 @@ class CompiledGraphs:
         return None if node is None else self._calls.get(node_number(node))
 
     def _new_call(self, outer: int) -> _Call | None:
-        if (frame := generated.compiled_frame()) is None:
+        if (frame := compiler.compiled_frame()) is None:
             return None
         variables = {name: value for name, value in frame.f_locals.items() if not _has_tensors(value)}
         call = _Call({"L": variables, "G": frame.f_globals}, self._clock.scopes[outer])

@@ -16,7 +16,7 @@ from benchsuite.profiler.capture.flops import COUNTED_INSIDE, flops_of, has_no_p
 from benchsuite.profiler.capture.threads import without_handover_watch
 from benchsuite.profiler.capture.torch_private import dispatcher, higher_order, table, weights
 from benchsuite.profiler.capture.torch_private.hooks import Function
-from benchsuite.profiler.capture.torch_private.tensors import inner_tensors, is_fake, is_sparse, sparse_parts
+from benchsuite.profiler.capture.torch_private.weights import inner_tensors, is_fake, is_sparse, sparse_parts
 from benchsuite.profiler.capture.tracker import Tracker
 from benchsuite.pytree import leaves
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchsuite.profiler.capture.torch_private import dispatcher
-from benchsuite.profiler.capture.torch_private.tensors import is_sparse, sparse_parts
+from benchsuite.profiler.capture.torch_private.weights import is_sparse, sparse_parts
 
 # An operator's arguments, both by name and by position. The key "operator" gives its name.
 Arguments = dict[str | int, Any]

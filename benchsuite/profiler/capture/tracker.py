@@ -8,10 +8,10 @@ from typing import Any
 
 from benchsuite.profiler.capture.backward import Backward
 from benchsuite.profiler.capture.clock import IN_DATA, IN_LOSS, IN_OPTIMIZER, TOP, Clock
+from benchsuite.profiler.capture.communication import Communication
 from benchsuite.profiler.capture.compiled_graphs import CompiledGraphs
 from benchsuite.profiler.capture.module_calls import ModuleCalls
-from benchsuite.profiler.capture.outside.communication import Communication
-from benchsuite.profiler.capture.outside.regions import Regions
+from benchsuite.profiler.capture.regions import Regions
 from benchsuite.profiler.capture.threads import OtherThreads
 from benchsuite.profiler.capture.torch_private import compiler, hooks, table
 from benchsuite.profiler.capture.torch_private.hooks import Function, Patch, Wrapper, hidden_from_dynamo

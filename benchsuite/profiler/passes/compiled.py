@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import CodeType
 
-from benchsuite.profiler.capture.torch_private import generated, kernel_labels
+from benchsuite.profiler.capture.torch_private import compiler, kernel_labels
 from benchsuite.profiler.capture.tracker import Tracker
 from benchsuite.profiler.capture.tree import Tree
 from benchsuite.results.profile import GraphBreak
@@ -17,27 +17,27 @@ COMPILED_AGAIN = "The model was compiled before it was profiled. It was compiled
 def warm_up(step: Callable[[], object]) -> tuple[bool, list[str]]:
     """Run one step. Returns whether it may run inductor's code, and notes."""
     kernel_labels.label_from_now_on()
-    graphs: list[generated.Graph] = []
+    graphs: list[compiler.Graph] = []
 
     @contextmanager
-    def note(graph: generated.Graph) -> Iterator[None]:
+    def note(graph: compiler.Graph) -> Iterator[None]:
         graphs.append(graph)
         yield
 
-    known = len(generated.generated_modules())
-    with generated.followed(note, lambda _: None):
+    known = len(compiler.generated_modules())
+    with compiler.followed(note, lambda _: None):
         step()
     if any(graph.is_backward is None for graph in graphs):
-        generated.forget_compiled_code()
+        compiler.forget_compiled_code()
         kernel_labels.label_from_now_on()
         step()
         return True, [COMPILED_AGAIN]
-    return bool(graphs) or len(generated.generated_modules()) > known, []
+    return bool(graphs) or len(compiler.generated_modules()) > known, []
 
 
 def show_compiled_layers(tree: Tree, step: Callable[[], object]) -> None:
     """Runs one more step, if inductor has compiled anything."""
-    if generated.generated_modules():
+    if compiler.generated_modules():
         tree.show_compiled()
         tracker = Tracker(tree, kernels=True)
         with tracker.attached():
@@ -66,7 +66,7 @@ def graph_breaks(tree: Tree, calls: Sequence[float | None]) -> list[GraphBreak]:
         for line in {(code.co_filename, line) for code in _codes_of(kind) for _, _, line in code.co_lines()}:
             layers_at[line] += layers
     found: dict[str, GraphBreak] = {}
-    for reason, stack in generated.graph_breaks():
+    for reason, stack in compiler.graph_breaks():
         if layers := next((layers_at[line] for line in reversed(stack) if line in layers_at), []):
             where = f"{stack[-1][0].rpartition('/')[2]}:{stack[-1][1]}"
             found.setdefault(

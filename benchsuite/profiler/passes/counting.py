@@ -17,9 +17,8 @@ from benchsuite.profiler.capture.torch_private import higher_order
 from benchsuite.profiler.capture.torch_private.hooks import Function, hidden_from_dynamo
 from benchsuite.profiler.capture.tracker import Tracker
 from benchsuite.profiler.capture.tree import Tree
-from benchsuite.profiler.passes.context import Context
+from benchsuite.profiler.passes.context import Context, Counts
 from benchsuite.profiler.scopes import FORWARD, Scope, column
-from benchsuite.profiler.trace.work import Counts
 
 MAX_SHAPES = 16
 # How long the pass waits after the step, for calls that other threads have not finished.

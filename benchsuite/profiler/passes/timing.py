@@ -13,7 +13,7 @@ from torch import nn
 
 from benchsuite.profiler.capture.clock import IN_PROFILER
 from benchsuite.profiler.capture.devices import synchronizer
-from benchsuite.profiler.capture.outside.regions import MOST_REGIONS, RegionsOfStep
+from benchsuite.profiler.capture.regions import MOST_REGIONS, RegionsOfStep
 from benchsuite.profiler.capture.torch_private import kineto, weights
 from benchsuite.profiler.capture.tracer import Tracer, unsupported
 from benchsuite.profiler.capture.tracker import Tracker

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from benchsuite.profiler.scopes import OUTSIDE_NAMES, Scope
-from benchsuite.profiler.trace.events import Trace
+from benchsuite.profiler.trace.events import Trace, spans_of
 from benchsuite.profiler.trace.kernels import charges
-from benchsuite.profiler.trace.spans import spans_of
 
 HOST, DEVICE = 1, 2
 Event = dict[str, Any]

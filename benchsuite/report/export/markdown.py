@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from benchsuite.analysis.history.causes import grouped
+from benchsuite.analysis.changes import grouped
 from benchsuite.document.blocks import (
     Block,
     Bullets,
@@ -16,7 +16,7 @@ from benchsuite.document.blocks import (
     Strong,
 )
 from benchsuite.document.markdown import as_markdown
-from benchsuite.profiler.advice.adviser import advise
+from benchsuite.profiler.advice import advise
 from benchsuite.report import findings, overview
 from benchsuite.report.data import ReportData
 from benchsuite.report.text import nodes

@@ -9,9 +9,9 @@ from benchsuite.analysis.environment import Facts, agree, changed_settings, hard
 from benchsuite.errors import UsageError
 from benchsuite.report.data import ReportData
 from benchsuite.report.text.run import GB
-from benchsuite.results.gather import started
 from benchsuite.results.result import Result
 from benchsuite.results.spec import RunSpec
+from benchsuite.results.store import started
 from benchsuite.settings.table import SETTINGS
 from benchsuite.zoo import registry
 

@@ -6,8 +6,8 @@ from itertools import pairwise
 from statistics import median
 
 from benchsuite.analysis.environment import Facts
-from benchsuite.analysis.history.index import Indexed
-from benchsuite.analysis.history.trends import Trend
+from benchsuite.analysis.index import Indexed
+from benchsuite.analysis.trends import Trend
 from benchsuite.document.blocks import Chart
 from benchsuite.profiler.render.nodes import full_name, name_of, total
 from benchsuite.profiler.render.summary import if_disturbed

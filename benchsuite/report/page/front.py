@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from benchsuite.analysis.baseline.verdicts import RUNS_AGAIN
-from benchsuite.analysis.history.causes import grouped
+from benchsuite.analysis.changes import grouped
+from benchsuite.analysis.verdict import RUNS_AGAIN
 from benchsuite.document.blocks import Block, Bullets, Folded, Notes, Paragraph, Section
 from benchsuite.document.html import Content, bullets, element, folded, joined
 from benchsuite.document.table import Html

@@ -6,7 +6,7 @@ from math import exp, log
 from statistics import median
 from typing import Self
 
-from benchsuite.analysis.history.trends import Trend
+from benchsuite.analysis.trends import Trend
 from benchsuite.document.blocks import Folded, Preformatted
 from benchsuite.document.html import Content, bullets, element, joined
 from benchsuite.document.table import Html

@@ -3,14 +3,13 @@
 from collections.abc import Container, Iterator
 from heapq import nlargest
 
-from benchsuite.analysis.baseline.verdicts import LATEST
 from benchsuite.analysis.environment import all_facts
-from benchsuite.analysis.history.trends import Trend
+from benchsuite.analysis.trends import Trend
+from benchsuite.analysis.verdict import LATEST
 from benchsuite.document.blocks import Block, Bullets, Chart, Facts, Folded, Notes, Paragraph, Section
 from benchsuite.document.html import Content, element, folded, joined
 from benchsuite.document.table import Cell, Html, Table, decimal, words
-from benchsuite.profiler.advice.adviser import advise
-from benchsuite.profiler.advice.findings import Advice
+from benchsuite.profiler.advice import Advice, advise
 from benchsuite.profiler.render.columns import PAGE_HEADERS, layer_cells, share_cell
 from benchsuite.profiler.render.nodes import name_of
 from benchsuite.profiler.render.summary import ON_THE_PAGE, heading, profile_sections

@@ -1,20 +1,22 @@
 """Comparisons and histories as text for a terminal."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 from itertools import groupby
 from statistics import geometric_mean, median
 
-from benchsuite.analysis.history.changes import split_by_settings
-from benchsuite.analysis.history.index import Index, Run
+from benchsuite.analysis.changes import split_by_settings
+from benchsuite.analysis.index import Index, Run
 from benchsuite.document.blocks import Bullets, Notes, Paragraph, Section
 from benchsuite.document.table import Table
 from benchsuite.document.text import as_text
+from benchsuite.pairing.bisection import Bisection, short
 from benchsuite.report import findings
 from benchsuite.results.comparison import Change, Comparison
-from benchsuite.results.units import counted, number, span
+from benchsuite.results.units import counted, number, printable, span
 
 HISTORY_LAYERS = 3
+MAX_CANDIDATES = 20
 
 
 def comparison_text(comparisons: Sequence[Comparison], threshold: float) -> str:
@@ -115,3 +117,25 @@ def commits_text(index: Index, series: dict[int, list[Run]], since: str) -> str:
             table = Table.of_rows(["Commit", "Last run", "Runs", "Median ms"], rows, right=["Median ms"])
             sections.append(Section(label, [table]))
     return as_text(*sections)
+
+
+def bisection_text(found: Bisection, about: Callable[[str], str]) -> str:
+    """`about` describes a commit or a version."""
+    if found.first_bad:
+        lines = [f"First bad: {found.first_bad} {about(found.first_bad)}"]
+    elif found.range:
+        lines = [f"The cause is after {short(found.range[0])}, and at or before {short(found.range[1])}."]
+        if found.candidates:
+            lines.append("Some of these had to be skipped, so any of them may be the first bad one:")
+        lines += (f"  {short(name)} {about(name)}" for name in found.candidates[:MAX_CANDIDATES])
+        if rest := found.candidates[MAX_CANDIDATES:]:
+            lines.append(f"  and {len(rest)} more, which --json lists")
+    else:
+        lines = ["There is nothing to search for."]
+    if found.error:
+        lines.append(f"It fails with: {found.error}")
+    if found.ratio:
+        against = f" to {short(found.range[0])}" if found.range else ""
+        lines.append(f"Ratio{against}: {found.ratio:.3f} (95% interval {span(found.ci95)})")
+    lines += [*found.notes, *(f"  {line}" for line in findings.layer_lines(found))]
+    return "\n".join(map(printable, lines))

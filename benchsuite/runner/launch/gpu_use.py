@@ -7,7 +7,7 @@ from statistics import fmean
 
 from benchsuite.machine import nvidia, sensors
 from benchsuite.machine.sensors import Readings
-from benchsuite.results.gpu import GpuUse
+from benchsuite.results.modes import GpuUse
 from benchsuite.results.profile import GRAPH_REPLAY, ProfileRecord
 from benchsuite.runner.messages import Timed
 

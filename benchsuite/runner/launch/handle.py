@@ -16,8 +16,7 @@ from benchsuite.results.warnings import Code, RunWarning
 from benchsuite.runner import messages
 from benchsuite.runner.launch import gpu_use, logs, summary
 from benchsuite.runner.launch.pool import FirstServer, Pool, Processes, Server
-from benchsuite.runner.launch.ranks import combining
-from benchsuite.runner.launch.ranks.group import RankGroup
+from benchsuite.runner.launch.ranks import RankGroup
 from benchsuite.runner.messages import Arguments, Call, Reply, Setup, Timed, WorkerCalls, WorkloadCalls, call_of
 from benchsuite.sandbox import Sandbox
 from benchsuite.zoo.registry import kind_of
@@ -151,7 +150,7 @@ class Handle:
     def finish_building(self) -> None:
         run, replies = self.run, self.receive(_BUILD)
         self._devices = [each.identity or device for each, device in zip(replies, self._devices, strict=True)]
-        run.built = built = combining.built(replies)
+        run.built = built = summary.built(replies)
         run.result = summary.with_build(run.result, built)
         run.warnings += built.warnings
 
@@ -161,14 +160,14 @@ class Handle:
         return self._devices[0].device_uuid if self.run.result.spec.device_type == "cuda" else None
 
     def warm_up(self) -> list[float]:
-        return combining.steps_ms(self.ask_each_rank(WorkloadCalls.warm_up))
+        return summary.steps_ms(self.ask_each_rank(WorkloadCalls.warm_up))
 
     def run_steps(self, steps: int) -> list[float]:
-        return combining.steps_ms(self.ask_each_rank(WorkloadCalls.run_steps, steps))
+        return summary.steps_ms(self.ask_each_rank(WorkloadCalls.run_steps, steps))
 
     def time(self) -> Timed:
         replies, hosts = self.ask_each_rank(WorkloadCalls.time), self.processes.hosts
-        timed = combining.timed(replies, hosts, self._devices) if hosts else replies[0]
+        timed = summary.timed(replies, hosts, self._devices) if hosts else replies[0]
         self.run.result = summary.with_labels(self.run.result, timed.labels)
         return timed
 

@@ -94,18 +94,17 @@ class Interleaver:
         """Measure pairs until there are enough, or the next one might not end before the deadline."""
         began = time.monotonic()
         while True:
-            self.pair()
+            self.pairs.append(self._pair_that_fits())
             after_each(self.pairs)
             seconds = time.monotonic() - began
             if is_enough(self.pairs, seconds) or began + seconds * (1 + 1.5 / len(self.pairs)) > self.deadline:
                 return self.pairs
 
-    def pair(self) -> Pair:
+    def _pair_that_fits(self) -> Pair:
         """Measure in two new processes, because the steps within one process are not independent."""
         while True:
             try:
-                self.pairs.append(self._pair())
-                return self.pairs[-1]
+                return self._pair()
             except SideFailed as failure:
                 error = failure.error
                 if failure.is_first_end_of_script:

@@ -12,8 +12,8 @@ from typing import Any
 
 from benchsuite.errors import one_line
 from benchsuite.machine import host, libraries, nvidia, processor
-from benchsuite.machine.disturbance import Watch
 from benchsuite.machine.finding import warnings_in
+from benchsuite.machine.processor import Watch
 from benchsuite.machine.sensors import Readings
 from benchsuite.results.result import LayerSamples, Probes, Result
 from benchsuite.results.spec import EXPORTERS, RunSpec, hides_layers
@@ -256,7 +256,7 @@ class _Measurement:
                 run.warn("shared_node", "Other jobs shared the node. Use --exclusive for steadier times.")
 
     def _summarise_ranks(self) -> None:
-        from benchsuite.runner.launch.ranks.straggler import limits, with_split  # It imports numpy.
+        from benchsuite.runner.launch.straggler import limits, with_split  # It imports numpy.
 
         assert self._run.built is not None
         found = summary.distributed(self._processes, self._run.built)

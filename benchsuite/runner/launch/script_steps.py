@@ -26,7 +26,7 @@ def fitted(spec: RunSpec, available: int, early: int, max_profiled: int) -> RunS
     # Apart from the `fixed` steps, each profiled step takes `passes` more.
     fixed, passes = OBSERVED_STEPS, 0
     if spec.profile != "none":
-        optional = [*spec.optional_passes, "operators"] if spec.profile == "operators" else spec.optional_passes
+        optional = [*spec.passes, "operators"] if spec.profile == "operators" else spec.passes
         fixed += early + steps_needed(0, optional, retries=1)
         passes = steps_needed(1, optional) - steps_needed(0, optional) + 2  # The layers' samples, and the probes.
     passes += bool(spec.ranks)

@@ -12,7 +12,6 @@ from benchsuite.runner.launch import script_steps, summary
 from benchsuite.runner.launch.handle import Handle, Run
 from benchsuite.runner.launch.pool import Processes
 from benchsuite.runner.messages import Call, Reply, RunError, WorkerCalls, call_of
-from benchsuite.runner.messages import Setup as Setup
 
 # In each round, each side runs one block of steps. A block starts with the other side's data in the caches. That slows
 # a step shorter than this, so such a block has one untimed step and then enough steps to fill this time.

@@ -13,7 +13,7 @@ if __name__ == "__main__":
         spec.loader.exec_module(sys.modules["benchsuite"])
     server, descriptor = import_module("benchsuite.runner.worker.server"), sys.argv.pop()
     if descriptor == "call":
-        import_module("benchsuite.runner.worker.forking").call_in_new_interpreter()
+        import_module("benchsuite.runner.worker.server").call_in_new_interpreter()
     if descriptor == "agent":
         server.serve_as_agent()
     server.serve(int(descriptor))

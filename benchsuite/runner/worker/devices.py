@@ -59,7 +59,7 @@ def peaks(device: torch.device, step: Callable[[], object]) -> dict[str, int | N
     peak_bytes, pool_bytes = torch.accelerator.max_memory_allocated(device), None
     reserved_bytes = torch.accelerator.max_memory_reserved(device)
     if device.type == "cuda" and pool_sizes():
-        from benchsuite.profiler.capture.memory.graph_pools import (
+        from benchsuite.profiler.capture.graph_pools import (
             watch_replays,  # It needs private interfaces of torch.
         )
 

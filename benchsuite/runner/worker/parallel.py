@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parameter import is_lazy
 
-from benchsuite.profiler.capture.outside.communication import parallel_of
+from benchsuite.profiler.capture.communication import parallel_of
 from benchsuite.profiler.capture.torch_private.collectives import started
 from benchsuite.results.spec import Parallel
 from benchsuite.zoo.model import Model

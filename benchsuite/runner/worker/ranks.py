@@ -28,7 +28,7 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 from benchsuite import lockstep
 from benchsuite.machine import cgroup
 from benchsuite.runner import messages
-from benchsuite.runner.worker import forking, server
+from benchsuite.runner.worker import server
 
 # In these modules, a rank waits for others.
 _WAITING = ("/torch/distributed/", "/benchsuite/lockstep.py")
@@ -107,10 +107,10 @@ def start_ranks(launch: messages.Launch, answer: Callable[[messages.Call[Any]], 
         logs_specs=DefaultLogsSpecs(log_dir=tempfile.mkdtemp(dir=os.environ.get(messages.EXPORTS_VARIABLE))),
     )
     try:
-        if forking.fork_works():  # On MIG and without NVML, making the config has started the driver.
+        if server.fork_works():  # On MIG and without NVML, making the config has started the driver.
             elastic_launch(config, serve_rank)(launch, answer)
         else:
-            python, *arguments = forking.command_for(f"{serve_rank.__module__}:serve_rank", launch, answer)
+            python, *arguments = server.command_for(f"{serve_rank.__module__}:serve_rank", launch, answer)
             elastic_launch(config, python)(*arguments)
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()

@@ -7,6 +7,7 @@ imported only what its own model needs, whichever models ran before it.
 import ctypes
 import gc
 import os
+import pickle
 import platform
 import signal
 import sys
@@ -21,7 +22,8 @@ from importlib.util import find_spec
 from multiprocessing.connection import Client, Connection
 from multiprocessing.reduction import recv_handle
 from pathlib import Path
-from typing import NoReturn
+from pkgutil import resolve_name
+from typing import Any, NoReturn
 
 from benchsuite.machine.remedies import explained
 from benchsuite.runner.messages import (
@@ -35,7 +37,7 @@ from benchsuite.runner.messages import (
     Software,
     send_reply,
 )
-from benchsuite.runner.worker import forking, imports
+from benchsuite.runner.worker import boot, imports
 from benchsuite.sandbox import Sandbox
 from benchsuite.sandbox.leftovers import remove_abandoned, temporary_folder
 from benchsuite.sandbox.process import enter
@@ -48,8 +50,13 @@ PACKAGES = (
 WORKER = "benchsuite.runner.worker.main"
 REQUIRED_IMPORTS = (WORKER, "benchsuite.runner.worker.workloads.model")
 # Imported here to save each worker the time. Optimizers import dynamo on first use, inside the first step.
-OPTIONAL_IMPORTS = ("torch._dynamo", "benchsuite.profiler.api", "benchsuite.profiler.layer_samples")
+OPTIONAL_IMPORTS = ("torch._dynamo", "benchsuite.profiler.api", "benchsuite.profiler.samples")
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+# A parallel operator that is not done by then waits for threads that no longer exist.
+OPERATOR_S = 3
+# On a machine with many idle GPUs, the driver can take this long to start.
+DRIVER_S = 120
+CALL_VARIABLE = "BENCHSUITE_CALL"
 
 
 def _prctl(option: int, value: int) -> None:
@@ -62,7 +69,7 @@ class ForkServer(ServerCalls):
         self._connection = connection
         # Each child, with what removes its temporary folder.
         self._children: dict[int, ExitStack] = {}
-        self._fork_works = cache(forking.fork_works)
+        self._fork_works = cache(fork_works)
 
     def answer(self) -> None:
         """Wait for one call, and reply to it."""
@@ -233,7 +240,7 @@ def _become_worker(log: str, sandbox: Sandbox | None, folder: Path | None, fork_
         enter(replace(sandbox, own=[*sandbox.own, os.environ[EXPORTS_VARIABLE]]), str(folder))
     if not fork_works:
         os.set_inheritable(descriptor, True)
-        os.execv(sys.executable, forking.command_for(f"{WORKER}:work", descriptor))
+        os.execv(sys.executable, command_for(f"{WORKER}:work", descriptor))
     import_module(WORKER).work(descriptor)
 
 
@@ -261,3 +268,49 @@ def _children() -> set[int]:
     with suppress(OSError):
         return set(map(int, Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()))
     return set()
+
+
+def _use_threads_and_device() -> bool:
+    import torch
+
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(OPERATOR_S)
+    torch.set_num_threads(2)
+    torch.ones(2**17, device="cpu").neg_()
+    signal.alarm(DRIVER_S)
+    if (accelerator := torch.accelerator.current_accelerator()) is None:
+        return True
+    try:
+        getattr(torch.get_device_module(accelerator), "init", torch.accelerator.synchronize)()
+    except Exception as error:
+        # Other errors, such as a missing driver, are the same in a new process.
+        return "initializ" not in str(error)
+    return True
+
+
+def fork_works() -> bool:
+    """Try it in a fork that is then thrown away. This process must have imported torch.
+
+    Neither a GPU's driver nor OpenMP's threads survive a fork, and any import may start them without telling torch.
+    """
+    if pid := os.fork():
+        return os.waitpid(pid, 0)[1] == 0
+    works = False
+    try:
+        works = _use_threads_and_device()
+    finally:
+        os._exit(0 if works else 1)
+
+
+def command_for(function: str, *arguments: Any) -> list[str]:
+    """The command of a new interpreter that calls `module:name`. The call itself is put into the environment."""
+    os.environ[CALL_VARIABLE] = pickle.dumps((imports.applied, function, arguments)).hex()
+    return [sys.executable, "-P", "-u", boot.__file__, "call"]
+
+
+def call_in_new_interpreter() -> NoReturn:
+    applied, function, arguments = pickle.loads(bytes.fromhex(os.environ.pop(CALL_VARIABLE)))
+    for each in applied:
+        imports.apply(each)
+    resolve_name(function)(*arguments)
+    os._exit(0)

@@ -8,13 +8,12 @@ from dataclasses import replace
 
 from benchsuite.errors import UsageError
 from benchsuite.results.store import new_id
-from benchsuite.sweep.entry import Observer
-from benchsuite.sweep.executor import Executor, SweepState
+from benchsuite.sweep.entry import Executor, Observer, SweepState
 from benchsuite.sweep.folder import SweepFolder
-from benchsuite.sweep.slurm import reasons, requests, scripts, submit, unattended
+from benchsuite.sweep.slurm import requests, scripts, submit, unattended
 from benchsuite.sweep.slurm.backlog import Backlog
 from benchsuite.sweep.slurm.client import SlurmError
-from benchsuite.sweep.slurm.monitor import POLL_S, Monitor
+from benchsuite.sweep.slurm.monitor import POLL_S, Monitor, describe_pending
 from benchsuite.sweep.slurm.nodes import partition_nodes
 from benchsuite.sweep.slurm.snapshot import take_snapshot
 
@@ -103,7 +102,7 @@ class SlurmExecutor(Executor):
                     monitor.look()
                     monitor.judge()
                     submit.feed(monitor) if wait else unattended.feed(monitor)
-                    notes = reasons.summary(monitor.active().values())
+                    notes = describe_pending(monitor.active().values())
                     if monitor.backlog and monitor.waiting() and monitor.backlog.refusal != refusal:
                         notes.append(f"Slurm takes no more jobs for now: {monitor.backlog.refusal}")
                     ended = not (monitor.in_doubt or monitor.unfinished_jobs() or monitor.waiting())

@@ -14,7 +14,7 @@ from benchsuite.machine.commands import answer_of
 from benchsuite.results import store
 from benchsuite.results.result import SlurmJob
 from benchsuite.runner.launch.pool import Pool, Stopped
-from benchsuite.settings.durations import seconds_in
+from benchsuite.settings.values import seconds_in
 from benchsuite.sweep.entry import run_entry
 from benchsuite.sweep.folder import SweepFolder
 from benchsuite.sweep.plan import Plan

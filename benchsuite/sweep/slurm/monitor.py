@@ -1,10 +1,11 @@
 """Follows a sweep's jobs, and gives a result to each one that ends without storing its own."""
 
+import math
 import os
 import re
 import time
-from collections import defaultdict
-from collections.abc import Collection
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +18,6 @@ from benchsuite.sweep.slurm import backlog, client
 from benchsuite.sweep.slurm.backlog import Array
 from benchsuite.sweep.slurm.client import Job, SlurmError
 from benchsuite.sweep.slurm.nodes import clusters_of
-from benchsuite.sweep.slurm.reasons import GRACE_S, patience_s
 from benchsuite.sweep.slurm.scripts import NOT_FED, START_LINE
 
 # NFS may show the result of a job that has completed this much later.
@@ -44,6 +44,14 @@ _LOG_PATTERNS = {
 }
 # The first line of a job's script, and of submitit.
 _START = re.compile(rf"{START_LINE}|Starting with JobEnvironment")
+# What Slurm shows must last this long: a requeued job passes through a final state, and NFS shows files late.
+GRACE_S = 3
+LIMIT_PATIENCE_S = 15 * 60
+# Slurm has stopped trying to start the job.
+_GIVEN_UP = re.compile(r"DependencyNeverSatisfied|JobHoldMaxRequeue|requeued.held")
+# The job alone breaks a limit, so the end of other jobs cannot help.
+_BREAKS_A_LIMIT = re.compile(r"PartitionTimeLimit|(QOS|Assoc)Max\w*Per(Job|Node)(Limit)?|QOSMin\w+")
+_ORDINARY = ("None", "Resources", "Priority", "JobArrayTaskLimit", "Dependency", "BeginTime")
 
 
 class Monitor:
@@ -253,3 +261,22 @@ def _inferred_result(folder: SweepFolder, index: int, job_id: str, status: Statu
     log = folder.job_log_path(job_id)
     error = f"Slurm job {job_id} {what}" + (f" (log: {log})" if log.exists() else "")
     return replace(result, status=status, error=error)
+
+
+def patience_s(job: Job) -> float:
+    """How long the job must keep its reason before that proves that it cannot start.
+
+    Most reasons describe only the scheduler's latest try, and prove nothing. For example, Slurm 23.11 and 24.05 without
+    accounting give InvalidAccount to jobs that start later. Such jobs wait until the sweep's deadline.
+    """
+    if job.is_pending and _GIVEN_UP.search(job.reason):
+        return GRACE_S
+    if job.is_pending and _BREAKS_A_LIMIT.fullmatch(job.reason) and not job.has_choice:
+        return LIMIT_PATIENCE_S
+    return math.inf
+
+
+def describe_pending(jobs: Iterable[Job]) -> list[str]:
+    """Only the reasons that may need the user's action."""
+    reasons = Counter(job.reason for job in jobs if job.is_pending and job.reason not in _ORDINARY)
+    return [f"{count} job(s) pending. Slurm's reason: {reason}" for reason, count in reasons.most_common()]

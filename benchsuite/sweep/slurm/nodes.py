@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from benchsuite.errors import UsageError, did_you_mean
-from benchsuite.settings.durations import seconds_in
+from benchsuite.settings.values import seconds_in
 from benchsuite.sweep.plan import SlurmOptions
 from benchsuite.sweep.slurm import client
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from math import ceil
 
 from benchsuite.errors import UsageError
-from benchsuite.settings.durations import seconds_in
+from benchsuite.settings.values import seconds_in
 from benchsuite.sweep.memory import shortfall
 from benchsuite.sweep.plan import Entry, Plan, SlurmOptions
 from benchsuite.sweep.slurm.nodes import Node, clusters_of

@@ -19,6 +19,8 @@ def with_sources(plan: Plan) -> Plan:
     keep = cache(keep_model)
 
     def described(entry: Entry) -> Entry:
+        if entry.ab:  # Its sides have their own versions.
+            return entry
         kept, source = keep(entry.spec.model, entry.model_file)
         return replace(entry, kept=kept, source=source)
 

@@ -10,8 +10,7 @@ from typing import Literal, NamedTuple
 from filelock import FileLock
 
 from benchsuite.zoo.assets import Asset, File
-from benchsuite.zoo.loading.download import Downloader, matches_checksum, sources_of
-from benchsuite.zoo.loading.download.errors import DownloadError, UnreachableError
+from benchsuite.zoo.loading.download import Downloader, DownloadError, UnreachableError, matches_checksum, sources_of
 
 State = Literal["installed", "already installed", "not installed", "damaged", "unreachable", "failed"]
 

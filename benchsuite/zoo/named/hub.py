@@ -11,8 +11,7 @@ from huggingface_hub import constants, get_hf_file_metadata
 
 from benchsuite.errors import BenchsuiteError
 from benchsuite.zoo.assets import HUB, Asset, File
-from benchsuite.zoo.loading.download import Downloader, HubFile, endpoint
-from benchsuite.zoo.loading.download.errors import UnreachableError, status_of
+from benchsuite.zoo.loading.download import Downloader, HubFile, UnreachableError, endpoint, status_of
 
 SHA256_DIGITS = 64
 INDEX = "model.safetensors.index.json"

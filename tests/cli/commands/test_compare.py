@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from simulated import RELEASED, TEMPLATE, Network, failed, save
 
-from benchsuite.analysis.compare.stored import compare as compare_results
+from benchsuite.analysis.verdict import compare as compare_results
 from benchsuite.report.export.markdown import comparison_markdown
 from benchsuite.results import store
 from benchsuite.results.result import Gpu

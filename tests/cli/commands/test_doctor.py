@@ -11,13 +11,12 @@ import pytest
 from commands import QUICK, ROOT, finish
 from simulated import NOISY, QUIET, Network
 
-from benchsuite.analysis.compare import sensitivity
-from benchsuite.analysis.compare.stored import compare
-from benchsuite.doctor import noise, site, software
+from benchsuite.analysis.verdict import compare
+from benchsuite.doctor import checks, noise, software
 from benchsuite.machine import cgroup, host, nvidia, processor
-from benchsuite.machine.disturbance import Watch
 from benchsuite.machine.finding import warnings_in
 from benchsuite.machine.host import affinity
+from benchsuite.machine.processor import Watch
 from benchsuite.results.result import Gpu
 from benchsuite.results.spec import RunSpec
 from benchsuite.runner.launch import locks
@@ -160,7 +159,7 @@ def test_the_governor_and_the_quota_warn_the_doctor_and_a_run_alike(tmp_path, mo
 def test_throttling_counts_only_what_happened_during_the_watch(tmp_path, monkeypatch):
     monkeypatch.setattr(host, "CPUS", tmp_path)
     monkeypatch.setattr(cgroup, "ROOT", tmp_path)
-    monkeypatch.setattr("benchsuite.machine.disturbance.STOLEN_SHARE", 1e9)
+    monkeypatch.setattr("benchsuite.machine.processor.STOLEN_SHARE", 1e9)
     texts = []
     for count in (7, 7, 9):
         watch = Watch()
@@ -207,10 +206,10 @@ def test_a_gpu_that_torch_cannot_use(monkeypatch):
 def test_assets_are_counted_until_all_are_there(tmp_path, monkeypatch):
     monkeypatch.setenv("BENCHSUITE_HOME", str(tmp_path))
     every = {asset for name in registry.installed_by_default() for asset in registry.needs_of(name).assets}
-    assert site.assets(None).text.startswith(f"{len(every)} of {len(every)} sets")
+    assert checks.assets(None).text.startswith(f"{len(every)} of {len(every)} sets")
     for asset in every:
         write(asset.path if asset.member else asset.folder, {file.name: "" for file in asset.files})
-    assert site.assets(None).level == "ok"
+    assert checks.assets(None).level == "ok"
 
 
 @pytest.mark.parametrize(("machine", "level"), [(QUIET, "ok"), (NOISY, "warning")])
@@ -220,10 +219,10 @@ def test_the_smallest_change_is_one_that_compare_then_finds(machine, level):
     assert {next(noise.judged(runs)).level for runs in trials} == {level}
     largest = network.paths[network.ms.argmax()]
     for slowed, change in (
-        (sensitivity.in_every_layer, lambda share: {"*": 1 + share}),
-        (sensitivity.in_one_layer, lambda share: network.adding(largest, share)),
+        (noise.in_every_layer, lambda share: {"*": 1 + share}),
+        (noise.in_one_layer, lambda share: network.adding(largest, share)),
     ):
-        size = median(sensitivity.smallest_found(runs, slowed) for runs in trials)
+        size = median(noise.smallest_found(runs, slowed) for runs in trials)
 
         def found(share, change=change):
             pairs = ((network.result(machine), network.result(machine, change(share))) for _ in range(40))

@@ -12,7 +12,7 @@ from repositories import SHORT, SIMULATED_TIME
 from training_scripts import training
 
 from benchsuite.cli.flags.ab_sides import read_flags
-from benchsuite.cli.flags.scripts import with_script_args
+from benchsuite.cli.flags.aliases import with_script_args
 
 SLEEPS = SIMULATED_TIME + training("import speed; model.nap.ms = speed.MS + float(sys.argv[-1]); open('data.bin')")
 

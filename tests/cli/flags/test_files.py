@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchsuite.cli.flags.files import read_settings
-from benchsuite.settings.durations import seconds_in
+from benchsuite.settings.values import seconds_in
 
 SWEEP = 'models = ["resnet18", "word_lstm"]\ntest = ["eval", "train"]\nbs = [1, 8]\n\n[env]\nOMP_NUM_THREADS = 2\n'
 

@@ -11,7 +11,7 @@ from layers import eval_step, indexed, profiled, slept, timed, train_step
 from torch import nn
 
 import benchsuite
-from benchsuite.profiler.capture.torch_private import generated, kernel_labels, table
+from benchsuite.profiler.capture.torch_private import compiler, kernel_labels, table
 from benchsuite.profiler.capture.torch_private.suspending import ThreadState
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fake_clock")]
@@ -152,7 +152,7 @@ def test_two_models_with_one_graph_keep_their_own_names_in_the_cache():
 def test_the_code_that_runs_outside_a_profile_is_inductors_own():
     model = torch.compile(Net())
     profiled(model, eval_step(model, X))
-    calls = [getattr(module.call, "__func__", module.call) for module in generated.generated_modules()]
+    calls = [getattr(module.call, "__func__", module.call) for module in compiler.generated_modules()]
     assert calls and not any("benchsuite" in name for call in calls for name in call.__code__.co_names)
 
 

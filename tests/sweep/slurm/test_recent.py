@@ -9,7 +9,7 @@ import pytest
 from cluster import RECENT, Cluster, why_not, without_torch, wrap
 from commands import QUICK, finish, until
 
-from benchsuite.sweep.slurm.reasons import GRACE_S
+from benchsuite.sweep.slurm.monitor import GRACE_S
 
 WHY_NOT = why_not() or (not (RECENT / "ready").exists() and "needs a second Slurm: run tests/recent-slurm") or ""
 pytestmark = [pytest.mark.slurm, pytest.mark.skipif(bool(WHY_NOT), reason=WHY_NOT)]

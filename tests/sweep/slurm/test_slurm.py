@@ -16,7 +16,7 @@ from commands import QUICK, ROOT, WRITES, finish, private_zoo, until
 from repositories import SHORT
 from training_scripts import training
 
-from benchsuite.doctor import site
+from benchsuite.doctor import checks
 from benchsuite.sweep.plan import SlurmOptions
 
 pytestmark = [pytest.mark.slurm, pytest.mark.skipif(bool(why_not()), reason=why_not() or "")]
@@ -79,7 +79,7 @@ def test_the_baseline_is_compared_by_whoever_sees_the_sweep_end(shell, command, 
 
 def test_the_doctor_says_whether_jobs_would_start(slurm, monkeypatch):
     monkeypatch.setenv("SLURM_CONF", slurm.conf)
-    found = [site.slurm(SlurmOptions(partition=name)) for name in (None, "closed", "mian")]
+    found = [checks.check_slurm(SlurmOptions(partition=name)) for name in (None, "closed", "mian")]
     usual, closed, misspelt = ((finding.level, finding.text) for [finding] in found)
     assert usual == ("ok", "Slurm answers: partition main is up, and 2 of its 2 node(s) take jobs.")
     assert (closed[0], "is down" in closed[1], misspelt[0], "mean main" in misspelt[1]) == ("warning", True) * 2

@@ -273,7 +273,7 @@ def test_an_invalid_url_is_named(hub, monkeypatch, variable, value):
 
 def test_the_libraries_are_imported_only_to_download():
     script = """
-import sys, benchsuite.cli.output.installing
+import sys, benchsuite.cli.commands.install
 sys.exit(", ".join({"huggingface_hub", "requests", "urllib3"} & set(sys.modules)) or None)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -37,7 +37,7 @@ from benchsuite.zoo.precision import read_switches
 if TYPE_CHECKING:
     from benchsuite.profiler.capture.tree import Tree
     from benchsuite.profiler.finished import Profile
-    from benchsuite.profiler.layer_samples import LayerSampler
+    from benchsuite.profiler.samples import LayerSampler
 
 PROCESS_GROUP_BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 
@@ -209,14 +209,14 @@ class Workload(messages.WorkloadCalls):
         return Tree(self.module)
 
     def _layer_sampler(self) -> "LayerSampler":
-        from benchsuite.profiler.layer_samples import LayerSampler
+        from benchsuite.profiler.samples import LayerSampler
 
         return LayerSampler(self.tree(), self.step, self.device)
 
     def new_sampler(self, parts: Parts) -> Sampler:
         if parts == "layers":
             return self._layer_sampler()
-        from benchsuite.profiler.operator_samples import OperatorSampler
+        from benchsuite.profiler.samples import OperatorSampler
 
         return OperatorSampler(self.step, self.device)
 
@@ -238,7 +238,7 @@ class Workload(messages.WorkloadCalls):
         return profile(self.module, self.step, steps, device=self.device, **passes)
 
     def profile(self, steps: int, trace_file: str | None) -> tuple[ProfileRecord, list[RunWarning]]:
-        passes = dict.fromkeys(self.spec.optional_passes, True) | {"operators": trace_file is not None}
+        passes = dict.fromkeys(self.spec.passes, True) | {"operators": trace_file is not None}
         profile = self.run_passes(steps, passes)
         if trace_file and profile._timeline and lockstep.rank() == 0:
             profile.write_trace(trace_file)

@@ -34,7 +34,7 @@ class ExportWorkload(ModelWorkload):
         return self._profiler
 
     def profile(self, steps: int, trace_file: str | None) -> tuple[ProfileRecord, list[RunWarning]]:
-        lacking = [f"An exported model has no {name} pass." for name in self.spec.optional_passes]
+        lacking = [f"An exported model has no {name} pass." for name in self.spec.passes]
         record = self._profiler.profile(steps, self.stopwatch)
         return record, [RunWarning("incomplete_profile", text) for text in lacking]
 

@@ -45,7 +45,7 @@ class ScriptWorkload(Workload, ScriptCalls):
             self.warn("script", text)
         fields: dict[str, Any] = {"script": script.loop, "identity": devices.identity(script.device)}
         if self.spec.ranks:
-            from benchsuite.profiler.capture.outside.communication import parallel_of
+            from benchsuite.profiler.capture.communication import parallel_of
 
             if not dist.is_initialized():
                 raise RunError(

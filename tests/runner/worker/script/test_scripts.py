@@ -4,7 +4,7 @@ import pytest
 from layers import slept
 from training_scripts import BACKWARD_FLOPS, FORWARD_FLOPS, HEAD, training
 
-from benchsuite.profiler.advice.adviser import advise
+from benchsuite.profiler.advice import advise
 from benchsuite.report.text.run import run_text
 from benchsuite.results.soundness import damage_in
 from benchsuite.results.spec import RunSpec

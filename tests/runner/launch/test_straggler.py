@@ -9,8 +9,9 @@ from simulated import TEMPLATE, ranks_of
 
 from benchsuite.report.text.run import run_text
 from benchsuite.results import store
-from benchsuite.runner.launch.ranks import combining, group
-from benchsuite.runner.launch.ranks.straggler import _over_others
+from benchsuite.runner.launch import summary
+from benchsuite.runner.launch.ranks import describe_hang
+from benchsuite.runner.launch.straggler import _over_others
 from benchsuite.runner.messages import Progress
 
 times = st.floats(0.1, 100)
@@ -24,12 +25,12 @@ def test_each_value_is_compared_with_the_median_of_the_others(values):
 
 @given(st.lists(st.lists(times, min_size=4, max_size=4), min_size=1, max_size=5))
 def test_the_job_takes_as_long_as_its_slowest_rank(each):
-    steps = combining.steps_ms(each)
+    steps = summary.steps_ms(each)
     assert sum(steps) == approx(max(map(sum, each))) and min(steps) > 0
 
 
 def test_ranks_that_take_turns_to_wait_do_not_lengthen_the_step():
-    assert sum(combining.steps_ms([[9, 11, 9, 11], [11, 9, 11, 9]])) == 40
+    assert sum(summary.steps_ms([[9, 11, 9, 11], [11, 9, 11, 9]])) == 40
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 8, 64])
@@ -56,6 +57,6 @@ def test_512_ranks_give_a_small_result_and_a_short_table(tmp_path):
 
 def test_a_hang_names_no_rank_if_all_are_equally_far():
     same, behind = Progress(5, False, "a.py:1"), Progress(4, False, "b.py:2")
-    assert group.describe_hang([0, 1], {0: same, 1: same}, "xy").startswith("no rank was behind")
-    assert group.describe_hang([0, 1], {0: same, 1: behind}, "xy").startswith("rank 1 on y was at b.py:2")
-    assert group.describe_hang([1], {1: same}, "xy") == "rank 1 on y was at a.py:1, and the others were done"
+    assert describe_hang([0, 1], {0: same, 1: same}, "xy").startswith("no rank was behind")
+    assert describe_hang([0, 1], {0: same, 1: behind}, "xy").startswith("rank 1 on y was at b.py:2")
+    assert describe_hang([1], {1: same}, "xy") == "rank 1 on y was at a.py:1, and the others were done"

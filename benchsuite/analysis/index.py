@@ -29,12 +29,12 @@ from benchsuite.analysis.environment import (
 )
 from benchsuite.analysis.estimate import Estimate
 from benchsuite.analysis.layers import LayerTimes, has_hidden_layers
-from benchsuite.analysis.pairs import estimate
+from benchsuite.analysis.paired import estimate
 from benchsuite.errors import UsageError
 from benchsuite.results import packed
 from benchsuite.results.atomic import write_atomically
-from benchsuite.results.gather import PLAN, for_comparing, read_checked, result_files, started
 from benchsuite.results.result import Probes, Result, Source
+from benchsuite.results.store import PLAN, for_comparing, read_checked, result_files, started
 
 # Increase this when a result would be indexed differently.
 FORMAT = 7

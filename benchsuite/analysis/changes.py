@@ -1,16 +1,21 @@
-"""The change points of every series in an index."""
+"""The changes in a history: those that a search finds, those that pairs have shown, and their likely causes."""
 
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from datetime import datetime, timedelta
 from functools import cache
-from statistics import median
+from math import log
+from statistics import median, mode
 from typing import Any
 
 import numpy as np
 
+from benchsuite.analysis import change_points
 from benchsuite.analysis.blame import Contrast
-from benchsuite.analysis.environment import hardware_name
+from benchsuite.analysis.change_points import MIN_LEVEL_RUNS, Pelt, batched
+from benchsuite.analysis.environment import Facts, differences, hardware_name
 from benchsuite.analysis.estimate import (
     ALPHA,
     CHANGES,
@@ -23,12 +28,10 @@ from benchsuite.analysis.estimate import (
     of_levels,
 )
 from benchsuite.analysis.evidence import Evidence, tests_for, with_layers
-from benchsuite.analysis.history import change_points
-from benchsuite.analysis.history.causes import lasting_differences, where
-from benchsuite.analysis.history.change_points import MIN_LEVEL_RUNS, Pelt, batched
-from benchsuite.analysis.history.index import Index, Run
+from benchsuite.analysis.index import Index, Run
 from benchsuite.analysis.ranking import node_note, slow_nodes_over_time
-from benchsuite.results.comparison import Change, Difference
+from benchsuite.analysis.verdict import compare
+from benchsuite.results.comparison import Change, Difference, KindChange, LayerChange
 
 # Here the replicates are whole runs, so their variance includes the drift between runs. Only long-term drift is added.
 DRIFT, LEVEL_SD = 0.02, 0.002
@@ -41,6 +44,18 @@ CLEAR_GAP = 1.5
 # The last run is a change by itself if it is this many times as long as every run of the level before it.
 LONE_GAP = 3.0
 ONE_RUN = "Only the last run shows this so far. It may have been disturbed."
+# The error rate of the test whether a second change has followed one that is still open. It is made on every night.
+SECOND_CHANGE_ALPHA = 0.001
+# A change that the search finds this many runs from a paired one is the same change.
+SAME_WITHIN = 2
+_NO_CHANGE = Estimate(0, 0, float("inf"))
+# A side has a value if this share of its runs have it. This tolerates a change point that is off by one run.
+STEADY = 0.8
+# These facts are ignored if they change from run to run.
+INCIDENTAL = ("host", "benchsuite commit")
+# Changes with one cause come within this time of each other, even if some benchmarks run only weekly.
+SAME_CAUSE_WITHIN = timedelta(days=14)
+MIN_EXPLAINED = 0.25
 
 
 def searched_changes(index: Index, series: dict[int, list[Run]], threshold: float) -> list[Change]:
@@ -213,3 +228,112 @@ class _Series:
             old, new = (", ".join(sorted(map(str, nodes))) for nodes in (before, after))
             found.append(Difference(name="host", old=old, new=new))
         return found
+
+
+def _paired_change(
+    index: Index, runs: Sequence[Run], old: Run, previous: Run, at: int, threshold: float
+) -> Change | None:
+    run = runs[at]
+    if not ((before := old.load()) and (after := run.load())):
+        return None
+    [found] = compare([(before, after)], threshold, benchmarks=after.baseline.benchmarks if after.baseline else 1)
+    if found.verdict not in CHANGES or found.method != "pairs" or not found.ratio:
+        return None
+    facts = differences(index.facts_of(previous), index.facts_of(run))
+    return Change(
+        **vars(replace(found, differences=[fact for fact in facts if fact.name != "host"])) | facts_at(index, run),
+        runs_before=at,
+        runs_after=len(runs) - at,
+        where=where(found.layers, found.kinds, found.ratio, found.layer_ratio),
+        old_commit=index.commit_of(previous),
+        new_commit=index.commit_of(run),
+    )
+
+
+def _paired_changes(index: Index, runs: Sequence[Run], threshold: float) -> Iterator[Change]:
+    by_id = {run.id: run for run in runs}
+    # For each baseline and line of work: the first run of the current level, and the last run.
+    levels: dict[object, tuple[Run, Run]] = {}
+    for at, run in enumerate(runs):
+        if not (run.check and run.check.id in by_id) or run.check.could_not_pair:
+            continue
+        origin, baseline = index.origins[run.origin], by_id[run.check.id]
+        key = baseline.id, origin.source and (origin.source.branch, origin.source.dirty)
+        first, previous = levels.get(key, (baseline, baseline))
+        step = run.check.step or _NO_CHANGE
+        if first is baseline:
+            may_differ = bool(run.check.step) and (run.check.verdict in CHANGES or is_large(step.ratio, threshold))
+        else:
+            assert first.check and first.check.step
+            since = step.minus(first.check.step)
+            may_differ = run.check.verdict == "same" or (
+                since.is_beyond(0, SECOND_CHANGE_ALPHA) and is_large(since.ratio, threshold)
+            )
+        if may_differ and (change := _paired_change(index, runs, first, previous, at, threshold)):
+            yield change
+            first = run if run.check.step and is_large(step.ratio, threshold) else baseline
+        levels[key] = first, run
+
+
+def every_change(index: Index, series: dict[int, list[Run]], threshold: float) -> list[Change]:
+    """Find the changes that pairs have shown, and those that the search finds elsewhere, oldest first."""
+    paired, covered = [], set()
+    for runs in series.values():
+        for change in _paired_changes(index, runs, threshold):
+            paired.append(change)
+            near = runs[max(change.runs_before - SAME_WITHIN, 0) : change.runs_before + SAME_WITHIN + 1]
+            covered |= {(run.id, change.verdict) for run in near}
+    searched = (
+        change
+        for change in searched_changes(index, series, threshold)
+        if (change.new_id, change.verdict) not in covered
+    )
+    return sorted([*paired, *searched], key=lambda change: change.date)
+
+
+def lasting_differences(before: Sequence[Facts], after: Sequence[Facts]) -> list[Difference]:
+    """From the environments of a few runs on each side of a change, the nearest first."""
+    sides = before, after
+    found = []
+    for name in dict.fromkeys(name for side in sides[::-1] for facts in side for name in facts):
+        values = [[facts.get(name) for facts in side] for side in sides]
+        if len({*values[0], *values[1]}) == 1:
+            continue
+        old, new = map(mode, values)
+        if any(side.count(mode(side)) < STEADY * len(side) for side in values):
+            # The value changes often, like a nightly torch version. Use the two runs next to the change.
+            old, new = (None, None) if name in INCIDENTAL else (values[0][0], values[1][0])
+        if old != new:
+            found.append(Difference(name=name, old=old, new=new))
+    return found
+
+
+def where(
+    layers: Sequence[LayerChange], kinds: Sequence[KindChange], ratio: float, layer_ratio: float | None
+) -> str | None:
+    """The kind of layer that changed most, unless the changed layers are a small part of the step's change."""
+    if abs(log(layer_ratio or 1)) < MIN_EXPLAINED * abs(log(ratio)):
+        return None
+    by_kind: dict[str, float] = {}
+    for layer in layers:
+        by_kind[layer.kind] = by_kind.get(layer.kind, 0.0) + layer.delta_ms
+    by_kind |= {kind.kind: kind.delta_ms for kind in kinds}
+    return max(by_kind, key=lambda kind: abs(by_kind[kind]), default=None)
+
+
+def _moment(change: Change) -> datetime:
+    return datetime.fromisoformat(change.date)
+
+
+def grouped(found: Sequence[Change]) -> list[list[Change]]:
+    """Groups changes by direction, kind of layer, kind of machine, and change of environment (or else the day)."""
+    groups: list[list[Change]] = []
+    latest: dict[object, list[Change]] = {}
+    for change in found:
+        cause = change.differences[0] if change.differences else change.date[:10]
+        key = change.verdict, change.where, change.hardware, cause
+        if key not in latest or (_moment(change) - _moment(latest[key][0]) > SAME_CAUSE_WITHIN and not change.node):
+            latest[key] = []
+            groups.append(latest[key])
+        latest[key].append(change)
+    return groups

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import benchsuite
 from benchsuite.cli.flags.ab_sides import entries_of, read_flags
 from benchsuite.machine.cgroup import usable_cores
-from benchsuite.profiler.advice.profiled_run import AbCommands
+from benchsuite.profiler.advice import AbCommands
 from benchsuite.results.spec import RunSpec
 from benchsuite.versions.choosing import Versions
 

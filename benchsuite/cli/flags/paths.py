@@ -1,4 +1,4 @@
-"""Checks the files that a command will write, before it does any work."""
+"""The paths that arguments name: the stored results that a command reads, and the files that it will write."""
 
 import json
 import os
@@ -7,10 +7,24 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import combinations
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from benchsuite.cli.flags.files import results_dir, with_site
 from benchsuite.errors import UsageError
-from benchsuite.settings.setting import Settings
+from benchsuite.settings.table import SETTINGS, Setting, Settings
+from benchsuite.settings.values import one_of
 
+if TYPE_CHECKING:
+    from benchsuite.analysis.index import Filter
+    from benchsuite.sweep.folder import SweepFolder
+
+SWEEP = Setting("sweep", "a sweep's folder or id, or `latest`", "SWEEP")
+WHERE_SWEEPS_ARE = SETTINGS["results_dir"].but("where to look for sweeps (default: results)")
+FILTERS = (
+    SETTINGS["tag"].but("only runs with this tag; you can repeat this flag"),
+    Setting("--branch", "only runs of this git branch", "NAME"),
+)
+BY = Setting("--by", "put the runs in order by date (default) or by commit", "ORDER", one_of(("date", "commit")))
 _OUTPUTS = {"json": "--json", "output": "--output", "markdown": "--markdown", "junit": "--junit"}
 _INPUTS = (
     "result", "old", "new", "path", "trace", "folder", "sweep", "baseline", "weights", "data", "model", "models",
@@ -18,6 +32,47 @@ _INPUTS = (
 )  # fmt: skip
 # How the start of a result, a plan or a trace looks.
 _STORED = re.compile(rb'"(schema_version|schemaVersion|traceEvents)"|^\x1f\x8b')
+
+
+def filter_of(flags: Settings) -> "Filter":
+    from benchsuite.analysis.index import Filter
+
+    return Filter(dict(flags.get("tag", ())), flags.get("branch"), flags.get("by") == "commit")
+
+
+def where_sweeps_are(flags: Settings) -> Path:
+    return results_dir(with_site(flags), to_read=True)
+
+
+def folder_of(flags: Settings) -> Path:
+    """The results folder of a command that takes it as an argument, or with --results-dir."""
+    if "folder" in flags and flags.get("results_dir", flags["folder"]) != flags["folder"]:
+        raise UsageError("Name the folder once: as an argument, or with --results-dir.")
+    folder = Path(flags["folder"]).expanduser() if flags.get("folder") else where_sweeps_are(flags)
+    if not folder.is_dir():
+        raise UsageError(f"There is no folder {folder}. Name the folder that contains the results.")
+    return folder
+
+
+def find_sweep(name: str, flags: Settings) -> "SweepFolder":
+    from benchsuite.sweep.folder import SweepFolder
+
+    return SweepFolder.find(name, where_sweeps_are(flags))
+
+
+def stored_path(name: str, flags: Settings) -> Path:
+    """A file, a folder, a sweep's id, or `latest`."""
+    from benchsuite.results import packed
+
+    path = Path(name).expanduser()
+    if name and (path.exists() or packed.holds(path)):
+        return path
+    try:
+        return find_sweep(name, flags).path
+    except UsageError:
+        if name == "latest":
+            raise
+        raise UsageError(f"There is no file, folder or sweep {name!r}.") from None
 
 
 def destination(name: str | None, flag: str = "--json") -> Path | None:
@@ -54,7 +109,7 @@ def _holds_stored_data(path: Path) -> bool:
 
 def _is_of_a_sweep(path: Path) -> bool:
     from benchsuite.results import packed
-    from benchsuite.results.gather import PLAN
+    from benchsuite.results.store import PLAN
 
     if path.name in (packed.ARCHIVE, packed.OTHER_FILES) or packed.holds(path):
         return True

@@ -16,7 +16,7 @@ from pytest import approx
 from benchsuite import load_profile
 from benchsuite.errors import UsageError
 from benchsuite.results.spec import RunSpec
-from benchsuite.runner.launch.ranks import group
+from benchsuite.runner.launch import ranks
 from benchsuite.sweep import planning
 from benchsuite.sweep.plan import Axes, make_plan
 
@@ -239,8 +239,8 @@ def test_what_cannot_work_is_refused_before_it_starts(cli, tmp_path, flags, caus
 
 
 def test_a_node_s_name_becomes_one_address(monkeypatch):
-    monkeypatch.setattr(group, "answer_of", lambda *words: "NodeAddr=localhost" if "node" in words else "")
-    assert group.node_address() == "127.0.0.1"
+    monkeypatch.setattr(ranks, "answer_of", lambda *words: "NodeAddr=localhost" if "node" in words else "")
+    assert ranks.node_address() == "127.0.0.1"
 
 
 def test_nvidia_smi_does_not_count_the_gpus_of_rocm(monkeypatch):

@@ -8,10 +8,9 @@ from statistics import fmean, median
 from benchsuite.analysis.blame import Blame, Contrast
 from benchsuite.analysis.details import details
 from benchsuite.analysis.environment import Benchmark, all_facts, differences
-from benchsuite.analysis.estimate import ALPHA, CHANGES, Finding, is_large
+from benchsuite.analysis.estimate import ALPHA, CHANGES, Estimate, Finding, is_large, of_mean
 from benchsuite.analysis.evidence import FUSED, OTHER_NAMES, WORTH_NAMING, Evidence, tests_for
 from benchsuite.analysis.layers import LayerTimes
-from benchsuite.analysis.pairs import estimate, log_ratio
 from benchsuite.results.comparison import Comparison
 from benchsuite.results.result import Pair, Result
 from benchsuite.results.spec import hides_layers
@@ -25,6 +24,16 @@ LOOK_ALPHA = (ALPHA - LAST_ALPHA) / len(LOOKS)
 LEAST_PAIRS, MOST_PAIRS = 3, 200
 # A change is spread over all layers if the typical layer has this share of the step's change.
 SPREAD_SHARE = 0.5
+
+
+def log_ratio(pair: Pair) -> float:
+    """The mean of two medians over the rounds: one for the order A B, and one for B A."""
+    rounds = [log(b_ms / a_ms) for a_ms, b_ms in zip(pair.a_ms, pair.b_ms, strict=True)]
+    return (median(rounds[::2]) + median(rounds[1::2])) / 2
+
+
+def estimate(pairs: Sequence[Pair]) -> Estimate | None:
+    return of_mean([log_ratio(pair) for pair in pairs]) if len(pairs) > 1 else None
 
 
 def is_clear(pairs: Sequence[Pair], threshold: float, tests: int = 1) -> bool:

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from benchsuite.analysis.changes import split_by_settings
 from benchsuite.analysis.environment import Benchmark, Facts, Series, settings, telling_apart
-from benchsuite.analysis.history.changes import split_by_settings
-from benchsuite.analysis.history.index import FailedRun, Index, Indexed, Run
+from benchsuite.analysis.index import FailedRun, Index, Indexed, Run
 from benchsuite.results.comparison import Change
 from benchsuite.results.result import Result
 

@@ -16,15 +16,14 @@ import numpy as np
 from benchsuite.analysis.environment import Benchmark, Series, agree, environment, is_unseen, settings
 from benchsuite.analysis.estimate import ALPHA, is_large
 from benchsuite.analysis.evidence import tests_for
-from benchsuite.analysis.history.index import Check, FailedRun, Index, Indexed, Origin, Run
+from benchsuite.analysis.index import Check, FailedRun, Index, Indexed, Origin, Run
 from benchsuite.analysis.ranking import node_note, slow_nodes_over_time
 from benchsuite.analysis.unpaired import EarlierRun, History, StepTimes, from_step_times, is_still_slow
 from benchsuite.errors import UsageError
 from benchsuite.results.comparison import Comparison, Since
-from benchsuite.results.gather import started
 from benchsuite.results.result import Result
 from benchsuite.results.spec import RunSpec
-from benchsuite.results.store import now
+from benchsuite.results.store import now, started
 from benchsuite.results.units import printable
 
 # The runs whose regressions the user has accepted. It is a text file in the results folder.

@@ -1,30 +1,32 @@
 """The checks, and `advise`, which runs them all. A check raises UsageError if the profile lacks the values it needs."""
 
+import shlex
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass, fields, replace
 from math import inf
-from typing import Any
+from typing import Any, TypeVar
 
+from benchsuite.document.text import BOLD, painted
 from benchsuite.errors import UsageError
-from benchsuite.profiler.advice.findings import Advice, Finding
-from benchsuite.profiler.advice.profiled_run import (
-    COSTLY_SHARE,
-    MAX_EVIDENCE,
-    UNKNOWN_MODEL,
-    AbCommands,
-    ProfiledRun,
-    measured,
-)
 from benchsuite.profiler.query.answer import answer
 from benchsuite.profiler.query.operator_views import calling_frame, frame_name, sites_of
 from benchsuite.profiler.query.options import Query, View
+from benchsuite.profiler.render.exports import Exportable
 from benchsuite.profiler.render.nodes import name_of
 from benchsuite.profiler.render.summary import rates_of
 from benchsuite.results.profile import Layer, ProfileRecord, Site
-from benchsuite.results.spec import RunSpec, default_precision
-from benchsuite.results.units import scaled
+from benchsuite.results.spec import Options, RunSpec, asks_for_cuda_graphs, default_precision
+from benchsuite.results.units import printable, scaled
 
+UNKNOWN_MODEL = "FILE.py:FUNCTION"
+CHANGED_MODEL = "CHANGED.py:FUNCTION"
+_SHORT_FLAGS = {"device": "-d", "test": "-t", "batch_size": "--bs"}
+_SETTINGS = (*(field.name for field in fields(Options)), "threads", "models_dir", "ranks", "nodes", "parallel")
+_T = TypeVar("_T")
+MAX_EVIDENCE = 3
+# A layer, operator or line is reported if it takes at least this share of the step, or of all operator time.
+COSTLY_SHARE = 0.1
 # Each is reported if it takes at least this share of the step.
 IDLE_SHARE = OVERHEAD_SHARE = OPTIMIZER_SHARE = UNATTRIBUTED_SHARE = 0.25
 # A type of layer is far from the limit if it could be this many times faster.
@@ -32,6 +34,165 @@ FAR_FACTOR = 4
 _IMAGE_LAYERS = ("Conv2d", "BatchNorm2d", "Pool2d")
 # Layout copies are reported if they take at least this share of the step.
 LAYOUT_SHARE = 0.02
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """`saves_ms` is the most that a step could save. Findings overlap, so their savings do not add up."""
+
+    kind: str = ""
+    title: str
+    evidence: list[str]
+    remedy: str
+    saves_ms: float
+    saves_bytes: int | None = None
+    command: str
+
+    def _saving(self, step_ms: float) -> str:
+        memory = f", and {scaled(self.saves_bytes, 'B')}" if self.saves_bytes else ""
+        return f"{self.saves_ms:,.3f} ms ({self.saves_ms / step_ms:.0%} of the step){memory}"
+
+
+@dataclass(repr=False, eq=False)
+class Advice(Exportable):
+    """Made by `Profile.advise`. `unchecked` maps each kind of finding that was not checked to the reason."""
+
+    step_ms: float
+    findings: list[Finding]
+    unchecked: dict[str, str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    _data = to_dict
+
+    def _lines(self, finding: Finding) -> list[str]:
+        saving = finding._saving(self.step_ms)
+        lines = [
+            *finding.evidence,
+            f"Could save at most {saving}. {finding.remedy}",
+            f"To measure it: {finding.command}",
+        ]
+        return list(map(printable, lines))
+
+    def text(self, *, color: bool = False) -> str:
+        verdict = "the savings below overlap, so do not add them together" if self.findings else "nothing stands out"
+        paragraphs = [f"Advice on a step of {self.step_ms:,.3f} ms: {verdict}."]
+        for number, finding in enumerate(self.findings, 1):
+            title = painted(f"{number}. {finding.title}", BOLD if color else None)
+            paragraphs.append("\n   ".join([title, *self._lines(finding)]))
+        return "\n\n".join([*paragraphs, *self._unchecked_lines()])
+
+    def _unchecked_lines(self) -> list[str]:
+        by_reason = defaultdict(list)
+        for kind, reason in self.unchecked.items():
+            by_reason[reason].append(kind)
+        return [f"Not checked: {', '.join(kinds)}. {reason}" for reason, kinds in by_reason.items()]
+
+
+@dataclass(frozen=True)
+class AbCommands:
+    """Side A is always the run that was profiled."""
+
+    spec: RunSpec
+
+    def _settings(self) -> Iterator[str]:
+        spec = self.spec
+        for name, flag in _SHORT_FLAGS.items():
+            if (name, spec.model) != ("batch_size", UNKNOWN_MODEL):
+                yield from [flag, str(getattr(spec, name))]
+        defaults = RunSpec(model=spec.model, precision=default_precision(spec.model, spec.device))
+        for name in _SETTINGS:
+            if (value := getattr(spec, name)) != getattr(defaults, name):
+                yield f"--{name.replace('_', '-')}{'' if value is True else f'={value}'}"
+        if spec.nodes > 1:
+            yield "--slurm"
+        for name, value in spec.env.items():
+            yield f"--env={name}={value}"
+
+    def with_flags(self, flags: str) -> str:
+        if self.spec.kind == "trace":
+            return "benchsuite compare OLD.json NEW.json"
+        if self.spec.kind == "script":
+            # A script runs as it is, so most changes are made in its code.
+            side = f"--b={shlex.quote(flags)}" if flags.startswith("--threads") else "--a='--rev HEAD'"
+            arguments = f" -- {shlex.join(self.spec.script_args)}" if self.spec.script_args else ""
+            words = ["benchsuite", "ab", self.spec.model, "-d", self.spec.device]
+            if self.spec.ranks:
+                words.append(f"--ranks={self.spec.ranks}")
+            if self.spec.nodes > 1:
+                words += [f"--nodes={self.spec.nodes}", "--slurm"]
+            return f"{shlex.join(words)} {side}{arguments}"
+        return f"{shlex.join(['benchsuite', 'ab', self.spec.model, *self._settings()])} --b={shlex.quote(flags)}"
+
+    def changed_code(self) -> str:
+        return self.with_flags(f"--model {CHANGED_MODEL}")
+
+    def compiled(self) -> str:
+        """Try the next level of compilation."""
+        if not self.spec.compile:
+            return self.with_flags("--compile")
+        if self.spec.backend == "inductor" and not self.spec.compile_mode.startswith("max-autotune"):
+            return self.with_flags("--compile max-autotune")
+        return self.changed_code()
+
+    def graphed(self) -> str:
+        """Try CUDA graphs, unless the run already uses them."""
+        if asks_for_cuda_graphs(self.spec):
+            return self.changed_code()
+        return self.with_flags("--compile reduce-overhead")
+
+    def other_layout(self) -> str:
+        return self.with_flags("--no-channels-last" if self.spec.channels_last else "--channels-last")
+
+
+def measured(value: _T | None) -> _T:
+    if value is None:
+        raise UsageError(
+            "This profile lacks these values. `benchsuite.profile` and `run` measure them on CPU and CUDA."
+        )
+    return value
+
+
+@dataclass(frozen=True)
+class ProfiledRun:
+    profile: ProfileRecord
+    commands: AbCommands
+    # The median of a run's clean steps, which is steadier than that of the few beside the profile.
+    median_ms: float | None = None
+
+    @property
+    def on_host(self) -> bool:
+        return self.profile.device == "cpu"
+
+    @property
+    def step_ms(self) -> float:
+        """The time of a clean step if it is known, or else of a profiled step."""
+        profile = self.profile
+        if self.on_host and profile.data_ms and profile.slowdown:  # A median misses the waits that come in few steps.
+            return profile.step_ms / profile.slowdown
+        return self.median_ms or profile.clean_step_ms or profile.step_ms
+
+    def without_slowdown(self, layers_ms: float) -> float:
+        """The same share of `step_ms` as of the profiled step. Profiling does not change a kernel's time."""
+        return layers_ms * self.step_ms / self.profile.step_ms if self.on_host else layers_ms
+
+    def ms(self, layers_ms: float) -> str:
+        return f"{self.without_slowdown(layers_ms):,.3f} ms"
+
+    def part(self, layers_ms: float) -> str:
+        return f"{self.ms(layers_ms)}, {self.without_slowdown(layers_ms) / self.step_ms:.0%} of the step"
+
+    @property
+    def idle_ms(self) -> float:
+        """The device's idle time in a clean step. Profiling changes only the gaps, and not the kernels' times."""
+        return max(self.step_ms - measured(self.profile.device_busy_ms), 0.0)
+
+    @property
+    def headroom_ms(self) -> float:
+        """The most time that the whole model could save."""
+        root = self.profile.layers[0]
+        return self.without_slowdown(measured(root.total_ms) if root.headroom_ms is None else root.headroom_ms)
 
 
 def _own_ms(layers: list[Layer]) -> float:

@@ -1,1 +1,0 @@
-"""Chooses the baseline of new results, and compares them with it."""

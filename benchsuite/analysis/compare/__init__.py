@@ -1,1 +1,0 @@
-"""Compares two runs: stored ones, or interleaved ones."""

@@ -1,1 +1,0 @@
-"""Finds the changes in many stored runs."""

@@ -1,1 +1,0 @@
-"""Finds performance problems in a profile. Each finding has evidence, a possible saving, and a command to test it."""

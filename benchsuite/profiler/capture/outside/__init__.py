@@ -1,1 +1,0 @@
-"""Follows the work of a step that belongs to no layer."""

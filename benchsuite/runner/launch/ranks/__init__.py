@@ -1,1 +1,0 @@
-"""Controls the ranks of a job as if they were one worker."""
