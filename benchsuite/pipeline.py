@@ -1,6 +1,7 @@
 """What a run does: plan, execute, compare, report. Start reading here.
 
 A single run is a sweep with one entry. Nothing here prints: the `Listener` is told what happens.
+docs/architecture.md follows a run from here to the model's step.
 """
 
 from pathlib import Path

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from commands import Shell
+from fake_clock import FakeClock
 from hypothesis import HealthCheck, settings
 from repositories import Repository
 from zoo.loopback import serving
@@ -116,6 +117,12 @@ def cli(tmp_path, monkeypatch, capsys):
         return output
 
     return run
+
+
+@pytest.fixture
+def fake_clock():
+    with FakeClock().installed() as clock:
+        yield clock
 
 
 @pytest.fixture

@@ -1,9 +1,8 @@
 """Real trainers, with accumulation and with evaluation in between."""
 
-import time
-
 import pytest
 import torch
+from fake_clock import spend
 from layers import indexed, slept, torch_state
 from torch import nn
 from torch.utils.data import DataLoader
@@ -18,7 +17,7 @@ class Samples(torch.utils.data.Dataset):
         return 64
 
     def __getitem__(self, _):
-        time.sleep(0.005)
+        spend(5)
         return {"x": torch.ones(4), "labels": torch.ones(4)}
 
 
@@ -70,7 +69,7 @@ def with_transformers(folder, most, **options):
     return callback
 
 
-@pytest.mark.reads_the_clock
+@pytest.mark.usefixtures("fake_clock")
 @pytest.mark.parametrize("train", [with_lightning, with_transformers])
 @pytest.mark.parametrize(("steps", "profiled"), [(9, 5), (6, 4)])
 def test_optimizer_steps_are_profiled_without_warm_up_and_evaluation(train, tmp_path, steps, profiled):

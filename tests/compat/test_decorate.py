@@ -3,7 +3,6 @@ import sys
 
 import pytest
 import torch
-from fake_clock import FakeClock
 from layers import Sleeper, slept, torch_state
 from torch import nn
 
@@ -19,12 +18,6 @@ def decorated():
     for model in models:
         profiler.undecorate(model)
     assert torch_state() == before
-
-
-@pytest.fixture
-def fake_clock():
-    with FakeClock().installed():
-        yield
 
 
 def printed(capsys, model, n_samples):

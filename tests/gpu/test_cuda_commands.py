@@ -247,7 +247,6 @@ def compared(shell, model):
     return zip(printed, (stored(shell, name)[0] for name in ("ab", "compare")), strict=True)
 
 
-@pytest.mark.reads_the_clock
 def test_ab_and_compare_name_a_layer_by_its_kernels(shell):
     for printed, found in compared(shell, "net.py:spins"):
         assert (found["ratio"], found["layers"][0]["path"]) == (pytest.approx(1.2, abs=0.05), "2")
@@ -255,7 +254,6 @@ def test_ab_and_compare_name_a_layer_by_its_kernels(shell):
         assert busy["new"] / busy["old"] == pytest.approx(1.2, abs=0.05) and "GPU busy time" in printed
 
 
-@pytest.mark.reads_the_clock
 def test_ab_and_compare_name_a_layer_that_stalls_the_gpu(shell):
     for printed, found in compared(shell, "net.py:stalls"):
         of_layers = {(change["name"], change["layer"]): change for change in found["metrics"] if change["layer"]}

@@ -73,7 +73,6 @@ def test_the_device_s_time_is_torch_profiler_s():
 
 
 @pytest.mark.real_gpu
-@pytest.mark.reads_the_clock
 def test_a_large_product_is_bound_by_compute_and_near_the_peak():
     model = nn.Linear(8192, 8192).to(CUDA)
     profile = profiled(model, eval_step(model, x(8192, 8192)), steps=3)
@@ -179,7 +178,6 @@ def test_kernels_on_two_streams_share_their_time():
     assert profile[""]["forward_ms"] <= profile["step_ms"] and profile[""]["forward_ms"] < 1.6 * 2 * spins(1).expected
 
 
-@pytest.mark.reads_the_clock
 def test_another_thread_s_kernels_go_to_no_layer():
     def forward(_, t):
         thread = threading.Thread(target=torch.cuda._sleep, args=(CYCLES,))

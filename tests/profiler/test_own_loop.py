@@ -1,10 +1,10 @@
 """Warm-up, pauses, regions, loaders and saving, in the caller's own loop."""
 
 import json
-import time
 
 import pytest
 import torch
+from fake_clock import spend
 from hypothesis import given
 from hypothesis import strategies as st
 from layers import Sleeper, indexed, profiled, slept, timed, torch_state
@@ -16,14 +16,14 @@ import benchsuite
 X = torch.ones(2, 4)
 
 
-@pytest.mark.reads_the_clock
+@pytest.mark.usefixtures("fake_clock")
 def test_warm_up_steps_have_nothing_attached_and_do_not_count():
     model, before = Sleeper(forward_ms=20), torch_state()
     with benchsuite.Profiler(model, warmup=2) as profiler:
         for number in range(5):
             with torch.autograd.set_multithreading_enabled(True):  # The warm-up runs backward as the profile will.
                 assert (torch_state() == before) == (number < 2)
-            time.sleep(0.1 * (number < 2))
+            spend(100 * (number < 2))
             model(X)
             profiler.step()
     profile = indexed(profiler.profile)
@@ -37,7 +37,7 @@ def test_a_loop_that_ends_in_its_warm_up_has_no_profile():
         _ = profiler.profile
 
 
-@pytest.mark.reads_the_clock
+@pytest.mark.usefixtures("fake_clock")
 def test_a_pause_inside_a_step_leaves_out_its_time_and_its_calls():
     model, before = Sleeper(forward_ms=20, backward_ms=30), torch_state()
     with benchsuite.Profiler(model) as profiler:
@@ -66,18 +66,18 @@ def test_any_order_counts_exactly_the_calls_outside_pauses(actions):
     assert profile[""]["calls"] * profile["steps"] == pytest.approx(calls) and torch_state() == before
 
 
-@pytest.mark.reads_the_clock
+@pytest.mark.usefixtures("fake_clock")
 @pytest.mark.parametrize("measure", [profiled, timed])
 def test_a_region_has_all_its_time_and_owns_only_what_is_left(measure):
     model = Sleeper(forward_ms=30)
 
     @benchsuite.region("inner")
     def inner():
-        time.sleep(0.02)
+        spend(20)
 
     def step():
         with torch.no_grad(), torch.profiler.record_function("outer"):
-            time.sleep(0.04)
+            spend(40)
             inner()
             inner()
             model(X)
@@ -89,16 +89,16 @@ def test_a_region_has_all_its_time_and_owns_only_what_is_left(measure):
     assert slept(profile[""]["forward_ms"], 30) and slept(profile["unattributed_ms"], 0)
 
 
-@pytest.mark.reads_the_clock
+@pytest.mark.usefixtures("fake_clock")
 def test_a_region_may_stay_open_across_steps_and_one_step_can_be_shown():
     model = nn.ReLU()
     with benchsuite.Profiler(model) as profiler, benchsuite.region("epoch"):
         for _ in range(2):
-            time.sleep(0.02)
+            spend(20)
             model(X)
             profiler.step()
     assert slept(indexed(profiler.profile)["regions"][0]["ms"], 20)
-    napping = benchsuite.region("nap")(lambda: time.sleep(0.02))
+    napping = benchsuite.region("nap")(lambda: spend(20))
     assert "(region nap)" in str(benchsuite.profile(model, lambda: (napping(), model(X)), 2).query(step=2))
 
 
@@ -133,14 +133,14 @@ def test_a_region_and_the_optimizers_helpers_make_nothing_compile_again():
     assert len(graphs) == count > 0
 
 
-@pytest.mark.reads_the_clock
+@pytest.mark.usefixtures("fake_clock")
 def test_a_closure_is_not_the_optimizer_and_a_scheduler_is():
     model = nn.Linear(4, 4)
     optimizer = torch.optim.SGD(model.parameters())
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: time.sleep(0.02) or 1)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: spend(20) or 1)
 
     def step():
-        optimizer.step(lambda: (time.sleep(0.04), model(X).sum().backward()))
+        optimizer.step(lambda: (spend(40), model(X).sum().backward()))
         scheduler.step()
 
     profile = timed(model, step, 2)
@@ -160,20 +160,20 @@ def test_both_ways_to_clip_are_the_optimizer():
     assert [each["calls"] for each in operators if each["name"].startswith("aten::_foreach")] == [2, 2]
 
 
-@pytest.mark.reads_the_clock
+@pytest.mark.usefixtures("fake_clock")
 def test_starting_a_loader_is_data_too_and_without_one_data_is_null():
     model = nn.ReLU()
 
     class Slow(torch.utils.data.IterableDataset):
         def __iter__(self):
-            time.sleep(0.03)
+            spend(30)
             return iter([X])
 
     assert slept(timed(model, lambda: [model(x) for x in DataLoader(Slow())])["data_ms"], 30)
     assert timed(model, lambda: model(X))["data_ms"] is None
 
 
-@pytest.mark.reads_the_clock
+@pytest.mark.usefixtures("fake_clock")
 def test_a_saved_profile_is_read_by_every_command(cli, tmp_path):
     def saved(ms, *path):
         model = nn.Sequential(Sleeper(forward_ms=10), Sleeper(forward_ms=ms))

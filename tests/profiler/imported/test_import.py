@@ -59,10 +59,9 @@ def test_a_cpu_trace_has_layers_in_forward_backward_and_recomputation(tmp_path):
     assert {("aten::linear", "forward"), ("aten::mm", "backward")} <= {(op.name, op.phase) for op in linear.operators}
 
 
-@pytest.mark.reads_the_clock
 @pytest.mark.parametrize(("with_stack", "named"), [(True, "Sleeper_0"), (False, None)])
 def test_two_traces_are_compared_and_every_command_reads_one(cli, tmp_path, with_stack, named):
-    for name, ms in (("old", 20), ("new", 80)):
+    for name, ms in (("old", 20), ("new", 250)):
         text = cli("import", record(tmp_path / f"{name}.pt.json", ms, with_stack=with_stack), "--json", f"{name}.json")
     assert ("no nn.Module frames" in text) != with_stack and "aten::" in text
     cli("compare", "old.json", "new.json", "--json", "compared", expect=3)

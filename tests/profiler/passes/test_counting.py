@@ -179,7 +179,7 @@ def mystery(x: torch.Tensor) -> torch.Tensor:
         (lambda x: torch.cdist(x, x, p=1), "aten::_cdist_forward"),
     ],
 )
-@pytest.mark.reads_the_clock
+@pytest.mark.usefixtures("fake_clock")
 def test_an_operator_without_a_formula_is_named(function, name):
     model = Fn(lambda m, x: (m.odd(x), m.plain(x)), odd=Fn(lambda _, x: function(x)), plain=nn.Linear(4, 4))
     profile = profiled(model, eval_step(model, torch.eye(4)))

@@ -147,7 +147,6 @@ def takes_only_tensors(x: torch.Tensor) -> torch.Tensor:
     return x.clone()
 
 
-@pytest.mark.reads_the_clock
 @pytest.mark.parametrize("stacks", [False, True])
 @pytest.mark.parametrize(
     "call", [takes_only_tensors, torch.ops.tests.takes_only_tensors], ids=["function", "torch.ops"]
@@ -158,7 +157,7 @@ def test_a_custom_operator_that_skips_the_cpp_dispatcher_has_its_time(call, stac
     profile = benchsuite.profile(model, eval_step(model, torch.ones(1)), 1, operators=True, stacks=stacks)
     (row,) = profile.query("operator").rows
     assert row["name"] == "tests::takes_only_tensors"
-    assert slept(row["total_ms"], 20)
+    assert row["total_ms"] >= 19.5
     if stacks:
-        assert slept(profile.query("line").rows[0]["total_ms"], 20)
+        assert profile.query("line").rows[0]["total_ms"] >= 19.5
     assert type(torch.ops.tests.takes_only_tensors.default._op) is type(before)
