@@ -70,7 +70,9 @@ def test_links_lead_to_files_and_headings(page):
 @pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
 def test_the_files_that_the_developers_pages_name_exist(page):
     named = re.findall(r"`((?:\w+/)+(?:[a-z_]+\.py)?)`", (ROOT / page).read_text())
-    assert named and [name for name in named if not any((ROOT / top / name).exists() for top in ("benchsuite", ""))] == []
+    assert (
+        named and [name for name in named if not any((ROOT / top / name).exists() for top in ("benchsuite", ""))] == []
+    )
 
 
 class Understood(Exception):

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from benchsuite.profiler.capture.torch_private import kernel_labels
 from benchsuite.pytree import leaves
 from benchsuite.results.profile import RuntimeNode
 from benchsuite.results.spec import Options
@@ -85,10 +86,8 @@ class _Package(Runtime):
     def _write_marked(self, model: Flat, file: Path) -> None:
         if self._options.quantize != "none":
             quantize(model.module, self._options, torch.device("cpu"))
-        # The zoo and the profiler do not import each other.
-        labels = import_module("benchsuite.profiler.capture.torch_private.kernel_labels")
         unfinished = file.with_name(f"{os.getpid()}-{file.name}")
-        with labels.clocked_in_cpp(CLOCKS) as sources, torch.no_grad():
+        with kernel_labels.clocked_in_cpp(CLOCKS) as sources, torch.no_grad():
             _inductor().aoti_compile_and_package(model.exported(), package_path=str(unfinished))
         file.with_suffix(".json").write_text(json.dumps(sources))
         unfinished.rename(file)
