@@ -12,8 +12,10 @@ run: .venv/can-run
 check: lint
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --quiet -m 'not slow'
 
-# One thread each, or the two processes' threads would spin against each other.
+# One thread each, or the two processes' threads would spin against each other. Hundreds of processes import
+# benchsuite, so it is compiled first, even where PYTHONDONTWRITEBYTECODE is set.
 test: .venv/ready
+	$(BIN)/python -m compileall -q benchsuite models
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --ignore tests/gpu
 	$(MAKE) test-null-gpu
 

@@ -1,5 +1,6 @@
 """Runs the real command line, in a folder of the test's own."""
 
+import argparse
 import json
 import os
 import re
@@ -8,8 +9,11 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
+
+from benchsuite import cli
 
 ROOT = Path(__file__).parents[1]
 QUICK = ("--processes", "1", "--warmup", "1", "--steps", "2", "--no-profile")
@@ -98,6 +102,14 @@ def until(condition, seconds=120):
             raise TimeoutError
         time.sleep(0.1)
     return value
+
+
+def parser_of(command):
+    with patch.object(argparse.ArgumentParser, "parse_known_intermixed_args", autospec=True) as parse:
+        parse.side_effect = SystemExit
+        with suppress(SystemExit), patch("signal.signal"):
+            cli.main([command])
+    return parse.call_args.args[0]
 
 
 def block(page, language):

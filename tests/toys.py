@@ -28,6 +28,8 @@ def simulate_time():
         return now_ns[0]
 
     def sleep(seconds):
+        if seconds < 0:
+            raise ValueError("sleep length must be non-negative")
         now_ns[0] += round(seconds * 1e9) + os.getpid() % 97  # No two processes are quite the same.
 
     clocks = {"perf_counter_ns": perf_counter_ns, "perf_counter": lambda: perf_counter_ns() / 1e9}

@@ -11,7 +11,7 @@ from torch import nn
 from benchsuite import lockstep
 from benchsuite.errors import one_line
 from benchsuite.machine.cgroup import usable_cores
-from benchsuite.profiler.capture.torch_private import kineto
+from benchsuite.profiler.capture.torch_private import kineto, table
 from benchsuite.profiler.capture.tree import Tree, check_model
 from benchsuite.profiler.finished import Profile
 from benchsuite.profiler.passes import PASSES, Pass, chosen_passes, compiled
@@ -77,6 +77,8 @@ def run_passes(context: Context, passes: dict[str, bool]) -> Profile:
         else:
             context.warnings.append(f"The {each.name} pass saw only steps that differ from the usual one.")
 
+    told = " ".join(context.warnings)
+    context.warnings += [loss for loss in table.losses() if loss not in told]
     record = context.record = context.record or _without_times(context)
     context.fields.update(threads=torch.get_num_threads(), cores=usable_cores(), notes=context.warnings.copy())
     context.update_record()

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from benchsuite.profiler.capture.backward import backward_in_this_thread
-from benchsuite.profiler.capture.torch_private import compiler, kernel_labels
+from benchsuite.profiler.capture.torch_private import compiler, kernel_labels, table
 from benchsuite.profiler.capture.tree import Tree, check_model
 from benchsuite.profiler.finished import Profile
 from benchsuite.profiler.passes.timing import TimePass
@@ -156,6 +156,7 @@ class Profiler:
             self._profile = Profile(self._timing.record())
             if "compiled" in tracker.tree.opaque.values() and compiler.generated_modules():
                 self._profile._record.notes.append(NO_LABELS)
+            self._profile._record.notes += table.losses()
             times_ms, oldest = self._step_times_ms[: self._timing.steps], self._timing.steps % MOST_STEP_TIMES
             self._profile._step_times_ms = [*times_ms[oldest:], *times_ms[:oldest]]
         return self._profile

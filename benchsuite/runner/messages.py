@@ -6,7 +6,7 @@ no object of torch's can reach the controller, which checks the reply against th
 
 import json
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, Protocol, TypeVar
@@ -78,6 +78,18 @@ def send_reply(connection: Connection, reply: object, key: str = "reply") -> Non
     # The controller masks the log, also after a crash.
     message = {key: reply, "secrets": list(masking.seen_in_code)}
     connection.send_bytes(json.dumps(message, default=asdict).encode())
+
+
+def server_imports(spec: RunSpec) -> list[str]:
+    """The modules that a server imports, to save each of a run's workers the time."""
+    modules = []
+    if spec.kind == "script" or spec.test == "train" or spec.compile or spec.profile != "none":
+        modules.append("torch._dynamo")  # An optimizer would import it inside the first step.
+    if spec.profile != "none":
+        modules += ["benchsuite.profiler.api", "benchsuite.profiler.samples"]
+    if spec.ranks:
+        modules += ["benchsuite.runner.worker.ranks", "benchsuite.runner.worker.parallel"]
+    return modules
 
 
 def rank_timeout_s(spec: RunSpec) -> float:
@@ -250,8 +262,8 @@ class Launch:
 class ServerCalls(Protocol):
     """The call of a method that forks is followed by the new process's connection."""
 
-    def preload(self, versions: Imports | None) -> Software:
-        """Import torch. Only the first call can choose other `versions`."""
+    def preload(self, versions: Imports | None, optional: Sequence[str]) -> Software:
+        """Import torch, and the `optional` modules if that works. Only the first call can choose other `versions`."""
 
     def import_module(self, name: str, is_model: bool) -> bool:
         """Import a module if it exists, or a model of the zoo. Returns whether a fork still works."""

@@ -4,22 +4,14 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchsuite import pipeline
 from benchsuite.cli.flags.aliases import spelled_out, with_module, with_script_args
 from benchsuite.cli.flags.files import merged, read_settings, results_dir, with_site
 from benchsuite.cli.flags.parser import Parser
 from benchsuite.cli.flags.paths import destination, refuse_to_replace_inputs, stored_path
-from benchsuite.cli.output.comparisons import skipped
-from benchsuite.cli.output.old_sweeps import shrink_old_sweeps
-from benchsuite.cli.output.sweeps import Printer, print_plan
-from benchsuite.cli.output.views import Views
 from benchsuite.errors import UsageError
 from benchsuite.results.atomic import write_output
 from benchsuite.results.store import read_checked, result_files
 from benchsuite.settings.table import GROUPS, Settings
-from benchsuite.sweep.plan import Plan
-from benchsuite.sweep.planning import models_dir_of, models_of, passes_for_views, selectors_in
-from benchsuite.sweep.slurm.nodes import Node
 
 EXAMPLES = """
     run resnet50 -d cuda -t eval
@@ -38,18 +30,31 @@ def main(arguments: Sequence[str]) -> int:
     json_file, junit_file = destination(settings.get("json")), destination(settings.get("junit"), "--junit")
     if settings.get("list"):
         from benchsuite.cli.output.listing import list_models
+        from benchsuite.sweep.planning import models_dir_of, models_of, selectors_in
 
         chosen = given | {"models_dir": settings.get("models_dir")} | ({} if selectors_in(given) else {"all": True})
         list_models(models_of(chosen), models_dir_of(settings), json_file)
         return 0
+    return _run(settings, given, json_file, junit_file)
+
+
+def _run(settings: Settings, given: Settings, json_file: Path | None, junit_file: Path | None) -> int:
+    # --help and --list do not wait for these imports.
+    from benchsuite import pipeline
+    from benchsuite.cli.output.old_sweeps import shrink_old_sweeps
+    from benchsuite.cli.output.sweeps import RunPrinter, waits
+    from benchsuite.cli.output.views import Views
+    from benchsuite.sweep.planning import passes_for_views
 
     views = Views.of(settings)
     if views and settings.get("profile") is False:
         raise UsageError("Profile views need the profile, so they cannot go with --no-profile.")
+    if views:
+        views.check_before(settings.get("steps"), wait=waits(settings))
     traces = Path(settings["profile_folder"]).expanduser() if settings.get("profile_folder") else None
-    if not _waits(settings):
+    if not waits(settings):
         _refuse_outputs_without_waiting(json_file, junit_file, traces)
-    printer = _RunPrinter(settings, views)
+    printer = RunPrinter(settings, views)
     for_run = settings | passes_for_views(settings) | {"baseline": _baseline(settings)}
     if traces and not settings.get("dry_run"):
         traces.mkdir(parents=True, exist_ok=True)
@@ -67,28 +72,10 @@ def main(arguments: Sequence[str]) -> int:
     if traces:
         for trace in filter(Path.exists, map(folder.trace_path, range(len(folder.plan.entries)))):
             shutil.copyfile(trace, traces / f"{folder.plan.id}-{trace.name}")
-    if views and _waits(settings):
+    if views and waits(settings):
         status = max(status, views.write_after_run(folder))
     shrink_old_sweeps(folder, settings)
     return status
-
-
-class _RunPrinter(Printer):
-    def __init__(self, settings: Settings, views: Views | None) -> None:
-        super().__init__(layers=not (views and views.query and not views.output))
-        self._settings, self._views = settings, views
-
-    def planned(self, plan: Plan, nodes: Sequence[Node]) -> None:
-        settings = self._settings
-        if self._views:
-            self._views.check_before(len(plan.entries), settings.get("steps"), wait=_waits(settings))
-        # Print a full report for each model that is named, but only one line for each run of a larger sweep.
-        self.brief = len(plan.entries) > 1 and any(map(settings.get, ("all", "suite", "sweep", "slurm")))
-        print_plan(plan, nodes, dry_run=settings.get("dry_run", False), has_default_device="device" not in settings)
-
-
-def _waits(settings: Settings) -> bool:
-    return settings.get("wait", True) or not settings.get("slurm")
 
 
 def _refuse_outputs_without_waiting(json_file: Path | None, junit_file: Path | None, traces: Path | None) -> None:
@@ -102,6 +89,8 @@ def _refuse_outputs_without_waiting(json_file: Path | None, junit_file: Path | N
 
 def _baseline(settings: Settings) -> str | None:
     """Check the baseline now, so that a long sweep does not fail at its end."""
+    from benchsuite.cli.output.comparisons import skipped
+
     name: str | None = settings.get("baseline")
     if name in (None, "latest"):
         return name

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from benchsuite.cli.output.comparisons import add_to_step_summary, skipped, status_of, warn
 from benchsuite.cli.output.progress import Display
+from benchsuite.cli.output.views import Views
 from benchsuite.machine import nvidia
 from benchsuite.masking import masked
 from benchsuite.report.text.serving import servings
@@ -18,6 +19,7 @@ from benchsuite.results import store
 from benchsuite.results.atomic import write_atomically
 from benchsuite.results.result import Result
 from benchsuite.results.units import printable
+from benchsuite.settings.table import Settings
 from benchsuite.sweep.folder import Busy, SweepFolder
 from benchsuite.sweep.listener import Listener, Outcome
 from benchsuite.sweep.plan import Plan
@@ -157,3 +159,23 @@ class Printer(Listener):
         if verdicts:
             return max(status, 1 if verdicts.error else status_of(verdicts.comparisons, folder.plan.fail_on))
         return status
+
+
+class RunPrinter(Printer):
+    """For `run`, which also prints the plan."""
+
+    def __init__(self, settings: Settings, views: Views | None) -> None:
+        super().__init__(layers=not (views and views.query and not views.output))
+        self._settings, self._views = settings, views
+
+    def planned(self, plan: Plan, nodes: Sequence[Node]) -> None:
+        settings = self._settings
+        if self._views:
+            self._views.check_count(len(plan.entries))
+        # Print a full report for each model that is named, but only one line for each run of a larger sweep.
+        self.brief = len(plan.entries) > 1 and any(map(settings.get, ("all", "suite", "sweep", "slurm")))
+        print_plan(plan, nodes, dry_run=settings.get("dry_run", False), has_default_device="device" not in settings)
+
+
+def waits(settings: Settings) -> bool:
+    return settings.get("wait", True) or not settings.get("slurm")

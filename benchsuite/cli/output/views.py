@@ -61,13 +61,12 @@ class Views:
             raise UsageError(f"{format} is a binary format. Name a file with --output.")
         return cls(requested, Query(**options) if Table in requested else None, output, format)
 
-    def _check_count(self, results: int) -> None:
+    def check_count(self, results: int) -> None:
         if results > 1 and self.format == "prof":
             raise UsageError(f"A .prof file holds one run, but there are {results}.")
 
-    def check_before(self, runs: int, steps: int | None, *, wait: bool) -> None:
+    def check_before(self, steps: int | None, *, wait: bool) -> None:
         """Check the flags now, so that a long sweep does not fail at its end."""
-        self._check_count(runs)
         if not wait and (self.output or list(self.requested) != [CallGraph]):
             raise UsageError(
                 "Queries and --advise need the results, so they cannot go with --no-wait."
@@ -128,7 +127,7 @@ class Views:
 
     def write(self, results: Sequence[Result], *, several: bool) -> None:
         """With `several`, each row names its benchmark, even if only one result has the data."""
-        self._check_count(len(results))
+        self.check_count(len(results))
         views = self._views_of(results)
         if self.format == "text":
             color = self.output is None and wants_color(sys.stdout)

@@ -243,6 +243,8 @@ class TimePass:
         self._read_trace()
         table, columns = self.table, self._columns()
         record = table.record(columns)
+        if self.tracker.backward.ran_unfollowed and record.loss_ms:  # This is only the loss's forward.
+            record.unattributed_ms, record.loss_ms = (record.unattributed_ms or 0) + record.loss_ms, None
         record.lost_kernels = self._tracer.lost_kernels if self._tracer else None
         record.loader_workers = self.tracker.loader_workers
         if table.rows and table.model_ran:

@@ -72,7 +72,8 @@ class Run:
 
     def preload(self, server: FirstServer, meanwhile: Callable[[], object] | None = None) -> None:
         """Import torch. Unless there is other work to do meanwhile, describe the host."""
-        software = server.preload(self.log, meanwhile or self.update_machine, self.setup.libraries)
+        optional = messages.server_imports(self.spec)
+        software = server.preload(self.log, meanwhile or self.update_machine, self.setup.libraries, optional)
         self.update_machine(**vars(software))
 
     def model_server(self, first: FirstServer) -> Server:

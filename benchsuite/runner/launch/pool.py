@@ -258,11 +258,13 @@ class FirstServer(Server):
             )
         super().__init__(self._process.pid, ours, output)
 
-    def preload(self, log: Path, meanwhile: Callable[[], object], imports: Imports | None = None) -> Software:
+    def preload(
+        self, log: Path, meanwhile: Callable[[], object], imports: Imports | None = None, optional: Sequence[str] = ()
+    ) -> Software:
         """Import torch while `meanwhile` runs here. Returns the versions of the software."""
         self.preloaded = imports or self.preloaded
         try:
-            return self._ask(call_of(ServerCalls.preload, imports), meanwhile)
+            return self._ask(call_of(ServerCalls.preload, imports, optional), meanwhile)
         except RunError as error:
             logs.append(log, error.traceback)
             raise

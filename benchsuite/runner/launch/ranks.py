@@ -220,7 +220,7 @@ class RankGroup(Processes):
             self._local_agent = stack.enter_context(self._server.worker(self._log, self.deadline, sandbox))
             found = [(self._local_agent.connection, "this machine")]
         else:
-            found = self._remote_agents(spec.nodes, port, sandbox, stack)
+            found = self._remote_agents(spec, port, sandbox, stack)
         store_port = self._ask_agents(found[:1], call_of(WorkerCalls.open_store, port.address))
         variables = ON_LOOPBACK if port.address.startswith("127.") else {}
         for node, (connection, name) in enumerate(found):
@@ -256,13 +256,13 @@ class RankGroup(Processes):
                     connection.recv_bytes()
 
     def _remote_agents(
-        self, nodes: int, port: Port, sandbox: Sandbox | None, stack: ExitStack
+        self, spec: RunSpec, port: Port, sandbox: Sandbox | None, stack: ExitStack
     ) -> list[tuple[Connection, str]]:
         if sandbox:  # All nodes see the results folder. One rank may read what another has written.
             remove_abandoned(results_dir := self._log.parents[2])
             sandbox = replace(sandbox, shared_folder=str(stack.enter_context(temporary_folder(results_dir))))
             Overlay.create(str(sandbox.shared_folder))
-        process = stack.enter_context(srun(self._server, nodes, port, self._log))
+        process = stack.enter_context(srun(self._server, spec.nodes, port, self._log))
 
         def check() -> None:
             self._check()
@@ -270,10 +270,10 @@ class RankGroup(Processes):
                 said = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
                 raise RunError("failed", f"srun could not start on each node: {said}")
 
-        found = port.accept(nodes, check)
+        found = port.accept(spec.nodes, check)
         for connection, _ in found:
             connection.send(sandbox)
-        self._ask_agents(found, call_of(ServerCalls.preload, self._server.preloaded))
+        self._ask_agents(found, call_of(ServerCalls.preload, self._server.preloaded, messages.server_imports(spec)))
         return found
 
     def _ask_agents(self, some: Sequence[tuple[Connection, str]], call: Call[Reply]) -> Reply:

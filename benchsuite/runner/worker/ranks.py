@@ -20,6 +20,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
+import torch
 from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -107,7 +108,8 @@ def start_ranks(launch: messages.Launch, answer: Callable[[messages.Call[Any]], 
         logs_specs=DefaultLogsSpecs(log_dir=tempfile.mkdtemp(dir=os.environ.get(messages.EXPORTS_VARIABLE))),
     )
     try:
-        if server.fork_works():  # On MIG and without NVML, making the config has started the driver.
+        # On MIG and without NVML, making the config has started the driver. That does no harm if there is no GPU.
+        if not torch.accelerator.is_available() or server.fork_works():
             elastic_launch(config, serve_rank)(launch, answer)
         else:
             python, *arguments = server.command_for(f"{serve_rank.__module__}:serve_rank", launch, answer)

@@ -13,7 +13,7 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -49,8 +49,6 @@ PACKAGES = (
 )  # fmt: skip
 WORKER = "benchsuite.runner.worker.main"
 REQUIRED_IMPORTS = (WORKER, "benchsuite.runner.worker.workloads.model")
-# Imported here to save each worker the time. Optimizers import dynamo on first use, inside the first step.
-OPTIONAL_IMPORTS = ("torch._dynamo", "benchsuite.profiler.api", "benchsuite.profiler.samples")
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 # A parallel operator that is not done by then waits for threads that no longer exist.
 OPERATOR_S = 3
@@ -79,14 +77,15 @@ class ForkServer(ServerCalls):
             reply = error
         send_reply(self._connection, reply)
 
-    def preload(self, versions: Imports | None) -> Software:
+    def preload(self, versions: Imports | None, optional: Sequence[str]) -> Software:
         remove_abandoned()
         if versions:
             imports.apply(versions)
         with _importing():
             for module in REQUIRED_IMPORTS:
                 import_module(module)
-            for module in OPTIONAL_IMPORTS:
+            for module in (module for module in optional if module not in sys.modules):
+                self._fork_works.cache_clear()
                 with suppress(Exception):
                     import_module(module)
         return _software()

@@ -4,8 +4,7 @@ import json
 import re
 
 import pytest
-from commands import QUICK, private_zoo
-from public.interface import parser_of
+from commands import QUICK, parser_of, private_zoo
 
 from benchsuite.cli.flags.aliases import spelled_out
 from benchsuite.cli.flags.files import merged

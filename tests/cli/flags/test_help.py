@@ -2,7 +2,7 @@ import re
 import shlex
 
 import pytest
-from public.interface import parser_of
+from commands import parser_of
 
 from benchsuite.cli import COMMANDS, main
 

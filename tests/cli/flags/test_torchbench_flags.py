@@ -4,9 +4,9 @@ import re
 import shlex
 
 import pytest
+from commands import parser_of
 from hypothesis import given
 from hypothesis import strategies as st
-from public.interface import parser_of
 
 from benchsuite.cli.flags.aliases import spelled_out
 from benchsuite.cli.flags.files import merged, read_settings

@@ -183,7 +183,7 @@ def answer(name, scenarios):
             except table.MissingInTorch as error:
                 said.append(str(error))
     assert torch_state() == before
-    return {"values": values, "said": said + table.losses()}
+    return {"values": values, "said": said}
 
 
 if __name__ == "__main__":

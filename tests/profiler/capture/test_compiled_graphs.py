@@ -174,6 +174,7 @@ def test_a_model_that_was_compiled_before_and_one_from_a_warm_cache():
     profile = profiled(model, step)
     assert slept(profile["blocks.a.nap"]["forward_ms"], 20) and "compiled again" in profile["notes"][0]
     command = ["env", f"PYTHONPATH={python_path(ROOT / 'tests', ROOT / 'tests/profiler/capture')}", sys.executable]
+    subprocess.run([*command, "-c", IN_A_NEW_PROCESS], check=True)  # Other tests' settings are in this process's key.
     assert subprocess.check_output([*command, "-c", IN_A_NEW_PROCESS], text=True) == "True 1 []\n"
 
 

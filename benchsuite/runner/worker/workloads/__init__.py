@@ -6,6 +6,7 @@ The profiler is imported on first use. It needs private interfaces of torch, and
 """
 
 import os
+import sys
 from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
@@ -169,6 +170,8 @@ class Workload(messages.WorkloadCalls):
 
     def compiler_counts(self) -> CompilerCounts | None:
         """None if neither --compile nor the user's own code has used torch.compile."""
+        if "torch._dynamo" not in sys.modules:
+            return None
         try:
             from benchsuite.profiler.capture.torch_private.compiler import compiler_counts
 
