@@ -72,7 +72,7 @@ part_sweep() {
 if [[ $* == wheels ]]; then
     "$python" -m pip download -q -d .wheels --no-deps --only-binary :all: --python-version "${FOR_PYTHON:-3.12}" \
         --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
-        cffi diffusers greenlet ijson importlib_metadata msgspec platformdirs plotly pycparser pytest-rerunfailures \
+        cffi diffusers greenlet importlib_metadata msgspec platformdirs plotly pycparser pytest-rerunfailures \
         six soundfile submitit torchao torchtext==0.6.0 zipp
     exit
 fi

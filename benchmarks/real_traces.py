@@ -133,7 +133,9 @@ def check(path):
         (totals.device_activities, round(totals.busy_ms * 1e6), totals.unlaunched, totals.module_frames),
         (len(work), union_ns(work), answers["no launch"][1], len(modules)),
     )
-    answers["its profile"] = round(profile.device_busy_ms * profile.steps * 1e6), union_ns(work)
+    answers["one step"] = round(profile.step_ms, 6), round(sum(imported.times_ms) / len(imported.times_ms), 6)
+    if not unlaunched:
+        answers["its profile"] = round(profile.device_busy_ms * profile.steps * 1e6), union_ns(work)
     differing = {name: pair for name, pair in answers.items() if pair[0] != pair[1]}
     name = path.name.partition(".")[0]
     span_ns = max(event["end"] for event in work) - min(event["start"] for event in work)

@@ -12,7 +12,7 @@ import benchsuite
 from benchsuite.results import store
 from benchsuite.results.spec import RunSpec
 from benchsuite.sweep.folder import SweepFolder
-from benchsuite.sweep.plan import Entry, Plan
+from benchsuite.sweep.plan import Entry, Plan, entries_of, plan_of
 
 # Without a dot, which a module's name may not hold.
 HOSTILE = "=</script><img src=x onerror=alert(1)><a href='//a'>x</a> %{x} $x$ &lt; {{7*7}} `|` [a](b) \x1b[2J\u202e"
@@ -91,3 +91,7 @@ def with_passes_listed(stored):
     old = [name for name in ("stacks", "flow", "call_graph") if "timeout_s" in stored and name in stored]
     today = {key: with_passes_listed(value) for key, value in stored.items() if key not in old}
     return today | {"passes": [*filter(stored.get, old), *stored.get("passes", [])]} if old else today
+
+
+def make_plan(axes, template, slurm=None):
+    return plan_of(entries_of(axes, template), slurm)

@@ -141,13 +141,14 @@ def with_secrets(shell):
 
 def test_planted_secrets_are_in_no_result_report_or_cache(shell, repository):
     script, arguments = plant(shell, repository), ("--", "--hub-token", f"{PLANTED}argument")
-    printed = [shell("run", script, *FEW, *FLAGS, "--view", "line", *arguments)]
+    flags = *FEW, *FLAGS, "--label=net"
+    printed = [shell("run", script, *flags, "--view", "line", *arguments)]
     printed += [
         shell("ab", script, *FEW, "--fail-on=broken", f"--b=--env GITHUB_PAT={PLANTED}b", "--json=ab", *arguments)
     ]
     printed += [shell("report", "results", "--format", form, "-o", f"report.{form}") for form in ("html", "md", "csv")]
     assert with_secrets(shell) == {} and LEFT_OUT in json.dumps(shell.results()[0]["profile"]["frames"])
-    printed += [shell("run", script, *FEW, *FLAGS, "--baseline=latest", "--junit=junit", *arguments, "fail", expect=3)]
+    printed += [shell("run", script, *flags, "--baseline=latest", "--junit=junit", *arguments, "fail", expect=3)]
     assert with_secrets(shell) == {"plan.private": 0o600}
     printed += [shell("resume", "latest", "--failed", expect=3), shell("prune", "--older-than", "0h")]
     assert with_secrets(shell) == {} and PLANTED not in repr([(each.stdout, each.stderr) for each in printed])

@@ -33,6 +33,7 @@ from benchsuite.runner.launch.handle import Handle, Run
 from benchsuite.runner.launch.measure import RunContext, measure
 from benchsuite.runner.launch.pool import Pool, reply_in
 from benchsuite.runner.launch.straggler import with_split
+from benchsuite.runner.messages import Setup
 
 FILE = Path(__file__).with_name("jobs.py")
 CASES = [(name, parallel) for name in ("resnet18", "transformer") for parallel in ("ddp", "fsdp")]
@@ -46,7 +47,7 @@ def spec_of(name, parallel, **settings):
 
 
 def run(pool, folder, *case, **settings):
-    context = RunContext(log=folder / "log", trace=folder / "trace", model_file=str(FILE))
+    context = RunContext(log=folder / "log", trace=folder / "trace", setup=Setup(model_file=str(FILE)))
     result = measure(spec_of(*case, **settings), context, pool)
     assert result.status == "ok", result.error
     return result

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from math import log, sqrt
+from operator import attrgetter
 from pathlib import Path
 
 import msgspec
@@ -86,8 +87,8 @@ class Baseline:
 
         `like` has the ids of the runs that are like tonight's. The first of them replaces any other baseline.
         """
-        old, new = (StepTimes(each.median_ms, each.process_ms) for each in (self.run, run))
-        step = from_step_times(old, new, [each.median_ms for each in self.usual], threshold, alpha)
+        old, new = (StepTimes(each.step_ms, each.process_ms) for each in (self.run, run))
+        step = from_step_times(old, new, [each.step_ms for each in self.usual], threshold, alpha)
         check = self.check_of(run)
         finding: str = step.finding
         ratio, estimate = step.ratio, step.estimate
@@ -168,7 +169,7 @@ class Baselines:
                 benchmarks = [
                     each for each in self._runs if each._replace(batch_size=benchmark.batch_size) == benchmark
                 ]
-            if ".py:" in benchmark.model and not self._runs[benchmark]:  # Its own step may decide its test.
+            if ".py:" in planned.spec.model and not self._runs[benchmark]:  # Its own step may decide its test.
                 benchmarks.append(benchmark._replace(test="train" if benchmark.test == "eval" else "eval"))
         kinds = defaultdict(list)
         for each in benchmarks:
@@ -203,8 +204,9 @@ class Baselines:
 
     def _may_be(self, spec: RunSpec) -> list[Benchmark]:
         """List the benchmarks that a run may turn out to be."""
-        model = Benchmark.of(spec).model
-        return [each for each in self._runs if each.model == model and (spec.auto_test or each.test == spec.test)]
+        name = attrgetter("model", "location", "arguments")
+        wanted = name(Benchmark.of(spec))
+        return [each for each in self._runs if name(each) == wanted and (spec.auto_test or each.test == spec.test)]
 
     def _as_last_seen(self, result: Result) -> Result:
         """Give code that failed early the benchmark of its last run that had the same arguments."""
@@ -212,14 +214,11 @@ class Baselines:
         if not runs:
             return result
         _, last = max(runs, key=lambda pair: (pair[0].settings == settings(result.spec), pair[0].started_s))
-        spec = replace(
-            result.spec, test=last.test, batch_size=last.batch_size, precision=result.spec.precision or last.precision
-        )
-        return replace(result, spec=spec)
+        return replace(result, spec=replace(result.spec, test=last.test, batch_size=last.batch_size))
 
     def history_of(self, baseline: Baseline) -> History:
-        usual = [EarlierRun(run.median_ms, run.probes, self._index.facts_of(run)) for run in baseline.usual]
-        return History(usual, baseline.open_ratio, baseline.was_slow)
+        usual = [EarlierRun(run.step_ms, run.probes, self._index.facts_of(run)) for run in baseline.usual]
+        return History(usual, baseline.open_ratio, baseline.was_slow, baseline.run.uses_mean)
 
     def failures_before(self, result: Result, baseline: Baseline | None) -> list[FailedRun]:
         """List the failures between the benchmark's last `ok` run and this result."""
@@ -251,7 +250,7 @@ class Baselines:
         size = log((comparison.layer_ratio if comparison.by_layers else comparison.ratio) or 1)
         if size <= 0:
             return []
-        usual_ms = baseline.run.median_ms if comparison.method == "pairs" else comparison.old_ms or 1
+        usual_ms = baseline.run.step_ms if comparison.method == "pairs" else comparison.old_ms or 1
 
         def score(run: Run) -> float:
             """Above zero if the run is nearer to the slow level."""
@@ -264,7 +263,7 @@ class Baselines:
                 was, now = self._index.share_of(baseline.run, layer) or 0.0, self._index.share_of(run, layer)
                 ratio = (1 - was) / (1 - now) if now is not None and now < 1 and was < 1 else 1
             else:
-                ratio = check.step.ratio if check and check.step else run.median_ms / usual_ms
+                ratio = check.step.ratio if check and check.step else run.step_ms / usual_ms
             return min(max(log(ratio) / size - 0.5, -1), 1)
 
         newest_first = reversed(baseline.later[baseline.closed :])

@@ -81,7 +81,7 @@ def searched_changes(index: Index, series: dict[int, list[Run]], threshold: floa
 def facts_at(index: Index, run: Run) -> dict[str, Any]:
     """The fields of a change that begins with this run."""
     series = index.series[run.series]
-    return series.benchmark._asdict() | {
+    return index.shown(run).as_fields | {
         "settings": run.settings,
         "date": run.date,
         "hardware": hardware_name(series.hardware),
@@ -90,7 +90,7 @@ def facts_at(index: Index, run: Run) -> dict[str, Any]:
 
 def _slow_node(index: Index, runs: Sequence[Run], node: str, estimate: Estimate) -> Change:
     own = [run for run in runs if index.node_of(run) == node]
-    others_ms = [run.median_ms for run in runs if index.node_of(run) != node]
+    others_ms = [run.step_ms for run in runs if index.node_of(run) != node]
     return Change(
         **facts_at(index, own[0]),
         verdict="slower",
@@ -98,7 +98,7 @@ def _slow_node(index: Index, runs: Sequence[Run], node: str, estimate: Estimate)
         ratio=estimate.ratio,
         ci95=estimate.interval(),
         old_ms=median(others_ms),
-        new_ms=median(run.median_ms for run in own),
+        new_ms=median(run.step_ms for run in own),
         differences=[Difference(name="host", old=None, new=node)],
         notes=[f"{node_note(node, estimate)} Its runs are left out of the search for changes."],
         runs_before=len(others_ms),
@@ -137,7 +137,7 @@ def split_by_settings(runs: Sequence[Run]) -> list[list[Run]]:
 class _Series:
     def __init__(self, index: Index, runs: Sequence[Run], threshold: float, alpha: float, pelt: Pelt) -> None:
         self._index, self._runs, self._threshold, self._alpha = index, runs, threshold, alpha
-        self._step_ms = np.array([run.median_ms for run in runs])
+        self._step_ms = np.array([run.step_ms for run in runs])
         signals = [change_points.of_steps(self._step_ms)]
         # Layers that were timed by another method would look changed, so only the latest method counts.
         sampled = {at: index.layouts[run.layout].sampled for at, run in enumerate(runs) if run.layout is not None}

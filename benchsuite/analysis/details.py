@@ -170,7 +170,8 @@ def bisect_commands(old: Result, new: Result) -> list[str]:
     if new.spec.kind not in ("model", "script"):
         return []
     arguments = ["--", *new.spec.script_args] if new.spec.script_args else []
+    start = f"cd {shlex.quote(new.spec.folder)} && " if new.spec.folder else ""
     return [
-        shlex.join(["benchsuite", "bisect", *_flags(new.spec), *what, "--good", good, "--bad", bad, *arguments])
+        start + shlex.join(["benchsuite", "bisect", *_flags(new.spec), *what, "--good", good, "--bad", bad, *arguments])
         for *what, good, bad in _ranges(old, new)
     ]

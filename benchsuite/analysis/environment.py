@@ -5,21 +5,47 @@ groups or matches results uses one of these three.
 """
 
 import os
+import re
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchsuite.results.comparison import Difference
 from benchsuite.results.masked import masked_spec
 from benchsuite.results.result import Result, Source
-from benchsuite.results.spec import Precision, RunSpec, Test
+from benchsuite.results.spec import RunSpec, SeenPrecision, Test
 from benchsuite.runner.loop import LEAST_STEPS
 from benchsuite.settings.table import SETTINGS, Role
 
 Facts = dict[str, str]
 _DEFAULTS = RunSpec(model="")
 # Facts that follow from the code and the packages, or that change without a change of any machine.
-_OF_CODE = ("commit", "torch commit", "cuda", "hip", "cudnn", "nccl", "benchsuite", "benchsuite commit", "host")
+_OF_CODE = (
+    "commit",
+    "torch commit",
+    "cuda",
+    "hip",
+    "cudnn",
+    "nccl",
+    "benchsuite",
+    "benchsuite commit",
+    "host",
+    "batch size",
+    "precision",
+)
+# A date, perhaps with a time of day, in a script's argument.
+_DATE = re.compile(
+    r"(?<!\d)20\d\d([-_./]?)(0[1-9]|1[0-2])\1(0[1-9]|[12]\d|3[01])([-_T.]?\d\d([-_:.]?\d\d){1,2})?(?!\d)"
+)
+# An argument that says where a script writes, or what it calls its run.
+_OUTPUT = re.compile(
+    r"-*([\w.-]*[._-])?(outf?|output|o|((out|output|save|log|logging|work|exp|experiment|results?)[._-]?(dir|path|folder|root|file))"
+    r"|(run|exp|experiment)[._-]?(name|id)|(ckpt|checkpoint)[._-]?dir)"
+)
+# In `Benchmark.location`, this starts the name as it was typed. Release 0.1.0 stored no more than that.
+_AS_TYPED = "?"
 
 
 class Benchmark(NamedTuple):
@@ -29,9 +55,12 @@ class Benchmark(NamedTuple):
     test: Test
     device: str
     batch_size: int | None
-    precision: Precision | None
+    precision: SeenPrecision | None
     compile: bool
     channels_last: bool
+    # Where the user's own file is, and a script's arguments. With --label, these do not count.
+    location: str = ""
+    arguments: str = ""
 
     @property
     def order(self) -> "Benchmark":
@@ -45,13 +74,45 @@ class Benchmark(NamedTuple):
 
     @property
     def work(self) -> "Benchmark":
-        """Without the fields that change only how fast the same work is done."""
-        return self.on_any_gpu._replace(compile=False, channels_last=False)
+        """Only the fields in which two runs must agree to be compared."""
+        return self.on_any_gpu._replace(compile=False, channels_last=False, location="", arguments="")
+
+    @property
+    def as_fields(self) -> dict[str, Any]:
+        """The fields of a `Comparison`."""
+        return {name: value for name, value in self._asdict().items() if name not in ("location", "arguments")}
+
+    @classmethod
+    def shown(cls, spec: RunSpec) -> "Benchmark":
+        """As tables show it: with the name that was typed, and with what a script was seen to do."""
+        name = spec.benchmark or (os.path.normpath(spec.name) if _is_file(spec) else spec.model)
+        return cls(name, spec.test, spec.device, spec.batch_size, spec.precision, spec.compile, spec.channels_last)
 
     @classmethod
     def of(cls, spec: RunSpec) -> "Benchmark":
-        model = os.path.normpath(spec.model) if ".py:" in f"{spec.model}:" else spec.model
-        return cls(model, spec.test, spec.device, spec.batch_size, spec.precision, spec.compile, spec.channels_last)
+        benchmark = cls.shown(spec)
+        if spec.kind == "script":  # These are observations.
+            benchmark = benchmark._replace(batch_size=None, precision=None, arguments=_arguments(spec))
+        if spec.benchmark or not (_is_file(spec) or spec.location):
+            return benchmark
+        return benchmark._replace(model=Path(spec.model).name, location=spec.location or _AS_TYPED + benchmark.model)
+
+
+def _is_file(spec: RunSpec) -> bool:
+    return ".py:" in f"{spec.model}:"
+
+
+def _arguments(spec: RunSpec) -> str:
+    """The arguments that decide a script's benchmark. Dates and the places of its outputs change every night."""
+    words, is_output = [], False
+    for word in [] if spec.benchmark else masked_spec(spec).script_args:
+        name, equals, value = word.partition("=")
+        if equals and _OUTPUT.fullmatch(name) and not value.isdigit():
+            words.append(f"{name}=OUTPUT")
+        else:
+            words.append("OUTPUT" if is_output and not (word.startswith("-") or word.isdigit()) else word)
+        is_output = word.startswith("-") and bool(_OUTPUT.fullmatch(word))
+    return shlex.join(_DATE.sub("DATE", word) for word in words)
 
 
 class Key(NamedTuple):
@@ -81,6 +142,20 @@ class Series(NamedTuple):
         return agree(self.hardware, other.hardware) and agree(self.workload, other.workload)
 
 
+def former_benchmark(spec: RunSpec) -> Benchmark:
+    """The benchmark that this run would have been in a release that stored no location."""
+    return Benchmark.of(replace(spec, location=None)).on_any_gpu
+
+
+def in_mean(result: Result) -> Result:
+    return replace(result, timing=result.timing and replace(result.timing, statistic="mean"))
+
+
+def uses_mean(result: Result) -> bool:
+    """A script of release 0.1.0 has its mean too."""
+    return bool(result.timing and (result.timing.statistic == "mean" or result.spec.kind != "model"))
+
+
 def are_comparable(old: Result, new: Result) -> bool:
     return workload(old) == workload(new) and hardware(old) == hardware(new)
 
@@ -95,7 +170,9 @@ def _beyond_benchmark(spec: RunSpec, *roles: Role) -> dict[str, Any]:
     chosen = {name: value for name, value in changed_settings(spec, *roles).items() if name not in Benchmark._fields}
     if spec.node and "speed" in roles:
         chosen["node"] = spec.node
-    return {name: shlex.join(value) if name == "script_args" else value for name, value in chosen.items()}
+    if chosen.pop("script_args", None) and (arguments := _arguments(spec)):
+        chosen["script_args"] = arguments
+    return chosen
 
 
 def settings(spec: RunSpec) -> str:
@@ -139,10 +216,10 @@ def hardware(result: Result) -> Facts:
 
 
 def is_unseen(spec: RunSpec) -> bool:
-    """Whether the user's code has yet to show its test, batch size or precision, as when it failed early."""
+    """Whether the user's code has yet to show its test or its batch size, as when it failed early."""
     if spec.kind == "model":
         return spec.batch_size is None
-    return spec.kind == "script" and (spec.auto_test or spec.precision is None)
+    return spec.kind == "script" and spec.auto_test
 
 
 def knows_machine(result: Result) -> bool:
@@ -183,6 +260,10 @@ def environment(result: Result) -> Facts:
     # The machine's record has the threads and variables that were really used.
     chosen = {name: value for name, value in _beyond_benchmark(spec, "speed").items() if name not in ("threads", "env")}
     facts: dict[str, object] = {"compile": spec.compile, **chosen, "channels-last": spec.channels_last}
+    if spec.kind == "script":
+        facts |= {"batch size": spec.batch_size, "precision": spec.precision}
+        if spec.benchmark:
+            facts["script_args"] = _arguments(replace(spec, benchmark=None)) or None
     if machine:
         build, commit = machine.torch_build or {}, commit_of(result.source) or ""
         drivers = {gpu.driver for gpu in machine.gpus or []} if spec.device_type == "cuda" else ()

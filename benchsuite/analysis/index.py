@@ -5,10 +5,11 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import groupby
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Any, NamedTuple, Self, TypeVar
 
 import msgspec
@@ -23,9 +24,11 @@ from benchsuite.analysis.environment import (
     Series,
     effort,
     environment,
+    former_benchmark,
     is_quick,
     knows_machine,
     settings,
+    uses_mean,
 )
 from benchsuite.analysis.estimate import Estimate
 from benchsuite.analysis.layers import LayerTimes, has_hidden_layers
@@ -33,11 +36,12 @@ from benchsuite.analysis.paired import estimate
 from benchsuite.errors import UsageError
 from benchsuite.results import packed
 from benchsuite.results.atomic import write_atomically
-from benchsuite.results.result import Probes, Result, Source
+from benchsuite.results.result import Probes, Result, Source, batch_factor
+from benchsuite.results.spec import RunSpec
 from benchsuite.results.store import PLAN, for_comparing, read_checked, result_files, started
 
 # Increase this when a result would be indexed differently.
-FORMAT = 7
+FORMAT = 8
 
 
 class Layout(msgspec.Struct, array_like=True):
@@ -56,11 +60,19 @@ class Origin(msgspec.Struct, array_like=True):
     tags: dict[str, str]
     effort: str
     is_quick: bool
+    shown: Benchmark
 
     @classmethod
     def of(cls, result: Result) -> Self:
         order = result.kept.commit_order if result.kept else None
-        return cls(result.source, order, result.tags, effort(result.spec), is_quick(result.spec))
+        return cls(
+            result.source,
+            order,
+            result.tags,
+            effort(result.spec),
+            is_quick(result.spec),
+            Benchmark.shown(result.spec).on_any_gpu,
+        )
 
     def is_like(self, other: "Origin") -> bool:
         """Whether `other` is from the same branch and tags, is as clean, and was measured in the same way."""
@@ -109,15 +121,20 @@ class Indexed(msgspec.Struct, array_like=True, gc=False):
 
 
 class Run(Indexed):
-    """An `ok` result. `layer_ms` holds float32s."""
+    """An `ok` result. `layer_ms` holds float32s. `Index.of` makes the step times of one series comparable."""
 
     environment: int
-    median_ms: float
+    step_ms: float
     layout: int | None
     layer_ms: bytes
     process_ms: tuple[float, ...]
     probes: Probes | None
     check: Check | None
+    # The mean of all steps, and that of each process.
+    means_ms: tuple[float, ...]
+    uses_mean: bool
+    # Only for a script.
+    samples_per_step: float | None
 
 
 class FailedRun(Indexed):
@@ -146,6 +163,8 @@ class Index(msgspec.Struct, dict=True):
     environments: list[Facts] = []
     layouts: list[Layout] = []
     origins: list[Origin] = []
+    # The benchmarks that have a location, each with its `former_benchmark`.
+    located: list[tuple[Benchmark, Benchmark]] = []
     by_commit: bool = False
 
     @classmethod
@@ -166,7 +185,36 @@ class Index(msgspec.Struct, dict=True):
             with suppress(OSError, UnicodeEncodeError):  # The cache only saves time.
                 cache.parent.mkdir(parents=True, exist_ok=True)
                 write_atomically(cache, msgspec.msgpack.encode(index))
+        index.continue_series(())
+        for runs in index.runs_by_series().values():
+            index._in_one_measure(runs)
         return index
+
+    def continue_series(self, planned: Iterable[RunSpec]) -> None:
+        """Give the runs that have no location that of the later runs of their name, if those all have the same."""
+        later = defaultdict(set)
+        for benchmark, former in (
+            *self.located,
+            *((Benchmark.of(spec).on_any_gpu, former_benchmark(spec)) for spec in planned),
+        ):
+            later[former].add(benchmark)
+        is_changed = False
+        for number, series in enumerate(self.series):
+            if len(found := later[series.benchmark] - {series.benchmark}) == 1:
+                self.series[number] = series._replace(benchmark=found.pop())
+                is_changed = True
+        if is_changed:
+            first = [self.series.index(series) for series in self.series]
+            for run in (run for file in self.files.values() for run in file.every):
+                run.series = first[run.series]
+
+    def _in_one_measure(self, runs: list[Run]) -> None:
+        """If any thorough run is judged by its mean, all are. A script's times are for the samples of its last run."""
+        uses_mean = any(run.uses_mean and not self.origins[run.origin].is_quick for run in runs) or runs[-1].uses_mean
+        for run in runs if uses_mean else ():
+            factor = batch_factor(run.samples_per_step, runs[-1].samples_per_step)
+            run.step_ms, *process_ms = (factor * ms for ms in run.means_ms)
+            run.process_ms, run.uses_mean = tuple(process_ms), True
 
     def _update(self, names: Iterable[str], skipped: Callable[[str], None]) -> bool:
         known, self.files, changed = self.files, {}, False
@@ -205,6 +253,8 @@ class Index(msgspec.Struct, dict=True):
                 "device": result.spec.device,
                 "origin": self._row(self.origins, Origin.of(result)),
             }
+            if result.spec.location:
+                self._row(self.located, (Benchmark.of(result.spec).on_any_gpu, former_benchmark(result.spec)))
             if result.timing:
                 runs.append(self._run(result, common))
             else:
@@ -220,17 +270,23 @@ class Index(msgspec.Struct, dict=True):
         return Run(
             **common,
             environment=self._row(self.environments, environment(result)),
-            median_ms=result.timing.median_ms,
+            step_ms=result.timing.median_ms,
             layout=self._row(self.layouts, layout) if layout else None,
             layer_ms=layers.ms.mean(axis=0).astype(np.float32).tobytes() if layers else b"",
             process_ms=tuple(map(median, result.timing.samples_ms)),
             probes=result.probes,
+            means_ms=(replace(result.timing, statistic="mean").step_ms, *map(fmean, result.timing.samples_ms)),
+            uses_mean=uses_mean(result),
+            samples_per_step=result.samples_per_step if result.spec.kind == "script" else None,
             check=Check(check.id, check.verdict, estimate(check.pairs), bool(check.not_paired)) if check else None,
         )
 
     def key_of(self, run: Indexed) -> Key:
         series = self.series[run.series]
         return Key(series.benchmark._replace(device=run.device), tuple(series.hardware.items()), run.settings)
+
+    def shown(self, run: Indexed) -> Benchmark:
+        return self.origins[run.origin].shown
 
     def facts_of(self, run: Run) -> Facts:
         return self.environments[run.environment]
@@ -243,7 +299,7 @@ class Index(msgspec.Struct, dict=True):
         return self.facts_of(run).get("host")
 
     def times_by_node(self, runs: Iterable[Run]) -> list[tuple[str | None, float]]:
-        return [(self.node_of(run), run.median_ms) for run in runs]
+        return [(self.node_of(run), run.step_ms) for run in runs]
 
     def share_of(self, run: Run, path: str) -> float | None:
         """A layer's share of the time of all the run's layers."""

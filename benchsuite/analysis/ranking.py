@@ -111,9 +111,9 @@ def _slow(estimates: Mapping[_Node, Estimate], threshold: float, alpha: float) -
 
 def _ranked(places: list[Place], threshold: float) -> list[Place]:
     """Compare each place with the others. The noise within a node comes from the processes of all of them."""
-    processes = [np.log([median(steps) for steps in place.timing.samples_ms]) for place in places]
+    processes = [np.log(place.timing.process_ms) for place in places]
     variance, freedom = pooled_variance(*processes)
-    levels = np.log([place.timing.median_ms for place in places])
+    levels = np.log([place.timing.step_ms for place in places])
     scatter = robust_sd(levels.tolist()) if len(places) >= MIN_NODES_FOR_SCATTER else 0.0
     estimates = {}
     for at, own in enumerate(processes):
@@ -139,7 +139,7 @@ def rankings(results: Iterable[Result], threshold: float = THRESHOLD) -> list[Ra
     found = []
     for key, (spec, places) in groups.items():
         ranked = _ranked(places, threshold) if len(places) > 1 else places
-        found.append(Ranking(spec, dict(key.hardware), sorted(ranked, key=lambda place: -place.timing.median_ms)))
+        found.append(Ranking(spec, dict(key.hardware), sorted(ranked, key=lambda place: -place.timing.step_ms)))
     return found
 
 

@@ -24,7 +24,8 @@ from benchsuite.analysis.estimate import (
 )
 from benchsuite.analysis.evidence import FUSED, OTHER_NAMES, WORTH_NAMING, Evidence, explained, with_layers
 from benchsuite.analysis.layers import LayerTimes, has_hidden_layers
-from benchsuite.results.result import LayerSamples, Probes, Result, Timing
+from benchsuite.results.modes import slow_steps
+from benchsuite.results.result import STATISTICS, LayerSamples, Probes, Result, Timing
 
 # The assumed drift between runs, as a share of the variance between the processes of one run.
 DRIFT = 0.5
@@ -38,6 +39,8 @@ PROBE_SD, LONE_PROBE_SD = 0.01, 0.03
 NOTABLE_PROBE = 0.05
 # Two processes that run the same code can differ by this share.
 BETWEEN_PROCESSES = 0.15
+# A shared machine can be this much slower for a while, even if no probe and no check shows it.
+MAX_MACHINE_DRIFT = 0.30
 # Probes run on torch, so these facts change their times too.
 _OF_PROBES = ("torch", "torch commit", "threads", "python")
 
@@ -49,30 +52,31 @@ BY_OPERATORS = "The sides have no layers in common, so operators and kernels are
 
 
 class StepTimes(NamedTuple):
-    """A run's median step, and that of each process. The index does not have the last two fields."""
+    """The time of a run's step, and that in each process. The index does not have the last two fields."""
 
-    median_ms: float
+    step_ms: float
     process_ms: Sequence[float]
-    # The variance of the log median between windows of steps. Three process medians alone can agree by chance.
+    # The variance of the log step time between windows of steps. Three processes alone can agree by chance.
     window_variance: float = 0.0
     system_share: float | None = None
 
     @classmethod
     def of(cls, timing: Timing) -> "StepTimes":
         long_enough = [steps for steps in timing.samples_ms if len(steps) >= WINDOWS * MIN_WINDOW_STEPS]
-        windows = [log(median(window.tolist())) for steps in long_enough for window in np.array_split(steps, WINDOWS)]
+        windows = (window.tolist() for steps in long_enough for window in np.array_split(steps, WINDOWS))
+        logs = [log(STATISTICS[timing.statistic](window)) for window in windows]
         return cls(
-            timing.median_ms,
-            [median(steps) for steps in timing.samples_ms],
-            float(np.var(windows, ddof=1)) if windows else 0.0,
-            None if timing.system_ms is None else timing.system_ms / timing.median_ms,
+            timing.step_ms,
+            timing.process_ms,
+            float(np.var(logs, ddof=1)) if logs else 0.0,
+            None if timing.system_ms is None else timing.system_ms / timing.step_ms,
         )
 
 
 class EarlierRun(NamedTuple):
     """One of the runs that show how much a benchmark varies."""
 
-    median_ms: float
+    step_ms: float
     probes: Probes | None
     facts: Facts
 
@@ -86,6 +90,8 @@ class History(NamedTuple):
     open_ratio: float | None = None
     # Whether the last run took longer than `usual`, whatever its pairs showed.
     was_slow: bool = False
+    # Whether the times of `usual` are means.
+    uses_mean: bool = False
 
 
 def is_still_slow(ratio: float, open_ratio: float | None, threshold: float) -> bool:
@@ -115,15 +121,15 @@ def from_step_times(
     has_history = len(usual_ms) >= MIN_EARLIER_RUNS
     estimate: Estimate | None
     if has_history:
-        estimate = against_earlier(usual_ms, new.median_ms, MIN_SD)
-        old_ms, ratio = new.median_ms / estimate.ratio, estimate.ratio
+        estimate = against_earlier(usual_ms, new.step_ms, MIN_SD)
+        old_ms, ratio = new.step_ms / estimate.ratio, estimate.ratio
     else:
         estimate = of_runs(old, new, scatter)
-        old_ms, ratio = old.median_ms, new.median_ms / old.median_ms
+        old_ms, ratio = old.step_ms, new.step_ms / old.step_ms
     return Evidence(
         method="history" if has_history else "runs",
         old_ms=old_ms,
-        new_ms=new.median_ms,
+        new_ms=new.step_ms,
         ratio=ratio,
         estimate=estimate,
         finding=estimate.finding(threshold, alpha) if estimate else "inconclusive",
@@ -136,12 +142,13 @@ def from_steps_and_probes(
     """Test the step time. If that is inconclusive, correct it for the machine's speed and test it again."""
     assert old.timing and new.timing
     facts, probes = environment(new), new.probes
-    earlier = earlier or [EarlierRun(old.timing.median_ms, old.probes, environment(old))]
+    earlier = earlier or [EarlierRun(old.timing.step_ms, old.probes, environment(old))]
     same_torch = [run for run in earlier if all(run.facts.get(name) == facts.get(name) for name in _OF_PROBES)]
-    corrected = _by_probe(same_torch, probes, of_step=True) if probes else {}
+    # The probes were timed beside the usual step.
+    corrected = _by_probe(same_torch, probes, of_step=True) if probes and new.timing.statistic == "median" else {}
     if corrected:
         alpha /= 2  # The second test gets the other half.
-    usual_ms = [run.median_ms for run in earlier]
+    usual_ms = [run.step_ms for run in earlier]
     step = from_step_times(StepTimes.of(old.timing), StepTimes.of(new.timing), usual_ms, threshold, alpha, scatter)
     if not probes:
         return step
@@ -160,6 +167,19 @@ def from_steps_and_probes(
         return step
     note = f"The ratio is corrected for the machine's speed, by the probes. As measured, it is {step.ratio:.3f}."
     return replace(step, method="probes", ratio=best.ratio, estimate=best, finding=finding, notes=(note, *step.notes))
+
+
+def may_be_the_machine(old: Result, new: Result, earlier: Sequence[EarlierRun], step: Evidence) -> bool:
+    """Whether a slower machine could explain most of a slowdown."""
+    if step.blame.ratio and step.blame.ratio > sqrt(step.ratio):  # Some layers are slower than the others.
+        return False
+    if old.profile and new.profile and old.profile.layers[0].forward_flops != new.profile.layers[0].forward_flops:
+        return False
+    if {"load", "throttling", "shared_node"} & {*new.warning_codes} or step.ratio < 1 + MAX_MACHINE_DRIFT:
+        return True
+    earlier = earlier or [EarlierRun(step.old_ms, old.probes, {})]
+    probes = _by_probe(earlier, new.probes, of_step=False) if new.probes else {}
+    return any(probe.ratio > step.ratio**0.25 for probe in probes.values())
 
 
 def _with_same_probes(earlier: Sequence[EarlierRun], new: Probes) -> list[Probes]:
@@ -221,7 +241,7 @@ def _excess(run: Array, others: Sequence[Array]) -> float:
 def with_layers_of(old: Result, new: Result, step: Evidence, threshold: float, alpha: float) -> Evidence:
     """Add the best layer times that both runs have. The note on the layers comes before the notes on the step."""
     assert old.timing is not None
-    old_ms, loaded = old.timing.median_ms, "load" in (*old.warning_codes, *new.warning_codes)
+    old_ms, loaded = old.timing.step_ms, "load" in (*old.warning_codes, *new.warning_codes)
     found = replace(step, notes=())
 
     def with_samples(before: LayerSamples, after: LayerSamples) -> Evidence:
@@ -244,15 +264,22 @@ def with_layers_of(old: Result, new: Result, step: Evidence, threshold: float, a
     return replace(found, notes=(*found.notes, *step.notes))
 
 
+def _have_slow_steps(*timings: Timing) -> bool:
+    """Slow steps that repeat are outside the quartiles, and are still no noise."""
+    return any(len(slow_steps(timing.samples_ms[0])) > 2 for timing in timings)
+
+
 def from_single_processes(old: Result, new: Result, threshold: float) -> Evidence:
     """Compare two imported traces, or two saved profiles. Each comes from one process, so there is no interval."""
     assert old.timing and new.timing
-    old_ms, new_ms = old.timing.median_ms, new.timing.median_ms
+    old_ms, new_ms = old.timing.step_ms, new.timing.step_ms
     old_low, old_high = np.percentile(old.timing.samples_ms[0], [25, 75])
     new_low, new_high = np.percentile(new.timing.samples_ms[0], [25, 75])
     ratio = new_ms / old_ms
     finding: Finding = "inconclusive"
-    if is_large(ratio, max(threshold, BETWEEN_PROCESSES)) and (new_low > old_high or new_high < old_low):
+    if is_large(ratio, max(threshold, BETWEEN_PROCESSES)) and (
+        new_low > old_high or new_high < old_low or _have_slow_steps(old.timing, new.timing)
+    ):
         finding = direction_of(ratio)
     found = Evidence(method="runs", old_ms=old_ms, new_ms=new_ms, ratio=ratio, estimate=None, finding=finding)
     for times_of, note in ((LayerTimes.of_profile, UNTESTED), (LayerTimes.of_operators, f"{UNTESTED} {BY_OPERATORS}")):

@@ -18,30 +18,36 @@ from benchsuite.analysis.environment import (
     differences,
     environment,
     hardware,
+    in_mean,
     is_unseen,
     settings,
+    uses_mean,
     workload,
 )
-from benchsuite.analysis.estimate import ALPHA, CHANGES, is_large, robust_sd
+from benchsuite.analysis.estimate import ALPHA, CHANGES, robust_sd
 from benchsuite.analysis.evidence import Evidence, tests_for
 from benchsuite.analysis.index import Index
 from benchsuite.analysis.matching import Match, latest_in, latest_of, matched
-from benchsuite.analysis.paired import from_stored_pairs
+from benchsuite.analysis.paired import from_stored_pairs, per_sample_note
 from benchsuite.analysis.unpaired import (
-    BETWEEN_PROCESSES,
     History,
     StepTimes,
     from_single_processes,
     from_steps_and_probes,
     is_still_slow,
+    may_be_the_machine,
     of_runs,
     with_layers_of,
 )
 from benchsuite.results.comparison import Comparison
-from benchsuite.results.result import Result, Timing, Verdict
+from benchsuite.results.result import Result, Verdict, batch_factor
 from benchsuite.results.store import started
 
 LATEST = "each benchmark's baseline"
+SAME_CODE = (
+    "The code, the packages and the settings are those of the baseline, so the machine was probably slower."
+    " This becomes a regression if the next run is slow too."
+)
 # The baseline is an `ok` run, so the verdict cannot be `fixed`.
 RUNS_AGAIN = "It is fixed: its last run was not ok."
 # With this many benchmarks, the scatter of their ratios also estimates the drift. Scatter above the cap counts as real.
@@ -119,8 +125,10 @@ def compare(
 
     The chance of any false alarm is at most ALPHA, over all matches, or over so many `benchmarks` if that is more.
     """
+    histories = histories or {}
+    matches = [_in_one_measure(old, new, histories) for old, new in matches]
     log_ratios = [
-        log(new.timing.median_ms / old.timing.median_ms)
+        log(new.timing.step_ms / old.timing.step_ms)
         for old, new in matches
         if old and new and old.timing and new.timing and are_comparable(old, new)
     ]
@@ -133,12 +141,34 @@ def compare(
         elif not are_comparable(old, new) or old == new:
             comparison = _untested(old, new, threshold, scatter)
         else:
-            history = (histories or {}).get(new.id, History())
+            history = histories.get(new.id, History())
             comparison = _tested(old, new, weigh(old, new, history, threshold, benchmarks, scatter), threshold)
+            comparison = _checked(comparison, old, new)
         if old and new and comparison.alarming:
             comparison = replace(comparison, bisect=bisect_commands(old, new))
         comparisons.append(comparison)
     return comparisons
+
+
+def _in_one_measure(old: Result | None, new: Result | None, histories: Mapping[str, History]) -> Match:
+    """If one run is judged by its mean, both are. A script's old times become those for its new number of samples."""
+    if not (old and new and (uses_mean(old) or uses_mean(new) or histories.get(new.id, History()).uses_mean)):
+        return old, new
+    if old.timing and new.timing and new.spec.kind == "script":
+        old = replace(old, timing=old.timing.scaled(batch_factor(old.samples_per_step, new.samples_per_step)))
+    return in_mean(old), in_mean(new)
+
+
+def _checked(comparison: Comparison, old: Result, new: Result) -> Comparison:
+    """A run cannot pass if its baseline ran other code, or if its own numbers contradict each other."""
+    if new.spec.kind == "script" and batch_factor(old.samples_per_step, new.samples_per_step) != 1:
+        note = per_sample_note(old.samples_per_step or 0, new.samples_per_step or 0)
+        comparison = replace(comparison, notes=list(dict.fromkeys([note, *comparison.notes])))
+    mismatch = new.baseline.mismatch if new.baseline and new.baseline.id == old.id else None
+    if mismatch and comparison.verdict != "slower":
+        return replace(comparison, verdict="incomparable", failed_check=mismatch)
+    failed = (text for code, text in zip(new.warning_codes, new.warnings, strict=False) if code == "contradiction")
+    return replace(comparison, failed_check=next(failed, None))
 
 
 def weigh(old: Result, new: Result, history: History, threshold: float, benchmarks: int, scatter: float) -> Evidence:
@@ -159,6 +189,8 @@ def weigh(old: Result, new: Result, history: History, threshold: float, benchmar
     unpaired = with_layers_of(old, new, _with_caveats(old, new, step), threshold, alpha)
     if paired is None:
         best = unpaired
+        if best.finding == "slower" and _only_machine_is_slower(old, new, history, best):
+            return replace(best, finding="inconclusive", notes=(SAME_CODE, *best.notes))
     elif step.finding == "slower":
         # Pairs cannot see a slower machine. It counts if something about it changed, or on the second such night.
         note = "The baseline's code is as slow now. So the cause is the machine, a setting, or a file that is not kept."
@@ -175,6 +207,14 @@ def weigh(old: Result, new: Result, history: History, threshold: float, benchmar
         note = "This run alone is inconclusive, but it is nearer to the earlier slowdown than to the baseline."
         return replace(best, finding="slower", notes=(note, *best.notes))
     return best
+
+
+def _only_machine_is_slower(old: Result, new: Result, history: History, unpaired: Evidence) -> bool:
+    """A run has no pairs, and no cause for that, if its code and its packages are those of its baseline."""
+    check = new.baseline
+    if not (check and check.id == old.id) or check.not_paired or beyond_code(old, new):
+        return False
+    return not (history.was_slow or history.open_ratio) and may_be_the_machine(old, new, history.usual, unpaired)
 
 
 def _layers_decide(paired: Evidence, unpaired: Evidence) -> bool:
@@ -204,11 +244,11 @@ def _described(old: Result | None, new: Result | None) -> Comparison:
     if old and new:
         changed = [fact for facts in (workload, hardware, environment) for fact in differences(facts(old), facts(new))]
     return Comparison(
-        **Benchmark.of(either.spec)._asdict(),
+        **Benchmark.shown(either.spec).as_fields,
         settings=settings(either.spec),
         verdict="incomparable",
-        old_ms=old.timing.median_ms if old and old.timing else None,
-        new_ms=new.timing.median_ms if new and new.timing else None,
+        old_ms=old.timing.step_ms if old and old.timing else None,
+        new_ms=new.timing.step_ms if new and new.timing else None,
         old_id=old.id if old else None,
         new_id=new.id if new else None,
         differences=changed,
@@ -219,8 +259,6 @@ def _tested(old: Result, new: Result, evidence: Evidence, threshold: float) -> C
     assert old.timing and new.timing
     if new.spec.kind in ("trace", "profile"):
         return replace(_described(old, new), **evidence.as_fields())
-    if new.script and (note := _note_on_means(old.timing, new.timing, threshold)):
-        evidence = evidence.with_note(note)
     warnings = [
         (side, code, text)
         for side, run in (("old", old), ("new", new))
@@ -229,19 +267,9 @@ def _tested(old: Result, new: Result, evidence: Evidence, threshold: float) -> C
     return replace(
         _described(old, new),
         **evidence.as_fields(),
-        **details(old, new, old.timing.median_ms, evidence.change_ms, threshold),
+        **details(old, new, old.timing.step_ms, evidence.change_ms, threshold),
         **_warning_fields(warnings),
     )
-
-
-def _note_on_means(old: Timing, new: Timing, threshold: float) -> str | None:
-    """A median does not see work that comes in few steps."""
-    if not (old.mean_ms and new.mean_ms):
-        return None
-    ratio = new.mean_ms / old.mean_ms
-    if not is_large(ratio * old.median_ms / new.median_ms, max(threshold, BETWEEN_PROCESSES)):
-        return None
-    return f"The verdict is about the usual step. With the slow steps, the mean changed by {ratio - 1:+.1%}."
 
 
 def _untested(old: Result, new: Result, threshold: float, scatter: float) -> Comparison:
@@ -253,9 +281,9 @@ def _untested(old: Result, new: Result, threshold: float, scatter: float) -> Com
     estimate = of_runs(StepTimes.of(old.timing), StepTimes.of(new.timing), scatter)
     comparison = replace(
         comparison,
-        ratio=new.timing.median_ms / old.timing.median_ms,
+        ratio=new.timing.step_ms / old.timing.step_ms,
         ci95=estimate.interval() if estimate else None,
-        **details(old, new, old.timing.median_ms, 0, threshold),
+        **details(old, new, old.timing.step_ms, 0, threshold),
     )
     if old == new:
         return replace(comparison, verdict="same", notes=["Old and new are one result."])

@@ -105,12 +105,8 @@ def measured(device: str, threads: int | None, progress: Callable[[str], None]) 
 
 
 def _with_longer_steps(result: Result, share: float) -> Result:
-    timing, factor = result.timing, 1 + share
-    assert timing is not None
-    samples_ms = [[factor * ms for ms in steps] for steps in timing.samples_ms]
-    system_ms = timing.system_ms and factor * timing.system_ms
-    timing = replace(timing, median_ms=factor * timing.median_ms, samples_ms=samples_ms, system_ms=system_ms)
-    return replace(result, timing=timing)
+    assert result.timing is not None
+    return replace(result, timing=result.timing.scaled(1 + share))
 
 
 def in_every_layer(result: Result, share: float) -> Result:

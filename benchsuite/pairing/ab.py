@@ -17,13 +17,13 @@ from benchsuite.pairing.ab_plan import AbPlan, PlannedSide
 from benchsuite.pairing.baseline import ONE_AT_A_TIME
 from benchsuite.results.comparison import Comparison, Difference
 from benchsuite.results.masked import masked_comparison
-from benchsuite.results.result import Pair, Result, Timing
+from benchsuite.results.result import STATISTICS, Pair, Result, Timing
 from benchsuite.results.warnings import RunWarning, as_fields
 from benchsuite.runner.launch import summary
 from benchsuite.runner.launch.interleaving import interleaved
 from benchsuite.runner.launch.pool import Pool
 from benchsuite.runner.launch.side import Side, SideFailed
-from benchsuite.versions.choosing import check_imports
+from benchsuite.versions.choosing import check_imports, check_not_installed
 
 WORKING_TREE = "working tree"
 
@@ -58,13 +58,17 @@ def _is_enough(plan: AbPlan, budget_s: float, pairs: list[Pair], seconds: float)
 
 
 def _timing(side: Side, pairs: list[Pair]) -> Timing:
-    medians_ms, samples = [median(pair.b_ms) for pair in pairs], side.result.spec.global_batch_size
+    statistic, samples = pairs[0].statistic, side.result.spec.global_batch_size
+    process_ms = [STATISTICS[statistic](pair.b_ms) for pair in pairs]
+    step_ms = STATISTICS[statistic](process_ms)
     return Timing(
-        median_ms=median(medians_ms),
-        ci95_ms=summary.interval(medians_ms),
+        median_ms=median(median(pair.b_ms) for pair in pairs),
+        mean_ms=step_ms if statistic == "mean" else None,
+        statistic=statistic,
+        ci95_ms=summary.interval(process_ms, step_ms),
         samples_ms=[pair.b_ms for pair in pairs],
         device_median_ms=None,
-        samples_per_s=samples and 1000 * samples / median(medians_ms),
+        samples_per_s=samples and 1000 * samples / step_ms,
         first_step_ms=median(times_ms[0] for times_ms in side.warmups_ms),
         build_ms=median(side.builds_ms),
         warmup_steps=list(map(len, side.warmups_ms)),
@@ -88,6 +92,9 @@ def measure(
         if len(pairs) == 1:
             check_imports(plan.a.repository, a.setup, a.imported)
             check_imports(plan.b.repository, b.setup, b.imported)
+            for side, planned, other in ((a, plan.a, plan.b), (b, plan.b, plan.a)):
+                if other.repository and not planned.repository:  # This side is the working tree.
+                    check_not_installed(Path(other.repository), side.imported)
         note(f"Pair {len(pairs)}: B/A = {exp(log_ratio(pairs[-1])):.3f}")
 
     try:
@@ -122,7 +129,7 @@ def measure(
 def unmeasured(plan: AbPlan, error: BenchsuiteError) -> Comparison:
     failed = error.side.name if isinstance(error, SideFailed) else None
     return Comparison(
-        **Benchmark.of(plan.a.spec)._asdict(),
+        **Benchmark.shown(plan.a.spec).as_fields,
         verdict="broken" if failed == "B" else "incomparable",
         sides=(plan.a.label, plan.b.label),
         warnings=[masked(str(error))],

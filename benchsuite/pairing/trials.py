@@ -23,6 +23,7 @@ from benchsuite.runner.launch.side import Side, SideFailed
 from benchsuite.versions import cache
 from benchsuite.versions.builds import BuildFailed
 from benchsuite.versions.choosing import Version, Versions, check_imports
+from benchsuite.versions.code import NotKept
 from benchsuite.versions.installs import InstallFailed
 
 # Besides the good end, this many versions stay built. The last comparison usually needs two of them again.
@@ -115,7 +116,7 @@ class Trials(ExitStack):
             self._built.pop(old).close()
         try:
             setup = versions.setup(subject.version(name), subject.spec, subject.model_file)
-        except (BuildFailed, InstallFailed, UsageError) as error:
+        except (BuildFailed, InstallFailed, NotKept, UsageError) as error:
             if name in (subject.good, subject.bad) and not isinstance(error, BuildFailed):
                 raise
             raise _Unusable(Failure(name, str(error))) from None
@@ -132,7 +133,8 @@ class Trials(ExitStack):
                     pairs = interleaver.measure(lambda pairs, s: len(pairs) >= min_pairs and is_enough(pairs, s))
         except SideFailed as failure:
             raise _Unusable(Failure(failure.side.name, f"{failure.error.status}: {failure.error.cause}")) from None
-        check_imports(self._subject.repository, sides[0].setup, sides[0].imported)
+        for side in sides:
+            check_imports(self._subject.repository, side.setup, side.imported)
         if not pairs:
             return Trial(versions)
         found = conclude(sides[0].result, sides[1].result, pairs, self._subject.threshold, sequential=True)

@@ -158,8 +158,8 @@ def measured(value: _T | None) -> _T:
 class ProfiledRun:
     profile: ProfileRecord
     commands: AbCommands
-    # The median of a run's clean steps, which is steadier than that of the few beside the profile.
-    median_ms: float | None = None
+    # The time of a run's clean step, which is steadier than that of the few beside the profile.
+    run_step_ms: float | None = None
 
     @property
     def on_host(self) -> bool:
@@ -169,9 +169,7 @@ class ProfiledRun:
     def step_ms(self) -> float:
         """The time of a clean step if it is known, or else of a profiled step."""
         profile = self.profile
-        if self.on_host and profile.data_ms and profile.slowdown:  # A median misses the waits that come in few steps.
-            return profile.step_ms / profile.slowdown
-        return self.median_ms or profile.clean_step_ms or profile.step_ms
+        return self.run_step_ms or profile.clean_step_ms or profile.step_ms
 
     def without_slowdown(self, layers_ms: float) -> float:
         """The same share of `step_ms` as of the profiled step. Profiling does not change a kernel's time."""
@@ -513,8 +511,8 @@ def _spec_of(profile: ProfileRecord) -> RunSpec:
     )
 
 
-def advise(profile: ProfileRecord, spec: RunSpec | None, median_ms: float | None = None) -> Advice:
-    run = ProfiledRun(profile, AbCommands(spec if spec and spec.kind != "profile" else _spec_of(profile)), median_ms)
+def advise(profile: ProfileRecord, spec: RunSpec | None, run_step_ms: float | None = None) -> Advice:
+    run = ProfiledRun(profile, AbCommands(spec if spec and spec.kind != "profile" else _spec_of(profile)), run_step_ms)
     findings, unchecked = [], {}
     for check in CHECKS:
         try:

@@ -1,5 +1,6 @@
 """`profile`, which runs the passes."""
 
+import math
 from collections.abc import Callable
 from importlib import import_module
 from statistics import fmean
@@ -54,29 +55,34 @@ def profile(
     if kineto.tracer_is_busy():
         raise RuntimeError("torch.profiler is running, and only one can run: call benchsuite.profile outside it")
     check_model(model)
-    named_device = None if device is None else torch.device(device)
+    passes |= {"operators": operators, "stacks": stacks, "flow": flow, "call_graph": call_graph}
+    return profile_usual_steps(model, step, steps, None if device is None else torch.device(device), passes, math.inf)
+
+
+def profile_usual_steps(
+    model: nn.Module,
+    step: Callable[[], object],
+    steps: int,
+    device: torch.device | None,
+    passes: dict[str, bool],
+    slow_ms: float,
+) -> Profile:
+    """The time pass leaves out the steps that take longer than `slow_ms`."""
     # A warm-up without hooks, for compilation and other one-time work. It may build parts of the model.
     runs_inductor, notes = compiled.warm_up(step)
     tree = Tree(model, grows=True)
     if runs_inductor:
         compiled.show_compiled_layers(tree, step)
-    passes |= {"operators": operators, "stacks": stacks, "flow": flow, "call_graph": call_graph}
-    made = run_passes(Context(tree, step, named_device or tree.device(), steps), passes)
+    made = run_passes(Context(tree, step, device or tree.device(), steps, slow_step_ms=slow_ms), passes)
     made._record.notes += notes
     return made
 
 
 def run_passes(context: Context, passes: dict[str, bool]) -> Profile:
     traced_before = context.device.type == "cuda" and kineto.has_traced_cuda()
-    for each in chosen_passes([name for name, is_wanted in passes.items() if is_wanted]):
-        for _ in range(MAX_TRIES):
-            unusual_steps = context.unusual_steps
-            _run(each, context)
-            if not each.one_step or context.unusual_steps == unusual_steps:
-                break
-        else:
-            context.warnings.append(f"The {each.name} pass saw only steps that differ from the usual one.")
-
+    with context.until_end:
+        for each in chosen_passes([name for name, is_wanted in passes.items() if is_wanted]):
+            _run_on_usual_step(each, context)
     told = " ".join(context.warnings)
     context.warnings += [loss for loss in table.losses() if loss not in told]
     record = context.record = context.record or _without_times(context)
@@ -89,6 +95,18 @@ def run_passes(context: Context, passes: dict[str, bool]) -> Profile:
     made = Profile(record, context.timeline)
     made._warnings, made._step_times_ms = context.warnings, context.clean_ms
     return made
+
+
+def _run_on_usual_step(each: Pass, context: Context) -> None:
+    if context.why_no_trace and (each.traces or (each.name == "timing" and context.device.type == "cuda")):
+        context.warnings.append(f"The profile has no {each.gives}. {context.why_no_trace}")
+        return
+    for _ in range(MAX_TRIES):
+        unusual_steps = context.unusual_steps
+        _run(each, context)
+        if not each.one_step or context.unusual_steps == unusual_steps:
+            return
+    context.warnings.append(f"The {each.name} pass saw only steps that differ from the usual one.")
 
 
 def _run(each: Pass, context: Context) -> None:

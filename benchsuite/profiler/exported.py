@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from statistics import median
+from statistics import fmean
 from time import perf_counter_ns
 
 from torch import nn
@@ -88,7 +88,7 @@ class ExportedProfiler(Sampler):
         columns = self._tree.columns() | counted | self._table.columns(layers, backward=False)
         columns |= {"calls": self._counts.calls, "compiled": [True] * layers, "operators": operators}
         record = self._table.record(columns)
-        record.clean_step_ms, record.slowdown = median(clean_ms), record.step_ms * steps / sum(clean_ms)
+        record.clean_step_ms, record.slowdown = fmean(clean_ms), record.step_ms / fmean(clean_ms)
         record.uncounted = sorted(set().union(*self._counts.uncounted.values()))
         record.outside_operators = {"unattributed": []} | outside
         return record

@@ -254,6 +254,7 @@ class StepTable:
             )
         if not self._on_host:
             record.device_idle_ms = max(record.step_ms - sum(scope_ms), 0.0)
+            record.idle_ms_by_cause = self.activity.idle_ms_by_cause(self.scopes, self.steps, record.device_idle_ms)
             record.kernel_launches = round(median_low(self.kernel_counts) / self._steps_per_row)
             record.device_activity = self.activity.by_owner(self.scopes, self.steps)
         record.outside_ms = sum(record.outside_parts.values())

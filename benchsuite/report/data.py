@@ -31,8 +31,10 @@ class Row:
     @property
     def benchmark(self) -> Benchmark:
         if self.spec:
-            return Benchmark.of(self.spec)
-        return Benchmark(*(getattr(self.comparison, name) for name in Benchmark._fields))
+            return Benchmark.shown(self.spec)
+        return Benchmark(
+            **{name: getattr(self.comparison, name) for name in Benchmark._fields if hasattr(self.comparison, name)}
+        )
 
     @property
     def settings(self) -> str:
@@ -85,7 +87,10 @@ def _description(row: Row) -> list[str]:
         return [row.comparison.hardware]
     if row.result is None:
         return []
-    return [hardware_name(hardware(row.result)), *(f"{name} {value}" for name, value in workload(row.result).items())]
+    facts = workload(row.result)
+    if location := row.result.spec.location:
+        facts["in"] = location
+    return [hardware_name(hardware(row.result)), *(f"{name} {value}" for name, value in facts.items())]
 
 
 def with_tags(rows: Sequence[Row]) -> list[Row]:

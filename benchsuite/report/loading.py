@@ -19,7 +19,7 @@ from benchsuite.errors import UsageError
 from benchsuite.masking import masked_output
 from benchsuite.report.data import ReportData, Row, with_tags
 from benchsuite.report.stored import check_sound
-from benchsuite.results.comparison import THRESHOLD
+from benchsuite.results.comparison import FAIL_ON, THRESHOLD
 from benchsuite.results.result import Result
 from benchsuite.results.store import PLAN, each_result, started, stored_comparisons
 from benchsuite.sweep.baselines import SweepVerdicts, sweep_verdicts
@@ -79,7 +79,8 @@ class Loader:
         if comparisons := stored_comparisons(path):
             if self.baseline or self.threshold is not None:
                 raise UsageError(f"{path} holds finished comparisons, so --baseline and --threshold cannot apply.")
-            return ReportData(title=path.name, rows=[Row(comparison=one) for one in comparisons], threshold=None)
+            rows = [Row(comparison=one) for one in comparisons]
+            return ReportData(title=path.name, rows=rows, threshold=None, fail_on=comparisons[0].fail_on or FAIL_ON)
         results = list(each_result(path, self._skip))
         for result in results:
             check_sound(result)

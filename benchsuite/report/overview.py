@@ -23,7 +23,7 @@ _TONES = {
 _PROBLEMS = ("broken", "slower", "failed", "more memory", "more FLOPs", "missing", "cancelled", "no result")
 _RUN_COLUMNS = (
     *("Model", "Test", "Device", "Batch", "Precision", "Settings", "Status", "Verdict", "Ratio", "Ratio's interval"),
-    *("By layers", "Old ms", "New ms", "Median ms", "95% interval", "Throughput", "Peak memory"),
+    *("By layers", "Old ms", "New ms", "Step ms", "95% interval", "Throughput", "Peak memory"),
     *("GPU busy", "Energy per sample"),
 )
 
@@ -42,7 +42,7 @@ def problem_of(row: Row) -> str | None:
     if row.stale:
         return None
     if comparison and comparison.alarming:
-        return comparison.verdict
+        return "broken" if comparison.failed_check and comparison.verdict != "slower" else comparison.verdict
     if result and result.failed:
         return "cancelled" if result.status == "cancelled" else "failed"
     if comparison and (grown := comparison.regressions(["memory", "flops"])):
@@ -86,6 +86,8 @@ def headline(report: ReportData) -> str:
         text = "No run failed, but nothing was compared"
     else:
         text = "Nothing was measured" if report.results else "Nothing was compared"
+    if accepted := sum(one.accepted and one.verdict == "slower" for one in report.comparisons):
+        text += f"; {counted(accepted, 'accepted slowdown')}"
     slowdowns = sum(change.verdict == "slower" and not change.node for change in report.changes or ())
     return f"{text}; {counted(slowdowns, 'slowdown')} over time" if slowdowns else text
 
@@ -121,7 +123,7 @@ def _measured(result: Result) -> dict[str, Cell]:
     return {
         "GPU busy": metric_cell("busy_share", result),
         "Energy per sample": metric_cell("energy_per_sample_j", result),
-        "Median ms": decimal(timing.median_ms),
+        "Step ms": decimal(timing.step_ms),
         "95% interval": interval(timing.ci95_ms),
         "Throughput": throughput_cell(timing),
         "Peak memory": byte_size(peak_bytes(result)),

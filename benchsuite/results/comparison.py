@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from benchsuite.results.result import Pair, Verdict
-from benchsuite.results.spec import Precision, Test
+from benchsuite.results.spec import SeenPrecision, Test
 
 # The default of --threshold: smaller changes are ignored.
 THRESHOLD = 0.02
@@ -103,7 +103,7 @@ class Comparison:
     layer_ratio: float | None = None
     device: str
     batch_size: int | None
-    precision: Precision | None
+    precision: SeenPrecision | None
     compile: bool
     channels_last: bool
     settings: str = ""
@@ -127,6 +127,10 @@ class Comparison:
     since: Since | None = None
     accepted: bool = False
     bisect: list[str] = field(default_factory=list)
+    # Why there is no verdict, if a check of the measurement failed. That counts as `broken`.
+    failed_check: str | None = None
+    # The --fail-on of the `ab` or `compare` that stored this, so that a later report fails on the same.
+    fail_on: tuple[Regression, ...] | None = None
 
     @property
     def by_layers(self) -> bool:
@@ -136,6 +140,7 @@ class Comparison:
 
     def regressions(self, wanted: Collection[Regression]) -> list[Regression]:
         found = {
+            "broken": bool(self.failed_check),
             self.verdict: True,
             "memory": bool(self.memory_growth),
             "flops": any(counter.name == "flops" and counter.new > counter.old for counter in self.counters),

@@ -48,7 +48,12 @@ def masked_result(result: Result) -> Result:
     spec = masked_spec(result.spec)
     if check:
         not_paired = check.not_paired and masked(check.not_paired)
-        check = replace(check, notes=list(map(masked, check.notes)), not_paired=not_paired)
+        check = replace(
+            check,
+            notes=list(map(masked, check.notes)),
+            not_paired=not_paired,
+            mismatch=check.mismatch and masked(check.mismatch),
+        )
     return replace(
         result,
         spec=spec,

@@ -53,7 +53,7 @@ class Metric:
 # CSV files have their columns in this order, so a new row goes at the end.
 # fmt: off
 _ROWS = (
-    Metric("timing", "median_ms", "Step time", "ms", "lower", None, median, compared=False),
+    Metric("timing", "median_ms", "Median step", "ms", "lower", None, median, compared=False),
     Metric("timing", "device_median_ms", "GPU time", "ms", "lower", None, median, compared=False),
     Metric("timing", "build_ms", "Time to build", "ms", "lower", None, median, compared=False),
     Metric("timing", "system_ms", "System time", "ms", "lower", None, fmean, compared=False),
@@ -86,6 +86,7 @@ _ROWS = (
     Metric("timing", "new_tokens", "New tokens", "count", None, "Tokens: {value} new", max, False),
     *(Metric("timing", f"{name}_ms", name, "ms", "lower", "Latency: {label} {value}", compared=False)
       for name in ("p50", "p90", "p99")),
+    Metric("timing", "step_ms", "Time of a step", "ms", "lower", None, compared=False),
 )
 # fmt: on
 METRICS = {metric.name: metric for metric in _ROWS}

@@ -155,6 +155,9 @@ class TraceTotals:
     module_frames: int
     unlaunched: int
     device_name: str | None = None
+    # These two are for one step. The FLOPs include those outside the layers. The time includes what computing hides.
+    step_flops: int | None = None
+    communication_ms: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

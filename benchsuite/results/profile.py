@@ -6,6 +6,9 @@ from typing import Literal, NamedTuple
 Bound = Literal["compute", "memory", "overhead"]
 Opaque = Literal["compiled", "partly compiled", "script", "exported"]
 Phase = Literal["forward", "backward", "recompute"]
+# Why a device had nothing to do: the host loaded data, had waited for the device, or was too slow. Or the device
+# itself paused between kernels that were already launched.
+IdleCause = Literal["data", "synchronization", "host", "device"]
 # An index into a profile's layers, or work outside the model: "data", "loss", "optimizer", "unattributed", REGION
 # followed by the name of a region, or COMMUNICATION followed by the name of a collective.
 Owner = int | str
@@ -30,6 +33,8 @@ class Operator:
     chain: list[int] | None = None
     # For each step: calls, ms and host_ms.
     samples: list[list[float | None]] | None = None
+    # Only for a `Site`, and in an imported trace.
+    flops: int | None = None
 
 
 @dataclass(kw_only=True, slots=True)
@@ -38,7 +43,6 @@ class Site(Operator):
 
     owner: Owner
     stack: list[int]
-    flops: int | None = None
     allocated_bytes: int | None = None
     net_bytes: int | None = None
     peak_bytes: int | None = None
@@ -337,6 +341,9 @@ class ProfileRecord:
     communication_ms: dict[str, float] = field(default_factory=dict)
     # Whether cuDNN chose its algorithms by timing them. Kernels and workspaces then differ between processes.
     autotuned: bool | None = None
+    # What a run's slow steps add to the time of a step. The other parts are then those of the usual steps.
+    slow_steps_ms: float | None = None
+    idle_ms_by_cause: dict[IdleCause, float] | None = None
 
     @property
     def outside_parts(self) -> dict[str, float]:
@@ -348,13 +355,18 @@ class ProfileRecord:
             **{COMMUNICATION + name: ms for name, ms in self.communication_ms.items()},
             **{REGION + region.name: region.self_ms or None for region in self.regions},
             "device idle": self.device_idle_ms,
+            "slow steps": self.slow_steps_ms,
             "unattributed": self.unattributed_ms,
         }
         return {name: ms for name, ms in parts.items() if ms is not None}
 
     @property
+    def usual_step_ms(self) -> float:
+        return self.step_ms - (self.slow_steps_ms or 0.0)
+
+    @property
     def device_busy_ms(self) -> float | None:
-        return None if self.device_idle_ms is None else self.step_ms - self.device_idle_ms
+        return None if self.device_idle_ms is None else self.usual_step_ms - self.device_idle_ms
 
     def clean_idle_ms_by_owner(self) -> dict[Owner, float] | None:
         """Tracing slows the host but not the kernels, so a clean step has the same gaps, but shorter."""

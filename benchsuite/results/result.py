@@ -3,9 +3,10 @@
 Stored results must open in every later release: add fields with defaults, and never rename or remove one.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any, Final, Literal
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from statistics import fmean, median
+from typing import Any, Final, Literal, Self
 
 from benchsuite.results.modes import (
     Accuracy,
@@ -27,6 +28,9 @@ Status = Literal["ok", "failed", "oom", "timeout", "crashed", "cancelled", "unsu
 WeightsKind = Literal["pretrained", "random", "custom"]
 DataKind = Literal["standard", "synthetic", "custom"]
 Verdict = Literal["slower", "faster", "same", "inconclusive", "incomparable", "broken", "fixed", "added", "missing"]
+# Which value of its steps is the time of a step. The mean includes the work that comes in few steps.
+Statistic = Literal["median", "mean"]
+STATISTICS: dict[Statistic, Callable[[Iterable[float]], float]] = {"median": median, "mean": fmean}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +59,32 @@ class Timing:
     later_token_ms: float | None = None
     prompt_tokens: float | None = None
     new_tokens: float | None = None
+    # `ci95_ms`, the throughput and every verdict are about `step_ms`.
+    statistic: Statistic = "median"
+    # For a script: the samples of all ranks that were counted in the measured steps, divided by those steps.
+    samples_per_step: float | None = None
+
+    @property
+    def step_ms(self) -> float:
+        if self.statistic == "median":
+            return self.median_ms
+        return self.mean_ms or fmean(ms for steps in self.samples_ms for ms in steps)
+
+    @property
+    def process_ms(self) -> list[float]:
+        """The time of a step in each process."""
+        return list(map(STATISTICS[self.statistic], self.samples_ms))
+
+    def scaled(self, factor: float) -> Self:
+        """The same timing, if every step took so many times as long."""
+        times: dict[str, Any] = {name: getattr(self, name) for name in ("median_ms", "mean_ms", "system_ms")}
+        samples_ms = [[factor * ms for ms in steps] for steps in self.samples_ms]
+        return replace(self, samples_ms=samples_ms, **{name: ms and factor * ms for name, ms in times.items()})
+
+
+def batch_factor(old: float | None, new: float | None) -> float:
+    """Multiply a script's old step time by this, to compare the times for each sample."""
+    return new / old if old and new and abs(new / old - 1) > 0.01 else 1.0
 
 
 def percentiles(times_ms: Iterable[float]) -> dict[str, Any]:
@@ -101,6 +131,14 @@ class Pair:
     b_ms: list[float]
     # A's row, and B's.
     layers: LayerSamples | None = None
+    # A script's rounds are judged by their mean. For a model, each round is the median of its steps.
+    statistic: Statistic = "median"
+    # For a model: the mean of all timed steps of A, and of B.
+    mean_ms: tuple[float, float] | None = None
+    # Further rounds of A and of B, in which glibc kept all freed memory. They have no page faults.
+    without_faults_ms: tuple[list[float], list[float]] | None = None
+    # The samples in a step of A and of B, if a script's versions differ in that. The ratio is then for each sample.
+    samples: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,6 +155,8 @@ class BaselineCheck:
     # Why there are no pairs, although the code or the packages differ.
     not_paired: str | None = None
     notes: list[str] = field(default_factory=list)
+    # Set if the code that ran as the baseline was not the baseline's. There are then no pairs.
+    mismatch: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -257,6 +297,10 @@ class Result:
     imported: TraceTotals | None = None
     distributed: Distributed | None = None
     collectives: list[Collective] | None = None
+
+    @property
+    def samples_per_step(self) -> float | None:
+        return (self.timing and self.timing.samples_per_step) or self.spec.global_batch_size
 
     @property
     def failed(self) -> bool:

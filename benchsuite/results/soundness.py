@@ -1,15 +1,19 @@
-"""Checks that a stored profile is consistent. An edited file may not be."""
+"""Checks that a result's numbers agree with each other, and that a stored profile has not been damaged."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cache
+from math import isclose
 from operator import attrgetter
 from typing import Any
 
 from benchsuite.results.profile import COMMUNICATION, REGION, MemoryCurve, ProfileRecord
+from benchsuite.results.result import Result
 
 _OUTSIDE = ("data", "loss", "optimizer", "unattributed")
 _MAX_VALUE = 1e30
+# Two numbers that should be equal may differ by this share, because they are rounded or come from two clocks.
+TOLERANCE = 0.005
 
 
 def _within(indices: Iterable[Any], count: int) -> bool:
@@ -75,3 +79,32 @@ def _checks(profile: ProfileRecord) -> Iterator[tuple[str, bool]]:
 
 def damage_in(profile: ProfileRecord) -> str | None:
     return next((fault for fault, passed in _checks(profile) if not passed), None)
+
+
+def _contradiction_in(profile: ProfileRecord) -> str | None:
+    step_ms, layers = profile.step_ms, profile.layers
+    if profile.outside_ms is not None:
+        parts_ms = sum(layer.self_ms or 0.0 for layer in layers) + sum(profile.outside_parts.values())
+        if not isclose(parts_ms, step_ms, rel_tol=TOLERANCE):
+            return f"its parts add up to {parts_ms:,.3f} ms, but its step has {step_ms:,.3f} ms"
+    times_ms = [(layer.path or "the model", ms) for layer in layers for ms in (layer.total_ms, layer.headroom_ms)]
+    for name, ms in (*times_ms, *((f"region {region.name}", region.ms) for region in profile.regions)):
+        if ms and ms > (1 + TOLERANCE) * step_ms:
+            return f"{name} has {ms:,.3f} ms, but the whole step has {step_ms:,.3f} ms"
+    if profile.clean_step_ms and not isclose(profile.slowdown or 0, step_ms / profile.clean_step_ms, rel_tol=TOLERANCE):
+        return "its slowdown is not the ratio of its two step times"
+    return None
+
+
+def checked(result: Result) -> Result:
+    """Leave out each number that contradicts the others, and say so. Call this on a new result, before it is stored."""
+    texts, timing = [], result.timing
+    if result.profile and (cause := _contradiction_in(result.profile)):
+        texts.append(f"The profile is left out, because {cause}.")
+        result = replace(result, profile=None)
+    samples = timing and timing.samples_per_s and timing.samples_per_s * timing.step_ms / 1000
+    if timing and samples and not isclose(samples, result.samples_per_step or samples, rel_tol=TOLERANCE):
+        texts.append("The throughput is left out, because it is not the samples in a step divided by its time.")
+        result = replace(result, timing=replace(timing, samples_per_s=None, throughput=None, throughput_unit=None))
+    codes = [*result.warning_codes, *("contradiction" for _ in texts)]
+    return replace(result, warnings=[*result.warnings, *texts], warning_codes=codes)

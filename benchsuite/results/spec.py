@@ -1,10 +1,13 @@
 """Every setting of one run."""
 
+import os
 from dataclasses import dataclass, field, fields
 from typing import Literal
 
 Test = Literal["eval", "train"]
 Precision = Literal["fp32", "tf32", "fp16", "bf16", "amp", "amp_fp16", "amp_bf16", "torch_default"]
+# A script may also be seen to use float64.
+SeenPrecision = Literal[Precision, "fp64"]
 CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 BackendName = Literal["inductor", "cudagraph", "aot_eager", "onnxruntime", "openvino", "aoti"]
 # These export the model, and run it in a runtime of their own.
@@ -70,7 +73,7 @@ class RunSpec(Options):
     test: Test = "eval"
     device: str = "cpu"
     batch_size: int | None = 1
-    precision: Precision | None = "fp32"  # type: ignore[assignment]
+    precision: SeenPrecision | None = "fp32"  # type: ignore[assignment]
     processes: int = 3
     warmup: int | None = None
     steps: int | None = None
@@ -102,6 +105,12 @@ class RunSpec(Options):
     node: str | None = None
     # The absolute paths under which the writes of the user's code are real.
     allow_writes: list[str] = field(default_factory=list)
+    # The benchmark's name, from --label.
+    benchmark: str | None = None
+    # Of the user's own file: REPOSITORY:PATH, or its real path if it is in no repository.
+    location: str | None = None
+    # The folder of a [[run]], from the one in which the sweep was started.
+    folder: str | None = None
 
     @property
     def ranks_per_node(self) -> int:
@@ -120,9 +129,14 @@ class RunSpec(Options):
         return self.device.partition(":")[0]
 
     @property
+    def name(self) -> str:
+        is_file = ".py:" in f"{self.model}:"
+        return self.benchmark or (os.path.join(self.folder, self.model) if self.folder and is_file else self.model)  # noqa: PTH118
+
+    @property
     def label(self) -> str:
         size = "auto" if self.auto_batch else self.batch_size
-        parts = [self.model]
+        parts = [self.name]
         if not self.auto_test:
             parts += [self.test, place_and_size(self.device, size, self.precision)]
             if self.backend in EXPORTERS:

@@ -184,12 +184,19 @@ def _check_values(result: Result) -> None:
         raise ValueError(f"its status is {result.status}, but it has {'a' if timing else 'no'} timing")
     if timing and not (timing.samples_ms and all(timing.samples_ms)):
         raise ValueError("its timing has no samples")
-    if timing and not all(map(_are_possible, [[timing.median_ms], *timing.samples_ms])):
+    if timing and not all(
+        map(_are_possible, [[timing.median_ms, timing.step_ms, timing.samples_per_step or 1], *timing.samples_ms])
+    ):
         raise ValueError("a step's time is zero, negative or too large")
     pairs = result.baseline.pairs if result.baseline else []
     for pair in pairs:
         if not (len(pair.a_ms) == len(pair.b_ms) > 1 and _are_possible([*pair.a_ms, *pair.b_ms])):
             raise ValueError("the times of a pair are missing, negative or too large")
+        a_ms, b_ms = pair.without_faults_ms or (pair.a_ms, pair.b_ms)
+        if not (
+            len(a_ms) == len(b_ms) > 1 and _are_possible([*a_ms, *b_ms, *(pair.mean_ms or ()), *(pair.samples or ())])
+        ):
+            raise ValueError("the further values of a pair are missing, negative or too large")
         if pair.layers and len(pair.layers.self_ms) != 2:
             raise ValueError("a pair does not have the layers of two sides")
     if result.baseline and (result.baseline.benchmarks < 1 or result.baseline.threshold < 0):

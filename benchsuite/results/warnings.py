@@ -9,7 +9,7 @@ Check = Literal["assets", "governor", "gpu", "libraries", "load", "noise", "slur
 Code = Literal[
     Check, "shared_node", "drift", "spread", "loss_not_finite", "skipped_steps", "not_compiled", "recompiled",
     "no_cuda_graph", "batch_search", "stress", "accuracy", "model", "incomplete_profile", "not_measured",
-    "not_kept", "profiled_steps", "trace", "script", "uneven_steps", "writes",
+    "not_kept", "profiled_steps", "trace", "script", "uneven_steps", "writes", "contradiction", "no_commit",
 ]
 # fmt: on
 

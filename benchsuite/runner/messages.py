@@ -15,7 +15,7 @@ from benchsuite import lockstep, masking
 from benchsuite.results.modes import Accuracy, Cause, Export, Rank, Stress
 from benchsuite.results.profile import Line, ProfileRecord
 from benchsuite.results.result import DataKind, Status, WeightsKind
-from benchsuite.results.spec import Parallel, Precision, RunSpec, Test
+from benchsuite.results.spec import Parallel, RunSpec, SeenPrecision, Test
 from benchsuite.results.warnings import RunWarning
 from benchsuite.sandbox import Sandbox
 
@@ -39,13 +39,21 @@ PartTimes = dict[str, tuple[str, float]]
 class RunError(Exception):
     """The run ended with this status. If a worker raises it, the controller raises it again.
 
-    `script_steps` is the number of a script's steps, if the script came to its end.
+    `script_steps` is the number of a script's steps, if the script came to its end. With `main_call`, the script must
+    start again with that number added to `Setup.main_calls`.
     """
 
-    def __init__(self, status: Status, cause: str, traceback: str = "", script_steps: int | None = None) -> None:
+    def __init__(
+        self,
+        status: Status,
+        cause: str,
+        traceback: str = "",
+        script_steps: int | None = None,
+        main_call: int | None = None,
+    ) -> None:
         super().__init__(cause)
         self.status: Status = status
-        self.cause, self.traceback, self.script_steps = cause, traceback, script_steps
+        self.cause, self.traceback, self.script_steps, self.main_call = cause, traceback, script_steps, main_call
 
 
 @dataclass(frozen=True)
@@ -122,6 +130,10 @@ class Setup:
     working_folder: str | None = None
     code: Imports = field(default_factory=Imports)
     libraries: Imports | None = None
+    # Each of today's files that this version has otherwise, with the version's own. None if it has no such file.
+    other_versions: dict[str, str | None] = field(default_factory=dict)
+    # Which of a script's models ends its steps. See `StepEnds`.
+    main_calls: tuple[int, ...] = ()
 
 
 @dataclass
@@ -145,7 +157,7 @@ class Labels:
     test: Test
     device: str
     batch_size: int | None
-    precision: Precision | None
+    precision: SeenPrecision | None
 
 
 @dataclass(kw_only=True)
@@ -189,6 +201,8 @@ class CompilerCounts:
     breaks: dict[str, int]
     hits: int
     misses: int
+    # Whether a function was compiled so often that it now runs in eager mode.
+    gave_up: bool
 
 
 @dataclass(kw_only=True)
@@ -209,8 +223,10 @@ class Timed:
     labels: Labels
     # The number of a script's first measured step.
     first_step: int = 1
-    # False if a step has no samples, as in the collectives.
-    has_samples: bool = True
+    # The mean over the measured steps. None if they could not be counted, or if a step has none, as in the collectives.
+    samples_per_step: float | None = None
+    # Only if a step has no samples.
+    units_per_step: float | None = None
     supplied: str | None = None
     # The controller sets this when it has combined the steps of several ranks.
     ranks: list[Rank] = field(default_factory=list)
@@ -296,6 +312,12 @@ class WorkerCalls(Protocol):
     def list_imports(self) -> list[str]:
         """The real path of each module that was imported since `Imports` were first applied."""
 
+    def shuffle_heap(self, seed: int) -> None:
+        """Give the heap another layout than that of the server's other workers."""
+
+    def count_page_faults(self) -> int:
+        """Since the process started."""
+
     def hold_heap(self) -> None:
         """Keep freed memory from now on."""
 
@@ -336,8 +358,10 @@ class WorkloadCalls(Protocol):
     def typical_times(self, parts: Parts) -> tuple[PartTimes, list[RunWarning]]:
         """Of all steps that were sampled."""
 
-    def profile(self, steps: int, trace_file: str | None) -> tuple[ProfileRecord, list[RunWarning]]:
-        """Run the profiler's passes."""
+    def profile(
+        self, steps: int, trace_file: str | None, slow_ms: float | None
+    ) -> tuple[ProfileRecord, list[RunWarning]]:
+        """Run the profiler's passes. The time pass leaves out the steps that take longer than `slow_ms`."""
 
     def time_rank(self, steps: int) -> RankSteps:
         """Divide this rank's time into computing and communication."""
@@ -349,6 +373,9 @@ class ModelCalls(Protocol):
 
 
 class ScriptCalls(Protocol):
+    def count_samples(self) -> float | None:
+        """The mean number of samples in the steps of `run_steps`, since the last call of this."""
+
     def explain_slow_steps(self, first: int, count: int) -> list[Cause]:
         """Run the steps with these numbers, and look at the stack meanwhile."""
 

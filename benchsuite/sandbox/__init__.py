@@ -11,9 +11,11 @@ class Sandbox:
     """`allowed` has the absolute paths of --allow-writes, and `own` those that benchsuite itself writes to.
 
     `variables` names those that the user set with --env. Ranks on several nodes keep their overlay in `shared_folder`.
+    `other_versions` has the files that are read from another place, or that seem not to exist if that is None.
     """
 
     allowed: list[str] = field(default_factory=list)
     own: list[str] = field(default_factory=list)
     variables: list[str] = field(default_factory=list)
     shared_folder: str | None = None
+    other_versions: dict[str, str | None] = field(default_factory=dict)

@@ -165,6 +165,12 @@ def _patch(overlay: Overlay, openers: list[Opener], module: ModuleType) -> None:
     replace_everywhere(functions)
 
 
+def _patch_numpy(module: ModuleType) -> None:
+    """`loadtxt` and `savetxt` take Python's `open` from a table."""
+    with suppress(AttributeError):
+        module._file_openers._file_openers[None] = open
+
+
 def redirect_libraries(overlay: Overlay) -> None:
     by_module: dict[str, list[Opener]] = defaultdict(list)
     for opener in OPENERS:
@@ -172,4 +178,4 @@ def redirect_libraries(overlay: Overlay) -> None:
     hooks: dict[str, Callable[[ModuleType], None]] = {
         name: partial(_patch, overlay, openers) for name, openers in by_module.items()
     }
-    after_import(hooks)
+    after_import(hooks | {"numpy.lib._datasource": _patch_numpy})

@@ -342,6 +342,32 @@ class Overlay:
                     real.unlink(f"{location}/{name}")
             (real.rmdir if stat.S_ISDIR(_mode_of(location)) else real.unlink)(location)
 
+    def show_instead(self, path: str, location: str | None) -> bool:
+        """Make a file seem to be the one at `location`, or not to exist. No real file is changed.
+
+        Returns False if that cannot be done, because writes to the path are real.
+        """
+        if is_under(path, self._writable):
+            return False
+        with self._changing():
+            missing, above = [], path.rpartition("/")[0]
+            while location and not _mode_of(above or "/"):
+                missing.append(above)
+                above = above.rpartition("/")[0]
+            for folder in reversed(missing):
+                if not (node := self.find(folder)).mode:
+                    self._make_partial(self._parent_of(node))
+                    real.mkdir(self.root + node.path)
+            node = self.find(path, follow=False)
+            if node.is_folder or is_under(node.path, self._writable):
+                return False
+            self._make_partial(self._parent_of(node))
+            with suppress(FileNotFoundError):
+                real.unlink(self.root + node.path if location else self._make_removable(node))
+            if location:
+                real.symlink(f"{STUB}{location}", self.root + node.path)
+        return True
+
     def check_move(self, old: Node, new: Node) -> None:
         """A real file must not move to a place that is thrown away."""
         has_allowed = any(is_under(old.location, [each]) or is_under(each, [old.location]) for each in self._allowed)

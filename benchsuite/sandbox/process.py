@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Container
 from contextlib import suppress
 from functools import partial
 from inspect import signature
@@ -109,6 +110,22 @@ def enter(sandbox: Sandbox, folder: str) -> None:
     overlay = join()
     for path in missing:
         overlay.hide(path)
+    unhidden = set()
+    for path, location in sandbox.other_versions.items():
+        with suppress(NotADirectoryError):  # Today a file has the name of its folder, so it cannot be opened.
+            if not overlay.show_instead(path, location):
+                unhidden.add(path)
+    if sandbox.other_versions:
+        sys.addaudithook(partial(_refuse_todays_copy, sandbox.other_versions, unhidden))
+
+
+def _refuse_todays_copy(paths: Container[str], unhidden: set[str], event: str, arguments: tuple[Any, ...]) -> None:
+    if event != "open" or isinstance(arguments[0], int):
+        return
+    if (path := os.path.abspath(os.fsdecode(arguments[0]))) in unhidden:
+        raise RuntimeError(f"{path} is today's copy, and not this version's. Keep it outside --allow-writes.")
+    if path in paths and not sys._getframe(1).f_globals.get("__name__", "").startswith("benchsuite.sandbox"):
+        raise RuntimeError(f"{path} is today's copy, and not this version's. Read it with Python's `open`.")
 
 
 def _variables_for_python(env: Any) -> dict[str, str]:

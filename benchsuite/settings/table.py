@@ -7,6 +7,7 @@ In the help, `{default}` stands for that default.
 from argparse import BooleanOptionalAction
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
 from benchsuite.profiler.passes import PASSES
@@ -64,6 +65,16 @@ class Setting:
         """Its key in `Settings`, and its field in `RunSpec` or `SlurmOptions` if it has one."""
         return self.dest or self.flag.removeprefix("--").replace("-", "_")
 
+    def relative_to(self, folder: Path, value: Any) -> Any:
+        """Start its paths in `folder`. Those in a file start there, because cron may run the command anywhere."""
+        if self.metavar == "MODEL":
+            return [str(folder / Path(name).expanduser()) if ".py:" in f"{name}:" else name for name in value]
+        if self.path_unless is None or not value or value in self.path_unless:
+            return value
+        if isinstance(value, list):
+            return [str(folder / Path(path).expanduser()) for path in value]
+        return str(folder / Path(value).expanduser())
+
     def but(self, help: str | None = None, **changes: Any) -> Self:
         """The same flag for another command."""
         return replace(self, help=help or self.help, **changes)
@@ -86,6 +97,8 @@ MODELS = (
     Setting("--suite", "smoke, core, large, or a domain; in eval and train", "NAME", common=True),
     Setting("--skip", "leave these models out", "MODEL", nargs="+", action="extend"),
     Setting("--sweep", "read models and flags from a TOML file", "FILE", in_files=False),
+    Setting("--label", "the benchmark's name, which stays when its file or its arguments change", "NAME", values.label,
+            dest="benchmark"),
     Setting("--list", "list the models, and run nothing", action=SWITCH, in_files=False, common=True),
 )
 # The two sides of `ab` can differ in the settings of WORK and WORKERS.
@@ -221,3 +234,5 @@ GROUPS = {
 SETTINGS = {setting.name: setting for group in GROUPS.values() for setting in group}
 # The three ways to choose models.
 SELECTION = ("models", "all", "suite")
+# The settings that each [[run]] of a sweep file can have for itself.
+OF_ONE_RUN = {"benchmark", *(setting.name for setting in (*WORK, *WORKERS, *MEASURING))}

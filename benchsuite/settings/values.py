@@ -100,6 +100,7 @@ def matching(pattern: str, expected: str) -> Callable[[str], str]:
 
 device = matching(r"cpu|mps|(cuda|xpu)(:(0|[1-9][0-9]?))?", "cpu, cuda, cuda:N, xpu, xpu:N or mps")
 line = matching(r".+", "one line of text")
+label = matching(r"\S(.{0,198}\S)?", "a name of up to 200 characters, on one line")
 gpus = matching(r"([\w.-]+:)?[0-9]+", "a number, or TYPE:NUMBER")
 
 

@@ -4,12 +4,13 @@ The plan gets its baselines before the sweep, so that no job reads the history. 
 baseline. The verdicts are made at the sweep's end, because they depend on all its results.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cache, lru_cache
 from pathlib import Path
+from typing import get_args
 
 from benchsuite.analysis import matching
 from benchsuite.analysis.baselines import Baselines, accepted_ids
@@ -19,6 +20,7 @@ from benchsuite.analysis.verdict import Compared, against_latest, verdicts
 from benchsuite.errors import UsageError
 from benchsuite.results.comparison import Comparison
 from benchsuite.results.result import Result
+from benchsuite.results.spec import RunSpec, Test
 from benchsuite.results.store import new_result, read_checked, set_verdict
 from benchsuite.sweep.folder import SweepFolder
 from benchsuite.sweep.plan import Entry, Plan
@@ -28,11 +30,18 @@ from benchsuite.versions.keeping import keep_model
 PAIRING_FACTOR, PAIRING_MINUTES = 3, 4
 
 
+def _possible_specs(plan: Plan) -> Iterator[RunSpec]:
+    """The user's own code may decide its test."""
+    for spec in (entry.spec for entry in plan.entries if entry.spec.location):
+        yield from (replace(spec, test=test) for test in get_args(Test))
+
+
 def with_baselines(plan: Plan, results_dir: Path, skipped: Callable[[str], None]) -> Plan:
     """Give each entry the candidates for its baseline, and the time to measure pairs."""
     latest = None
     if plan.baseline == "latest" and results_dir.is_dir():
         index = Index.of(results_dir, skipped)
+        index.continue_series(_possible_specs(plan))
         latest = Baselines(index, accepted_ids(results_dir), (), plan.threshold, len(plan.entries))
     source_of = cache(lambda model, file: keep_model(model, file)[1])
 

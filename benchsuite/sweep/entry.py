@@ -4,7 +4,9 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from benchsuite.analysis.environment import is_quick
@@ -13,12 +15,15 @@ from benchsuite.machine import host, libraries, nvidia
 from benchsuite.results import store
 from benchsuite.results.result import Result, Status
 from benchsuite.results.store import new_result
+from benchsuite.results.warnings import Code
 from benchsuite.runner.launch.measure import RunContext, measure
 from benchsuite.runner.launch.pool import Pool
+from benchsuite.runner.messages import Setup
 from benchsuite.sweep import memory
 from benchsuite.sweep.folder import SweepFolder
-from benchsuite.sweep.plan import Entry
-from benchsuite.versions.keeping import keep_libraries, keep_model
+from benchsuite.sweep.plan import Entry, Plan
+from benchsuite.versions.code import why_no_commit
+from benchsuite.versions.keeping import as_submitted, keep_libraries, keep_model
 from benchsuite.zoo.assets import PACKAGE
 
 
@@ -60,35 +65,56 @@ def run_entry(
     if entry.ab:
         return _run_ab(folder, index, pool, progress, threads)
     kept, source = (entry.kept, entry.source) if entry.kept else keep_model(spec.model, entry.model_file)
-    wanted = bool(plan.baseline)
-    kept, problems = keep_libraries(
-        kept, spec, with_packages=wanted or not is_quick(spec), may_copy=wanted, sweep=plan.id
-    )
-    copy = folder.model_copy_path(entry.model_file) if entry.model_file and plan.slurm else None
-    context = RunContext(
-        log=folder.log_path(index),
-        trace=folder.trace_path(index),
-        device=device,
-        model_file=entry.model_file,
-        model_copy=str(copy) if copy else None,
-        working_folder=entry.working_folder,
-        git_commit=commit,
-        ends_by=ends_by,
-    )
-    result = replace(measure(spec, context, pool, progress), source=source, kept=kept, tags=plan.tags)
-    for problem in problems:
-        text = f"A later run cannot be paired with these packages, because they were not kept. {problem}"
-        result = replace(result, warnings=[*result.warnings, text], warning_codes=[*result.warning_codes, "not_kept"])
-    if not (plan.baseline and result.timing):
-        return result
+    setup = Setup(model_file=entry.model_file, working_folder=entry.working_folder)
+    with ExitStack() as stack:
+        if entry.model_file and plan.slurm:
+            setup = replace(setup, model_copy=str(folder.model_copy_path(entry.model_file)))
+            try:
+                setup = stack.enter_context(as_submitted(kept, spec, setup))
+            except BenchsuiteError as error:
+                return new_result(spec, "failed", f"its code has changed since the job was submitted. {error}")
+        log, trace = folder.log_path(index), folder.trace_path(index)
+        context = RunContext(log=log, trace=trace, device=device, setup=setup, git_commit=commit, ends_by=ends_by)
+        wanted = bool(plan.baseline)
+        kept, problems = keep_libraries(
+            kept, spec, with_packages=wanted or not is_quick(spec), may_copy=wanted, sweep=plan.id
+        )
+        result = replace(measure(spec, context, pool, progress), source=source, kept=kept, tags=plan.tags)
+        for problem in problems:
+            text = f"A later run cannot be paired with these packages, because they were not kept. {problem}"
+            result = _with_warning(result, "not_kept", text)
+        if entry.model_file and not source and (reason := why_no_commit(Path(entry.model_file))):
+            result = _with_warning(result, "no_commit", f"The result has no commit: {reason}")
+        return (
+            _with_baseline(plan, entry, result, context, pool, progress) if plan.baseline and result.timing else result
+        )
+
+
+def _with_warning(result: Result, code: Code, text: str) -> Result:
+    return replace(result, warnings=[*result.warnings, text], warning_codes=[*result.warning_codes, code])
+
+
+def _with_baseline(
+    plan: Plan, entry: Entry, result: Result, context: RunContext, pool: Pool, progress: Callable[[str], None]
+) -> Result:
     # These import numpy and scipy, which most commands do not need.
     from benchsuite.pairing.baseline import with_check
     from benchsuite.sweep.baselines import baseline_of
 
-    if old := baseline_of(plan, entry, result):
-        benchmarks = sum(each.runs for each in plan.entries)
-        return with_check(old, result, context, pool, progress, threshold=plan.threshold, benchmarks=benchmarks)
-    return result
+    if (old := baseline_of(plan, entry, result)) is None:
+        return result
+    benchmarks = sum(each.runs for each in plan.entries)
+    return with_check(
+        old,
+        result,
+        entry.spec,
+        entry.model_file,
+        context,
+        pool,
+        progress,
+        threshold=plan.threshold,
+        benchmarks=benchmarks,
+    )
 
 
 def _run_ab(

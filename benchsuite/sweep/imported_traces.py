@@ -8,11 +8,11 @@ from typing import Any
 from benchsuite.errors import UsageError
 from benchsuite.profiler.imported import reading
 from benchsuite.profiler.imported.record import Imported, import_trace
-from benchsuite.profiler.trace.kernels import transfer_of
 from benchsuite.results import store
 from benchsuite.results.modes import Distributed, Rank
 from benchsuite.results.profile import ProfileRecord
 from benchsuite.results.result import Result
+from benchsuite.results.soundness import checked
 from benchsuite.results.spec import RunSpec
 from benchsuite.results.warnings import RunWarning, as_fields
 from benchsuite.runner.launch import straggler, summary
@@ -32,13 +32,14 @@ def _result(imported: Imported, name: str, batch_size: int | None, ranks: int | 
         profile="operators",
         ranks=ranks,
     )
-    return replace(
+    result = replace(
         store.new_result(spec, "ok"),
         timing=timing_of(imported.times_ms, spec.global_batch_size),
         profile=imported.record,
         imported=imported.totals,
         **as_fields(RunWarning("trace", text) for text in imported.warnings),
     )
+    return checked(result)
 
 
 def of_file(path: Path, name: str, steps: int | None, batch_size: int | None) -> Result:
@@ -50,7 +51,7 @@ def _files_by_rank(folder: Path) -> tuple[dict[int, Path], dict[str, Any]]:
     files: dict[int, Path] = {}
     jobs: dict[int, dict[str, Any]] = {}
     for path in sorted(path for pattern in ("*.json", "*.json.gz") for path in folder.rglob(pattern)):
-        job = None if path.name.startswith(".") or not path.is_file() else reading.fact(path, "distributedInfo")
+        job = None if path.name.startswith(".") or not path.is_file() else reading.job_of(path)
         if isinstance(job, dict) and all(type(job.get(key)) is int for key in ("rank", "world_size")):
             if not 0 <= (rank := job["rank"]) < job["world_size"]:
                 raise UsageError(f"{path} says that it is of rank {rank}, in a job of {job['world_size']} ranks.")
@@ -65,17 +66,16 @@ def _files_by_rank(folder: Path) -> tuple[dict[int, Path], dict[str, Any]]:
 
 
 def _parts_ms(record: ProfileRecord) -> Iterator[tuple[str, float]]:
-    """Without the collectives that a layer launched."""
-    for layer in record.layers:
-        operators = (each for each in layer.operators or () if "collective" in map(transfer_of, each.kernels))
-        if layer.self_ms:
-            yield layer.path, max(layer.self_ms - sum(each.ms or 0 for each in operators), 0)
+    yield from ((layer.path, layer.self_ms) for layer in record.layers if layer.self_ms)
     named = {"(data)": record.data_ms, "(loss)": record.loss_ms, "(optimizer)": record.optimizer_ms}
     yield from ((name, ms) for name, ms in named.items() if ms)
 
 
 def of_folder(folder: Path, name: str, steps: int | None, batch_size: int | None) -> Result:
     """The profile is that of the lowest rank."""
+    # torch's handler for TensorBoard writes a folder even for one process.
+    if len(traces := list(folder.rglob("*.pt.trace.json*"))) == 1 and not reading.job_of(traces[0]):
+        return of_file(traces[0], name, steps, batch_size)
     files, job = _files_by_rank(folder)
     first, ranks, each = None, [], []
     for rank, path in files.items():
@@ -84,8 +84,7 @@ def of_folder(folder: Path, name: str, steps: int | None, batch_size: int | None
         if imported.record.steps != first.record.steps:
             counts = f"{first.totals.file} has {first.record.steps}, and {path} has {imported.record.steps}"
             raise UsageError(f"The ranks must have the same steps, but {counts}.")
-        host = reading.fact(path, "host_name")
-        ranks.append(Rank(rank=rank, hostname=str(host) if host else None, device_name=imported.totals.device_name))
+        ranks.append(Rank(rank=rank, hostname=imported.host, device_name=imported.totals.device_name))
         each.append(RankSteps(imported.times_ms, imported.exposed_ms, dict(_parts_ms(imported.record))))
     assert first is not None
     if len({len(one.step_ms) for one in each}) > 1:  # On some rank, the steps overlap and have only a mean.

@@ -18,6 +18,7 @@ from benchsuite.results.result import Kept, Result, Source
 from benchsuite.results.spec import COLLECTIVES, Precision, RunSpec, Test, default_precision
 from benchsuite.results.store import new_id, new_result, now
 from benchsuite.sweep import memory
+from benchsuite.versions.code import location_of
 from benchsuite.zoo import assets, registry, scripts
 from benchsuite.zoo.loading import pins
 from benchsuite.zoo.loading.hooks import Needs
@@ -129,7 +130,7 @@ class Axes:
     others: Mapping[str, Sequence[Any]] = field(default_factory=dict)
 
 
-def make_plan(axes: Axes, template: RunSpec, slurm: SlurmOptions | None = None, *, has_timeout: bool = False) -> Plan:
+def entries_of(axes: Axes, template: RunSpec, *, has_timeout: bool = False) -> list[Entry]:
     """`template` has every setting that is not in `axes`. `has_timeout` says that the user chose its timeout."""
     sizes = [axes.models, axes.tests or ("eval", "train"), axes.devices, axes.batch_sizes or [0], axes.precisions]
     sizes += axes.others.values()
@@ -143,7 +144,7 @@ def make_plan(axes: Axes, template: RunSpec, slurm: SlurmOptions | None = None, 
     planned = [_on_ranks(entry, most_ranks) for some in entries for entry in some]
     # --parallel means nothing to the collectives, so its values would repeat them.
     repeated = {repr(entry): entry for entry in planned if entry.spec.model == COLLECTIVES}
-    return plan_of([*(entry for entry in planned if entry.spec.model != COLLECTIVES), *repeated.values()], slurm)
+    return [*(entry for entry in planned if entry.spec.model != COLLECTIVES), *repeated.values()]
 
 
 def _on_ranks(entry: Entry, most_ranks: int) -> Entry:
@@ -226,6 +227,8 @@ def _entries(model: str, axes: Axes, template: RunSpec, *, has_timeout: bool) ->
     file = registry.own_file(model, axes.models_dir)
     if file and not file.is_file():
         raise UsageError(f"There is no file {file}.")
+    if file and registry.user_file(model):
+        template = replace(template, location=location_of(file))
     if scripts.is_script(model):
         return _script_entries(model, file, axes, template, has_timeout=has_timeout)
     if model == COLLECTIVES:

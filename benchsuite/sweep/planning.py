@@ -1,10 +1,14 @@
 """Turns settings into a plan, and refuses those that cannot work, before anything starts."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import chdir
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+from benchsuite.analysis import environment
+from benchsuite.analysis.environment import Benchmark
 from benchsuite.errors import UsageError
 from benchsuite.machine import cgroup, nvidia
 from benchsuite.machine.libraries import version_of
@@ -12,8 +16,9 @@ from benchsuite.masking import masked_variables
 from benchsuite.profiler.passes import PASSES
 from benchsuite.results.comparison import THRESHOLD
 from benchsuite.results.spec import COLLECTIVES, RunSpec, Test
-from benchsuite.settings.table import SELECTION, SETTINGS, WORK, Settings
-from benchsuite.sweep.plan import Axes, Entry, Plan, SlurmOptions, make_plan
+from benchsuite.settings.table import OF_ONE_RUN, SELECTION, SETTINGS, WORK, Settings
+from benchsuite.sweep.plan import Axes, Entry, Plan, SlurmOptions, entries_of, plan_of
+from benchsuite.versions.code import location_of, why_no_commit
 from benchsuite.zoo import registry
 from benchsuite.zoo.scripts import is_script
 
@@ -27,10 +32,22 @@ MOST_RANKS_PER_CORE = 4
 
 def plan_runs(settings: Settings, given: Settings) -> Plan:
     """`given` has the flags and the sweep file, without the defaults from benchsuite.toml."""
-    models = models_of(settings)
-    settings = for_scripts(models, settings, given)
-    axes = axes_of(models, settings, ["eval"] if settings.get("models") else [])
-    plan = make_plan(axes, template_of(settings), slurm_of(settings, given), has_timeout="timeout_s" in settings)
+    entries = []
+    if selectors_in(settings) or not settings.get("runs"):
+        models = models_of(settings)
+        if settings.get("benchmark") and len(models) > 1:
+            raise UsageError("--label names one benchmark. To name several, give each a [[run]] in a sweep file.")
+        entries += _entries_of(models, settings, given)
+    for run in settings.get("runs", ()):
+        if not {*run["models"], run.get("benchmark")} & {*settings.get("skip", ())}:
+            entries += _entries_of_run(run, settings, among_others=bool(entries) or len(settings["runs"]) > 1)
+    if not entries:
+        raise UsageError("--skip leaves no model.")
+    _check_names(entries)
+    for file in {entry.model_file for entry in entries} if settings.get("baseline") else ():
+        if file and (cause := why_no_commit(Path(file))):
+            raise UsageError(f"--baseline needs the model's commits, but {cause}")
+    plan = plan_of(entries, slurm_of(settings, given))
     check_ranks(plan.entries, on_slurm=plan.slurm is not None)
     if plan.slurm and plan.slurm.each_node:
         from benchsuite.sweep.each_node import on_each_node
@@ -46,6 +63,42 @@ def plan_runs(settings: Settings, given: Settings) -> Plan:
         baseline=settings.get("baseline"),
         threshold=float(settings.get("threshold", THRESHOLD)),
     )
+
+
+def _entries_of(models: Sequence[str], settings: Settings, given: Settings) -> list[Entry]:
+    settings = for_scripts(models, settings, given)
+    axes = axes_of(models, settings, ["eval"] if settings.get("models") else [])
+    return entries_of(axes, template_of(settings), has_timeout="timeout_s" in settings)
+
+
+def _entries_of_run(run: Settings, shared: Settings, *, among_others: bool) -> list[Entry]:
+    """Of the sweep's settings, a script takes only those that apply to it."""
+    here, own = Path.cwd(), (*SELECTION, "benchmark", "script_args")
+    common = {
+        name: SETTINGS[name].relative_to(here, value)
+        for name, value in shared.items()
+        if name in OF_ONE_RUN and name not in own
+    }
+    settings = common | run | {"env": common.get("env", {}) | run.get("env", {})}
+    folder = os.path.relpath(run["folder"])
+    settings["folder"] = None if folder == "." else folder
+    with chdir(run["folder"]):
+        file = registry.user_file(model := run["models"][0])
+        if among_others and file and not file.is_file():  # One renamed file must not stop the night's other runs.
+            spec = replace(template_of(settings), model=model, location=location_of(file))
+            if is_script(model):
+                spec = replace(spec, kind="script", auto_test=True, batch_size=None, precision=None)
+            return [Entry(spec=spec, cpus=1, memory_gb=1, minutes=1, failure=f"There is no file {file}.")]
+        return _entries_of(without(run["models"], [], models_dir_of(settings)), settings, run)
+
+
+def _check_names(entries: Sequence[Entry]) -> None:
+    """Two runs of one benchmark in a sweep would replace each other in every comparison."""
+    seen: dict[object, RunSpec] = {}
+    for spec in (entry.spec for entry in entries if entry.spec.benchmark):
+        other = seen.setdefault((Benchmark.of(spec), environment.settings(spec)), spec)
+        if (other.model, other.location, other.script_args) != (spec.model, spec.location, spec.script_args):
+            raise UsageError(f"Two runs have the label {spec.benchmark!r}. Give each a label of its own.")
 
 
 def models_dir_of(settings: Mapping[str, Any]) -> Path | None:
@@ -123,7 +176,8 @@ def models_of(settings: Mapping[str, Any]) -> list[str]:
     named = settings.get("models") or (
         registry.names(private) if settings.get("all") else registry.suite(settings["suite"], private)
     )
-    return without(named, settings.get("skip", []), private)
+    of_runs = {name for run in settings.get("runs", ()) for name in (*run["models"], run.get("benchmark"))}
+    return without(named, [name for name in settings.get("skip", []) if name in named or name not in of_runs], private)
 
 
 def slurm_of(settings: Mapping[str, Any], given: Mapping[str, Any]) -> SlurmOptions | None:
@@ -165,7 +219,7 @@ def one_entry(model: str, settings: Mapping[str, Any], given: Mapping[str, Any],
     """The run of one model in pairs. `given` lacks the defaults from benchsuite.toml. `who` names it in an error."""
     settings = for_scripts([model], settings, given)
     axes = axes_of([model], settings, ["eval"])
-    entries = make_plan(axes, template_of(settings), has_timeout="timeout_s" in settings).entries
+    entries = entries_of(axes, template_of(settings), has_timeout="timeout_s" in settings)
     if len(entries) > 1:
         raise UsageError(f"{who} is {len(entries)} runs. Give it one test, device, batch, precision and back end.")
     if entries[0].spec.auto_batch:

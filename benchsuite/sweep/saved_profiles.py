@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from benchsuite.machine import host
 from benchsuite.results import store
 from benchsuite.results.result import Machine, Result, Timing, percentiles
+from benchsuite.results.soundness import checked
 from benchsuite.results.spec import RunSpec
 from benchsuite.results.warnings import RunWarning, as_fields
 from benchsuite.sweep.folder import SweepFolder
@@ -23,10 +24,11 @@ PROFILED_STEPS = "These steps ran under the profiler, which slows them."
 
 def timing_of(times_ms: list[float], batch_size: int | None) -> Timing:
     """Summarise the step times of one process. They give no interval."""
-    samples_per_s = batch_size and 1000 * batch_size / median(times_ms)
+    samples_per_s = batch_size and 1000 * batch_size / fmean(times_ms)
     return Timing(
         median_ms=median(times_ms),
         mean_ms=fmean(times_ms),
+        statistic="mean",
         **percentiles(times_ms),
         ci95_ms=None,
         samples_ms=[times_ms],
@@ -81,6 +83,7 @@ def save(profile: "Profile", path: Path, name: str | None, batch_size: int | Non
         profile=record,
         **as_fields(warnings),
     )
+    result = checked(result)
     if path.suffix != ".json":
         return store_alone(result, path)
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,7 @@
 """Sets up a side that runs a chosen commit, or chosen versions of packages."""
 
+import filecmp
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -66,7 +68,7 @@ class Versions(ExitStack):
         file = registry.file_of(spec.model, own_file)
         if holds_model := bool(file and file.resolve().is_relative_to(top)):
             assert file is not None
-            setup = replace(setup, model_file=moved_file(file, top, checkout))
+            setup = replace(setup, model_file=moved_file(file, top, checkout, version.commit))
         is_imported = any(Path(source).is_relative_to(top) for source in packages.import_path(spec.env).sources)
         if not (holds_model or is_imported or version.build):  # A clone of a library that is installed from a wheel.
             added.append(str(checkout / "src" if (checkout / "src").is_dir() else checkout))
@@ -79,7 +81,7 @@ class Versions(ExitStack):
         assert top and commit
         if version not in self._checkouts:
             scratch, python = self.enter_context(cache.scratch()), None
-            git.check_out(top, commit, checkout := scratch / "code" / top.name)
+            git.check_out(top, commit, checkout := code.place_for(top, scratch / "code"))
             if version.build:  # With links to the user's build folders, the build would write into those.
                 self._note(f"Building {commit[:12]}.")
                 python = builds.build(version.build, checkout, scratch, spec.allow_writes)
@@ -100,6 +102,32 @@ def shared_imports(setup: Setup, imported: list[str]) -> list[Path]:
     return [file for file in inside if not any(map(file.is_relative_to, others))]
 
 
+def check_not_installed(top: Path, imported: list[str]) -> None:
+    """Refuse a side that imports one of its repository's packages from an installed copy of another version."""
+    if not any((top / name).is_file() for name in ("pyproject.toml", "setup.py", "setup.cfg")):
+        return
+    own_packages = {
+        marker.parent.name: marker.parent
+        for pattern in ("*", "src/*", "lib/*", "python/*")
+        for marker in top.glob(f"{pattern}/__init__.py")
+        if marker.parent.name not in (*sys.stdlib_module_names, PACKAGE.name)
+    }
+    for file in (file for file in map(Path, imported) if not file.is_relative_to(cache.root())):
+        folder = next(
+            (each for each in reversed(file.parents) if each.name in own_packages and _is_top_package(each)), None
+        )
+        own = folder and own_packages[folder.name] / file.relative_to(folder)
+        if folder and own and own.is_file() and not filecmp.cmp(own, file, shallow=False):
+            raise UsageError(
+                f"The model imports {folder.name} from the installed copy in {folder}, which is of another version."
+                " Install it with `pip install -e .`, or add --build 'pip install .'."
+            )
+
+
+def _is_top_package(folder: Path) -> bool:
+    return (folder / "__init__.py").is_file() and not (folder.parent / "__init__.py").exists()
+
+
 def check_imports(top: Path | str | None, setup: Setup, imported: list[str]) -> None:
     """Refuse a side that did not really run its commit."""
     if not top:
@@ -109,7 +137,9 @@ def check_imports(top: Path | str | None, setup: Setup, imported: list[str]) -> 
             raise UsageError(
                 f"The model imports {file}, which is built from your checkout. Give a --build that makes it."
             )
-    scratch = Path(moves_of(setup)[str(top)]).parents[1]
+    checkout = Path(moves_of(setup)[str(top)])
+    check_not_installed(checkout, imported)
+    scratch = next(folder.parent for folder in checkout.parents if folder.parent.parent == cache.folder_of("scratch"))
     if not any(Path(file).is_relative_to(scratch) for file in (*imported, setup.model_file or "")):
         raise UsageError(
             f"The model imports nothing that is committed in {top}. Give another --repo, or a --build that installs it."

@@ -4,8 +4,11 @@ The cache keeps a folder as a commit, plus a copy of what is not committed. Ever
 ignores or that may hold secrets, and only the user can read it.
 """
 
+import filecmp
 import hashlib
 import os
+import re
+import shlex
 import shutil
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
@@ -23,6 +26,10 @@ from benchsuite.zoo.assets import PACKAGE
 # Of the files that git does not track, only these are copied. The others, such as data, are shared by all versions.
 SOURCE_FILES = ("*.py", "*.toml", "*.yaml", "*.yml", "*.cfg", "*.ini", "*config*.json")
 MAX_FILES, MAX_BYTES = 10_000, 64 * 2**20
+# A larger file with such a name is data.
+MAX_SOURCE_BYTES = 2**20
+# A checkout lies beside links to what lies beside its repository, in so many folders above it.
+FOLDERS_ABOVE = 2
 # In a copy: the changed files, and the paths of the deleted ones.
 _CHANGED, _DELETED = "changed", "deleted"
 
@@ -37,6 +44,26 @@ def repository_of(path: Path) -> tuple[Path, str, str | None] | None:
     with suppress(git.GitError):
         top, commit, branch = git.head(path if path.is_dir() else path.parent)
         return None if path != top and git.ignored(top, [path]) else (top, commit, branch)
+    return None
+
+
+def location_of(file: Path) -> str:
+    """REPOSITORY:PATH, which is the same in every clone. A file that is in no repository has its real path."""
+    file = file.parent.resolve() / file.name
+    if repository := repository_of(file):
+        with suppress(git.GitError, ValueError):
+            return f"{git.name_of(repository[0])}:{file.resolve().relative_to(repository[0])}"
+    return str(file)
+
+
+def why_no_commit(file: Path) -> str | None:
+    """Why git refuses to read the repository that holds a file."""
+    try:
+        git.head(file.resolve().parent)
+    except git.GitError as error:
+        if found := re.search(r"(?:dubious ownership in repository at|unsafe repository \() ?'(.*)'", str(error)):
+            remedy = shlex.join(["git", "config", "--global", "--add", "safe.directory", found[1]])
+            return f"git does not read {found[1]}, because another user owns it. If you trust it, run `{remedy}`."
     return None
 
 
@@ -133,6 +160,7 @@ def keep(folder: Path, file: Path | None = None, *, whole_repository: bool = Tru
         changed = [
             top / line[3:] for line in git.paths(top, "status", "--porcelain", "--untracked-files=no", "--no-renames")
         ]
+        changed += git.hidden_changes(top)
         others = [top / path for path in git.paths(top, "ls-files", "--others", "--directory", "--exclude-standard")]
         is_new = bool(file and any(map(file.resolve().is_relative_to, others)))
         source = Source(commit=commit, dirty=bool(changed) or is_new, branch=branch)
@@ -147,11 +175,13 @@ def keep(folder: Path, file: Path | None = None, *, whole_repository: bool = Tru
 
 
 def snapshot(folder: Path, target: Path, models: Collection[Path]) -> None:
-    """Copy the modules in `folder`, and its packages with their data files, unless they are large.
+    """Copy the modules and settings files in `folder`, and its packages with their data files, unless they are large.
 
     The files in `models` are always copied. Another file that must not be copied becomes a link to its original.
     """
     files = [file for file in folder.glob("*.py") if file.is_file()]
+    if len(sources := list(islice(_sources(folder.iterdir()), MAX_FILES))) < MAX_FILES:
+        files += (file for file in sources if file.stat().st_size <= MAX_SOURCE_BYTES)
     packages = [marker.parent for marker in folder.glob("*/__init__.py") if marker.parent != PACKAGE]
     copyable = _copyable(folder, [*files, *packages])
     for package in packages:
@@ -160,7 +190,7 @@ def snapshot(folder: Path, target: Path, models: Collection[Path]) -> None:
             if sum(path.stat().st_size for path in inside) <= MAX_BYTES:
                 files += inside
                 copyable |= _copyable(package, inside)
-    if len(files) > MAX_FILES:
+    if len(set(files)) > MAX_FILES:
         raise UsageError(f"{folder} holds over {MAX_FILES:,} files to copy. Give the model its own folder.")
     for file in files:
         copy = target / file.relative_to(folder)
@@ -174,7 +204,7 @@ def snapshot(folder: Path, target: Path, models: Collection[Path]) -> None:
 
 def restore(code: Code, live: Path, target: Path) -> None:
     """Write `code` into `target`. `live` is today's version of its folder."""
-    target.mkdir(parents=True)
+    target.mkdir(parents=True, exist_ok=True)
     if code.commit:
         try:
             git.check_out(live, git.resolve(live, code.commit), target)
@@ -198,11 +228,38 @@ def restore(code: Code, live: Path, target: Path) -> None:
     share_other_files(live, target, in_repository=bool(code.commit))
 
 
+def place_for(live: Path, scratch: Path) -> Path:
+    """Where another version of `live` goes, with room for the folders above it."""
+    return scratch.joinpath(*live.parts[1:][-FOLDERS_ABOVE:])
+
+
+def other_versions(live: Path, version: Path, *, is_whole: bool) -> dict[str, str | None]:
+    """Each of today's files that `version` has otherwise. If that `is_whole`, it also lacks some that git tracks."""
+    found: dict[str, str | None] = {}
+    for parent, folders, names in os.walk(version):
+        folders[:] = set(folders) - {".git", "__pycache__"}
+        for copy in (Path(parent, name) for name in names if name != ".git"):
+            today = live / copy.relative_to(version)
+            with suppress(OSError):
+                if not copy.is_symlink() and not (today.is_file() and filecmp.cmp(today, copy, shallow=False)):
+                    found[str(today)] = str(copy)
+    for path in git.paths(live, "ls-files", "--recurse-submodules") if is_whole else ():
+        if not os.path.lexists(version / path) and (live / path).is_file():
+            found[str(live / path)] = None
+    return found
+
+
 def share_other_files(live: Path, target: Path, *, in_repository: bool) -> None:
     """Link to the files that are no part of any version, such as data and checkpoints. In a sandbox, they look real."""
     others = git.paths(live, "ls-files", "--others", "--directory") if in_repository else os.listdir(live)  # noqa: PTH208
     for path in others:
         _link(live / path, target / path)
+    for _ in live.parts[1:][-FOLDERS_ABOVE:]:  # For a path such as ../shared.
+        with suppress(OSError):
+            for entry in islice(live.parent.iterdir(), MAX_FILES):
+                if entry != live:
+                    _link(entry, target.parent / entry.name)
+        live, target = live.parent, target.parent
 
 
 def _link(live: Path, target: Path) -> None:

@@ -1,8 +1,10 @@
 """Reads a git repository, and checks its commits out elsewhere. Nothing here writes to the repository."""
 
 import os
+import re
 import shutil
 import subprocess
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -51,6 +53,31 @@ def head(folder: Path) -> tuple[Path, str, str | None]:
     lines = git(folder, "rev-parse", "--show-toplevel", "HEAD", "--symbolic-full-name", "HEAD")
     top, commit, branch = lines.rsplit("\n", 2)
     return Path(top), commit, None if branch == "HEAD" else branch.removeprefix("refs/heads/")
+
+
+@cache
+def name_of(top: Path) -> str:
+    """The repository's first commit. A shallow clone lacks that, and is known by the path of its `origin`."""
+    if _shallow_file(top).exists():
+        url = git(top, "config", "--get", "remote.origin.url")
+        return "/".join(re.split("[/:]", url.rstrip("/").removesuffix(".git"))[-2:]).rpartition("@")[2]
+    return git(top, "rev-list", "--first-parent", "--max-parents=0", "HEAD")[:12]
+
+
+def hidden_changes(top: Path) -> list[Path]:
+    """The changed files that `git status` leaves out, because of --skip-worktree or --assume-unchanged."""
+    hidden = {}
+    for line in paths(top, "ls-files", "-v", "--stage"):
+        about, _, path = line.partition("\t")
+        if (about[0] == "S" or about[0].islower()) and (top / path).is_file() and not (top / path).is_symlink():
+            hidden[path] = about.split()[2]
+    return [top / path for path, blob in hidden.items() if git(top, "hash-object", "--", path) != blob]
+
+
+def earlier_path(top: Path, commit: str, path: Path) -> Path | None:
+    """Where a file was in that commit, if it has been moved since."""
+    words = paths(top, "diff", "--name-status", "--find-renames", "--diff-filter=R", "-l0", commit, "--")
+    return next((Path(old) for old, new in zip(words[1::3], words[2::3], strict=True) if Path(new) == path), None)
 
 
 def ignored(folder: Path, some: list[Path]) -> set[Path]:
@@ -103,20 +130,51 @@ def commits_between(top: Path, good: str, bad: str) -> dict[str, list[str]]:
 
 def check_out(top: Path, commit: str, target: Path) -> None:
     """Make a repository that borrows the objects of `top`. Unlike a worktree, it leaves no trace there."""
+    _check_out(top / git(top, "rev-parse", "--git-common-dir"), top, commit, target)
+
+
+def _check_out(common: Path, live: Path, commit: str, target: Path) -> None:
+    """`common` is the repository's own folder, such as .git. `live` is where its files are today, or once were."""
     target.mkdir(parents=True, exist_ok=True)
-    common = top / git(top, "rev-parse", "--git-common-dir")
     git(target, "init", "--quiet", "--template=", *(["--object-format=sha256"] if len(commit) > 40 else []))
     (target / ".git/objects/info").mkdir(parents=True, exist_ok=True)
     (target / ".git/objects/info/alternates").write_bytes(os.fsencode(common / "objects") + b"\n")
-    if _shallow_file(top).exists():
-        shutil.copyfile(_shallow_file(top), target / ".git/shallow")
+    if (common / "shallow").exists():
+        shutil.copyfile(common / "shallow", target / ".git/shallow")
     # A build may take its version number from the tags.
-    (target / ".git/packed-refs").write_bytes(
-        os.fsencode(git(top, "for-each-ref", "--format=%(objectname) %(refname)%0a", "refs/tags").replace("\n\n", "\n"))
-    )
+    listing = "for-each-ref", "--format=%(objectname) %(refname)%0a", "refs/tags"
+    tags = git(target, f"--git-dir={common}", f"--work-tree={target}", *listing)
+    (target / ".git/packed-refs").write_bytes(os.fsencode(tags.replace("\n\n", "\n")))
+    if any((common / "objects/pack").glob("*.promisor")):
+        _check_nothing_is_missing(live, commit, target)
     git(target, "-c", f"lfs.storage={common / 'lfs'}", "checkout", "--quiet", "--detach", commit)
-    if (target / ".gitmodules").exists():
-        for line in paths(target, "ls-files", "--stage"):
-            about, _, path = line.partition("\t")
-            if about.startswith("160000") and (top / path / ".git").exists():
-                check_out(top / path, about.split()[1], target / path)
+    for path, name, wanted in _submodules(target):
+        # git keeps a submodule's objects under its name, which stays the same when its folder is moved or removed.
+        if (live / path / ".git").exists():
+            _check_out(
+                live / path / git(live / path, "rev-parse", "--git-common-dir"), live / path, wanted, target / path
+            )
+        elif name and (common / "modules" / name / "objects").is_dir():
+            _check_out(common / "modules" / name, live / path, wanted, target / path)
+
+
+def _check_nothing_is_missing(live: Path, commit: str, target: Path) -> None:
+    """git would check a partial clone out without the files that it has not fetched."""
+    objects = git(target, "rev-list", "--objects", "--missing=print", "--no-walk", commit)
+    if missing := len(re.findall(r"^\?", objects, re.MULTILINE)):
+        raise GitError(
+            f"{live} is a partial clone, and lacks {missing:,} file(s) of {commit[:12]}."
+            " Run `git fetch --refetch --no-filter` there."
+        )
+
+
+def _submodules(checkout: Path) -> Iterator[tuple[str, str | None, str]]:
+    """The path, the name and the commit of each."""
+    if not (checkout / ".gitmodules").exists():
+        return
+    settings = (line.partition("\n") for line in paths(checkout, "config", "--file", ".gitmodules", "--list"))
+    names = {path: key[len("submodule.") : -len(".path")] for key, _, path in settings if key.endswith(".path")}
+    for line in paths(checkout, "ls-files", "--stage"):
+        about, _, path = line.partition("\t")
+        if about.startswith("160000"):
+            yield path, names.get(path), about.split()[1]

@@ -61,14 +61,22 @@ def differ(old: Result, new: Result) -> bool:
     return not (old.kept and new.kept) or bool(changed_code(old.kept, new.kept)) or _packages_differ(old, new)
 
 
-def moved_file(file: Path, folder: Path, target: Path) -> str:
+def moved_file(file: Path, folder: Path, target: Path, commit: str | None) -> str:
     """Where `file` is when `folder`, which has no links in its path, is replaced by `target`."""
     inside = file.parent.resolve() / file.name
-    return str(target / (inside if inside.is_relative_to(folder) else file.resolve()).relative_to(folder))
+    path = (inside if inside.is_relative_to(folder) else file.resolve()).relative_to(folder)
+    if commit and not (target / path).exists():
+        if (earlier := git.earlier_path(folder, commit, path)) is None:
+            raise NotKept(f"{commit[:12]} has no {path}. The file was added later, or it had another path and content.")
+        path = earlier
+    return str(target / path)
 
 
 def with_moves(setup: Setup, spec: RunSpec, moved: dict[str, str]) -> Setup:
     """A folder that torch or its libraries could import from must move before they are imported."""
+    for live, target in moved.items():
+        differing = code.other_versions(Path(live), Path(target), is_whole=Path(target, ".git").exists())
+        setup = replace(setup, other_versions=setup.other_versions | differing)
     sources = packages.import_path(spec.env).sources
     if setup.libraries or any(Path(source).is_relative_to(folder) for source in sources for folder in moved):
         libraries = setup.libraries or Imports()
@@ -109,8 +117,26 @@ def restored(old: Result, new: Result, own_file: str | None) -> Iterator[Setup]:
         scratch, moved = stack.enter_context(cache.scratch()), {}
         for number, (was, now) in enumerate(changed_code(old.kept, new.kept)):
             live = Path(now.folder)
-            moved[now.folder] = str(target := scratch / str(number) / live.name)
+            moved[now.folder] = str(target := code.place_for(live, scratch / str(number)))
             code.restore(was, live, target)
             if now is new.kept.model and (file := registry.file_of(new.spec.model, own_file)):
-                setup = replace(setup, model_file=moved_file(file, live, target))
+                setup = replace(setup, model_file=moved_file(file, live, target, was.commit))
         yield with_moves(setup, new.spec, moved)
+
+
+@contextmanager
+def as_submitted(kept: Kept, spec: RunSpec, snapshot: Setup) -> Iterator[Setup]:
+    """The user's code as it was when its Slurm job was submitted. Raises NotKept or CacheFull.
+
+    The snapshot has only the code beside the model's file. So if the repository has changed, its version is restored.
+    """
+    assert snapshot.model_file and snapshot.model_copy
+    was, now = kept.model, keep_model(spec.model, snapshot.model_file)[0].model
+    if was and now and was.commit and now.commit and was != now:
+        with cache.scratch() as scratch:
+            code.restore(was, live := Path(now.folder), target := code.place_for(live, scratch))
+            file = moved_file(Path(snapshot.model_file), live, target, was.commit)
+            yield with_moves(replace(snapshot, model_file=file, model_copy=None), spec, {now.folder: str(target)})
+    else:
+        copies = Path(snapshot.model_copy.removesuffix(snapshot.model_file))
+        yield replace(snapshot, other_versions=code.other_versions(Path("/"), copies, is_whole=False))

@@ -4,7 +4,7 @@ import numpy as np
 from simulated import TEMPLATE, failed
 
 from benchsuite.analysis.ranking import rankings
-from benchsuite.report.text import ranks
+from benchsuite.report.text import nodes
 from benchsuite.results.modes import GpuUse
 
 
@@ -29,7 +29,7 @@ def test_it_says_what_differs_on_the_slow_gpu():
     usual, hot = GpuUse(sm_clock_mhz=1980, throttled_by=[]), GpuUse(sm_clock_mhz=1400, throttled_by=["its temperature"])
     results = [on(f"n{at // 2}", gpu=usual, device=f"cuda:{at % 2}") for at in range(5)]
     [ranking] = rankings([*results, on("n2", 1.3, gpu=hot, device="cuda:1")])
-    [note] = ranks.notes(ranking)
+    [note] = nodes.notes(ranking)
     assert note.startswith("n2 cuda:1 is slow") and "SM clock 1,400 MHz (peers: 1,980)" in note
     assert "throttled by its temperature (peers: nothing)" in note
 
@@ -40,7 +40,7 @@ def test_a_slow_link_is_told_from_a_slow_device():
     pairs = [f"{name},{names[(at + 1) % 8]}" for at, name in enumerate(names)]
     links = [on(pair, 2 if "e" in pair else 1, model="collectives", ranks=2, nodes=2) for pair in pairs]
     results = [*alone, *links, failed(on("z"))]
-    assert list(ranks.conclusions(rankings(results), results)) == [
+    assert list(nodes.conclusions(rankings(results), results)) == [
         "b computes slowly even without communication, so check its device.",
         "e is slow in the collectives, but not when it computes alone, so check its link.",
         "Not reached, or without a time for some run: z.",

@@ -55,7 +55,9 @@ def everywhere(cli, folder, expect):
 # In all but the first, the two runs alone would give another verdict than their history does.
 CASES = {
     "two runs": ([{}, {"factor": 0.7}], "faster"),
-    "only the history is steady": ([{}] * 6 + [{"factor": 1.2, "noisy": True}], "slower"),
+    "only the history is steady": ([{}] * 6 + [{"factor": 1.2, "noisy": True, "not_paired": "Gone."}], "slower"),
+    "the same code is slower once": ([{}] * 6 + [{"factor": 1.2}], "inconclusive"),
+    "the same code is slower again": ([{}] * 6 + [{"factor": 1.2}] * 2, "slower"),
     "the history varies that much": (
         [{"factor": f, "noisy": f != 1} for f in (1, 1.2, 0.8, 1.15, 0.85)] + [{"factor": 1.1}],
         "inconclusive",
@@ -87,7 +89,7 @@ def test_a_night_that_was_reported_as_slower_never_becomes_the_baseline(night):
 
 def test_a_noisy_night_does_not_move_the_level_of_an_open_slowdown(night):
     night()
-    found = verdicts_of(night(1.2), night(2, noisy=True), night(1.2, noisy=True))
+    found = verdicts_of(night(1.2, not_paired="Gone."), night(2, noisy=True), night(1.2, noisy=True))
     assert [one.verdict for one in found] == ["slower"] * 3
 
 

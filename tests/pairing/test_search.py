@@ -35,7 +35,7 @@ class Scripted:
         ratio = self.times[versions[1]] / self.times[versions[0]]
         ratio = 1.1 / ratio if self.count == self.wrong else ratio
         verdict = "slower" if ratio > 1.02 else "faster" if ratio < 0.98 else "same"
-        found = Comparison(**Benchmark.of(TEMPLATE.spec)._asdict(), verdict=verdict, ratio=ratio)
+        found = Comparison(**Benchmark.shown(TEMPLATE.spec).as_fields, verdict=verdict, ratio=ratio)
         return Trial(versions, None, found, Estimate(log(ratio), 0.005, 5))
 
 

@@ -122,6 +122,12 @@ def test_each_kind_compares_with_itself(cli, sweeps, tmp_path, kind):
     assert [(one["verdict"], one["ratio"]) for one in comparisons if one["ratio"]] == [("same", 1)]
 
 
+def test_a_script_keeps_its_slowdown_and_goes_on_by_its_mean(cli, sweeps):
+    [stored] = stored_results(sweep := sweeps["script"][0])
+    assert f"slowdown of the median {stored['profile']['slowdown']:.2f}×" in cli("show", sweep)
+    assert stored["timing"]["mean_ms"] in json.loads(cli("report", sweep, "--format=torchbench"))["metrics"].values()
+
+
 def test_the_stored_pairs_of_a_night_still_give_its_verdict(cli, sweeps, tmp_path):
     """The second night's layer `1` sleeps for 12 ms, and the first night's for 4 ms."""
     cli("compare", *sweeps["nights"], "--json", "compared.json", expect=3)

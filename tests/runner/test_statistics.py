@@ -34,6 +34,7 @@ def process(times):
         metrics={"median_ms": median(times), "build_ms": 1.0},
         unit="images",
         units_per_sample=1,
+        samples_per_step=8,
         cpu_s=1,
         cpu_baseline_bytes=None,
         compiler=None,
@@ -69,23 +70,22 @@ def test_given_counts_are_exact(warmup, steps):
 @pytest.mark.parametrize("processes", [2, 3, 8])
 def test_the_interval_contains_the_true_median_95_times_in_100(processes):
     medians = noisy(100, 0.1, seed=processes)
-    intervals = [summary.interval([next(medians) for _ in range(processes)]) for _ in range(4000)]
+    runs = [[next(medians) for _ in range(processes)] for _ in range(4000)]
+    intervals = [summary.interval(run, median(run)) for run in runs]
     assert sum(low <= 100 <= high for low, high in intervals) / 4000 == pytest.approx(0.95, abs=0.012)
 
 
 @given(st.lists(st.floats(1e-3, 1e6), min_size=2, max_size=30))
 def test_the_interval_contains_the_reported_median(medians):
-    low, high = summary.interval(medians)
+    low, high = summary.interval(medians, median(medians))
     assert 0 <= low <= median(medians) <= high
 
 
 def test_each_process_has_one_vote_however_many_steps_it_made():
-    timing = summary.timing(
-        [process([10.0] * 100), process([20.0] * 3), process([40.0] * 3)], RunSpec(model="m", batch_size=8)
-    )
+    timing = summary.timing([process([10.0] * 100), process([20.0] * 3), process([40.0] * 3)], "median")
     assert (timing.median_ms, timing.samples_per_s, timing.first_step_ms) == (20, 400, 99)
     assert timing.device_median_ms is None
-    assert summary.timing([process([1.0, 2.0])], RunSpec(model="m")).ci95_ms is None
+    assert summary.timing([process([1.0, 2.0])], "median").ci95_ms is None
 
 
 def test_warnings_for_drift_and_disagreement_and_none_for_steady_times():

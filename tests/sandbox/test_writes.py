@@ -1,5 +1,6 @@
 """What happens to the files and the processes of the user's code, through the commands."""
 
+import fcntl
 import io
 import json
 import os
@@ -228,7 +229,9 @@ def test_after_kill_9_nothing_is_harmed_and_the_next_command_clears_the_rest(she
     for action in ("suspend", "kill"):
         for process in shell.survivors():
             getattr(process, action)()
-    until(lambda: not shell.survivors())
+    for file in temporary.glob(".benchsuite-*/.lock"):
+        with file.open() as lock:  # A killed process takes a moment to release it.
+            fcntl.flock(lock, fcntl.LOCK_EX)
     names = (shell.folder / "told" / "memory").read_text().split()
     assert users_files(shell) == before and list(temporary.glob(".benchsuite-*")) and shared_memory() >= {*names}
     shell("status")

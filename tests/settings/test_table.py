@@ -25,7 +25,17 @@ from benchsuite.sweep.plan import SlurmOptions
 
 def test_each_field_of_a_run_has_a_flag():
     names = {field.name for record in (RunSpec, SlurmOptions) for field in fields(record)}
-    assert names - SETTINGS.keys() == {"model", "batch_size", "auto_batch", "passes", "kind", "auto_test", "node"}
+    assert names - SETTINGS.keys() == {
+        "model",
+        "batch_size",
+        "auto_batch",
+        "passes",
+        "kind",
+        "auto_test",
+        "node",
+        "location",
+        "folder",
+    }
 
 
 @pytest.mark.parametrize(
@@ -43,7 +53,7 @@ def test_a_setting_s_role_decides_how_runs_are_compared(role, comparable, series
 def test_each_metric_is_a_field_with_a_unit_and_a_column():
     records = {"timing": Timing, "memory": Memory, "gpu": GpuUse}
     for metric in METRICS.values():
-        assert metric.name in {field.name for field in fields(records[metric.record])}
+        assert metric.name in {*dir(record := records[metric.record]), *(field.name for field in fields(record))}
         assert metric.unit in UNITS and metric.column in spreadsheet.COLUMNS
 
 

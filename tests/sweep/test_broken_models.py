@@ -4,9 +4,10 @@ import shutil
 
 import pytest
 from commands import QUICK, private_zoo
+from reported import make_plan
 
 from benchsuite.results.spec import RunSpec
-from benchsuite.sweep.plan import Axes, make_plan
+from benchsuite.sweep.plan import Axes
 
 BREAKS = [
     ("metadata.toml", b"description = ", "is not TOML"),

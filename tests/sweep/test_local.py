@@ -11,6 +11,7 @@ import pytest
 from commands import QUICK, ROOT, WRITES, finish
 from hypothesis import given
 from hypothesis import strategies as st
+from reported import make_plan
 
 from benchsuite.results.spec import RunSpec
 from benchsuite.results.store import new_result
@@ -18,7 +19,7 @@ from benchsuite.runner.messages import DeviceIdentity
 from benchsuite.sweep import local
 from benchsuite.sweep.folder import SweepFolder
 from benchsuite.sweep.local import stages
-from benchsuite.sweep.plan import Axes, make_plan
+from benchsuite.sweep.plan import Axes
 
 THREE = ("run", "toys.py:fine", "toys.py:waits", "toys.py:plain", *QUICK, *WRITES)
 

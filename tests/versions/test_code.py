@@ -98,18 +98,19 @@ def modes_in(folder):
 def test_the_cache_and_a_snapshot_leave_out_the_same_files_and_keep_the_same_modes(repository, tmp_path, cache_folder):
     repository.commit({".gitignore": "local*"})
     copied = {"net.py": 0o600, "pkg/__init__.py": 0o600, "pkg/tool.py": 0o700}
-    left_out = ["api_keys.py", "local.py", "pkg/local.yaml", "pkg/secrets.toml"]
-    repository.write(dict.fromkeys([*copied, *left_out, "local_pkg/__init__.py"], ""))
+    left_out = ["api_keys.py", "local.py", "local_pkg/__init__.py", "pkg/local.yaml", "pkg/secrets.toml"]
+    repository.write(dict.fromkeys([*copied, *left_out], ""))
     (repository.path / "pkg/tool.py").chmod(0o755)
     assert modes_in(cache_folder / "code" / kept(repository)[0].copy / "files/changed") == copied
     code.snapshot(repository.path, tmp_path / "copy", [])
     assert modes_in(tmp_path / "copy") == copied | {name: repository.path / name for name in left_out}
 
 
-def test_a_snapshot_has_data_extensions_and_ignored_models_but_no_large_package(repository, tmp_path, monkeypatch):
+def test_a_snapshot_has_data_extensions_and_ignored_models_but_no_large_data(repository, tmp_path, monkeypatch):
     repository.commit({".gitignore": "*.so\nscratch*"})
     copied = ["pkg/__init__.py", "pkg/words.txt", "pkg/fast.so", "scratch.py", "scratch/__init__.py", "scratch/a.py"]
-    repository.write(dict.fromkeys(copied, "") | {"large/__init__.py": "too long", "data/a.txt": ""})
+    copied.append("large/__init__.py")
+    repository.write(dict.fromkeys(copied, "") | {"large/words.txt": "too long", "data/a.txt": ""})
     monkeypatch.setattr(code, "MAX_BYTES", 3)
     (folder := tmp_path / "link").symlink_to(repository.path)
     code.snapshot(folder, tmp_path / "copy", [folder / "scratch.py", folder / "scratch/__init__.py"])

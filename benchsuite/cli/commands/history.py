@@ -59,7 +59,7 @@ def _chosen(index: "Index", wanted: Sequence[str], folder: Path) -> "dict[int, l
     series = index.runs_by_series()
     if not series:
         raise UsageError(f"{folder} holds no measured result.")
-    models = {number: index.series[number].benchmark.model for number in series}
+    models = {number: index.shown(runs[-1]).model for number, runs in series.items()}
     if unknown := sorted(set(wanted) - set(models.values())):
         name = unknown[0]
         raise UsageError(f"{folder} holds no result of {name!r}.{did_you_mean(name, models.values())}")

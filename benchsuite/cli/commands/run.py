@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 
 from benchsuite.cli.flags.aliases import spelled_out, with_module, with_script_args
@@ -24,6 +25,8 @@ EXAMPLES = """
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("run", "[MODEL ... | --all | --suite NAME] [flags] [-- ARGS]", EXAMPLES, GROUPS)
     flags = with_module(parser.read(list(spelled_out(with_script_args(arguments)))))
+    if sum(word.partition("=")[0] == "--sweep" for word in takewhile(lambda word: word != "--", arguments)) > 1:
+        raise UsageError("--sweep takes one file. Put all runs into it, each as a [[run]].")
     given = merged(read_settings(Path(flags["sweep"]).expanduser()) if "sweep" in flags else {}, flags)
     settings = with_site(given)
     refuse_to_replace_inputs(settings)

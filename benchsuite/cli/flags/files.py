@@ -9,7 +9,9 @@ from typing import Any
 
 from benchsuite.cli.flags.aliases import is_contradicted, with_implied
 from benchsuite.errors import UsageError, did_you_mean
-from benchsuite.settings.table import ON_OFF, SELECTION, SETTINGS, SWITCH, Setting, Settings
+from benchsuite.masking import remember_arguments
+from benchsuite.settings.table import OF_ONE_RUN, ON_OFF, SELECTION, SETTINGS, SWITCH, Setting, Settings
+from benchsuite.zoo.scripts import MODULE
 
 SITE_FILE = Path("benchsuite.toml")
 MAX_FILE_BYTES = 2**20
@@ -34,7 +36,7 @@ def merged(*sources: Settings) -> Settings:
     """Later sources override earlier ones. NAME=VALUE pairs are merged, and a choice of models replaces the last."""
     settings: Settings = {}
     for later in map(with_implied, sources):
-        replaced = SELECTION if any(map(later.get, SELECTION)) else ()
+        replaced = (*SELECTION, "runs") if any(map(later.get, SELECTION)) else ()
         settings = {
             name: settings[name] for name in settings if name not in replaced and not is_contradicted(name, later)
         }
@@ -71,19 +73,48 @@ def read_settings(path: Path, *, site: bool = False) -> Settings:
     if isinstance(table.get("slurm"), dict):
         grouped = table["slurm"] if site else {"slurm": True} | table["slurm"]
         pairs = [*(pair for pair in pairs if pair[0] != "slurm"), *grouped.items()]
+    if site or "run" not in table:
+        return _settings_of(pairs, path.parent, str(path))
+    if not (isinstance(runs := table["run"], list) and all(isinstance(run, dict) for run in runs)):
+        raise UsageError(f"{path}: write [[run]] above each run, with two pairs of brackets.")
+    settings = _settings_of([pair for pair in pairs if pair[0] != "run"], path.parent, str(path))
+    return settings | {"runs": [_run_of(run, path, number) for number, run in enumerate(runs, 1)]}
 
+
+def _run_of(table: dict[str, Any], path: Path, number: int) -> Settings:
+    """Its model is relative to its working folder, and every other path to the sweep file."""
+    where, own = f"{path}: [[run]] {number}", dict(table)
+    model, folder, arguments = own.pop("model", None), own.pop("folder", "."), own.pop("args", [])
+    if not (isinstance(model, str) and model and isinstance(folder, str)):
+        raise UsageError(f'{where} needs one model, such as model = "train.py". Its folder must be text too.')
+    if not isinstance(arguments, list):
+        raise UsageError(f'{where}: args must be a list of words, such as args = ["--epochs", "3"].')
+    run = _settings_of([*own.items(), ("script_args", arguments)], path.parent.absolute(), where)
+    if others := [key for key in own if _setting_of(key, where).name not in OF_ONE_RUN]:
+        raise UsageError(f"{where}: {others[0]} is for the whole sweep. Put it above the first [[run]].")
+    if not (place := path.parent.absolute() / Path(folder).expanduser()).is_dir():
+        raise UsageError(f"{where}: there is no folder {place}.")
+    remember_arguments(run["script_args"])
+    name = MODULE + model.removeprefix("-m ").strip() if model.startswith("-m ") else model
+    return merged(run) | {"models": [name], "folder": str(place.resolve())}
+
+
+def _setting_of(key: str, where: str) -> Setting:
+    name = key.replace("-", "_")
+    if (setting := _KEYS.get(_PLURALS.get(name, name))) is None:
+        raise UsageError(f"{where}: unknown key {key!r}.{did_you_mean(name, _KEYS)}")
+    return setting
+
+
+def _settings_of(pairs: list[tuple[str, Any]], folder: Path, where: str) -> Settings:
     settings: Settings = {}
     for key, value in pairs:
-        name = key.replace("-", "_")
-        setting = _KEYS.get(_PLURALS.get(name, name))
-        if setting is None:
-            raise UsageError(f"{path}: unknown key {key!r}.{did_you_mean(name, _KEYS)}")
-        if setting.name in settings:
-            raise UsageError(f"{path}: {key} is given twice.")
+        if (setting := _setting_of(key, where)).name in settings:
+            raise UsageError(f"{where}: {key} is given twice.")
         try:
-            settings[setting.name] = _relative_to(path.parent, setting, _converted(setting, value))
+            settings[setting.name] = setting.relative_to(folder, _converted(setting, value))
         except argparse.ArgumentTypeError as error:
-            raise UsageError(f"{path}: {key}: {error}.") from None
+            raise UsageError(f"{where}: {key}: {error}.") from None
     return settings
 
 
@@ -108,14 +139,3 @@ def _text(value: Any) -> str:
     if isinstance(value, bool | list | dict) or "\0" in str(value):
         raise argparse.ArgumentTypeError(f"expected text or a number, not {value!r}")
     return str(value)
-
-
-def _relative_to(folder: Path, setting: Setting, value: Any) -> Any:
-    """A path in a file is relative to that file, because cron may start the command in any folder."""
-    if setting.metavar == "MODEL":
-        return [str(folder / Path(name).expanduser()) if ".py:" in f"{name}:" else name for name in value]
-    if setting.path_unless is None or not value or value in setting.path_unless:
-        return value
-    if isinstance(value, list):
-        return [str(folder / Path(path).expanduser()) for path in value]
-    return str(folder / Path(value).expanduser())

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -67,11 +68,13 @@ class Outputs:
         from benchsuite.report.export.junit import junit_xml
         from benchsuite.report.export.markdown import comparison_markdown
 
-        export(self._json, comparisons)
+        export(self._json, [replace(one, fail_on=tuple(self._fail_on)) for one in comparisons])
         markdown = comparison_markdown(comparisons, self.threshold)
         add_to_step_summary(markdown)
         if self._markdown:
             write_output(self._markdown, markdown.encode(errors="backslashreplace"))
         if self._junit:
             write_output(self._junit, junit_xml([Row(comparison=one) for one in comparisons], self._fail_on).encode())
+        if causes := {name for one in comparisons for name in one.regressions(self._fail_on)} - {*FAIL_ON}:
+            warn(f"The exit status is {REGRESSION}, because of --fail-on {','.join(sorted(causes))}.")
         return status_of(comparisons, self._fail_on)

@@ -5,13 +5,23 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Literal
 
-from benchsuite.profiler.imported.reading import STEP_PREFIX, Events, Span, Thread
-from benchsuite.profiler.scopes import DATA, LOSS, OPTIMIZER, OUTSIDE, UNATTRIBUTED, Scope, is_loss_class, region_layer
+from benchsuite.profiler.imported.reading import BACKWARD_PREFIX, STEP_PREFIX, Events, Span, Thread
+from benchsuite.profiler.scopes import (
+    DATA,
+    LOSS,
+    OPTIMIZER,
+    OUTSIDE,
+    UNATTRIBUTED,
+    Scope,
+    communication_scope,
+    is_loss_class,
+    region_layer,
+)
 from benchsuite.profiler.trace.events import Mark, OperatorCall, Trace
+from benchsuite.profiler.trace.kernels import COLLECTIVE_KINDS, collective_kind
 from benchsuite.profiler.trace.operators import outermost
 from benchsuite.results.profile import Phase
 
-BACKWARD_PREFIX = "autograd::engine::evaluate_function: "
 MAX_REGIONS = 200
 # Earlier than any event.
 _START_NS = -(2**63)
@@ -50,6 +60,7 @@ class Owners:
         }
         self.has_backward = any(self._nodes.values())
         self._backward = {thread: outermost(nodes) for thread, nodes in self._nodes.items()}
+        self._backward_ends_ns = sorted(node.end_ns for nodes in self._backward.values() for node in nodes)
         self.main = max(events.threads, key=self._rank, default=None)
         tops = {
             span.name
@@ -68,6 +79,7 @@ class Owners:
         self._layer_of = dict.fromkeys(tops, 0) if self.has_one_model else {}
         self._chains: list[tuple[int, ...]] = [(0,)]
         self._ran = {span.node for nodes in self._nodes.values() for span in nodes} - {-1}
+        self.collectives = {kind: self._id_of(communication_scope(kind)) for kind in COLLECTIVE_KINDS}
         self._makers = self._find_makers()
         self.traces: dict[Thread, Trace] = {}
         # The thread that runs forward comes first, because backward takes its scopes from there.
@@ -107,14 +119,22 @@ class Owners:
 
     def _spans(self, thread: Thread) -> Iterator[tuple[Span, _Kind]]:
         events = self._events.threads[thread]
-        yield from ((span, "range") for span in events.ranges if not span.name.startswith(_OF_TORCH))
+        ranges = (span for span in events.ranges if not span.name.startswith(_OF_TORCH))
+        yield from ((self._without_closure(span), "range") for span in ranges)
         yield from ((span, "module") for span in events.modules)
         yield from ((span, "node") for span in self._nodes[thread])
         # The gradients' all-reduce starts in the node of whichever parameter filled its bucket. It is not that layer's.
         collectives = (span for span in events.operators if span.name.startswith(_COLLECTIVE))
-        yield from ((span, "range") for span in collectives if self._in_backward(thread, span))
+        yield from ((span, "range") for span in collectives)
         if self.has_modules:
             yield from ((span, "loss") for maker, span in self._makers.values() if maker == thread)
+
+    def _without_closure(self, span: Span) -> Span:
+        """An optimizer's step may call a closure, as in Lightning. Its own work then starts after that backward."""
+        ends_ns = self._backward_ends_ns
+        if span.name.startswith("Optimizer.step") and (count := bisect_right(ends_ns, span.end_ns)):
+            return span._replace(start_ns=max(span.start_ns, ends_ns[count - 1]))
+        return span
 
     def _follow(self, thread: Thread) -> None:
         marks = [Mark(_START_NS, 0)]
@@ -167,13 +187,14 @@ class Owners:
             return Scope(OPTIMIZER, "forward", ())
         if span.name.startswith("enumerate(DataLoader)#"):
             return Scope(DATA, "forward", ())
+        if span.name.startswith(_COLLECTIVE):
+            return communication_scope(collective_kind(span.name))
         if span.name not in self._region_ids:
             if len(self._region_ids) >= MAX_REGIONS:
                 return outer
             self._region_ids[span.name] = self._id_of(Scope(region_layer(span.name), "forward", ()))
         self.regions.setdefault(self._region_ids[span.name], []).append(span)
-        is_own = outer.phase == "backward" and span.name.startswith(_COLLECTIVE)
-        if is_own or outer.layer == UNATTRIBUTED or outer.layer < DATA:
+        if outer.layer == UNATTRIBUTED or outer.layer < DATA:
             return Scope(region_layer(span.name), outer.phase, ())
         return outer
 

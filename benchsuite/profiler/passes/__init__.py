@@ -24,13 +24,15 @@ class Pass:
     help: str | None = None
     # True if all its values come from one step. It runs again if a script's step was not the usual one.
     one_step: bool = False
+    # True if it needs torch's profiler.
+    traces: bool = False
 
 
 # In the order in which they run. Counting comes first: it runs compiled code eagerly, and so finds the layers that the
 # other passes cannot see.
 PASSES = (
     Pass("counting", "FLOPs or shapes", fixed_steps=1, one_step=True),
-    Pass("memory", "memory by layer", fixed_steps=2, one_step=True),
+    Pass("memory", "memory by layer", fixed_steps=2, one_step=True, traces=True),
     Pass("timing", "times by layer", rounds=2),
     Pass("roofline", "bottlenecks"),
     Pass(
@@ -39,11 +41,12 @@ PASSES = (
         fixed_steps=1,
         rounds=1,
         optional=True,
+        traces=True,
         help="also record the Python line that called each operator",
     ),
     Pass("flow", "data flow", fixed_steps=1, optional=True, help="also record the data flow between layers"),
     Pass("call_graph", "call graph", fixed_steps=1, optional=True),
-    Pass("operators", "operators", rounds=1, optional=True),
+    Pass("operators", "operators", rounds=1, optional=True, traces=True),
 )
 
 

@@ -1,7 +1,8 @@
 """The inputs of a pass, and the containers for its results."""
 
-from collections import Counter, defaultdict
+import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,52 +12,9 @@ from benchsuite import lockstep
 from benchsuite.profiler.capture.devices import wall_ms
 from benchsuite.profiler.capture.tree import Tree
 from benchsuite.profiler.render.chrome import Timeline
-from benchsuite.profiler.scopes import BACKWARD, EVERY_PHASE, FORWARD, RECOMPUTE, Columns, Scope, both_columns
+from benchsuite.profiler.scopes import Columns
+from benchsuite.profiler.trace.work import Counts
 from benchsuite.results.profile import ProfileRecord
-
-
-@dataclass(slots=True)
-class Work:
-    """What one scope did in the counting pass."""
-
-    flops: int = 0
-    moved_bytes: int = 0
-    operators: int = 0
-    operator_ns: int = 0
-
-
-@dataclass
-class Counts:
-    scopes: list[Scope]
-    saw_backward: bool = False
-    work: dict[int, Work] = field(default_factory=lambda: defaultdict(Work))
-    uncounted: dict[int, set[str]] = field(default_factory=lambda: defaultdict(set))
-    flops_by_dtype: Counter[Any] = field(default_factory=Counter)
-    # The FLOPs of convolutions and recurrent layers.
-    cudnn_flops: int = 0
-    calls: list[int] = field(default_factory=list)
-    shapes: dict[int, tuple[list[list[int]], list[list[int]]]] = field(default_factory=dict)
-
-    def work_by_scope(self) -> list[Work]:
-        return [self.work[scope_id] for scope_id in range(len(self.scopes))]
-
-    def columns(self, layers: int) -> Columns:
-        work = self.work_by_scope()
-        flops = [item.flops for item in work]
-        columns = both_columns("forward_flops", self.scopes, flops, layers, FORWARD)
-        if self.saw_backward:
-            columns |= both_columns("backward_flops", self.scopes, flops, layers, BACKWARD)
-            columns |= both_columns("recompute_flops", self.scopes, flops, layers, RECOMPUTE)
-        columns |= both_columns("moved_bytes", self.scopes, [item.moved_bytes for item in work], layers, EVERY_PHASE)
-        uncounted: list[set[str]] = [set() for _ in range(layers)]
-        for scope_id, names in self.uncounted.items():
-            for layer in self.scopes[scope_id].chain:
-                uncounted[layer] |= names
-        columns["uncounted"] = [sorted(names) for names in uncounted]
-        shapes = [self.shapes.get(layer, (None, None)) for layer in range(layers)]
-        columns["input_shapes"] = [inputs for inputs, _ in shapes]
-        columns["output_shapes"] = [outputs for _, outputs in shapes]
-        return columns
 
 
 @dataclass
@@ -67,6 +25,12 @@ class Context:
     steps: int
     # After a wait, a DataLoader's workers have batches ready. This many steps use those up.
     settling_steps: int = 0
+    # The time pass leaves out a step that takes longer than this, apart from its wait for data.
+    slow_step_ms: float = math.inf
+    # Set if no pass may start torch's profiler.
+    why_no_trace: str | None = None
+    # torch.func raises an error under the hooks that count saved tensors, and a script could not go on after it.
+    uses_transforms: bool = False
     # A script's step adds 1 if it did not do the usual work, as when it also evaluated the model.
     unusual_steps: int = 0
     # A pass adds fields of each `Layer` to `columns`, and fields of the `ProfileRecord` to `fields`.
@@ -74,6 +38,9 @@ class Context:
     fields: dict[str, Any] = field(default_factory=dict)
     # Each says what a pass could not measure, and why.
     warnings: list[str] = field(default_factory=list)
+
+    # What a pass puts here lasts until the last pass has ended.
+    until_end: ExitStack = field(default_factory=ExitStack)
 
     # What later passes read from earlier ones. The time pass makes the record.
     record: ProfileRecord | None = None

@@ -1,9 +1,10 @@
 """The counting pass: FLOPs, bytes moved and shapes, from one step under a dispatch mode."""
 
 import re
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import fields
+from functools import partial
 from threading import Condition, Lock, get_ident
 from typing import Any
 
@@ -13,12 +14,13 @@ from torch import nn
 from benchsuite.profiler.capture.clock import Clock
 from benchsuite.profiler.capture.dispatch import Dispatched, Watcher, size_bytes, tensors_in
 from benchsuite.profiler.capture.threads import OtherThreads, handovers_marked
-from benchsuite.profiler.capture.torch_private import higher_order
+from benchsuite.profiler.capture.torch_private import higher_order, hooks
 from benchsuite.profiler.capture.torch_private.hooks import Function, hidden_from_dynamo
 from benchsuite.profiler.capture.tracker import Tracker
 from benchsuite.profiler.capture.tree import Tree
-from benchsuite.profiler.passes.context import Context, Counts
-from benchsuite.profiler.scopes import FORWARD, Scope, column
+from benchsuite.profiler.passes.context import Context
+from benchsuite.profiler.scopes import FORWARD, UNATTRIBUTED, Scope, column
+from benchsuite.profiler.trace.work import Counts
 
 MAX_SHAPES = 16
 # How long the pass waits after the step, for calls that other threads have not finished.
@@ -180,8 +182,33 @@ def count(tree: Tree, step: Callable[[], object]) -> Counts:
     return tracker.counts
 
 
+def _flops_beside_model(counts: Counts) -> int:
+    """Those outside any layer, in a step that never calls the model itself."""
+    outside = (work for scope_id, work in counts.work.items() if counts.scopes[scope_id].layer == UNATTRIBUTED)
+    return 0 if counts.calls[0] else sum(work.flops for work in outside)
+
+
+@contextmanager
+def _forward_as_call(model: nn.Module) -> Iterator[None]:
+    """Make `model.forward(x)` count as `model(x)`."""
+    if "forward" in vars(model) or isinstance(model, torch.jit.ScriptModule):
+        yield
+        return
+    vars(model)["forward"] = partial(hooks.call_as_forward, model, model.forward)
+    try:
+        yield
+    finally:
+        del vars(model)["forward"]
+
+
 def run(context: Context) -> None:
-    context.counts = counts = count(context.tree, context.step)
+    counts = count(context.tree, context.step)
+    if _flops_beside_model(counts) and not context.tree.called_in_parts:
+        context.until_end.enter_context(_forward_as_call(context.tree.modules[0]))
+        counts = count(context.tree, context.step)
+        if flops := _flops_beside_model(counts):
+            context.warnings.append(f"The model was not called as a whole, so {flops:,} FLOPs belong to no layer.")
+    context.counts = counts
     context.columns |= counts.columns(len(context.tree))
     context.fields["uncounted"] = sorted(set().union(*counts.uncounted.values()))
     context.fields["autotuned"] = bool(

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from weakref import WeakValueDictionary
 
@@ -17,7 +18,6 @@ from benchsuite.profiler.scopes import FORWARD, Columns, both_columns
 from benchsuite.profiler.trace.memory import StepMemory, memory_columns, memory_curve, step_peak_bytes
 
 Step = Callable[[], object]
-_SECOND_STEP = -1  # A mark that is not a scope id.
 
 
 class SavedTensors(torch.autograd.graph.saved_tensors_hooks):
@@ -71,36 +71,26 @@ class SavedTensors(torch.autograd.graph.saved_tensors_hooks):
         return tensor
 
 
-def measure_memory(tree: Tree, step: Step, device: torch.device) -> StepMemory:
+def measure_memory(tree: Tree, step: Step, device: torch.device, *, with_saved: bool = True) -> StepMemory:
     """Run two steps, and measure the memory of each layer and of the whole step in the second.
 
-    The first step is needed because torch knows a freed block's size only if the same trace saw its allocation. The
+    The first step is needed because torch knows a freed block's size only if a trace saw its allocation. The
     saved tensors are counted in the first step, because their hooks could change when memory is freed.
     """
-    tracker = Tracker(tree, kineto.leave_mark)
-    saved = SavedTensors(tracker)
-    columns: Columns = {}
-    with (
-        tracker.attached(),
-        watch_replays(lambda: tracker.scope_id) as replays,
-        kineto.traced(device, memory=True) as trace,
-    ):
-        tracker.begin_step()
-        if _step_with(saved, step) and (tracker.backward.ran or saved.bytes_by_scope):
-            by_scope = [saved.bytes_by_scope[scope_id] for scope_id in range(len(tracker.scopes))]
-            columns = both_columns("saved_bytes", tracker.scopes, by_scope, len(tree), FORWARD)
-            for scope in tree.saving_unseen:
-                columns["self_saved_bytes"][scope.layer] = None
-                for layer in scope.chain:
-                    columns["saved_bytes"][layer] = None
-        kineto.leave_mark(_SECOND_STEP)
-        tracker.begin_step()
-        step()
-        tracker.end_step()
+    # Each event of a trace takes kilobytes. So operators are left out, and each step has a trace of its own.
+    only_marks = device.type == "cpu" and table.LIGHT_TRACES.check()
+    traced = partial(kineto.traced, device, memory=True, only_ranges=only_marks)
+    tracker = Tracker(tree, kineto.leave_range_mark if only_marks else kineto.leave_mark)
+    with tracker.attached(), watch_replays(lambda: tracker.scope_id) as replays:
+        with traced(read=False):
+            tracker.begin_step()
+            columns = _saved_columns(tracker, step, with_saved=with_saved)
+        with traced() as trace:
+            tracker.begin_step()
+            step()
+            tracker.end_step()
     if not trace.allocations and not replays and device.type != "cpu":
         return StepMemory(columns)  # This device's allocator does not report to the trace.
-    start = next(index for index, mark in enumerate(trace.marks) if mark.scope_id == _SECOND_STEP) + 1
-    del trace.marks[:start]
     trace.allocations = [event for event in trace.allocations if event.start_ns >= trace.marks[0].start_ns]
     columns = {name: values + [0] * (len(tree) - len(values)) for name, values in columns.items()}  # Newer layers.
     columns |= memory_columns(trace, tracker.scopes, len(tree), tracker.called_layers)
@@ -111,6 +101,22 @@ def measure_memory(tree: Tree, step: Step, device: torch.device) -> StepMemory:
             values[layer] = None
     memory = StepMemory(columns, step_peak_bytes(trace), memory_curve(trace, tracker.scopes))
     return add_graph_pools(memory, replays, tracker.scopes) if replays else memory
+
+
+def _saved_columns(tracker: Tracker, step: Step, *, with_saved: bool) -> Columns:
+    """Run one step."""
+    saved = SavedTensors(tracker)
+    if not with_saved:
+        step()
+    if not (with_saved and _step_with(saved, step) and (tracker.backward.ran or saved.bytes_by_scope)):
+        return {}
+    by_scope = [saved.bytes_by_scope[scope_id] for scope_id in range(len(tracker.scopes))]
+    columns = both_columns("saved_bytes", tracker.scopes, by_scope, len(tracker.tree), FORWARD)
+    for scope in tracker.tree.saving_unseen:
+        columns["self_saved_bytes"][scope.layer] = None
+        for layer in scope.chain:
+            columns["saved_bytes"][layer] = None
+    return columns
 
 
 def _step_with(saved: SavedTensors, step: Step) -> bool:
@@ -129,7 +135,7 @@ def _step_with(saved: SavedTensors, step: Step) -> bool:
 def run(context: Context) -> None:
     if context.device.type == "cuda":  # After a process's first CUDA trace, CUPTI makes every launch slower.
         context.time_clean_steps(context.steps)
-    memory = measure_memory(context.tree, context.step, context.device)
+    memory = measure_memory(context.tree, context.step, context.device, with_saved=not context.uses_transforms)
     context.columns |= memory.columns
     context.fields.update(
         peak_bytes=memory.peak_bytes, memory_curve=memory.curve, graph_pool_bytes=memory.graph_pool_bytes

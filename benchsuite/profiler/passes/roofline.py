@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from benchsuite.profiler.passes.context import Context, Counts, Work
+from benchsuite.profiler.passes.context import Context
 from benchsuite.profiler.passes.limits import limits_of
 from benchsuite.profiler.scopes import Scope
+from benchsuite.profiler.trace.work import Counts, Work
 from benchsuite.results.profile import Bound, Limits, ProfileRecord
 from benchsuite.results.units import NS_PER_MS
 

@@ -11,7 +11,7 @@ from typing import Literal
 import torch
 from torch import nn
 
-from benchsuite.profiler.capture.clock import IN_PROFILER
+from benchsuite.profiler.capture.clock import IN_DATA, IN_PROFILER
 from benchsuite.profiler.capture.devices import synchronizer
 from benchsuite.profiler.capture.regions import MOST_REGIONS, RegionsOfStep
 from benchsuite.profiler.capture.torch_private import kineto, weights
@@ -315,14 +315,14 @@ def run(context: Context) -> None:
     context.settle()
     context.time_clean_steps(context.steps // 2)
     with timing.attached():
-        profiled_ms, are_mixed = [], False
+        are_mixed = False
         while timing.steps < context.steps:
             before = context.unusual_steps
             step_ms = timing.run(context.step, ends=False)
-            if context.unusual_steps == before or timing.dropped >= context.steps:
+            is_slow = step_ms - timing.tracker.spent_ns[IN_DATA] / NS_PER_MS > context.slow_step_ms
+            if (context.unusual_steps == before and not is_slow) or timing.dropped >= context.steps:
                 timing.end()
                 are_mixed |= context.unusual_steps != before
-                profiled_ms.append(step_ms)
             else:
                 timing.drop()
     context.time_clean_steps(context.steps)
@@ -333,7 +333,8 @@ def run(context: Context) -> None:
             record.layers[layer].calls = calls
     context.tree.grows = False  # The record's layers are final.
     typical = median if context.device.type == "cuda" else fmean  # The first clean step may still capture a CUDA graph.
-    record.clean_step_ms, record.slowdown = median(context.clean_ms), typical(profiled_ms) / typical(context.clean_ms)
+    record.clean_step_ms = typical(context.clean_ms)
+    record.slowdown = record.step_ms / record.clean_step_ms
     context.warnings[:0] = record.notes  # The most important ones come first.
     if are_mixed:
         context.warnings.append("The profiled steps did different work. FLOPs and memory come from the usual step.")

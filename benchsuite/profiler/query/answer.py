@@ -281,6 +281,8 @@ def at_step(profile: ProfileRecord, number: int) -> ProfileRecord:
         profile,
         step_ms=step_ms,
         step_sd_ms=None,
+        slow_steps_ms=None,
+        idle_ms_by_cause=None,
         layers=layers,
         outside_operators=outside and {owner: [_operator(o, index) for o in rows] for owner, rows in outside.items()},
         sites=profile.sites and [_operator(site, index) for site in profile.sites],

@@ -36,7 +36,7 @@ def operators_of(profile: ProfileRecord) -> list[Site]:
         same = matching[owner, operator.phase, operator.name, *operator.chain or ()]
         sizes = {name: total(getattr(site, name) for site in same) for name in _SIZES}
         peak_bytes = largest(site.peak_bytes for site in same)
-        return Site(**asdict(operator), owner=owner, stack=[], peak_bytes=peak_bytes, **sizes)
+        return Site(**asdict(operator) | (sizes if same else {}), owner=owner, stack=[], peak_bytes=peak_bytes)
 
     inside = [joined(index, row) for index, layer in enumerate(profile.layers) for row in layer.operators or ()]
     return inside + [joined(owner, row) for owner, rows in profile.outside_operators.items() for row in rows]

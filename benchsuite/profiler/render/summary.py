@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from math import isclose
 
 from benchsuite.document.blocks import Block, Bullets, Notes, Only, Paragraph, Section, explanation
 from benchsuite.document.table import Cell, Table, decimal, numeric, size, words
@@ -10,6 +11,7 @@ from benchsuite.document.text import as_text
 from benchsuite.profiler.render.columns import TEXT_HEADERS, layer_cells, share_cell
 from benchsuite.profiler.render.nodes import branches, fold, full_name, owner_name, total
 from benchsuite.results.profile import Layer, Limits, Operator, ProfileRecord
+from benchsuite.results.soundness import TOLERANCE
 from benchsuite.results.units import first_few, printable, scaled
 
 SCREEN_ROWS = 24
@@ -26,6 +28,12 @@ _ACTIVITY_FIELDS = {
     "Copies to host": "copies_to_host",
     "Copy ms": "copy_ms",
     "Collective ms": "collective_ms",
+}
+_IDLE_PHRASES = {
+    "data": "while the host loads data",
+    "synchronization": "after the host has waited for it",
+    "host": "while the host prepares the next kernel",
+    "device": "between kernels that were already launched",
 }
 _Cells = dict[str, Cell]
 
@@ -71,9 +79,14 @@ def profile_sections(profile: ProfileRecord, room: Room) -> list[Block]:
 def heading(profile: ProfileRecord) -> str:
     spread = "" if profile.step_sd_ms is None else f" ± {profile.step_sd_ms:,.3f}"
     steps = "1 step" if profile.steps == 1 else f"mean of {profile.steps} steps"
-    text = f"Profiled step on {profile.device}: {profile.step_ms:,.3f}{spread} ms ({steps})"
-    if profile.clean_step_ms is not None:
-        text += f"; without the profiler {profile.clean_step_ms:,.3f} ms (median); slowdown {profile.slowdown:.2f}×"
+    text = f"Profiled step on {profile.device}: {profile.usual_step_ms:,.3f}{spread} ms ({steps})"
+    if profile.slow_steps_ms:
+        text += f"; with the slow steps {profile.step_ms:,.3f} ms"
+    elif profile.clean_step_ms is not None:
+        # A stored profile may have the ratio of two medians.
+        is_median = not isclose(profile.slowdown or 0, profile.step_ms / profile.clean_step_ms, rel_tol=TOLERANCE)
+        text += f"; without the profiler {profile.clean_step_ms:,.3f} ms{' (median)' * is_median}"
+        text += f"; slowdown {'of the median ' * is_median}{profile.slowdown:.2f}×"
     if profile.device_busy_ms is not None:
         text += f"; kernels ran for {profile.device_busy_ms:,.3f} ms"
     return text
@@ -239,7 +252,7 @@ def _device_activity(profile: ProfileRecord, room: Room) -> Section | None:
         rows.append(cells)
     blocks: list[Block] = [
         _table(rows).named("Idle time, synchronisations and copies", has_filter=True),
-        Notes(_more(len(activity) - len(chosen))),
+        Notes([*_more(len(activity) - len(chosen)), *_idle_causes(profile)]),
         explanation(
             "Each row is a layer's own code in the profiled step. Idle ms is the time for which the GPU had nothing to"
             " do while the host ran that code. Tracing slows the host, so a clean step has shorter gaps. A sync is a"
@@ -249,6 +262,12 @@ def _device_activity(profile: ProfileRecord, room: Room) -> Section | None:
     ]
     title = "Layers whose host code kept the GPU idle, waited for it, or copied data in the profiled step:"
     return Section(title, blocks, page_title="Where the GPU waits for the host")
+
+
+def _idle_causes(profile: ProfileRecord) -> list[str]:
+    causes = sorted((profile.idle_ms_by_cause or {}).items(), key=lambda item: -item[1])
+    phrases = [f"{ms:,.3f} ms {_IDLE_PHRASES[cause]}" for cause, ms in causes if round(ms, 3)]
+    return [f"The device is idle for {', '.join(phrases)}."] if phrases else []
 
 
 def _largest_savings(profile: ProfileRecord) -> Section | None:

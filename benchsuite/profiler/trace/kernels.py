@@ -1,15 +1,16 @@
 """Attributes the device's time to scopes: each kernel to its launcher, and each idle gap to the code that caused it."""
 
 import re
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import pairwise
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
-from benchsuite.profiler.scopes import PROFILER, Scope
+from benchsuite.profiler.scopes import DATA, PROFILER, Scope
 from benchsuite.profiler.trace.events import Kernel, Launch, Trace
-from benchsuite.results.profile import DeviceActivity, Owner
+from benchsuite.results.profile import DeviceActivity, IdleCause, Owner
 from benchsuite.results.units import NS_PER_MS
 
 Transfer = Literal["collective", "to_device", "to_host"]
@@ -99,10 +100,12 @@ def device_time(
     """
     spent_ns = [0] * scope_ids
     for kernel, launched_ns, share_ns in charged:
+        scope_id = trace.scope_id_at(launched_ns)
         if collectives and transfer_of(kernel.name) == "collective":
-            spent_ns[collectives[collective_kind(kernel.name)]] += share_ns
-        else:
-            spent_ns[trace.scope_id_at(launched_ns)] += share_ns
+            # A kernel such as ncclDevKernel_Generic does every kind of collective.
+            kind = collective_kind(kernel.name)
+            scope_id = scope_id if kind == "other" and scope_id in collectives.values() else collectives[kind]
+        spent_ns[scope_id] += share_ns
     # The step ends with a synchronisation, so the host's span holds every kernel.
     span_ns = trace.marks[-1].start_ns - trace.marks[0].start_ns
     return spent_ns, max(span_ns - sum(spent_ns), 0)
@@ -137,16 +140,20 @@ class Activity:
         self._totals: dict[int, Counter[str]] = defaultdict(Counter)
         self._longest_gap_ns: Counter[int] = Counter()
         self._sees_synchronizations = True
+        self._idle_ns_by_cause: Counter[tuple[int, bool]] = Counter()
 
     def add(self, trace: Trace, charged: Sequence[Charge]) -> None:
         launches = {each.launch_id: each for each in trace.launches if trace.thread in (None, each.thread)}
         returned_ns = trace.marks[-1].start_ns if trace.returned_ns is None else trace.returned_ns
+        waits = [launch for launch in launches.values() if launch.kind == "synchronization"]
+        wait_ends_ns = sorted(wait.end_ns for wait in waits)
         for gap in idle_gaps(trace, launches, returned_ns):
+            follows_wait = bisect_left(wait_ends_ns, gap[0]) < bisect_right(wait_ends_ns, gap[1])
             for scope_id, idle_ns in trace.scopes_between(*gap):
+                self._idle_ns_by_cause[scope_id, follows_wait] += idle_ns
                 self._totals[scope_id]["idle_ns"] += idle_ns
                 self._longest_gap_ns[scope_id] = max(self._longest_gap_ns[scope_id], idle_ns)
 
-        waits = [launch for launch in launches.values() if launch.kind == "synchronization"]
         # Each step ends with the profiler's own wait. If the trace lacks that, it does not record synchronisations.
         self._sees_synchronizations &= trace.returned_ns is None or any(each.start_ns >= returned_ns for each in waits)
         for wait in waits:
@@ -163,6 +170,17 @@ class Activity:
                 # A copy into pageable memory blocks the host, so the synchronisation after it has nothing to wait for.
                 if launch and launch.kind == "other" and kernel.name.endswith("-> Pageable)"):
                     totals["wait_ns"] += launch.end_ns - launch.start_ns
+
+    def idle_ms_by_cause(self, scopes: Sequence[Scope], steps: int, idle_ms: float) -> dict[IdleCause, float]:
+        """Divide the device's `idle_ms` in a step. What the host did not cause is the device's own."""
+        causes: dict[IdleCause, float] = dict.fromkeys(get_args(IdleCause), 0.0)
+        for (scope_id, follows_wait), idle_ns in self._idle_ns_by_cause.items():
+            if (layer := scopes[scope_id].layer) != PROFILER:
+                cause: IdleCause = "data" if layer == DATA else "synchronization" if follows_wait else "host"
+                causes[cause] += idle_ns / steps / NS_PER_MS
+        if (of_host_ms := sum(causes.values())) > idle_ms:  # The clocks of the host and the device differ a little.
+            return {cause: ms * idle_ms / of_host_ms for cause, ms in causes.items()}
+        return causes | {"device": idle_ms - of_host_ms}
 
     def by_owner(self, scopes: Sequence[Scope], steps: int) -> list[DeviceActivity]:
         """Means over `steps`, of which each may have several traces. The longest idle time comes first."""

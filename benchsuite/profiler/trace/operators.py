@@ -26,11 +26,12 @@ _Call = TypeVar("_Call", bound=_Interval)
 class Totals:
     """An operator's calls and nanoseconds in each step."""
 
-    __slots__ = ("calls", "device_ns", "host_ns", "kernels")
+    __slots__ = ("calls", "device_ns", "flops", "host_ns", "kernels")
 
     def __init__(self, steps: int) -> None:
         self.calls, self.host_ns, self.device_ns = [0] * steps, [0] * steps, [0] * steps
         self.kernels: set[str] = set()
+        self.flops: int | None = None
 
     def measured_fields(self, *, on_host: bool, saw_kernels: bool, summed_steps: int | None = None) -> dict[str, Any]:
         """The fields of an `Operator` that are measured. With `summed_steps`, there are no values for single steps."""
@@ -42,7 +43,7 @@ class Totals:
             measured["host_ms"] = None if summed_steps and not host_ms else host_ms
             measured["kernels"] = sorted(self.kernels)
         if summed_steps:
-            return measured
+            return measured | {"flops": self.flops and round(self.flops / steps)}
         host = [ns / NS_PER_MS for ns in self.host_ns]
         if on_host:
             measured["samples"] = list(map(list, zip(self.calls, host, repeat(None))))
@@ -102,6 +103,13 @@ class OperatorTable:
                 row = self.add_call(trace.scope_id_at(launched_ns), kernel.name, 0, step)
             row.device_ns[step] += share_ns
             row.kernels.add(kernel.name)
+
+    def add_flops(self, trace: Trace, time_ns: int, flops: int) -> None:
+        """To the operator that was running. The calls of `trace` must be outermost ones."""
+        if (index := enclosing(trace.calls, time_ns)) is not None:
+            call = trace.calls[index]
+            row = self._totals[self._owners[trace.scope_id_at(call.start_ns)], call.name]
+            row.flops = (row.flops or 0) + flops
 
     def by_owner(self) -> dict[Owner, list[Operator]]:
         """Each owner's operators, longest first."""

@@ -18,7 +18,7 @@ _FIRST_COLUMNS = (
     *("layer_ratio", "layer", "layer_delta_ms", "weights", "data", "hostname", "cpu", "device_name", "threads"),
     *("torch", "started_at", "id", "error", "warnings", "sides", "gpu_throttled_by", "gpu_no_power"),
 )
-COLUMNS = tuple(dict.fromkeys([*_FIRST_COLUMNS, *(metric.column for metric in METRICS.values())]))
+COLUMNS = tuple(dict.fromkeys([*_FIRST_COLUMNS, *(metric.column for metric in METRICS.values()), "statistic"]))
 
 
 def _taken(record: object, *names: str) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def _values(row: Row) -> list[Any]:
         values |= _taken(result.machine, "hostname", "cpu", "device_name", "threads")
         values["torch"] = result.machine and (result.machine.packages or {}).get("torch")
         if timing := result.timing:
-            values |= _taken(timing, "samples_per_s")
+            values |= _taken(timing, "samples_per_s", "statistic")
             values |= {"throughput": rate(timing), "throughput_unit": rate_unit(timing)}
             values["ci95_low_ms"], values["ci95_high_ms"] = timing.ci95_ms or (None, None)
     if comparison := row.comparison:

@@ -3,9 +3,10 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
-from benchsuite.analysis.environment import Facts, agree, changed_settings, hardware, workload
+from benchsuite.analysis.environment import Facts, agree, changed_settings, hardware, uses_mean, workload
 from benchsuite.errors import UsageError
 from benchsuite.report.data import ReportData
 from benchsuite.report.text.run import GB
@@ -68,7 +69,8 @@ def _metrics(result: Result) -> dict[str, float | str]:
     memory = result.memory
     peaks = zip(names[1:], (memory.cpu_peak_bytes, memory.device_peak_bytes) if memory else (), strict=False)
     # The detector divides by each value, so a peak of 0 is left out.
-    return {"latencies": result.timing.median_ms, **{name: peak / GB for name, peak in peaks if peak}}
+    step_ms = replace(result.timing, statistic="mean" if uses_mean(result) else "median").step_ms
+    return {"latencies": step_ms, **{name: peak / GB for name, peak in peaks if peak}}
 
 
 def report_torchbench(report: ReportData) -> str:

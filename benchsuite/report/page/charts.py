@@ -78,7 +78,7 @@ def memory(profile: ProfileRecord) -> Chart | None:
 
 def samples(timing: Timing) -> Chart:
     processes = [[round(ms, 6) for ms in steps] for steps in timing.samples_ms]
-    data = {"kind": "samples", "processes": processes, "median_ms": timing.median_ms, "ci95_ms": timing.ci95_ms}
+    data = {"kind": "samples", "processes": processes, "step_ms": timing.step_ms, "ci95_ms": timing.ci95_ms}
     caption = "Every measured step, taken with no profiler attached. The line is the median of the processes' medians"
     caption += ", and the band is its 95% interval." if timing.ci95_ms else "."
     return Chart(data, "Every measured step", caption)
@@ -101,7 +101,7 @@ def _levels(history: Trend) -> list[tuple[str, str, float]]:
         (
             _place(history, runs[start]),
             _place(history, runs[min(end, len(runs) - 1)]),
-            median(run.median_ms for run in runs[start:end]),
+            median(run.step_ms for run in runs[start:end]),
         )
         for start, end in pairwise([0, *starts, len(runs)] if starts else [])
     ]
@@ -127,7 +127,7 @@ def trend(history: Trend) -> Chart:
         {
             "name": line.name,
             "dates": [_place(history, run) for run in line.runs],
-            "ms": [round(run.median_ms, 6) for run in line.runs],
+            "ms": [round(run.step_ms, 6) for run in line.runs],
             "details": list(map(_detail, line.environments)),
         }
         for line in history.lines

@@ -70,7 +70,7 @@ def sparkline(trend: Trend) -> Html | None:
     runs = trend.lines[0].runs[-SPARK_RUNS:]
     if len(runs) < 2:
         return None
-    logs = [log(run.median_ms) for run in runs]
+    logs = [log(run.step_ms) for run in runs]
     middle, span = (min(logs) + max(logs)) / 2, max(max(logs) - min(logs), log(SPARK_SPAN))
     xs = {run.id: round(100 * at / (len(runs) - 1), 1) for at, run in enumerate(runs)}
     points = " ".join(f"{xs[run.id]},{10 - 18 * (y - middle) / span:.1f}" for run, y in zip(runs, logs, strict=True))

@@ -64,7 +64,7 @@ def _tile(name: str, value: str, remark: str = "") -> Html:
 
 def _tiles(result: Result, timing: Timing) -> Iterator[Html]:
     interval = f"95% interval {span(timing.ci95_ms)}" if timing.ci95_ms else "One process gives no interval"
-    yield _tile("Median step", f"{number(timing.median_ms, 3)} ms", interval)
+    yield _tile(f"{timing.statistic.title()} step", f"{number(timing.step_ms, 3)} ms", interval)
     yield _tile("Throughput", throughput(timing))
     if timing.device_median_ms is not None:
         yield _tile("On the device", f"{number(timing.device_median_ms, 3)} ms")
@@ -158,7 +158,7 @@ def _measurements(result: Result) -> Iterator[Block]:
     if timing:
         yield element("div", panels, Section("Timing samples", [charts.samples(timing)]), class_="panels")
     if profile:
-        yield _advice(advise(profile, result.spec, timing.median_ms if timing else None))
+        yield _advice(advise(profile, result.spec, timing.step_ms if timing else None))
 
 
 def _where_the_time_goes(result: Result, profile: ProfileRecord, step: flames.FlameData) -> Section:

@@ -111,10 +111,10 @@ def commits_text(index: Index, series: dict[int, list[Run]], since: str) -> str:
             own = list(group)
             day = f"{datetime.fromtimestamp(own[-1].started_s, UTC):%Y-%m-%d}"
             if day >= since:
-                rows.append([str(commit)[:12], day, str(len(own)), number(median(run.median_ms for run in own), 3)])
+                rows.append([str(commit)[:12], day, str(len(own)), number(median(run.step_ms for run in own), 3)])
         if rows:
-            label = findings.label_of(index.series[runs[-1].series].benchmark, runs[-1].settings)
-            table = Table.of_rows(["Commit", "Last run", "Runs", "Median ms"], rows, right=["Median ms"])
+            label = findings.label_of(index.shown(runs[-1]), runs[-1].settings)
+            table = Table.of_rows(["Commit", "Last run", "Runs", "Step ms"], rows, right=["Step ms"])
             sections.append(Section(label, [table]))
     return as_text(*sections)
 

@@ -32,7 +32,7 @@ def node_sections(results: Sequence[Result]) -> Iterator[Block]:
         table = Table.of(
             {
                 "Node": words(place.name),
-                "Median ms": decimal(place.timing.median_ms),
+                "Step ms": decimal(place.timing.step_ms),
                 "95% interval": interval(place.timing.ci95_ms),
                 "Throughput": throughput_cell(place.timing),
                 "Against peers": numeric(place.ratio and place.ratio - 1, "{:+.1%}"),

@@ -12,6 +12,7 @@ from benchsuite.profiler.render.summary import SCREEN_ROWS, if_disturbed, profil
 from benchsuite.report.text.ranks import collectives_section, ranks_line, ranks_section, straggler_line
 from benchsuite.results.metrics import METRICS
 from benchsuite.results.modes import SLOW_FACTOR, BatchSearch, Cause, Compilation, Stress, TraceTotals, slow_steps
+from benchsuite.results.profile import ProfileRecord
 from benchsuite.results.result import Result, Timing
 from benchsuite.results.spec import COLLECTIVES, EXPORTERS, RunSpec, compiler_settings
 from benchsuite.results.units import printable, scaled
@@ -61,7 +62,7 @@ def further_notes(result: Result) -> list[str]:
 
 def rate(timing: Timing) -> float:
     """Steps per second, if the batch size is not known."""
-    return timing.throughput or timing.samples_per_s or 1000 / timing.median_ms
+    return timing.throughput or timing.samples_per_s or 1000 / timing.step_ms
 
 
 def rate_unit(timing: Timing) -> str:
@@ -118,11 +119,11 @@ def _torchbench_lines(result: Result, timing: Timing) -> Iterator[tuple[str, str
     if timing.device_median_ms is not None:
         yield "GPU Time per batch:", f"{timing.device_median_ms:.3f} milliseconds"
     for label in ("CPU Wall Time per batch:", "CPU Wall Time:"):
-        yield label, f"{timing.median_ms:.3f} milliseconds"
+        yield label, f"{timing.step_ms:.3f} milliseconds"
     if {"flops", "model_flops"} & set(metrics) and result.profile and result.profile.layers[0].forward_flops:
         root = result.profile.layers[0]
         flops = (root.forward_flops or 0) + (root.backward_flops or 0)
-        yield "Model Flops:", f"{flops / timing.median_ms / 1e9:.4f} TFLOPs per second"
+        yield "Model Flops:", f"{flops / timing.step_ms / 1e9:.4f} TFLOPs per second"
     if "ttfb" in metrics and timing.build_ms is not None and timing.first_step_ms is not None:
         yield "Time to first batch:", f"{timing.build_ms + timing.first_step_ms:.4f} ms"
     if "gpu_peak_mem" in metrics and memory and memory.device_peak_bytes is not None:
@@ -145,7 +146,7 @@ def run_facts(result: Result, timing: Timing) -> dict[str, str | list[str]]:
             f"{timing.ci95_ms[0]:.3f} to {timing.ci95_ms[1]:.3f} ms ({steps} in {len(timing.samples_ms)} processes)"
         )
     facts: dict[str, str | list[str]] = {"95% interval": interval}
-    if result.spec.kind != "model" and timing.mean_ms:
+    if (result.spec.kind != "model" or timing.statistic == "mean") and timing.mean_ms:
         facts["Mean"] = _mean(timing)
     facts["Throughput"] = _throughput_fact(result, timing)
     facts.update(_metric_facts(result))
@@ -176,6 +177,8 @@ def _throughput_fact(result: Result, timing: Timing) -> str:
         text += ", the bus bandwidth of the step's all-reduce"
     if timing.samples_per_s and timing.throughput not in (None, timing.samples_per_s):
         text += f" ({timing.samples_per_s:,.2f} samples/s)"
+    if result.script and not timing.samples_per_s:
+        text += ". The samples in a step could not be counted, and --bs N states them"
     if result.distributed and timing.samples_per_s:
         text += " on all ranks together"
     return text
@@ -221,6 +224,7 @@ def _mode_facts(result: Result) -> Iterator[tuple[str, str | list[str]]]:
             yield "Straggler", straggler
     if result.imported:
         yield "Trace", _trace(result.imported)
+        yield from _totals_of_trace(result.imported, result.profile)
     if result.batch_search:
         yield "Batch", _batch(result.batch_search)
     if compilation := result.compilation:
@@ -247,6 +251,16 @@ def _trace(totals: TraceTotals) -> str:
         return frames
     device = totals.device_name or "the device"
     return f"{totals.device_activities:,} activities keep {device} busy for {totals.busy_ms:,.3f} ms in all; {frames}"
+
+
+def _totals_of_trace(totals: TraceTotals, profile: ProfileRecord | None) -> Iterator[tuple[str, str]]:
+    if totals.step_flops:
+        yield "FLOPs", f"{'at least ' if profile and profile.uncounted else ''}{scaled(totals.step_flops)} in a step"
+    if profile and profile.peak_bytes is not None:
+        yield "Memory", f"the last step's tensors rise by {scaled(profile.peak_bytes, 'B')}"
+    if profile and (total_ms := totals.communication_ms):
+        hidden = max(1 - sum(profile.communication_ms.values()) / total_ms, 0)
+        yield "Collectives", f"{total_ms:,.3f} ms in a step, of which {hidden:.0%} overlap with computing"
 
 
 def _cause(cause: Cause) -> str:

@@ -33,7 +33,7 @@ class Scaling:
     def efficiency(self, result: Result, timing: Timing) -> float | None:
         first, first_timing = self.runs[0]
         work, first_work = _work(result), _work(first)
-        return work / first_work * first_timing.median_ms / timing.median_ms if work and first_work else None
+        return work / first_work * first_timing.step_ms / timing.step_ms if work and first_work else None
 
     def speedup(self, result: Result, timing: Timing) -> float | None:
         efficiency = self.efficiency(result, timing)
@@ -58,7 +58,7 @@ class Scaling:
                 {
                     "Ranks": count(result.spec.ranks),
                     "Nodes": count(result.spec.nodes),
-                    "Median ms": decimal(timing.median_ms),
+                    "Step ms": decimal(timing.step_ms),
                     "95% interval": interval(timing.ci95_ms),
                     "Throughput": throughput_cell(timing),
                     "Speedup": numeric(self.speedup(result, timing), "{:.2f}×"),
@@ -113,14 +113,14 @@ def batch_sections(results: Iterable[Result]) -> Iterator[Section]:
             rows = [
                 [
                     batch_text(result.spec, result),
-                    number(timing.median_ms, 3),
+                    number(timing.step_ms, 3),
                     span(timing.ci95_ms),
-                    number(timing.median_ms / (result.spec.global_batch_size or 1), 3),
+                    number(timing.step_ms / (result.spec.global_batch_size or 1), 3),
                     throughput(timing),
                     f"{rate(timing) / rate(runs[0][1]):.2f}×",
                     scaled(peak_bytes(result), "B"),
                 ]
                 for result, timing in runs
             ]
-            headers = ["Batch", "Median ms", "95% interval", "ms/sample", "Throughput", "Gain", "Peak"]
+            headers = ["Batch", "Step ms", "95% interval", "ms/sample", "Throughput", "Gain", "Peak"]
             yield Section(f"Scaling of {name}", [Table.of_rows(headers, rows, right=set(headers) - {"95% interval"})])

@@ -19,8 +19,8 @@ from benchsuite.sweep.plan import Plan
 from benchsuite.zoo.registry import user_file
 
 _RUN_HEADERS = ("Model", "Test", "Device", "Batch", "Precision")
-_RESULT_HEADERS = ("Median ms", "95% interval", "Throughput", "Peak", "Weights, data")
-_RIGHT = ("Batch", "Median ms", "Throughput", "Peak")
+_RESULT_HEADERS = ("Step ms", "95% interval", "Throughput", "Peak", "Weights, data")
+_RIGHT = ("Batch", "Step ms", "Throughput", "Peak")
 
 
 def sweep_sections(results: Sequence[Result]) -> list[Block]:
@@ -39,7 +39,7 @@ def sweep_sections(results: Sequence[Result]) -> list[Block]:
 def _run_cells(spec: RunSpec, result: Result | None = None) -> list[str]:
     spec = result.spec if result and not spec.auto_batch else spec
     test, device = (MISSING, MISSING) if spec.auto_test else (spec.test, spec.device)
-    return [spec.model, test, device, batch_text(spec, result), spec.precision or MISSING]
+    return [spec.benchmark or spec.model, test, device, batch_text(spec, result), spec.precision or MISSING]
 
 
 def _sources(spec: RunSpec) -> list[str]:
@@ -82,7 +82,7 @@ def result_line(result: Result) -> str:
     if result.timing is None:
         return failure_line(result)
     found = f" at a batch of {result.spec.batch_size:,}" if result.batch_search else ""
-    return printable(f"{result.spec.label}: ok: {result.timing.median_ms:,.3f} ms{found}")
+    return printable(f"{result.spec.label}: ok: {result.timing.step_ms:,.3f} ms{found}")
 
 
 def _result_cells(result: Result | None) -> list[str]:
@@ -90,7 +90,7 @@ def _result_cells(result: Result | None) -> list[str]:
         return [MISSING] * len(_RESULT_HEADERS)
     used = f"{result.weights}, {result.data}" if result.weights else MISSING
     return [
-        number(timing.median_ms, 3),
+        number(timing.step_ms, 3),
         span(timing.ci95_ms),
         throughput(timing),
         scaled(peak_bytes(result), "B"),

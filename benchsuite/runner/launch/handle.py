@@ -59,6 +59,9 @@ class Run:
     def warn(self, code: Code, text: str) -> None:
         self.warnings.append(RunWarning(code, text))
 
+    def use_main_call(self, number: int) -> None:
+        self.setup = replace(self.setup, main_calls=(*self.setup.main_calls, number))
+
     def refused_write(self) -> str | None:
         return logs.refused_write(self.log) if self.runs_own_code else None
 
@@ -100,7 +103,12 @@ class Run:
         for file, mode in modes.items():
             with suppress(OSError):
                 file.touch(mode)
-        return Sandbox(allowed=self.spec.allow_writes, own=list(map(str, modes)), variables=list(self.spec.env))
+        return Sandbox(
+            allowed=self.spec.allow_writes,
+            own=list(map(str, modes)),
+            variables=list(self.spec.env),
+            other_versions=self.setup.other_versions,
+        )
 
     def add_gpu_use(self, processes: list[Timed], readings: list[sensors.Readings]) -> None:
         use = gpu_use.from_sensors(processes, readings, self.result.spec.batch_size)
@@ -178,10 +186,10 @@ class Handle:
             timed = self.time()
         return timed, readings.between(*timed.measured_between_s)
 
-    def profile(self, steps: int, step_ms: float | None) -> None:
+    def profile(self, steps: int, step_ms: float | None, slow_ms: float | None = None) -> None:
         """Add the profile to the result. `step_ms` is the time of a clean step, which the GPU's metrics need."""
         run, trace = self.run, self.run.trace
-        profile, warnings = self.ask(WorkloadCalls.profile, steps, str(trace) if trace else None)
+        profile, warnings = self.ask(WorkloadCalls.profile, steps, str(trace) if trace else None, slow_ms)
         trace_file = trace.name if trace and trace.exists() and trace.stat().st_size else None
         run.result = replace(run.result, profile=summary.shortened(profile), trace_file=trace_file)
         run.warnings += warnings

@@ -1,17 +1,20 @@
 """Measures two sides in pairs of workers. Their steps are interleaved, so noise affects both sides equally."""
 
 import math
+import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from statistics import fmean
 from threading import Event
+from typing import NamedTuple
 
 import psutil
 
 from benchsuite.machine import host, nvidia
 from benchsuite.machine.remedies import is_device_taken
-from benchsuite.results.result import Pair
+from benchsuite.results.result import Pair, batch_factor
 from benchsuite.results.spec import hides_layers
 from benchsuite.results.warnings import RunWarning
 from benchsuite.runner import messages
@@ -19,7 +22,7 @@ from benchsuite.runner.launch import summary
 from benchsuite.runner.launch.locks import cpu_key, device_lock
 from benchsuite.runner.launch.pool import FirstServer, Pool, Server
 from benchsuite.runner.launch.side import Side, SideFailed, SideHandle
-from benchsuite.runner.messages import WorkerCalls, WorkloadCalls
+from benchsuite.runner.messages import ScriptCalls, WorkerCalls, WorkloadCalls
 from benchsuite.runner.worker import heap
 
 # The time that one pair spends on clean rounds. More rounds cannot remove the difference between two processes, so any
@@ -27,6 +30,8 @@ from benchsuite.runner.worker import heap
 CLEAN_MS = 2000.0
 # The rounds that time the layers, as a share of the clean rounds' time.
 LAYERS_SHARE = 0.25
+# If page faults take this share of a side's time, the pair also has rounds without them.
+MIN_FAULT_SHARE = 0.01
 # Takes the pairs so far, and the seconds that they took.
 IsEnough = Callable[[list[Pair], float], bool]
 
@@ -39,6 +44,24 @@ def _balanced(workers: Sequence[SideHandle], rounds: int) -> Iterator[SideHandle
 
 def _even(rounds: float) -> int:
     return 2 * math.ceil(rounds / 2)
+
+
+def _time_blocks(workers: Sequence[SideHandle], rounds: int) -> dict[SideHandle, list[float]]:
+    times_ms: dict[SideHandle, list[float]] = {worker: [] for worker in workers}
+    for number in range(rounds):
+        extra = random.randrange(2)
+        for worker in workers[:: -1 if number % 2 else 1]:
+            times_ms[worker].append(worker.time_block(extra))
+    return times_ms
+
+
+class _Rounds(NamedTuple):
+    """One side's part of a `Pair`."""
+
+    block_ms: list[float]
+    mean_ms: float
+    samples: float | None
+    held_ms: list[float]
 
 
 class Interleaver:
@@ -54,6 +77,9 @@ class Interleaver:
         # The time.monotonic() at which a worker is stopped.
         self.deadline = math.inf
         self._servers, self._sides = servers, list(servers)
+        # Whether a script's ratio is for each sample. With other arguments, the user asks about whole steps.
+        a, b = ((side.spec.script_args, side.spec.env, side.spec.ranks) for side in servers)
+        self.per_sample = a == b
         self._profiling = all(side.spec.profile != "none" for side in servers)
         self._parts: messages.Parts = "operators" if any(hides_layers(side.spec) for side in servers) else "layers"
         # The clean rounds of the current pair, and its rounds that time the layers.
@@ -94,7 +120,8 @@ class Interleaver:
         """Measure pairs until there are enough, or the next one might not end before the deadline."""
         began = time.monotonic()
         while True:
-            self.pairs.append(self._pair_that_fits())
+            pair = self._pair_that_fits()
+            self.pairs.append(pair)
             after_each(self.pairs)
             seconds = time.monotonic() - began
             if is_enough(self.pairs, seconds) or began + seconds * (1 + 1.5 / len(self.pairs)) > self.deadline:
@@ -107,7 +134,11 @@ class Interleaver:
                 return self._pair()
             except SideFailed as failure:
                 error = failure.error
-                if failure.is_first_end_of_script:
+                if error.main_call:
+                    failure.side.use_main_call(error.main_call)
+                    failure.side.script_steps = None
+                    self.pairs.clear()  # Their steps were others.
+                elif failure.is_first_end_of_script:
                     for side in self._sides:
                         side.script_steps = error.script_steps
                 elif (error.status == "oom" or is_device_taken(error.cause)) and not self.one_at_a_time:
@@ -117,17 +148,51 @@ class Interleaver:
 
     def _pair(self) -> Pair:
         self._rounds, order = None, -1 if len(self.pairs) % 2 else 1
-        times_ms: dict[Side, list[float]] = {side: [] for side in self._sides}
+        a, b = self._sides
+        rounds_of: dict[Side, _Rounds] = {}
         layers: dict[Side, messages.PartTimes] = {}
         for sides in [[side] for side in self._sides[::order]] if self.one_at_a_time else [self._sides]:
             with self._workers(sides) as workers:
                 rounds, layer_rounds = self._prepare(workers[::order])
-                for worker in _balanced(workers, rounds):
-                    times_ms[worker.side].append(worker.time_block())
+                rounds_of |= self._clean_rounds(workers, rounds)
                 layers |= self._layers(workers, layer_rounds)
-        a, b = self._sides
-        samples = summary.layer_samples([layers.get(a, {}), layers.get(b, {})], layer_rounds)
-        return Pair(a_ms=times_ms[a], b_ms=times_ms[b], layers=samples)
+        of_a, of_b = rounds_of[a], rounds_of[b]
+        is_per_sample = self.per_sample and batch_factor(of_a.samples, of_b.samples) != 1
+        return Pair(
+            a_ms=of_a.block_ms,
+            b_ms=of_b.block_ms,
+            layers=summary.layer_samples([layers.get(a, {}), layers.get(b, {})], layer_rounds),
+            statistic="mean" if a.script or b.script else "median",
+            mean_ms=None if a.script or b.script else (of_a.mean_ms, of_b.mean_ms),
+            without_faults_ms=(of_a.held_ms, of_b.held_ms) if of_a.held_ms and of_b.held_ms else None,
+            samples=(of_a.samples or 0, of_b.samples or 0) if is_per_sample else None,
+        )
+
+    def _clean_rounds(self, workers: Sequence[SideHandle], rounds: int) -> dict[Side, _Rounds]:
+        """Time the steps as a plain process has them. If page faults matter, time more steps without them."""
+        if workers[0].side.script and not workers[0].side.script_steps:
+            # Each pair sees another part of the script's rare steps.
+            skipped = 1 + random.randrange(rounds * workers[0].block_steps // 4 + 1)
+            for worker in workers:
+                worker.run_steps(skipped)
+                worker.ask(ScriptCalls.count_samples)
+        for worker in workers:
+            worker.timed_ms.clear()
+        faults_ms = [worker.page_faults_ms() for worker in workers]
+        plain, found, has_faults = _time_blocks(workers, rounds), {}, False
+        for worker, before_ms in zip(workers, faults_ms, strict=True):
+            has_faults |= worker.page_faults_ms() - before_ms > MIN_FAULT_SHARE * sum(worker.timed_ms)
+            samples = worker.ask(ScriptCalls.count_samples) if worker.side.script else None
+            found[worker.side] = _Rounds(plain[worker], fmean(worker.timed_ms), samples, [])
+        if any(heap.is_chosen(side.spec.env) for side in self._sides):
+            return found
+        for worker in workers:
+            worker.ask(WorkerCalls.hold_heap)
+        if has_faults and not (self.one_at_a_time or any(side.script_steps or side.spec.ranks for side in self._sides)):
+            _time_blocks(workers, 1)  # The heap grows once more.
+            for worker, held_ms in _time_blocks(workers, rounds).items():
+                found[worker.side].held_ms.extend(held_ms)
+        return found
 
     def _prepare(self, workers: Sequence[SideHandle]) -> tuple[int, int]:
         # With --allow-writes, two scripts that start at once could write the same files.
@@ -138,38 +203,39 @@ class Interleaver:
             for worker in together:
                 worker.finish_building()
         specs = [side.spec for side in self._sides]
-        if not any(heap.is_chosen(spec.env) for spec in specs):
-            for worker in workers:
-                worker.ask(WorkerCalls.hold_heap)
         round_ms = sum(worker.choose_block() for worker in workers) * 2 / len(workers)
         if self._rounds is None:
-            affordable = min(CLEAN_MS, 1000 * specs[0].budget_s) / round_ms
+            affordable = min(math.inf if is_script else CLEAN_MS, 1000 * specs[0].budget_s) / round_ms
             rounds = _even(max(spec.steps or 0 for spec in specs) or affordable)
-            self._rounds = rounds, min(_even(LAYERS_SHARE * affordable), rounds)
+            self._rounds = rounds, min(_even(LAYERS_SHARE * min(affordable, CLEAN_MS / round_ms)), rounds)
             if (most := min(worker.max_blocks for worker in workers)) < sum(self._rounds):
                 layer_rounds = min(self._rounds[1], _even(max(most, 1) / 6))
                 self._rounds = max(int(most - layer_rounds) // 2 * 2, 2), layer_rounds
         return self._rounds
 
-    def _layers(self, workers: Sequence[SideHandle], rounds: int) -> dict[Side, messages.PartTimes]:
+    @contextmanager
+    def _profiling_may_fail(self) -> Iterator[None]:
         try:
-            if self.with_metrics and not self.pairs:
-                for worker in workers:
-                    worker.measure_alone(profiling=self._profiling)
-            if not self._profiling:
-                return {}
-            for worker in _balanced(workers, rounds):
-                worker.ask(WorkloadCalls.sample, self._parts, worker.block_steps)
-            replies = {worker.side: worker.ask(WorkloadCalls.typical_times, self._parts) for worker in workers}
-            for _, warnings in replies.values():
-                self.warnings += warnings
-            return {side: times for side, (times, _) in replies.items()}
+            yield
         except SideFailed as error:
-            if error.is_first_end_of_script:
+            if error.is_first_end_of_script or error.error.main_call:
                 raise
             self.warnings.append(RunWarning("incomplete_profile", f"The {self._parts} could not be timed. {error}"))
             self._profiling = False
-            return {}
+
+    def _layers(self, workers: Sequence[SideHandle], rounds: int) -> dict[Side, messages.PartTimes]:
+        with self._profiling_may_fail():
+            if self.with_metrics and not self.pairs:
+                for worker in workers:
+                    worker.measure_alone(profiling=self._profiling)
+            if self._profiling:
+                for worker in _balanced(workers, rounds):
+                    worker.ask(WorkloadCalls.sample, self._parts, worker.block_steps)
+                replies = {worker.side: worker.ask(WorkloadCalls.typical_times, self._parts) for worker in workers}
+                for _, warnings in replies.values():
+                    self.warnings += warnings
+                return {side: times for side, (times, _) in replies.items()}
+        return {}
 
 
 @contextmanager

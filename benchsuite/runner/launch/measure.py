@@ -5,7 +5,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -16,6 +16,7 @@ from benchsuite.machine.finding import warnings_in
 from benchsuite.machine.processor import Watch
 from benchsuite.machine.sensors import Readings
 from benchsuite.results.result import LayerSamples, Probes, Result
+from benchsuite.results.soundness import checked
 from benchsuite.results.spec import EXPORTERS, RunSpec, hides_layers
 from benchsuite.results.warnings import as_fields
 from benchsuite.runner import messages
@@ -61,18 +62,12 @@ class RunContext:
     log: Path
     trace: Path
     device: str | None = None
-    model_file: str | None = None
-    model_copy: str | None = None
-    working_folder: str | None = None
+    setup: Setup = field(default_factory=Setup)
     git_commit: str | None = None
     # The time.monotonic() just before Slurm kills the job.
     ends_by: float = math.inf
     # Record `layer_samples`, but no profile.
     samples_only: bool = False
-
-    @property
-    def setup(self) -> Setup:
-        return Setup(model_file=self.model_file, model_copy=self.model_copy, working_folder=self.working_folder)
 
 
 def measure(spec: RunSpec, context: RunContext, pool: Pool, progress: Callable[[str], None] = lambda _: None) -> Result:
@@ -104,7 +99,7 @@ def measure(spec: RunSpec, context: RunContext, pool: Pool, progress: Callable[[
         with suppress(OSError):
             if file.stat().st_size == 0:
                 file.unlink()
-    return replace(run.result, duration_s=time.monotonic() - started, **as_fields(run.warnings))
+    return checked(replace(run.result, duration_s=time.monotonic() - started, **as_fields(run.warnings)))
 
 
 def _where(error: TimeoutError) -> str:
@@ -165,12 +160,7 @@ class _Measurement:
             self._find_batch_size()
         if spec.backend in EXPORTERS:
             self._export()
-        try:
-            self._measure()
-        except RunError as error:
-            if error.script_steps is None:
-                raise
-            self._measure_short_script(error.script_steps)
+        self._measure_until_it_fits()
         if spec.accuracy:  # This is last, or it would fill the compiler's cache before compiling is timed.
             self._check_accuracy()
 
@@ -198,14 +188,26 @@ class _Measurement:
         if self._profiling and wants_profile:
             self._explain_script()
 
-    def _measure_short_script(self, available_steps: int) -> None:
-        """Start again, with numbers of steps that fit."""
-        run = self._run
-        early_batches = run.script.early_batches if run.script else 0
-        run.spec = script_steps.fitted(run.spec, available_steps, early_batches, MAX_PROFILE_STEPS)
-        self._forget_processes()
-        run.warn("script", f"The script has only {available_steps:,} steps. More would give steadier times.")
-        self._measure()
+    def _measure_until_it_fits(self) -> None:
+        """A script starts again if it has too few steps, or if they must end at another model."""
+        run, asked, available_steps, why_few = self._run, self._run.spec, None, ""
+        while True:
+            try:
+                self._measure()
+                break
+            except RunError as error:
+                if error.main_call:
+                    run.use_main_call(error.main_call)
+                    run.spec, available_steps = asked, None
+                elif error.script_steps and not available_steps:
+                    available_steps, early_batches = error.script_steps, run.script.early_batches if run.script else 0
+                    why_few = error.cause
+                    run.spec = script_steps.fitted(asked, available_steps, early_batches, MAX_PROFILE_STEPS)
+                else:
+                    raise
+            self._forget_processes()
+        if available_steps:
+            run.warn("script", f"{why_few}. Only those were used. More would give steadier times.")
 
     def _time(self, worker: Handle) -> float:
         """Returns the median milliseconds of this process's steps."""
@@ -229,7 +231,17 @@ class _Measurement:
 
     def _summarise(self) -> None:
         run, processes = self._run, self._processes
-        timing = summary.timing(processes, run.result.spec)
+        # The steps of the zoo's models are all alike, so their slow steps are the machine's.
+        is_uneven = bool(run.script or run.setup.model_file) and summary.are_uneven(processes)
+        timing = summary.timing(processes, "mean" if run.script or is_uneven else "median", is_script=bool(run.script))
+        if (
+            timing.samples_per_step
+            and not run.spec.batch_size
+            and len({each.labels.batch_size for each in processes}) > 1
+        ):
+            self._store(
+                spec=replace(run.result.spec, batch_size=round(timing.samples_per_step / (run.spec.ranks or 1)))
+            )
         self._store(
             timing=timing,
             memory=summary.memory(processes),
@@ -247,8 +259,8 @@ class _Measurement:
         # With --env PYTHONPATH the workers may have other libraries than this process sees.
         if "PYTHONPATH" not in run.spec.env:
             run.warnings += warnings_in(libraries.conflicts())
-        if run.script:
-            run.warnings += script_steps.warnings(timing)
+        if is_uneven:
+            run.warnings.append(script_steps.uneven_warning(timing))
         if machine.slurm:
             later = host.slurm_job()
             if machine.slurm.shared_node or (later and later.shared_node):
@@ -283,8 +295,8 @@ class _Measurement:
             raise
         except Exception as error:
             if isinstance(error, RunError):
-                if error.script_steps and may_restart and self._run.spec.steps is None:
-                    raise  # The run starts again with fewer steps.
+                if may_restart and (error.main_call or (error.script_steps and self._run.spec.steps is None)):
+                    raise  # The run starts again.
                 cause = error.cause
             elif isinstance(error, TimeoutError):
                 cause = f"not done within {self.limit}{_where(error)}"
@@ -303,7 +315,13 @@ class _Measurement:
     def _profile(self, worker: Handle, step_ms: float) -> None:
         self._begin("profiling")
         timing = self._run.result.timing
-        worker.profile(self._profiled_steps(step_ms, PROFILING_SHARE), timing.median_ms if timing else None)
+        assert timing is not None
+        has_slow_steps = timing.statistic == "mean" and script_steps.has_slow_steps(self._processes)
+        # A rank cannot repeat a slow step, because the others would not.
+        slow_ms = script_steps.slow_step_ms(timing) if has_slow_steps and not self._run.spec.ranks else None
+        worker.profile(self._profiled_steps(step_ms, PROFILING_SHARE), timing.step_ms, slow_ms)
+        if timing.statistic == "mean" and (profile := self._run.result.profile):
+            self._store(profile=summary.with_step_of(timing, profile, has_slow_steps=has_slow_steps))
 
     def _sample(self, worker: Handle) -> None:
         """This must come last, because `hold_heap` cannot be undone."""

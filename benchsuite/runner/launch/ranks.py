@@ -178,7 +178,12 @@ def is_caused_by_a_peer(error: RunError) -> bool:
 def error_of_rank(rank: int, hosts: Sequence[str], error: RunError) -> RunError:
     if error.status == "unsupported":
         return error
-    return RunError(error.status, f"{rank_names([rank], hosts)}: {error}", script_steps=error.script_steps)
+    return RunError(
+        error.status,
+        f"{rank_names([rank], hosts)}: {error}",
+        script_steps=error.script_steps,
+        main_call=error.main_call,
+    )
 
 
 def error_of_death(death: Death, hosts: Sequence[str]) -> RunError:

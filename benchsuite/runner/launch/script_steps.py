@@ -1,11 +1,11 @@
 """Fits a run into a script that has few steps, and judges whether its steps are uneven."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from statistics import fmean, median
+from statistics import median
 
 from benchsuite.profiler.passes import steps_needed
-from benchsuite.results.modes import slow_steps
+from benchsuite.results.modes import SLOW_BY_MS, SLOW_FACTOR, slow_steps
 from benchsuite.results.result import Timing
 from benchsuite.results.spec import RunSpec
 from benchsuite.results.warnings import RunWarning
@@ -16,8 +16,8 @@ OBSERVED_STEPS = 4
 MIN_SCRIPT_STEPS = 2
 # The causes of slow steps are looked for if they add this share to the time of every process.
 SLOW_SHARE = 0.02
-# Warn if the mean is this far from the median.
-UNEVEN = 0.10
+# The profiler's own work can make a usual step this many times as long.
+PROFILER_MARGIN = 1.2
 
 
 def fitted(spec: RunSpec, available: int, early: int, max_profiled: int) -> RunSpec:
@@ -52,8 +52,11 @@ def has_slow_steps(processes: Sequence[Timed]) -> bool:
     return min(added_share(process.measured_ms) for process in processes) >= SLOW_SHARE
 
 
-def warnings(timing: Timing) -> Iterator[RunWarning]:
-    shares = [fmean(times_ms) / median(times_ms) - 1 for times_ms in timing.samples_ms]
-    if timing.mean_ms and (min(shares) > UNEVEN or max(shares) < -UNEVEN):
-        text = f"The steps are uneven: their mean is {timing.mean_ms / timing.median_ms:.2f} times their median."
-        yield RunWarning("uneven_steps", f"{text} The mean decides how long the script takes.")
+def slow_step_ms(timing: Timing) -> float:
+    """From which time a profiled step counts as slow."""
+    return PROFILER_MARGIN * max(SLOW_FACTOR * timing.median_ms, timing.median_ms + SLOW_BY_MS)
+
+
+def uneven_warning(timing: Timing) -> RunWarning:
+    text = f"The steps are uneven: their mean is {timing.step_ms / timing.median_ms:.2f} times their median."
+    return RunWarning("uneven_steps", f"{text} The time of a step is their mean.")

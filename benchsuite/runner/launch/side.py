@@ -1,5 +1,6 @@
 """One side of a paired measurement, and the handle on its worker in one pair."""
 
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,8 +17,12 @@ from benchsuite.runner.messages import Call, Reply, RunError, WorkerCalls, call_
 # In each round, each side runs one block of steps. A block starts with the other side's data in the caches. That slows
 # a step shorter than this, so such a block has one untimed step and then enough steps to fill this time.
 BLOCK_MS = 15.0
+# All steps of a script's block count, so it is long enough to hide the first step's slow start.
+SCRIPT_BLOCK_MS = 100.0
 # The least timed steps in a script's block, and the least blocks that a short script is divided into.
 SCRIPT_BLOCK, MIN_BLOCKS = 2, 6
+# A page fault takes about this long.
+FAULT_MS = 0.001
 GPU_PROFILE_STEPS, CPU_PROFILE_STEPS = 5, 2
 
 
@@ -72,6 +77,8 @@ class SideHandle(Handle):
         self.block_steps = 1
         # The blocks that a short script has steps for.
         self.max_blocks = inf
+        # Each step that has counted.
+        self.timed_ms: list[float] = []
 
     def send(self, call: Call[Any]) -> None:
         """Cores differ in speed, and a process tends to stay on its core. So both sides start on the same core."""
@@ -88,6 +95,11 @@ class SideHandle(Handle):
         self.processes.pause()
         return replies
 
+    def begin_building(self) -> None:
+        if not self.side.spec.ranks:
+            self.ask(WorkerCalls.shuffle_heap, random.getrandbits(32))
+        super().begin_building()
+
     def finish_building(self) -> None:
         super().finish_building()
         self._is_built = True
@@ -100,13 +112,14 @@ class SideHandle(Handle):
         times_ms = (self.run_steps(tenth) if tenth else self.warm_up()) or self.run_steps(1)
         side.builds_ms.append(side.built.build_ms)
         side.warmups_ms.append(times_ms)
-        if not side.imported and (side.setup.code.moved or side.setup.libraries):
+        if not side.imported and (side.runs_own_code or side.setup.libraries):
             side.imported = self.ask(WorkerCalls.list_imports)
         step_ms = min(times_ms[-1], median(times_ms))
         steps = 1 if step_ms >= BLOCK_MS else 1 + ceil(BLOCK_MS / step_ms)
         if side.script:
-            workers = side.script.loader_workers or 1
-            steps = self._unsettled_steps + workers * ceil(max(steps, SCRIPT_BLOCK) / workers)
+            workers, step_ms = side.script.loader_workers or 1, fmean(times_ms[len(times_ms) // 2 :])
+            steps = max(ceil(SCRIPT_BLOCK_MS / step_ms), SCRIPT_BLOCK)
+            steps = self._unsettled_steps + workers * ceil(steps / workers)
         if side.script_steps:
             left = side.script_steps - tenth - script_steps.OBSERVED_STEPS
             steps = max(min(steps, left // MIN_BLOCKS), 1)
@@ -117,12 +130,21 @@ class SideHandle(Handle):
     @property
     def _unsettled_steps(self) -> int:
         """The first steps after a pause find an idle device, and in a script perhaps batches that are ready."""
-        return max(self.side.script.early_batches, 1) if self.side.script else 1
+        script = self.side.script
+        return max(script.early_batches, bool(self.gpu)) if script else 1
 
-    def time_block(self) -> float:
-        times_ms = self.run_steps(self.block_steps)
+    def time_block(self, extra_rounds: int = 0) -> float:
+        """Blocks of one length could always leave out the same of a script's rare steps, so some are longer."""
+        script = self.side.script
+        extra_steps = extra_rounds * (script.loader_workers or 1) if script and not self.side.script_steps else 0
+        times_ms = self.run_steps(self.block_steps + extra_steps)
         settled_ms = times_ms[self._unsettled_steps :] or times_ms
-        return fmean(settled_ms) if self.side.script else median(settled_ms)
+        self.timed_ms += settled_ms
+        return fmean(settled_ms) if script else median(settled_ms)
+
+    def page_faults_ms(self) -> float:
+        """About how long all page faults of its process have taken."""
+        return FAULT_MS * self.ask(WorkerCalls.count_page_faults)
 
     def measure_alone(self, *, profiling: bool) -> None:
         """Add the profile, and the GPU's metrics. A block of steps is too short for its sensors."""

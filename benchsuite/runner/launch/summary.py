@@ -20,13 +20,16 @@ from benchsuite.results.modes import (
     Stress,
 )
 from benchsuite.results.profile import FUSED, Layer, ProfileRecord
-from benchsuite.results.result import LayerSamples, Memory, Result, Timing, percentiles
-from benchsuite.results.spec import RunSpec
+from benchsuite.results.result import STATISTICS, LayerSamples, Memory, Result, Statistic, Timing, percentiles
 from benchsuite.results.units import scaled
 from benchsuite.results.warnings import RunWarning
 from benchsuite.runner.loop import drift
 from benchsuite.runner.messages import Built, CompilerCounts, DeviceIdentity, Labels, PartTimes, RankSteps, Timed
 
+# Steps are uneven if their mean is this far from their median.
+UNEVEN = 0.10
+# Slow steps get a row in the profile if they add this share to the time of a step.
+MIN_SLOW_SHARE = 0.05
 # Warn if the step time changes by this share, in the same direction in every process.
 DRIFT_LIMIT = 0.10
 # Warn if the processes' medians differ by this share.
@@ -36,16 +39,15 @@ SLOWDOWN_LIMIT = 0.10
 MIN_GROWTH_BYTES, MIN_GROWTH_SHARE = 16 * 2**20, 0.02
 
 
-def interval(medians_ms: Sequence[float]) -> tuple[float, float] | None:
-    """Student's 95% interval on the logarithms of the processes' medians. It needs at least two processes."""
-    if len(medians_ms) < 2:
+def interval(process_ms: Sequence[float], step_ms: float) -> tuple[float, float] | None:
+    """Student's 95% interval on the logarithms of the processes' step times. It needs at least two processes."""
+    if len(process_ms) < 2:
         return None
     from scipy.special import stdtrit
 
-    logs = [log(value) for value in medians_ms]
+    logs = [log(value) for value in process_ms]
     margin = float(stdtrit(len(logs) - 1, 0.975)) * stdev(logs) / sqrt(len(logs))
-    middle = median(medians_ms)
-    return min(exp(fmean(logs) - margin), middle), max(exp(fmean(logs) + margin), middle)
+    return min(exp(fmean(logs) - margin), step_ms), max(exp(fmean(logs) + margin), step_ms)
 
 
 def _combined(processes: Sequence[Timed], record: str) -> dict[str, Any]:
@@ -58,22 +60,38 @@ def _combined(processes: Sequence[Timed], record: str) -> dict[str, Any]:
     return combined
 
 
-def timing(processes: Sequence[Timed], spec: RunSpec) -> Timing:
+def are_uneven(processes: Sequence[Timed]) -> bool:
+    """In every process. A busy machine rarely disturbs them all."""
+    shares = [fmean(process.measured_ms) / median(process.measured_ms) - 1 for process in processes]
+    return min(shares) > UNEVEN or max(shares) < -UNEVEN
+
+
+def timing(processes: Sequence[Timed], statistic: Statistic, *, is_script: bool = False) -> Timing:
     metrics = _combined(processes, "timing")
     first_steps_ms = [(process.warmup_ms or process.measured_ms)[0] for process in processes]
-    samples_per_s = spec.global_batch_size and 1000 * spec.global_batch_size / metrics["median_ms"]
+    every_ms = [ms for process in processes for ms in process.measured_ms]
+    samples = None
+    if all(process.samples_per_step for process in processes):
+        samples = sum((process.samples_per_step or 0) * len(process.measured_ms) for process in processes) / len(
+            every_ms
+        )
+    step_ms = fmean(every_ms) if statistic == "mean" else metrics["median_ms"]
+    samples_per_s = samples and 1000 * samples / step_ms
+    units = samples * processes[0].units_per_sample if samples else processes[0].units_per_step
     return Timing(
         **metrics,
-        ci95_ms=interval([median(process.measured_ms) for process in processes]),
+        ci95_ms=interval([STATISTICS[statistic](process.measured_ms) for process in processes], step_ms),
         samples_ms=[process.measured_ms for process in processes],
-        samples_per_s=samples_per_s if processes[0].has_samples else None,
+        samples_per_s=samples_per_s,
         # The first process compiles, and the others find its work in the cache.
         first_step_ms=first_steps_ms[0] if processes[0].compiler else median(first_steps_ms),
         warmup_steps=[len(process.warmup_ms) for process in processes],
-        throughput=samples_per_s and samples_per_s * processes[0].units_per_sample,
-        throughput_unit=processes[0].unit if samples_per_s else None,
-        **percentiles(ms for process in processes for ms in process.measured_ms),
-        mean_ms=fmean(ms for process in processes for ms in process.measured_ms),
+        throughput=units and 1000 * units / step_ms,
+        throughput_unit=processes[0].unit if units else None,
+        **percentiles(every_ms),
+        mean_ms=fmean(every_ms),
+        statistic=statistic,
+        samples_per_step=samples if is_script else None,
     )
 
 
@@ -183,6 +201,14 @@ def stress_warnings(stress: Stress) -> Iterator[RunWarning]:
             yield RunWarning("stress", f"Under stress the {name} memory grew by at least {scaled(growth, 'B')}.")
 
 
+def with_step_of(timing: Timing, profile: ProfileRecord, *, has_slow_steps: bool) -> ProfileRecord:
+    """A few steps give a poor mean. So the profile takes the run's, and what slow steps add is a part of its own."""
+    step_ms, added_ms = timing.step_ms, timing.step_ms - profile.step_ms
+    if has_slow_steps and profile.outside_ms is not None and added_ms >= MIN_SLOW_SHARE * step_ms:
+        profile = replace(profile, step_ms=step_ms, outside_ms=profile.outside_ms + added_ms, slow_steps_ms=added_ms)
+    return replace(profile, clean_step_ms=step_ms, slowdown=profile.step_ms / step_ms)
+
+
 def shortened(profile: ProfileRecord) -> ProfileRecord:
     """Derived values keep five digits. The other twelve mean nothing, and would be much of a packed result."""
     derived = [field.name for field in fields(Layer) if field.name.endswith(("_sd_ms", "_per_s", "headroom_ms"))]
@@ -232,6 +258,9 @@ def timed(each: Sequence[Timed], hosts: Sequence[str], devices: Sequence[DeviceI
         measured_ms=measured_ms,
         metrics=metrics | {"median_ms": median(measured_ms)},
         labels=_labels([one.labels for one in each]),
+        samples_per_step=sum(one.samples_per_step or 0 for one in each)
+        if all(one.samples_per_step for one in each)
+        else None,
         cpu_s=sum(one.cpu_s for one, host in zip(each, hosts, strict=True) if host == hosts[0]),
         warnings=list(dict.fromkeys(warning for one in each for warning in one.warnings)),
         ranks=ranks,

@@ -41,7 +41,9 @@ def log_error(error: BaseException) -> None:
 def as_run_error(error: BaseException, *, while_building: bool = False) -> RunError:
     """Give an error its status. Log it, unless it only says that a setting is unsupported."""
     if isinstance(error, RunError):  # A script's traceback is in the log already.
-        return RunError(error.status, masked_output(error.cause), script_steps=error.script_steps)
+        return RunError(
+            error.status, masked_output(error.cause), script_steps=error.script_steps, main_call=error.main_call
+        )
     cause = explained(error)
     is_missing_kernel = isinstance(error, RuntimeError) and MISSING_KERNEL.search(str(error))
     if is_missing_kernel or (while_building and isinstance(error, NotImplementedError)):

@@ -1,12 +1,13 @@
-"""Stops glibc's allocator from adding noise to layer times.
+"""Tells the page faults that a model causes from those that come by chance.
 
 By default, glibc returns the top of the heap to the kernel when it is free. The next layer that needs this memory then
 has page faults, which can triple its time. Whether this happens depends on all earlier allocations. So it is the same
-in every fork of one server, but differs between servers.
+in every fork of one server, but any change of the code can change it. A step is always timed with these faults.
 """
 
 import ctypes
 import os
+import random
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -14,12 +15,24 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 NEVER = 2**31 - 1
 # glibc's maximum, which is also the limit of its own dynamic threshold.
 MMAP_BYTES = 32 * 2**20
+MAX_BLOCKS = 2000
 
 
 def is_chosen(env: Mapping[str, str]) -> bool:
     """Whether the user has configured the allocator, in `env` or in this process's environment."""
     names = {**os.environ, **env}
     return any(name.startswith("MALLOC_") or name in ("GLIBC_TUNABLES", "LD_PRELOAD") for name in names)
+
+
+def shuffle(seed: int) -> None:
+    """Leave some blocks and some holes of random sizes in the heap."""
+    library, chance = ctypes.CDLL(None), random.Random(seed)
+    library.malloc.restype, library.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+    blocks = [library.malloc(int(2 ** chance.uniform(4, 16))) for _ in range(chance.randrange(MAX_BLOCKS))]
+    freed_share = chance.random()
+    for block in blocks:
+        if chance.random() < freed_share:
+            library.free(block)
 
 
 def hold() -> None:

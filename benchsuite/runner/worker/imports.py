@@ -1,11 +1,12 @@
 """Makes this process import another version of the user's code or packages."""
 
 import os
+import pkgutil
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib import invalidate_caches
-from importlib.machinery import ModuleSpec
+from importlib.machinery import FrozenImporter, ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import ModuleType
@@ -51,6 +52,31 @@ class _Mover:
         return spec_from_file_location(name, origin, submodule_search_locations=folders)
 
 
+class _Snapshot:
+    """Imports a module from its copy, but leaves its `__file__` as it is. So it finds the files that lie beside it."""
+
+    def __init__(self, copies: str) -> None:
+        self._copies = copies
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target)
+        if not (spec and spec.origin and spec.origin.endswith(".py")):
+            return None
+        original = spec.origin.removeprefix(self._copies)
+        if not os.path.lexists(self._copies + original):
+            return None
+        spec.origin, spec.loader = original, SourceFileLoader(name, self._copies + original)
+        if spec.submodule_search_locations:
+            folder = str(Path(original).parent)
+            spec.submodule_search_locations = [self._copies + folder, folder]
+        return spec
+
+
+def use_snapshot(file: str, copy: str) -> None:
+    """`copy` is that of the model's `file`. Each copy has its original's whole path below one folder."""
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), _Snapshot(copy.removesuffix(file)))
+
+
 def apply(imports: Imports) -> None:
     applied.append(imports)
     _earlier.update(() if _earlier else sys.modules)
@@ -66,6 +92,14 @@ def apply(imports: Imports) -> None:
         with suppress(OSError):  # A model may open its settings by a relative path.
             os.chdir(mover.place_of(str(Path.cwd())))
     invalidate_caches()
+
+
+def forget_shadowed(folder: str) -> None:
+    """Let a script import its own `secrets.py` or `profile.py`, although the worker has imported Python's."""
+    for module in pkgutil.iter_modules([folder]):
+        is_pythons = module.name in sys.stdlib_module_names and module.name not in sys.builtin_module_names
+        if is_pythons and not FrozenImporter.find_spec(module.name):
+            sys.modules.pop(module.name, None)
 
 
 def imported_files() -> list[str]:

@@ -2,6 +2,7 @@
 
 import faulthandler
 import os
+import resource
 from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
@@ -56,6 +57,8 @@ class Worker(messages.WorkerCalls):
             os.chdir(setup.working_folder)
         if setup.code != messages.Imports():
             imports.apply(setup.code)
+        if setup.model_file and setup.model_copy:
+            imports.use_snapshot(setup.model_file, setup.model_copy)
         check_device(chosen := torch.device(device))
         if chosen.index is not None:
             torch.accelerator.set_device_index(chosen)
@@ -85,6 +88,12 @@ class Worker(messages.WorkerCalls):
 
     def list_imports(self) -> list[str]:
         return imports.imported_files()
+
+    def shuffle_heap(self, seed: int) -> None:
+        heap.shuffle(seed)
+
+    def count_page_faults(self) -> int:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
     def hold_heap(self) -> None:
         heap.hold()

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from benchsuite.profiler.capture.torch_private import kernel_labels
 from benchsuite.pytree import leaves
 from benchsuite.results.profile import RuntimeNode
 from benchsuite.results.spec import Options
@@ -84,6 +83,8 @@ class _Package(Runtime):
         return _Recorder(_inductor().aoti_load_package(str(file)), tensors, sources)
 
     def _write_marked(self, model: Flat, file: Path) -> None:
+        from benchsuite.profiler.capture.torch_private import kernel_labels  # Timing must not depend on private names.
+
         if self._options.quantize != "none":
             quantize(model.module, self._options, torch.device("cpu"))
         unfinished = file.with_name(f"{os.getpid()}-{file.name}")

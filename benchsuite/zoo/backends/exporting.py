@@ -117,6 +117,19 @@ def _reason(error: BaseException) -> str:
     return f"{type(error).__name__}: {about or next(iter(lines), '')}"[:400]
 
 
+def _refuse_state(model: Flat, tensors: list[Tensor]) -> None:
+    """An exporter makes constants of the buffers, and drops the work that only updates them."""
+    if next(model.buffers(), None) is None:
+        return
+    with torch.no_grad():
+        model(*tensors)  # The first call may fill a cache.
+        before = {name: (buffer, buffer._version) for name, buffer in model.module.named_buffers()}
+        model(*tensors)
+    for name, buffer in model.module.named_buffers():
+        if name not in before or before[name][0] is not buffer or before[name][1] != buffer._version:
+            raise NotImplementedError(f"Each call updates its buffer {name}, and an export would leave that work out.")
+
+
 class Exporter(Backend):
     """A subclass writes the files, and loads them."""
 
@@ -147,6 +160,8 @@ class Exporter(Backend):
         """Raises NotImplementedError, with the exporter's or the runtime's reason."""
         temporary = None if _shared else tempfile.TemporaryDirectory(prefix="benchsuite-export-")
         folder = Path(temporary.name, "model") if temporary else _shared[0]
+        if not (folder / _DONE).exists():
+            _refuse_state(Flat(module, inputs), list(leaves(inputs, Tensor)))
         try:
             if not (folder / _DONE).exists():
                 self._write_atomically(Flat(module, inputs), options, folder)

@@ -252,13 +252,14 @@ def with_flops(result, flops):
     return replace(result, profile=replace(TEMPLATE.profile, layers=layers))
 
 
-def test_more_flops_are_reported_and_fail_only_if_asked(compare, tmp_path):
+def test_more_flops_are_reported_and_fail_only_if_asked(compare, cli, tmp_path):
     network = Network()
     old, new = [with_flops(network.result(), 96_500_000)], [with_flops(network.result(), 120_600_000)]
     text, found = compare(old, new, "--markdown", "out.md")
     assert found["net"]["counters"] == [{"name": "flops", "old": 96_500_000, "new": 120_600_000}]
     assert "FLOPs: 96.5 M → 121 M" in text and "FLOPs" in (tmp_path / "out.md").read_text().partition("<details>")[0]
-    compare(old, new, "--fail-on", "flops", expect=3)
+    assert "because of --fail-on flops" in compare(old, new, "--fail-on", "flops", expect=3)[0]
+    assert 'failures="1"' in cli("report", "out", "--format", "junit")
     assert "96,500,000 → 96,500,001" in compare(old, [with_flops(new[0], 96_500_001)])[0]
     compare(old, [with_flops(new[0], 5)], "--fail-on", "flops")
 

@@ -22,6 +22,7 @@ from benchsuite.results.spec import RunSpec
 from benchsuite.runner.launch import locks
 from benchsuite.runner.launch.measure import RunContext, measure
 from benchsuite.runner.launch.pool import Pool
+from benchsuite.runner.messages import Setup
 from benchsuite.zoo import registry
 
 CHECKS = ["load", "governor", "gpu", "libraries", "threads", "assets", "slurm", "noise", "throttling"]
@@ -152,7 +153,9 @@ def test_the_governor_and_the_quota_warn_the_doctor_and_a_run_alike(tmp_path, mo
     spec = RunSpec(model="toys.py:fine", processes=1, warmup=0, steps=1, threads=2, profile="none")
     toys = str(ROOT / "tests" / "toys.py")
     with Pool() as pool:
-        result = measure(spec, RunContext(log=tmp_path / "log", trace=tmp_path / "trace", model_file=toys), pool)
+        result = measure(
+            spec, RunContext(log=tmp_path / "log", trace=tmp_path / "trace", setup=Setup(model_file=toys)), pool
+        )
     assert set(expected) <= set(zip(result.warning_codes, result.warnings, strict=True))
 
 

@@ -186,6 +186,8 @@ COSTS = {
 NOT_NEEDED = [
     "PUBLIC_BACKWARD",
     "SCRIPTS",
+    "TRANSFORMS",
+    "JOIN",
     "KERNEL_TRACES",
     "GPUS_IN_USE",
     "ACCURACY",

@@ -84,9 +84,9 @@ def event(kind, name, start, length, thread=1, **details):
     return {"ph": "X", "cat": kind, "name": name, "pid": 1, "tid": thread, "ts": start, "dur": length, "args": details}
 
 
-def launched(number, at, start, length, thread=1, name="gemm"):
+def launched(number, at, start, length, thread=1, name="gemm", stream=7):
     launch = event("cuda_runtime", "cudaLaunchKernel", at, 1, thread, correlation=number)
-    return [launch, event("kernel", name, start, length, 7, correlation=number, device=0)]
+    return [launch, event("kernel", name, start, length, stream, correlation=number, device=0)]
 
 
 def gpu_step(number, at, kernels_at):
@@ -102,7 +102,7 @@ def gpu_step(number, at, kernels_at):
         event("cpu_op", "aten::mm", at + 310, 50, 2),
         *launched(10 * number + 1, at + 320, kernels_at + 500, 1200, 2),
         event("cpu_op", "c10d::allreduce_", at + 400, 50, 2),
-        *launched(10 * number + 2, at + 410, kernels_at + 1000, 1000, 2, "ncclDevKernel"),
+        *launched(10 * number + 2, at + 410, kernels_at + 1000, 1000, 2, "ncclDevKernel", 8),
     ]
 
 
@@ -127,9 +127,9 @@ def test_a_gpu_trace_in_any_order_has_the_devices_times(tmp_path, seed):
     linear = profile.layers[1]
     assert imported.times_ms == [2.0, 2.0] and adds_up(profile)
     assert (linear.path, linear.forward_ms, linear.backward_ms) == ("Linear_0", 0.5, 1.2)
-    assert [(each.name, each.self_ms) for each in profile.regions] == [("c10d::allreduce_", 0.3)]
+    assert (profile.communication_ms, totals.communication_ms) == ({"all_reduce": 0.3}, 1.0)
     assert (totals.device_activities, totals.busy_ms, totals.unlaunched, totals.device_name) == (7, 7.0, 1, "A GPU")
-    assert profile.unattributed_ms == pytest.approx(1.5) and "1 device activities, of 3.000 ms" in imported.warnings[-1]
+    assert profile.unattributed_ms == 0 and "1 device activities, of 3.000 ms" in imported.warnings[-1]
 
 
 def test_a_trace_of_kernels_alone_is_one_step_unless_their_number_is_given(tmp_path):
@@ -150,9 +150,9 @@ WHOLE = json.dumps({"traceEvents": GPU_TRACE}).encode()
         (b"", "cut short"),
         (b"PK\x03\x04", "not a trace in UTF-8 JSON"),
         (WHOLE.decode().encode("utf-16"), "not a trace in UTF-8 JSON"),
-        (b"[1, 2]", "no operator and no kernel"),
+        (b"[1, 2]", "an event is not valid"),
         (b'{"traceEvents": [{"ph": "X", "cat": "v8", "name": "gc", "ts": 1, "dur": 1}]}', "no operator"),
-        (b'{"traceEvents": [3]}', "event 1 is not valid"),
+        (b'{"traceEvents": [3]}', "an event is not valid"),
         (b'{"traceEvents": [{"ph": "X", "cat": "cpu_op", "name": "a", "ts": "1", "dur": 1}]}', "event 1 is not valid"),
         (
             b'{"traceEvents": [{"ph": "X", "cat": "cpu_op", "name": "a", "ts": 1, "dur": 1e400}]}',

@@ -56,7 +56,7 @@ def test_a_pass_that_fails_loses_only_its_own_values(name, monkeypatch):
 @pytest.mark.parametrize(
     ("owner", "name", "lost"),
     [
-        (torch._C._profiler, "_RecordFunctionFast", {"memory", "stacks", "operators"}),
+        (torch._C._profiler, "_RecordFunctionFast", {"stacks", "operators"}),
         (torch._C, "_dispatch_has_kernel_for_dispatch_key", {"counting", "roofline", "stacks", "flow"}),
     ],
 )

@@ -225,3 +225,10 @@ def test_counting_runs_an_operator_s_own_kernel(activation):
     step()
     flops(activation, step)
     assert torch.equal(*gradients)
+
+
+def test_a_model_whose_forward_is_called_directly_has_its_own_products():
+    model = Fn(lambda m, x: m.child(x) @ torch.ones(10, 10), child=nn.Linear(10, 10))
+    profile = profiled(model, eval_step(lambda x: model.forward(x), torch.ones(3, 10)))  # noqa: PLW0108
+    assert (profile[""]["forward_flops"], profile[""]["calls"], "forward" in vars(model)) == (1200, 1, False)
+    assert "600 FLOPs belong to no layer" in profiled(model, eval_step(model.forward, torch.ones(3, 10)))["notes"][0]

@@ -9,9 +9,9 @@ from stopwatch import Stopwatch
 from torch import nn
 
 import benchsuite
-from benchsuite.profiler.passes.context import Work
 from benchsuite.profiler.passes.roofline import add_roofline
 from benchsuite.profiler.scopes import Scope
+from benchsuite.profiler.trace.work import Work
 from benchsuite.results.profile import Layer, Limits, ProfileRecord
 
 

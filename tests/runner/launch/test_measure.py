@@ -14,6 +14,7 @@ from commands import until
 from benchsuite.machine import cgroup
 from benchsuite.results.spec import RunSpec
 from benchsuite.runner.launch.measure import RunContext, measure
+from benchsuite.runner.messages import Setup
 
 QUICK = {"processes": 1, "warmup": 1, "steps": 3, "profile": "none"}
 
@@ -24,7 +25,7 @@ def run(pool, tmp_path):
     toys.write_text((Path(__file__).parents[2] / "toys.py").read_text())
 
     def run(name, **settings):
-        setting = RunContext(log=tmp_path / "log", trace=tmp_path / "trace", model_file=str(toys))
+        setting = RunContext(log=tmp_path / "log", trace=tmp_path / "trace", setup=Setup(model_file=str(toys)))
         return measure(
             RunSpec(model=f"toys.py:{name}", allow_writes=[str(tmp_path)], **QUICK | settings), setting, pool
         )

@@ -12,13 +12,14 @@ import pytest
 from commands import WRITES, finish
 from parallel import TWO, write_files
 from pytest import approx
+from reported import make_plan
 
 from benchsuite import load_profile
 from benchsuite.errors import UsageError
 from benchsuite.results.spec import RunSpec
 from benchsuite.runner.launch import ranks
 from benchsuite.sweep import planning
-from benchsuite.sweep.plan import Axes, make_plan
+from benchsuite.sweep.plan import Axes
 
 
 @pytest.fixture
@@ -72,7 +73,7 @@ def test_a_script_runs_as_under_torchrun_and_its_slow_loader_is_named(shell, slo
     [result] = shell.results()
     assert_waits_for_rank_1(result, 120, "(data)")
     assert "in its DataLoader" in printed and result["distributed"]["parallel"] == "ddp"
-    assert result["timing"]["samples_per_s"] == approx(8000 / result["timing"]["median_ms"])
+    assert result["timing"]["samples_per_s"] == approx(8000 / result["timing"]["mean_ms"])
     assert result["profile"]["communication_ms"]["all_reduce"] > 75
 
 
@@ -204,7 +205,7 @@ def test_a_folder_of_traces_from_torchrun(shell, cli):
     cli("import", traces, "--bs", "4")
     [result] = shell.results()
     assert_waits_for_rank_1(result, 120, "Net_0.Pause_0")
-    assert result["timing"]["samples_per_s"] == approx(8000 / result["timing"]["median_ms"])
+    assert result["timing"]["samples_per_s"] == approx(8000 / result["timing"]["mean_ms"])
 
     first, second = traces.glob("*.trace.json")
     shutil.copy(first, traces / "again.json")

@@ -3,10 +3,11 @@
 import time
 
 import pytest
+from reported import make_plan
 
 from benchsuite.results.spec import RunSpec
 from benchsuite.sweep.folder import SweepFolder
-from benchsuite.sweep.plan import Axes, SlurmOptions, make_plan
+from benchsuite.sweep.plan import Axes, SlurmOptions
 from benchsuite.sweep.slurm import backlog, client
 from benchsuite.sweep.slurm.monitor import Monitor
 

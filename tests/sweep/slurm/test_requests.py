@@ -5,10 +5,11 @@ from dataclasses import replace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from reported import make_plan
 
 from benchsuite.machine import host
 from benchsuite.results.spec import RunSpec
-from benchsuite.sweep.plan import Axes, SlurmOptions, make_plan
+from benchsuite.sweep.plan import Axes, SlurmOptions
 from benchsuite.sweep.slurm import requests
 from benchsuite.sweep.slurm.nodes import Node, cpus_per_core
 

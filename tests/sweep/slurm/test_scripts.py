@@ -7,10 +7,11 @@ import sys
 from dataclasses import replace
 
 import pytest
+from reported import make_plan
 
 from benchsuite.results.spec import RunSpec
 from benchsuite.sweep.folder import SweepFolder
-from benchsuite.sweep.plan import Axes, SlurmOptions, make_plan
+from benchsuite.sweep.plan import Axes, SlurmOptions
 from benchsuite.sweep.slurm import scripts
 
 PLAN = make_plan(Axes(models=["resnet18"]), RunSpec(model=""))

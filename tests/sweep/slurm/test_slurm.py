@@ -13,7 +13,7 @@ import psutil
 import pytest
 from cluster import Cluster, why_not, without_torch, wrap
 from commands import QUICK, ROOT, WRITES, finish, private_zoo, until
-from repositories import SHORT
+from repositories import NET, SHORT
 from training_scripts import training
 
 from benchsuite.doctor import checks
@@ -343,6 +343,22 @@ def test_a_job_pairs_its_run_with_the_baseline_and_ab_runs_in_a_job(shell, comma
     [found] = json.loads((shell.folder / "out").read_text())
     assert found["ratio"] == pytest.approx(1.95, rel=0.07)
     assert len(list((shell.folder / "results").iterdir())) == 2
+
+
+@pytest.mark.parametrize("is_committed", [False, True])
+def test_a_job_reads_the_files_beside_its_modules_as_they_were_submitted(
+    shell, command, slurm, repository, is_committed
+):
+    module = "from pathlib import Path\nMS = int(Path(__file__).with_name('config.json').read_text())\n"
+    module += "MS *= len(Path(__file__).with_name('data.bin').read_text())"
+    repository.write({"net.py": NET, "speed.py": module, "config.json": "4", "data.bin": "ab"})
+    if is_committed:
+        repository.commit()
+    command("run", repository.model, *SLURM[:-4], "--sbatch", "hold", "--no-wait")
+    repository.write({"config.json": "1", "speed.py": "MS = 0"})
+    slurm("scontrol", "release", *slurm.runs())
+    until(lambda: shell.results() and not slurm.jobs())
+    assert shell.results()[0]["timing"]["median_ms"] == pytest.approx(40, rel=0.001)
 
 
 def test_a_script_runs_from_its_snapshot_in_the_working_folder(shell, command, slurm):

@@ -241,3 +241,15 @@ def test_no_back_end_opens_a_connection_or_writes_an_id(tmp_path):
     env = {"HOME": str(tmp_path), "PYTHONPATH": f"{ROOT / 'tests'}:{ROOT / 'tests/zoo/backends'}"}
     subprocess.run([sys.executable, "-c", NO_TELEMETRY], env=env, check=True)
     assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
+
+
+class Streaming(Unexportable):
+    def __init__(self):
+        super().__init__(lambda x: (x + self.state, self.state.copy_(x.mean()))[0])
+        self.register_buffer("state", torch.zeros(()))
+
+
+@pytest.mark.parametrize("backend", RUNTIMES)
+def test_a_model_that_updates_its_state_is_unsupported(backend):
+    with pytest.raises(NotImplementedError, match="Each call updates its buffer state"):
+        type("Kept", (Toy,), {"network": staticmethod(Streaming)})("eval", "cpu", 1, options(backend))

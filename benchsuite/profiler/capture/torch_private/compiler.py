@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -31,6 +32,7 @@ def compiler_counts() -> dict[str, Any]:
         "breaks": dict(counters["graph_break"]),
         "hits": inductor["fxgraph_cache_hit"],
         "misses": inductor["fxgraph_cache_miss"] + inductor["fxgraph_cache_bypass"],
+        "gave_up": any(re.search("(?i)recompile.limit", reason) for reason in counters["unimplemented"]),
     }
 
 

@@ -117,12 +117,33 @@ class _OperatorsOnly(torch.autograd.profiler.profile):
 
     def _start_trace(self: Any) -> None:
         torch.autograd.profiler._run_on_profiler_start()
-        _C._autograd._enable_profiler(self.config(), self.kineto_activities, {_C._profiler.RecordScope.FUNCTION})
+        _C._autograd._enable_profiler(self.config(), self.kineto_activities, {self.scope()})
+
+    def scope(self) -> Any:
+        return _C._profiler.RecordScope.FUNCTION
+
+
+class _RangesOnly(_OperatorsOnly):
+    def scope(self) -> Any:
+        return _C._profiler.RecordScope.USER_SCOPE
+
+
+def leave_range_mark(scope_id: int) -> None:
+    """The mark for a trace with `only_ranges`."""
+    _C._autograd._record_function_with_args_exit(
+        _C._autograd._record_function_with_args_enter(f"{MARKER_PREFIX}{scope_id}")
+    )
 
 
 @contextmanager
 def traced(
-    device: torch.device, *, memory: bool = False, kernels: bool = False, operators: bool = True
+    device: torch.device,
+    *,
+    memory: bool = False,
+    kernels: bool = False,
+    operators: bool = True,
+    only_ranges: bool = False,
+    read: bool = True,
 ) -> Iterator[Trace]:
     """Record kineto's events. The trace is filled when the block ends. Without `operators` it has no marks either."""
     table.TRACING.require()
@@ -132,12 +153,13 @@ def traced(
         _start_kineto_for_cuda()
     trace = Trace()
     kind = _OperatorsOnly if device.type == "cpu" and table.LIGHT_TRACES.check() else torch.autograd.profiler.profile
-    tracer: Any = kind(
+    tracer: Any = (_RangesOnly if only_ranges else kind)(
         use_kineto=True, use_cpu=operators, use_device="cuda" if kernels else None, profile_memory=memory
     )
     with _cpp_warnings_hidden() if memory else nullcontext(), _custom_operators_recorded(), tracer:
         yield trace
-    read_events(tracer.kineto_results.events(), device, trace)
+    if read:
+        read_events(tracer.kineto_results.events(), device, trace)
 
 
 def nest_events(events: Any) -> None:

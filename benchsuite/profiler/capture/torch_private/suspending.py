@@ -16,11 +16,19 @@ _AUTOCAST_DEVICES = ("cpu", "cuda")
 # It is never entered, and so follows no module.
 _MODULE_TRACKER = ModuleTracker()
 _LEAVE_INFERENCE_MODE = patch_of(table.DISPATCH, "__exit__")
+_CAN_SEE_TRANSFORMS = table.TRANSFORMS.is_available
+LEAVE_TRANSFORM = [patch_of(table.TRANSFORMS, name) for name in table.TRANSFORMS.patches]
+COUNT_UNJOINED = patch_of(table.JOIN, "_get_num_nonjoined_procs")
 NEW_OPTIMIZER = patch_of(table.SCRIPTS, "__init__")
 
 
 def in_backward() -> bool:
     return bool(_MODULE_TRACKER.is_bw)
+
+
+def in_transform() -> bool:
+    """Whether a function of torch.func, such as vmap or grad, is running."""
+    return _CAN_SEE_TRANSFORMS and bool(_C._are_functorch_transforms_active())
 
 
 def loader_facts(batches: Any) -> tuple[int, int | None, int]:

@@ -169,7 +169,18 @@ LOADERS = Row(
     uses="utils/data/dataloader.py:{_num_workers,_index_sampler,_auto_collation,_prefetch_factor}",
     patches="torch.utils.data.DataLoader.__iter__ torch.utils.data.dataloader._BaseDataLoaderIter.__next__",
 )
-SCRIPTS = Row("a script cannot be measured", patches="torch.compile torch.optim.Optimizer.__init__")
+SCRIPTS = Row(
+    "a script cannot be measured", uses="torch.Tensor._version", patches="torch.compile torch.optim.Optimizer.__init__"
+)
+TRANSFORMS = Row(
+    "a script that trains with torch.func may have no profile",
+    uses="torch._C._are_functorch_transforms_active",
+    patches="torch._functorch.vmap._vmap_decrement_nesting torch._functorch.eager_transforms._grad_decrement_nesting",
+)
+JOIN = Row(
+    "a script whose ranks have uneven inputs runs until its time limit",
+    patches="torch.distributed.algorithms.join.Join._get_num_nonjoined_procs",
+)
 CUDA_GRAPHS = Row(
     "the replays of CUDA graphs are not seen",
     patches="torch.cuda.CUDAGraph.{capture_begin,capture_end,replay} torch.cuda.make_graphed_callables",
@@ -232,8 +243,8 @@ LIGHT_TRACES = Row(
     "a trace on a CPU also records autograd's nodes, which slows the traced steps",
     uses="""
     torch.autograd.profiler.{profile._start_trace,_run_on_profiler_start}
-    torch._C._autograd._enable_profiler
-    torch._C._profiler.RecordScope.FUNCTION
+    torch._C._autograd.{_enable_profiler,_record_function_with_args_enter,_record_function_with_args_exit}
+    torch._C._profiler.RecordScope.{FUNCTION,USER_SCOPE}
     """,
 )
 CUSTOM_OPERATORS = Row(

@@ -102,7 +102,7 @@ const charts = {
     });
   },
 
-  samples(plot, { processes, median_ms, ci95_ms }) {
+  samples(plot, { processes, step_ms, ci95_ms }) {
     let before = 0;
     const traces = processes.map((y, number) => ({
       y, x0: (before += y.length) - y.length + 1, dx: 1, name: `process ${number + 1}`,
@@ -114,7 +114,7 @@ const charts = {
       layer: "below", fillcolor: colour("muted", 0.1), line: { width: 0 },
     };
     return draw(plot, traces, {
-      height: 280, shapes: [band, rule(level(median_ms), { color: colour("text") })].filter(Boolean),
+      height: 280, shapes: [band, rule(level(step_ms), { color: colour("text") })].filter(Boolean),
       xaxis: axis("Measured step", { tickformat: ",d", dtick: before < 12 ? 1 : undefined }), yaxis: axis("ms"),
     });
   },

@@ -2,12 +2,11 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from statistics import mode
 from time import perf_counter
 from typing import Any
 
@@ -21,16 +20,30 @@ from benchsuite.profiler.capture.torch_private.hooks import Function, hidden_fro
 from benchsuite.profiler.capture.tree import Tree
 from benchsuite.results.spec import RunSpec
 from benchsuite.runner.messages import Labels, RunError, ScriptLoop
+from benchsuite.runner.worker.script import samples
 from benchsuite.runner.worker.script.graphs import MAKE_GRAPHED, GraphEvents
-from benchsuite.runner.worker.script.observed import Observed, autocast_dtypes, call_of, root_of
+from benchsuite.runner.worker.script.observed import (
+    Inputs,
+    Observed,
+    autocast_dtypes,
+    batch_size_of,
+    outermost_modules,
+    root_of,
+)
 from benchsuite.runner.worker.script.outermost import OutermostCalls
 from benchsuite.runner.worker.script.process import ScriptProcess
 from benchsuite.runner.worker.script.step_ends import StepEnds
 
 # Steps are observed until two are of the same kind, or there are this many.
 MOST_OBSERVED = 6
-# So many of the measured steps are observed too, which takes some microseconds each.
-MOST_CHECKED = 32
+# If only other threads have called modules for this long, the script's work is there.
+MAX_THREAD_S = 5.0
+IN_THREAD = (
+    "{} does its work in another thread than the main one, where it cannot be measured. Call that function directly."
+)
+UNEVEN_INPUTS = (
+    "{} gives its ranks different numbers of batches, inside Join. Their steps do not match, so give each the same."
+)
 # torch has read these before the script starts.
 _READ_EARLIER = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "CUDA_VISIBLE_DEVICES")
 
@@ -38,22 +51,30 @@ _READ_EARLIER = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "CUDA_VISIBLE_DEVICES")
 class ScriptModel:
     """Making one runs the script's first steps. It stays attached to torch for the life of the process."""
 
-    def __init__(self, spec: RunSpec, file: Path | None, copy: Path | None) -> None:
+    def __init__(self, spec: RunSpec, file: Path | None, copy: Path | None, main_calls: Sequence[int]) -> None:
         self.process = ScriptProcess(spec.model, spec.script_args, file, copy, lambda: self._ends.why_none())  # noqa: PLW0108
         self.invoke: Callable[[], object] = self.process.step
         self._given_batch_size = spec.batch_size
         self.warnings: list[str] = []
+        # Whether the counted steps had inputs of different shapes.
+        self.inputs_differ = False
+        self.uses_transforms = False
         # The most that any of its DataLoaders had.
         self.loader_workers = self.early_batches = 0
-        self._ends = StepEnds(self.process, None if spec.auto_test else spec.test)
+        self._ends = StepEnds(self.process, None if spec.auto_test else spec.test, main_calls)
+        self._inputs = Inputs()
+        self._first_module_s: float | None = None
         self._calls = OutermostCalls(self.process, self._before_model, self._after_model)
         self.graphs = GraphEvents(self._calls.is_outermost)
         self._calls.on_module = self._see_module
         self._observed: Observed | None = None
+        self._counted_steps: list[Observed] = []
         self._first_call_s: float | None = None
         # The optimizers that have stepped in hooks, during the script's backward pass. None outside such a pass.
         self._stepped_in_backward: list[torch.optim.Optimizer] | None = None
         self._attachments = self._attach()
+        if spec.ranks:
+            self._attachments.enter_context(suspending.COUNT_UNJOINED.wrapped(self._wrap_unjoined))
 
         variables, started_s = {name: os.environ.get(name) for name in _READ_EARLIER}, perf_counter()
         with self._observing():
@@ -65,16 +86,24 @@ class ScriptModel:
         for model in called:
             self._calls.follow(model)
         optimizers = self._ends.optimizers if self._ends.test == "train" else ()
-        self.module = root_of(called, optimizers, self.process.frames)
+        tops = outermost_modules({id(model) for model in called})
+        self.module = root_of(tops, called, optimizers, self.process.frames)
+        if self._ends.test == "eval":
+            self._watch_for_other_models(tops)
+        self._batch_dimension = samples.batch_dimension(steps, self.module)
         trained = (each.device for one in optimizers for group in one.param_groups for each in group["params"])
         self.device = next((device for device in trained if device.type != "cpu"), self.tree().device())
         # A rank cannot repeat an unusual step, because the others would not.
-        self._usual_kind = usual.kind if usual and not spec.ranks else None
+        self._usual_work = usual.work if usual and not spec.ranks else None
         self.labels = self._labels(spec, usual, steps[-1])
         self.loop = ScriptLoop(
             step_ends=self._ends.description, loader_workers=self.loader_workers, early_batches=self.early_batches
         )
-        self.warnings += self._warnings(spec, steps, variables)
+        self.warnings += self._warnings(spec, variables)
+
+    @property
+    def optimizer_replaced_after(self) -> int | None:
+        return self._ends.replaced_after
 
     def tree(self, *, grows: bool = False) -> Tree:
         tree = Tree(self.module, grows=grows)
@@ -91,7 +120,40 @@ class ScriptModel:
         stack.enter_context(hooks.RUN_BACKWARD.wrapped(self._wrap_backward))
         stack.enter_context(hooks.NEXT_BATCH.wrapped(self._wrap_next_batch))
         stack.enter_context(register_optimizer_step_post_hook(torch.compiler.disable(self._after_optimizer)))
+        for patch in suspending.LEAVE_TRANSFORM:
+            stack.enter_context(patch.wrapped(self._wrap_transform_end))
         return stack
+
+    def _watch_for_other_models(self, tops: Sequence[nn.Module]) -> None:
+        """The steps so far may have been those of a helper. Its script may have the main model, or make it later."""
+
+        def see_every_call(*_: object) -> None:
+            if self.process.is_running_here and not is_watching:
+                is_watching.append(
+                    self._attachments.enter_context(hooks.MODULE_CALL.wrapped(self._calls.wrap_module_call))
+                )
+
+        is_watching: list[None] = []
+        for module in tops:
+            self._calls.follow_unused(module)
+        self._attachments.enter_context(nn.modules.module.register_module_parameter_registration_hook(see_every_call))
+
+    def _wrap_transform_end(self, run: Function) -> Function:
+        @hidden_from_dynamo(callees=True)
+        def leave() -> Any:
+            level, self.uses_transforms = run(), True
+            self.process.end_step_if_due()
+            return level
+
+        return leave
+
+    def _wrap_unjoined(self, run: Function) -> Function:
+        def count(join: object) -> Any:
+            if ranks := run(join):
+                self.process.stop(UNEVEN_INPUTS.format(self.process.name))
+            return ranks
+
+        return count
 
     def _wrap_preparation(self, run: Function) -> Function:
         """Its calls of the model are no steps."""
@@ -117,9 +179,10 @@ class ScriptModel:
             finally:
                 if stepped is not None:
                     self._stepped_in_backward = None
-            # torch.autograd.grad is a part of a loss or of a forward pass.
             if stepped is not None and kwargs.get("accumulate_grad", True):
                 self._after_backward(stepped)
+            elif stepped is not None and self._calls.is_outermost():
+                self._after_gradient()
             return gradients
 
         return backward
@@ -138,6 +201,10 @@ class ScriptModel:
         self.graphs.happen(partial(self._ends.after_backward, stepped))
 
     @hidden_from_dynamo(callees=True)
+    def _after_gradient(self) -> None:
+        self.graphs.happen(self._ends.after_gradient)
+
+    @hidden_from_dynamo(callees=True)
     def _after_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if self.process.state.optimizers_stepping > 1:
             return
@@ -145,28 +212,43 @@ class ScriptModel:
             self._stepped_in_backward.append(optimizer)
         elif self.process.is_running_here:
             self.graphs.happen(partial(self._ends.after_optimizer, optimizer))
+        elif self._first_call_s is None:
+            self.process.stop_from_thread(IN_THREAD.format(self.process.name))
 
     def _wrap_next_batch(self, run: Function) -> Function:
         @hidden_from_dynamo(callees=False)
         def next_batch(batches: Any) -> Any:
-            if not self._observed or not self.process.is_running_here:
+            if not self.process.is_running_here:
                 return run(batches)
+            if self._calls.is_outermost():
+                self._before_batch()
             batch = self._calls.ignoring_calls(run, batches)  # A dataset may use a model of its own.
+            if not self._observed:
+                return batch
             workers, size, early = suspending.loader_facts(batches)
-            self._observed.batches.setdefault(id(batches), []).append(size)
+            self._observed.add_batch(id(batches), size)
             self.loader_workers = max(self.loader_workers, workers)
             self.early_batches = max(self.early_batches, early)
             return batch
 
         return next_batch
 
-    def _see_module(self) -> None:
-        self._observe(Observed.see_module, autocast_dtypes())
+    @hidden_from_dynamo(callees=True)
+    def _before_batch(self) -> None:
+        self._ends.before_batch()
+
+    def _see_module(self, module: nn.Module, arguments: tuple[Any, ...]) -> None:
+        if self._first_call_s is None and not self.process.is_running_here:
+            self._first_module_s = self._first_module_s or perf_counter()
+            if perf_counter() - self._first_module_s > MAX_THREAD_S:
+                self.process.stop_from_thread(IN_THREAD.format(self.process.name))
+        self._observe(Observed.see_module, autocast_dtypes(), batch_size_of(module, arguments))
 
     def _before_model(self, models: list[nn.Module], arguments: Any) -> None:
         self._first_call_s = self._first_call_s or perf_counter()
         if self._observed or self.graphs.is_capturing:
-            self._observe(Observed.add_call, models, call_of(models[0], arguments))
+            call = self._inputs.call_of(models[0], arguments, in_closure=self.process.state.optimizers_stepping > 0)
+            self._observe(Observed.add_call, models, call)
 
     def _after_model(self, model: nn.Module) -> None:
         self.graphs.happen(partial(self._ends.after_model, model))
@@ -185,7 +267,8 @@ class ScriptModel:
 
     def _observed_step(self) -> Observed:
         self._observed = observed = Observed()
-        self.invoke()
+        self._inputs.begin_step()
+        self.process.step()
         return observed
 
     def _observe_until_repeated(self) -> tuple[Observed | None, list[Observed]]:
@@ -197,37 +280,36 @@ class ScriptModel:
         return None, steps
 
     @contextmanager
-    def checking_labels(self) -> Iterator[None]:
-        """A script's first steps may be a warm-up of its own, with another batch size than the steps in this block."""
-        steps: list[Observed] = []
-
-        def invoke() -> None:
-            steps.append(observed := Observed())
-            self._observed = observed
-            self.process.step()
-            self._observed = None
-            if len(steps) == MOST_CHECKED:
-                self.invoke = self.process.step
-
-        self.invoke = invoke
+    def counting_samples(self) -> Iterator[None]:
+        """Observe the steps of this block, which takes some microseconds each."""
+        self.invoke = lambda: self._counted_steps.append(self._observed_step())
         try:
             yield
         finally:
-            self.invoke = self.process.step
-        [(kind, count)] = Counter(step.kind for step in steps).most_common(1)
-        if 2 * count > len(steps):
-            self._usual_kind = self._usual_kind and kind
-            size = mode(step.batch_size(self.module) for step in steps if step.kind == kind)
-            self.labels = replace(self.labels, batch_size=self._given_batch_size or size)
+            self.invoke, self._observed = self.process.step, None
+
+    def samples_per_step(self) -> float | None:
+        """Of the steps that were counted since the last call. They also give the label, and the usual step."""
+        steps, self._counted_steps = self._counted_steps, []
+        size, mean = samples.counted(steps, self._batch_dimension)
+        if self._ends.has_many_calls_for_a_batch:
+            size = mean = None
+        self.labels = replace(self.labels, batch_size=self._given_batch_size or size)
+        for work, count in Counter(step.work for step in steps).most_common(1):
+            self._usual_work = work if self._usual_work and 2 * count > len(steps) else None
+        usual_kind = Counter(step.kind for step in steps).most_common(1)[0][0]
+        shapes = Counter(tuple(call.shape for call in step.calls) for step in steps if step.kind == usual_kind)
+        self.inputs_differ = shapes.most_common(1)[0][1] < samples.USUAL_SHARE * shapes.total()
+        return self._given_batch_size or mean
 
     def run_usual_step(self) -> bool:
         """Run a step, and return whether it was of the usual kind."""
-        if self._usual_kind is None:
+        if self._usual_work is None:
             self.invoke()
             return True
-        kind = self._observed_step().kind
+        work = self._observed_step().work
         self._observed = None
-        return kind == self._usual_kind
+        return work == self._usual_work
 
     def _labels(self, spec: RunSpec, usual: Observed | None, last: Observed) -> Labels:
         if spec.device not in ("cpu", self.device.type, str(self.device)):
@@ -239,16 +321,14 @@ class ScriptModel:
         return Labels(
             test=self._ends.test,
             device=spec.device if spec.device_type == self.device.type else self.device.type,
-            batch_size=spec.batch_size or (usual.batch_size(self.module) if usual else None),
+            batch_size=spec.batch_size or (samples.samples_in(usual, self._batch_dimension) if usual else None),
             precision=(usual or last).precision(self.module, self.device),
         )
 
-    def _warnings(self, spec: RunSpec, steps: list[Observed], variables: dict[str, str | None]) -> Iterator[str]:
+    def _warnings(self, spec: RunSpec, variables: dict[str, str | None]) -> Iterator[str]:
         if spec.device_type != self.device.type:
             yield f"The script used {self.device}. Add -d {self.device.type}, so that no other run uses it meanwhile."
         elif self.device.type == "cuda" and self.device.index != torch.cuda.current_device() and not spec.ranks:
             yield f"The script used {self.device}. Add -d {self.device}, so that no other run uses it meanwhile."
         if changed := [name for name, value in variables.items() if os.environ.get(name) != value]:
             yield f"The script sets {', '.join(changed)}, but torch was imported before it started. Use --env instead."
-        if len({tuple(step.calls) for step in steps}) > 1 and len({step.kind for step in steps}) != 2:
-            yield "The inputs differ from step to step. FLOPs and memory come from one step."

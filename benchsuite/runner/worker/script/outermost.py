@@ -45,7 +45,7 @@ class OutermostCalls:
         # Above 0 inside a model's call, or inside other work in which calls do not count.
         self._depth = 0
         # Called at the call of any module, while `wrap_module_call` is attached.
-        self.on_module: Callable[[], object] = lambda: None
+        self.on_module: Callable[[nn.Module, tuple[Any, ...]], object] = lambda *_: None
         self._called: set[int] = set()
         self._followed: set[int] = set()
         self._patched: set[tuple[type, str]] = set()
@@ -78,7 +78,7 @@ class OutermostCalls:
     def wrap_module_call(self, run: Function) -> Function:
         @hidden_from_dynamo(callees=False)
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            self._tell(self.on_module)
+            self._tell(self.on_module, module, args)
             if self.is_outermost() and self._tell(is_model, module) and not self._follow_direct_forward():
                 self._called.add(id(module))
                 return self._call([module], run, (module, *args), kwargs)
@@ -101,6 +101,11 @@ class OutermostCalls:
     def follow(self, module: nn.Module) -> None:
         """See this module's calls without `wrap_module_call`, which would slow all its layers."""
         if id(module) in self._called:  # Any other is seen through its `forward`, or through a compiled function.
+            self._follow(module, "__call__")
+
+    def follow_unused(self, module: nn.Module) -> None:
+        """See the calls of a model that has not been called yet."""
+        if id(module) not in self._followed and is_model(module):
             self._follow(module, "__call__")
 
     def _follow(self, module: nn.Module, method: str) -> None:
@@ -135,6 +140,16 @@ class OutermostCalls:
     def _followed_function(self, function: Function, compiled: Function) -> Function:
         models: list[nn.Module] | None = None
 
+        @hidden_from_dynamo(callees=False)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            self._script.compiled_calls += 1
+            try:
+                output = compiled(*args, **kwargs)
+            finally:
+                self._script.compiled_calls -= 1
+            self._script.end_step_if_due()
+            return output
+
         @wraps(compiled)
         @hidden_from_dynamo(callees=False)
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -143,6 +158,6 @@ class OutermostCalls:
                 return compiled(*args, **kwargs)
             if models is None:
                 models = self._tell(_models_used_by, function, (*args, *kwargs.values()))
-            return self._call(models, compiled, args, kwargs) if models else compiled(*args, **kwargs)
+            return self._call(models, run, args, kwargs) if models else run(*args, **kwargs)
 
         return call

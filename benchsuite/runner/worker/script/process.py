@@ -19,10 +19,11 @@ from types import FrameType, ModuleType
 from typing import NoReturn
 
 from benchsuite.machine.remedies import explained
+from benchsuite.profiler.capture.torch_private import suspending
 from benchsuite.profiler.capture.torch_private.hooks import hidden_from_dynamo
 from benchsuite.profiler.capture.torch_private.suspending import ThreadState
 from benchsuite.runner.messages import STOP, RunError
-from benchsuite.runner.worker import secrets
+from benchsuite.runner.worker import imports, secrets
 from benchsuite.runner.worker.errors import log_error, status_of
 from benchsuite.sandbox.process import much_data
 from benchsuite.zoo import scripts
@@ -39,6 +40,7 @@ def _run_as_main(name: str, arguments: list[str], file: Path | None, copy: Path 
     """With `copy`, runs that snapshot and imports from its folder first. `__file__` stays the original path."""
     roots = [str(scripts.import_root(name, source)) for source in (copy, file) if source]
     sys.path[:0] = roots or [str(Path.cwd())]
+    imports.forget_shadowed(sys.path[0])
     sys.argv = [name, *arguments]
     if name.startswith(scripts.MODULE):
         runpy.run_module(name.removeprefix(scripts.MODULE), run_name="__main__", alter_sys=True)
@@ -70,12 +72,15 @@ class ScriptProcess:
             raise RunError("failed", cause) from None
         self.name, self.steps = name, 0
         self.state = ThreadState()
+        # How many functions from torch.compile are running.
+        self.compiled_calls = 0
         self._start, self._why_no_step = (name, arguments, file, copy), why_no_step
         self._worker, self._script, self._current = getcurrent(), greenlet(self._run), getcurrent
         self._owner = os.getpid(), get_ident()
         self._end: RunError | None = None
         self._worker_main = sys.modules["__main__"]  # Its functions are still running.
-        self._is_stopping = False
+        self._is_stopping = self._end_is_due = False
+        self._refusal: str | None = None
         signal.signal(STOP, self._end_cleanly)
 
     @property
@@ -96,20 +101,48 @@ class ScriptProcess:
 
     @hidden_from_dynamo(callees=True)
     def end_step(self) -> None:
-        """Called inside the script. It returns when the next step is asked for."""
+        """Called inside the script. It returns when the next step is asked for.
+
+        Inside a transform of torch.func or a compiled function, the step goes on until `end_step_if_due`.
+        """
         if self._is_stopping:
             raise SystemExit
+        # The worker could not use torch in either. But a compiled function may hold the whole loop.
+        self._end_is_due = suspending.in_transform() or (self.compiled_calls > 0 and not self._end_is_due)
+        if self._end_is_due:
+            return
         self.steps += 1
         self.state.set_aside(self._worker.switch)
 
-    def stop(self, cause: str) -> None:
+    @hidden_from_dynamo(callees=True)
+    def end_step_if_due(self) -> None:
+        if self._end_is_due and self.is_running_here:
+            self.end_step()
+
+    def stop(self, cause: str, main_call: int | None = None) -> None:
         """Called inside the script, which never goes on. An exception could be caught by it."""
-        self._end = RunError("failed", cause)
+        self._end = RunError("failed", cause, main_call=main_call)
         self.state.set_aside(self._worker.switch)
+
+    def end_early(self, why: str) -> None:
+        """The run then starts again, and keeps to the steps so far."""
+        self._end = RunError("failed", f"{self.name} {why} after {self.steps:,} step(s)", script_steps=self.steps)
+        self.state.set_aside(self._worker.switch)
+
+    def start_again(self, main_call: int) -> None:
+        self.stop(f"{self.name} went on to another model after {self.steps:,} step(s)", main_call)
+
+    def stop_from_thread(self, cause: str) -> None:
+        """Called in another thread of the script. Its main thread is probably waiting for that one."""
+        if self._refusal is None and os.getpid() == self._owner[0] and get_ident() != self._owner[1]:
+            self._refusal = cause
+            signal.pthread_kill(self._owner[1], STOP)
 
     @hidden_from_dynamo(callees=True)
     def _end_cleanly(self, *_: object) -> None:
         """As if the script had called sys.exit() where it is. Its `finally` blocks and exit handlers run."""
+        if self._refusal and self._current() is self._script:
+            self.stop(self._refusal)
         if self._is_stopping:
             return
         self._is_stopping = True

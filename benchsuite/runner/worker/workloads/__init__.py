@@ -5,6 +5,7 @@ Each other file here is one kind, and sets `WORKLOAD` to its class. `zoo.registr
 The profiler is imported on first use. It needs private interfaces of torch, and timing must work without them.
 """
 
+import math
 import os
 import sys
 from abc import abstractmethod
@@ -152,9 +153,12 @@ class Workload(messages.WorkloadCalls):
             "system_ms": 1000 * system_s / len(measured_ms),
             "cpu_peak_bytes": None if peak is None or baseline is None else max(peak - baseline, 0),
         }
-        if compiler and compiler.graphs > (warm_compiler.graphs if warm_compiler else 0):
+        if compiler and not compiler.gave_up and compiler.graphs > (warm_compiler.graphs if warm_compiler else 0):
             self.warn("recompiled", f"Some measured steps were compiling. {self.recompiled_advice}")
-        if compiler and not compiler.graphs:
+        if compiler and compiler.gave_up:
+            text = "torch.compile reached its recompile limit, so some or all of the measured steps ran in eager mode."
+            self.warn("not_compiled", f"{text} The run's log has the function, and the guard that failed.")
+        elif compiler and not compiler.graphs:
             self.warn("not_compiled", "torch.compile compiled nothing, so these are the times of eager mode.")
         return Timed(
             warmup_ms=warmup_ms,
@@ -166,6 +170,7 @@ class Workload(messages.WorkloadCalls):
             cpu_baseline_bytes=baseline,
             compiler=compiler,
             labels=self.labels,
+            samples_per_step=self.labels.batch_size,
         )
 
     def compiler_counts(self) -> CompilerCounts | None:
@@ -235,14 +240,16 @@ class Workload(messages.WorkloadCalls):
         cause = sampler.failure or "The step did no work on the device."
         return {}, [RunWarning("incomplete_profile", f"Comparisons cannot name this run's {parts}. {cause}")]
 
-    def run_passes(self, steps: int, passes: dict[str, bool]) -> "Profile":
-        from benchsuite.profiler.api import profile
+    def run_passes(self, steps: int, passes: dict[str, bool], slow_ms: float) -> "Profile":
+        from benchsuite.profiler.api import profile_usual_steps
 
-        return profile(self.module, self.step, steps, device=self.device, **passes)
+        return profile_usual_steps(self.module, self.step, steps, self.device, passes, slow_ms)
 
-    def profile(self, steps: int, trace_file: str | None) -> tuple[ProfileRecord, list[RunWarning]]:
+    def profile(
+        self, steps: int, trace_file: str | None, slow_ms: float | None
+    ) -> tuple[ProfileRecord, list[RunWarning]]:
         passes = dict.fromkeys(self.spec.passes, True) | {"operators": trace_file is not None}
-        profile = self.run_passes(steps, passes)
+        profile = self.run_passes(steps, passes, slow_ms or math.inf)
         if trace_file and profile._timeline and lockstep.rank() == 0:
             profile.write_trace(trace_file)
         return profile._record, [RunWarning("incomplete_profile", text) for text in profile._warnings]

@@ -59,14 +59,14 @@ class Collectives(Workload):
         self.baseline_bytes, started = resident.settle(), perf_counter()
         buffer, ranks = self._zeros(SIZES[self.device.type][-2]), dist.get_world_size()
         self.module, self.step = nn.Identity(), partial(dist.all_reduce, buffer)
-        # Summed over the ranks, this makes the throughput the bus bandwidth.
-        self.units_per_sample = BUS_FACTORS["all_reduce"](ranks) * buffer.nbytes / 1e9 / ranks
+        # This makes the throughput the bus bandwidth.
+        self._gigabytes = BUS_FACTORS["all_reduce"](ranks) * buffer.nbytes / 1e9
         self.build_ms = 1000 * (perf_counter() - started)
         version = metadata_of(spec.model).workload_version
         return {"weights_source": spec.model, "data_source": spec.model, "workload_version": version}
 
     def measure(self, warmup_ms: list[float]) -> Timed:
-        return replace(super().measure(warmup_ms), has_samples=False)
+        return replace(super().measure(warmup_ms), samples_per_step=None, units_per_step=self._gigabytes)
 
     def _zeros(self, size_bytes: int) -> Tensor:
         """Each rank has an equal part, which is aligned as in nccl-tests. NCCL is slower on other parts."""

@@ -33,7 +33,9 @@ class ExportWorkload(ModelWorkload):
     def new_sampler(self, parts: Parts) -> Sampler:
         return self._profiler
 
-    def profile(self, steps: int, trace_file: str | None) -> tuple[ProfileRecord, list[RunWarning]]:
+    def profile(
+        self, steps: int, trace_file: str | None, slow_ms: float | None
+    ) -> tuple[ProfileRecord, list[RunWarning]]:
         lacking = [f"An exported model has no {name} pass." for name in self.spec.passes]
         record = self._profiler.profile(steps, self.stopwatch)
         return record, [RunWarning("incomplete_profile", text) for text in lacking]

@@ -1,7 +1,7 @@
 """A user's script. Unlike a model's step, its step does not wait for the device: the next batch loads meanwhile."""
 
 import gc
-from dataclasses import replace
+from dataclasses import fields, replace
 from itertools import pairwise
 from pathlib import Path
 from time import perf_counter_ns
@@ -14,7 +14,7 @@ from benchsuite import lockstep
 from benchsuite.profiler.capture.devices import devices_in_use, synchronizer
 from benchsuite.profiler.capture.tree import Tree
 from benchsuite.results.modes import Cause
-from benchsuite.results.profile import Line
+from benchsuite.results.profile import Layer, Line, ProfileRecord
 from benchsuite.runner import loop
 from benchsuite.runner.messages import RunError, ScriptCalls, Timed
 from benchsuite.runner.worker import devices, resident, secrets
@@ -26,6 +26,12 @@ if TYPE_CHECKING:
     from benchsuite.profiler.finished import Profile
 
 MAX_CAPTURING_ROUNDS = 10
+# The passes take fewer steps than this.
+MAX_STEPS_AHEAD = 500
+INPUTS_DIFFER = (
+    "The inputs differ from step to step. So there are no FLOPs, and the memory by layer is that of one step."
+)
+OWN_PROFILER = "The script uses torch.profiler itself, and only one can run at a time. Switch the script's off."
 IN_GRAPH = "The script replays a CUDA graph, whose kernels belong to no layer. To see the layers, run it without one."
 
 
@@ -37,13 +43,13 @@ class ScriptWorkload(Workload, ScriptCalls):
         file, copy = (Path(path) if path else None for path in (self.setup.model_file, self.setup.model_copy))
         gc.unfreeze()  # A script's own collections go through torch's objects too.
         self.baseline_bytes = resident.settle()
-        self._script = script = ScriptModel(self.spec, file, copy)
+        self._script = script = ScriptModel(self.spec, file, copy, self.setup.main_calls)
         secrets.look_in(script.process.frames)
         self.module, self.step, self.device = script.module, script.invoke, script.device
         self.labels, self.build_ms = script.labels, script.build_ms
         for text in script.warnings:
             self.warn("script", text)
-        fields: dict[str, Any] = {"script": script.loop, "identity": devices.identity(script.device)}
+        built: dict[str, Any] = {"script": script.loop, "identity": devices.identity(script.device)}
         if self.spec.ranks:
             from benchsuite.profiler.capture.communication import parallel_of
 
@@ -53,8 +59,8 @@ class ScriptWorkload(Workload, ScriptCalls):
                     f"{self.spec.model} does not call init_process_group, so its ranks do not work together."
                     " Leave out --ranks, or give the script the arguments that it needs under torchrun.",
                 )
-            fields["parallel"] = parallel_of(script.module)
-        return fields
+            built["parallel"] = parallel_of(script.module)
+        return built
 
     def warm_up(self) -> list[float]:
         times_ms = super().warm_up()
@@ -63,6 +69,13 @@ class ScriptWorkload(Workload, ScriptCalls):
         return [self._script.first_step_ms, *times_ms]
 
     def run_steps(self, steps: int | None) -> list[float]:
+        with self._script.counting_samples():
+            return self._time_steps(steps)
+
+    def count_samples(self) -> float | None:
+        return self._script.samples_per_step()
+
+    def _time_steps(self, steps: int | None) -> list[float]:
         """For None, use the whole budget, so that the mean includes work that comes in few steps."""
         times_ms: list[float] = []
         gpus = [each for each in devices_in_use(self.device) if each.type in EVENT_DEVICES]
@@ -96,28 +109,31 @@ class ScriptWorkload(Workload, ScriptCalls):
     def measured_steps(self, steps: int | None) -> list[float]:
         if steps and not self.spec.steps:
             steps += -steps % (self._script.loader_workers or 1)
-        with self._script.checking_labels():
-            times_ms = self.run_steps(steps)
-        self.labels = self._script.labels
-        return times_ms
+        return self.run_steps(steps)
 
     def measure(self, warmup_ms: list[float]) -> Timed:
         """Steps in which the script captures its CUDA graphs count as warm-up."""
         for _ in range(MAX_CAPTURING_ROUNDS):
             self._warnings.clear()
             captures, first_step = self._script.graphs.captures, self._script.process.steps + 1
-            timed = super().measure(warmup_ms)
+            timed, samples = super().measure(warmup_ms), self.count_samples()
             if lockstep.on_all(self._script.graphs.captures == captures):
                 break
             warmup_ms = [*warmup_ms, *timed.measured_ms]
         else:
             self.warn("script", "The measured steps include the capturing of CUDA graphs.")
-        return replace(timed, first_step=first_step)
+        if self._script.inputs_differ:
+            self.warn("script", INPUTS_DIFFER)
+        if steps := self._script.optimizer_replaced_after:
+            text = f"The script went on with a new optimizer after {steps:,} step(s). Step {first_step:,} is the first"
+            self.warn("script", f"{text} that was measured, and --warmup moves it.")
+        self.labels = self._script.labels
+        return replace(timed, first_step=first_step, labels=self.labels, samples_per_step=samples)
 
     def tree(self) -> Tree:
         return self._script.tree()
 
-    def run_passes(self, steps: int, passes: dict[str, bool]) -> "Profile":
+    def run_passes(self, steps: int, passes: dict[str, bool], slow_ms: float) -> "Profile":
         from benchsuite.profiler.api import run_passes
         from benchsuite.profiler.passes.compiled import show_compiled_layers
         from benchsuite.profiler.passes.context import Context
@@ -129,8 +145,12 @@ class ScriptWorkload(Workload, ScriptCalls):
 
         script = self._script
         show_compiled_layers(tree := script.tree(grows=True), self.step)
-        context = Context(tree, step, self.device, steps, script.early_batches)
+        context = Context(tree, step, self.device, steps, script.early_batches, slow_ms)
+        context.uses_transforms = script.uses_transforms
+        context.why_no_trace = OWN_PROFILER if _has_own_profiler() else None
         replays, profile = script.graphs.replays, run_passes(context, passes)
+        if script.inputs_differ:  # Those of one step would be taken for those of the mean step.
+            _forget_flops(profile._record)
         if script.graphs.replays > replays:
             for notes in (profile._warnings, profile._record.notes):
                 notes[:] = [IN_GRAPH, *(note for note in notes if note != NEVER_RAN)]
@@ -145,6 +165,23 @@ class ScriptWorkload(Workload, ScriptCalls):
         from benchsuite.runner.worker.script.explaining import lines_outside_layers
 
         return lines_outside_layers(self._script, max_steps, seconds)
+
+
+def _has_own_profiler() -> bool:
+    """Whether the script has a torch.profiler that runs now, or whose schedule starts it soon."""
+    from benchsuite.profiler.capture.torch_private import kineto
+
+    return kineto.tracer_is_busy() or any(
+        each.schedule(each.step_num + later) != torch.profiler.ProfilerAction.NONE
+        for each in gc.get_objects()
+        if type(each) is torch.profiler.profile and each.record_steps
+        for later in range(MAX_STEPS_AHEAD)
+    )
+
+
+def _forget_flops(record: ProfileRecord) -> None:
+    names = [field.name for field in fields(Layer) if field.name.endswith(("_flops", "_per_s", "headroom_ms", "bound"))]
+    record.layers[:] = [replace(layer, **dict.fromkeys(names)) for layer in record.layers]  # type: ignore[arg-type]
 
 
 WORKLOAD = ScriptWorkload

@@ -2,6 +2,7 @@
 
 import pytest
 from layers import slept
+from repositories import SIMULATED_TIME
 from training_scripts import BACKWARD_FLOPS, FORWARD_FLOPS, HEAD, training
 
 from benchsuite.profiler.advice import advise
@@ -9,6 +10,7 @@ from benchsuite.report.text.run import run_text
 from benchsuite.results.soundness import damage_in
 from benchsuite.results.spec import RunSpec
 from benchsuite.runner.launch.measure import RunContext, measure
+from benchsuite.runner.messages import Setup
 
 
 @pytest.fixture
@@ -20,13 +22,17 @@ def run(pool, tmp_path):
         log = tmp_path / "log"
         result = measure(
             spec,
-            RunContext(log=log, trace=tmp_path / "t.json", model_file=str(file), working_folder=str(tmp_path)),
+            RunContext(
+                log=log, trace=tmp_path / "t.json", setup=Setup(model_file=str(file), working_folder=str(tmp_path))
+            ),
             pool,
         )
         assert result.status == expect, log.read_text()
         if expect == "ok" and spec.profile != "none":
-            assert "incomplete_profile" not in result.warning_codes or "backend=" in text, result.warnings
-            assert damage_in(profile := result.profile) is None
+            assert "incomplete_profile" not in result.warning_codes or "backend=" in text or ".profile(" in text, (
+                result.warnings
+            )
+            assert "contradiction" not in result.warning_codes and damage_in(profile := result.profile) is None
             assert sum(layer.self_ms or 0 for layer in profile.layers) + profile.outside_ms == pytest.approx(
                 profile.step_ms
             )
@@ -89,7 +95,7 @@ for number, (x, y) in enumerate(DataLoader(Samples(), 4)):
 
 
 def test_accumulation_and_amp_with_every_pass(run):
-    result = run(HEAD + ACCUMULATING, profile="operators", stacks=True, flow=True, call_graph=True)
+    result = run(HEAD + ACCUMULATING, profile="operators", passes=["stacks", "flow", "call_graph"])
     root = result.profile.layers[0]
     assert labels_of(result) == ("train", 12, "amp_bf16")
     assert (root.calls, root.forward_flops) == (3, 3 * FORWARD_FLOPS)
@@ -248,17 +254,191 @@ def test_slow_steps_are_in_the_mean_and_their_work_is_named(run, work):
     assert cause.share == (1 / 24 if "== 20" in SLOW[work] else 1 / 8)
     assert work not in ("checkpoint", "evaluation", "logging") or slept(cause.ms, 57)
     assert f"Slow steps:   {work} adds" in run_text(result) and "uneven_steps" in result.warning_codes
-    # The profile is of the usual step.
+    assert result.timing.samples_per_s == pytest.approx(4000 / result.timing.mean_ms)
+    assert result.profile.clean_step_ms == advise(result.profile, result.spec).step_ms == result.timing.mean_ms
+    # The profile's layers are those of the usual step.
     assert (result.profile.layers[0].calls, result.profile.layers[0].forward_flops) == (1, FORWARD_FLOPS)
 
 
 @pytest.mark.parametrize(("steps", "profile"), [(30, "layers"), (8, "none")])
 def test_a_short_script_is_measured_with_the_steps_that_it_has(run, steps, profile):
     result = run(training(steps=steps), steps=None, warmup=None, processes=2, profile=profile)
-    assert f"only {steps} steps" in " ".join(result.warnings) and result.spec.steps is None
+    assert f"ended after {steps} step(s)" in " ".join(result.warnings) and result.spec.steps is None
+
+
+def loop(model, inputs, before="", step="model(x).sum().backward(); optimizer.step()"):
+    return f"""{HEAD}{before}
+model = {model}
+optimizer = torch.optim.SGD(model.parameters(), lr=0)
+for x in {inputs}:
+    {step}
+"""
+
+
+TOKENS = "iter(lambda: torch.ones({}, dtype=torch.long), None)"
+ONLY_OUTPUT = "class Last(nn.LSTM):\n    def forward(self, x): return super().forward(x)[0]\n"
+LBFGS = "lbfgs.step(lambda: (loss := model(x).square().sum(), loss.backward())[0])"
+# Each script, with its batch size and its mean number of samples in 20 steps.
+SAMPLES = {
+    "a sampler whose batches vary": (
+        loop("Net()", "DataLoader(torch.ones(28, 8), batch_sampler=[range(size) for size in [4, 28] * 999])"),
+        (16, 16),
+    ),
+    "the end of each epoch": (
+        loop("Net()", "(x for _ in range(999) for x in DataLoader(torch.ones(33, 8), 8))"),
+        (8, 6.6),
+    ),
+    "a batch that grows": (loop("Net()", "(torch.ones(8 if n < 4 else 256, 8) for n in range(999))"), (256, 256)),
+    "a closure that repeats its batch": (
+        loop("Net()", "iter(lambda: torch.randn(16, 8), None)", step=LBFGS).replace(
+            "optimizer = torch.optim.SGD(model.parameters(), lr=0)",
+            "lbfgs = torch.optim.LBFGS(model.parameters(), 1e-9, 4, 99, tolerance_grad=-1, tolerance_change=-1)",
+        ),
+        (16, 16),
+    ),
+    "one batch twice": (
+        loop(
+            "Net()",
+            "iter(lambda: x, None)",
+            step="model(x).sum().backward(); model(x).sum().backward(); optimizer.step()",
+        ),
+        (None, None),
+    ),
+    "sequence first": (
+        loop("nn.Sequential(nn.Embedding(9, 8), Last(8, 8))", TOKENS.format("35, 4"), ONLY_OUTPUT),
+        (4, 4),
+    ),
+    "no sign of the batch": (loop("nn.Sequential(nn.Embedding(9, 8), Net())", TOKENS.format("35, 4")), (None, None)),
+    "a table of positions": (loop("nn.Sequential(nn.Embedding(35, 8), Net())", TOKENS.format("4, 35")), (4, 4)),
+    "two crops of each sample": (
+        loop("Net()", "(torch.cat([x, x]) for x, _ in DataLoader(Samples(), 4))"),
+        (None, None),
+    ),
+    "validation without no_grad": (
+        loop(
+            "Net()",
+            "range(999)",
+            step="model.eval()(torch.ones(9, 8)); model.train()(torch.ones(3, 8)).sum().backward(); optimizer.step()",
+        ),
+        (3, 3),
+    ),
+    "a batch in pieces": (
+        loop(
+            "Net()",
+            "DataLoader(Samples(), 6)",
+            step="[model(part).sum().backward() for part in x[0].chunk(3)]; optimizer.step()",
+        ),
+        (6, 6),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_samples_are_counted_in_the_measured_steps_or_are_null(run, name):
+    text, (batch_size, samples) = SAMPLES[name]
+    result = run(text, steps=20, profile="none")
+    assert (result.spec.batch_size, result.timing.samples_per_step) == (batch_size, pytest.approx(samples))
+    assert result.timing.samples_per_s == (samples and pytest.approx(1000 * samples / result.timing.mean_ms))
+
+
+@pytest.mark.parametrize(
+    ("calls", "forward_passes"),
+    [
+        ("model(x) + model(x.flip(1))", 2),
+        ("[each(x) + each(-x) for each in (model, other)]", 4),
+        ("[model(part) for part in x.chunk(2)]", 1),
+        ("model(x + torch.autograd.grad(model(x.requires_grad_()).sum(), x)[0])", 2),
+    ],
+)
+def test_the_calls_for_one_batch_are_one_step(run, calls, forward_passes):
+    result = run(f"{HEAD}model, other = Net().eval(), Net().eval()\nfor x, _ in DataLoader(Samples(), 4): {calls}")
+    assert (result.spec.test, result.timing.samples_per_step) == ("eval", 4)
+    assert result.profile.layers[0].forward_flops == forward_passes * FORWARD_FLOPS
+
+
+def test_very_many_calls_for_one_batch_are_no_samples(run):
+    text = f"{HEAD}model = Net()\nfor x, _ in DataLoader(Samples(), 4): [model(x + 1) for _ in range(100)]"
+    assert run(text, profile="none").timing.samples_per_s is None
+
+
+PHASES = """
+def fit(model, parameters, steps, size):
+    optimizer = torch.optim.SGD(parameters, lr=0)
+    for _ in range(steps): model(torch.ones(size, 8)).sum().backward(); optimizer.step()
+fit(model := Net(), model.last.parameters(), 30, 32)
+"""
+
+
+def test_a_second_phase_is_measured_or_named(run):
+    result = run(f"{HEAD}{PHASES}fit(model, model.parameters(), 10**9, 8)", warmup=40, profile="none")
+    assert result.timing.samples_per_step == 8 and "new optimizer after 30 step(s)" in str(result.warnings)
+    result = run(f"{HEAD}{PHASES}fit(other := Net(), other.parameters(), 10**9, 8)", steps=None, profile="none")
+    assert result.timing.samples_per_step == 32 and "train another model after 30 step(s)" in str(result.warnings)
+
+
+def test_the_flops_of_one_step_are_not_taken_for_those_of_steps_that_differ(run):
+    result = run(SAMPLES["a sampler whose batches vary"][0], steps=20)
+    assert result.profile.layers[0].forward_flops is None and result.profile.layers[0].forward_ms > 0
+
+
+def test_slow_steps_have_a_row_so_that_the_profile_has_the_run_s_step(run):
+    result = run(SIMULATED_TIME + training(ms=19, after="time.sleep(0.1 * (number % 15 == 0))"), steps=30)
+    profile, step_ms = result.profile, 19 + 100 / 15
+    assert (result.timing.step_ms, profile.step_ms) == pytest.approx((step_ms, step_ms), rel=0.001)
+    assert (profile.layers[0].total_ms, profile.slow_steps_ms) == pytest.approx((19, 100 / 15), rel=0.001)
+    assert "(slow steps)" in run_text(result) and "slowdown" not in run_text(result)
+
+
+HELPERS = {
+    "called five times before the model": "model = Net()\nwhile True: [helper(x) for _ in range(5)]; model(x)",
+    "called five times after it": "model = Net()\nwhile True: model(x); [helper(x) for _ in range(5)]",
+    "called only at the start": "model = Net()\n[helper(x) for _ in range(4)]\nwhile True: model(x)",
+    "called before the model is made": "[helper(x) for _ in range(9)]\nmodel = Net()\nwhile True: model(x)",
+}
+
+
+@pytest.mark.parametrize("name", HELPERS)
+def test_a_helper_is_not_taken_for_the_model(run, name):
+    result = run(f"{HEAD}helper = nn.Linear(8, 1)\ntorch.set_grad_enabled(False)\n{HELPERS[name]}", steps=20)
+    helper_flops = 5 * 2 * 4 * 8 if "five" in name else 0
+    assert (result.script.ends_at, result.profile.layers[0].forward_flops) == (
+        "each call of Net",
+        FORWARD_FLOPS + helper_flops,
+    )
+
+
+UNUSUAL_TRAINING = {
+    "torch.func": "weights = dict(model.named_parameters())\n"
+    "loss = lambda weights, x: torch.func.functional_call(model, weights, x).sum()\n"
+    "while True: torch.func.vmap(torch.func.grad(loss), (None, 0))(weights, x)",
+    "autograd.grad": "while True: torch.autograd.grad(model(x).sum(), list(model.parameters()))",
+    "a compiled optimizer": "optimizer = torch.optim.Adam(model.parameters())\n"
+    "update = torch.compile(lambda: optimizer.step(), backend='eager')\n"
+    "while True: model(torch.randn(4, 8)).sum().backward(); update()",
+    "its own profiler": "optimizer = torch.optim.SGD(model.parameters())\n"
+    "with torch.profiler.profile(schedule=torch.profiler.schedule(wait=2, warmup=1, active=3)) as profiler:\n"
+    "    while True: model(x).sum().backward(); optimizer.step(); profiler.step()",
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL_TRAINING)
+def test_unusual_training_has_all_its_flops(run, name):
+    result = run(f"{HEAD}model = Net()\n{UNUSUAL_TRAINING[name]}")
+    root = result.profile.layers[0]
+    assert (result.spec.test, root.forward_flops, root.backward_flops) == ("train", FORWARD_FLOPS, BACKWARD_FLOPS)
+    assert ("uses torch.profiler itself" in " ".join(result.warnings)) == (root.peak_bytes is None) == ("own" in name)
+
+
+def test_a_script_imports_its_own_module_that_has_the_name_of_one_of_python_s(run, tmp_path):
+    (tmp_path / "secrets.py").write_text("MS = 0")
+    assert run(training("from secrets import MS"), profile="none").timing
 
 
 FAILURES = {
+    "does its work in another thread": f"{HEAD}import threading\nmodel = Net()\n"
+    "optimizer = torch.optim.SGD(model.parameters())\n"
+    "def train():\n    while True: model(x).sum().backward(); optimizer.step()\n"
+    "thread = threading.Thread(target=train); thread.start(); thread.join()",
     "ended after 5 step(s), and this run needs about": training(steps=5),
     "ended without a step. No optimizer stepped": "print('hello')",
     "It called a model only 1 time(s)": f"{HEAD}Net()(x)",
@@ -300,7 +480,7 @@ def test_it_runs_as_python_would_run_it(run, tmp_path):
 @pytest.mark.parametrize(
     "text",
     [
-        f"{HEAD}model = nn.LSTM(8, 8)\nwhile True: model(torch.ones(7, 4, 8))",
+        f"{HEAD}model = Net()\nwhile True: model(torch.ones(7, 4, 8))",
         f"{HEAD}model = Net()\nwhile True: model(x[0])",
     ],
 )
