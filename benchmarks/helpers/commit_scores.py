@@ -15,7 +15,7 @@ from benchsuite.analysis.verdict import compare
 from benchsuite.pairing.baseline import is_enough
 from benchsuite.report.findings import ratio_line
 from benchsuite.results.comparison import THRESHOLD, Comparison
-from benchsuite.results.result import Result
+from benchsuite.results.result import BaselineCheck, Result
 
 LEAST_FOUND = {"spread 10%": 0.9, "spread 5%": 0.8, "unpaired 30%": 0.8, "one layer 5%": 0.8}
 SWEEP_SIZE, SWEEPS, DRAWS = 140, 100, 10
@@ -66,7 +66,9 @@ def _score_unchanged(trials, earlier):
 def _unpaired(new, earlier, *, probes=True):
     olds = [old for night in earlier for old in night if old.spec == new.spec]
     history = History([EarlierRun(old.timing.median_ms, old.probes, environment(old)) for old in olds])
-    new = replace(new, baseline=None, probes=new.probes if probes else None)
+    # As a night stores it whose code and packages are those of its baseline.
+    check = BaselineCheck(id=olds[0].id, verdict="inconclusive", threshold=THRESHOLD, benchmarks=1)
+    new = replace(new, baseline=check, probes=new.probes if probes else None)
     return compare([(olds[0], new)], THRESHOLD, histories={new.id: history})[0].verdict
 
 

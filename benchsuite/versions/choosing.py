@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 
 from benchsuite.errors import UsageError
@@ -14,6 +15,7 @@ from benchsuite.versions import builds, cache, code, git, installs, packages
 from benchsuite.versions.keeping import moved_file, with_moves
 from benchsuite.zoo import registry
 from benchsuite.zoo.assets import PACKAGE
+from benchsuite.zoo.scripts import MODULE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,12 @@ class Version:
     python: str | None = None
 
 
+def _source_of_module(model: str) -> Path | None:
+    """For `-m NAME`, if PYTHONPATH or an editable install leads to its sources. Nothing is imported."""
+    found = find_spec(model.removeprefix(MODULE).partition(".")[0]) if model.startswith(MODULE) else None
+    return Path(found.origin) if found and found.origin and "-packages/" not in found.origin else None
+
+
 def repository_for(model: str, own_file: str | None, given: str | None) -> Path:
     """The repository that --repo names, or else the model's own."""
     if given:
@@ -35,6 +43,8 @@ def repository_for(model: str, own_file: str | None, given: str | None) -> Path:
             raise UsageError(f"--repo: there is no folder {folder}.")
     elif file := registry.file_of(model, own_file):
         folder = file.resolve().parent
+    elif origin := _source_of_module(model):
+        folder = origin.resolve().parent
     else:
         raise UsageError(f"{model} comes from a library. Give --repo with a clone of that library.")
     try:

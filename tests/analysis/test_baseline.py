@@ -105,7 +105,7 @@ def test_accept_makes_the_slow_night_the_baseline(night, cli):
     assert "Accepted" not in cli("accept", "--dry-run")
     assert "Accepted 1 run(s)" in cli("accept", "net")
     assert "nothing to accept" in cli("accept")
-    assert cli("report", "results", "--format", "md").startswith("# No regression is open")
+    assert cli("report", "results", "--format", "md").startswith("# No regression is open; 1 accepted slowdown")
     file = night.folder / "accepted.txt"
     file.write_bytes(b"\xef\xbb\xbf# Why: more heads\r\n\r\n" + file.read_bytes().strip())
     assert (night(1.3).alarming, night(1.6).old_id) == (False, night.results[1].id)
@@ -115,6 +115,13 @@ def test_accept_makes_the_slow_night_the_baseline(night, cli):
     assert "cannot be a baseline" in cli("accept")
     file.write_text(file.read_text(), encoding="utf-16")
     assert "not text in UTF-8" in cli("accept", expect=2)
+
+
+def test_accept_judges_a_night_by_its_own_threshold(night, cli):
+    night()
+    result = night.paired(night.made(1.06), 1.06, sd=0.001)
+    night.add(replace(result, baseline=replace(result.baseline, threshold=0.1, verdict="same")))
+    assert "nothing to accept" in cli("accept")
 
 
 def test_a_speedup_becomes_the_baseline(night):

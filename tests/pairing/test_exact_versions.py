@@ -6,7 +6,8 @@ import shutil
 
 import pytest
 from commands import python_path
-from repositories import NET, SHORT, Repository
+from repositories import NET, SHORT, SIMULATED_TIME, Repository
+from training_scripts import training
 
 from benchsuite.versions import code, git
 
@@ -117,3 +118,10 @@ def test_numpy_reads_the_side_s_own_file_and_a_reader_that_cannot_is_refused(she
     early = f"--env=PYTHONPATH={python_path(shell.root, shell.folder)}"
     refused = shell("ab", repository.model, "--a=--rev HEAD", early, *FEW, expect=1)
     assert "ms.txt is today's copy" in refused.stdout + refused.stderr
+
+
+def test_a_module_on_the_python_path_is_of_its_repository(shell, repository):
+    repository.commit({"src/team/__init__.py": "", "src/team/train.py": SIMULATED_TIME + training(ms=10)})
+    repository.commit({"src/team/train.py": SIMULATED_TIME + training(ms=15)})
+    path = python_path(shell.root, repository.path / "src")
+    assert ratio(shell, "-m", "team.train", "--a=--rev HEAD~1", PYTHONPATH=path) == 1.5

@@ -38,7 +38,14 @@ def main(arguments: Sequence[str]) -> int:
     results = list(last_results(filter_of(flags).applied(index)))
     if not results:
         raise UsageError(f"{folder} holds no result.")
-    compared = against_latest(results, index, folder, threshold_of(with_site(flags)))
+    usual = threshold_of(with_site(flags))
+    thresholds = {result.id: result.baseline.threshold if result.baseline else usual for result in results}
+    compared = [
+        one
+        for threshold in sorted(set(thresholds.values()))
+        for one in against_latest(results, index, folder, threshold)
+        if one.new and thresholds[one.new.id] == threshold
+    ]
     models = {one.comparison.model for one in compared}
     if unknown := sorted(set(wanted) - models):
         name = unknown[0]
@@ -46,7 +53,7 @@ def main(arguments: Sequence[str]) -> int:
     labels = {}
     for _, result, comparison in compared:
         assert result is not None
-        was_slower = bool(result.baseline and result.baseline.verdict == "slower")  # Its threshold may have been lower.
+        was_slower = bool(result.baseline and result.baseline.verdict == "slower")
         is_open = was_slower or comparison.regressions(["slower", "broken", "memory", "flops"])
         if comparison.accepted or not (comparison.model in wanted if wanted else is_open):
             continue
@@ -54,9 +61,10 @@ def main(arguments: Sequence[str]) -> int:
         if result.timing:
             labels[result.id] = label
             size = f", ratio {ratio:.3f}" if (ratio := findings.size(comparison)) else ""
-            print(printable(f"{label}: {comparison.verdict}{size}, run of {result.started_at[:10]}"))
+            found = ", ".join(dict.fromkeys([comparison.verdict, *comparison.regressions(["memory", "flops"])]))
+            print(printable(f"{label}: {found}{size}, run of {result.started_at[:10]}"))
         else:
-            print(printable(f"{label}: its last run has no timing, so it cannot be a baseline. Fix it, or --skip it."))
+            print(printable(f"{label}: its last run has no timing, so it cannot be a baseline. Fix it first."))
     if not labels:
         print("There is nothing to accept.")
     elif "dry_run" not in flags:

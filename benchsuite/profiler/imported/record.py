@@ -324,9 +324,11 @@ def _warnings(
     owners: Owners, earlier: list[Charge], unlaunched: list[Charge], steps: Steps, devices: int
 ) -> Iterator[str]:
     yield "These steps ran under torch.profiler, which slows the host. Use `benchsuite run` for clean times."
-    if not steps.are_marked:
-        counted = "all of it is one step" if steps.count == 1 else f"its time is divided by {steps.count}"
-        yield f"The trace marks no steps, so {counted}. Give --steps, or record with a schedule and prof.step()."
+    marking = "record with a schedule and prof.step()"
+    if not steps.are_marked and steps.count == 1:
+        yield f"The trace marks no steps, so all of it is one step. Give --steps, or {marking}."
+    elif not steps.are_marked:
+        yield f"The trace marks no steps, so its time is divided by {steps.count}. To time each one, {marking}."
     if not owners.has_modules:
         yield "The trace has no nn.Module frames, so it has no layers. Record with with_stack=True."
     for charged, what in (

@@ -32,6 +32,8 @@ class SavedTensors(torch.autograd.graph.saved_tensors_hooks):
         self.bytes_by_scope: Counter[int] = Counter()
         self._tracker = tracker
         self._seen: WeakValueDictionary[int, torch.UntypedStorage] = WeakValueDictionary()
+        # For each of those storages: the bytes of each slice that was counted, by its start.
+        self._slices: dict[int, dict[int, int]] = {}
         self._leave_out_weights(0, recurse=True)
 
     def _leave_out_weights(self, layer: int, *, recurse: bool) -> None:
@@ -49,13 +51,16 @@ class SavedTensors(torch.autograd.graph.saved_tensors_hooks):
         if (inner := weights.inner_tensors(tensor)) is not None:
             return sum(map(self._new_bytes, inner))
         storage = tensor.untyped_storage()
-        if id(storage) in self._seen:
-            return 0
-        self._seen[id(storage)] = storage
-        if tensor.requires_grad or tensor.is_nested:
-            return storage.nbytes()
-        # A batch that is a slice of the whole dataset does not keep the rest alive.
-        return min(storage.nbytes(), tensor.numel() * tensor.element_size())
+        if id(storage) not in self._seen:
+            self._seen[id(storage)], self._slices[id(storage)] = storage, {}
+        slices, whole = self._slices[id(storage)], storage.nbytes()
+        before = min(sum(slices.values()), whole)
+        if before == whole or tensor.requires_grad or tensor.is_nested:
+            slices[0] = whole
+        else:  # A batch that is a slice of the whole dataset does not keep the rest alive.
+            start = int(tensor.storage_offset())
+            slices[start] = max(slices.get(start, 0), tensor.numel() * tensor.element_size())
+        return min(sum(slices.values()), whole) - before
 
     @hidden_from_dynamo(callees=True)
     def _pack(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -81,7 +81,7 @@ def report_torchbench(report: ReportData) -> str:
     facts: dict[str, Facts] = {}
     for result in results:
         spec = result.spec
-        key = f"model={spec.model}, test={spec.test}, device={spec.device}, bs={_batch(spec)}"
+        key = f"model={spec.name}, test={spec.test}, device={spec.device}, bs={_batch(spec)}"
         key += f", extra_args={list(_extra_args(spec))}"
         own = hardware(result) | workload(result)
         if not agree(own, facts.setdefault(key, own)):

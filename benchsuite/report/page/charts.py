@@ -79,7 +79,8 @@ def memory(profile: ProfileRecord) -> Chart | None:
 def samples(timing: Timing) -> Chart:
     processes = [[round(ms, 6) for ms in steps] for steps in timing.samples_ms]
     data = {"kind": "samples", "processes": processes, "step_ms": timing.step_ms, "ci95_ms": timing.ci95_ms}
-    caption = "Every measured step, taken with no profiler attached. The line is the median of the processes' medians"
+    caption = "Every measured step, taken with no profiler attached. The line is "
+    caption += "their mean" if timing.statistic == "mean" else "the median of the processes' medians"
     caption += ", and the band is its 95% interval." if timing.ci95_ms else "."
     return Chart(data, "Every measured step", caption)
 

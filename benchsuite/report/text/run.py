@@ -11,7 +11,7 @@ from benchsuite.document.text import as_text
 from benchsuite.profiler.render.summary import SCREEN_ROWS, if_disturbed, profile_table
 from benchsuite.report.text.ranks import collectives_section, ranks_line, ranks_section, straggler_line
 from benchsuite.results.metrics import METRICS
-from benchsuite.results.modes import SLOW_FACTOR, BatchSearch, Cause, Compilation, Stress, TraceTotals, slow_steps
+from benchsuite.results.modes import BatchSearch, Cause, Compilation, Stress, TraceTotals, slow_steps
 from benchsuite.results.profile import ProfileRecord
 from benchsuite.results.result import Result, Timing
 from benchsuite.results.spec import COLLECTIVES, EXPORTERS, RunSpec, compiler_settings
@@ -168,7 +168,7 @@ def run_facts(result: Result, timing: Timing) -> dict[str, str | list[str]]:
 def _mean(timing: Timing) -> str:
     slow, steps = (sum(map(len, each)) for each in (map(slow_steps, timing.samples_ms), timing.samples_ms))
     text = f"{timing.mean_ms:,.3f} ms, and the median is {timing.median_ms:,.3f} ms"
-    return f"{text}; {slow:,} of {steps:,} steps took over {SLOW_FACTOR:g} times the median" if slow else text
+    return f"{text}; {slow:,} of {steps:,} steps were slow" if slow else text
 
 
 def _throughput_fact(result: Result, timing: Timing) -> str:

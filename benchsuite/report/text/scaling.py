@@ -104,7 +104,7 @@ def batch_sections(results: Iterable[Result]) -> Iterator[Section]:
     for result in sorted(results, key=lambda result: result.spec.batch_size or 0):
         if result.timing and result.spec.batch_size:
             spec = result.spec
-            name = f"{spec.model} {spec.test} {spec.device} {spec.precision} {settings(spec)}".strip()
+            name = f"{spec.name} {spec.test} {spec.device} {spec.precision} {settings(spec)}".strip()
             if spec.compile and "backend=" not in name:
                 name += " compiled"
             groups[name].append((result, result.timing))

@@ -157,7 +157,7 @@ def servings(results: Iterable[Result]) -> list[Serving]:
                 for label, value in (("sequence length", spec.seq_len), ("new tokens", spec.new_tokens))
                 if value
             ]
-            title = ", ".join([f"Serving {spec.model} on {spec.device}", *lengths])
+            title = ", ".join([f"Serving {spec.name} on {spec.device}", *lengths])
             groups[title, *hardware(result).values()].append(Choice(result, result.timing))
     found = [Serving(str(key[0]), choices) for key, choices in groups.items()]
     return [

@@ -39,7 +39,7 @@ def sweep_sections(results: Sequence[Result]) -> list[Block]:
 def _run_cells(spec: RunSpec, result: Result | None = None) -> list[str]:
     spec = result.spec if result and not spec.auto_batch else spec
     test, device = (MISSING, MISSING) if spec.auto_test else (spec.test, spec.device)
-    return [spec.benchmark or spec.model, test, device, batch_text(spec, result), spec.precision or MISSING]
+    return [spec.name, test, device, batch_text(spec, result), spec.precision or MISSING]
 
 
 def _sources(spec: RunSpec) -> list[str]:

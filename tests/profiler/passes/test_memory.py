@@ -95,3 +95,9 @@ def test_a_long_curve_is_thinned_without_losing_its_extremes_or_its_end(sizes, r
     assert len(curve.at) <= 3 * CURVE_PARTS + 2 and curve.at == sorted(curve.at)
     found = min(curve.held_bytes), max(curve.held_bytes), curve.held_bytes[-1]
     assert found == (0, max(levels) - min(levels), levels[-1] - min(levels))
+
+
+def test_each_piece_of_a_batch_is_saved_once():
+    model, x = nn.Linear(64, 2), torch.ones(80, 64)[:8]
+    profile = profiled(model, lambda: [model(part).sum().backward() for part in (*x.chunk(4), x[:2])])
+    assert profile[""]["saved_bytes"] == x.nbytes

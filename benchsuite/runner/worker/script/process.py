@@ -28,6 +28,8 @@ from benchsuite.runner.worker.errors import log_error, status_of
 from benchsuite.sandbox.process import much_data
 from benchsuite.zoo import scripts
 
+OWN_FRAMES = 128
+
 
 def frames_above(frame: FrameType | None) -> Iterator[FrameType]:
     """Innermost first."""
@@ -75,7 +77,7 @@ class ScriptProcess:
         # How many functions from torch.compile are running.
         self.compiled_calls = 0
         self._start, self._why_no_step = (name, arguments, file, copy), why_no_step
-        self._worker, self._script, self._current = getcurrent(), greenlet(self._run), getcurrent
+        self._worker, self._script, self._current = getcurrent(), greenlet(self._run_on_own_frames), getcurrent
         self._owner = os.getpid(), get_ident()
         self._end: RunError | None = None
         self._worker_main = sys.modules["__main__"]  # Its functions are still running.
@@ -159,6 +161,13 @@ class ScriptProcess:
         with suppress(BaseException):
             atexit._run_exitfuncs()
         os._exit(0)
+
+    def _run_on_own_frames(self) -> None:
+        """Each error in torch's C++ reads 64 frames of the stack, and would crash on those from before the greenlet."""
+        calls: Iterator[object] = iter(self._run, None)
+        for _ in range(OWN_FRAMES):
+            calls = map(bool, calls)  # Each adds a frame of C, and none of Python.
+        next(calls, None)
 
     def _run(self) -> None:
         try:

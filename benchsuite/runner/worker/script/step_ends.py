@@ -20,8 +20,8 @@ MOST_OTHER_STEPS = 5000
 # A model that is called once in up to this many steps ends the steps instead. A rarer one only makes a step slow.
 MAX_STEPS_BETWEEN_CALLS = 64
 MAX_RESTARTS = 3
-# In `main_calls`, this stands for a DataLoader.
-LOADER = -1
+# In `main_calls`, these stand for a DataLoader and for backward.
+LOADER, BACKWARD = -1, -2
 
 
 def _parameters(optimizer: Optimizer) -> set[int]:
@@ -32,13 +32,13 @@ class StepEnds:
     """A step ends at one of four events. `chosen` is the optimizer, the model, "backward" or "batch".
 
     Later calls may show that the wrong model was chosen. The script then starts again, and the last of `main_calls` is
-    the number of a call of the right one, or LOADER.
+    the number of a call of the right one, or LOADER or BACKWARD.
     """
 
     def __init__(self, script: ScriptProcess, test: Test | None, main_calls: Sequence[int]) -> None:
         self.chosen: Optimizer | nn.Module | str | None = None
         self.optimizers: WeakSet[Optimizer] = WeakSet()
-        self._script, self._test = script, test
+        self._script, self._test = script, "train" if BACKWARD in main_calls else test
         self._steps: Counter[Optimizer] = Counter()
         self._calls: Counter[int] = Counter()
         self._backward_passes = self._gradients = self._other_steps = self._calls_at_batch = 0
@@ -135,12 +135,16 @@ class StepEnds:
     def after_backward(self, stepped: list[Optimizer]) -> None:
         """`stepped` has the optimizers that stepped in its hooks."""
         self._backward_passes += 1
-        is_alone = self.chosen is None and not self.optimizers and self._test != "eval"
-        if is_alone and self._backward_passes >= DECIDING_CALLS:
-            self.chosen = "backward"
+        if not self.optimizers and self._test != "eval" and self._backward_passes >= DECIDING_CALLS:
+            self._choose_backward()
         ends = [self._ends_step(optimizer) for optimizer in stepped]
         if self.chosen == "backward" or any(ends):
             self._script.end_step()
+
+    def _choose_backward(self) -> None:
+        if self.test == "eval":  # It called its model several times before its first backward pass.
+            self._script.start_again(BACKWARD)
+        self.chosen = self.chosen or "backward"
 
     def after_gradient(self) -> None:
         """After torch.autograd.grad, as in torch.func. It counts only in a script that has nothing else."""
@@ -148,8 +152,8 @@ class StepEnds:
             return
         self._gradients += 1
         if not (self._backward_passes or self.optimizers or self._test == "eval"):
-            if self.chosen is None and self._gradients >= DECIDING_CALLS:
-                self.chosen = "backward"
+            if self._gradients >= DECIDING_CALLS:
+                self._choose_backward()
             if self.chosen == "backward":
                 self._script.end_step()
 

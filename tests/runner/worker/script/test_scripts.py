@@ -361,6 +361,16 @@ def test_very_many_calls_for_one_batch_are_no_samples(run):
     assert run(text, profile="none").timing.samples_per_s is None
 
 
+def test_many_calls_before_the_first_backward_pass_are_training(run):
+    result = run(f"{HEAD}model = Net()\nwhile True: sum(model(x).sum() for _ in range(3)).backward()", steps=12)
+    assert (result.spec.test, result.profile.layers[0].forward_flops) == ("train", 3 * FORWARD_FLOPS)
+
+
+def test_an_error_in_torch_s_c_code_reads_no_frame_from_before_the_script(run):
+    check = "import ctypes; assert ctypes.CDLL(None).backtrace((ctypes.c_void_p * 100)(), 100) == 100; x == None"
+    assert run(training(each=check)).profile
+
+
 PHASES = """
 def fit(model, parameters, steps, size):
     optimizer = torch.optim.SGD(parameters, lr=0)
