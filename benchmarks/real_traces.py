@@ -2,24 +2,25 @@
 
 Each trace goes through the profiler's own code. The answers are compared with sums that this file makes directly from
 the JSON, in another way. Targets: they agree to the nanosecond, and so does `benchsuite import`. With --large, the
-first trace is also repeated to 500 MB, and importing that takes under 60 s and 2 GB.
+first trace is also repeated to 500 MB, and importing that takes under 60 s and 2 GB. With --peers, it is repeated
+to 60 MB, and importing is twice as fast as TraceLens and Holistic Trace Analysis, with a quarter of their memory.
 """
 
 import argparse
 import gzip
 import json
-import os
 import subprocess
 import sys
 import tempfile
 from collections import Counter
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
-from time import monotonic
+from statistics import median
 from types import SimpleNamespace
 
 import torch
-from helpers.pairs import ROOT, conclude, verdict
+from helpers.pairs import ROOT, conclude, interleave, verdict
 from torch.autograd import DeviceType
 
 from benchsuite.profiler.capture.torch_private.kineto import read_events
@@ -31,6 +32,13 @@ from benchsuite.profiler.trace.operators import outermost
 
 WORK = ("kernel", "gpu_memcpy", "gpu_memset")
 ON_DEVICE = (*WORK, "cuda_sync", "gpu_user_annotation")
+# Each loads the trace, and divides the GPU's time into computing, communication and idle time, and by kernel.
+PEERS = {
+    "TraceLens": "from TraceLens import TreePerfAnalyzer as A; a = A.from_file(sys.argv[1])\n"
+    "a.get_df_gpu_timeline(); a.get_df_kernel_launchers()",
+    "HTA": "from hta.trace_analysis import TraceAnalysis as A; a = A(trace_dir=os.path.dirname(sys.argv[1]))\n"
+    "a.get_temporal_breakdown(visualize=False); a.get_gpu_kernel_breakdown(visualize=False)",
+}
 RUNTIME = ("cuda_runtime", "cuda_driver")
 
 
@@ -161,23 +169,49 @@ def write_repeated(path, large, size_bytes):
         file.write("]}")
 
 
+def cost_of(*command):
+    """Seconds, and the peak in GB. A child of this large process would start with its peak, so GNU time starts it."""
+    with tempfile.NamedTemporaryFile("r") as report:
+        words = ["/usr/bin/time", "--format=%e %M", f"--output={report.name}", *command]
+        subprocess.run(words, cwd=ROOT, capture_output=True, check=True)
+        seconds, kilobytes = map(float, report.read().split())
+    return seconds, kilobytes * 1024 / 1e9
+
+
+def import_cost(large):
+    with tempfile.TemporaryDirectory() as folder:
+        return cost_of(sys.executable, "-m", "benchsuite", "import", large, "--results-dir", folder)
+
+
 def check_large(path):
     with tempfile.TemporaryDirectory() as folder:
         write_repeated(path, large := Path(folder, "large.json"), 500e6)
-        command = [sys.executable, "-m", "benchsuite", "import", large, "--results-dir", folder]
-        started = monotonic()
-        process = subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        elapsed_s, peak_gb = monotonic() - started, usage.ru_maxrss * 1024 / 1e9
-        met = verdict("the large trace", status == 0 and elapsed_s < 60 and peak_gb < 2)
+        elapsed_s, peak_gb = import_cost(large)
+        met = verdict("the large trace", elapsed_s < 60 and peak_gb < 2)
         print(f"{large.stat().st_size / 1e6:.0f} MB of {path.name}: {elapsed_s:.1f} s, {peak_gb:.2f} GB; {met}")
+
+
+def check_peers(path, python):
+    with tempfile.TemporaryDirectory() as folder:
+        write_repeated(path, large := Path(folder, "large.json"), 60e6)
+        sides = {name: partial(cost_of, python, "-c", f"import os, sys\n{code}", large) for name, code in PEERS.items()}
+        costs = interleave(sides | {"ours": partial(import_cost, large)}, 3)
+        print(f"{large.stat().st_size / 1e6:.0f} MB of {path.name}")
+    medians = {name: list(map(median, zip(*each, strict=True))) for name, each in costs.items()}
+    own_s, own_gb = medians["ours"]
+    for name, (seconds, gb) in medians.items():
+        met = verdict(name, seconds >= 2 * own_s and gb >= 4 * own_gb) if name in PEERS else ""
+        print(f"| {name} | {seconds:.2f} s | {gb:.3f} GB | {seconds / own_s:.1f} | {gb / own_gb:.1f} | {met} |")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", nargs="+", type=Path)
     parser.add_argument("--large", action="store_true")
+    parser.add_argument("--peers", metavar="PYTHON", help="a Python in which both are installed")
     flags = parser.parse_args()
+    if flags.peers:
+        check_peers(flags.traces[0], flags.peers)
     if flags.large:
         check_large(flags.traces[0])
     print(

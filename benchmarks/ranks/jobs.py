@@ -1,4 +1,4 @@
-"""Two models for `on_ranks.py`. As a script, it is their bare loop under torchrun.
+"""Models for `on_ranks.py`. As a script, it is their bare loop under torchrun.
 
 DELAY=RANK:MS makes one rank sleep in one layer. STRETCH=RANK:SHARE makes every layer of one rank slower by that share,
 and STRETCH=NODE:SHARE every layer on one node.
@@ -43,6 +43,11 @@ def resnet18(batch_size):
 def transformer(batch_size):
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True), 4)
     return _planted(model, "layers.1.linear1"), torch.randn(batch_size, 64, 256)
+
+
+def small(batch_size):
+    width = int(os.environ["WIDTH"])
+    return nn.Sequential(*(nn.Linear(width, width) for _ in range(4))), torch.randn(batch_size, width)
 
 
 def _bare(name, parallel, batch_size, steps, port):

@@ -4,6 +4,7 @@ bare        Under ddp and fsdp, the step is within 5% of a bare script's under t
 straggler   A delay of 10% of the step in one layer of one rank is named in 90% of the trials, with the other rank's
             waiting within 20% of it. Without a delay, at most 5% name a rank. It also tries the harder case of a rank
             that is slow in all its layers.
+short       With steps of a few milliseconds and no delay, at most 5% name a rank.
 nodes       --each-node names a node whose layers are 20% slower. It starts a private cluster, so it needs root.
 scale       512 simulated ranks with 500 layers are merged and reported in under 10 s, and the result is under 5 MB.
 """
@@ -117,6 +118,15 @@ def straggler(pool, folder, flags):
     print(f"A rank that is slow in all layers was named in {stretched} of {flags.stretched}.")
 
 
+def short(pool, folder, flags):
+    alarms = 0
+    for trial in range(flags.trials):
+        result = run(pool, folder, "small", "ddp", env={"WIDTH": str(64 * (1 + trial % 5))}, budget_s=1)
+        alarms += result.distributed.straggler is not None
+        print(f"| {result.timing.step_ms:.1f} ms | {result.distributed.straggler} | {result.distributed.delay} |")
+    print(f"False alarms in {alarms} of {flags.trials}: {verdict('short steps', alarms <= 0.05 * flags.trials)}")
+
+
 def nodes(_, folder, flags):
     from cluster import Cluster
 
@@ -157,7 +167,7 @@ def scale(_, folder, __):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("check", choices=["bare", "straggler", "nodes", "scale"])
+    parser.add_argument("check", choices=["bare", "straggler", "short", "nodes", "scale"])
     parser.add_argument("--pairs", type=int, default=3)
     parser.add_argument("--trials", type=int, default=20)
     parser.add_argument("--stretched", type=int, default=4)

@@ -267,7 +267,7 @@ def _with_clear_layers(step: Evidence, pairs: Sequence[Pair], threshold: float) 
 
     A layer's share of the step is steadier than the step. A model that starts slowly gets only a few pairs.
     """
-    layers = _contrast(pairs)
+    layers = None if pairs[0].samples else _contrast(pairs)
     blame = layers.paired(LAST_ALPHA, WORTH_NAMING * threshold) if layers and layers.overlap else Blame()
     if not (blame.layers and blame.ratio and is_large(blame.ratio, threshold)):
         return step

@@ -48,6 +48,7 @@ SAME_CODE = (
     "The code, the packages and the settings are those of the baseline, so the machine was probably slower."
     " This becomes a regression if the next run is slow too."
 )
+UNCOMMITTED = "A run had uncommitted changes. They may be the cause, and `bisect` does not see them."
 # The baseline is an `ok` run, so the verdict cannot be `fixed`.
 RUNS_AGAIN = "It is fixed: its last run was not ok."
 # With this many benchmarks, the scatter of their ratios also estimates the drift. Scatter above the cap counts as real.
@@ -145,7 +146,9 @@ def compare(
             comparison = _tested(old, new, weigh(old, new, history, threshold, benchmarks, scatter), threshold)
             comparison = _checked(comparison, old, new)
         if old and new and comparison.alarming:
-            comparison = replace(comparison, bisect=bisect_commands(old, new))
+            commands = bisect_commands(old, new)
+            caveat = [UNCOMMITTED] if commands and any(run.source and run.source.dirty for run in (old, new)) else []
+            comparison = replace(comparison, bisect=commands, notes=[*comparison.notes, *caveat])
         comparisons.append(comparison)
     return comparisons
 

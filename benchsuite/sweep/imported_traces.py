@@ -59,9 +59,7 @@ def _files_by_rank(folder: Path) -> tuple[dict[int, Path], dict[str, Any]]:
                 raise UsageError(f"Both {files[rank]} and {path} are of rank {rank}. Keep one trace for each rank.")
             files[rank], jobs[job["world_size"]] = path, job
     if not files:
-        raise UsageError(
-            f"{folder} has no .json or .json.gz trace of a rank in a distributed job. For any other trace, name its file."
-        )
+        raise UsageError(f"{folder} has no trace of a rank in a distributed job. For any other trace, name its file.")
     if len(jobs) > 1:
         raise UsageError(f"{folder} has traces of different jobs, with {' and '.join(map(str, jobs))} ranks.")
     return dict(sorted(files.items())), next(iter(jobs.values()))

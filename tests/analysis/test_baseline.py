@@ -124,6 +124,14 @@ def test_accept_judges_a_night_by_its_own_threshold(night, cli):
     assert "nothing to accept" in cli("accept")
 
 
+def test_a_bisect_command_says_that_it_leaves_out_uncommitted_changes(night):
+    night()
+    assert "uncommitted" not in str(night(1.5).notes)
+    result = night.made(1.5)
+    found = night.add(replace(result, source=replace(result.source, dirty=True)))
+    assert found.bisect and "uncommitted" in found.notes[-1]
+
+
 def test_a_speedup_becomes_the_baseline(night):
     assert [night(factor).verdict for factor in (1, 0.7, 1)] == ["added", "faster", "slower"]
 

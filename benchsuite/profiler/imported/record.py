@@ -66,7 +66,7 @@ class Steps:
         ranges = events.threads[main].ranges if main and not marked else []
         starts_ns = [*work_ns[:1], *(span.start_ns for span in ranges)]
         self._host_ns = [span.start_ns for span in marked] or ([min(starts_ns)] if starts_ns else first_kernel_ns)
-        if not marked and self.count > 1:
+        if not marked:
             self._host_ns[0] -= _pause_at_the_edges([*spans, *ranges], events)
         # When the host began the first step and the last one, and when it left that.
         self.start_ns, self.last_start_ns = self._host_ns[0], self._host_ns[-1]

@@ -175,7 +175,7 @@ def test_other_json_files_beside_the_ranks_traces_are_left_out(tmp_path):
 def test_a_trace_without_marks_has_the_pause_of_each_step(tmp_path, first_ms):
     work = [event("cpu_op", "aten::mm", BASE + 1000 * (first_ms + 10 * step), 1000) for step in range(4)]
     (path := tmp_path / "t.json").write_text(json.dumps([*work, event("Trace", "PyTorch Profiler (0)", BASE, 40_000)]))
-    assert import_trace(path, 4).times_ms == [10]
+    assert import_trace(path, 4).times_ms == [10] and import_trace(path).times_ms == [40]
 
 
 def test_the_folder_of_one_process_with_an_lstm_and_no_schedule(tmp_path):

@@ -213,7 +213,7 @@ def test_a_folder_of_traces_from_torchrun(shell, cli):
     first.unlink(), second.unlink()
     assert "Only 1 of 2 ranks have a trace" in cli("import", traces)
     (traces / "again.json").unlink()
-    assert "has no .json or .json.gz trace of a rank" in cli("import", traces, expect=2)
+    assert "has no trace of a rank" in cli("import", traces, expect=2)
 
 
 @pytest.mark.parametrize(
