@@ -26,7 +26,7 @@ LEAST_PAIRS, MOST_PAIRS = 3, 200
 SPREAD_SHARE = 0.5
 # Two ways to measure differ if their ratios are significantly the first of these apart, or the second in any case.
 MIN_GAP, LARGE_GAP = 0.02, 0.25
-SLOW_STEPS = "The sides differ in work that comes in few steps. So the times are means, and no layer has that work."
+SLOW_STEPS = "The sides also differ in slow steps, whose extra time is in no layer. So the two times are means."
 PAGE_FAULTS = (
     "The sides differ in their time in page faults, which come from allocating memory. No layer has that time."
 )

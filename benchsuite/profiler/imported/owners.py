@@ -120,7 +120,7 @@ class Owners:
     def _spans(self, thread: Thread) -> Iterator[tuple[Span, _Kind]]:
         events = self._events.threads[thread]
         ranges = (span for span in events.ranges if not span.name.startswith(_OF_TORCH))
-        yield from ((self._without_closure(span), "range") for span in ranges)
+        yield from ((span, "range") for span in self._without_closures(list(ranges)))
         yield from ((span, "module") for span in events.modules)
         yield from ((span, "node") for span in self._nodes[thread])
         # The gradients' all-reduce starts in the node of whichever parameter filled its bucket. It is not that layer's.
@@ -129,12 +129,17 @@ class Owners:
         if self.has_modules:
             yield from ((span, "loss") for maker, span in self._makers.values() if maker == thread)
 
-    def _without_closure(self, span: Span) -> Span:
+    def _without_closures(self, ranges: list[Span]) -> Iterator[Span]:
         """An optimizer's step may call a closure, as in Lightning. Its own work then starts after that backward."""
-        ends_ns = self._backward_ends_ns
-        if span.name.startswith("Optimizer.step") and (count := bisect_right(ends_ns, span.end_ns)):
-            return span._replace(start_ns=max(span.start_ns, ends_ns[count - 1]))
-        return span
+        ends_ns, own_starts_ns = [_START_NS, *self._backward_ends_ns], {}
+        for span in (span for span in ranges if span.name.startswith("Optimizer.step")):
+            if (start_ns := ends_ns[bisect_right(ends_ns, span.end_ns) - 1]) > span.start_ns:
+                own_starts_ns[span] = start_ns
+        with_closure = {span.name for span in own_starts_ns}
+        for span in ranges:
+            # If only this one has no backward, the trace has ended in its closure.
+            if span in own_starts_ns or span.name not in with_closure:
+                yield span._replace(start_ns=own_starts_ns.get(span, span.start_ns))
 
     def _follow(self, thread: Thread) -> None:
         marks = [Mark(_START_NS, 0)]

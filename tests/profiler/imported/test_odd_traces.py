@@ -186,3 +186,14 @@ def test_the_folder_of_one_process_with_an_lstm_and_no_schedule(tmp_path):
             model(x)
     [root] = of_folder(tmp_path, "lstm", 3, None).profile.layers
     assert root.forward_flops == 2 * 40 * 128 * (16 + 32) and root.peak_bytes >= 4 * 40 * 32
+
+
+def test_a_closure_that_the_trace_s_end_cuts_off_is_not_the_optimizer(tmp_path):
+    events = [
+        event("user_annotation", "Optimizer.step#SGD.step", BASE, 10_000),
+        event("cpu_op", "autograd::engine::evaluate_function: MmBackward0", BASE + 8000, 1000),
+        event("user_annotation", "Optimizer.step#SGD.step", BASE + 10_000, 8000),
+        event("cpu_op", "aten::mm", BASE + 10_000, 8000),
+    ]
+    (path := tmp_path / "t.json").write_text(json.dumps(events))
+    assert import_trace(path).record.optimizer_ms == 1
