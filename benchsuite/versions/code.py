@@ -233,18 +233,25 @@ def place_for(live: Path, scratch: Path) -> Path:
     return scratch.joinpath(*live.parts[1:][-FOLDERS_ABOVE:])
 
 
+def _differs(copy: Path, today: Path) -> bool:
+    if copy.is_symlink():  # A stub is a file that all versions share.
+        destination = os.readlink(copy)  # noqa: PTH115
+        return not destination.startswith(STUB) and not (today.is_symlink() and os.readlink(today) == destination)  # noqa: PTH115
+    return copy.is_file() and not (today.is_file() and filecmp.cmp(today, copy, shallow=False))
+
+
 def other_versions(live: Path, version: Path, *, is_whole: bool) -> dict[str, str | None]:
     """Each of today's files that `version` has otherwise. If that `is_whole`, it also lacks some that git tracks."""
     found: dict[str, str | None] = {}
     for parent, folders, names in os.walk(version):
         folders[:] = set(folders) - {".git", "__pycache__"}
-        for copy in (Path(parent, name) for name in names if name != ".git"):
+        for copy in (Path(parent, name) for name in (*names, *folders) if name != ".git"):
             today = live / copy.relative_to(version)
             with suppress(OSError):
-                if not copy.is_symlink() and not (today.is_file() and filecmp.cmp(today, copy, shallow=False)):
+                if _differs(copy, today):
                     found[str(today)] = str(copy)
     for path in git.paths(live, "ls-files", "--recurse-submodules") if is_whole else ():
-        if not os.path.lexists(version / path) and (live / path).is_file():
+        if not os.path.lexists(version / path) and ((live / path).is_file() or (live / path).is_symlink()):
             found[str(live / path)] = None
     return found
 

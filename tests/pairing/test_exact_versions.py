@@ -125,3 +125,14 @@ def test_a_module_on_the_python_path_is_of_its_repository(shell, repository):
     repository.commit({"src/team/train.py": SIMULATED_TIME + training(ms=15)})
     path = python_path(shell.root, repository.path / "src")
     assert ratio(shell, "-m", "team.train", "--a=--rev HEAD~1", PYTHONPATH=path) == 1.5
+
+
+@pytest.mark.parametrize(("link", "inside"), [("{}", "/ms"), ("{}/ms", "")], ids=["folder", "file"])
+def test_a_tracked_link_leads_where_it_did(shell, repository, link, inside):
+    (current := repository.path / "current").symlink_to(link.format("v1"))
+    reads = f"MS = int(open({str(current) + inside!r}).read())"
+    repository.commit({"net.py": NET, "speed.py": reads, "v1/ms": "2", "v2/ms": "5"})
+    current.unlink()
+    current.symlink_to(link.format("v2"))
+    repository.commit({"v1/ms": "3"})
+    assert ratio(shell, repository.model, "--a=--rev HEAD~1") == 2.5
