@@ -159,12 +159,14 @@ def write_repeated(path, large, size_bytes):
     events = [event for event in json.loads(gzip.decompress(path.read_bytes()))["traceEvents"] if "ts" in event]
     span_us = max(event["ts"] + event.get("dur", 0) for event in events) - min(event["ts"] for event in events)
     with large.open("w") as file:
-        file.write('{"traceEvents": [{"ph": "M"}')
+        file.write('{"traceEvents": [{"ph": "M", "name": "process_name", "pid": 0, "tid": 0, "args": {"name": ""}}')
         while file.tell() < size_bytes:
             for event in events:
                 event["ts"] += span_us
                 for name in {"correlation", "External id", "Sequence number"} & event.get("args", {}).keys():
                     event["args"][name] += 10**7
+                if "id" in event:  # The arrow from a launch to its kernel.
+                    event["id"] += 10**7
                 file.write(f",\n{json.dumps(event)}")
         file.write("]}")
 

@@ -17,6 +17,8 @@ LEAST_SHARE_IN_EACH = 0.03
 # Its delay is this many times the standard error from step to step, and the scatter among the other ranks.
 STEP_ERRORS, RANK_SCATTERS = 3.0, 5.0
 LEAST_STEPS = 3
+# gloo's threads take the core from a rank for up to this long, and often from the same rank in every step.
+LEAST_MS_WITH_GLOO = 1.0
 # Turns a median absolute deviation into a standard deviation, and that of a mean into that of a median.
 MAD_TO_SD, MEDIAN_TO_MEAN = 1.4826, 1.25
 
@@ -110,5 +112,7 @@ def with_split(distributed: Distributed, processes: Sequence[Sequence[RankSteps]
         for rank, waiting in zip(distributed.ranks, waiting_ms, strict=True)
     ]
     found = _straggler(processes, exposed_ms, step_ms) if len(ranks) > 1 and len(pooled) >= LEAST_STEPS else None
+    if found and distributed.backend == "gloo" and max(found[1].ms, found[1].layer_ms or 0) < LEAST_MS_WITH_GLOO:
+        found = None
     straggler, delay = found or (None, None)
     return replace(distributed, ranks=ranks, straggler=straggler, delay=delay)

@@ -5,14 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
-from simulated import TEMPLATE, ranks_of
+from simulated import TEMPLATE, ranks_of, unsplit
 
 from benchsuite.report.text.run import run_text
 from benchsuite.results import store
 from benchsuite.runner.launch import summary
 from benchsuite.runner.launch.ranks import describe_hang
-from benchsuite.runner.launch.straggler import _over_others
-from benchsuite.runner.messages import Progress
+from benchsuite.runner.launch.straggler import _over_others, with_split
+from benchsuite.runner.messages import Progress, RankSteps
 
 times = st.floats(0.1, 100)
 
@@ -46,6 +46,12 @@ def test_a_delay_is_found_and_noise_is_not(ranks):
 def test_a_node_that_is_slow_in_all_its_layers_has_its_rank_named_without_a_layer():
     found = ranks_of(8, dict.fromkeys(range(4, 8), ("*", 20)))
     assert found.straggler in range(4, 8) and found.delay.layer is None
+
+
+@pytest.mark.parametrize(("backend", "straggler"), [("gloo", None), ("nccl", 0)])
+def test_half_a_millisecond_is_no_delay_with_gloo(backend, straggler):
+    job = [RankSteps([3.5] * 20, [exposed_ms] * 20, {}) for exposed_ms in (1.0, 1.5)]
+    assert with_split(replace(unsplit(2), backend=backend), [job] * 3).straggler == straggler
 
 
 def test_512_ranks_give_a_small_result_and_a_short_table(tmp_path):
