@@ -157,7 +157,7 @@ def export(records, path):
     path.write_bytes(gzip.compress(json.dumps(rounded).encode(), mtime=0))
 
 
-def record(folder, parts):
+def record(folder, parts, kinds):
     recorder = CommitRecorder(folder)
     for number in range(len(NIGHTS)) if "compare" in parts else ():
         recorder.night(number)
@@ -166,7 +166,7 @@ def record(folder, parts):
     if "commits" in parts:
         for number in range(EARLIER_NIGHTS):
             recorder.earlier_night(number)
-        for number, kind in product(range(ROUNDS), KINDS):
+        for number, kind in product(range(ROUNDS), kinds):
             recorder.trial_night(kind, number)
     for number in range(BISECTIONS) if "bisect" in parts else ():
         recorder.bisection(number)
@@ -178,12 +178,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=ROOT / "results" / ".regressions")
     parser.add_argument("--only", choices=PARTS, action="append", help="you can repeat this flag")
+    parser.add_argument("--kind", choices=KINDS, action="append", help="record only these commits")
     parser.add_argument("--no-record", action="store_true", help="score what is recorded so far")
     parser.add_argument("--export", type=Path, metavar="DIR", help="such as tests/analysis/recorded")
     given = parser.parse_args()
     parts = given.only or PARTS
     if not given.no_record:
-        record(given.folder.absolute(), parts)
+        record(given.folder.absolute(), parts, given.kind or KINDS)
 
     def recorded(prefix, least=3):
         records = [json.loads(path.read_text()) for path in sorted(given.folder.glob(f"{prefix}-*.trial"))]

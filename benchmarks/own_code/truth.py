@@ -86,7 +86,7 @@ def check_change(arguments, added, seconds):
         return [plain(side, seconds)["ms"] for side in sides]
 
     a_ms, b_ms = plain_ms(arguments, f"{arguments} {added}")
-    found = measured("ab", f"--b=-- {added}", "--no-profile", "--processes", "4", arguments=arguments)
+    found = measured("ab", f"--b=-- {added}", "--no-profile", "--processes=4", "--steps=10", arguments=arguments)
     later_b_ms, later_a_ms = plain_ms(f"{arguments} {added}", arguments)
     ratio, (low, high) = (b_ms + later_b_ms) / (a_ms + later_a_ms), found["ci95"]
     both = f"{b_ms / a_ms:.3f}, {later_b_ms / later_a_ms:.3f}"
@@ -97,7 +97,7 @@ def check_change(arguments, added, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["workloads", "changes"])
-    parser.add_argument("--seconds", type=float, default=5, help="how long each process measures")
+    parser.add_argument("--seconds", type=float, default=1, help="how long each process measures")
     flags = parser.parse_args()
     if flags.only != "changes":
         print("| Workload | Samples | FLOPs | Right or null | Time / plain | Second plain process / first |")

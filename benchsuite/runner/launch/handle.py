@@ -1,5 +1,6 @@
 """The controller's handle on a worker or on the ranks of a job. A run uses one at a time, and a pair uses two."""
 
+import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -153,6 +154,8 @@ class Handle:
         self.finish_building()
 
     def begin_building(self) -> None:
+        if not self.run.spec.ranks:
+            self.ask(WorkerCalls.shuffle_heap, random.getrandbits(32))
         self.open()
         self.send(_BUILD)
 

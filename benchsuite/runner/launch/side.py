@@ -1,6 +1,5 @@
 """One side of a paired measurement, and the handle on its worker in one pair."""
 
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -94,11 +93,6 @@ class SideHandle(Handle):
             replies = super().receive(call)
         self.processes.pause()
         return replies
-
-    def begin_building(self) -> None:
-        if not self.side.spec.ranks:
-            self.ask(WorkerCalls.shuffle_heap, random.getrandbits(32))
-        super().begin_building()
 
     def finish_building(self) -> None:
         super().finish_building()

@@ -1,8 +1,8 @@
 """Tells the page faults that a model causes from those that come by chance.
 
 By default, glibc returns the top of the heap to the kernel when it is free. The next layer that needs this memory then
-has page faults, which can triple its time. Whether this happens depends on all earlier allocations. So it is the same
-in every fork of one server, but any change of the code can change it. A step is always timed with these faults.
+has page faults, which can triple its time. Whether this happens depends on all earlier allocations. So it differs
+between plain processes, but would be the same in every fork of one server. A step is always timed with these faults.
 """
 
 import ctypes
