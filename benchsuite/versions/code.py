@@ -234,9 +234,11 @@ def place_for(live: Path, scratch: Path) -> Path:
 
 
 def _differs(copy: Path, today: Path) -> bool:
-    if copy.is_symlink():  # A stub is a file that all versions share.
+    if copy.is_symlink():  # A stub, or a link to today's file, is a file that all versions share.
         destination = os.readlink(copy)  # noqa: PTH115
-        return not destination.startswith(STUB) and not (today.is_symlink() and os.readlink(today) == destination)  # noqa: PTH115
+        if destination.startswith(STUB) or destination == str(today):
+            return False
+        return not (today.is_symlink() and os.readlink(today) == destination)  # noqa: PTH115
     return copy.is_file() and not (today.is_file() and filecmp.cmp(today, copy, shallow=False))
 
 

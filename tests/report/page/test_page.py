@@ -52,7 +52,7 @@ def test_a_sweep_has_what_broke_or_regressed_then_the_table_then_the_machines(op
 def test_sorting_is_by_value_with_the_unmeasured_last_and_filtering_by_every_word(opened, tmp_path):
     table = section(opened(two_nights(tmp_path / "results")), "Benchmarks")
     orders = []
-    for header in ("Step ms", "Median ms", "Median ms", "Model"):
+    for header in ("Step ms", "Step ms", "Step ms", "Model"):
         table.get_by_role("button", name=header).click()
         orders.append(names(table))
     # As text, steady's 1,200 ms would come before slow's 32.
