@@ -81,7 +81,7 @@ def test_ranks_agree_on_their_steps_even_in_a_short_script_and_under_stress(shel
     shell("run", "train.py", "--ranks", "2", "--processes", "1", "--", "40")
     shell("run", "net.py:with_unused", "--ranks", "2", "--processes", "2", "--budget", "0.3", "--stress", "0.5")
     script, model = shell.results()
-    assert any("only 40 steps" in text for text in script["warnings"]) and script["profile"]
+    assert any("ended after 40 step(s)" in text for text in script["warnings"]) and script["profile"]
     assert model["stress"]["stretches"] and len(model["timing"]["samples_ms"]) == 2
 
 
