@@ -78,8 +78,8 @@ class Interleaver:
         self.deadline = math.inf
         self._servers, self._sides = servers, list(servers)
         # Whether a script's ratio is for each sample. With other arguments, the user asks about whole steps.
-        a, b = ((side.spec.script_args, side.spec.env, side.spec.ranks) for side in servers)
-        self.per_sample = a == b
+        starts = [(side.spec.script_args, side.spec.env, side.spec.ranks) for side in servers]
+        self.per_sample = starts[0] == starts[-1]
         self._profiling = all(side.spec.profile != "none" for side in servers)
         self._parts: messages.Parts = "operators" if any(hides_layers(side.spec) for side in servers) else "layers"
         # The clean rounds of the current pair, and its rounds that time the layers.
