@@ -4,10 +4,12 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from heapq import nlargest
 from typing import Any
 
 from benchsuite.analysis.environment import changed_settings
 from benchsuite.results.comparison import Counter, CounterChange, MemoryGrowth, MetricChange, Peak
+from benchsuite.results.memory import Part
 from benchsuite.results.metrics import METRICS
 from benchsuite.results.profile import ProfileRecord
 from benchsuite.results.result import Result
@@ -22,6 +24,7 @@ MIN_IDLE_OF_CHANGE, MIN_IDLE_OF_STEP = 0.25, 0.02
 # peaks count tensors, and are exact.
 MIN_RESIDENT_GROWTH = 0.10, 32 * 2**20
 MIN_EXACT_GROWTH = 0.0, 2**20
+MAX_GROWN_PARTS = 3
 SHORT_HASH = 12
 
 
@@ -112,8 +115,15 @@ def _peaks(result: Result) -> dict[Peak, int]:
         "cpu_peak_bytes": memory.cpu_peak_bytes if memory else None,
         "device_peak_bytes": memory.device_peak_bytes if memory else None,
         "step_peak_bytes": result.profile.peak_bytes if result.profile else None,
+        "alive_bytes": result.peak.bytes if result.peak else None,
     }
     return {name: size for name, size in peaks.items() if size is not None}
+
+
+def _grown_parts(old: list[Part], new: list[Part]) -> list[Part]:
+    before = {(part.kind, part.layer): part.bytes for part in old}
+    gains = (replace(part, bytes=part.bytes - before.get((part.kind, part.layer), 0)) for part in new)
+    return nlargest(MAX_GROWN_PARTS, (part for part in gains if part.bytes > 0), key=lambda part: part.bytes)
 
 
 def _memory_growth(old: Result, new: Result, threshold: float) -> list[MemoryGrowth]:
@@ -121,7 +131,10 @@ def _memory_growth(old: Result, new: Result, threshold: float) -> list[MemoryGro
     for name, before in _peaks(old).items():
         share, min_bytes = MIN_RESIDENT_GROWTH if name == "cpu_peak_bytes" else MIN_EXACT_GROWTH
         if name in after and after[name] - before >= max(min_bytes, max(share, threshold) * before):
-            found.append(MemoryGrowth(name=name, old_bytes=before, new_bytes=after[name]))
+            parts = (
+                _grown_parts(old.peak.parts, new.peak.parts) if name == "alive_bytes" and old.peak and new.peak else []
+            )
+            found.append(MemoryGrowth(name=name, old_bytes=before, new_bytes=after[name], parts=parts))
     return found
 
 

@@ -68,10 +68,10 @@ def _nested_in_same_operator(event: Any) -> bool:
 class _Meter:
     """Sums timestamped amounts over any time interval."""
 
-    def __init__(self, amounts: Iterable[tuple[int, int]]) -> None:
+    def __init__(self, amounts: Iterable[tuple[int, ...]]) -> None:
         ordered = sorted(amounts)
-        self._times = [time_ns for time_ns, _ in ordered]
-        self._sums = [0, *accumulate(amount for _, amount in ordered)]
+        self._times = [each[0] for each in ordered]
+        self._sums = [0, *accumulate(each[1] for each in ordered)]
 
     def within(self, interval: Span | traced.OperatorCall) -> int:
         first, last = bisect_left(self._times, interval.start_ns), bisect_right(self._times, interval.end_ns)

@@ -66,6 +66,7 @@ def profile_usual_steps(
     device: torch.device | None,
     passes: dict[str, bool],
     slow_ms: float,
+    batch: object = None,
 ) -> Profile:
     """The time pass leaves out the steps that take longer than `slow_ms`."""
     # A warm-up without hooks, for compilation and other one-time work. It may build parts of the model.
@@ -73,7 +74,7 @@ def profile_usual_steps(
     tree = Tree(model, grows=True)
     if runs_inductor:
         compiled.show_compiled_layers(tree, step)
-    made = run_passes(Context(tree, step, device or tree.device(), steps, slow_step_ms=slow_ms), passes)
+    made = run_passes(Context(tree, step, device or tree.device(), steps, slow_step_ms=slow_ms, batch=batch), passes)
     made._record.notes += notes
     return made
 

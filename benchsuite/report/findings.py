@@ -26,6 +26,7 @@ _PEAKS = {
     "cpu_peak_bytes": "Resident memory",
     "device_peak_bytes": "Device memory",
     "step_peak_bytes": "Tensor memory of a step",
+    "alive_bytes": "What is alive at the peak",
 }
 _COUNTERS = {
     "flops": "FLOPs",
@@ -120,7 +121,11 @@ def growth_lines(comparison: Comparison) -> Iterator[str]:
     """Describe the memory that grew, and the counts that changed."""
     for growth in comparison.memory_growth:
         old, new = scaled(growth.old_bytes, "B"), scaled(growth.new_bytes, "B")
-        yield Prose(f"{_PEAKS[growth.name]} grew from {old} to {new}")
+        line = Prose(f"{_PEAKS[growth.name]} grew from {old} to {new}")
+        for at, part in enumerate(growth.parts):
+            where = "" if part.layer is None else Prose(" in ", Quoted(part.layer) or OWN_CODE)
+            line = Prose(line, ", " if at else ": ", part.kind, where, f" +{scaled(part.bytes, 'B')}")
+        yield line
     for counter in comparison.counters:
         old, new = scaled(counter.old), scaled(counter.new)
         if old == new or counter.new < 10**5:

@@ -1,5 +1,6 @@
 """Loads a stored result's profile, with the same methods as a live one."""
 
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -25,7 +26,7 @@ def profile_of(result: Result, folder: Path | None = None) -> Profile:
     check_sound(result)
     trace = folder / Path(result.trace_file).name if folder and result.trace_file else None
     read_trace = partial(packed.read_bytes, trace) if trace and not trace.exists() else None
-    return Profile(result.profile, read_trace or trace, result.spec)
+    return Profile(replace(result.profile, peak=result.peak), read_trace or trace, result.spec)
 
 
 def load_profile(path: str | PathLike[str]) -> Profile:

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
+from benchsuite.results.memory import Part
 from benchsuite.results.result import Pair, Verdict
 from benchsuite.results.spec import SeenPrecision, Test
 
@@ -13,7 +14,7 @@ Counter = Literal["flops", "parameters", "operators", "kernels", "allocated_byte
 # What --fail-on can name, and its default.
 Regression = Literal["slower", "broken", "memory", "flops", "missing"]
 FAIL_ON: tuple[Regression, ...] = ("slower", "broken")
-Peak = Literal["cpu_peak_bytes", "device_peak_bytes", "step_peak_bytes"]
+Peak = Literal["cpu_peak_bytes", "device_peak_bytes", "step_peak_bytes", "alive_bytes"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +59,8 @@ class MemoryGrowth:
     name: Peak
     old_bytes: int
     new_bytes: int
+    # For `alive_bytes`: the parts that grew most, each with the bytes that it gained.
+    parts: list[Part] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Literal
 
+from benchsuite.results.memory import Growth
 from benchsuite.results.spec import Parallel
 
 CacheUse = Literal["cold", "partly cached", "cached"]
@@ -124,6 +125,7 @@ class Stress:
 
     seconds: float
     stretches: list[StressPeriod]
+    growth: Growth | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

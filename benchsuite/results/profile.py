@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from benchsuite.results.memory import Peak, PeakKind
+
 Bound = Literal["compute", "memory", "overhead"]
 Opaque = Literal["compiled", "partly compiled", "script", "exported"]
 Phase = Literal["forward", "backward", "recompute"]
@@ -121,6 +123,8 @@ class MemoryCurve:
     held_bytes: list[int]
     owners: list[Owner]
     phases: list[Phase]
+    # All that is alive at each point, with the weights.
+    bytes_by_kind: dict[PeakKind, list[int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -344,6 +348,8 @@ class ProfileRecord:
     # What a run's slow steps add to the time of a step. The other parts are then those of the usual steps.
     slow_steps_ms: float | None = None
     idle_ms_by_cause: dict[IdleCause, float] | None = None
+    # A result stores this as its own `peak`, and null here.
+    peak: Peak | None = None
 
     @property
     def outside_parts(self) -> dict[str, float]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean, median
 from typing import Any, Final, Literal, Self
 
+from benchsuite.results.memory import FailedAllocation, Peak
 from benchsuite.results.modes import (
     Accuracy,
     BatchSearch,
@@ -297,6 +298,14 @@ class Result:
     imported: TraceTotals | None = None
     distributed: Distributed | None = None
     collectives: list[Collective] | None = None
+    # What is alive at the step's peak, or at the allocation that failed.
+    peak: Peak | None = None
+    failed_allocation: FailedAllocation | None = None
+    # Of the processes that had finished when the run ran out of memory. No verdict uses it.
+    partial_timing: Timing | None = None
+
+    def with_profile(self, profile: ProfileRecord) -> Self:
+        return replace(self, profile=replace(profile, peak=None), peak=profile.peak)
 
     @property
     def samples_per_step(self) -> float | None:

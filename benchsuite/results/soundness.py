@@ -53,7 +53,14 @@ def _checks(profile: ProfileRecord) -> Iterator[tuple[str, bool]]:
     series += [profile.samples.step_ns] if profile.samples else []
     samples: list[Any] = [operator.samples for operator in operators if operator.samples is not None]
     curve = profile.memory_curve or MemoryCurve(at=[], held_bytes=[], owners=[], phases=[])
-    yield "its memory curve has lists of different lengths", len(set(map(len, vars(curve).values()))) == 1
+    lists: tuple[list[Any], ...] = (
+        curve.at,
+        curve.held_bytes,
+        curve.owners,
+        curve.phases,
+        *curve.bytes_by_kind.values(),
+    )
+    yield "its memory curve has lists of different lengths", len(set(map(len, lists))) == 1
     activity = profile.device_activity or []
     records = (profile, *layers, *operators, *calls, *activity, *profile.regions, *(profile.unattributed_lines or ()))
     numbers = [number for record in records for number in _numbers(record)]
@@ -102,6 +109,9 @@ def checked(result: Result) -> Result:
     if result.profile and (cause := _contradiction_in(result.profile)):
         texts.append(f"The profile is left out, because {cause}.")
         result = replace(result, profile=None)
+    if result.peak and sum(part.bytes for part in result.peak.parts) != result.peak.bytes:
+        texts.append("What is alive at the peak is left out, because its parts do not add up.")
+        result = replace(result, peak=None)
     samples = timing and timing.samples_per_s and timing.samples_per_s * timing.step_ms / 1000
     if timing and samples and not isclose(samples, result.samples_per_step or samples, rel_tol=TOLERANCE):
         texts.append("The throughput is left out, because it is not the samples in a step divided by its time.")

@@ -6,7 +6,7 @@ from statistics import median
 from time import monotonic
 
 from benchsuite import lockstep
-from benchsuite.results.modes import Stress, StressPeriod
+from benchsuite.results.modes import StressPeriod
 from benchsuite.results.spec import RunSpec
 
 # Warm-up ends when the last third of its steps is less than this much faster than the third before it.
@@ -20,7 +20,6 @@ LEAST_STEPS_FOR_INTERVAL = 10
 LEAST_MEASURED_MS = 500.0
 MOST_STEPS = 2000
 STEPS_FOR_P99 = 100
-STRESS_PERIODS = 10
 # Under stress, keeping every step's time would itself look like a leak.
 MAX_KEPT_TIMES = 1000
 
@@ -86,22 +85,19 @@ def _is_enough(times: list[float], budget_ms: float) -> bool:
     return ordered[-1 - rank] - ordered[rank] <= 2 * INTERVAL_WITHIN * median(ordered)
 
 
-def stress(timed_step: Callable[[], float], seconds: float, memory: Callable[[], dict[str, int | None]]) -> Stress:
-    """Run steps for a long time, to show whether they slow down or the memory grows."""
-    started = monotonic()
-    periods: list[StressPeriod] = []
-    for number in range(1, STRESS_PERIODS + 1):
-        steps, stride, kept = 0, 1, []
-        while lockstep.on_all(monotonic() < started + seconds * number / STRESS_PERIODS) or not (steps or periods):
-            step_ms = timed_step()
-            if steps % stride == 0:
-                kept.append(step_ms)
-            if len(kept) > MAX_KEPT_TIMES:
-                stride, kept = 2 * stride, kept[::2]
-            steps += 1
-        if steps:
-            periods.append(StressPeriod(steps=steps, median_ms=median(kept), **memory()))
-    return Stress(seconds=monotonic() - started, stretches=periods)
+def stress(
+    timed_step: Callable[[], float], seconds: float, memory: Callable[[], dict[str, int | None]]
+) -> StressPeriod:
+    """One period of a stress test, which shows whether the steps slow down or the memory grows."""
+    ends_s, steps, stride, kept = monotonic() + seconds, 0, 1, []
+    while not steps or lockstep.on_all(monotonic() < ends_s):
+        step_ms = timed_step()
+        if steps % stride == 0:
+            kept.append(step_ms)
+        if len(kept) > MAX_KEPT_TIMES:
+            stride, kept = 2 * stride, kept[::2]
+        steps += 1
+    return StressPeriod(steps=steps, median_ms=median(kept), **memory())
 
 
 def drift(times: Sequence[float]) -> float | None:

@@ -12,7 +12,8 @@ from multiprocessing.connection import Connection
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, Protocol, TypeVar
 
 from benchsuite import lockstep, masking
-from benchsuite.results.modes import Accuracy, Cause, Export, Rank, Stress
+from benchsuite.results.memory import FailedAllocation, Growth, Peak
+from benchsuite.results.modes import Accuracy, Cause, Export, Rank, StressPeriod
 from benchsuite.results.profile import Line, ProfileRecord
 from benchsuite.results.result import DataKind, Status, WeightsKind
 from benchsuite.results.spec import Parallel, RunSpec, SeenPrecision, Test
@@ -29,6 +30,7 @@ SHOW_STACK, STOP = signal.SIGURG, signal.SIGVTALRM
 GRACE_S = 5.0
 # torch's own time limits are this much longer than the run's, so that the controller can name the rank that hangs.
 RANK_TIMEOUT_MARGIN_S = 600
+EAGER_NOTE = "The prediction is for eager mode. torch.compile usually needs less, and its CUDA graphs need more."
 Arguments = ParamSpec("Arguments")
 Reply = TypeVar("Reply")
 Parts = Literal["layers", "operators"]
@@ -134,6 +136,8 @@ class Setup:
     other_versions: dict[str, str | None] = field(default_factory=dict)
     # Which of a script's models ends its steps. See `StepEnds`.
     main_calls: tuple[int, ...] = ()
+    # The config.json of an hf: model that is not installed. That is enough for a prediction.
+    config_file: str | None = None
 
 
 @dataclass
@@ -232,6 +236,46 @@ class Timed:
     ranks: list[Rank] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Changes:
+    """What a prediction changes in the user's code. Modules have numbers, in the order of their first calls."""
+
+    checkpointed: tuple[int, ...] = ()
+    autocast: tuple[int, ...] = ()
+    keeps_gradients: bool = False
+    # Each DataLoader with the first batch size gets the second.
+    loader_batch: tuple[int, int] | None = None
+
+
+@dataclass(kw_only=True)
+class Predicted:
+    """One step on fake tensors. `baseline_bytes` is the size of the process after its imports."""
+
+    labels: Labels
+    parallel: Parallel | None
+    peak: Peak
+    reserved_bytes: int
+    baseline_bytes: int
+    flops: int | None
+    notes: list[str]
+    # The paths and the numbers of the modules that are worth a checkpoint, and of those that the step calls itself.
+    blocks: dict[str, int]
+    models: dict[str, int]
+    # The paths of the modules that FSDP shards on their own.
+    shards: list[str]
+    # Whether a sample's gradient depends on the other samples of its batch.
+    mixes_samples: bool
+
+
+@dataclass
+class Explained:
+    """The first two are None if the workload did not run out of memory again."""
+
+    peak: Peak | None
+    failure: FailedAllocation | None
+    growth: Growth | None
+
+
 @dataclass
 class RankSteps:
     """The time of each step on one rank, its part in collectives, and the typical time of each other part."""
@@ -309,6 +353,9 @@ class WorkerCalls(Protocol):
     def limit_memory(self, host_bytes: int) -> int | None:
         """Returns the limit in bytes on the run's device."""
 
+    def predict_memory(self, spec: RunSpec, setup: Setup, changes: Changes) -> Predicted:
+        """Open a workload on fake tensors, and run it. The worker can do nothing else afterwards."""
+
     def list_imports(self) -> list[str]:
         """The real path of each module that was imported since `Imports` were first applied."""
 
@@ -349,8 +396,14 @@ class WorkloadCalls(Protocol):
     def probe(self, steps: int) -> tuple[float, dict[str, float]]:
         """Time the probes between more steps. Returns the median of the step, and of each probe."""
 
-    def stress(self, seconds: float) -> Stress:
-        """Run steps for a long time."""
+    def stress(self, seconds: float) -> StressPeriod:
+        """Run steps for this long, and at least one."""
+
+    def find_growth(self, seconds: float) -> Growth | None:
+        """Look for tensors, and then for Python's objects, that stay alive after each step."""
+
+    def explain_out_of_memory(self, seconds: float) -> Explained:
+        """In place of `build`. Follow each tensor until an allocation fails, or the steps have run for this long."""
 
     def sample(self, parts: Parts, steps: int) -> None:
         """Time each layer or operator for some more steps."""

@@ -112,6 +112,13 @@ def memory(text: str) -> str:
     return match[1] + (match[2] or "")
 
 
+def size(text: str) -> int:
+    """In bytes. GB and G are powers of 1000, and GiB is a power of 1024."""
+    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]*)?|\.[0-9]+) ?(?:([KMGT])(I?)B?|B)", text.strip().upper())
+    found: int = round(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " ")) if match else 0
+    return found or _refuse(text, "a size above 0 with its unit, such as 24GB or 16GiB")
+
+
 def duration(text: str) -> int:
     return seconds_in(text) or _refuse(text, "minutes, HH:MM:SS, D-HH:MM:SS, or a number with s, m, h or d")
 

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from benchsuite.errors import UsageError
@@ -12,6 +13,7 @@ from benchsuite.sweep.folder import Busy, SweepFolder
 from benchsuite.sweep.listener import Listener
 from benchsuite.sweep.local import LocalExecutor
 from benchsuite.sweep.plan import Plan
+from benchsuite.sweep.predictions import with_predicted_requests
 from benchsuite.sweep.private import check_secrets_are_known
 from benchsuite.sweep.slurm import requests, submit
 from benchsuite.sweep.slurm.executor import SlurmExecutor
@@ -36,6 +38,8 @@ def prepare(plan: Plan, results_dir: Path, listener: Listener, *, dry_run: bool 
         plan = with_baselines(plan, results_dir, lambda _: None)
     if not plan.slurm:
         return None if dry_run else LocalExecutor(SweepFolder.create(results_dir, plan))
+    if not plan.slurm.mem:
+        plan = replace(plan, entries=with_predicted_requests(plan.entries))
     plan = requests.within_memory(plan, nodes)
     wanted = requests.requests_for(plan, range(len(plan.entries)), nodes)
     listener.requested(wanted)

@@ -1,8 +1,11 @@
 """Estimates the memory that a run needs, and checks that it is available."""
 
+from dataclasses import replace
 from math import ceil
 
+from benchsuite.results.memory import Prediction
 from benchsuite.results.spec import RunSpec
+from benchsuite.zoo.loading import pins
 from benchsuite.zoo.loading.metadata import Metadata
 
 GIB = 2**30
@@ -29,6 +32,24 @@ def request_gb(spec: RunSpec, about: Metadata) -> int:
     if spec.device != "cpu":
         need += AUTO_BATCH_GB if spec.auto_batch else BATCH_COPIES * (spec.batch_size or 0) * about.sample_mb / 1024
     return _power_of_two(max(LEAST_REQUEST_GB, need)) * growth(spec, about)
+
+
+def needs_prediction(spec: RunSpec, about: Metadata) -> bool:
+    """The metadata of the zoo has the memory that was measured at the default batch and length."""
+    is_larger = spec.device == "cpu" and bool(growth(spec, about) > 1 or spec.seq_len)
+    return (is_larger or pins.is_library_name(spec.model)) and not spec.auto_batch
+
+
+def predicted_request_gb(spec: RunSpec, about: Metadata, prediction: Prediction) -> int:
+    """For one rank. For a GPU, the host builds the model in fp32, and may hold a checkpoint beside it."""
+    if spec.device == "cpu":
+        need_bytes, spec = prediction.range_bytes[1], replace(spec, batch_size=None)
+    else:
+        shards = (spec.ranks or 1) if prediction.parallel == "fsdp" else 1
+        copies = 2 * shards * (2 if spec.precision in ("fp16", "bf16") else 1)
+        need_bytes = copies * prediction.peak.by_kind().get("parameters", 0)
+    need = MARGIN * need_bytes / GIB * (ACCURACY_FACTOR if spec.accuracy else 1)
+    return max(_power_of_two(max(need, 1)), request_gb(spec, about))
 
 
 def _power_of_two(least: float) -> int:

@@ -128,6 +128,8 @@ class Axes:
     models_dir: Path | None = None
     # The values of further fields of `RunSpec`. The back end may also be "eager".
     others: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    # Whether an hf: model must be installed. A prediction fetches its config.json.
+    needs_install: bool = True
 
 
 def entries_of(axes: Axes, template: RunSpec, *, has_timeout: bool = False) -> list[Entry]:
@@ -234,7 +236,7 @@ def _entries(model: str, axes: Axes, template: RunSpec, *, has_timeout: bool) ->
     if model == COLLECTIVES:
         axes = replace(axes, tests=[], batch_sizes=[])
         template = replace(template, ranks=template.ranks or 2, parallel=None, profile="none")
-    if model.startswith("hf:"):
+    if model.startswith("hf:") and axes.needs_install:
         pins.require_config(model)
     resolved = replace(template, model=model)
     # One model without pretrained weights or a dataset must not stop a sweep of many models.

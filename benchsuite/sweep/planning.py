@@ -37,7 +37,7 @@ def plan_runs(settings: Settings, given: Settings) -> Plan:
         models = models_of(settings)
         if settings.get("benchmark") and len(models) > 1:
             raise UsageError("--label names one benchmark. To name several, give each a [[run]] in a sweep file.")
-        entries += _entries_of(models, settings, given)
+        entries += entries_for(models, settings, given)
     for run in settings.get("runs", ()):
         if not {*run["models"], run.get("benchmark")} & {*settings.get("skip", ())}:
             entries += _entries_of_run(run, settings, among_others=bool(entries) or len(settings["runs"]) > 1)
@@ -65,9 +65,11 @@ def plan_runs(settings: Settings, given: Settings) -> Plan:
     )
 
 
-def _entries_of(models: Sequence[str], settings: Settings, given: Settings) -> list[Entry]:
+def entries_for(
+    models: Sequence[str], settings: Settings, given: Settings, *, needs_install: bool = True
+) -> list[Entry]:
     settings = for_scripts(models, settings, given)
-    axes = axes_of(models, settings, ["eval"] if settings.get("models") else [])
+    axes = replace(axes_of(models, settings, ["eval"] if settings.get("models") else []), needs_install=needs_install)
     return entries_of(axes, template_of(settings), has_timeout="timeout_s" in settings)
 
 
@@ -89,7 +91,7 @@ def _entries_of_run(run: Settings, shared: Settings, *, among_others: bool) -> l
             if is_script(model):
                 spec = replace(spec, kind="script", auto_test=True, batch_size=None, precision=None)
             return [Entry(spec=spec, cpus=1, memory_gb=1, minutes=1, failure=f"There is no file {file}.")]
-        return _entries_of(without(run["models"], [], models_dir_of(settings)), settings, run)
+        return entries_for(without(run["models"], [], models_dir_of(settings)), settings, run)
 
 
 def _check_names(entries: Sequence[Entry]) -> None:

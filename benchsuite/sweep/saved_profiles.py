@@ -77,10 +77,9 @@ def save(profile: "Profile", path: Path, name: str | None, batch_size: int | Non
     )
     warnings = [RunWarning("profiled_steps", PROFILED_STEPS)] if record.clean_step_ms is None else []
     result = replace(
-        store.new_result(spec, "ok"),
+        store.new_result(spec, "ok").with_profile(record),
         timing=timing_of(profile._step_times_ms, batch_size),
         machine=_machine(record.device),
-        profile=record,
         **as_fields(warnings),
     )
     result = checked(result)

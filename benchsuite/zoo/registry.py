@@ -164,11 +164,16 @@ def load_model_by_name(name: str, models_dir: Path | str | None = None) -> "type
     `name` is a model in the zoo or in `models_dir`, or timm:NAME, torchvision:NAME or hf:REPO.
     """
     if pins.is_library_name(name):
-        library, library_model = pins.split(name)
-        model: type[Model] = import_module(f"benchsuite.zoo.named.{library}").model_class(library_model)
-        model._declare(name, pins.metadata_of(name), pins.needs_of(name))
-        return model
+        return library_model(name)
     return model_in(folder_of(name, Path(models_dir).expanduser().absolute() if models_dir else None))
+
+
+def library_model(name: str, **options: Path) -> "type[Model]":
+    """`options` are for that library's `model_class`."""
+    library, its_name = pins.split(name)
+    model: type[Model] = import_module(f"benchsuite.zoo.named.{library}").model_class(its_name, **options)
+    model._declare(name, pins.metadata_of(name), pins.needs_of(name))
+    return model
 
 
 def model_in(folder: Path) -> "type[Model]":

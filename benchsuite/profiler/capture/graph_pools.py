@@ -10,6 +10,7 @@ from benchsuite.profiler.capture.devices import Pool, pool_sizes
 from benchsuite.profiler.capture.torch_private import hooks
 from benchsuite.profiler.scopes import Scope
 from benchsuite.profiler.trace.memory import StepMemory
+from benchsuite.results.memory import Part
 
 
 @contextmanager
@@ -48,4 +49,9 @@ def add_graph_pools(memory: StepMemory, replays: dict[Pool, set[int]], scopes: S
     pool_bytes = sum(sizes[pool] for pool in replays)
     assert memory.curve and memory.peak_bytes is not None
     curve = replace(memory.curve, held_bytes=[level + pool_bytes for level in memory.curve.held_bytes])
-    return StepMemory(columns, memory.peak_bytes + pool_bytes, curve, pool_bytes)
+    peak, free = memory.peak, pool_sizes(free_only=True)
+    if peak and (unseen := sum(free[pool] for pool in replays)):  # A replay uses these bytes for its own tensors.
+        parts = sorted([*peak.parts, Part(kind="other", layer=None, bytes=unseen)], key=lambda part: -part.bytes)
+        peak, other = replace(peak, bytes=peak.bytes + unseen, parts=parts), curve.bytes_by_kind.get("other")
+        curve.bytes_by_kind["other"] = [level + unseen for level in other or [0] * len(curve.at)]
+    return StepMemory(columns, memory.peak_bytes + pool_bytes, curve, pool_bytes, peak)

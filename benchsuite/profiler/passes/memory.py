@@ -1,4 +1,4 @@
-"""The memory pass: what each layer allocates and saves for backward, and its peak."""
+"""The memory pass: what each layer allocates and saves for backward, its peak, and what is alive at the step's."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -13,6 +13,8 @@ from benchsuite.profiler.capture.torch_private import kineto, table, weights
 from benchsuite.profiler.capture.torch_private.hooks import hidden_from_dynamo
 from benchsuite.profiler.capture.tracker import Tracker
 from benchsuite.profiler.capture.tree import Tree
+from benchsuite.profiler.memory.blocks import Block, highest, levels_by_kind
+from benchsuite.profiler.memory.traced import ClaimingTracker, replay
 from benchsuite.profiler.passes.context import Context
 from benchsuite.profiler.scopes import FORWARD, Columns, both_columns
 from benchsuite.profiler.trace.memory import StepMemory, memory_columns, memory_curve, step_peak_bytes
@@ -76,7 +78,9 @@ class SavedTensors(torch.autograd.graph.saved_tensors_hooks):
         return tensor
 
 
-def measure_memory(tree: Tree, step: Step, device: torch.device, *, with_saved: bool = True) -> StepMemory:
+def measure_memory(
+    tree: Tree, step: Step, device: torch.device, *, with_saved: bool = True, batch: object = None
+) -> StepMemory:
     """Run two steps, and measure the memory of each layer and of the whole step in the second.
 
     The first step is needed because torch knows a freed block's size only if a trace saw its allocation. The
@@ -84,15 +88,20 @@ def measure_memory(tree: Tree, step: Step, device: torch.device, *, with_saved: 
     """
     # Each event of a trace takes kilobytes. So operators are left out, and each step has a trace of its own.
     only_marks = device.type == "cpu" and table.LIGHT_TRACES.check()
-    traced = partial(kineto.traced, device, memory=True, only_ranges=only_marks)
-    tracker = Tracker(tree, kineto.leave_range_mark if only_marks else kineto.leave_mark)
+    with_peak = table.ADDRESSES.check()
+    traced = partial(kineto.traced, device, memory=True, only_ranges=only_marks, addresses=with_peak)
+    tracker = ClaimingTracker(tree, kineto.leave_range_mark if only_marks else kineto.leave_mark, device, batch)
+    alive: dict[int, Block] = {}
     with tracker.attached(), watch_replays(lambda: tracker.scope_id) as replays:
-        with traced(read=False):
+        with traced() as trace:
             tracker.begin_step()
             columns = _saved_columns(tracker, step, with_saved=with_saved)
+        replay(trace, tracker, alive)
+        alive = tracker.blocks_between_steps(alive)
         with traced() as trace:
             tracker.begin_step()
             step()
+            tracker.note_held()
             tracker.end_step()
     if not trace.allocations and not replays and device.type != "cpu":
         return StepMemory(columns)  # This device's allocator does not report to the trace.
@@ -104,7 +113,11 @@ def measure_memory(tree: Tree, step: Step, device: torch.device, *, with_saved: 
     for layer in tree.compiled - {layer for scope in tracker.called_scopes for layer in scope.chain}:
         for values in columns.values():
             values[layer] = None
-    memory = StepMemory(columns, step_peak_bytes(trace), memory_curve(trace, tracker.scopes))
+    events = replay(trace, tracker, alive) if with_peak else []
+    paths = dict(zip(map(id, tree.modules), tree.paths, strict=True))
+    start = len(events) - len(trace.allocations)
+    curve = memory_curve(trace, tracker.scopes, partial(levels_by_kind, events, start))
+    memory = StepMemory(columns, step_peak_bytes(trace), curve, peak=highest(events, paths, start) if events else None)
     return add_graph_pools(memory, replays, tracker.scopes) if replays else memory
 
 
@@ -140,10 +153,14 @@ def _step_with(saved: SavedTensors, step: Step) -> bool:
 def run(context: Context) -> None:
     if context.device.type == "cuda":  # After a process's first CUDA trace, CUPTI makes every launch slower.
         context.time_clean_steps(context.steps)
-    memory = measure_memory(context.tree, context.step, context.device, with_saved=not context.uses_transforms)
+    with_saved = not context.uses_transforms
+    memory = measure_memory(context.tree, context.step, context.device, with_saved=with_saved, batch=context.batch)
     context.columns |= memory.columns
     context.fields.update(
-        peak_bytes=memory.peak_bytes, memory_curve=memory.curve, graph_pool_bytes=memory.graph_pool_bytes
+        peak_bytes=memory.peak_bytes,
+        memory_curve=memory.curve,
+        graph_pool_bytes=memory.graph_pool_bytes,
+        peak=memory.peak,
     )
     if memory.peak_bytes is None:
         context.warnings.append(f"Layers have no memory values: the allocator of {context.device} reported nothing.")

@@ -8,6 +8,7 @@ from math import isclose
 from benchsuite.document.blocks import Block, Bullets, Notes, Only, Paragraph, Section, explanation
 from benchsuite.document.table import Cell, Table, decimal, numeric, size, words
 from benchsuite.document.text import as_text
+from benchsuite.profiler.render import peak
 from benchsuite.profiler.render.columns import TEXT_HEADERS, layer_cells, share_cell
 from benchsuite.profiler.render.nodes import branches, fold, full_name, owner_name, total
 from benchsuite.results.profile import Layer, Limits, Operator, ProfileRecord
@@ -59,6 +60,7 @@ def profile_table(profile: ProfileRecord, *, rows: int | None = SCREEN_ROWS, bat
         Paragraph(heading(profile)),
         _Tree(profile, batch_size).table(rows),
         *profile_sections(profile, IN_FULL if rows is None else ON_A_SCREEN),
+        Section(peak.heading(profile.peak), [peak.kinds_table(profile.peak)]) if profile.peak else None,
         Notes([*uncounted, *profile.notes]),
     )
 

@@ -70,6 +70,7 @@ class Allocation(NamedTuple):
 
     start_ns: int
     size_bytes: int
+    address: int = 0
 
 
 @dataclass

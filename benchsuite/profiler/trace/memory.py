@@ -1,11 +1,12 @@
 """Computes each layer's allocations and peaks from a trace, in linear time."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
 from benchsuite.profiler.scopes import DURING_BACKWARD, FORWARD, Columns, Scope, both_columns, column, shared_length
 from benchsuite.profiler.trace.events import Trace
+from benchsuite.results.memory import Peak, PeakKind
 from benchsuite.results.profile import MemoryCurve
 
 # A step is divided into this many equal parts. The curve keeps the lowest, highest and last level of each.
@@ -19,6 +20,7 @@ class StepMemory(NamedTuple):
     peak_bytes: int | None = None
     curve: MemoryCurve | None = None
     graph_pool_bytes: int | None = None
+    peak: Peak | None = None
 
 
 class Interval(NamedTuple):
@@ -52,7 +54,10 @@ def step_peak_bytes(trace: Trace) -> int:
     return peak
 
 
-def memory_curve(trace: Trace, scopes: Sequence[Scope]) -> MemoryCurve:
+def memory_curve(
+    trace: Trace, scopes: Sequence[Scope], by_kind: Callable[[list[int]], dict[PeakKind, list[int]]] = lambda _: {}
+) -> MemoryCurve:
+    """`by_kind` gives the bytes of each kind after each of some numbers of the trace's allocations."""
     start_ns, end_ns = trace.marks[0].start_ns, trace.marks[-1].start_ns
     times_ns = [start_ns, *(min(event.start_ns, end_ns) for event in trace.allocations), end_ns]
     levels = [0, *accumulate([*(event.size_bytes for event in trace.allocations), 0])]
@@ -63,6 +68,7 @@ def memory_curve(trace: Trace, scopes: Sequence[Scope]) -> MemoryCurve:
         kept += sorted({min(part, key=levels.__getitem__), max(part, key=levels.__getitem__), part[-1]})
     lowest, running = min(levels), [scopes[trace.scope_id_at(times_ns[event])] for event in kept]
     return MemoryCurve(
+        bytes_by_kind=by_kind([min(event, len(trace.allocations)) for event in kept]),
         at=[round(at[event], 4) for event in kept],
         held_bytes=[levels[event] - lowest for event in kept],
         owners=[scope.owner for scope in running],

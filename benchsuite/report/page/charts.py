@@ -3,6 +3,7 @@
 from collections import defaultdict
 from datetime import UTC, datetime
 from itertools import pairwise
+from operator import itemgetter
 from statistics import median
 
 from benchsuite.analysis.environment import Facts
@@ -15,6 +16,7 @@ from benchsuite.report import findings
 from benchsuite.report.overview import tone
 from benchsuite.report.page.flames import type_colours
 from benchsuite.results.comparison import Change
+from benchsuite.results.memory import PEAK_KINDS
 from benchsuite.results.profile import ProfileRecord
 from benchsuite.results.result import Timing
 from benchsuite.results.units import scaled
@@ -60,20 +62,26 @@ def layers_in(roofline: Chart) -> set[str]:
 
 
 def memory(profile: ProfileRecord) -> Chart | None:
+    """A result of an earlier release, and an imported trace, have no kinds."""
     if (curve := profile.memory_curve) is None:
         return None
+    kinds: dict[str, list[int]] = {
+        kind: curve.bytes_by_kind[kind] for kind in PEAK_KINDS if kind in curve.bytes_by_kind
+    }
+    caption = "All that is alive during one traced step, by kind."
+    if not kinds:
+        kinds = {"tensors": curve.held_bytes}
+        caption = (
+            "Tensors and scratch space in one traced step, above their lowest level."
+            " The weights and the optimizer's state are not included."
+        )
     points = []
-    for at, held_bytes, owner, phase in zip(curve.at, curve.held_bytes, curve.owners, curve.phases, strict=True):
-        if isinstance(owner, int):
-            name, part = f"{full_name(profile.layers[owner])}, {phase}", "forward" if phase == "forward" else "backward"
-        else:
-            name, part = f"({owner})", "outside the model"
-        points.append([at, held_bytes, part, name, scaled(held_bytes, "B")])
-    caption = (
-        "Tensors and scratch space in one traced step, above their lowest level."
-        " The weights and the optimizer's state are not included."
-    )
-    return Chart({"kind": "memory", "points": points}, "Memory through the step", caption)
+    for at, owner, phase, *sizes in zip(curve.at, curve.owners, curve.phases, *kinds.values(), strict=True):
+        name = f"{full_name(profile.layers[owner])}, {phase}" if isinstance(owner, int) else f"({owner})"
+        points.append([at, sum(sizes), name, scaled(sum(sizes), "B")])
+    stacked = [[kind, PEAK_KINDS.index(kind) if kind in PEAK_KINDS else 4, sizes] for kind, sizes in kinds.items()]
+    data = {"kind": "memory", "points": points, "kinds": stacked, "peak": max(points, key=itemgetter(1), default=None)}
+    return Chart(data, "Memory through the step", caption)
 
 
 def samples(timing: Timing) -> Chart:

@@ -9,6 +9,7 @@ from benchsuite.document.blocks import Block, Facts, Notes, Paragraph, Preformat
 from benchsuite.document.table import EMPTY, Cell
 from benchsuite.document.text import as_text
 from benchsuite.profiler.render.summary import SCREEN_ROWS, if_disturbed, profile_table
+from benchsuite.report.text.memory import leak_line, memory_section
 from benchsuite.report.text.ranks import collectives_section, ranks_line, ranks_section, straggler_line
 from benchsuite.results.metrics import METRICS
 from benchsuite.results.modes import BatchSearch, Cause, Compilation, Stress, TraceTotals, slow_steps
@@ -30,10 +31,11 @@ def failure_line(result: Result) -> str:
 
 
 def run_text(result: Result, rows: int | None = SCREEN_ROWS, *, layers: bool = True) -> str:
+    warnings = Notes([f"Warning: {warning}" for warning in result.warnings])
     if result.timing is None:
         verdict = [_heading(result.spec), _aligned("Accuracy:", "fail_accuracy")] if result.accuracy else []
-        return as_text(Notes([*verdict, failure_line(result)]))
-    warnings = Notes([f"Warning: {warning}" for warning in result.warnings])
+        explained = [*run_sections(result), warnings] if result.status == "oom" else []
+        return as_text(Notes([*verdict, failure_line(result)]), *explained)
     blocks: list[Block] = [
         Notes([_heading(result.spec), *(_aligned(*line) for line in _torchbench_lines(result, result.timing))]),
         Section("", [Facts(run_facts(result, result.timing)), warnings]),
@@ -53,6 +55,16 @@ def run_sections(result: Result, max_ranks: int | None = None) -> Iterator[Block
         yield collectives_section(result.collectives)
     elif result.distributed:
         yield ranks_section(result.distributed, max_ranks)
+    if result.status == "oom":
+        yield Section("", [Facts(dict(_measured_before(result)))])
+    yield memory_section(result)
+
+
+def _measured_before(result: Result) -> Iterator[tuple[str, str]]:
+    if timing := result.partial_timing:
+        yield "Until then", f"{timing.step_ms:,.3f} ms for a step, in {sum(map(len, timing.samples_ms)):,} steps"
+    if result.stress:
+        yield from _stress_facts(result.stress)
 
 
 def further_notes(result: Result) -> list[str]:
@@ -242,7 +254,7 @@ def _mode_facts(result: Result) -> Iterator[tuple[str, str | list[str]]]:
         if result.accuracy.agreement:
             yield "Agreement", f"{result.accuracy.agreement}, on {result.data} data"
     if result.stress:
-        yield "Stress", _stress(result.stress)
+        yield from _stress_facts(result.stress)
 
 
 def _trace(totals: TraceTotals) -> str:
@@ -282,6 +294,13 @@ def _compiling(compilation: Compilation) -> str:
     if compilation.cached_s is not None and compilation.cache != "cached":
         text += f"; {compilation.cached_s:,.1f} s once cached"
     return text
+
+
+def _stress_facts(stress: Stress) -> Iterator[tuple[str, str]]:
+    if stress.stretches:
+        yield "Stress", _stress(stress)
+    if stress.growth:
+        yield "Leak", leak_line(stress.growth)
 
 
 def _stress(stress: Stress) -> str:

@@ -84,7 +84,7 @@ class Run:
         """No server imports a user's code."""
         if self.runs_own_code or kind_of(self.spec.model):
             return first
-        return first.for_model(self.spec.model, self.log)
+        return first.for_model(self.spec.model, self.log, only_library=bool(self.setup.config_file))
 
     @contextmanager
     def processes(self, server: Server, deadline: float) -> Iterator[Processes]:
@@ -194,7 +194,7 @@ class Handle:
         run, trace = self.run, self.run.trace
         profile, warnings = self.ask(WorkloadCalls.profile, steps, str(trace) if trace else None, slow_ms)
         trace_file = trace.name if trace and trace.exists() and trace.stat().st_size else None
-        run.result = replace(run.result, profile=summary.shortened(profile), trace_file=trace_file)
+        run.result = replace(run.result.with_profile(summary.shortened(profile)), trace_file=trace_file)
         run.warnings += warnings
         if run.result.gpu and step_ms:
             run.result = replace(run.result, gpu=gpu_use.with_profile(run.result.gpu, profile, step_ms))

@@ -15,12 +15,13 @@ from benchsuite.machine import host, libraries, nvidia, processor
 from benchsuite.machine.finding import warnings_in
 from benchsuite.machine.processor import Watch
 from benchsuite.machine.sensors import Readings
-from benchsuite.results.result import LayerSamples, Probes, Result
+from benchsuite.results.modes import Stress
+from benchsuite.results.result import LayerSamples, Probes, Result, Timing
 from benchsuite.results.soundness import checked
 from benchsuite.results.spec import EXPORTERS, RunSpec, hides_layers
 from benchsuite.results.warnings import as_fields
 from benchsuite.runner import messages
-from benchsuite.runner.launch import batch_search, logs, script_steps, summary
+from benchsuite.runner.launch import batch_search, logs, out_of_memory, script_steps, summary
 from benchsuite.runner.launch.handle import Handle, Run
 from benchsuite.runner.launch.pool import Pool, Stopped
 from benchsuite.runner.loop import LEAST_STEPS, LEAST_WARMUP_STEPS
@@ -36,8 +37,9 @@ SAMPLING_SHARE = 0.25
 PROBING_SHARE = 0.2
 # Probes would see only a few moments of a longer step.
 LONGEST_PROBED_STEP_MS = 250.0
-# The share of free memory that the batch size search may use. The rest is for the profile and the system.
-HOST_SHARE = 0.9
+STRESS_PERIODS = 10
+# After a stress test, a leak's line is looked for during this share of its time, within these limits.
+LEAK_SHARE, MIN_LEAK_S, MAX_LEAK_S = 0.2, 1.0, 20.0
 # The lines of a script are looked for if this share of its step is outside its layers, its loader and its optimizer.
 UNATTRIBUTED_SHARE = 0.05
 # The least steps in which a process divides each rank's time, unless --steps is lower.
@@ -52,6 +54,7 @@ MEASUREMENTS = (
     "probes",
     "distributed",
     "collectives",
+    "peak",
 )
 
 
@@ -84,7 +87,10 @@ def measure(spec: RunSpec, context: RunContext, pool: Pool, progress: Callable[[
     try:
         measurement.execute(pool)
     except RunError as error:
-        _fail(run, error)
+        if error.status == "oom":
+            measurement.end_out_of_memory(error, pool, time.monotonic() - started)
+        else:
+            _fail(run, error)
     except TimeoutError as error:
         cause = f"not done within {measurement.limit}, while {measurement.activity}{_where(error)}"
         _fail(run, RunError("timeout", cause))
@@ -123,6 +129,7 @@ class _Measurement:
         self.activity = ""
         self.limit = f"{run.spec.timeout_s:g} s"
         self._run, self._context, self._progress = run, context, progress
+        self._deadline = context.ends_by
         self._forget_processes()
 
     def _forget_processes(self) -> None:
@@ -157,12 +164,22 @@ class _Measurement:
         if self._context.ends_by < self._deadline:
             self._deadline, self.limit = self._context.ends_by, "the Slurm job's time limit (--time)"
         if spec.auto_batch:
-            self._find_batch_size()
+            self._find_batch_size(pool)
         if spec.backend in EXPORTERS:
             self._export()
         self._measure_until_it_fits()
         if spec.accuracy:  # This is last, or it would fill the compiler's cache before compiling is timed.
             self._check_accuracy()
+
+    def end_out_of_memory(self, error: RunError, pool: Pool, elapsed_s: float) -> None:
+        """Keep what the processes so far have measured, and find what filled the memory."""
+        run, processes = self._run, self._processes
+        timing = run.result.timing or (self._timing() if processes else None)
+        _fail(run, error)
+        self._store(partial_timing=timing, memory=summary.memory(processes) if processes else None)
+        if not self._context.samples_only:
+            self._begin("finding what filled the memory")
+            out_of_memory.explain(run, pool, elapsed_s, self._deadline)
 
     def _measure(self) -> None:
         spec, wants_profile = self._run.spec, not self._context.samples_only
@@ -185,6 +202,8 @@ class _Measurement:
                 if self._profiling:
                     with self._optional(f"Profiling ended in process {number}"):
                         self._sample(worker)
+                if number == spec.processes:
+                    self._find_leak(worker)
         if self._profiling and wants_profile:
             self._explain_script()
 
@@ -229,11 +248,18 @@ class _Measurement:
         else:
             self._rank_steps.append(replies)
 
+    def _is_uneven(self) -> bool:
+        """The steps of the zoo's models are all alike, so their slow steps are the machine's."""
+        return bool(self._run.script or self._run.setup.model_file) and summary.are_uneven(self._processes)
+
+    def _timing(self) -> Timing:
+        is_script = bool(self._run.script)
+        return summary.timing(
+            self._processes, "mean" if is_script or self._is_uneven() else "median", is_script=is_script
+        )
+
     def _summarise(self) -> None:
-        run, processes = self._run, self._processes
-        # The steps of the zoo's models are all alike, so their slow steps are the machine's.
-        is_uneven = bool(run.script or run.setup.model_file) and summary.are_uneven(processes)
-        timing = summary.timing(processes, "mean" if run.script or is_uneven else "median", is_script=bool(run.script))
+        run, processes, timing = self._run, self._processes, self._timing()
         if (
             timing.samples_per_step
             and not run.spec.batch_size
@@ -259,7 +285,7 @@ class _Measurement:
         # With --env PYTHONPATH the workers may have other libraries than this process sees.
         if "PYTHONPATH" not in run.spec.env:
             run.warnings += warnings_in(libraries.conflicts())
-        if is_uneven:
+        if self._is_uneven():
             run.warnings.append(script_steps.uneven_warning(timing))
         if machine.slurm:
             later = host.slurm_job()
@@ -280,11 +306,26 @@ class _Measurement:
         self._store(distributed=found, collectives=collectives or None)
 
     def _stress(self, worker: Handle) -> None:
-        if seconds := self._run.spec.stress_s:
-            self._begin("running the stress test")
-            stress = worker.ask(WorkloadCalls.stress, seconds)
-            self._store(stress=stress)
-            self._run.warnings += summary.stress_warnings(stress)
+        """Each period is stored at once, because a leak may end the worker."""
+        if not (seconds := self._run.spec.stress_s):
+            return
+        self._begin("running the stress test")
+        started, stress = time.monotonic(), Stress(seconds=0.0, stretches=[])
+        for number in range(1, STRESS_PERIODS + 1):
+            left_s = started + seconds * number / STRESS_PERIODS - time.monotonic()
+            if left_s > 0 or not stress.stretches:
+                periods = [*stress.stretches, worker.ask(WorkloadCalls.stress, left_s)]
+                self._store(stress=(stress := Stress(seconds=time.monotonic() - started, stretches=periods)))
+        self._run.warnings += summary.stress_warnings(stress)
+
+    def _find_leak(self, worker: Handle) -> None:
+        if not (stress := self._run.result.stress):
+            return
+        self._begin("looking for a leak")
+        found = None
+        with self._optional("No leak could be looked for", may_restart=False):
+            found = worker.ask(WorkloadCalls.find_growth, min(max(LEAK_SHARE * stress.seconds, MIN_LEAK_S), MAX_LEAK_S))
+        self._store(stress=replace(stress, growth=summary.leak(stress, found)))
 
     @contextmanager
     def _optional(self, consequence: str, *, may_restart: bool = True) -> Iterator[None]:
@@ -394,9 +435,9 @@ class _Measurement:
             text = "The accuracy check is weak: rounding alone can change most tensors by over 50%."
             self._run.warn("accuracy", text)
 
-    def _find_batch_size(self) -> None:
+    def _find_batch_size(self, pool: Pool) -> None:
         run, spec, memory_limits = self._run, self._run.spec, []
-        host_bytes = int(HOST_SHARE * host.free_memory_bytes())
+        host_bytes = out_of_memory.usable_host_bytes()
 
         def trial(size: int) -> float:
             self._begin(f"trying a batch of {size:,}")
@@ -412,8 +453,12 @@ class _Measurement:
             steps = spec.processes * each + 2 * MIN_PROFILE_STEPS + 4
             return 1000 * (self._deadline - (spec.stress_s or 0) - time.monotonic()) / 2 / steps
 
+        def predicted() -> int | None:
+            self._begin("predicting the largest batch")
+            return out_of_memory.largest_batch(run, pool, memory_limits[0], self._deadline)
+
         on_host = spec.device_type == "cpu"
-        found, error = batch_search.search(trial, spec.batch_size or 1, longest_step_ms, on_host=on_host)
+        found, error = batch_search.search(trial, spec.batch_size or 1, longest_step_ms, predicted, on_host=on_host)
         run.spec = replace(spec, batch_size=found.fitted[-1])
         self._store(spec=run.spec, batch_search=replace(found, memory_bytes=memory_limits[0]))
         if found.limit == "time":

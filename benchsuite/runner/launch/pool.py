@@ -135,11 +135,12 @@ class Server:
     def alive(self) -> bool:
         return not self._connection.closed and _is_running(self._pid)
 
-    def for_model(self, model: str, log: Path) -> "Server":
+    def for_model(self, model: str, log: Path, *, only_library: bool = False) -> "Server":
         """The server that has imported the most of a zoo model, and whose forks work. Workers import the rest."""
         library, server = metadata_of(model).library, self
+        requests = _Import(library), _Import(f"benchsuite.zoo.{library}"), _Import(model, is_model=True)
         try:
-            for request in (_Import(library), _Import(f"benchsuite.zoo.{library}"), _Import(model, is_model=True)):
+            for request in requests[:-1] if only_library else requests:
                 if (forked := server._after(request)) is None:
                     break
                 server = forked

@@ -8,6 +8,7 @@ from math import exp, log, sqrt
 from statistics import fmean, median, stdev
 from typing import Any
 
+from benchsuite.results.memory import MIN_LEAK_BYTES, Growth
 from benchsuite.results.metrics import METRICS
 from benchsuite.results.modes import (
     BUS_FACTORS,
@@ -185,19 +186,35 @@ def warnings(processes: Sequence[Timed]) -> Iterator[RunWarning]:
         yield from process.warnings
 
 
+def _grown_bytes(stress: Stress, field: str) -> int | None:
+    """Only if every period of the last third is above all of the first third, so that one spike is ignored."""
+    if not (third := len(stress.stretches) // 3):
+        return None
+    sizes: list[int] = [getattr(one, field) or 0 for one in stress.stretches]
+    growth = min(sizes[-third:]) - max(sizes[:third])
+    return growth if growth > max(MIN_GROWTH_BYTES, MIN_GROWTH_SHARE * max(sizes[:third])) else None
+
+
+def leak(stress: Stress, found: Growth | None) -> Growth | None:
+    """`found` is what the worker saw grow. If that is little or nothing, the resident memory gives the bytes."""
+    if found and found.bytes_per_step >= MIN_LEAK_BYTES:
+        return found
+    if not _grown_bytes(stress, "resident_bytes"):
+        return None
+    first, *later = stress.stretches
+    grown_bytes = (later[-1].resident_bytes or 0) - (first.resident_bytes or 0)
+    return Growth(
+        bytes_per_step=round(grown_bytes / sum(one.steps for one in later)), where=found.where if found else None
+    )
+
+
 def stress_warnings(stress: Stress) -> Iterator[RunWarning]:
-    """Warn only if every period of the last third is above all of the first third, so that one spike is ignored."""
-    third = len(stress.stretches) // 3
-    if not third:
-        return
-    early, late = stress.stretches[:third], stress.stretches[-third:]
-    slowdown = min(one.median_ms for one in late) / max(one.median_ms for one in early) - 1
-    if slowdown > SLOWDOWN_LIMIT:
-        yield RunWarning("stress", f"Under stress the steps slowed by at least {slowdown:.0%}.")
+    if third := len(stress.stretches) // 3:
+        times_ms = [one.median_ms for one in stress.stretches]
+        if (slowdown := min(times_ms[-third:]) / max(times_ms[:third]) - 1) > SLOWDOWN_LIMIT:
+            yield RunWarning("stress", f"Under stress the steps slowed by at least {slowdown:.0%}.")
     for field, name in (("resident_bytes", "resident"), ("device_bytes", "device")):
-        before = max(getattr(one, field) or 0 for one in early)
-        growth = min(getattr(one, field) or 0 for one in late) - before
-        if growth > max(MIN_GROWTH_BYTES, MIN_GROWTH_SHARE * before):
+        if growth := _grown_bytes(stress, field):
             yield RunWarning("stress", f"Under stress the {name} memory grew by at least {scaled(growth, 'B')}.")
 
 

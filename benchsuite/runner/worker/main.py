@@ -13,7 +13,7 @@ import torch
 from benchsuite.results.masked import remember_secrets
 from benchsuite.results.spec import RunSpec
 from benchsuite.runner import messages
-from benchsuite.runner.messages import Call, Death, DeviceIdentity, Launch, Setup
+from benchsuite.runner.messages import Call, Changes, Death, DeviceIdentity, Launch, Predicted, Setup
 from benchsuite.runner.worker import devices, heap, imports, resident
 from benchsuite.runner.worker.errors import as_run_error
 from benchsuite.runner.worker.workloads import Workload
@@ -23,7 +23,7 @@ from benchsuite.zoo.registry import workload_of
 # The share of free GPU memory that the batch size search may use. The rest is for libraries and fragmentation.
 DEVICE_SHARE = 0.95
 # In these calls, NotImplementedError means that a setting is unsupported.
-BUILDING_CALLS = ("identify_device", "open", "build", "check_accuracy")
+BUILDING_CALLS = ("identify_device", "open", "build", "check_accuracy", "predict_memory")
 
 
 def work(descriptor: int) -> None:
@@ -78,13 +78,21 @@ class Worker(messages.WorkerCalls):
 
     def limit_memory(self, host_bytes: int) -> int | None:
         if self.workload.device.type == "cpu":
-            resident.limit_growth(host_bytes)
-            return host_bytes
+            return resident.limit_growth(host_bytes)
         if self.workload.device.type != "cuda":
             return None
         free_bytes, total_bytes = torch.cuda.mem_get_info()
         torch.cuda.set_per_process_memory_fraction(DEVICE_SHARE * free_bytes / total_bytes)
         return int(DEVICE_SHARE * free_bytes)
+
+    def predict_memory(self, spec: RunSpec, setup: Setup, changes: Changes) -> Predicted:
+        from benchsuite.runner.worker.predicting import predict  # It needs private interfaces of torch.
+
+        def opened() -> Workload:
+            self.open(spec, spec.device, setup)
+            return self.workload
+
+        return predict(spec, changes, opened)
 
     def list_imports(self) -> list[str]:
         return imports.imported_files()

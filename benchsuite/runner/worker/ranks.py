@@ -37,8 +37,8 @@ _stores: list[TCPStore] = []
 
 
 def _progress() -> messages.Progress:
+    from benchsuite.profiler.capture.lines import is_users_file
     from benchsuite.profiler.capture.torch_private.collectives import started
-    from benchsuite.runner.worker.script.process import is_users_file
 
     stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
     frame = next((each for each in reversed(stack) if is_users_file(each.filename)), stack[-1])

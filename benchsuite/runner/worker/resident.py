@@ -23,11 +23,21 @@ def size_bytes() -> int | None:
     return _status_bytes("VmRSS")
 
 
-def limit_growth(more_bytes: int) -> None:
-    """Make larger allocations fail, so that the kernel neither kills a process nor swaps."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    limit = (_status_bytes("VmData") or 0) + more_bytes
-    resource.setrlimit(resource.RLIMIT_DATA, (limit if soft == resource.RLIM_INFINITY else min(limit, soft), hard))
+def limit_growth(more_bytes: int) -> int:
+    """Make larger allocations fail, so that the kernel neither kills a process nor swaps.
+
+    Returns the bytes by which the process can grow, which `ulimit` may have made fewer.
+    """
+    for kind, field in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
+        (soft, hard), size = resource.getrlimit(kind), _status_bytes(field) or 0
+        more_bytes = more_bytes if soft == resource.RLIM_INFINITY else min(more_bytes, soft - size)
+    resource.setrlimit(resource.RLIMIT_DATA, (size + more_bytes, hard))
+    return more_bytes
+
+
+def lift_limit() -> None:
+    _, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (hard, hard))
 
 
 def settle() -> int | None:

@@ -2,6 +2,7 @@
 
 import json
 from inspect import signature
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -118,8 +119,8 @@ def _class_from(repo: str, settings: dict[str, Any]) -> type[Model]:
     return type("Model", (family,), attributes)
 
 
-def model_class(repo: str) -> type[Model]:
-    return _class_from(repo, json.loads(pins.require_config(f"hf:{repo}").read_bytes()))
+def model_class(repo: str, config: Path | None = None) -> type[Model]:
+    return _class_from(repo, json.loads((config or pins.require_config(f"hf:{repo}")).read_bytes()))
 
 
 def look_up(repo: str) -> Needs:

@@ -42,14 +42,16 @@ class Repository:
         place = f"{self._unreachable}, and {constants.HF_HUB_CACHE}" if self._unreachable else "The hub"
         return BenchsuiteError(f"{place} has no {self._repo} with {what}.")
 
-    def read_json(self, name: str) -> Any:
+    def fetch(self, name: str, folder: Path) -> Path:
         file = self.file(name)
         if file is None:
             raise self.lacks(f"a {name}")
+        self._downloader.fetch([HubFile(self._repo, self._revision, name)], file, folder / file.name, lambda _: None)
+        return folder / file.name
+
+    def read_json(self, name: str) -> Any:
         with TemporaryDirectory() as folder:
-            path = Path(folder, file.name)
-            self._downloader.fetch([HubFile(self._repo, self._revision, name)], file, path, lambda _: None)
-            return json.loads(path.read_bytes())
+            return json.loads(self.fetch(name, Path(folder)).read_bytes())
 
     def weights(self, *others: File | None) -> Asset:
         """The safetensors file or its shards, or else pytorch_model.bin."""

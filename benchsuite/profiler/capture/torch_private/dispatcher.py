@@ -150,6 +150,15 @@ def run_composite(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return operator._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
+def is_explicit_composite(operator: Any) -> bool:
+    """Whether one kernel, which may call other operators, serves all devices."""
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeExplicitAutograd"))
+
+
+def run_explicit_composite(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return operator._op_dk(_C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+
+
 def run_kernel(operator: Any, inputs: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run the operator's kernel without passing the dispatch modes. They see the operators that the kernel calls."""
     return operator.redispatch(_backend_keys(inputs), *args, **kwargs)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, lru_cache
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -143,7 +144,7 @@ def traced(
     kernels: bool = False,
     operators: bool = True,
     only_ranges: bool = False,
-    read: bool = True,
+    addresses: bool = False,
 ) -> Iterator[Trace]:
     """Record kineto's events. The trace is filled when the block ends. Without `operators` it has no marks either."""
     table.TRACING.require()
@@ -158,8 +159,20 @@ def traced(
     )
     with _cpp_warnings_hidden() if memory else nullcontext(), _custom_operators_recorded(), tracer:
         yield trace
-    if read:
-        read_events(tracer.kineto_results.events(), device, trace)
+    read_events(tracer.kineto_results.events(), device, trace)
+    if addresses:
+        trace.allocations = sorted(_with_addresses(tracer.kineto_results, device), key=itemgetter(0))
+
+
+def _with_addresses(results: Any, device: torch.device) -> Iterator[Allocation]:
+    """Only the tree of events has the addresses."""
+    events, is_allocation = results.experimental_event_tree()[::-1], _C._profiler._EventType.Allocation
+    while events:
+        event = events.pop()
+        if event.tag != is_allocation:
+            events += event.children[::-1]
+        elif (fields := event.extra_fields).device.type == device.type and device.index in (None, fields.device.index):
+            yield Allocation(event.start_time_ns, fields.alloc_size, fields.ptr)
 
 
 def nest_events(events: Any) -> None:

@@ -207,6 +207,7 @@ TENSORS = Row(
     uses="""
     torch.Tensor.{_base,_values,_indices}
     torch._subclasses.FakeTensor
+    torch._C.{_has_storage,_functorch.is_functorch_wrapped_tensor}
     torch.utils._python_dispatch.is_traceable_wrapper_subclass
     """,
 )
@@ -237,6 +238,15 @@ TRACING = Row(
     torch._C._autograd._KinetoEvent.{device_type,device_index,device_resource_id,correlation_id,linked_correlation_id}
     torch._C.{DisableTorchFunctionSubclass,_DisableTorchDispatch}
     torch.ops.profiler._record_function_exit._RecordFunction
+    """,
+)
+ADDRESSES = Row(
+    "the profile does not say what is alive at the peak",
+    uses="""
+    torch._C._autograd._ProfilerResult.experimental_event_tree
+    torch._C._profiler._ProfilerEvent.{tag,children,extra_fields,start_time_ns}
+    torch._C._profiler._ExtraFields_Allocation.{ptr,alloc_size,device}
+    torch._C._profiler._EventType.Allocation
     """,
 )
 LIGHT_TRACES = Row(
@@ -322,6 +332,39 @@ COLLECTIVE_COUNTS = Row(
     torch._C._distributed_c10d.Backend._get_sequence_number_for_group
     """,
 )
+
+# Predicting memory
+FAKE_TENSORS = Row(
+    "memory cannot be predicted",
+    uses="""
+    torch._C.{_construct_storage_from_data_pointer,_disabled_torch_function_impl,TensorBase.device}
+    torch._C.{_PreserveDispatchKeyGuard,_set_meta_in_tls_dispatch_include}
+    torch.Tensor.{_make_wrapper_subclass,_use_count}
+    torch._C._storage_Use_Count
+    torch.UntypedStorage._cdata
+    torch._prims_common.suggest_memory_format
+    torch.jit._state.disable
+    torch.utils.data.DataLoader._get_iterator
+    """,
+)
+FAKE_GPU = Row(
+    "the memory of a GPU cannot be predicted",
+    uses="""
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend
+    torch._C.{_ensureCUDADeviceGuardSet,_set_only_lift_cpu_tensors,_ExcludeDispatchKeyGuard,Generator}
+    torch.cuda.{_lazy_init,_lazy_call,_exchange_device,_maybe_exchange_device}
+    torch.utils._device._device_constructors
+    torch.Tensor._is_view
+    torch.ops.aten.{_softmax,_log_softmax,_fused_rms_norm,_has_compatible_shallow_copy_type}
+    torch.ops.aten._scaled_dot_product_{flash_attention,efficient_attention,attention_math}
+    include/ATen/autocast_mode.h:AT_FORALL_{LOWER_PRECISION_FP,FP32,FP32_SET_OPT_DTYPE,PROMOTE}
+    """,
+)
+FAKE_RANKS = Row(
+    "the memory of ranks cannot be predicted",
+    uses="torch._C._distributed_c10d.FakeWork torch.testing._internal.distributed.fake_pg.FakeStore",
+)
+FAKE_RESIZING = Row("the memory of FSDP cannot be predicted", uses="torch.UntypedStorage._swap_data_ptr_@2.13")
 
 # The zoo does not ask these rows. It uses their names only for the work that each row names.
 ACCURACY = Row(

@@ -124,6 +124,11 @@ def is_sparse(tensor: Tensor) -> bool:
     return tensor.layout not in (torch.strided, torch.jagged) and not tensor.is_mkldnn
 
 
+def has_storage(tensor: Tensor) -> bool:
+    """False for a tensor of oneDNN, and for one that a transform of torch.func has wrapped."""
+    return bool(_C._has_storage(tensor)) and not _C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, ...]:
     """The values of a sparse tensor, and then its indices. This also works on an uncoalesced tensor."""
     tensor = tensor.detach()

@@ -32,20 +32,24 @@ const charts = {
     });
   },
 
-  memory(plot, { points }) {
-    const hues = { forward: "c0", backward: "c1", "outside the model": "muted" };
-    // A level lasts until the next point, so each part is a row of blocks, and is zero where another part runs.
-    const blocks = Object.entries(hues).filter(([part]) => column(points, 2).includes(part)).map(([part, hue]) => ({
-      x: column(points, 0), y: points.map(point => (point[2] === part ? point[1] : 0)), name: part, hoverinfo: "skip",
-      mode: "lines", line: { shape: "hv", width: 0 }, fill: "tozeroy", fillcolor: ink(hue, 0.45),
+  memory(plot, { points, kinds, peak }) {
+    // A level lasts until the next point. Plotly's own stacking would merge the points that share a position.
+    const x = column(points, 0);
+    let tops = x.map(() => 0);
+    const bands = kinds.map(([name, number, sizes], at) => ({
+      x, y: (tops = tops.map((top, point) => top + sizes[point])), name, hoverinfo: "skip", mode: "lines",
+      line: { shape: "hv", width: 0 }, fill: at ? "tonexty" : "tozeroy", fillcolor: ink(number < 7 ? hueOf(number) : "muted", 0.55),
     }));
     const curve = {
-      x: column(points, 0), y: column(points, 1), showlegend: false, mode: "lines",
-      line: { shape: "hv", width: 1, color: colour("text", 0.7) },
-      hoverinfo: "text", hovertext: points.map(point => tooltip(point[4], point[3])),
+      x, y: column(points, 1), showlegend: false, mode: "lines", line: { shape: "hv", width: 1, color: colour("text", 0.7) },
+      hoverinfo: "text", hovertext: points.map(point => tooltip(point[3], point[2])),
     };
-    return draw(plot, [...blocks, curve], {
-      showlegend: true,
+    const annotations = [peak].filter(Boolean).map(([at, bytes, name, size]) => ({
+      x: at, y: bytes, text: `peak: ${literal(size)}`, hovertext: literal(name), ax: at > 0.5 ? -50 : 50, ay: -18,
+      arrowcolor: colour("text"), bgcolor: colour("page"), bordercolor: colour("muted"),
+    }));
+    return draw(plot, [...bands, curve], {
+      showlegend: true, annotations,
       xaxis: axis("Share of the traced step", { range: [0, 1], tickformat: ".0%" }),
       yaxis: axis("", { rangemode: "tozero", tickformat: "~s", ticksuffix: "B" }),
     });

@@ -16,13 +16,14 @@ from typing import NamedTuple
 import torch
 
 from benchsuite.masking import masked_source
+from benchsuite.profiler.capture.lines import is_users_file
 from benchsuite.profiler.capture.torch_private.hooks import hidden_from_dynamo
 from benchsuite.profiler.capture.tracker import Tracker
 from benchsuite.profiler.scopes import LOSS, UNATTRIBUTED
 from benchsuite.results.modes import Cause, Work, slow_steps
 from benchsuite.results.profile import Line
 from benchsuite.runner.worker.script.model import ScriptModel
-from benchsuite.runner.worker.script.process import frames_above, is_users_file
+from benchsuite.runner.worker.script.process import frames_above
 from benchsuite.runner.worker.stopwatch import Stopwatch
 
 INTERVAL_S = 0.002

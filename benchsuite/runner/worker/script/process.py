@@ -19,6 +19,7 @@ from types import FrameType, ModuleType
 from typing import NoReturn
 
 from benchsuite.machine.remedies import explained
+from benchsuite.profiler.capture.lines import is_users_file
 from benchsuite.profiler.capture.torch_private import suspending
 from benchsuite.profiler.capture.torch_private.hooks import hidden_from_dynamo
 from benchsuite.profiler.capture.torch_private.suspending import ThreadState
@@ -199,10 +200,3 @@ class ScriptProcess:
     def _place_of(error: BaseException) -> str:
         frames = [each for each in traceback.extract_tb(error.__traceback__) if is_users_file(each.filename)]
         return f", at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
-
-
-_NOT_USERS = ("<", os.path.dirname(os.__file__), str(Path(__file__).parents[3]) + os.sep)  # noqa: PTH120
-
-
-def is_users_file(file: str) -> bool:
-    return not file.startswith(_NOT_USERS) and "-packages/" not in file

@@ -25,12 +25,23 @@ from torch import nn
 
 from benchsuite import lockstep
 from benchsuite.errors import one_line
-from benchsuite.results.modes import Stress
+from benchsuite.results.memory import Growth
+from benchsuite.results.modes import StressPeriod
 from benchsuite.results.profile import ProfileRecord
 from benchsuite.results.spec import RunSpec, asks_for_cuda_graphs
 from benchsuite.results.warnings import Code, RunWarning
 from benchsuite.runner import loop, messages
-from benchsuite.runner.messages import Built, CompilerCounts, Labels, Parts, PartTimes, RankSteps, Setup, Timed
+from benchsuite.runner.messages import (
+    Built,
+    CompilerCounts,
+    Explained,
+    Labels,
+    Parts,
+    PartTimes,
+    RankSteps,
+    Setup,
+    Timed,
+)
 from benchsuite.runner.worker import devices, resident
 from benchsuite.runner.worker.stopwatch import EVENT_DEVICES, Stopwatch, other_device_warnings, probe_between_steps
 from benchsuite.sandbox.process import much_data
@@ -58,6 +69,8 @@ class Workload(messages.WorkloadCalls):
 
     module: nn.Module
     step: Callable[[], object]
+    # The tensors that each step reads again, if they are known.
+    batch: object = None
     # The time that `prepare` took to build the module, and the size of the process before that.
     build_ms: float
     baseline_bytes: int | None = None
@@ -200,7 +213,7 @@ class Workload(messages.WorkloadCalls):
     def probe(self, steps: int) -> tuple[float, dict[str, float]]:
         return probe_between_steps(self.stopwatch, steps, self.device)
 
-    def stress(self, seconds: float) -> Stress:
+    def stress(self, seconds: float) -> StressPeriod:
         def timed_step() -> float:
             self.stopwatch.device_ms.clear()
             return self.stopwatch()
@@ -210,6 +223,16 @@ class Workload(messages.WorkloadCalls):
             return {"resident_bytes": resident.size_bytes(), "device_bytes": allocated}
 
         return loop.stress(timed_step, seconds, memory)
+
+    def find_growth(self, seconds: float) -> Growth | None:
+        from benchsuite.profiler.memory.growth import find_growth
+
+        return find_growth(self.step, seconds)
+
+    def explain_out_of_memory(self, seconds: float) -> Explained:
+        from benchsuite.runner.worker.out_of_memory import explain
+
+        return explain(self, seconds)
 
     def tree(self) -> "Tree":
         from benchsuite.profiler.capture.tree import Tree
@@ -243,7 +266,7 @@ class Workload(messages.WorkloadCalls):
     def run_passes(self, steps: int, passes: dict[str, bool], slow_ms: float) -> "Profile":
         from benchsuite.profiler.api import profile_usual_steps
 
-        return profile_usual_steps(self.module, self.step, steps, self.device, passes, slow_ms)
+        return profile_usual_steps(self.module, self.step, steps, self.device, passes, slow_ms, self.batch)
 
     def profile(
         self, steps: int, trace_file: str | None, slow_ms: float | None

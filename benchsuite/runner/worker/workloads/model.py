@@ -22,7 +22,7 @@ from benchsuite.runner.worker.workloads import Workload
 from benchsuite.zoo.backends import exporting, import_libraries
 from benchsuite.zoo.model import Model
 from benchsuite.zoo.precision import set_switches
-from benchsuite.zoo.registry import load_model_by_name, model_in, user_file
+from benchsuite.zoo.registry import library_model, load_model_by_name, model_in, user_file
 from benchsuite.zoo.user import load_user_model
 
 # The loss scale starts at 2**16, and halves with each step that overflows.
@@ -44,7 +44,8 @@ class ModelWorkload(Workload, ModelCalls):
         source = copy if copy and Path(copy).is_file() else file  # A large folder has no copy.
         if source:
             return model_in(Path(source).parent)
-        model_class = load_model_by_name(name)
+        config = self.setup.config_file
+        model_class = library_model(name, config=Path(config)) if config else load_model_by_name(name)
         set_switches(self.spec.options.precision)  # They must not depend on whether a server did that import.
         return model_class
 
@@ -65,6 +66,7 @@ class ModelWorkload(Workload, ModelCalls):
         resident.settle()
 
         self.model, self.module, self.step = model, model.module, model.invoke
+        self.batch = getattr(model, "example_inputs", None), getattr(model, "target", None)
         self.labels = replace(self.labels, test=model.test, batch_size=model.batch_size)
         for text in model.warnings:
             self.warn("model", text)

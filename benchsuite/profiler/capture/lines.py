@@ -1,0 +1,30 @@
+"""Tells the user's own lines from those of Python, of libraries and of benchsuite."""
+
+import os
+import sys
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+_PACKAGE = Path(__file__).parents[2]
+_NOT_USERS = ("<", str(Path(os.__file__).parent), f"{_PACKAGE}/")
+_PLUMBING = ("<", f"{Path(torch.__file__).parent}/", f"{_PACKAGE}/profiler/", f"{_PACKAGE}/runner/")
+
+
+def is_users_file(file: str) -> bool:
+    return not file.startswith(_NOT_USERS) and "-packages/" not in file
+
+
+def calling_line() -> str | None:
+    """The innermost line of the user's code, as FILE:LINE. Without one, the innermost line outside torch."""
+    frame: FrameType | None = sys._getframe()
+    of_library = None
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if is_users_file(file):
+            return f"{file}:{frame.f_lineno}"
+        if of_library is None and not file.startswith(_PLUMBING):
+            of_library = f"{file}:{frame.f_lineno}"
+        frame = frame.f_back
+    return of_library
