@@ -141,6 +141,8 @@ def replay(trace: Trace, tracker: ClaimingTracker, alive: dict[int, Block]) -> l
                 alive[address].add_claim(claim)
         while done < len(allocations) and allocations[done].start_ns < end_ns:
             _, size, address = allocations[done]
+            if not address:  # Another thread freed it outside any operator. The newest block of its size is likely.
+                address = next((at for at in reversed(alive) if alive[at].size == -size), -1 - done)
             if size > 0:
                 block = alive[address] = Block(size, visit)
             elif address in alive:

@@ -75,6 +75,7 @@ def training():
         "regions": [region["self_ms"] for region in profile["regions"]] or None,
         "flops": column(profile, "forward_flops") and column(profile, "backward_flops"),
         "memory": column(profile, "saved_bytes") and column(profile, "peak_bytes"),
+        "peak": profile["peak"] and profile["peak"]["bytes"] > 0,
         "backward memory": column(profile, "backward_peak_bytes"),
         "operators": operators and "aten::addmm" in [each["name"] for each in operators],
         "lines": profile["sites"] and sum(site["flops"] or 0 for site in profile["sites"]),

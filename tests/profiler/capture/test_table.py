@@ -149,7 +149,7 @@ def test_a_new_use_is_found(source, name):
 
 BY_OPERATOR = {"flops", "lines", "flow"}
 BY_LAYER = {"calls", "forward", "backward", "loss", "optimizer", "data", "regions", "operators", *BY_OPERATOR}
-MEMORY = {"memory", "backward memory"}
+MEMORY = {"memory", "backward memory", "peak"}
 # For each row: the scenarios beside `training`, and the values that are lost. All other values must stay as they are.
 COSTS = {
     "MODULE_TREE": ([], {"step", "params", *BY_LAYER, *MEMORY}),
@@ -169,6 +169,7 @@ COSTS = {
     "CONTROL_FLOW": (["cond"], {"cond"}),
     "AOTI_CALLS": (["exported"], set()),
     "TRACING": ([], {"operators", "lines", *MEMORY}),
+    "ADDRESSES": ([], {"peak"}),
     "LIGHT_TRACES": ([], set()),
     "CUSTOM_OPERATORS": ([], set()),
     "QUIET_ALLOCATOR": ([], set()),
@@ -193,6 +194,10 @@ NOT_NEEDED = [
     "ACCURACY",
     "CHECKPOINT_FILES",
     "AOTI_PACKAGES",
+    "FAKE_TENSORS",
+    "FAKE_GPU",
+    "FAKE_RANKS",
+    "FAKE_RESIZING",
 ]
 
 

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, lru_cache
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -157,21 +156,25 @@ def traced(
     tracer: Any = (_RangesOnly if only_ranges else kind)(
         use_kineto=True, use_cpu=operators, use_device="cuda" if kernels else None, profile_memory=memory
     )
-    with _cpp_warnings_hidden() if memory else nullcontext(), _custom_operators_recorded(), tracer:
+    # The tree of events drops a GPU's allocations that are in no range.
+    outer = _C._profiler._RecordFunctionFast("benchsuite") if addresses and device.type != "cpu" else nullcontext()
+    with _cpp_warnings_hidden() if memory else nullcontext(), _custom_operators_recorded(), tracer, outer:
         yield trace
     read_events(tracer.kineto_results.events(), device, trace)
     if addresses:
-        trace.allocations = sorted(_with_addresses(tracer.kineto_results, device), key=itemgetter(0))
+        found = {each[:2]: each for each in _with_addresses(tracer.kineto_results)}
+        trace.allocations = [found.get(each[:2], each) for each in trace.allocations]
 
 
-def _with_addresses(results: Any, device: torch.device) -> Iterator[Allocation]:
+def _with_addresses(results: Any) -> Iterator[Allocation]:
     """Only the tree of events has the addresses."""
-    events, is_allocation = results.experimental_event_tree()[::-1], _C._profiler._EventType.Allocation
+    events, is_allocation = results.experimental_event_tree(), _C._profiler._EventType.Allocation
     while events:
         event = events.pop()
         if event.tag != is_allocation:
-            events += event.children[::-1]
-        elif (fields := event.extra_fields).device.type == device.type and device.index in (None, fields.device.index):
+            events += event.children
+        else:
+            fields = event.extra_fields
             yield Allocation(event.start_time_ns, fields.alloc_size, fields.ptr)
 
 

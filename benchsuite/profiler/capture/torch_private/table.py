@@ -245,8 +245,8 @@ ADDRESSES = Row(
     uses="""
     torch._C._autograd._ProfilerResult.experimental_event_tree
     torch._C._profiler._ProfilerEvent.{tag,children,extra_fields,start_time_ns}
-    torch._C._profiler._ExtraFields_Allocation.{ptr,alloc_size,device}
-    torch._C._profiler._EventType.Allocation
+    torch._C._profiler._ExtraFields_Allocation.{ptr,alloc_size}
+    torch._C._profiler._EventType
     """,
 )
 LIGHT_TRACES = Row(
