@@ -82,12 +82,16 @@ class ClaimingTracker(Tracker):
 
         return call
 
+    @hidden_from_dynamo(callees=True)
+    def _after_backward(self) -> None:
+        if self.scope.layer < 0:  # Not the backward pass of a checkpoint.
+            self.note_held()
+
     def _wrap_backward(self, run: Function) -> Function:
         @hidden_from_dynamo(callees=False)
         def backward(*args: Any, **kwargs: Any) -> Any:
             gradients = run(*args, **kwargs)
-            if self.scope.layer < 0:  # Not the backward pass of a checkpoint.
-                self.note_held()
+            self._after_backward()
             return gradients
 
         return backward

@@ -92,7 +92,9 @@ def test_a_run_s_charts_show_its_values(opened, tmp_path):
     assert (linear["x"][0], linear["y"][0]) == pytest.approx((flops / own.moved_bytes, 1000 * flops / own.total_ms))
 
     *parts, curve = traces(page.locator("[data-chart=memory]"))
-    assert [part["name"] for part in parts][:2] == ["forward", "backward"] and max(curve["y"]) == profile.peak_bytes
+    assert {"parameters", "gradients", "activations"} <= {part["name"] for part in parts}
+    assert parts[-1]["y"] == curve["y"] and max(curve["y"]) == profile.peak.bytes
+    assert "peak: " in page.locator("[data-chart=memory]").inner_text()
     [stored] = (json.loads(file.read_text()) for file in (tmp_path / "run").iterdir())
     drawn = [trace["y"] for trace in traces(page.locator("[data-chart=samples]"))]
     assert drawn == [pytest.approx(steps) for steps in stored["timing"]["samples_ms"]]
