@@ -207,6 +207,6 @@ def test_raw_events_are_sorted_by_kind():
         [(20, 25, "aten::add", 4)],
         [(22 + n, 27 + n, 31 + n, kind, 7, events[5 + n].name()) for n, kind in enumerate(kinds)],
         [(50, 55, events[0].name(), 7, 31, 4, 0)],
-        [(21, 512)],
-        [(21, 8)],
+        [(21, 512, 0)],
+        [(21, 8, 0)],
     )

@@ -22,6 +22,14 @@ def test_finds_the_very_largest_from_any_start(largest, start):
     assert len(found.fitted + found.too_large) <= 2 * max(largest, start).bit_length() + 1
 
 
+@given(st.integers(1, 10**6), st.floats(0.01, 10))
+def test_a_wrong_prediction_changes_no_answer_and_a_right_one_saves_trials(largest, factor):
+    found, _ = search(up_to(largest), 1, lambda: float("inf"), lambda: round(factor * largest))
+    assert (found.fitted[-1], found.too_large[0]) == (largest, largest + 1)
+    found, _ = search(up_to(largest), 1, lambda: float("inf"), lambda: largest)
+    assert len(found.fitted + found.too_large) <= 4 + (largest // 50).bit_length()
+
+
 def test_says_when_memory_was_not_the_limit():
     slow, _ = search(up_to(1000), 1, lambda: 100)
     assert (slow.fitted[-1], slow.limit) == (64, "time")
