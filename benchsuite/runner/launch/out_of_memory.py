@@ -16,6 +16,8 @@ from benchsuite.runner.messages import RunError, WorkerCalls, WorkloadCalls
 HOST_SHARE = 0.9
 # The steps are run again for twice the time that the run had taken, but at most for this long.
 MAX_STEPS_S = 120.0
+# The second try is stopped after so many times the time of the run, and so many seconds more.
+PATIENCE, PATIENCE_S = 5, 15.0
 MAX_PREDICTION_S = 60.0
 UNEXPLAINED = "What filled the memory is not known"
 
@@ -32,14 +34,15 @@ def explain(run: Run, pool: Pool, elapsed_s: float, deadline: float) -> None:
     try:
         first = run.first_server(pool)
         run.preload(first, lambda: None)
-        with run.processes(run.model_server(first), deadline) as processes:
+        server = run.model_server(first)
+        with run.processes(server, min(deadline, time.monotonic() + PATIENCE * elapsed_s + PATIENCE_S)) as processes:
             worker, host_bytes = Handle(run, processes), usable_host_bytes()
             worker.open()
             if run.spec.device_type == "cpu":
                 host_bytes = worker.ask(WorkerCalls.limit_memory, host_bytes) or host_bytes
             found = worker.ask(WorkloadCalls.explain_out_of_memory, min(2 * elapsed_s, MAX_STEPS_S))
     except (RunError, TimeoutError) as error:
-        run.warn("not_measured", f"{UNEXPLAINED}. A second try ended otherwise: {error or 'its time was over'}")
+        run.warn("not_measured", f"{UNEXPLAINED}. A second try ended otherwise: {str(error) or 'it took too long'}")
         return
     if found.growth:
         stress = run.result.stress or Stress(seconds=0.0, stretches=[])

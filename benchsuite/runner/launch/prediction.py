@@ -17,7 +17,7 @@ from benchsuite.runner.messages import EAGER_NOTE, Changes, Predicted, RunError,
 MIB = 2**20
 # What nvidia-smi shows beyond the allocator's segments: CUDA's context, the kernels' code and the libraries' handles.
 # docs/measurements.md says how these were fitted.
-CONTEXT_BYTES = 1275 * MIB
+CONTEXT_BYTES = 1183 * MIB
 CONTEXT_RANGE_BYTES = 500 * MIB, 1700 * MIB
 # The share by which the allocator's segments may differ, through cuDNN's workspaces and another order of requests.
 RESERVED_ERROR = 0.05
