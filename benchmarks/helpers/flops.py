@@ -5,7 +5,10 @@ from torch.utils import flop_counter as counting
 
 
 class Counter(counting.FlopCounterMode):
-    """It has no formulas for a CPU's fused kernels. Attention gets those of a GPU, and the others are switched off."""
+    """It has no formulas for a CPU's fused kernels. Attention gets that of a GPU, and the others are switched off.
+
+    As in docs/profiling/flops.md, backward counts the gradients, and not the scores that the kernel computes again.
+    """
 
     def __init__(self):
         aten = torch.ops.aten
@@ -14,7 +17,7 @@ class Counter(counting.FlopCounterMode):
                 *shapes[:3]
             ),
             aten._scaled_dot_product_flash_attention_for_cpu_backward: lambda *shapes, **_: (
-                counting.sdpa_backward_flop_count(*shapes[:4])
+                2 * counting.sdpa_flop_count(*shapes[1:4])
             ),
         }
         super().__init__(display=False, custom_mapping=formulas)

@@ -2,6 +2,7 @@
 
 import getpass
 import json
+import linecache
 import os
 import re
 import subprocess
@@ -12,6 +13,7 @@ from contextlib import suppress
 from functools import partial
 from inspect import signature
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 from benchsuite.sandbox import Sandbox, kernel, leftovers
@@ -141,6 +143,8 @@ def join() -> Overlay:
     sys.dont_write_bytecode = True
     functions = Functions(overlay)
     replace_everywhere(functions.replacements() | {real.system: _system})
+    # Each torch.manual_seed formats the stack, which checks every source file on it. A data set may do that per sample.
+    linecache.checkcache = FunctionType(linecache.checkcache.__code__, vars(linecache) | {"os": real}, None, (None,))
     redirect_libraries(overlay)
     leftovers.record_shared_memory(folder)
     _redirect_children(overlay, functions, setting, has_landlock=has_landlock)

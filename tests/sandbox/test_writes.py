@@ -280,3 +280,22 @@ def test_tar_extracts_over_the_user_s_files_without_changing_them(shell):
     before = finished_training(shell, training(extract))
     shell("run", "train.py", *QUICK)
     assert users_files(shell) == before
+
+
+def test_formatting_the_stack_does_not_search_the_overlay(shell):
+    (shell.folder / "train.py").write_text(
+        training(
+            before="""
+import cProfile, inspect, pathlib, pstats, traceback
+pathlib.Path("made.py").write_text("def made(): return 7")
+import made
+traceback.format_stack()
+with cProfile.Profile() as profile:
+    traceback.format_stack()
+assert not any("overlay" in file for file, _, _ in pstats.Stats(profile).stats)
+assert "return 7" in inspect.getsource(made.made)
+"""
+        )
+    )
+    shell("run", "train.py", *QUICK)
+    assert shell.statuses() == ["ok"]
