@@ -6,6 +6,7 @@ between plain processes, but would be the same in every fork of one server. A st
 """
 
 import ctypes
+import math
 import os
 import random
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ NEVER = 2**31 - 1
 # glibc's maximum, which is also the limit of its own dynamic threshold.
 MMAP_BYTES = 32 * 2**20
 MAX_BLOCKS = 2000
+LARGE_HOLE_BYTES = 2**16
 
 
 def is_chosen(env: Mapping[str, str]) -> bool:
@@ -33,6 +35,27 @@ def shuffle(seed: int) -> None:
     for block in blocks:
         if chance.random() < freed_share:
             library.free(block)
+
+
+class _Usage(ctypes.Structure):
+    """glibc's struct mallinfo2. `free` includes `top`."""
+
+    _fields_ = (("before", ctypes.c_size_t * 8), ("free", ctypes.c_size_t), ("top", ctypes.c_size_t))
+
+
+def fill_holes() -> None:
+    """A plain process has no large holes. A worker's imports leave some, and a tensor in one never has page faults."""
+    library = ctypes.CDLL(None)
+
+    def hole_bytes() -> int:
+        usage = library.mallinfo2()
+        return int(usage.free - usage.top)
+
+    with suppress(AttributeError):  # Only glibc has it.
+        library.mallinfo2.restype, before = _Usage, math.inf
+        while (now := hole_bytes()) < before - LARGE_HOLE_BYTES / 2:
+            library.malloc(LARGE_HOLE_BYTES)
+            before = now
 
 
 def hold() -> None:

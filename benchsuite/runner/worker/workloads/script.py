@@ -17,7 +17,7 @@ from benchsuite.results.modes import Cause
 from benchsuite.results.profile import Layer, Line, ProfileRecord
 from benchsuite.runner import loop
 from benchsuite.runner.messages import RunError, ScriptCalls, Timed
-from benchsuite.runner.worker import devices, resident, secrets
+from benchsuite.runner.worker import devices, heap, resident, secrets
 from benchsuite.runner.worker.script.model import ScriptModel
 from benchsuite.runner.worker.stopwatch import EVENT_DEVICES, recorded
 from benchsuite.runner.worker.workloads import Workload
@@ -43,6 +43,7 @@ class ScriptWorkload(Workload, ScriptCalls):
         file, copy = (Path(path) if path else None for path in (self.setup.model_file, self.setup.model_copy))
         gc.unfreeze()  # A script's own collections go through torch's objects too.
         self.baseline_bytes = resident.settle()
+        heap.fill_holes()
         self._script = script = ScriptModel(self.spec, file, copy, self.setup.main_calls)
         secrets.look_in(script.process.frames)
         self.module, self.step, self.device = script.module, script.invoke, script.device
