@@ -65,7 +65,7 @@ def own_ddp(batch_size):
 """
 
 SCRIPT = """
-import sys, time, torch
+import os, sys, time, torch
 import torch.distributed as dist
 from net import FAULT, PAUSE_S, Net
 
@@ -101,6 +101,8 @@ try:
         write = torch.profiler.tensorboard_trace_handler(sys.argv[2])
         with torch.profiler.profile(schedule=schedule, on_trace_ready=write, with_stack=True) as profiler:
             train(profiler.step)
+        dist.barrier()
+        os._exit(0)  # A thread of gloo that frees a tensor while Python shuts down aborts the process.
     else:
         train()
 finally:

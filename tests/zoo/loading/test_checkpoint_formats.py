@@ -194,7 +194,7 @@ def test_a_folder_of_torch_distributed_checkpoint(tmp_path):
 
 
 RANK = """
-import sys, torch, torch.distributed.checkpoint
+import os, sys, torch, torch.distributed.checkpoint
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 rank, folder = int(sys.argv[1]), sys.argv[2]
 torch.distributed.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
@@ -203,7 +203,8 @@ state = torch.load(f"{folder}/last.ckpt")
 state = {key: distribute_tensor(one, mesh, [Shard(one.dim() - 1)]) if one.dim() else one for key, one in state.items()}
 torch.distributed.checkpoint.save({"net": state}, checkpoint_id=f"{folder}/sharded")
 torch.save(state, f"{folder}/rank{rank}.pt")
-torch.distributed.destroy_process_group()
+torch.distributed.barrier()
+os._exit(0)  # A thread of gloo that frees a tensor while Python shuts down aborts the process.
 """
 
 
