@@ -22,28 +22,18 @@ WORKLOADS = Path(__file__).with_name("workloads.py")
 
 
 def by_memtracker(name, size):
-    """Its peak in the second step, on fake tensors as its documentation shows. None if it fails."""
+    """Its peak in two steps on the null GPU. With fake tensors it would fail in `Module.to` and in GradScaler."""
     import torch
     import workloads
-    from torch._subclasses import FakeTensorMode
     from torch.distributed._tools.mem_tracker import MemTracker
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    torch.__future__.set_overwrite_module_params_on_conversion(True)
-    # With fake tensors it cannot read whether a step overflowed.
-    torch.amp.GradScaler._maybe_opt_step = lambda _, optimizer, *__: optimizer.step()
-    try:
-        with FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True):
-            model, step = getattr(workloads, name)(size, "cuda")
-            tracker = MemTracker()
-            tracker.track_external(model)
-            with tracker:
-                step()
-                tracker.reset_mod_stats()
-                step()
-    except Exception as error:
-        print(f"MemTracker, {name}: {str(error).splitlines()[0][:100]}")
-        return None
+    model, step = getattr(workloads, name)(size, "cuda")
+    tracker = MemTracker()
+    tracker.track_external(model)
+    with tracker:
+        step()
+        tracker.reset_mod_stats()
+        step()
     return tracker.get_tracker_snapshot("peak")[torch.device("cuda", 0)]["Total"]
 
 
@@ -66,7 +56,7 @@ def main():
         sizes = sorted({size for size, _ in rows})
         found = answers("memory", f"{WORKLOADS}:{name}", "-d", "cuda", "-t", "train", "--bs", ",".join(map(str, sizes)))
         predicted = {each["batch_size"]: each for each in found}
-        tracked = {size: by_memtracker(name, size) for size in sizes} if options.peer else {}
+        tracked = {size: by_memtracker(name, size) for size in sizes if options.peer and name not in FITTED}
         for size, real in rows:
             errors[name].append(predicted[size]["total_bytes"] / real - 1)
             if name in FITTED:
