@@ -36,12 +36,14 @@ class Failure(NamedTuple):
 
 
 def _config_of(model: str, folder: Path) -> str | None:
-    """For a repository that is not installed, fetch only its config.json."""
+    """For a repository that is not installed, this is the user's own config.json, or else only that file is fetched."""
     if not model.startswith("hf:"):
         return None
     with suppress(BenchsuiteError):
         pins.require_config(model)
         return None
+    if own := pins.local_config(model):
+        return str(own)
     from benchsuite.zoo.named.hub import Repository
 
     return str(Repository(pins.split(model)[1]).fetch("config.json", folder))

@@ -1,6 +1,7 @@
 """The metadata and weights of a library's model. `install` looks up the weights once and pins them in a file."""
 
 import json
+import os
 import re
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -29,13 +30,25 @@ def is_library_name(name: str) -> bool:
     return bool(colon) and prefix in _FORMS
 
 
-def split(name: str) -> tuple[str, str]:
+def local_config(name: str) -> Path | None:
+    """The config of hf:PATH, where PATH is that file or its folder."""
+    prefix, _, typed = name.partition(":")
+    path = os.path.expanduser(typed)  # noqa: PTH111 - Unlike pathlib, os.path raises no error for any text.
+    places = (f"{path}/config.json", path) if prefix == "hf" and typed else ()
+    return next((Path(file).absolute() for file in places if file.endswith(".json") and os.path.isfile(file)), None)  # noqa: PTH113
+
+
+def split(name: str, *, may_be_local: bool = True) -> tuple[str, str]:
     """Splits PREFIX:NAME. It refuses a URL or a second prefix as NAME, because the library would download it."""
     prefix, _, model = name.partition(":")
     pattern, example = _FORMS[prefix]
-    if not re.fullmatch(pattern, model):
-        raise UsageError(f"{name!r} is not a valid model name. Write one like {prefix}:{example}.")
-    return prefix, model
+    if re.fullmatch(pattern, model) or (may_be_local and local_config(name)):
+        return prefix, model
+    if local_config(name):
+        raise UsageError(f"Only `benchsuite memory` takes a local config. To run {model}, write FILE.py:FUNCTION.")
+    if prefix == "hf" and model.startswith(("./", "../", "/", "~")):
+        raise UsageError(f"There is no config.json in {model}.")
+    raise UsageError(f"{name!r} is not a valid model name. Write one like {prefix}:{example}.")
 
 
 def metadata_of(name: str) -> Metadata:
@@ -56,7 +69,7 @@ def needs_from(pin: dict[str, Any]) -> Needs:
 
 def needs_of(name: str) -> Needs:
     path = path_of(name)
-    if not path.exists():
+    if not os.path.exists(path):  # noqa: PTH110 - The name of a local config can be too long for a file.
         return Needs(dataset=None if split(name)[0] == "hf" else IMAGENETTE)
     try:
         return needs_from(json.loads(path.read_bytes()))
@@ -66,6 +79,7 @@ def needs_of(name: str) -> Needs:
 
 def require_config(name: str) -> Path:
     """Even random weights need a repository's config.json."""
+    split(name, may_be_local=False)
     weights = needs_of(name).weights
     if weights is None or not (weights.folder / "config.json").is_file():
         raise BenchsuiteError(f"{name} is not installed. Run `benchsuite install {name}` first.")

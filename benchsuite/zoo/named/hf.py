@@ -120,7 +120,12 @@ def _class_from(repo: str, settings: dict[str, Any]) -> type[Model]:
 
 
 def model_class(repo: str, config: Path | None = None) -> type[Model]:
-    return _class_from(repo, json.loads((config or pins.require_config(f"hf:{repo}")).read_bytes()))
+    path = config or pins.require_config(f"hf:{repo}")
+    try:
+        settings = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise BenchsuiteError(f"{path} is not JSON: {error}") from None
+    return _class_from(repo, settings if isinstance(settings, dict) else {})
 
 
 def look_up(repo: str) -> Needs:

@@ -13,6 +13,7 @@ from benchsuite.zoo.loading.hooks import Needs
 
 
 def look_up(name: str) -> Needs:
+    pins.split(name, may_be_local=False)
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(PACKAGE.parent)]))
     done = subprocess.run(
         [sys.executable, "-P", "-m", __name__, name],

@@ -168,3 +168,21 @@ def test_a_comparison_names_the_part_that_grew(shell):
         shell("run", "net.py:hog", "--bs", "2", *QUICK[:-1], "--json", f"{name}.json", HOG=str(floats))
     text = shell("compare", "old.json", "new.json", "--fail-on", "broken").stdout
     assert "temporary in 1" in text
+
+
+def test_a_local_config_is_read_from_its_folder_or_its_file(shell):
+    config = {"architectures": ["GPT2LMHeadModel"], "n_embd": 64, "n_head": 2, "n_layer": 1, "vocab_size": 100}
+    for folder, text in (("my run", json.dumps(config)), ("cut", "{"), ("empty", None)):
+        (shell.folder / folder).mkdir()
+        if text:
+            (shell.folder / folder / "config.json").write_text(text, encoding="utf-8-sig")
+    names = "hf:./my run", f"hf:{shell.folder}/my run/config.json"
+    shell("memory", *names, "--json", "out")
+    parameters = (100 + 1024 + 2) * 64 + 12 * 64**2 + 13 * 64
+    for name, found in zip(names, json.loads((shell.folder / "out").read_text()), strict=True):
+        stored = sum(part["bytes"] for part in found["parts"] if part["kind"] == "parameters")
+        assert (found["model"], stored) == (name, 4 * parameters)
+    assert "config.json is not JSON" in shell("memory", "hf:cut", expect=1).stderr
+    assert "There is no config.json in ./empty" in shell("memory", "hf:./empty", expect=2).stderr
+    for command in ("run", "install"):
+        assert "Only `benchsuite memory` takes" in shell(command, names[0], expect=2).stderr
