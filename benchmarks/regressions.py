@@ -147,10 +147,10 @@ def score_compare(nights):
 
 
 def export(records, path):
-    """For the tests: without profiles, with layers only where 5% was added or a night ran, and to a microsecond."""
+    """For the tests: no profiles or paths, layers only where 5% was added or a night ran, and to a microsecond."""
     for record in records:
         for result in record.get("results", ()):
-            result["profile"] = None
+            result["profile"] = result["kept"] = result["spec"]["location"] = None
         for pair in record["comparison"]["pairs"] if "comparison" in record and record["share"] != 0.05 else ():
             pair["layers"] = None
     rounded = json.loads(json.dumps(records), parse_float=lambda text: round(float(text), 3))

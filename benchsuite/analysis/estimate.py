@@ -60,6 +60,8 @@ class Estimate:
     error: float
     freedom: float
     known_sd: float = 0.0
+    # The part of the change that may have a known other cause. It widens each interval by this much.
+    allowance: float = 0.0
 
     @property
     def sd(self) -> float:
@@ -74,7 +76,7 @@ class Estimate:
         return Estimate(self.log_ratio - other.log_ratio, hypot(self.error, other.error), freedom, known_sd)
 
     def _margin(self, alpha: float) -> float:
-        return float(margin(self.error, self.freedom, self.known_sd, alpha))
+        return float(margin(self.error, self.freedom, self.known_sd, alpha)) + self.allowance
 
     def interval(self, alpha: float = ALPHA) -> tuple[float, float]:
         half_width = min(self._margin(alpha), 100)  # The limit keeps exp from overflowing.

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import hypot, log, sqrt
+from math import hypot, log, log1p, sqrt
 from statistics import median
 from typing import NamedTuple
 
@@ -144,6 +144,7 @@ def from_steps_and_probes(
     facts, probes = environment(new), new.probes
     earlier = earlier or [EarlierRun(old.timing.step_ms, old.probes, environment(old))]
     same_torch = [run for run in earlier if all(run.facts.get(name) == facts.get(name) for name in _OF_PROBES)]
+    probes = probes and _shared(probes, earlier)
     # The probes were timed beside the usual step.
     corrected = _by_probe(same_torch, probes, of_step=True) if probes and new.timing.statistic == "median" else {}
     if corrected:
@@ -152,11 +153,13 @@ def from_steps_and_probes(
     step = from_step_times(StepTimes.of(old.timing), StepTimes.of(new.timing), usual_ms, threshold, alpha, scatter)
     if not probes:
         return step
+    if step.method == "runs" and step.estimate and (moved := _moved_with(step.ratio, same_torch, probes)):
+        return _allowing_for(moved, step, threshold, alpha)
     if changed := _changed_probes(earlier, probes):
         step = step.with_note(f"The machine or torch changed speed, as the probes show: {', '.join(changed)}.")
     if step.finding != "inconclusive" or not corrected:
         return step
-    if len(known := _with_same_probes(same_torch, probes)) >= MIN_EARLIER_RUNS:
+    if len(known := _probes_of(same_torch)) >= MIN_EARLIER_RUNS:
         best = fitted(known, probes, PROBE_SD)
     else:
         best = min(corrected.values(), key=lambda estimate: estimate.sd)
@@ -178,12 +181,38 @@ def may_be_the_machine(old: Result, new: Result, earlier: Sequence[EarlierRun], 
     if {"load", "throttling", "shared_node"} & {*new.warning_codes} or step.ratio < 1 + MAX_MACHINE_DRIFT:
         return True
     earlier = earlier or [EarlierRun(step.old_ms, old.probes, {})]
-    probes = _by_probe(earlier, new.probes, of_step=False) if new.probes else {}
+    probes = _by_probe(earlier, _shared(new.probes, earlier), of_step=False) if new.probes else {}
     return any(probe.ratio > step.ratio**0.25 for probe in probes.values())
 
 
-def _with_same_probes(earlier: Sequence[EarlierRun], new: Probes) -> list[Probes]:
-    return [run.probes for run in earlier if run.probes and run.probes.probe_ms.keys() == new.probe_ms.keys()]
+def _probes_of(earlier: Sequence[EarlierRun]) -> list[Probes]:
+    return [run.probes for run in earlier if run.probes]
+
+
+def _shared(new: Probes, earlier: Sequence[EarlierRun]) -> Probes:
+    """Only the probes that the earlier runs have too."""
+    known = _probes_of(earlier)
+    names = (name for name in new.probe_ms if all(name in probes.probe_ms for probes in known))
+    return replace(new, probe_ms={name: new.probe_ms[name] for name in names})
+
+
+def _moved_with(ratio: float, earlier: Sequence[EarlierRun], new: Probes) -> dict[str, float]:
+    """The ratio of each probe that changed notably, in the same direction as the step."""
+    return {
+        name: probe.ratio
+        for name, probe in _by_probe(earlier, new, of_step=False).items()
+        if is_large(probe.ratio, NOTABLE_PROBE) and direction_of(probe.ratio) == direction_of(ratio)
+    }
+
+
+def _allowing_for(probes: dict[str, float], step: Evidence, threshold: float, alpha: float) -> Evidence:
+    """Two runs do not show how much the step follows a probe. It may follow any of them fully, up to a limit."""
+    assert step.estimate
+    allowance = min(max(abs(log(ratio)) for ratio in probes.values()), log1p(MAX_MACHINE_DRIFT))
+    estimate = replace(step.estimate, allowance=allowance)
+    found = replace(step, estimate=estimate, finding=estimate.finding(threshold, alpha))
+    changes = ", ".join(f"{name} {ratio - 1:+.0%}" for name, ratio in probes.items())
+    return found.with_note(f"The machine changed speed, as the probes show: {changes}. The interval allows for that.")
 
 
 def _by_probe(earlier: Sequence[EarlierRun], new: Probes, *, of_step: bool) -> dict[str, Estimate]:
@@ -193,7 +222,7 @@ def _by_probe(earlier: Sequence[EarlierRun], new: Probes, *, of_step: bool) -> d
         probe_ms = np.array(probes.probe_ms[name])
         return probes.step_ms / probe_ms if of_step else probe_ms
 
-    known, estimates = _with_same_probes(earlier, new), {}
+    known, estimates = _probes_of(earlier), {}
     for name in new.probe_ms:
         before, now = [values(probes, name) for probes in known], values(new, name)
         if len(before) >= MIN_EARLIER_RUNS:
@@ -217,14 +246,14 @@ def fitted(earlier: Sequence[Probes], new: Probes, known_sd: float) -> Estimate:
 
     The error is how well each earlier run is predicted without it. The fit's own residuals would be too small.
     """
-    runs = [_logs(probes) for probes in earlier]
+    now, *runs = (_logs(probes, sorted(new.probe_ms)) for probes in (new, *earlier))
     misses = [_excess(run, [*runs[:at], *runs[at + 1 :]]) for at, run in enumerate(runs)]
-    return Estimate(_excess(_logs(new), runs), sqrt(np.mean(np.square(misses))), len(runs) - 1, known_sd)
+    return Estimate(_excess(now, runs), sqrt(np.mean(np.square(misses))), len(runs) - 1, known_sd)
 
 
-def _logs(probes: Probes) -> Array:
+def _logs(probes: Probes, names: list[str]) -> Array:
     """A row for each process: the step, and then each probe."""
-    return np.log([probes.step_ms, *(probes.probe_ms[name] for name in sorted(probes.probe_ms))]).T
+    return np.log([probes.step_ms, *(probes.probe_ms[name] for name in names)]).T
 
 
 def _excess(run: Array, others: Sequence[Array]) -> float:

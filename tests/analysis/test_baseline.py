@@ -204,6 +204,30 @@ def test_probes_take_out_the_machine_s_noise_but_never_hide_its_change(tmp_path)
     assert not after_ten_nights("probe", 0.85, 1, 0.5).alarming
 
 
+@pytest.mark.parametrize(
+    ("step", "exchange", "torch", "verdict"),
+    [
+        (1.25, 4, "2.14.1", "inconclusive"),
+        (0.8, 0.25, "2.14.1", "inconclusive"),
+        (1.25, 1, "2.14.1", "slower"),
+        (1.25, 0.25, "2.14.1", "slower"),
+        (1.25, 1.1, "2.14.1", "slower"),
+        (1.5, 4, "2.14.1", "slower"),
+        (1.25, 4, "2.15.0", "slower"),
+    ],
+)
+def test_two_runs_allow_for_the_change_of_a_probe_unless_torch_may_be_its_cause(night, step, exchange, torch, verdict):
+    def made(step, probe_ms, **machine):
+        probes = Probes(step_ms=[30 * step] * 3, probe_ms={name: [ms] * 3 for name, ms in probe_ms.items()})
+        return replace(night.made(step, **machine), probes=probes)
+
+    old = made(1, {"exchange": 1, "python": 1})
+    new = made(step, {"exchange": exchange, "python": 1, "not in the old run": 9}, torch=torch)
+    [found] = compare([(old, new)], 0.02)
+    assert (found.verdict, found.ratio) == (verdict, pytest.approx(step, rel=0.02))
+    assert (found.ci95[0] < 1 < found.ci95[1]) == (verdict == "inconclusive")
+
+
 def test_pairs_cannot_see_a_slower_machine_so_the_run_s_own_time_counts_too(night):
     night()
     found = [night.add(night.paired(night.made(1.5), 1, sd=0.001)) for _ in range(2)]

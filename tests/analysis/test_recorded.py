@@ -23,9 +23,10 @@ def recorded(name):
     return json.loads(gzip.decompress((Path(__file__).parent / "recorded" / f"{name}.json.gz").read_bytes()))
 
 
-@pytest.fixture(scope="module")
-def nights():
-    return [night | {"results": msgspec.convert(night["results"], list[Result])} for night in recorded("night")]
+@pytest.fixture(scope="module", params=["night", "two-speeds"])
+def nights(request):
+    """In `two-speeds`, the machine's two cores shared a cache in only some of the processes."""
+    return [night | {"results": msgspec.convert(night["results"], list[Result])} for night in recorded(request.param)]
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """Times single steps on the host and on the device, and the probes that show how fast the machine is meanwhile."""
 
 from collections.abc import Callable
+from functools import partial
 from statistics import median
 from time import perf_counter_ns
 
@@ -15,6 +16,7 @@ EVENT_DEVICES = ("cuda", "xpu")
 # Stored results compare these times, so a probe that does other work needs another name.
 CPU_SIZES, DEVICE_SIZES = (384, 2**20), (1024, 2**23)
 LOOP_LENGTH = 10_000
+EXCHANGES, EXCHANGED_FLOATS = 10, 2**16
 
 
 def recorded(device: torch.device, event: torch.Event | None = None) -> torch.Event:
@@ -53,11 +55,20 @@ def _probes(device: torch.device) -> dict[str, Callable[[], object]]:
     side, floats = CPU_SIZES if device.type == "cpu" else DEVICE_SIZES
     matrix, product = (torch.ones(side, side, dtype=torch.float32, device=device) for _ in range(2))
     source, target = (torch.ones(floats, dtype=torch.float32, device=device) for _ in range(2))
-    return {
+    probes: dict[str, Callable[[], object]] = {
         "copy": lambda: target.copy_(source),
         "matmul": lambda: torch.mm(matrix, matrix, out=product),
         "python": lambda: sum(number % 7 for number in range(LOOP_LENGTH)),
     }
+    if device.type == "cpu" and (threads := torch.get_num_threads()) > 1:
+        probes["exchange"] = partial(_exchange, torch.ones(threads, EXCHANGED_FLOATS, dtype=torch.float32))
+    return probes
+
+
+def _exchange(rows: torch.Tensor) -> None:
+    """Each thread reads the row that another one wrote. That is several times slower if their cores share no cache."""
+    for _ in range(EXCHANGES):
+        rows = rows.flip(0)
 
 
 def probe_between_steps(
