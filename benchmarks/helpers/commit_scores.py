@@ -79,7 +79,8 @@ def _score_with_drift(slowed, unchanged, earlier):
     def verdicts(news, **how):
         for new in news:
             others = [old for old in pool if old.spec == new.spec and old.id != new.id]
-            yield from (_unpaired(new, [draw.sample(others, len(earlier))], **how) for _ in range(DRAWS))
+            count = min(len(earlier), len(others))
+            yield from (_unpaired(new, [draw.sample(others, count)], **how) for _ in range(DRAWS))
 
     print("unpaired, with the earlier nights drawn from all unchanged runs")
     rate("30% is found with drift", (found == "slower" for found in verdicts(slowed)), least=0.8)

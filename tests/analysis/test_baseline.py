@@ -205,6 +205,20 @@ def test_probes_take_out_the_machine_s_noise_but_never_hide_its_change(tmp_path)
 
 
 @pytest.mark.parametrize(
+    ("machine", "model", "probe", "verdict"),
+    [(1, 1.2, 1, "slower"), (1.2, 1, 1, "inconclusive"), (1.02, 1.2, 1.5, "inconclusive")],
+)
+def test_with_unchanged_code_a_night_is_slower_at_once_if_its_probes_are_as_usual(
+    night, machine, model, probe, verdict
+):
+    for usual in (1, 1.02, 0.98, 1.01, 0.99, 1):
+        probed(night, usual)
+    probes = Probes(step_ms=[30 * machine * model] * 3, probe_ms={"copy": [machine * probe] * 3, "python": [1] * 3})
+    check = BaselineCheck(id=night.results[0].id, verdict="inconclusive", threshold=0.02, benchmarks=1)
+    assert night.add(replace(night.made(machine * model), probes=probes, baseline=check)).verdict == verdict
+
+
+@pytest.mark.parametrize(
     ("step", "exchange", "torch", "verdict"),
     [
         (1.25, 4, "2.14.1", "inconclusive"),
