@@ -22,10 +22,11 @@ class Residual(nn.Module):
 
 
 def network(seed):
-    """Returns it with the shape of one sample."""
+    """Returns it with the shape of one sample. The variable WIDER multiplies its width."""
     choose = random.Random(seed).choice
     kind, width, depth = choose(("mlp", "convolution", "attention")), choose((64, 96, 128, 192)), choose(range(4, 10))
     ratio, length = choose((2, 3, 4)), choose((64, 100, 128))
+    width *= int(os.environ.get("WIDER", "1"))
 
     def block():
         if kind == "attention":

@@ -1,12 +1,14 @@
 """Targets: a planted hog or leak is named first in 19 of 20 trials. A remedy that is then applied fits its limit in 19
 of 20, with the same gradients where it promises that. A prediction takes at most 5 s after imports, at any batch size.
 
-The remedies need a GPU, or the null GPU. Their printed lines are run as they are.
+The remedies need a GPU, and sharding needs several. The null GPU will do. The printed lines are run as they are.
 """
 
 import argparse
 import gc
+import os
 import random
+import subprocess
 import sys
 from math import prod
 from pathlib import Path
@@ -25,6 +27,7 @@ STEP = """optimizer.zero_grad()
 {}
 loss.backward()
 optimizer.step()"""
+WIDER = 6
 TIMED = ("resnet50", "densenet121", "hf_Bert", "hf_T5", "hf_GPT2", "timm_vision_transformer", "word_lstm")
 
 
@@ -55,26 +58,33 @@ def leak_is_named(seed):
 def trained(seed, size, device, how, steps):
     """Apply the lines, run some steps, and return the gradients."""
     model, shape = networks.network(seed)
-    names = {"torch": torch, "model": model.to(device), "optimizer": torch.optim.Adam(model.parameters(), lr=1e-6)}
+    names = {"torch": torch, "model": model.to(device)}
+    if "checkpoint" in how or "fully_shard" in how:
+        exec(how, names)
+    names["optimizer"] = torch.optim.Adam(model.parameters(), lr=1e-6)
     names |= {"loss_fn": lambda output, _: output.float().square().mean(), "targets": torch.empty(size), "y": None}
     names["inputs"] = names["x"] = torch.randn(size, *shape).to(device)
     step = how if "backward" in how else STEP.format(how if "loss =" in how else "loss = loss_fn(model(x), y)")
-    if "checkpoint" in how:
-        exec(how, names)
     for _ in range(steps):
         exec(step, names)
     return [parameter.grad for parameter in model.parameters()]
 
 
-def remedy_fits(seed):
-    """The limit leaves 65% to 90% of what the allocator would reserve. Each seed takes another of the remedies."""
-    choose = random.Random(seed)
-    size = choose.randrange(300, 600)
-    flags = MODEL, "-d", "cuda", "-t", "train", "--bs", size, "--env", f"SEED={seed}"
+def room_and_remedies(seed, size, choose, wider=1):
+    """The limit leaves 65% to 90% of what the allocator would reserve."""
+    flags = MODEL, "-d", "cuda", "-t", "train", "--bs", size, "--env", f"SEED={seed}", "--env", f"WIDER={wider}"
     [plain] = answers("memory", *flags)
     room = round(choose.uniform(0.65, 0.9) * plain["reserved_bytes"])
     [found] = answers("memory", *flags, "--limit", f"{room + plain['total_bytes'] - plain['reserved_bytes']}B")
-    if not (remedies := [each for each in found["remedies"] if "FSDP" not in each["name"]]):
+    return room, found["remedies"]
+
+
+def remedy_fits(seed):
+    """Each seed takes another of the remedies for one GPU."""
+    choose = random.Random(seed)
+    size = choose.randrange(300, 600)
+    room, remedies = room_and_remedies(seed, size, choose)
+    if not (remedies := [each for each in remedies if "FSDP" not in each["name"]]):
         return False
     remedy = remedies[seed % len(remedies)]
     gc.collect()
@@ -93,6 +103,27 @@ def remedy_fits(seed):
     return bool((old - new).norm() <= 1e-3 * old.norm())
 
 
+def sharding_fits(seed):
+    """The network is wide and its batch is small, so the weights and the optimizer fill the GPU."""
+    room, remedies = room_and_remedies(seed, 2, random.Random(seed), WIDER)
+    remedy = next((each for each in remedies if each["name"].startswith("shard over")), None)
+    if remedy is None:
+        return False
+    ranks = remedy["name"].split()[2]
+    launcher = sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"
+    env = os.environ | {"WIDER": str(WIDER), "NULLGPU_COUNT": ranks}
+    done = subprocess.run([*launcher, __file__, str(seed), str(room), remedy["how"]], env=env, check=False)
+    return done.returncode == 0
+
+
+def train_as_a_rank(seed, room, how):
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    torch.distributed.init_process_group("nccl")
+    torch.cuda.set_per_process_memory_fraction(int(room) / torch.cuda.mem_get_info()[1])
+    trained(int(seed), 2, "cuda", how, 3)
+    torch.distributed.destroy_process_group()
+
+
 def prediction_seconds():
     """Each further batch size of one command is one more prediction, without the imports."""
     longest = 0
@@ -107,7 +138,7 @@ def prediction_seconds():
 
 
 def main():
-    kinds = {"hogs": hog_is_named, "leaks": leak_is_named, "remedies": remedy_fits}
+    kinds = {"hogs": hog_is_named, "leaks": leak_is_named, "remedies": remedy_fits, "sharding": sharding_fits}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=[*kinds, "speed"])
     parser.add_argument("--first-seed", type=int, default=0)
@@ -125,4 +156,7 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    if "LOCAL_RANK" in os.environ:
+        train_as_a_rank(*sys.argv[1:])
+    else:
+        main()

@@ -70,6 +70,15 @@ def test_the_prediction_is_what_the_allocator_counts(shell, flags):
         assert share_of(result["peak"], "other") < 0.01
 
 
+@pytest.mark.null_gpu
+def test_each_of_fsdp_s_streams_reserves_its_own_memory(shell):
+    flags = "net.py:transformer", "-t", "train", "--bs", "1", "--ranks", "2", "--parallel", "fsdp"
+    shell("memory", *flags, "-d", "cuda", "--json", "out.json")
+    shell("run", *flags, *ON_GPU, "--no-profile", NULLGPU_COUNT="2")
+    [predicted], [result] = json.loads((shell.folder / "out.json").read_text()), shell.results()
+    assert predicted["reserved_bytes"] == pytest.approx(result["memory"]["device_reserved_bytes"], rel=0.05)
+
+
 def test_a_full_gpu_is_explained_and_the_batch_that_is_named_fits(shell):
     flags = "net.py:deep", "-t", "train", *ON_GPU, "--no-profile"
     assert "Fragmented" in shell("run", *flags, "--bs", "16384", expect=1).stderr

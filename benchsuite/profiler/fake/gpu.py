@@ -30,13 +30,20 @@ _PROPERTIES = SimpleNamespace(
 _kept: list[object] = []
 
 
-class _Queue(nullcontext[Any]):
+class _Queue:
     """Stands in for a stream and for an event. Nothing is ever waited for."""
 
     device, cuda_stream, priority = CUDA, 0, 0
 
     def __init__(self, *_: Any, **__: Any) -> None:
-        super().__init__(self)
+        pass
+
+    def __enter__(self) -> "_Queue":
+        _streams.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _streams.pop()
 
     def record_event(self, *_: Any, **__: Any) -> "_Queue":
         return self
@@ -51,6 +58,14 @@ class _Queue(nullcontext[Any]):
 
     def elapsed_time(self, _: object) -> float:
         return 1.0
+
+
+# The default stream, and those that are entered.
+_streams = [_Queue()]
+
+
+def current_stream(*_: Any, **__: Any) -> object:
+    return _streams[-1]
 
 
 class _HostGenerator(torch.Generator):
@@ -93,7 +108,7 @@ def _answers(count: int, empty_cache: Callable[[], None]) -> dict[str, Any]:
         (_PROPERTIES.name, "get_device_name memory_summary"),
         ((_PROPERTIES.major, _PROPERTIES.minor), "get_device_capability"),
         ((_PROPERTIES.total_memory,) * 2, "mem_get_info"),
-        (_Queue(), "current_stream default_stream stream"),
+        (_streams[0], "default_stream"),
     ]
     answers = {name: _returning(value) for value, names in values for name in names.split()}
     return answers | {
@@ -103,6 +118,8 @@ def _answers(count: int, empty_cache: Callable[[], None]) -> dict[str, Any]:
         "current_accelerator": _returning(torch.device("cuda")),
         "memory_stats": _returning({}),
         "empty_cache": empty_cache,
+        "current_stream": current_stream,
+        "stream": lambda stream: stream or nullcontext(),
         "Stream": _Queue,
         "Event": _Queue,
     }

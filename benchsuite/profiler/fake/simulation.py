@@ -65,6 +65,7 @@ class Simulation(Ledger):
         self.operators = Operators(self.visits, self._reentered)
         self.notes: dict[str, None] = {}
         self._events: list[Event] = []
+        self._streams: dict[Block, object] = {}
         # The numbers of events before the first call of a model, and before each call of empty_cache.
         self._first_call: int | None = None
         self._emptied: set[int] = set()
@@ -165,14 +166,16 @@ class Simulation(Ledger):
     def _add_scratch(self, name: str, inputs: list[Tensor], output: Any) -> None:
         visit = self.visits.now()
         blocks = [Block(size, visit, visit) for size in kernels.scratch_bytes(name, inputs, output) if size]
-        self._events += (Event(block, 1) for block in blocks)
+        for block in blocks:
+            self.allocated(block)
         if kernels.uses_cublas(name) and (thread := self.visits.in_backward) not in self._workspaces:
             self._workspaces.add(thread)  # Backward has a thread of its own.
-            self._events.append(Event(Block(holders.CUBLAS_BYTES, visit, claim=Claim("temporary")), 1))
+            self.allocated(Block(holders.CUBLAS_BYTES, visit, claim=Claim("temporary")))
         self._events += (Event(block, -1) for block in blocks)
 
     def allocated(self, block: Block) -> None:
         self._events.append(Event(block, 1))
+        self._streams[block] = gpu.current_stream()
 
     def freed(self, block: Block) -> None:
         super().freed(block)
@@ -192,7 +195,7 @@ class Simulation(Ledger):
             if number in self._emptied:
                 allocator.empty_cache()
             if block.size and sign > 0:
-                spans[block] = allocator.allocate(block.size)
+                spans[block] = allocator.allocate(block.size, self._streams[block])
                 block.size = spans[block].size
             elif block.size:
                 allocator.free(spans.pop(block))
