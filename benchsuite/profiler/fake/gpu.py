@@ -110,8 +110,8 @@ def _answers(count: int, empty_cache: Callable[[], None]) -> dict[str, Any]:
         ((_PROPERTIES.total_memory,) * 2, "mem_get_info"),
         (_streams[0], "default_stream"),
     ]
-    answers: dict[str, Any] = {name: _returning(value) for value, names in values for name in names.split()}
-    return answers | {
+    return {
+        **{name: _returning(value) for value, names in values for name in names.split()},
         "device_count": _returning(count),
         "get_device_properties": _returning(_PROPERTIES),
         "get_rng_state": lambda *_: torch.get_rng_state(),

@@ -47,7 +47,7 @@ def split(name: str, *, may_be_local: bool = True) -> tuple[str, str]:
     if local_config(name):
         raise UsageError(f"Only `benchsuite memory` takes a local config. To run {model}, write FILE.py:FUNCTION.")
     if prefix == "hf" and model.startswith(("./", "../", "/", "~")):
-        raise UsageError(f"There is no config.json in {model}.")
+        raise UsageError(f"{name!r} is not a valid model name, and there is no config.json in {model}.")
     raise UsageError(f"{name!r} is not a valid model name. Write one like {prefix}:{example}.")
 
 

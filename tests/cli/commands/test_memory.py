@@ -183,6 +183,6 @@ def test_a_local_config_is_read_from_its_folder_or_its_file(shell):
         stored = sum(part["bytes"] for part in found["parts"] if part["kind"] == "parameters")
         assert (found["model"], stored) == (name, 4 * parameters)
     assert "config.json is not JSON" in shell("memory", "hf:cut", expect=1).stderr
-    assert "There is no config.json in ./empty" in shell("memory", "hf:./empty", expect=2).stderr
+    assert "there is no config.json in ./empty" in shell("memory", "hf:./empty", expect=2).stderr
     for command in ("run", "install"):
         assert "Only `benchsuite memory` takes" in shell(command, names[0], expect=2).stderr
