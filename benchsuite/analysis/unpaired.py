@@ -180,18 +180,19 @@ def may_be_the_machine(old: Result, new: Result, earlier: Sequence[EarlierRun], 
         return False
     if {"load", "throttling", "shared_node"} & {*new.warning_codes}:
         return True
-    if new.probes and (rest := _beyond_known_speeds(earlier, new.probes)):
+    earlier = earlier or [EarlierRun(step.old_ms, old.probes, {})]
+    probes = new.probes and _shared(new.probes, earlier)
+    if probes and (rest := _beyond_known_speeds(earlier, probes)):
         return not (rest.is_beyond(0, ALPHA / 10) and rest.ratio > sqrt(step.ratio))
     if step.ratio < 1 + MAX_MACHINE_DRIFT:
         return True
-    earlier = earlier or [EarlierRun(step.old_ms, old.probes, {})]
-    probes = _by_probe(earlier, _shared(new.probes, earlier), of_step=False) if new.probes else {}
-    return any(probe.ratio > step.ratio**0.25 for probe in probes.values())
+    changes = _by_probe(earlier, probes, of_step=False) if probes else {}
+    return any(probe.ratio > step.ratio**0.25 for probe in changes.values())
 
 
 def _beyond_known_speeds(earlier: Sequence[EarlierRun], new: Probes) -> Estimate | None:
     """The change that the machine's speed does not explain. None if the earlier runs do not show so slow a machine."""
-    known, new = _probes_of(earlier), _shared(new, earlier)
+    known = _probes_of(earlier)
     if len(known) < MIN_EARLIER_RUNS or any(
         median(times) > (1 + NOTABLE_PROBE) * max(max(probes.probe_ms[name]) for probes in known)
         for name, times in new.probe_ms.items()

@@ -26,7 +26,8 @@ def test_a_slowdown_of_all_layers_is_paired_stays_open_and_can_be_accepted(shell
     assert "had no baseline" in shell(*night).stdout
     first = last(shell)
     assert (first["source"], first["tags"]) == ({"commit": good, "dirty": False, "branch": "main"}, {"site": "a b"})
-    assert set(first["probes"]["probe_ms"]) - {"exchange"} == {"copy", "matmul", "python"}
+    exchange = {"exchange"} if first["machine"]["threads"] > 1 else set()
+    assert set(first["probes"]["probe_ms"]) == {"copy", "matmul", "python"} | exchange
 
     bad = repository.speed("MS = 20")
     summary = shell.folder / "summary"

@@ -134,3 +134,9 @@ def test_the_wheel_runs_from_any_folder_with_its_zoo(tmp_path):
     command = site / "bin" / "benchsuite"
     assert str(tmp_path / "data" / "benchsuite") in run(command, "install", "--dry-run", cwd=tmp_path, env=env)
     assert "Running eval method from resnet18" in run(command, "run", "resnet18", *QUICK, cwd=tmp_path, env=env)
+
+
+def test_a_run_with_several_threads_probes_their_exchange(shell):
+    shell("run", "toys.py:fine", "--threads", "2", *QUICK[:-1])
+    [result] = shell.results()
+    assert set(result["probes"]["probe_ms"]) == {"copy", "matmul", "python", "exchange"}
