@@ -65,6 +65,13 @@ def _required_names(function: Callable[..., Any]) -> list[str]:
     return [parameter.name for parameter in parameters if parameter.default is parameter.empty]
 
 
+def _takes_arguments(function: Callable[..., Any]) -> bool:
+    try:
+        return bool(inspect.signature(function).parameters)
+    except ValueError:
+        return True
+
+
 class _UserModel(Model):
     metadata = OF_USER_MODEL
     _function: Callable[..., Any]
@@ -85,6 +92,8 @@ class _UserModel(Model):
         offered: dict[str, Any] = {"device": str(self.device), "test": self.test}
         wanted = {name: offered[name] for name in _required_names(self._function) if name in offered}
         wanted |= {"seq_len": self.options.seq_len} if self.options.seq_len else {}
+        if not _takes_arguments(self._function):
+            raise UsageError(f"{self.name} must take the batch size as its first argument.")
         try:
             made = self._function(self.batch_size, **wanted)
         except NotImplementedError as error:  # Do not let it be reported as an unsupported setting.

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from benchsuite.profiler.capture.clock import IN_LOSS, IN_PROFILER, TOP, Clock
+from benchsuite.profiler.capture.lines import variables_of
 from benchsuite.profiler.capture.torch_private import compiler
 from benchsuite.profiler.capture.torch_private.compiler import Graph
 from benchsuite.profiler.capture.torch_private.hooks import (
@@ -129,7 +130,7 @@ class CompiledGraphs:
     def _new_call(self, outer: int) -> _Call | None:
         if (frame := compiler.compiled_frame()) is None:
             return None
-        variables = {name: value for name, value in frame.f_locals.items() if not _has_tensors(value)}
+        variables = {name: value for name, value in variables_of(frame).items() if not _has_tensors(value)}
         call = _Call({"L": variables, "G": frame.f_globals}, self._clock.scopes[outer])
         if in_autograd_function():  # Its node is the newest.
             self._calls[next_node_number() - 1] = call

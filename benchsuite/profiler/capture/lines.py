@@ -1,9 +1,11 @@
-"""Tells the user's own lines from those of Python, of libraries and of benchsuite."""
+"""Reads the stack, and tells the user's own lines from those of Python, of libraries and of benchsuite."""
 
 import os
 import sys
+from inspect import CO_OPTIMIZED
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import torch
 
@@ -14,6 +16,17 @@ _PLUMBING = ("<", f"{Path(torch.__file__).parent}/", f"{_PACKAGE}/profiler/", f"
 
 def is_users_file(file: str) -> bool:
     return not file.startswith(_NOT_USERS) and "-packages/" not in file
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13, `f_locals` leaves a copy in a function's frame, which would keep its tensors alive."""
+    left, code = frame.f_locals, frame.f_code
+    variables = dict(left)
+    # With more references than the frame's and these two, the function has kept the result of locals().
+    if type(left) is dict and code.co_flags & CO_OPTIMIZED and sys.getrefcount(left) <= 3:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            left.pop(name, None)
+    return variables
 
 
 def calling_line() -> str | None:

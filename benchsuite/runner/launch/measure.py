@@ -130,6 +130,8 @@ class _Measurement:
         self.limit = f"{run.spec.timeout_s:g} s"
         self._run, self._context, self._progress = run, context, progress
         self._deadline = context.ends_by
+        # Known once a script has come to its end.
+        self._available_steps: int | None = None
         self._forget_processes()
 
     def _forget_processes(self) -> None:
@@ -209,7 +211,7 @@ class _Measurement:
 
     def _measure_until_it_fits(self) -> None:
         """A script starts again if it has too few steps, or if they must end at another model."""
-        run, asked, available_steps, why_few = self._run, self._run.spec, None, ""
+        run, asked, why_few = self._run, self._run.spec, ""
         while True:
             try:
                 self._measure()
@@ -217,15 +219,15 @@ class _Measurement:
             except RunError as error:
                 if error.main_call:
                     run.use_main_call(error.main_call)
-                    run.spec, available_steps = asked, None
-                elif error.script_steps and not available_steps:
-                    available_steps, early_batches = error.script_steps, run.script.early_batches if run.script else 0
-                    why_few = error.cause
-                    run.spec = script_steps.fitted(asked, available_steps, early_batches, MAX_PROFILE_STEPS)
+                    run.spec, self._available_steps = asked, None
+                elif error.script_steps and not self._available_steps:
+                    self._available_steps, why_few = error.script_steps, error.cause
+                    early_batches = run.script.early_batches if run.script else 0
+                    run.spec = script_steps.fitted(asked, error.script_steps, early_batches, MAX_PROFILE_STEPS)
                 else:
                     raise
             self._forget_processes()
-        if available_steps:
+        if self._available_steps:
             run.warn("script", f"{why_few}. Only those were used. More would give steadier times.")
 
     def _time(self, worker: Handle) -> float:
@@ -336,7 +338,7 @@ class _Measurement:
             raise
         except Exception as error:
             if isinstance(error, RunError):
-                if may_restart and (error.main_call or (error.script_steps and self._run.spec.steps is None)):
+                if may_restart and (error.main_call or (error.script_steps and not self._available_steps)):
                     raise  # The run starts again.
                 cause = error.cause
             elif isinstance(error, TimeoutError):

@@ -4,7 +4,9 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
+from time import monotonic
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -22,9 +24,13 @@ from benchsuite.results.units import first_few
 from benchsuite.runner.messages import EAGER_NOTE, Changes, Predicted, RunError
 from benchsuite.runner.worker import resident
 from benchsuite.runner.worker.workloads import Workload
+from benchsuite.runner.worker.workloads.model import ModelWorkload
+from benchsuite.runner.worker.workloads.script import ScriptWorkload
 
 # The second step is the first that has the optimizer's state throughout. A script has made its first steps already.
-MODEL_STEPS, SCRIPT_STEPS = 2, 1
+MODEL_STEPS = 2
+# If a script's inputs differ in their shapes, its steps are followed until it ends, or for this long.
+MAX_VARYING_S = 3.0
 _LISTS = (nn.ModuleList, nn.Sequential)
 
 
@@ -97,6 +103,40 @@ def _guess_notes(guessed_at: dict[str, bool]) -> Iterator[str]:
             )
 
 
+def _step_script(workload: ScriptWorkload, step: Callable[[], None]) -> Iterator[str]:
+    """Run a script's steps after its first ones. Yields notes."""
+    script, labels, ends_s = workload.script, workload.labels, monotonic() + MAX_VARYING_S
+    if labels.batch_size and (size := script.loaded_batch_size) and (count := labels.batch_size // size) > 1:
+        workload.labels = replace(labels, batch_size=size)
+        yield f"A step has {count} batches. Each batch size here is that of one of them."
+    step()
+    try:
+        while script.inputs_differ and monotonic() < ends_s:
+            step()
+    except RunError as error:
+        if not error.script_steps:
+            raise
+        yield f"The inputs differ in their shapes. The peak is the highest in all {error.script_steps:,} steps."
+    else:
+        if script.inputs_differ:
+            yield (
+                f"The inputs differ in their shapes. The peak is the highest in the first {script.process.steps:,}"
+                " steps, and a later one may need more. To be sure, give the script its longest samples first."
+            )
+
+
+def _run_steps(workload: Workload, step: Callable[[], None]) -> Iterator[str]:
+    """Yields notes."""
+    if isinstance(workload, ScriptWorkload):
+        yield from _step_script(workload, step)
+        return
+    for _ in range(MODEL_STEPS):
+        step()
+    if isinstance(workload, ModelWorkload) and workload.model.test == "train" and not workload.model.has_own_step:
+        optimizer = type(workload.model.optimizer).__name__
+        yield f"The step is that of `run`, with its loss and {optimizer}. For your own, predict your training script."
+
+
 def predict(spec: RunSpec, changes: Changes, open_workload: Callable[[], Workload]) -> Predicted:
     """This process can do nothing else afterwards."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # A real GPU may be busy, and must not change the answer.
@@ -107,16 +147,24 @@ def predict(spec: RunSpec, changes: Changes, open_workload: Callable[[], Workloa
     def see_compile(run: Function) -> Function:
         return lambda *args, **kwargs: (simulation.notes.setdefault(EAGER_NOTE), run(*args, **kwargs))[1]
 
+    def step() -> None:
+        flops_before = operators.flops
+        simulation.visits.begin_step()
+        workload.step()
+        flops.append(operators.flops - flops_before)
+
+    flops: list[int] = []
     with ExitStack() as stack:
         changed.attach(stack)
         stack.enter_context(hooks.COMPILE.wrapped(see_compile))
         try:
             workload = open_workload()
             built = workload.prepare()
-            for _ in range(SCRIPT_STEPS if spec.kind == "script" else MODEL_STEPS):
-                flops_before = operators.flops
-                simulation.visits.begin_step()
-                workload.step()
+            notes = list(_run_steps(workload, step))
+        except RunError as error:
+            if error.script_steps:
+                error.cause += ", and a prediction needs more. Give it more steps or epochs."
+            raise
         finally:
             if operators.refusal:
                 raise RunError("unsupported", f"its memory cannot be predicted: {operators.refusal}")
@@ -138,8 +186,8 @@ def predict(spec: RunSpec, changes: Changes, open_workload: Callable[[], Workloa
         peak=peak,
         reserved_bytes=reserved_bytes,
         baseline_bytes=baseline_bytes,
-        flops=None if operators.uncounted else operators.flops - flops_before,
-        notes=[*simulation.notes, *_guess_notes(operators.guessed_at)],
+        flops=None if operators.uncounted else flops[0 if spec.kind == "script" else -1],
+        notes=[*notes, *simulation.notes, *_guess_notes(operators.guessed_at)],
         blocks=numbered(_blocks(tree.modules[0])),
         models=numbered(simulation.visits.models.values()),
         shards=[path for module, path in zip(tree.modules, tree.paths, strict=True) if path and _is_sharded(module)],

@@ -11,6 +11,7 @@ from types import FrameType, SimpleNamespace
 from typing import Any
 
 from benchsuite import masking
+from benchsuite.profiler.capture.lines import variables_of
 
 # A larger mapping or list is data, such as a vocabulary.
 MOST_ENTRIES, MOST_ITEMS = 1000, 20
@@ -34,7 +35,7 @@ def _entries_of(value: Any) -> list[tuple[object, object]]:
 
 def _variables(frames: Iterable[FrameType]) -> Iterator[tuple[str, str]]:
     """The outer ones first."""
-    pending: deque[object] = deque(dict(names) for frame in frames for names in (frame.f_locals, frame.f_globals))
+    pending: deque[object] = deque(names for frame in frames for names in (variables_of(frame), frame.f_globals.copy()))
     visited: dict[int, object] = {}
     while pending:
         for name, value in _entries_of(pending.popleft()):

@@ -186,3 +186,46 @@ def test_a_local_config_is_read_from_its_folder_or_its_file(shell):
     assert "there is no config.json in ./empty" in shell("memory", "hf:./empty", expect=2).stderr
     for command in ("run", "install"):
         assert "Only `benchsuite memory` takes" in shell(command, names[0], expect=2).stderr
+
+
+LOOP = """
+import sys, torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+def main(lengths, accumulated, size):
+    model = nn.Linear(1024, 1, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for number, batch in enumerate(DataLoader(range(size * len(lengths)), size)):
+        x = torch.ones(len(batch), lengths[number], 1024)
+        model(x).sum().backward()
+        del batch
+        if number % accumulated == accumulated - 1:
+            optimizer.step()
+
+main(eval(sys.argv[1]), int(sys.argv[2]), int(sys.argv[4]))
+"""
+
+
+def looping(shell, lengths, accumulated=1):
+    (shell.folder / "loop.py").write_text(LOOP)
+    return "--", lengths, str(accumulated), "--batch", "16"
+
+
+def test_a_late_long_sample_is_in_the_prediction(memory, shell):
+    found, text = memory("loop.py", *looping(shell, "[*range(1, 12), 256, 1]"))
+    assert found["allocated_bytes"] > 16 * 256 * 4096 and "the highest in all 13 steps" in text
+    assert "needs more" in shell("memory", "loop.py", *looping(shell, "[1, 1]"), expect=1).stderr
+
+
+def test_a_script_that_accumulates_has_the_batch_size_of_its_loader(memory, shell):
+    found, text = memory("loop.py", "--limit", "2GB", *looping(shell, "[1024] * 30", accumulated=3))
+    assert found["batch_size"] == 16 and "A step has 3 batches" in text
+    free_bytes = 2e9 - found["total_bytes"] + found["reserved_bytes"]
+    assert found["largest_batch"] == pytest.approx(free_bytes / 2 / 2**22, rel=0.02)  # A new batch joins the old one.
+
+
+def test_following_a_loop_in_a_function_keeps_no_batch_alive(shell):
+    shell("run", "loop.py", "--processes", "1", "--steps", "3", *looping(shell, "[64] * 60"))
+    [result] = shell.results()
+    assert result["peak"]["bytes"] == pytest.approx(2 * 16 * 64 * 4096, rel=0.01)

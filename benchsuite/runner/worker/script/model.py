@@ -56,8 +56,6 @@ class ScriptModel:
         self.invoke: Callable[[], object] = self.process.step
         self._given_batch_size = spec.batch_size
         self.warnings: list[str] = []
-        # Whether the counted steps had inputs of different shapes.
-        self.inputs_differ = False
         self.uses_transforms = False
         # The most that any of its DataLoaders had.
         self.loader_workers = self.early_batches = 0
@@ -91,6 +89,9 @@ class ScriptModel:
         if self._ends.test == "eval":
             self._watch_for_other_models(tops)
         self._batch_dimension = samples.batch_dimension(steps, self.module)
+        # Whether the steps that were last observed had inputs of different shapes.
+        self.inputs_differ = len({step.shapes for step in steps if step.kind == steps[-1].kind}) > 1
+        self.loaded_batch_size = samples.loaded_size(steps[-1])
         trained = (each.device for one in optimizers for group in one.param_groups for each in group["params"])
         self.device = next((device for device in trained if device.type != "cpu"), self.tree().device())
         # A rank cannot repeat an unusual step, because the others would not.
@@ -298,7 +299,7 @@ class ScriptModel:
         for work, count in Counter(step.work for step in steps).most_common(1):
             self._usual_work = work if self._usual_work and 2 * count > len(steps) else None
         usual_kind = Counter(step.kind for step in steps).most_common(1)[0][0]
-        shapes = Counter(tuple(call.shape for call in step.calls) for step in steps if step.kind == usual_kind)
+        shapes = Counter(step.shapes for step in steps if step.kind == usual_kind)
         self.inputs_differ = shapes.most_common(1)[0][1] < samples.USUAL_SHARE * shapes.total()
         return self._given_batch_size or mean
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from benchsuite.profiler.capture.lines import variables_of
 from benchsuite.profiler.capture.torch_private import suspending
 from benchsuite.pytree import leaves
 from benchsuite.results.spec import SeenPrecision
@@ -66,7 +67,7 @@ def _variables(frames: Sequence[FrameType]) -> dict[int, str]:
     """A name for each module. The script's outer code comes first."""
     names: dict[int, str] = {}
     for frame in reversed(frames):
-        for name, value in (*frame.f_locals.items(), *frame.f_globals.items()):
+        for name, value in (*variables_of(frame).items(), *frame.f_globals.items()):
             if issubclass(type(value), nn.Module) and name != "self" and name.isidentifier():
                 names.setdefault(id(value), name)
     return names
@@ -163,6 +164,10 @@ class Observed:
     def kind(self) -> Hashable:
         """The same for steps that make the same calls, whatever the sizes of their inputs."""
         return frozenset(Counter((call.model, call.with_grad) for call in self.calls).items()), self.backward_passes
+
+    @property
+    def shapes(self) -> Hashable:
+        return tuple(call.shape for call in self.calls)
 
     @property
     def work(self) -> Hashable:

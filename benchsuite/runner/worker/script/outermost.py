@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from benchsuite.profiler.capture.lines import variables_of
 from benchsuite.profiler.capture.torch_private import hooks, weights
 from benchsuite.profiler.capture.torch_private.hooks import Function, hidden_from_dynamo
 from benchsuite.runner.worker.script.process import ScriptProcess, frames_above
@@ -92,7 +93,7 @@ class OutermostCalls:
         owner = None
         for frame in frames_above(sys._getframe()):
             if (code := frame.f_code).co_name == "forward" and code.co_argcount:
-                first = frame.f_locals.get(code.co_varnames[0])
+                first = variables_of(frame).get(code.co_varnames[0])
                 owner = first if isinstance(first, nn.Module) and is_model(first) else owner
         if owner is not None:
             self._follow(owner, "forward")

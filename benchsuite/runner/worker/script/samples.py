@@ -26,6 +26,10 @@ def _loaded_sizes(step: Observed) -> list[int | None] | None:
     return None if len(loaders) > 1 else next(iter(loaders), [])
 
 
+def loaded_size(step: Observed) -> int | None:
+    return next(iter(_loaded_sizes(step) or ()), None)
+
+
 def batch_dimension(steps: Sequence[Observed], root: nn.Module) -> int | None:
     """Which of the first two dimensions of the model's input is the batch. The best evidence comes first."""
     modules = list(root.modules())

@@ -1,6 +1,7 @@
 """A user's script. Unlike a model's step, its step does not wait for the device: the next batch loads meanwhile."""
 
 import gc
+import sys
 from dataclasses import fields, replace
 from itertools import pairwise
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch.distributed as dist
 
 from benchsuite import lockstep
 from benchsuite.profiler.capture.devices import devices_in_use, synchronizer
+from benchsuite.profiler.capture.lines import variables_of
 from benchsuite.profiler.capture.tree import Tree
 from benchsuite.results.modes import Cause
 from benchsuite.results.profile import Layer, Line, ProfileRecord
@@ -44,7 +46,7 @@ class ScriptWorkload(Workload, ScriptCalls):
         gc.unfreeze()  # A script's own collections go through torch's objects too.
         self.baseline_bytes = resident.settle()
         heap.fill_holes()
-        self._script = script = ScriptModel(self.spec, file, copy, self.setup.main_calls)
+        self.script = script = ScriptModel(self.spec, file, copy, self.setup.main_calls)
         secrets.look_in(script.process.frames)
         self.module, self.step, self.device = script.module, script.invoke, script.device
         self.labels, self.build_ms = script.labels, script.build_ms
@@ -66,15 +68,15 @@ class ScriptWorkload(Workload, ScriptCalls):
     def warm_up(self) -> list[float]:
         times_ms = super().warm_up()
         if self.spec.warmup is None:
-            times_ms += [self.stopwatch() for _ in range(self._script.early_batches - len(times_ms))]
-        return [self._script.first_step_ms, *times_ms]
+            times_ms += [self.stopwatch() for _ in range(self.script.early_batches - len(times_ms))]
+        return [self.script.first_step_ms, *times_ms]
 
     def run_steps(self, steps: int | None) -> list[float]:
-        with self._script.counting_samples():
+        with self.script.counting_samples():
             return self._time_steps(steps)
 
     def count_samples(self) -> float | None:
-        return self._script.samples_per_step()
+        return self.script.samples_per_step()
 
     def _time_steps(self, steps: int | None) -> list[float]:
         """For None, use the whole budget, so that the mean includes work that comes in few steps."""
@@ -83,7 +85,7 @@ class ScriptWorkload(Workload, ScriptCalls):
         if len(gpus) > 1:  # So that their first events are at the same time.
             synchronizer(self.device)()
         events = [list(map(recorded, gpus))]
-        left_ms, workers = 1000 * self.spec.budget_s, self._script.loader_workers or 1
+        left_ms, workers = 1000 * self.spec.budget_s, self.script.loader_workers or 1
 
         def is_enough() -> bool:
             if steps is not None:
@@ -94,7 +96,7 @@ class ScriptWorkload(Workload, ScriptCalls):
 
         while not is_enough():
             started_ns = perf_counter_ns()
-            self._script.invoke()
+            self.script.invoke()
             if gpus:
                 events.append(list(map(recorded, gpus)))
             elif self.device.type != "cpu":
@@ -109,30 +111,30 @@ class ScriptWorkload(Workload, ScriptCalls):
 
     def measured_steps(self, steps: int | None) -> list[float]:
         if steps and not self.spec.steps:
-            steps += -steps % (self._script.loader_workers or 1)
+            steps += -steps % (self.script.loader_workers or 1)
         return self.run_steps(steps)
 
     def measure(self, warmup_ms: list[float]) -> Timed:
         """Steps in which the script captures its CUDA graphs count as warm-up."""
         for _ in range(MAX_CAPTURING_ROUNDS):
             self._warnings.clear()
-            captures, first_step = self._script.graphs.captures, self._script.process.steps + 1
+            captures, first_step = self.script.graphs.captures, self.script.process.steps + 1
             timed, samples = super().measure(warmup_ms), self.count_samples()
-            if lockstep.on_all(self._script.graphs.captures == captures):
+            if lockstep.on_all(self.script.graphs.captures == captures):
                 break
             warmup_ms = [*warmup_ms, *timed.measured_ms]
         else:
             self.warn("script", "The measured steps include the capturing of CUDA graphs.")
-        if self._script.inputs_differ:
+        if self.script.inputs_differ:
             self.warn("script", INPUTS_DIFFER)
-        if steps := self._script.optimizer_replaced_after:
+        if steps := self.script.optimizer_replaced_after:
             text = f"The script went on with a new optimizer after {steps:,} step(s). Step {first_step:,} is the first"
             self.warn("script", f"{text} that was measured, and --warmup moves it.")
-        self.labels = self._script.labels
+        self.labels = self.script.labels
         return replace(timed, first_step=first_step, labels=self.labels, samples_per_step=samples)
 
     def tree(self) -> Tree:
-        return self._script.tree()
+        return self.script.tree()
 
     def run_passes(self, steps: int, passes: dict[str, bool], slow_ms: float) -> "Profile":
         from benchsuite.profiler.api import run_passes
@@ -143,8 +145,11 @@ class ScriptWorkload(Workload, ScriptCalls):
         def step() -> None:
             if not script.run_usual_step():
                 context.unusual_steps += 1
+            if sys.getprofile() or sys.gettrace():  # Python has then read the variables of the script's functions.
+                for frame in script.process.frames:
+                    variables_of(frame)
 
-        script = self._script
+        script = self.script
         show_compiled_layers(tree := script.tree(grows=True), self.step)
         context = Context(tree, step, self.device, steps, script.early_batches, slow_ms)
         context.uses_transforms = script.uses_transforms
@@ -160,12 +165,12 @@ class ScriptWorkload(Workload, ScriptCalls):
     def explain_slow_steps(self, first: int, count: int) -> list[Cause]:
         from benchsuite.runner.worker.script.explaining import causes_of_slow_steps
 
-        return causes_of_slow_steps(self._script, first, count)
+        return causes_of_slow_steps(self.script, first, count)
 
     def find_lines(self, max_steps: int, seconds: float) -> list[Line]:
         from benchsuite.runner.worker.script.explaining import lines_outside_layers
 
-        return lines_outside_layers(self._script, max_steps, seconds)
+        return lines_outside_layers(self.script, max_steps, seconds)
 
 
 def _has_own_profiler() -> bool:
