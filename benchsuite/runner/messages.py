@@ -258,6 +258,8 @@ class Predicted:
     baseline_bytes: int
     flops: int | None
     notes: list[str]
+    # Whether each of a script's last steps left more alive.
+    grows: bool
     # The paths and the numbers of the modules that are worth a checkpoint, and of those that the step calls itself.
     blocks: dict[str, int]
     models: dict[str, int]

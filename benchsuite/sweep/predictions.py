@@ -72,6 +72,9 @@ def _predictor(entry: Entry, pool: Pool, logs: Path | None, ends_by: float = mat
 def _within(predictor: Predictor, prediction: Prediction, limit_bytes: int) -> tuple[Prediction, str | None]:
     """Also returns why the largest batch is not known."""
     batch, why_no_batch, fits = None, None, prediction.total_bytes <= limit_bytes
+    if predictor.predicted().grows:
+        why_no_batch = "the memory grows with each step"
+        return replace(prediction, limit_bytes=limit_bytes, fits=None if fits else False), why_no_batch
     try:
         batch = predictor.largest_batch(limit_bytes)
     except RunError as error:

@@ -23,6 +23,14 @@ def residual(size):
     import torchvision
     return torchvision.models.resnet18(), torch.ones(size, 3, 224, 224)
 
+class Grouped(nn.Linear):
+    def forward(self, x):
+        x = super().forward(x)
+        return nn.functional.scaled_dot_product_attention(x, x[:, :2], x[:, :2], enable_gqa=True)
+
+def grouped(size):
+    return Grouped(64, 64), torch.ones(size, 8, 512, 64)
+
 def deep(size):
     limited()
     block = lambda: nn.Sequential(nn.Linear(64, 4096), nn.Tanh(), nn.Linear(4096, 64))
@@ -56,8 +64,9 @@ def share_of(peak, kind):
     [
         ("net.py:transformer", "--precision", "fp32,amp_bf16"),
         ("net.py:residual", "--precision", "amp_bf16", "--channels-last"),
+        ("net.py:grouped",),
     ],
-    ids=["transformer", "residual"],
+    ids=["transformer", "residual", "grouped"],
 )
 def test_the_prediction_is_what_the_allocator_counts(shell, flags):
     flags = *flags, "-t", "train", "--bs", "32"

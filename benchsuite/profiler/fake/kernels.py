@@ -48,10 +48,13 @@ def attention(
     """Chooses the kernel as torch does on a GPU from Ampere on."""
     tensors, switches = (query, key, value), torch.backends.cuda
     can_fuse = all(each.dim() == 4 and each.stride(-1) == 1 and each.size(0) == query.size(0) for each in tensors)
-    has_equal_heads = can_fuse and all(each.size(1) == query.size(1) for each in tensors)
+    heads_fit = can_fuse and all(each.size(1) == query.size(1) for each in tensors)
+    has_groups = can_fuse and enable_gqa
+    if torch.__version__ >= "2.14":  # Both kernels then take groups of heads, or one head for all keys and values.
+        heads_fit |= has_groups or (can_fuse and key.size(1) == value.size(1) == 1)
     if (
         switches.flash_sdp_enabled()
-        and (has_equal_heads or (can_fuse and enable_gqa))
+        and (heads_fit or has_groups)
         and attn_mask is None
         and query.dtype in _HALVES
         and query.size(-1) == value.size(-1) <= MAX_FLASH_HEAD
@@ -63,7 +66,7 @@ def attention(
     alignment = 8 if query.dtype in _HALVES else 4
     if (
         switches.mem_efficient_sdp_enabled()
-        and has_equal_heads
+        and heads_fit
         and query.dtype != torch.float64
         and query.size(-1) % alignment == value.size(-1) % alignment == 0
     ):
@@ -197,7 +200,12 @@ def scratch_bytes(name: str, inputs: list[Tensor], output: Any) -> list[int]:
     if name == "aten::sum":
         return [_sum_buffer_bytes(inputs[0], output)]
     if name in _ATTENTION_BACKWARDS:  # The gradient of the query is summed in fp32.
-        return [4 * inputs[1].numel()]
+        query, key, value = inputs[1:4]
+        groups = query.size(1) // key.size(1)  # Those of shared heads are first computed for each head.
+        return [
+            *(groups * each.numel() * each.element_size() for each in (key, value) if groups > 1),
+            4 * query.numel(),
+        ]
     copied: list[Tensor] = []
     if name in _PRODUCTS:
         copied = [each for each in inputs[-2:] if each.dim() > 1 and not _suits_cublas(each)]

@@ -1,8 +1,11 @@
 """Finds the tensors that modules and optimizers hold, and all memory that is in use on a device."""
 
 import gc
+import sys
 from collections.abc import Iterable, Iterator
+from functools import cache
 from itertools import compress
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -95,16 +98,27 @@ def _data_of(dataset: object) -> Iterator[Tensor]:
     """A long list of samples is left out, because it would take long."""
     for value in vars(dataset).values():
         members = value if isinstance(value, tuple | list) and len(value) <= MAX_DATA_TENSORS else [value]
-        yield from (member for member in members if isinstance(member, Tensor))
+        for member in members:
+            if isinstance(member, Tensor | tuple | dict):
+                yield from leaves(member, Tensor)
 
 
 def is_on(storage: UntypedStorage, device: torch.device) -> bool:
     return storage.device.type == device.type and device.index in (None, storage.device.index)
 
 
+def _mapped_files() -> list[range]:
+    """The addresses at which files are mapped. The kernel can drop their pages at any time."""
+    lines = (
+        [line.split() for line in Path("/proc/self/maps").read_bytes().splitlines()] if sys.platform == "linux" else []
+    )
+    return [range(*(int(end, 16) for end in words[0].split(b"-"))) for words in lines if words[4] != b"0"]
+
+
 def blocks_in_use(device: torch.device, tensors: Iterable[Tensor]) -> dict[int, Block]:
     """By their addresses. CUDA's allocator knows all. Elsewhere, they are those of the `tensors`."""
     blocks: dict[int, Block] = {}
+    files = cache(_mapped_files)
     has_snapshot = device.type == "cuda" and torch.cuda.get_allocator_backend() == "native"
     if has_snapshot:
         index = torch.cuda.current_device() if device.index is None else device.index
@@ -114,7 +128,7 @@ def blocks_in_use(device: torch.device, tensors: Iterable[Tensor]) -> dict[int, 
                 blocks[each["address"]] = Block(each["size"], claim=claim)
     for tensor in tensors:
         for storage in (each for each in storages_of(tensor) if is_on(each, device) and each.nbytes()):
-            if not has_snapshot and storage.resizable():  # Otherwise it may be a file that is mapped into memory.
+            if not has_snapshot and (storage.resizable() or not any(storage.data_ptr() in each for each in files())):
                 blocks.setdefault(storage.data_ptr(), Block(storage.nbytes()))
             if block := blocks.get(storage.data_ptr()):  # It is no workspace, even if it has the size of one.
                 block.claim = None

@@ -109,7 +109,8 @@ def _remedy(remedy: Remedy, prediction: Prediction) -> Section:
 
 def limit_text(prediction: Prediction, why_no_batch: str | None) -> str:
     assert prediction.limit_bytes is not None
-    text = f"It {'fits' if prediction.fits else 'does not fit'} in {_bytes(prediction.limit_bytes)}."
+    verdict = {True: "It fits", False: "It does not fit", None: "It is not known whether it fits"}[prediction.fits]
+    text = f"{verdict} in {_bytes(prediction.limit_bytes)}."
     if prediction.range_bytes[0] <= prediction.limit_bytes < prediction.range_bytes[1]:
         text += " The limit is within the range, so this is not certain."
     if prediction.largest_batch is None:
@@ -118,6 +119,6 @@ def limit_text(prediction: Prediction, why_no_batch: str | None) -> str:
         text += (
             f" The largest batch is {prediction.largest_batch:,}." if prediction.largest_batch else " No batch fits."
         )
-    if not (prediction.fits or prediction.remedies):
+    if prediction.remedies == [] and not prediction.fits:
         text += " No remedy was found that fits."
     return as_text(Paragraph(text), *(_remedy(remedy, prediction) for remedy in prediction.remedies or ()))

@@ -18,7 +18,8 @@ from torch.utils.checkpoint import checkpoint
 {loop}
     block = model.get_submodule(name)
     block.forward = partial(checkpoint, block.forward, use_reentrant=False)"""
-_ACCUMULATE = """optimizer.zero_grad()
+_ACCUMULATE = """# Only for a loss that is a mean over the samples. A contrastive loss is not.
+optimizer.zero_grad()
 for x, y in zip(inputs.split({size}), targets.split({size})):
     (loss_fn(model(x), y) * len(x) / len(inputs)).backward()
 optimizer.step()"""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from time import monotonic
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -20,7 +21,7 @@ from benchsuite.profiler.capture.torch_private import hooks
 from benchsuite.profiler.capture.torch_private.hooks import Function
 from benchsuite.profiler.fake.simulation import Simulation
 from benchsuite.results.spec import RunSpec
-from benchsuite.results.units import first_few
+from benchsuite.results.units import first_few, scaled
 from benchsuite.runner.messages import EAGER_NOTE, Changes, Predicted, RunError
 from benchsuite.runner.worker import resident
 from benchsuite.runner.worker.workloads import Workload
@@ -29,8 +30,9 @@ from benchsuite.runner.worker.workloads.script import ScriptWorkload
 
 # The second step is the first that has the optimizer's state throughout. A script has made its first steps already.
 MODEL_STEPS = 2
-# If a script's inputs differ in their shapes, its steps are followed until it ends, or for this long.
-MAX_VARYING_S = 3.0
+# If a script's inputs differ in their shapes, or its memory grows, it is followed until it ends or for this long.
+MAX_FOLLOWING_S = 3.0
+MIN_GROWTH_BYTES = 2**16
 _LISTS = (nn.ModuleList, nn.Sequential)
 
 
@@ -103,38 +105,43 @@ def _guess_notes(guessed_at: dict[str, bool]) -> Iterator[str]:
             )
 
 
-def _step_script(workload: ScriptWorkload, step: Callable[[], None]) -> Iterator[str]:
-    """Run a script's steps after its first ones. Yields notes."""
-    script, labels, ends_s = workload.script, workload.labels, monotonic() + MAX_VARYING_S
+def _step_script(workload: ScriptWorkload, step: Callable[[], int]) -> tuple[list[str], bool]:
+    """Run a script's steps after its first ones. Returns notes, and whether its memory still grows."""
+    script, labels, notes, ends_s = workload.script, workload.labels, [], monotonic() + MAX_FOLLOWING_S
     if labels.batch_size and (size := script.loaded_batch_size) and (count := labels.batch_size // size) > 1:
         workload.labels = replace(labels, batch_size=size)
-        yield f"A step has {count} batches. Each batch size here is that of one of them."
-    step()
+        notes.append(f"A step has {count} batches. Each batch size here is that of one of them.")
+    levels = [step()]
+
+    def growth_bytes() -> int:
+        return min((later - earlier for earlier, later in pairwise(levels[-3:])), default=0)
+
     try:
-        while script.inputs_differ and monotonic() < ends_s:
-            step()
+        while len(levels) < 2 or (
+            (script.inputs_differ or growth_bytes() >= MIN_GROWTH_BYTES) and monotonic() < ends_s
+        ):
+            levels.append(step())
     except RunError as error:
         if not error.script_steps:
             raise
-        yield f"The inputs differ in their shapes. The peak is the highest in all {error.script_steps:,} steps."
-    else:
-        if script.inputs_differ:
-            yield (
-                f"The inputs differ in their shapes. The peak is the highest in the first {script.process.steps:,}"
-                " steps, and a later one may need more. To be sure, give the script its longest samples first."
-            )
+        return [*notes, f"The peak is the highest in all {error.script_steps:,} steps of the script."], False
+    grows, later = growth_bytes() >= MIN_GROWTH_BYTES, "Later work, such as a validation, may need more."
+    if grows:
+        later = f"Each step keeps {scaled(growth_bytes(), 'B')} more alive, so later steps need more."
+    elif script.inputs_differ:
+        later = "The inputs differ in their shapes, so a later step may need more. To be sure, put the longest first."
+    return [*notes, f"The peak is the highest in the script's first {script.process.steps:,} steps. {later}"], grows
 
 
-def _run_steps(workload: Workload, step: Callable[[], None]) -> Iterator[str]:
-    """Yields notes."""
+def _run_steps(workload: Workload, step: Callable[[], int]) -> tuple[list[str], bool]:
     if isinstance(workload, ScriptWorkload):
-        yield from _step_script(workload, step)
-        return
+        return _step_script(workload, step)
     for _ in range(MODEL_STEPS):
         step()
     if isinstance(workload, ModelWorkload) and workload.model.test == "train" and not workload.model.has_own_step:
         optimizer = type(workload.model.optimizer).__name__
-        yield f"The step is that of `run`, with its loss and {optimizer}. For your own, predict your training script."
+        return [f"The step is that of `run`, with its loss and {optimizer}. For your own, predict your script."], False
+    return [], False
 
 
 def predict(spec: RunSpec, changes: Changes, open_workload: Callable[[], Workload]) -> Predicted:
@@ -147,11 +154,13 @@ def predict(spec: RunSpec, changes: Changes, open_workload: Callable[[], Workloa
     def see_compile(run: Function) -> Function:
         return lambda *args, **kwargs: (simulation.notes.setdefault(EAGER_NOTE), run(*args, **kwargs))[1]
 
-    def step() -> None:
+    def step() -> int:
+        """Returns the bytes that are alive after it."""
         flops_before = operators.flops
         simulation.visits.begin_step()
         workload.step()
         flops.append(operators.flops - flops_before)
+        return sum(block.size for block in list(simulation.blocks.values()))
 
     flops: list[int] = []
     with ExitStack() as stack:
@@ -160,7 +169,7 @@ def predict(spec: RunSpec, changes: Changes, open_workload: Callable[[], Workloa
         try:
             workload = open_workload()
             built = workload.prepare()
-            notes = list(_run_steps(workload, step))
+            notes, grows = _run_steps(workload, step)
         except RunError as error:
             if error.script_steps:
                 error.cause += ", and a prediction needs more. Give it more steps or epochs."
@@ -188,6 +197,7 @@ def predict(spec: RunSpec, changes: Changes, open_workload: Callable[[], Workloa
         baseline_bytes=baseline_bytes,
         flops=None if operators.uncounted else flops[0 if spec.kind == "script" else -1],
         notes=[*notes, *simulation.notes, *_guess_notes(operators.guessed_at)],
+        grows=grows,
         blocks=numbered(_blocks(tree.modules[0])),
         models=numbered(simulation.visits.models.values()),
         shards=[path for module, path in zip(tree.modules, tree.paths, strict=True) if path and _is_sharded(module)],

@@ -218,6 +218,22 @@ def test_a_late_long_sample_is_in_the_prediction(memory, shell):
     assert "needs more" in shell("memory", "loop.py", *looping(shell, "[1, 1]"), expect=1).stderr
 
 
+def test_a_script_that_keeps_its_outputs_is_not_said_to_fit(memory, shell):
+    keeping = LOOP.replace("del batch", "kept.append(x)").replace("def main", "kept = []\ndef main")
+    arguments = looping(shell, "[1024] * 10**6")
+    (shell.folder / "loop.py").write_text(keeping.replace("range(size * len(lengths))", "range(10**7)"))
+    found, text = memory("loop.py", "--limit", "10000GB", *arguments)
+    assert (found["fits"], found["largest_batch"]) == (None, None) and "Each step keeps 67.1 MB more" in text
+
+
+def test_outputs_that_each_epoch_frees_are_no_leak(shell):
+    freeing = LOOP.replace("del batch", "kept.append(x); time.sleep(0.004); number % 150 or kept.clear()")
+    arguments = looping(shell, "[2] * 10**5")
+    (shell.folder / "loop.py").write_text(freeing.replace("def main", "import time\nkept = []\ndef main"))
+    shell("run", "loop.py", "--stress", "5", *QUICK, *arguments)
+    assert shell.results()[0]["stress"]["growth"] is None
+
+
 def test_a_script_that_accumulates_has_the_batch_size_of_its_loader(memory, shell):
     found, text = memory("loop.py", "--limit", "2GB", *looping(shell, "[1024] * 30", accumulated=3))
     assert found["batch_size"] == 16 and "A step has 3 batches" in text

@@ -1,5 +1,6 @@
 """This process may hold other tests' tensors, so the tests look only at parts with a layer."""
 
+import numpy as np
 import torch
 from layers import Fn, eval_step, profiled
 from torch import nn
@@ -59,3 +60,12 @@ def test_the_curve_s_kinds_reach_the_peak():
     curves, peak = profile.to_dict()["memory_curve"]["bytes_by_kind"].values(), profile.to_dict()["peak"]
     assert max(map(sum, zip(*curves, strict=True))) == peak["bytes"]
     assert "Alive at the peak" in profile.table()
+
+
+def test_a_tensor_from_numpy_counts_and_a_mapped_file_does_not(tmp_path):
+    model = mlp()
+    step = eval_step(model, torch.ones(1, WIDTH))
+    before = profiled(model, step)["peak"]["bytes"]
+    own = torch.from_numpy(np.ones(2**24, np.uint8))
+    mapped = torch.from_numpy(np.memmap(tmp_path / "file", np.uint8, "w+", shape=2**26))
+    assert own.nbytes / 2 < profiled(model, step)["peak"]["bytes"] - before < mapped.nbytes / 2

@@ -63,14 +63,18 @@ def _outermost_owners(
     return owners
 
 
-def _variables(frames: Sequence[FrameType]) -> dict[int, str]:
-    """A name for each module. The script's outer code comes first."""
+def variable_names(frames: Sequence[FrameType]) -> dict[int, str]:
+    """A name for each module, such as `net` or `self.net`. The script's outer code comes first."""
     names: dict[int, str] = {}
+    attributes: dict[int, str] = {}
     for frame in reversed(frames):
         for name, value in (*variables_of(frame).items(), *frame.f_globals.items()):
             if issubclass(type(value), nn.Module) and name != "self" and name.isidentifier():
                 names.setdefault(id(value), name)
-    return names
+            elif name == "self" and not issubclass(type(value), nn.Module):
+                members = getattr(value, "__dict__", {}).items()
+                attributes |= {id(each): f"self.{key}" for key, each in members if issubclass(type(each), nn.Module)}
+    return attributes | names
 
 
 def root_of(
@@ -81,9 +85,9 @@ def root_of(
         return owners[0]
     first_call = {id(module): at for at, module in enumerate(called)}
     owners.sort(key=lambda owner: min(first_call.get(id(module), len(called)) for module in owner.modules()))
-    root, variables = Script(), _variables(frames)
+    root, variables = Script(), variable_names(frames)
     for owner in owners:
-        name = variables.get(id(owner), type(owner).__name__)
+        name = variables.get(id(owner), type(owner).__name__).removeprefix("self.")
         while hasattr(root, name):
             name += "_"
         root.add_module(name, owner)
