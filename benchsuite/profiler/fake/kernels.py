@@ -200,12 +200,11 @@ def scratch_bytes(name: str, inputs: list[Tensor], output: Any) -> list[int]:
     if name == "aten::sum":
         return [_sum_buffer_bytes(inputs[0], output)]
     if name in _ATTENTION_BACKWARDS:  # The gradient of the query is summed in fp32.
-        query, key, value = inputs[1:4]
+        gradient, query, key, value = inputs[:4]
         groups = query.size(1) // key.size(1)  # Those of shared heads are first computed for each head.
-        return [
-            *(groups * each.numel() * each.element_size() for each in (key, value) if groups > 1),
-            4 * query.numel(),
-        ]
+        _, heads, _, width = gradient.shape
+        copy = [] if heads == 1 or gradient.stride()[1:] == (width, heads * width, 1) else [gradient.nbytes]
+        return [*copy, *(groups * each.nbytes for each in (key, value) if groups > 1), 4 * query.numel()]
     copied: list[Tensor] = []
     if name in _PRODUCTS:
         copied = [each for each in inputs[-2:] if each.dim() > 1 and not _suits_cublas(each)]
