@@ -170,6 +170,8 @@ def _beyond_benchmark(spec: RunSpec, *roles: Role) -> dict[str, Any]:
     chosen = {name: value for name, value in changed_settings(spec, *roles).items() if name not in Benchmark._fields}
     if spec.node and "speed" in roles:
         chosen["node"] = spec.node
+    if spec.applied_precision and "speed" in roles:
+        chosen["applied_precision"] = spec.applied_precision
     if chosen.pop("script_args", None) and (arguments := _arguments(spec)):
         chosen["script_args"] = arguments
     return chosen

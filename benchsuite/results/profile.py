@@ -1,5 +1,7 @@
 """The record of a per-layer profile. docs/profiling/profiler.md defines each field."""
 
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -19,6 +21,18 @@ REGION, COMMUNICATION = "region ", "communication "
 FUSED = " [fused]"
 # Among a layer's uncounted operators, stands for all the work in a CUDA graph.
 GRAPH_REPLAY = "cuda::graph_replay"
+_CONTAINERS = ("Sequential", "ModuleList", "ModuleDict")
+
+
+def repeated_blocks(types: Mapping[str, str]) -> list[str]:
+    """The outermost modules with children whose class is repeated. `types` has the class of each path, in order."""
+    parents = {path.rpartition(".")[0] for path in types}
+    counts, blocks = Counter(types.values()), list[str]()
+    for path, kind in types.items():
+        is_inside = blocks and path.startswith(f"{blocks[-1]}.")
+        if path and path in parents and counts[kind] > 1 and kind not in _CONTAINERS and not is_inside:
+            blocks.append(path)
+    return blocks
 
 
 @dataclass(kw_only=True, slots=True)

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass, field, fields
-from typing import Literal
+from typing import Any, Literal
 
 Test = Literal["eval", "train"]
 Precision = Literal["fp32", "tf32", "fp16", "bf16", "amp", "amp_fp16", "amp_bf16", "torch_default"]
@@ -40,6 +40,15 @@ class Options:
     quantize: Quantization = "none"
     seq_len: int | None = None
     new_tokens: int | None = None
+    compile_blocks: bool = False
+    freeze: bool = False
+
+
+# The values of the compiler's settings in eager mode.
+EAGER: dict[str, Any] = {
+    name: getattr(Options, name)
+    for name in ("compile", "compile_mode", "backend", "dynamic_shapes", "compile_blocks", "freeze")
+}
 
 
 def default_precision(model: str, device: str) -> Precision:
@@ -49,8 +58,8 @@ def default_precision(model: str, device: str) -> Precision:
 
 def compiler_settings(options: Options) -> dict[str, str | bool]:
     """The compiler settings that differ from their defaults."""
-    names = ("compile_mode", "backend", "dynamic_shapes")
-    return {name: getattr(options, name) for name in names if getattr(options, name) != getattr(Options, name)}
+    chosen = {name: getattr(options, name) for name in EAGER if name != "compile"}
+    return {name: value for name, value in chosen.items() if value != EAGER[name]}
 
 
 def hides_layers(options: Options) -> bool:
@@ -111,6 +120,14 @@ class RunSpec(Options):
     location: str | None = None
     # The folder of a [[run]], from the one in which the sweep was started.
     folder: str | None = None
+    fused_optimizer: bool = False
+    loader_workers: int | None = None
+    pin_memory: bool = False
+    cudnn_benchmark: bool = False
+    # The --precision of a script. Its `precision` is what was then seen.
+    applied_precision: Precision | None = None
+    # The folder that gets a copy of the exported model.
+    keep_export: str | None = None
 
     @property
     def ranks_per_node(self) -> int:

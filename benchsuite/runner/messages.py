@@ -171,6 +171,8 @@ class ScriptLoop:
     step_ends: str
     loader_workers: int
     early_batches: int
+    # The variable of each model that its steps call.
+    models: list[str]
 
 
 @dataclass(kw_only=True)
@@ -425,6 +427,9 @@ class WorkloadCalls(Protocol):
 class ModelCalls(Protocol):
     def check_accuracy(self) -> Accuracy:
         """Compare the model's outputs and gradients with those of a higher precision."""
+
+    def find_export(self) -> str:
+        """The folder of the exported model."""
 
 
 class ScriptCalls(Protocol):

@@ -15,7 +15,7 @@ from benchsuite.pairing.ab_plan import AbPlan
 from benchsuite.results.comparison import FAIL_ON, THRESHOLD, Regression
 from benchsuite.results.masked import masked_spec
 from benchsuite.results.result import Kept, Result, Source
-from benchsuite.results.spec import COLLECTIVES, Precision, RunSpec, Test, default_precision
+from benchsuite.results.spec import COLLECTIVES, EAGER, Precision, RunSpec, Test, default_precision
 from benchsuite.results.store import new_id, new_result, now
 from benchsuite.sweep import memory
 from benchsuite.versions.code import location_of
@@ -174,7 +174,7 @@ def _with(template: RunSpec, values: dict[str, Any]) -> RunSpec:
     if values.get("backend", "inductor") != "inductor":
         values["compile_mode"] = "default"
     if values.get("backend") == "eager":
-        values |= {"backend": "inductor", "compile": False, "dynamic_shapes": False}
+        values |= EAGER
     return replace(template, **values)
 
 
@@ -277,8 +277,9 @@ def _script_entries(model: str, file: Path | None, axes: Axes, template: RunSpec
     """The script decides its own test, batch size and precision."""
     about, entries = OF_USER_MODEL, []
     tests: Sequence[Test | None] = axes.tests or [None]
-    for test, device, size in product(tests, axes.devices, axes.batch_sizes or [0]):
+    for test, device, size, precision in product(tests, axes.devices, axes.batch_sizes or [0], axes.precisions):
         labels: dict[str, Any] = {"test": test or "eval", "auto_test": test is None, "batch_size": size or None}
+        labels["applied_precision"] = "amp_bf16" if precision == "amp" else precision  # It needs no GradScaler.
         spec = replace(template, model=model, kind="script", device=device, precision=None, **labels)
         entries.append(
             Entry(

@@ -15,7 +15,7 @@ from benchsuite.machine.libraries import version_of
 from benchsuite.masking import masked_variables
 from benchsuite.profiler.passes import PASSES
 from benchsuite.results.comparison import THRESHOLD
-from benchsuite.results.spec import COLLECTIVES, RunSpec, Test
+from benchsuite.results.spec import COLLECTIVES, EAGER, EXPORTERS, RunSpec, Test
 from benchsuite.settings.table import OF_ONE_RUN, SELECTION, SETTINGS, WORK, Settings
 from benchsuite.sweep.plan import Axes, Entry, Plan, SlurmOptions, entries_of, plan_of
 from benchsuite.versions.code import location_of, why_no_commit
@@ -26,6 +26,12 @@ _OTHER_AXES = ("backend", "quantize", "threads", "seq_len", "new_tokens", "ranks
 # Twice a model's, because some of a script's work comes in few steps.
 SCRIPT_BUDGET_S = 5.0
 _FOR_SCRIPTS = ("device", "test", "bs", "models_dir", "script_args", "ranks", "nodes")
+# A script gets these only if they are given for it, and not from benchsuite.toml or from the rest of a sweep file.
+_APPLIED_TO_SCRIPTS = (
+    *EAGER,
+    *("inductor", "precision", "amp", "channels_last", "cudnn_benchmark"),
+    *("fused_optimizer", "loader_workers", "pin_memory"),
+)
 # Ranks on the CPU can share cores, which is enough to try a job out. The run then has a warning.
 MOST_RANKS_PER_CORE = 4
 
@@ -44,6 +50,10 @@ def plan_runs(settings: Settings, given: Settings) -> Plan:
     if not entries:
         raise UsageError("--skip leaves no model.")
     _check_names(entries)
+    if settings.get("keep_export"):
+        if len(entries) > 1 or entries[0].spec.backend not in EXPORTERS:
+            raise UsageError(f"--keep-export is for one run with --backend {', '.join(EXPORTERS)}.")
+        check_export_folder(entries[0].spec)
     for file in {entry.model_file for entry in entries} if settings.get("baseline") else ():
         if file and (cause := why_no_commit(Path(file))):
             raise UsageError(f"--baseline needs the model's commits, but {cause}")
@@ -63,6 +73,11 @@ def plan_runs(settings: Settings, given: Settings) -> Plan:
         baseline=settings.get("baseline"),
         threshold=float(settings.get("threshold", THRESHOLD)),
     )
+
+
+def check_export_folder(spec: RunSpec) -> None:
+    if spec.keep_export and os.path.lexists(spec.keep_export):
+        raise UsageError(f"--keep-export: {spec.keep_export} exists already. Name a new folder.")
 
 
 def entries_for(
@@ -143,6 +158,7 @@ def template_of(settings: Mapping[str, Any]) -> RunSpec:
     shared["profile"] = {None: "layers", True: "operators", False: "none"}[settings.get("profile")]
     shared["passes"] = optional = [each.name for each in PASSES if each.optional and settings.get(each.name)]
     shared["allow_writes"] = [str(Path(path).expanduser().absolute()) for path in settings.get("allow_writes", ())]
+    shared["keep_export"] = settings.get("keep_export") and str(Path(settings["keep_export"]).expanduser().absolute())
     template = RunSpec(**fields_of(RunSpec, shared | {"model": ""}))
     backends = settings.get("backend", ["inductor"])
     if "inductor" not in backends and template.compile_mode != "default":
@@ -205,13 +221,18 @@ def for_scripts(models: Sequence[str], settings: Mapping[str, Any], given: Mappi
     if len(scripts) < len(models):
         other = next(model for model in models if not is_script(model))
         raise UsageError(f"Run {scripts[0]} and {other} apart. The script's own arguments go after `--`.")
-    refused = [*(setting.name for setting in WORK if setting.name not in _FOR_SCRIPTS), "accuracy"]
+    refused = [*(setting.name for setting in WORK if setting.name not in (*_FOR_SCRIPTS, *_APPLIED_TO_SCRIPTS))]
+    refused.append("accuracy")
     if name := next(filter(given.get, refused), None):
         flag = SETTINGS[name].flag
-        raise UsageError(f"{flag} is not for a script, which runs as it is. The script's own arguments go after `--`.")
+        raise UsageError(f"{flag} is not for a script. The script's own arguments go after `--`.")
     if "auto" in given.get("bs", ()):
         raise UsageError("--bs auto is not for a script. For a script, --bs only states the samples in a step.")
-    dropped = {*refused, *({"test", "bs"} - given.keys())}
+    if exporters := {*given.get("backend", ())} & {*EXPORTERS}:
+        raise UsageError(f"A script's model cannot be exported to {min(exporters)}. Give it as FILE.py:FUNCTION.")
+    if casts := {*given.get("precision", ())} - {"fp32", "tf32", "amp", "amp_bf16", "amp_fp16"}:
+        raise UsageError(f"--precision {min(casts)} is not for a script. Use amp_bf16, amp_fp16, tf32 or fp32.")
+    dropped = {*refused, *({"test", "bs", *_APPLIED_TO_SCRIPTS} - given.keys())}
     return {"test": [], "budget_s": SCRIPT_BUDGET_S} | {
         name: value for name, value in settings.items() if name not in dropped
     }

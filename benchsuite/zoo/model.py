@@ -111,6 +111,8 @@ class Model(ABC):
         if self.test == "train" and (options.backend in EXPORTERS or options.quantize != "none"):
             what = options.backend if options.backend in EXPORTERS else "--quantize"
             raise NotImplementedError(f"{what} is only for eval.")
+        if self.test == "train" and options.freeze:
+            raise NotImplementedError("--freeze is only for eval.")
         if options.seq_len and not self.takes_seq_len:
             raise NotImplementedError(f"{self.name} has no sequence length to choose.")
         if options.new_tokens and not hasattr(self, "new_tokens"):

@@ -87,6 +87,7 @@ class _UserModel(Model):
         if self._step and (seen := self._test_of_step()) != test:
             self.test = seen
             self.warnings.append(f"Its step {'runs' if seen == 'train' else 'has no'} backward, so its test is {seen}.")
+            self._check_options()
 
     def build(self) -> nn.Module:
         offered: dict[str, Any] = {"device": str(self.device), "test": self.test}

@@ -1,6 +1,7 @@
 """The controller's handle on a worker or on the ranks of a job. A run uses one at a time, and a pair uses two."""
 
 import random
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -18,7 +19,18 @@ from benchsuite.runner import messages
 from benchsuite.runner.launch import gpu_use, logs, summary
 from benchsuite.runner.launch.pool import FirstServer, Pool, Processes, Server
 from benchsuite.runner.launch.ranks import RankGroup
-from benchsuite.runner.messages import Arguments, Call, Reply, Setup, Timed, WorkerCalls, WorkloadCalls, call_of
+from benchsuite.runner.messages import (
+    Arguments,
+    Call,
+    ModelCalls,
+    Reply,
+    RunError,
+    Setup,
+    Timed,
+    WorkerCalls,
+    WorkloadCalls,
+    call_of,
+)
 from benchsuite.sandbox import Sandbox
 from benchsuite.zoo.registry import kind_of
 
@@ -38,6 +50,8 @@ class Run:
     device: str | None = None
     trace: Path | None = None
     git_commit: str | None = None
+    # True if the user chose the spec's threads. Those that a Slurm job chooses may be replaced by a script.
+    needs_threads: bool = False
 
     def __post_init__(self) -> None:
         remember_secrets(self.spec)
@@ -62,6 +76,13 @@ class Run:
 
     def use_main_call(self, number: int) -> None:
         self.setup = replace(self.setup, main_calls=(*self.setup.main_calls, number))
+
+    def check_threads(self) -> None:
+        if self.needs_threads and self.built and self.built.threads != self.spec.threads:
+            cause = (
+                f"--threads has no effect on {self.spec.model}: it calls torch.set_num_threads({self.built.threads})."
+            )
+            raise RunError("failed", cause)
 
     def refused_write(self) -> str | None:
         return logs.refused_write(self.log) if self.runs_own_code else None
@@ -165,11 +186,16 @@ class Handle:
         run.built = built = summary.built(replies)
         run.result = summary.with_build(run.result, built)
         run.warnings += built.warnings
+        run.check_threads()
 
     @property
     def gpu(self) -> str | None:
         """The UUID of the GPU on which the workload was built."""
         return self._devices[0].device_uuid if self.run.result.spec.device_type == "cuda" else None
+
+    def keep_export(self, folder: str) -> None:
+        """Copy the exported model to a folder that does not exist yet."""
+        shutil.copytree(self.ask(ModelCalls.find_export), folder, ignore=shutil.ignore_patterns("*.json"))
 
     def warm_up(self) -> list[float]:
         return summary.steps_ms(self.ask_each_rank(WorkloadCalls.warm_up))

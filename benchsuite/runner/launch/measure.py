@@ -71,6 +71,7 @@ class RunContext:
     ends_by: float = math.inf
     # Record `layer_samples`, but no profile.
     samples_only: bool = False
+    needs_threads: bool = False
 
 
 def measure(spec: RunSpec, context: RunContext, pool: Pool, progress: Callable[[str], None] = lambda _: None) -> Result:
@@ -82,6 +83,7 @@ def measure(spec: RunSpec, context: RunContext, pool: Pool, progress: Callable[[
         device=context.device,
         trace=context.trace if spec.profile == "operators" else None,
         git_commit=context.git_commit,
+        needs_threads=context.needs_threads,
     )
     measurement, started = _Measurement(run, context, progress), time.monotonic()
     try:
@@ -424,6 +426,8 @@ class _Measurement:
         with self._worker() as worker:
             worker.open()
             worker.ask(WorkloadCalls.build)
+            if self._run.spec.keep_export:
+                worker.keep_export(self._run.spec.keep_export)
 
     def _check_accuracy(self) -> None:
         self._begin("checking accuracy")

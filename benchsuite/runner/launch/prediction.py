@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchsuite.results.memory import Prediction
-from benchsuite.results.spec import EXPORTERS, RunSpec
+from benchsuite.results.spec import EAGER, EXPORTERS, RunSpec
 from benchsuite.runner.launch.batch_search import MOST_BATCH
 from benchsuite.runner.launch.handle import Handle, Run
 from benchsuite.runner.launch.pool import Pool
@@ -71,8 +71,8 @@ class Predictor:
         if spec.device_type not in ("cpu", "cuda"):
             raise RunError("unsupported", f"memory can be predicted for cpu and cuda, not for {spec.device_type}")
         self._notes = [EAGER_NOTE] if spec.compile else []
-        self.spec = replace(spec, device=spec.device_type, weights="random", data="synthetic", compile=False)
-        self.spec = replace(self.spec, backend="inductor", auto_batch=False, stress_s=None)
+        self.spec = replace(spec, device=spec.device_type, weights="random", data="synthetic", **EAGER)
+        self.spec = replace(self.spec, loader_workers=None, pin_memory=False, auto_batch=False, stress_s=None)
         self._run = run = Run(spec=replace(self.spec, ranks=None, nodes=1), log=log, setup=setup)
         first = run.first_server(pool)
         first.preload(log, lambda: None, setup.libraries, ["torch._dynamo", "benchsuite.runner.worker.predicting"])

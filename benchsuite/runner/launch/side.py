@@ -95,7 +95,8 @@ class SideHandle(Handle):
         return replies
 
     def finish_building(self) -> None:
-        super().finish_building()
+        with self.side.reporting_failure():
+            super().finish_building()
         self._is_built = True
 
     def choose_block(self) -> float:

@@ -39,5 +39,5 @@ def backend_of(options: Options) -> Backend:
         if getattr(options, name) not in choices:
             raise ValueError(f"{name} must be one of {', '.join(choices)}, not {getattr(options, name)!r}")
     if compiler_settings(options) and not options.compile:
-        raise ValueError("compile_mode, dynamic_shapes and backend need compile=True")
+        raise ValueError(f"{', '.join(compiler_settings(options))} need compile=True")
     return BACKENDS[options.backend]

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from benchsuite.errors import BenchsuiteError
+from benchsuite.results.profile import repeated_blocks
 from benchsuite.results.spec import Options
 
 # The packages of each optional extra in pyproject.toml.
@@ -48,21 +49,38 @@ class TorchCompile(Backend):
         if device.type != "cuda" and (options.backend == "cudagraph" or options.compile_mode == "reduce-overhead"):
             name = "The cudagraph back end" if options.backend == "cudagraph" else options.compile_mode
             raise NotImplementedError(f"{name} replays CUDA graphs, which do not exist on {device.type}.")
+        if self._name != "inductor" and options.freeze:
+            raise NotImplementedError(f"--freeze is a setting of inductor, and not of {options.backend}.")
         # torch would ignore the mode.
         if self._name != "inductor" and options.compile_mode != "default":
             raise NotImplementedError(f"{options.compile_mode} is a mode of inductor, and not of {options.backend}.")
 
-    def _arguments(self, options: Options) -> dict[str, Any]:
+    def prepare(self, options: Options) -> dict[str, Any]:
+        """Set inductor's switches for this process, and return the arguments of torch.compile."""
+        if options.freeze:
+            import_module("torch._inductor.config").freezing = True  # type: ignore[attr-defined]
         mode = None if options.compile_mode == "default" else options.compile_mode
         return {"backend": self._name, "mode": mode, "dynamic": options.dynamic_shapes or None}
 
     def compiled(self, module: nn.Module, options: Options) -> nn.Module:
-        compiled: Any = torch.compile(module, **self._arguments(options))
+        if options.compile_blocks:
+            self.compile_in_place(module, options)
+            return module
+        compiled: Any = torch.compile(module, **self.prepare(options))
         assert isinstance(compiled, nn.Module)
         return compiled
 
     def compile_in_place(self, module: nn.Module, options: Options) -> None:
-        module.compile(**self._arguments(options))
+        for part in blocks_of(module) if options.compile_blocks else [module]:
+            part.compile(**self.prepare(options))
+
+
+def blocks_of(model: nn.Module) -> list[nn.Module]:
+    """Raises NotImplementedError if it has none."""
+    modules = dict(model.named_modules())
+    if paths := repeated_blocks({path: type(module).__name__ for path, module in modules.items()}):
+        return [modules[path] for path in paths]
+    raise NotImplementedError("The model repeats no class of block, so --compile-blocks does not apply.")
 
 
 def required(module: str, extra: str) -> Any:

@@ -142,7 +142,7 @@ class Exporter(Backend):
             raise NotImplementedError(f"{name} runs only on {' and '.join(self.devices)}.")
         if options.precision not in self.precisions:
             raise NotImplementedError(f"{name} has no {options.precision}. Use {self.precisions[0]}.")
-        if options.compile_mode != "default" or options.dynamic_shapes:
+        if options.compile_mode != "default" or options.dynamic_shapes or options.compile_blocks or options.freeze:
             raise NotImplementedError(f"{name} has no compile modes, and exports for fixed shapes.")
         self.import_libraries(options)
 

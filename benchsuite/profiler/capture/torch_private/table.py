@@ -379,6 +379,7 @@ CHECKPOINT_FILES = Row(
     "--weights may refuse a checkpoint, or read it wrongly",
     uses="torch.nn.Module._version nn/modules/module.py:{_metadata,_buffers,_non_persistent_buffers_set}",
 )
+FREEZING = Row("--freeze cannot be used", uses="torch._inductor.config.freezing")
 AOTI_PACKAGES = Row(
     "--backend aoti cannot run", uses="torch._inductor.{codecache,aoti_compile_and_package,aoti_load_package}"
 )

@@ -21,6 +21,7 @@ from benchsuite.profiler.capture.tree import Tree
 from benchsuite.results.spec import RunSpec
 from benchsuite.runner.messages import Labels, RunError, ScriptLoop
 from benchsuite.runner.worker.script import samples
+from benchsuite.runner.worker.script.applying import ScriptSettings
 from benchsuite.runner.worker.script.graphs import MAKE_GRAPHED, GraphEvents
 from benchsuite.runner.worker.script.observed import (
     Inputs,
@@ -29,6 +30,7 @@ from benchsuite.runner.worker.script.observed import (
     batch_size_of,
     outermost_modules,
     root_of,
+    variable_names,
 )
 from benchsuite.runner.worker.script.outermost import OutermostCalls
 from benchsuite.runner.worker.script.process import ScriptProcess
@@ -63,6 +65,7 @@ class ScriptModel:
         self._inputs = Inputs()
         self._first_module_s: float | None = None
         self._calls = OutermostCalls(self.process, self._before_model, self._after_model)
+        self.settings = ScriptSettings(spec, self._calls.in_compiled_functions)
         self.graphs = GraphEvents(self._calls.is_outermost)
         self._calls.on_module = self._see_module
         self._observed: Observed | None = None
@@ -97,8 +100,12 @@ class ScriptModel:
         # A rank cannot repeat an unusual step, because the others would not.
         self._usual_work = usual.work if usual and not spec.ranks else None
         self.labels = self._labels(spec, usual, steps[-1])
+        names = variable_names(self.process.frames)
         self.loop = ScriptLoop(
-            step_ends=self._ends.description, loader_workers=self.loader_workers, early_batches=self.early_batches
+            step_ends=self._ends.description,
+            loader_workers=self.loader_workers,
+            early_batches=self.early_batches,
+            models=[names.get(id(model), "model") for model in called],
         )
         self.warnings += self._warnings(spec, variables)
 
@@ -247,6 +254,8 @@ class ScriptModel:
 
     def _before_model(self, models: list[nn.Module], arguments: Any) -> None:
         self._first_call_s = self._first_call_s or perf_counter()
+        for model in models:
+            self.settings.apply(model)
         if self._observed or self.graphs.is_capturing:
             call = self._inputs.call_of(models[0], arguments, in_closure=self.process.state.optimizers_stepping > 0)
             self._observe(Observed.add_call, models, call)
@@ -323,7 +332,7 @@ class ScriptModel:
             test=self._ends.test,
             device=spec.device if spec.device_type == self.device.type else self.device.type,
             batch_size=spec.batch_size or (samples.samples_in(usual, self._batch_dimension) if usual else None),
-            precision=(usual or last).precision(self.module, self.device),
+            precision=self.settings.precision or (usual or last).precision(self.module, self.device),
         )
 
     def _warnings(self, spec: RunSpec, variables: dict[str, str | None]) -> Iterator[str]:

@@ -47,6 +47,8 @@ class OutermostCalls:
         self._depth = 0
         # Called at the call of any module, while `wrap_module_call` is attached.
         self.on_module: Callable[[nn.Module, tuple[Any, ...]], object] = lambda *_: None
+        # The id() of each model that a compiled function uses.
+        self.in_compiled_functions: set[int] = set()
         self._called: set[int] = set()
         self._followed: set[int] = set()
         self._patched: set[tuple[type, str]] = set()
@@ -159,6 +161,7 @@ class OutermostCalls:
                 return compiled(*args, **kwargs)
             if models is None:
                 models = self._tell(_models_used_by, function, (*args, *kwargs.values()))
+                self.in_compiled_functions.update(map(id, models or ()))
             return self._call(models, run, args, kwargs) if models else run(*args, **kwargs)
 
         return call

@@ -9,7 +9,7 @@ import math
 import os
 import sys
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
@@ -28,6 +28,7 @@ from benchsuite.errors import one_line
 from benchsuite.results.memory import Growth
 from benchsuite.results.modes import StressPeriod
 from benchsuite.results.profile import ProfileRecord
+from benchsuite.results.result import Status
 from benchsuite.results.spec import RunSpec, asks_for_cuda_graphs
 from benchsuite.results.warnings import Code, RunWarning
 from benchsuite.runner import loop, messages
@@ -39,10 +40,12 @@ from benchsuite.runner.messages import (
     Parts,
     PartTimes,
     RankSteps,
+    RunError,
     Setup,
     Timed,
 )
 from benchsuite.runner.worker import devices, resident
+from benchsuite.runner.worker.applying import OptimizersAndLoaders
 from benchsuite.runner.worker.stopwatch import EVENT_DEVICES, Stopwatch, other_device_warnings, probe_between_steps
 from benchsuite.sandbox.process import much_data
 from benchsuite.zoo.precision import read_switches
@@ -86,6 +89,7 @@ class Workload(messages.WorkloadCalls):
         # Each reply takes those that have been added since the reply before it.
         self._warnings: list[RunWarning] = []
         self._samplers: dict[Parts, Sampler] = {}
+        self._optimizers_and_loaders = OptimizersAndLoaders(spec)
 
     @abstractmethod
     def prepare(self) -> dict[str, Any]:
@@ -132,7 +136,21 @@ class Workload(messages.WorkloadCalls):
             )
 
     def warm_up(self) -> list[float]:
-        return loop.warm_up(self.stopwatch, self.spec)
+        if times_ms := loop.warm_up(self.stopwatch, self.spec):
+            self.check_settings()
+        return times_ms
+
+    def without_effect(self) -> Iterator[tuple[str, str]]:
+        """Each flag that has changed nothing in the steps so far, with the reason."""
+        yield from self._optimizers_and_loaders.without_effect(self.device)
+        if self.spec.compile and (compiler := self.compiler_counts()) and not compiler.graphs:
+            yield "--compile", "torch.compile compiled nothing"
+
+    def check_settings(self) -> None:
+        """A sweep may give one flag to many models of the zoo, so for these it is no failure."""
+        if found := next(self.without_effect(), None):
+            status: Status = "failed" if self.spec.kind == "script" or self.spec.location else "unsupported"
+            raise RunError(status, f"{found[0]} has no effect on {self.spec.model}: {found[1]}.")
 
     def run_steps(self, steps: int) -> list[float]:
         return [self.stopwatch() for _ in range(steps)]
@@ -171,8 +189,7 @@ class Workload(messages.WorkloadCalls):
         if compiler and compiler.gave_up:
             text = "torch.compile reached its recompile limit, so some or all of the measured steps ran in eager mode."
             self.warn("not_compiled", f"{text} The run's log has the function, and the guard that failed.")
-        elif compiler and not compiler.graphs:
-            self.warn("not_compiled", "torch.compile compiled nothing, so these are the times of eager mode.")
+        self.check_settings()
         return Timed(
             warmup_ms=warmup_ms,
             measured_ms=measured_ms,

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from benchsuite.results.profile import ProfileRecord
+from benchsuite.results.spec import EAGER
 from benchsuite.results.warnings import RunWarning
 from benchsuite.runner.messages import Parts
 from benchsuite.runner.worker.workloads import Sampler
@@ -22,7 +23,7 @@ class ExportWorkload(ModelWorkload):
         from benchsuite.profiler.exported import ExportedProfiler
 
         assert isinstance(self.module, Runtime)
-        plain = replace(self.spec.options, compile=False, backend="inductor", quantize="none")
+        plain = replace(self.spec.options, quantize="none", **EAGER)
         eager = self.model_class()(self.spec.test, str(self.device), self.model.batch_size, plain)
         recording = self.module.recording(eager.module, eager.example_inputs)
         return ExportedProfiler(eager.module, eager.invoke, recording.step, recording.read)

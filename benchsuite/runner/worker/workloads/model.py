@@ -2,6 +2,7 @@
 
 import gc
 import os
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -34,7 +35,19 @@ class ModelWorkload(Workload, ModelCalls):
         super().__init__(spec, device, setup)
         key = spec.model, spec.test, spec.device, spec.batch_size, spec.options, setup.model_file, setup.code
         exporting.share(os.environ.get(EXPORTS_VARIABLE), repr(key))
-        set_switches(spec.options.precision)
+        self._set_switches()
+
+    def _set_switches(self) -> None:
+        set_switches(self.spec.options.precision)
+        self._autotuned_anyway = torch.backends.cudnn.benchmark
+        torch.backends.cudnn.benchmark |= self.spec.cudnn_benchmark
+
+    def without_effect(self) -> Iterator[tuple[str, str]]:
+        if self.spec.cudnn_benchmark and self.device.type != "cuda":
+            yield "--cudnn-benchmark", "cuDNN runs only on CUDA"
+        elif self.spec.cudnn_benchmark and self._autotuned_anyway:
+            yield "--cudnn-benchmark", f"--precision {self.spec.precision} already lets cuDNN time its algorithms"
+        yield from super().without_effect()
 
     def model_class(self) -> type[Model]:
         name, file, copy = self.spec.model, self.setup.model_file, self.setup.model_copy
@@ -46,7 +59,7 @@ class ModelWorkload(Workload, ModelCalls):
             return model_in(Path(source).parent)
         config = self.setup.config_file
         model_class = library_model(name, config=Path(config)) if config else load_model_by_name(name)
-        set_switches(self.spec.options.precision)  # They must not depend on whether a server did that import.
+        self._set_switches()  # They must not depend on whether a server did that import.
         return model_class
 
     def prepare(self) -> dict[str, Any]:
@@ -143,6 +156,10 @@ class ModelWorkload(Workload, ModelCalls):
             "prompt_tokens": self.model.prompt_tokens,
             "new_tokens": new_tokens,
         }
+
+    def find_export(self) -> str:
+        assert isinstance(self.module, exporting.Runtime)
+        return str(self.module.folder)
 
     def check_accuracy(self) -> Accuracy:
         from benchsuite.zoo import accuracy  # It needs private interfaces of torch.

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from collections.abc import Iterator
 from dataclasses import fields, replace
 from itertools import pairwise
 from pathlib import Path
@@ -18,7 +19,7 @@ from benchsuite.profiler.capture.tree import Tree
 from benchsuite.results.modes import Cause
 from benchsuite.results.profile import Layer, Line, ProfileRecord
 from benchsuite.runner import loop
-from benchsuite.runner.messages import RunError, ScriptCalls, Timed
+from benchsuite.runner.messages import Built, RunError, ScriptCalls, Timed
 from benchsuite.runner.worker import devices, heap, resident, secrets
 from benchsuite.runner.worker.script.model import ScriptModel
 from benchsuite.runner.worker.stopwatch import EVENT_DEVICES, recorded
@@ -64,6 +65,15 @@ class ScriptWorkload(Workload, ScriptCalls):
                 )
             built["parallel"] = parallel_of(script.module)
         return built
+
+    def build(self) -> Built:
+        built = super().build()
+        self.check_settings()
+        return built
+
+    def without_effect(self) -> Iterator[tuple[str, str]]:
+        yield from self.script.settings.without_effect()
+        yield from super().without_effect()
 
     def warm_up(self) -> list[float]:
         times_ms = super().warm_up()
