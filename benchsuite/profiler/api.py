@@ -12,6 +12,7 @@ from torch import nn
 from benchsuite import lockstep
 from benchsuite.errors import one_line
 from benchsuite.machine.cgroup import usable_cores
+from benchsuite.profiler.capture.abilities import has_bf16, is_channels_last
 from benchsuite.profiler.capture.torch_private import kineto, table
 from benchsuite.profiler.capture.tree import Tree, check_model
 from benchsuite.profiler.finished import Profile
@@ -88,6 +89,7 @@ def run_passes(context: Context, passes: dict[str, bool]) -> Profile:
     context.warnings += [loss for loss in table.losses() if loss not in told]
     record = context.record = context.record or _without_times(context)
     context.fields.update(threads=torch.get_num_threads(), cores=usable_cores(), notes=context.warnings.copy())
+    context.fields.update(channels_last=is_channels_last(context.tree.modules[0]), has_bf16=has_bf16(context.device))
     context.update_record()
     if record.step_sd_ms and record.step_sd_ms > UNEVEN_STEPS * record.step_ms:
         record.notes.append("The steps differ widely. FLOPs and memory come from one step, which may not be typical.")

@@ -18,7 +18,7 @@ from benchsuite.profiler.query.table import Table
 from benchsuite.profiler.render.chrome import Timeline
 from benchsuite.profiler.render.summary import SCREEN_ROWS, profile_table
 from benchsuite.results.profile import ProfileRecord
-from benchsuite.results.spec import RunSpec
+from benchsuite.results.result import Result
 
 
 class Profile:
@@ -28,9 +28,9 @@ class Profile:
         self,
         record: ProfileRecord,
         timeline: Timeline | Path | Callable[[], bytes] | None = None,
-        spec: RunSpec | None = None,
+        result: Result | None = None,
     ) -> None:
-        self._record, self._timeline, self._spec = record, timeline, spec
+        self._record, self._timeline, self._result = record, timeline, result
         # The notes that report missing measurements.
         self._warnings: list[str] = []
         self._step_times_ms: list[float] = []
@@ -55,8 +55,8 @@ class Profile:
         return answer(self._record, Query(view=view, **options))
 
     def advise(self) -> Advice:
-        """Findings, each with its evidence, the most that it could save, and the command that would test it."""
-        return advise(self._record, self._spec)
+        """Findings, each with its evidence and its remedy. The most promising is first."""
+        return advise(self._record, self._result)
 
     def call_graph(self, *, min_ms: float | None = None) -> CallGraph:
         """One step's Python calls as a tree, without those that took under `min_ms`."""

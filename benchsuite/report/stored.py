@@ -26,7 +26,7 @@ def profile_of(result: Result, folder: Path | None = None) -> Profile:
     check_sound(result)
     trace = folder / Path(result.trace_file).name if folder and result.trace_file else None
     read_trace = partial(packed.read_bytes, trace) if trace and not trace.exists() else None
-    return Profile(replace(result.profile, peak=result.peak), read_trace or trace, result.spec)
+    return Profile(replace(result.profile, peak=result.peak), read_trace or trace, result)
 
 
 def load_profile(path: str | PathLike[str]) -> Profile:

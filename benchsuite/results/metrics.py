@@ -87,6 +87,7 @@ _ROWS = (
     *(Metric("timing", f"{name}_ms", name, "ms", "lower", "Latency: {label} {value}", compared=False)
       for name in ("p50", "p90", "p99")),
     Metric("timing", "step_ms", "Time of a step", "ms", "lower", None, compared=False),
+    Metric("timing", "page_faults", "Page faults", "count", "lower", None, fmean, compared=False),
 )
 # fmt: on
 METRICS = {metric.name: metric for metric in _ROWS}

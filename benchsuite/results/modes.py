@@ -1,7 +1,7 @@
 """The parts of a result that exist only if their mode was asked for. docs/results.md defines each field."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import median
 from typing import Literal
 
@@ -138,6 +138,11 @@ class Cause:
     share: float
     ms: float
 
+    @property
+    def description(self) -> str:
+        line = f", at {self.where}: {self.text}" if self.where else ""
+        return f"{self.work} adds {self.ms:,.1f} ms to {self.share:.1%} of the steps{line}"
+
 
 @dataclass(frozen=True, kw_only=True)
 class ScriptSteps:
@@ -145,6 +150,8 @@ class ScriptSteps:
 
     ends_at: str
     slow_steps: list[Cause] | None = None
+    # The variable of each model that the steps call.
+    models: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,6 +167,8 @@ class TraceTotals:
     # These two are for one step. The FLOPs include those outside the layers. The time includes what computing hides.
     step_flops: int | None = None
     communication_ms: float | None = None
+    # How many compiled functions go on after a graph break. Only a trace with stacks shows them.
+    graph_breaks: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

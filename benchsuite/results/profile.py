@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from benchsuite.results.memory import Peak, PeakKind
 
-Bound = Literal["compute", "memory", "overhead"]
+Bound = Literal["compute", "memory", "overhead", "page faults"]
 Opaque = Literal["compiled", "partly compiled", "script", "exported"]
 Phase = Literal["forward", "backward", "recompute"]
 # Why a device had nothing to do: the host loaded data, had waited for the device, or was too slow. Or the device
@@ -219,6 +219,8 @@ class Layer:
     # True if it shares a kernel with another layer, or if its own time has such a kernel.
     fused: bool | None = None
     self_backward_peak_bytes: int | None = None
+    # On a CPU, in one step.
+    self_page_faults: int | None = None
 
     @property
     def step_peak_bytes(self) -> int | None:
@@ -364,6 +366,14 @@ class ProfileRecord:
     idle_ms_by_cause: dict[IdleCause, float] | None = None
     # A result stores this as its own `peak`, and null here.
     peak: Peak | None = None
+    # On a CPU: the page faults of one step, and the measured time of one.
+    page_faults: int | None = None
+    page_fault_ns: float | None = None
+    # These say which settings may help: the classes of the optimizers that could be fused and are not, whether the
+    # model's convolutions are channels-last, and whether the device has instructions for bf16.
+    fusable_optimizers: list[str] | None = None
+    channels_last: bool | None = None
+    has_bf16: bool | None = None
 
     @property
     def outside_parts(self) -> dict[str, float]:

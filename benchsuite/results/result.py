@@ -23,6 +23,7 @@ from benchsuite.results.modes import (
 )
 from benchsuite.results.profile import ProfileRecord
 from benchsuite.results.spec import RunSpec
+from benchsuite.results.tuning import Tuning
 
 SCHEMA_VERSION: Final = 1
 Status = Literal["ok", "failed", "oom", "timeout", "crashed", "cancelled", "unsupported"]
@@ -64,6 +65,8 @@ class Timing:
     statistic: Statistic = "median"
     # For a script: the samples of all ranks that were counted in the measured steps, divided by those steps.
     samples_per_step: float | None = None
+    # The mean for a step.
+    page_faults: float | None = None
 
     @property
     def step_ms(self) -> float:
@@ -303,6 +306,8 @@ class Result:
     failed_allocation: FailedAllocation | None = None
     # Of the processes that had finished when the run ran out of memory. No verdict uses it.
     partial_timing: Timing | None = None
+    # Only from `tune`. All other fields describe the unchanged run.
+    tuning: Tuning | None = None
 
     def with_profile(self, profile: ProfileRecord) -> Self:
         return replace(self, profile=replace(profile, peak=None), peak=profile.peak)

@@ -25,7 +25,7 @@ from benchsuite.compat.tfprof._records import (
 )
 from benchsuite.errors import UsageError
 from benchsuite.masking import masked_source
-from benchsuite.profiler.advice import MAX_EVIDENCE, measured
+from benchsuite.profiler.advice.findings import MAX_EVIDENCE, measured
 from benchsuite.profiler.finished import Profile
 from benchsuite.profiler.query.options import View, choice
 from benchsuite.profiler.render.nodes import ROOT, name_of

@@ -25,6 +25,11 @@ _PROPERTIES = SimpleNamespace(
     max_threads_per_multi_processor=kernels.PROCESSOR_THREADS,
     warp_size=kernels.WARP_SIZE,
     uuid="fake",
+    clock_rate=1_410_000,
+    memory_clock_rate=1_593_000,
+    memory_bus_width=5120,
+    L2_cache_size=40 * 2**20,
+    shared_memory_per_block=48 * 2**10,
 )
 # A library's registrations end when it is freed.
 _kept: list[object] = []

@@ -134,6 +134,12 @@ def composites(note: Callable[[str], None]) -> dict[Any, Callable[..., Any]]:
 FUSED = ("_fused_rms_norm", "silu_backward", "mish_backward")
 
 
+def _grouped_product(left: Tensor, right: Tensor, offsets: Tensor | None = None, *_: Any) -> Tensor:
+    """torch's own meta kernel refuses fp32. How the tokens are divided among the experts changes no shape."""
+    groups = (len(left if offsets is None else offsets),) if left.dim() == right.dim() else ()
+    return left.new_empty(*groups, left.size(-2), right.size(-1))
+
+
 def _ctc_loss(log_probs: Tensor, targets: Tensor, _: Any, target_lengths: Any, *__: Any) -> tuple[Tensor, Tensor]:
     steps, batch = log_probs.shape[:2]
     longest = targets.size(-1) if isinstance(target_lengths, Tensor) else max(target_lengths)
@@ -159,6 +165,7 @@ def _convolution_backward(gradient: Tensor, images: Tensor, weight: Tensor, *arg
 META_KERNELS: dict[str, Callable[..., Any]] = {
     "aten::convolution": _convolution,
     "aten::convolution_backward": _convolution_backward,
+    "aten::_grouped_mm": _grouped_product,
     "aten::_ctc_loss": _ctc_loss,
     "aten::_ctc_loss_backward": lambda _, log_probs, *__: torch.empty_like(log_probs),
     "aten::_use_cudnn_ctc_loss": lambda *_: False,
@@ -197,6 +204,8 @@ def _sum_buffer_bytes(rows: Tensor, sums: Tensor) -> int:
 
 def scratch_bytes(name: str, inputs: list[Tensor], output: Any) -> list[int]:
     """The buffers that a kernel makes and frees again. cuDNN's workspaces are not known."""
+    if name == "aten::sum" and inputs[0].dtype not in (output.dtype, *_HALVES):  # Such as a count of bools.
+        return [inputs[0].numel() * output.element_size()]
     if name == "aten::sum":
         return [_sum_buffer_bytes(inputs[0], output)]
     if name in _ATTENTION_BACKWARDS:  # The gradient of the query is summed in fp32.

@@ -25,6 +25,10 @@ _C: Any = torch._C
 _ALLOCATOR_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 # The references to an argument of an operator that nothing else holds, and to its storage, as Python sees them.
 _USES_BY_A_CALL, _USES_OF_OWN_STORAGE = 4, 2
+FAST_PATH_NOTE = (
+    "In eval, nn.TransformerEncoder and nn.MultiheadAttention may take a fast path, whose memory can differ by half."
+    " This is the memory with torch.backends.mha.set_fastpath_enabled(False)."
+)
 
 
 class Outcome(NamedTuple):
@@ -120,6 +124,11 @@ class Simulation(Ledger):
             vars(loader).update(num_workers=0, pin_memory=False, timeout=0, persistent_workers=False)
             return make_iterator(loader)
 
+        def without_fast_path() -> bool:
+            if not torch.is_grad_enabled():
+                self.notes.setdefault(FAST_PATH_NOTE)
+            return False
+
         real_address, make_iterator = UntypedStorage.data_ptr, DataLoader._get_iterator
         patches: list[tuple[Any, str, Any]] = [
             *((Tensor, name, reading(name)) for name in ("tolist", "numpy")),
@@ -129,13 +138,12 @@ class Simulation(Ledger):
             (UntypedStorage, "data_ptr", address),
             (UntypedStorage, "resize_", resize),
             (DataLoader, "_get_iterator", single_process_iterator),
+            (torch.backends.mha, "get_fastpath_enabled", without_fast_path),
             (torch, "save", lambda *_, **__: None),
         ]
         for owner, name, value in patches:
             setattr(owner, name, value)
-        # These two run C++ that a dispatch mode cannot look into.
-        torch.jit._state.disable()
-        torch.backends.mha.set_fastpath_enabled(False)
+        torch.jit._state.disable()  # Like the fast path, it runs C++ that a dispatch mode cannot look into.
         os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # Other threads have no dispatch mode.
 
     def _reentered(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

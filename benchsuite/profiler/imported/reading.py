@@ -73,6 +73,8 @@ class Events:
     allocations: dict[int | None, list[Allocation]] = field(default_factory=lambda: defaultdict(list))
     device_type: str = "cuda"
     has_shapes: bool = False
+    # The functions in which compiled code goes on after a graph break.
+    resumed: set[str] = field(default_factory=set)
     # How long the profiler ran.
     recorded_ns: int = 0
     # The values beside the events.
@@ -130,6 +132,8 @@ def read_events(path: Path) -> Events:
                     if event.ph == "X":
                         if event.cat != "python_function" or event.name.startswith(MODULE_PREFIX):
                             _add(events, event, threads)
+                        elif (start := event.name.find("torch_dynamo_resume_in_")) >= 0:
+                            events.resumed.add(event.name[start:])
                     elif event.name == "[memory]":
                         _add_allocation(events, event)
             except UsageError as error:

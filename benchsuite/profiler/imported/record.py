@@ -362,6 +362,7 @@ def import_trace(path: Path, stated_steps: int | None = None, *, of_rank: bool =
         device_name=None if device is None else events.device_name(device),
         step_flops=sum(work.flops for work in counts.work.values()) if counts else None,
         communication_ms=_communication_ms(events, steps, own),
+        graph_breaks=len(events.resumed) or None,
     )
     earlier, unlaunched = list(filter(steps.is_earlier, charged)), [each for each in own if each.launched_ns is None]
     warnings = [*_warnings(owners, earlier, unlaunched, steps, len(devices)), *events.warnings]

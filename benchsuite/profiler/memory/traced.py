@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from benchsuite.profiler.capture.abilities import can_fuse
 from benchsuite.profiler.capture.clock import IN_PROFILER
 from benchsuite.profiler.capture.torch_private import hooks
 from benchsuite.profiler.capture.torch_private.hooks import Function, hidden_from_dynamo
@@ -34,6 +35,8 @@ class ClaimingTracker(Tracker):
     def __init__(self, tree: Tree, mark: Callable[[int], None], device: torch.device, batch: Any) -> None:
         super().__init__(tree, mark)
         self.device, self._batch = device, batch
+        # If a step ends when the model returns, what it makes before the next call may be no input.
+        self.ends_at_call = False
         self._optimizers: list[Optimizer] = []
         self._elsewhere: list[holders.Claimed] = []
         # The address, the size and the claim of each storage, by the number of the mark at which it was seen.
@@ -58,6 +61,16 @@ class ClaimingTracker(Tracker):
     @hidden_from_dynamo(callees=True)
     def _note_inputs(self, inputs: Any) -> None:
         self._note((tensor, Claim("inputs")) for tensor in leaves(inputs, Tensor))
+
+    def fusable_optimizers(self) -> list[str]:
+        """The classes of this model's optimizers that could be fused, and are not."""
+        own = set(map(id, self.tree.modules[0].parameters()))
+        training = (
+            each
+            for each in self._optimizers
+            if any(id(one) in own for group in each.param_groups for one in group["params"])
+        )
+        return sorted({type(each).__name__ for each in training if can_fuse(each)})
 
     def begin_step(self) -> None:
         super().begin_step()
@@ -114,9 +127,10 @@ class ClaimingTracker(Tracker):
         return found | known
 
 
-def _visits(trace: Trace, tracker: Tracker) -> Iterator[Visit]:
+def _visits(trace: Trace, tracker: ClaimingTracker) -> Iterator[Visit]:
     """One for each mark. The profiler's own work does not end a visit."""
-    visit, scope_id, is_before_model = Visit("outside", is_before_model=True), None, True
+    is_before_model = not tracker.ends_at_call
+    visit, scope_id = Visit("outside", is_before_model=is_before_model), None
     for mark in trace.marks:
         if mark.scope_id not in (scope_id, IN_PROFILER):
             layer, phase, _ = tracker.scopes[scope_id := mark.scope_id]

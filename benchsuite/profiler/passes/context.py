@@ -31,6 +31,8 @@ class Context:
     why_no_trace: str | None = None
     # torch.func raises an error under the hooks that count saved tensors, and a script could not go on after it.
     uses_transforms: bool = False
+    # True if a step ends when the model returns, so that it starts with the work on the last outputs.
+    ends_at_call: bool = False
     # Tensors that count as inputs, even if no module is called with them.
     batch: object = None
     # A script's step adds 1 if it did not do the usual work, as when it also evaluated the model.

@@ -79,7 +79,13 @@ class SavedTensors(torch.autograd.graph.saved_tensors_hooks):
 
 
 def measure_memory(
-    tree: Tree, step: Step, device: torch.device, *, with_saved: bool = True, batch: object = None
+    tree: Tree,
+    step: Step,
+    device: torch.device,
+    *,
+    with_saved: bool = True,
+    batch: object = None,
+    ends_at_call: bool = False,
 ) -> StepMemory:
     """Run two steps, and measure the memory of each layer and of the whole step in the second.
 
@@ -91,6 +97,7 @@ def measure_memory(
     with_peak = table.ADDRESSES.check()
     traced = partial(kineto.traced, device, memory=True, only_ranges=only_marks, addresses=with_peak)
     tracker = ClaimingTracker(tree, kineto.leave_range_mark if only_marks else kineto.leave_mark, device, batch)
+    tracker.ends_at_call = ends_at_call
     alive: dict[int, Block] = {}
     with tracker.attached(), watch_replays(lambda: tracker.scope_id) as replays:
         with traced() as trace:
@@ -118,6 +125,7 @@ def measure_memory(
     start = len(events) - len(trace.allocations)
     curve = memory_curve(trace, tracker.scopes, partial(levels_by_kind, events, start))
     memory = StepMemory(columns, step_peak_bytes(trace), curve, peak=highest(events, paths, start) if events else None)
+    memory = memory._replace(fusable_optimizers=tracker.fusable_optimizers())
     return add_graph_pools(memory, replays, tracker.scopes) if replays else memory
 
 
@@ -154,13 +162,21 @@ def run(context: Context) -> None:
     if context.device.type == "cuda":  # After a process's first CUDA trace, CUPTI makes every launch slower.
         context.time_clean_steps(context.steps)
     with_saved = not context.uses_transforms
-    memory = measure_memory(context.tree, context.step, context.device, with_saved=with_saved, batch=context.batch)
+    memory = measure_memory(
+        context.tree,
+        context.step,
+        context.device,
+        with_saved=with_saved,
+        batch=context.batch,
+        ends_at_call=context.ends_at_call,
+    )
     context.columns |= memory.columns
     context.fields.update(
         peak_bytes=memory.peak_bytes,
         memory_curve=memory.curve,
         graph_pool_bytes=memory.graph_pool_bytes,
         peak=memory.peak,
+        fusable_optimizers=memory.fusable_optimizers,
     )
     if memory.peak_bytes is None:
         context.warnings.append(f"Layers have no memory values: the allocator of {context.device} reported nothing.")

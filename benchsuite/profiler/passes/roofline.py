@@ -60,6 +60,8 @@ def add_roofline(profile: ProfileRecord, scopes: Sequence[Scope], work: Sequence
             continue
         bound, floor_ms = _bound(layer.self_ms, None if idle_ms is None else idle_ms.get(index, 0.0), total, limits)
         layer.self_headroom_ms = max(layer.self_ms - floor_ms, 0.0)
+        if 2 * (layer.self_page_faults or 0) * (profile.page_fault_ns or 0) > layer.self_ms * NS_PER_MS:
+            bound = "page faults"
         overhead_ms += layer.self_headroom_ms if bound == "overhead" else 0.0
         for parent in chain:
             headroom_ms[parent] += layer.self_headroom_ms

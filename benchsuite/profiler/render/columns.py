@@ -71,8 +71,8 @@ LAYER_COLUMNS = (
     LayerColumn("allocated_bytes", "Allocated", byte_size, ["allocated_bytes"], ["self_allocated_bytes"]),
     LayerColumn("params", "Parameters", size, ["params"], ["self_params"], of_one_thread=False),
     LayerColumn("bound", "Bound", words, ["bound"], combine=_common, of_one_thread=False,
-                meaning="What limits the layer: the speed of arithmetic (compute), the speed of memory (memory), or the"
-                " cost of Python and of calling operators (overhead)."),
+                meaning="What limits the layer: the speed of arithmetic (compute), the speed of memory (memory), the"
+                " cost of Python and of calling operators (overhead), or getting new memory (page faults)."),
 )
 # The headers that each format shows, in order.
 TEXT_HEADERS = (

@@ -30,7 +30,7 @@ _ACTIVITY_FIELDS = {
     "Copy ms": "copy_ms",
     "Collective ms": "collective_ms",
 }
-_IDLE_PHRASES = {
+IDLE_PHRASES = {
     "data": "while the host loads data",
     "synchronization": "after the host has waited for it",
     "host": "while the host prepares the next kernel",
@@ -268,7 +268,7 @@ def _device_activity(profile: ProfileRecord, room: Room) -> Section | None:
 
 def _idle_causes(profile: ProfileRecord) -> list[str]:
     causes = sorted((profile.idle_ms_by_cause or {}).items(), key=lambda item: -item[1])
-    phrases = [f"{ms:,.3f} ms {_IDLE_PHRASES[cause]}" for cause, ms in causes if round(ms, 3)]
+    phrases = [f"{ms:,.3f} ms {IDLE_PHRASES[cause]}" for cause, ms in causes if round(ms, 3)]
     return [f"The device is idle for {', '.join(phrases)}."] if phrases else []
 
 

@@ -21,6 +21,7 @@ class StepMemory(NamedTuple):
     curve: MemoryCurve | None = None
     graph_pool_bytes: int | None = None
     peak: Peak | None = None
+    fusable_optimizers: list[str] | None = None
 
 
 class Interval(NamedTuple):

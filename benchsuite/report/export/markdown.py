@@ -74,7 +74,7 @@ def _single_run(report: ReportData) -> Iterator[Block]:
     if len(report.rows) == 1 and (result := report.rows[0].result):
         yield Preformatted(run_text(result))
         if result.profile:
-            advice = advise(result.profile, result.spec, result.timing.step_ms if result.timing else None)
+            advice = advise(result.profile, result)
             yield Preformatted(advice.text())
 
 

@@ -6,7 +6,7 @@ from heapq import nlargest
 from benchsuite.analysis.environment import all_facts
 from benchsuite.analysis.trends import Trend
 from benchsuite.analysis.verdict import LATEST
-from benchsuite.document.blocks import Block, Bullets, Chart, Facts, Folded, Notes, Paragraph, Section
+from benchsuite.document.blocks import Block, Bullets, Chart, Facts, Folded, Notes, Paragraph, Preformatted, Section
 from benchsuite.document.html import Content, element, folded, joined
 from benchsuite.document.table import Cell, Html, Table, decimal, words
 from benchsuite.profiler.advice import Advice, advise
@@ -158,7 +158,7 @@ def _measurements(result: Result) -> Iterator[Block]:
     if timing:
         yield element("div", panels, Section("Timing samples", [charts.samples(timing)]), class_="panels")
     if profile:
-        yield _advice(advise(profile, result.spec, timing.step_ms if timing else None))
+        yield _advice(advise(profile, result))
 
 
 def _where_the_time_goes(result: Result, profile: ProfileRecord, step: flames.FlameData) -> Section:
@@ -218,18 +218,19 @@ def _advice(advice: Advice) -> Section:
             "li",
             element("h3", finding.title),
             Bullets(finding.evidence),
-            element("p", "Could save at most ", element("b", finding._saving(advice.step_ms)), f". {finding.remedy}"),
-            element("p", "To measure it: ", command(finding.command)),
+            element("p", finding.remedy),
+            Preformatted(finding.how) if finding.how else None,
+            element("p", "To measure it: ", command(finding.command)) if finding.command else None,
             class_="card",
         )
         for finding in advice.findings
     ]
     opening = "Nothing stands out."
     if cards:
-        opening = f"All times are parts of one step of {number(advice.step_ms, 3)} ms."
-        opening += " The savings overlap, so do not add them together."
+        opening = f"The most promising change is first. All shares are of one step of {number(advice.step_ms, 3)} ms."
+    tune = element("p", "To measure and combine the settings: ", command(advice.tune)) if advice.tune else None
     unchecked = map(muted, advice._unchecked_lines())
-    return Section("Advice", [muted(opening), element("ul", cards, class_="cards"), *unchecked])
+    return Section("Advice", [muted(opening), element("ul", cards, class_="cards"), tune, *unchecked])
 
 
 def _environment(result: Result) -> Facts:

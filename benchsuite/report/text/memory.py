@@ -36,7 +36,7 @@ def _other_peaks(result: Result, peak: Peak) -> Iterator[str]:
         if more >= 0:
             yield f"{size} more, in malloc's free blocks, code and Python's objects."
         else:
-            yield f"{size} less, in pages that were never written."
+            yield f"{size} less, in pages that were never written, or made after the timed steps."
 
 
 def _failure_facts(failure: FailedAllocation, peak: Peak) -> dict[str, str | list[str]]:

@@ -12,7 +12,7 @@ from benchsuite.profiler.render.summary import SCREEN_ROWS, if_disturbed, profil
 from benchsuite.report.text.memory import leak_line, memory_section
 from benchsuite.report.text.ranks import collectives_section, ranks_line, ranks_section, straggler_line
 from benchsuite.results.metrics import METRICS
-from benchsuite.results.modes import BatchSearch, Cause, Compilation, Stress, TraceTotals, slow_steps
+from benchsuite.results.modes import BatchSearch, Compilation, Stress, TraceTotals, slow_steps
 from benchsuite.results.profile import ProfileRecord
 from benchsuite.results.result import Result, Timing
 from benchsuite.results.spec import COLLECTIVES, EXPORTERS, RunSpec, compiler_settings
@@ -229,7 +229,8 @@ def _mode_facts(result: Result) -> Iterator[tuple[str, str | list[str]]]:
     if script := result.script:
         yield "Step", f"ends at {script.ends_at}"
         if script.slow_steps is not None:
-            yield "Slow steps", list(map(_cause, script.slow_steps)) or "none came when the steps were run again"
+            causes = [cause.description for cause in script.slow_steps]
+            yield "Slow steps", causes or "none came when the steps were run again"
     if result.distributed:
         yield "Ranks", ranks_line(result.distributed)
         if straggler := straggler_line(result.distributed):
@@ -273,11 +274,6 @@ def _totals_of_trace(totals: TraceTotals, profile: ProfileRecord | None) -> Iter
     if profile and (total_ms := totals.communication_ms):
         hidden = max(1 - sum(profile.communication_ms.values()) / total_ms, 0)
         yield "Collectives", f"{total_ms:,.3f} ms in a step, of which {hidden:.0%} overlap with computing"
-
-
-def _cause(cause: Cause) -> str:
-    line = f", at {cause.where}: {cause.text}" if cause.where else ""
-    return f"{cause.work} adds {cause.ms:,.1f} ms to {cause.share:.1%} of the steps{line}"
 
 
 def _batch(search: BatchSearch) -> str:

@@ -63,8 +63,19 @@ class _Search:
     def _predicted(self, variant: _Variant) -> Predicted:
         return self._predictor.predicted(variant.spec, variant.changes)
 
+    def _with_whole_batch(self, predicted: Predicted) -> Predicted:
+        """The lines that split a batch keep all of it."""
+        whole, part = (each.peak.by_kind().get("inputs", 0) for each in (self._base, predicted))
+        if predicted.labels.batch_size == self._base.labels.batch_size or whole <= part:
+            return predicted
+        peak = replace(predicted.peak, bytes=predicted.peak.bytes + whole - part)
+        return replace(predicted, peak=peak, reserved_bytes=predicted.reserved_bytes + whole - part)
+
+    def _total_of(self, predicted: Predicted) -> int:
+        return self._predictor.total_bytes(self._with_whole_batch(predicted))
+
     def total_bytes(self, variant: _Variant) -> int:
-        return self._predictor.total_bytes(self._predicted(variant))
+        return self._total_of(self._predicted(variant))
 
     def checkpoint(self, variant: _Variant) -> _Variant | None:
         """The blocks that keep the most come first."""
@@ -89,7 +100,9 @@ class _Search:
         if whole == 1:
             return None
         changes = replace(variant.changes, keeps_gradients=self._trains)
-        most = self._predictor.largest_batch(self._limit_bytes, variant=(variant.spec, changes), most=ceil(whole / 2))
+        most = self._predictor.largest_batch(
+            self._limit_bytes, self._total_of, (variant.spec, changes), ceil(whole / 2)
+        )
         count = ceil(whole / max(most, 1))
         spec, changes = self._predictor.with_batch(size := ceil(whole / count), variant.spec, changes)
         return variant.plus(
@@ -141,7 +154,7 @@ class _Search:
         return on(ranks)
 
     def remedy(self, variant: _Variant) -> Remedy:
-        found, before = self._predicted(variant), self._base.flops
+        found, before = self._with_whole_batch(self._predicted(variant)), self._base.flops
         return Remedy(
             name=", and ".join(variant.names),
             allocated_bytes=found.peak.bytes,

@@ -134,7 +134,7 @@ def with_build(result: Result, built: Built) -> Result:
         result = with_machine(result, torch_build={**(result.machine.torch_build or {}), **built.gpu_libraries})
     result = with_labels(result, built.labels)
     if built.script:
-        result = replace(result, script=ScriptSteps(ends_at=built.script.step_ends))
+        result = replace(result, script=ScriptSteps(ends_at=built.script.step_ends, models=built.script.models))
     if built.identity:
         result = with_machine(result, **vars(built.identity))
     result = replace(result, weights=built.weights, weights_source=built.weights_source, export=built.export)

@@ -10,18 +10,13 @@ import torch
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, IterableDataset
 
+from benchsuite.profiler.capture.abilities import FUSABLE, can_fuse
 from benchsuite.profiler.capture.torch_private import hooks
 from benchsuite.profiler.capture.torch_private.hooks import Function, hidden_from_dynamo
 from benchsuite.results.spec import RunSpec
 
-# AdamW is a subclass of Adam.
-FUSABLE = (torch.optim.Adam, torch.optim.SGD, torch.optim.Adagrad)
 # As in DataLoader.
 PREFETCH_FACTOR = 2
-
-
-def can_fuse(optimizer: Optimizer) -> bool:
-    return isinstance(optimizer, FUSABLE) and not any(group.get("fused") for group in optimizer.param_groups)
 
 
 class OptimizersAndLoaders:

@@ -170,6 +170,11 @@ def test_a_comparison_names_the_part_that_grew(shell):
     assert "temporary in 1" in text
 
 
+def test_a_mixture_of_experts_is_predicted(memory):
+    found, _ = memory("hf_Mixtral_small", "-d", "cuda", "-t", "train", "--bs", "1", "--seq-len", "32")
+    assert of_kind(found, "optimizer") == pytest.approx(2 * of_kind(found, "parameters"), rel=0.02)
+
+
 def test_a_local_config_is_read_from_its_folder_or_its_file(shell):
     config = {"architectures": ["GPT2LMHeadModel"], "n_embd": 64, "n_head": 2, "n_layer": 1, "vocab_size": 100}
     for folder, text in (("my run", json.dumps(config)), ("cut", "{"), ("empty", None)):

@@ -8,8 +8,8 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
+from benchsuite.profiler.capture.abilities import is_channels_last
 from benchsuite.profiler.capture.torch_private.hooks import Function, hidden_from_dynamo
 from benchsuite.pytree import map_leaves
 from benchsuite.results.spec import RunSpec, SeenPrecision
@@ -95,13 +95,11 @@ class ScriptSettings:
 
     @staticmethod
     def _to_channels_last(model: nn.Module, _: torch.device) -> str | None:
-        weights = [each for each in model.parameters() if not is_lazy(each) and each.dim() == 4]
-        before = [each.stride() for each in weights]
-        if not weights:
-            return "its model has no 2-D convolution"
+        if is_channels_last(model):
+            return "its model has no 2-D convolution, or is channels-last already"
         with torch.inference_mode(mode=False):
             model.to(memory_format=torch.channels_last)
-        return "its model is channels-last already" if before == [each.stride() for each in weights] else None
+        return None
 
     def _compile(self, model: nn.Module, device: torch.device) -> str | None:
         options = self._spec.options

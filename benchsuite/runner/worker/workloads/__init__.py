@@ -170,9 +170,9 @@ class Workload(messages.WorkloadCalls):
         self.stopwatch.device_ms.clear()
         devices.reset_peaks(self.device)  # cuDNN's autotuning during warm-up uses all the memory that it can.
         steps = loop.steps_for_ranks(warmup_ms, self.spec, self.min_steps)
-        system_s, started_s = getrusage(RUSAGE_SELF).ru_stime, monotonic()
+        before, started_s = getrusage(RUSAGE_SELF), monotonic()
         measured_ms = self.measured_steps(steps)
-        system_s, ended_s = getrusage(RUSAGE_SELF).ru_stime - system_s, monotonic()
+        after, ended_s = getrusage(RUSAGE_SELF), monotonic()
 
         peak, baseline, compiler = resident.peak_bytes(), self.baseline_bytes, self.compiler_counts()
         elsewhere, device_ms = other_device_warnings(self.device), self.stopwatch.device_ms
@@ -181,7 +181,8 @@ class Workload(messages.WorkloadCalls):
             "median_ms": median(measured_ms),
             "device_median_ms": median(device_ms) if device_ms and not elsewhere else None,
             "build_ms": self.build_ms,
-            "system_ms": 1000 * system_s / len(measured_ms),
+            "system_ms": 1000 * (after.ru_stime - before.ru_stime) / len(measured_ms),
+            "page_faults": (after.ru_minflt - before.ru_minflt) / len(measured_ms),
             "cpu_peak_bytes": None if peak is None or baseline is None else max(peak - baseline, 0),
         }
         if compiler and not compiler.gave_up and compiler.graphs > (warm_compiler.graphs if warm_compiler else 0):

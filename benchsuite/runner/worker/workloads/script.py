@@ -162,7 +162,7 @@ class ScriptWorkload(Workload, ScriptCalls):
         script = self.script
         show_compiled_layers(tree := script.tree(grows=True), self.step)
         context = Context(tree, step, self.device, steps, script.early_batches, slow_ms)
-        context.uses_transforms = script.uses_transforms
+        context.uses_transforms, context.ends_at_call = script.uses_transforms, self.labels.test == "eval"
         context.why_no_trace = OWN_PROFILER if _has_own_profiler() else None
         replays, profile = script.graphs.replays, run_passes(context, passes)
         if script.inputs_differ:  # Those of one step would be taken for those of the mean step.
