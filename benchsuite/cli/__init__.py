@@ -17,6 +17,7 @@ from benchsuite.sandbox.leftovers import remove_abandoned
 
 COMMANDS = {
     "run": "benchmark and profile models, on this machine or on Slurm",
+    "tune": "find the settings that make a model or a script faster, and prove the gain",
     "memory": "predict a run's memory without running it, also for a GPU that is not here",
     "install": "download the models' weights and datasets",
     "show": "print a stored result, or another view of its profile",

@@ -271,6 +271,32 @@ class Predicted:
     mixes_samples: bool
 
 
+@dataclass(kw_only=True)
+class Recording:
+    """What a workload computed in its first steps. Each tensor is reduced to a sketch of a few numbers."""
+
+    batches: list[list[float]] = field(default_factory=list)
+    # The inputs and the outputs of each call of a model, until the first backward pass. Each starts with its size.
+    calls: list[tuple[list[list[float]], list[list[float]]]] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)
+    # After the first backward pass, by the names of their parameters.
+    gradients: list[tuple[str, list[float]]] = field(default_factory=list)
+    # How all weights had changed by the last.
+    update: list[float] = field(default_factory=list)
+    has_dropout: bool = False
+    # Whether the model draws other random numbers, and whether its data set does.
+    model_is_random: bool = False
+    data_is_random: bool = False
+
+
+@dataclass
+class Costs:
+    """Of a process so far. `peak_bytes` is on its device."""
+
+    compile_s: float | None
+    peak_bytes: int | None
+
+
 @dataclass
 class Explained:
     """The first two are None if the workload did not run out of memory again."""
@@ -408,6 +434,12 @@ class WorkloadCalls(Protocol):
 
     def explain_out_of_memory(self, seconds: float) -> Explained:
         """In place of `build`. Follow each tensor until an allocation fails, or the steps have run for this long."""
+
+    def record(self, steps: int, nudge: float, same_random_numbers: bool) -> Recording:
+        """In place of `build`. Run the first steps from fixed seeds, with each weight changed by up to `nudge`."""
+
+    def count_costs(self) -> Costs:
+        """This also raises an error if a setting has had no effect."""
 
     def sample(self, parts: Parts, steps: int) -> None:
         """Time each layer or operator for some more steps."""

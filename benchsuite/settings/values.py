@@ -123,6 +123,13 @@ def duration(text: str) -> int:
     return seconds_in(text) or _refuse(text, "minutes, HH:MM:SS, D-HH:MM:SS, or a number with s, m, h or d")
 
 
+def time_span(text: str) -> float:
+    """A bare number means seconds."""
+    if re.fullmatch(r"[0-9.]+", text):
+        return seconds(text)
+    return (text.endswith(("s", "m", "h")) and seconds_in(text)) or _refuse(text, "a time such as 90s, 10m or 1h")
+
+
 def age(text: str) -> float:
     """In seconds. The unit is required, because a bare number means minutes in other flags."""
     found = math.inf if text == "never" else seconds_in(text) if text.endswith(("d", "h")) else None

@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -50,7 +51,7 @@ def run_entry(
     ends_by: float = math.inf,
 ) -> Result:
     """`device` replaces `cuda` with one GPU, such as `cuda:1`. `threads` is used if the entry does not set it."""
-    plan = folder.plan
+    plan, started_s = folder.plan, time.monotonic()
     entry = plan.entries[index]
     spec = replace(entry.spec, threads=entry.spec.threads or (None if entry.spec.ranks else threads))
     if known := entry.known_result():
@@ -86,6 +87,12 @@ def run_entry(
             result = _with_warning(result, "not_kept", text)
         if entry.model_file and not source and (reason := why_no_commit(Path(entry.model_file))):
             result = _with_warning(result, "no_commit", f"The result has no commit: {reason}")
+        if entry.tune_s and result.timing:
+            from benchsuite.tuning.search import tune  # It imports numpy and scipy.
+
+            budget_s = min(entry.tune_s, ends_by - started_s)
+            tuning = tune(spec, result, context, pool, folder.trials_path(index), started_s, budget_s, progress)
+            return replace(result, tuning=tuning)
         return (
             _with_baseline(plan, entry, result, context, pool, progress) if plan.baseline and result.timing else result
         )

@@ -136,6 +136,10 @@ class SweepFolder:
         """This file exists while the entry runs. A job records its machine there, in case it is killed."""
         return self.path / "logs" / f"{self._stem(index)}.started"
 
+    def trials_path(self, index: int) -> Path:
+        """The trials of a `tune` that has not ended."""
+        return self.path / "logs" / f"{self._stem(index)}.trials"
+
     def job_log_path(self, job_id: str) -> Path:
         return self.slurm / f"{job_id}_0_log.out"
 
@@ -180,6 +184,8 @@ class SweepFolder:
     def store(self, index: int, result: Result) -> None:
         """Store the result that a run produced. It replaces an inferred result."""
         store.write(self.result_path(index), self._described(index, result))
+        if result.tuning:
+            self.trials_path(index).unlink(missing_ok=True)
         self.start_note_path(index).unlink(missing_ok=True)
 
     def store_inferred(self, index: int, result: Result) -> None:

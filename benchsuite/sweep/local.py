@@ -120,8 +120,10 @@ def _run_stage(folder: SweepFolder, queues: Sequence[DeviceQueue], first_pool: P
 def _run_queue(folder: SweepFolder, queue: DeviceQueue, pool: Pool, observer: Observer) -> None:
     with suppress(Stopped):
         for index in queue:
-            spec = folder.plan.entries[index].spec
-            limit_s = spec.timeout_s * (PAIRING_TIMEOUTS if folder.plan.baseline else 1) + (spec.stress_s or 0)
+            spec, tune_s = folder.plan.entries[index].spec, folder.plan.entries[index].tune_s
+            limit_s = spec.timeout_s * (PAIRING_TIMEOUTS if folder.plan.baseline else 1) + (
+                spec.stress_s or tune_s or 0
+            )
             lock = partial(device_lock, device=queue.device, stop=pool.stop, note=observer.note, work=spec.label)
             with ExitStack() as locks:
                 for key in queue.keys:

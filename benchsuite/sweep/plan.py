@@ -75,6 +75,8 @@ class Entry:
     working_folder: str | None = None
     # The least GPUs that its job asks for. To reach a chosen GPU, a job must have all those of its node.
     gpus: int = 0
+    # The budget of `tune`, which follows the run.
+    tune_s: float | None = None
 
     @property
     def runs(self) -> bool:

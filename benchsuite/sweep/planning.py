@@ -68,11 +68,15 @@ def plan_runs(settings: Settings, given: Settings) -> Plan:
         raise UsageError(f"{flag} is for a comparison. Add --baseline PATH or --baseline latest.")
     return replace(
         plan,
-        tags=masked_variables(settings.get("tag", {})),
+        tags=tags_of(settings),
         fail_on=tuple(settings.get("fail_on", plan.fail_on)),
         baseline=settings.get("baseline"),
         threshold=float(settings.get("threshold", THRESHOLD)),
     )
+
+
+def tags_of(settings: Settings) -> dict[str, str]:
+    return masked_variables(settings.get("tag", {}))
 
 
 def check_export_folder(spec: RunSpec) -> None:

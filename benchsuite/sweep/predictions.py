@@ -113,6 +113,7 @@ def with_predicted_requests(entries: Sequence[Entry]) -> list[Entry]:
                 not entry.runs
                 or entry.model_file
                 or entry.ab
+                or entry.tune_s
                 or kind_of(entry.spec.model)
                 or time.monotonic() > ends_by
             ):

@@ -120,6 +120,21 @@ def _without_dropout() -> Iterator[None]:
         yield
 
 
+def switch_dropout_off(model: nn.Module) -> bool:
+    """Set the rates that its modules hold to 0. Returns whether it had any."""
+    rates = [
+        (module, name)
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, float)
+        and value
+        and ("drop" in name or (name == "p" and "Dropout" in type(module).__name__))
+    ]
+    for module, name in rates:
+        setattr(module, name, 0.0)
+    return bool(rates)
+
+
 def _state(model: Model) -> list[Tensor]:
     """Every tensor that a step reads."""
     batch = leaves((model.example_inputs, model.target), Tensor)
@@ -135,10 +150,7 @@ def _start_from(model: Model, state: list[Tensor]) -> None:
 
 def _observe(model: Model, loss_scale: float = 1.0) -> Observed:
     """The outputs, loss and gradients of one step, without the optimizer."""
-    for module in model.module.modules():
-        for name, value in vars(module).items():
-            if isinstance(value, float) and ("drop" in name or (name == "p" and "Dropout" in type(module).__name__)):
-                setattr(module, name, 0.0)
+    switch_dropout_off(model.module)
     torch.manual_seed(model.options.seed)
     model.module.zero_grad()
     training = model.test == "train"

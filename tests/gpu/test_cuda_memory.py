@@ -31,6 +31,13 @@ class Grouped(nn.Linear):
 def grouped(size):
     return Grouped(64, 64), torch.ones(size, 8, 512, 64)
 
+class Ranks(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).sort().values
+
+def ranks(size):
+    return Ranks(8, 30000), torch.ones(8 * size, 8)
+
 def deep(size):
     limited()
     block = lambda: nn.Sequential(nn.Linear(64, 4096), nn.Tanh(), nn.Linear(4096, 64))
@@ -65,8 +72,9 @@ def share_of(peak, kind):
         ("net.py:transformer", "--precision", "fp32,amp_bf16"),
         ("net.py:residual", "--precision", "amp_bf16", "--channels-last"),
         ("net.py:grouped",),
+        ("net.py:ranks",),
     ],
-    ids=["transformer", "residual", "grouped"],
+    ids=["transformer", "residual", "grouped", "sorting"],
 )
 def test_the_prediction_is_what_the_allocator_counts(shell, flags):
     flags = *flags, "-t", "train", "--bs", "32"

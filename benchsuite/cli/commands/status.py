@@ -11,6 +11,7 @@ from benchsuite.cli.output.sweeps import Printer, command_for, table_of
 from benchsuite.document.table import Table
 from benchsuite.document.text import as_text
 from benchsuite.errors import UsageError, one_line
+from benchsuite.report.text.tuning import tuning_text
 from benchsuite.results import store
 from benchsuite.results.units import first_few, printable
 from benchsuite.settings.table import SETTINGS
@@ -45,6 +46,8 @@ def main(arguments: Sequence[str]) -> int:
     results = folder.results(skipped)
     print(printable(f"Sweep: {folder.path}"))
     print(table_of(folder, results, state.states))
+    for tuned in (result for result in results.values() if result.tuning):
+        print(f"\n{tuning_text(tuned)}\n")
     if state.error:
         print(printable(state.error))
     elif state.live and (holder := folder.stopped_holder):

@@ -10,6 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from benchsuite.errors import one_line
 from benchsuite.report.text.run import run_text
 from benchsuite.report.text.sweep import result_line
+from benchsuite.report.text.tuning import tuning_text
 from benchsuite.results.result import Result
 from benchsuite.results.units import printable
 from benchsuite.sweep.folder import SweepFolder
@@ -64,7 +65,9 @@ class Display:
 
     def activity(self, index: int, text: str) -> None:
         line = printable(f"{self._folder.plan.entries[index].spec.label}: {text}")
-        if self._live:
+        if text.startswith("["):  # What `tune` has found, after the time that it has used.
+            self._print(printable(text), to_stderr=True)
+        elif self._live:
             with self._lock:
                 self._draw(line)
         elif not self._brief and text.startswith(("importing", "timing", "profiling")):
@@ -80,7 +83,9 @@ class Display:
             self.note(f"{result.spec.label} is stored, but cannot be shown: {one_line(error)}")
 
     def _show(self, result: Result) -> None:
-        if self._brief:
+        if result.tuning:
+            self._print(f"\n{tuning_text(result)}\n")
+        elif self._brief:
             self._print(f"[{self._count()}/{len(self._folder.plan.entries)}] {result_line(result)}")
         elif result.timing or result.accuracy:
             self._print(run_text(result, layers=self._layers) + "\n")

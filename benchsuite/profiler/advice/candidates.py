@@ -47,6 +47,8 @@ class Candidate:
     settings: Mapping[str, Any]
     how: str
     group: str
+    # Further groups whose candidates it replaces.
+    replaces: tuple[str, ...] = ()
     lowers_precision: bool = False
     # True if it cannot change any value, so that it needs no check.
     is_exact: bool = False
@@ -243,7 +245,9 @@ def compiling(run: ProfiledRun) -> Iterator[Candidate]:
     if run.is_compiled:
         yield whole
         return
-    small_ms = run.clean_ms(own_ms(each for each in profile.layers if not each.type.endswith((*_PRODUCTS, *_RECURRENT, "Attention"))))
+    small_ms = run.clean_ms(
+        own_ms(each for each in profile.layers if not each.type.endswith((*_PRODUCTS, *_RECURRENT, "Attention")))
+    )
     if profile.outside_ms is not None and len(profile.layers) > 1:
         evidence = [f"Layers other than products, convolutions and attention take {run.share(small_ms)}"]
         worth_ms = (0.45 if spec.test == "eval" else 0.2) * small_ms * (not run.time_in(*_RECURRENT))
@@ -270,7 +274,9 @@ def exporting(run: ProfiledRun) -> Iterator[Candidate]:
         names.append("aoti")
     for name in names:
         candidate = _compiling(name, _EXPORTS[name], "--backend", name, backend=name)
-        yield replace(candidate, caution="An exported model takes only inputs of these shapes")
+        yield replace(
+            candidate, replaces=("channels-last",), caution="An exported model takes only inputs of these shapes"
+        )
 
 
 def _precision(run: ProfiledRun, name: str, precision: str, how: str) -> Candidate:

@@ -11,7 +11,11 @@ import torch
 
 _PACKAGE = Path(__file__).parents[2]
 _NOT_USERS = ("<", str(Path(os.__file__).parent), f"{_PACKAGE}/")
-_PLUMBING = ("<", f"{Path(torch.__file__).parent}/", *(f"{_PACKAGE}/{name}" for name in ("profiler/", "runner/", "pytree")))
+_PLUMBING = (
+    "<",
+    f"{Path(torch.__file__).parent}/",
+    *(f"{_PACKAGE}/{name}" for name in ("profiler/", "runner/", "pytree")),
+)
 
 
 def is_users_file(file: str) -> bool:

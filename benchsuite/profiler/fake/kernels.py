@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)
-MAX_FLASH_HEAD = 256
+MAX_FLASH_HEAD, MAX_SORTED_IN_PLACE = 256, 4096
 # Those of an A100.
 PROCESSORS, PROCESSOR_THREADS, WARP_SIZE = 108, 2048, 32
 REDUCING_THREADS = 512
@@ -208,6 +208,8 @@ def scratch_bytes(name: str, inputs: list[Tensor], output: Any) -> list[int]:
         return [inputs[0].numel() * output.element_size()]
     if name == "aten::sum":
         return [_sum_buffer_bytes(inputs[0], output)]
+    if name == "aten::sort" and inputs[0].dim() and inputs[0].size(-1) > MAX_SORTED_IN_PLACE:
+        return [8 * inputs[0].numel(), 8 * inputs[0].numel(), inputs[0].nbytes]  # Indices twice, and the keys.
     if name in _ATTENTION_BACKWARDS:  # The gradient of the query is summed in fp32.
         gradient, query, key, value = inputs[:4]
         groups = query.size(1) // key.size(1)  # Those of shared heads are first computed for each head.

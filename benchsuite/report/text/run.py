@@ -11,6 +11,7 @@ from benchsuite.document.text import as_text
 from benchsuite.profiler.render.summary import SCREEN_ROWS, if_disturbed, profile_table
 from benchsuite.report.text.memory import leak_line, memory_section
 from benchsuite.report.text.ranks import collectives_section, ranks_line, ranks_section, straggler_line
+from benchsuite.report.text.tuning import tuning_blocks
 from benchsuite.results.metrics import METRICS
 from benchsuite.results.modes import BatchSearch, Compilation, Stress, TraceTotals, slow_steps
 from benchsuite.results.profile import ProfileRecord
@@ -51,6 +52,8 @@ def run_text(result: Result, rows: int | None = SCREEN_ROWS, *, layers: bool = T
 
 def run_sections(result: Result, max_ranks: int | None = None) -> Iterator[Block]:
     """Yield what comes between a run's facts and its layers, in every format."""
+    if result.tuning:
+        yield Section("Tuning", tuning_blocks(result.tuning))
     if result.collectives:
         yield collectives_section(result.collectives)
     elif result.distributed:

@@ -80,7 +80,8 @@ class Interleaver:
         # Whether a script's ratio is for each sample. With other arguments, the user asks about whole steps.
         starts = [(side.spec.script_args, side.spec.env, side.spec.ranks) for side in servers]
         self.per_sample = starts[0] == starts[-1]
-        self._profiling = all(side.spec.profile != "none" for side in servers)
+        # Whether the pairs also time the layers.
+        self.profiling = all(side.spec.profile != "none" for side in servers)
         self._parts: messages.Parts = "operators" if any(hides_layers(side.spec) for side in servers) else "layers"
         # The clean rounds of the current pair, and its rounds that time the layers.
         self._rounds: tuple[int, int] | None = None
@@ -183,6 +184,7 @@ class Interleaver:
         for worker, before_ms in zip(workers, faults_ms, strict=True):
             has_faults |= worker.page_faults_ms() - before_ms > MIN_FAULT_SHARE * sum(worker.timed_ms)
             samples = worker.ask(ScriptCalls.count_samples) if worker.side.script else None
+            worker.side.costs.append(worker.ask(WorkloadCalls.count_costs))
             found[worker.side] = _Rounds(plain[worker], fmean(worker.timed_ms), samples, [])
         if any(heap.is_chosen(side.spec.env) for side in self._sides):
             return found
@@ -221,14 +223,14 @@ class Interleaver:
             if error.is_first_end_of_script or error.error.main_call:
                 raise
             self.warnings.append(RunWarning("incomplete_profile", f"The {self._parts} could not be timed. {error}"))
-            self._profiling = False
+            self.profiling = False
 
     def _layers(self, workers: Sequence[SideHandle], rounds: int) -> dict[Side, messages.PartTimes]:
         with self._profiling_may_fail():
             if self.with_metrics and not self.pairs:
                 for worker in workers:
-                    worker.measure_alone(profiling=self._profiling)
-            if self._profiling:
+                    worker.measure_alone(profiling=self.profiling)
+            if self.profiling:
                 for worker in _balanced(workers, rounds):
                     worker.ask(WorkloadCalls.sample, self._parts, worker.block_steps)
                 replies = {worker.side: worker.ask(WorkloadCalls.typical_times, self._parts) for worker in workers}
@@ -239,8 +241,11 @@ class Interleaver:
 
 
 @contextmanager
-def interleaved(sides: Sequence[Side], pool: Pool) -> Iterator[Interleaver]:
-    """Import each side's libraries. A side whose libraries are the usual ones uses `pool`. Raises SideFailed."""
+def interleaved(sides: Sequence[Side], pool: Pool, other_pool: Pool | None = None) -> Iterator[Interleaver]:
+    """Import each side's libraries. A side whose libraries are the usual ones uses `pool`. Raises SideFailed.
+
+    The first side uses `other_pool`, or a new one, if it cannot share a server with the last.
+    """
     with ExitStack() as stack:
         servers: dict[Side, FirstServer] = {}
         shared, sharing = None, []
@@ -250,7 +255,7 @@ def interleaved(sides: Sequence[Side], pool: Pool) -> Iterator[Interleaver]:
                 shared, servers[side] = wanted, side.first_server(pool)
                 sharing.append(side)
             else:
-                servers[side] = side.first_server(stack.enter_context(Pool(pool.stop, pool.assets)))
+                servers[side] = side.first_server(other_pool or stack.enter_context(Pool(pool.stop, pool.assets)))
 
         def preload(side: Side, *others: Side) -> None:
             """Two servers import at the same time."""

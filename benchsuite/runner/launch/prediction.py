@@ -110,7 +110,9 @@ class Predictor:
                 return spec, changes
             if seen and seen != old:
                 raise RunError("unsupported", f"the script has too little data for a batch of {size:,}")
-        raise RunError("unsupported", "the script's batch size is neither one of its arguments nor a DataLoader's")
+        raise RunError(
+            "unsupported", "the batch size is not a DataLoader's. Give the script its flag for it, after `--`"
+        )
 
     def largest_batch(
         self,

@@ -11,7 +11,7 @@ from benchsuite.errors import BenchsuiteError
 from benchsuite.runner.launch import script_steps, summary
 from benchsuite.runner.launch.handle import Handle, Run
 from benchsuite.runner.launch.pool import Processes
-from benchsuite.runner.messages import Call, Reply, RunError, WorkerCalls, call_of
+from benchsuite.runner.messages import Call, Costs, Reply, RunError, WorkerCalls, call_of
 
 # In each round, each side runs one block of steps. A block starts with the other side's data in the caches. That slows
 # a step shorter than this, so such a block has one untimed step and then enough steps to fill this time.
@@ -38,6 +38,7 @@ class Side(Run):
         # One for each of its workers.
         self.builds_ms: list[float] = []
         self.warmups_ms: list[list[float]] = []
+        self.costs: list[Costs] = []
         # Known once a script has come to its end.
         self.script_steps: int | None = None
 

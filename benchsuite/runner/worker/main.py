@@ -23,7 +23,7 @@ from benchsuite.zoo.registry import workload_of
 # The share of free GPU memory that the batch size search may use. The rest is for libraries and fragmentation.
 DEVICE_SHARE = 0.95
 # In these calls, NotImplementedError means that a setting is unsupported.
-BUILDING_CALLS = ("identify_device", "open", "build", "check_accuracy", "predict_memory")
+BUILDING_CALLS = ("identify_device", "open", "build", "check_accuracy", "record", "predict_memory")
 
 
 def work(descriptor: int) -> None:

@@ -139,6 +139,7 @@ ENABLE_GRAD, RESTORE_GRAD = patch_of(table.OPTIMIZER, "__enter__"), patch_of(tab
 # The rest of the update of the weights. `clip_grad_norm_` looks its two parts up in each call.
 OPTIMIZER_HELPERS = [patch_of(table.OPTIMIZER, name) for name in table.OPTIMIZER.patches if "enable_grad" not in name]
 START_LOADER, NEXT_BATCH = patch_of(table.LOADERS, "__iter__"), patch_of(table.LOADERS, "__next__")
+FETCH = patch_of(table.RECORDING, "fetch")
 # Both torch.compile and a user's own code replay CUDA graphs through this. torch 2.11 has no hook for replays.
 REPLAY_GRAPH = patch_of(table.CUDA_GRAPHS, "replay")
 COMPILE = patch_of(table.SCRIPTS, "compile")

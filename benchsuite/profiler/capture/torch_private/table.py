@@ -375,6 +375,11 @@ ACCURACY = Row(
     _ops.py:_schema
     """,
 )
+RECORDING = Row(
+    "`tune` cannot check a candidate",
+    uses="torch._inductor.config.fallback_random",
+    patches="torch.utils.data._utils.fetch._MapDatasetFetcher.fetch",
+)
 CHECKPOINT_FILES = Row(
     "--weights may refuse a checkpoint, or read it wrongly",
     uses="torch.nn.Module._version nn/modules/module.py:{_metadata,_buffers,_non_persistent_buffers_set}",

@@ -35,11 +35,13 @@ from benchsuite.runner import loop, messages
 from benchsuite.runner.messages import (
     Built,
     CompilerCounts,
+    Costs,
     Explained,
     Labels,
     Parts,
     PartTimes,
     RankSteps,
+    Recording,
     RunError,
     Setup,
     Timed,
@@ -54,6 +56,7 @@ if TYPE_CHECKING:
     from benchsuite.profiler.capture.tree import Tree
     from benchsuite.profiler.finished import Profile
     from benchsuite.profiler.samples import LayerSampler
+    from benchsuite.runner.worker.recording import Recorder
 
 PROCESS_GROUP_BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 
@@ -251,6 +254,31 @@ class Workload(messages.WorkloadCalls):
         from benchsuite.runner.worker.out_of_memory import explain
 
         return explain(self, seconds)
+
+    def record(self, steps: int, nudge: float, same_random_numbers: bool) -> Recording:
+        from benchsuite.runner.worker.recording import Recorder
+
+        with (recorder := Recorder(steps, nudge)).attached(same_random_numbers=same_random_numbers):
+            try:
+                self.build()
+                self.start_recording(recorder)
+                for _ in range(steps):
+                    self.step()
+            except RunError as error:
+                if not error.script_steps:
+                    raise
+        return recorder.recording
+
+    def start_recording(self, recorder: "Recorder") -> None:
+        """Called once the workload is built."""
+
+    def count_costs(self) -> Costs:
+        self.check_settings()
+        compiler, peak, baseline = self.compiler_counts(), resident.peak_bytes(), self.baseline_bytes
+        peak_bytes = peak and baseline and max(peak - baseline, 0)
+        if self.device.type in devices.COUNTING_DEVICES:
+            peak_bytes = torch.accelerator.max_memory_reserved(self.device)
+        return Costs(compiler.seconds if compiler else None, peak_bytes)
 
     def tree(self) -> "Tree":
         from benchsuite.profiler.capture.tree import Tree

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -25,6 +25,9 @@ from benchsuite.zoo.model import Model
 from benchsuite.zoo.precision import set_switches
 from benchsuite.zoo.registry import library_model, load_model_by_name, model_in, user_file
 from benchsuite.zoo.user import load_user_model
+
+if TYPE_CHECKING:
+    from benchsuite.runner.worker.recording import Recorder
 
 # The loss scale starts at 2**16, and halves with each step that overflows.
 MAX_SCALING_STEPS = 32
@@ -156,6 +159,13 @@ class ModelWorkload(Workload, ModelCalls):
             "prompt_tokens": self.model.prompt_tokens,
             "new_tokens": new_tokens,
         }
+
+    def start_recording(self, recorder: "Recorder") -> None:
+        """An exporter calls the model too."""
+        if not self.model.has_own_step:
+            recorder.forget_calls()
+            if self.model.test == "eval":
+                recorder.comparable = self.model.comparable
 
     def find_export(self) -> str:
         assert isinstance(self.module, exporting.Runtime)

@@ -1,0 +1,1 @@
+"""Finds the settings that make a run faster, and proves the gain."""

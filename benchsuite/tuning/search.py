@@ -1,0 +1,277 @@
+"""Adds candidates one by one, takes out those that no longer help, and confirms the rest in fresh pairs."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from math import ceil, prod
+from pathlib import Path
+from statistics import geometric_mean
+
+from benchsuite.analysis.environment import hardware
+from benchsuite.profiler.advice.candidates import Candidate, candidates_for
+from benchsuite.profiler.advice.findings import ProfiledRun
+from benchsuite.results.result import Result
+from benchsuite.results.spec import EXPORTERS, RunSpec
+from benchsuite.results.tuning import Answer, Change, Tried, Tuning
+from benchsuite.runner.launch.measure import RunContext
+from benchsuite.runner.launch.pool import Pool
+from benchsuite.runner.messages import RunError
+from benchsuite.tuning.checking import Checker
+from benchsuite.tuning.trials import TIME_IS_UP, Combination, Trial, Trials, flags_of
+
+# A change must give this speed-up. One pair decides if it is beyond one of the other two.
+MIN_SPEEDUP, CLEAR_GAIN, CLEAR_LOSS = 1.02, 1.10, 0.97
+MAX_QUICK_PAIRS = 3
+# No further quick pair starts after this long.
+MAX_QUICK_S = 25.0
+# A small gain needs more pairs to confirm it.
+CONFIRMING_PAIRS, PAIRS_FOR_SMALL_GAIN, SMALL_GAIN = 5, 10, 1.15
+# The shares of the budget: for the first answer if a second may follow, and of each answer for confirming it.
+FIRST_SHARE, CONFIRMING_SHARE = 0.65, 0.25
+# The check runs the steps of about this time, but at least and at most so many.
+CHECKED_MS, MIN_CHECKED_STEPS, MAX_CHECKED_STEPS = 2000, 3, 8
+MAX_GAINS = 4
+ADDS_NOTHING = "it adds nothing"
+# The candidates of these groups change the graph, so a compiled model must be compiled again.
+_IN_GRAPH = ("compiler", "channels-last", "precision")
+
+
+def is_decided(speedups: list[float], seconds: float) -> bool:
+    mean = geometric_mean(speedups)
+    if len(speedups) >= MAX_QUICK_PAIRS or not CLEAR_LOSS < mean < CLEAR_GAIN:
+        return True
+    return len(speedups) > 1 and (seconds > MAX_QUICK_S or max(speedups) < MIN_SPEEDUP or min(speedups) > 1.04)
+
+
+def _with(kept: Combination, candidate: Candidate) -> Combination:
+    replaced = {candidate.group, *candidate.replaces}
+    return (*(each for each in kept if each.group not in replaced), candidate)
+
+
+def _is_compiled(combination: Combination) -> bool:
+    return any(each.group == "compiler" for each in combination)
+
+
+def _is_exported(combination: Combination) -> bool:
+    return any(each.settings.get("backend") in EXPORTERS for each in combination)
+
+
+def _graph_of(combination: Combination) -> frozenset[str]:
+    return frozenset(each.name for each in combination if each.group in _IN_GRAPH and _is_compiled(combination))
+
+
+class Search:
+    def __init__(self, trials: Trials, unchanged: Result, budget_s: float, progress: Callable[[str], None]) -> None:
+        assert unchanged.timing is not None
+        self._trials, self._budget_s, self._progress = trials, budget_s, progress
+        steps = min(max(int(CHECKED_MS / unchanged.timing.step_ms), MIN_CHECKED_STEPS), MAX_CHECKED_STEPS)
+        self._checker = Checker(trials, steps, unchanged.spec.precision, unchanged.spec.device_type == "cpu")
+        self._ends_s = trials.started_s + budget_s
+        self._tried: list[Tried] = []
+        # What each candidate added in its latest trial, and how long each graph first took to compile.
+        self._added: dict[str, float] = {}
+        self._compile_s: dict[frozenset[str], float] = {frozenset(): 0.0}
+        # The best combination that runs in torch, from which a lower precision starts.
+        self._in_torch: Combination = ()
+        # The first answer, whose changes stay kept whatever the second one drops.
+        self._first: Combination = ()
+
+    def _say(self, text: str) -> None:
+        minutes, seconds = divmod(round(time.monotonic() - self._trials.started_s), 60)
+        self._progress(f"[{minutes}:{seconds:02}] {text}")
+
+    def _compare(self, old: Combination, new: Combination, deadline: float) -> Trial:
+        trial = self._trials.compare(old, new, is_decided, deadline)
+        if trial.compile_s and _is_compiled(new):
+            self._compile_s.setdefault(_graph_of(new), trial.compile_s)
+        return trial
+
+    def _note(self, candidate: Candidate, old: Combination, trial: Trial, rejected: str | None) -> None:
+        names = [each.name for each in old]
+        tried = Tried(name=candidate.name, speedup=trial.speedup, ci95=trial.ci95, rejected=rejected, added_to=names)
+        self._tried.append(tried)
+        speedup = f"{trial.speedup:.2f}×" if trial.speedup else None
+        self._say(f"{candidate.name}: {', '.join(filter(None, [speedup, rejected]))}")
+
+    def _last_trial_of(self, candidate: Candidate) -> int:
+        return max(at for at, each in enumerate(self._tried) if each.name == candidate.name)
+
+    def _reject(self, candidate: Candidate, reason: str) -> None:
+        """After it had been kept."""
+        at = self._last_trial_of(candidate)
+        self._tried[at] = replace(self._tried[at], rejected=reason)
+
+    def _climb(self, kept: Combination, candidates: Sequence[Candidate], ends_s: float) -> Combination:
+        for candidate in candidates:
+            if candidate.is_fallback and any(each.group == candidate.group for each in kept):
+                continue
+            self._progress(f"trying {candidate.name}")
+            is_last, now = candidate is candidates[-1], time.monotonic()
+            combination = _with(kept, candidate)
+            trial = self._compare(kept, combination, ends_s if is_last else now + 0.8 * (ends_s - now))
+            if trial.speedup is None:
+                rejected = trial.failure
+            elif trial.speedup < MIN_SPEEDUP:
+                rejected = "it is slower" if trial.speedup < CLEAR_LOSS else ADDS_NOTHING
+            else:
+                self._progress(f"checking {candidate.name}")
+                rejected = self._checker.check(combination, self._ends_s).failure
+            self._note(candidate, kept, trial, rejected)
+            if trial.speedup and not rejected:
+                for replaced in (each for each in kept if each not in combination):
+                    self._reject(replaced, f"{candidate.name} is faster")
+                kept, self._added[candidate.name] = combination, trial.speedup
+                self._in_torch = self._in_torch if _is_exported(kept) else kept
+        return kept
+
+    def _prune(self, kept: Combination, ends_s: float, *, may_compile: bool) -> Combination:
+        """Measure what each change adds to all the others. The last was measured so when it was added."""
+        for candidate in kept if len(kept) > 1 else ():
+            rest = tuple(each for each in kept if each is not candidate)
+            is_new = _graph_of(rest) not in self._compile_s
+            needed_s = 2 * self._compile_s.get(_graph_of(kept), 0.0) if is_new else 0.0
+            if not rest or (is_new and not may_compile) or time.monotonic() + needed_s > ends_s:
+                continue
+            self._progress(f"trying without {candidate.name}")
+            if (trial := self._compare(rest, kept, ends_s)).speedup is None:
+                continue
+            self._added[candidate.name] = trial.speedup
+            if trial.speedup < MIN_SPEEDUP and not self._checker.check(rest, self._ends_s).failure:
+                if candidate not in self._first:
+                    self._tried.pop(self._last_trial_of(candidate))
+                self._note(candidate, rest, trial, f"{ADDS_NOTHING} to the other changes")
+                kept = rest
+        return kept
+
+    def _confirm(self, kept: Combination, ends_s: float) -> Answer | None:
+        """The best of many is partly luck, so only pairs that chose nothing count."""
+        expected = prod(self._added[each.name] for each in kept)
+        wanted = CONFIRMING_PAIRS if expected >= SMALL_GAIN else PAIRS_FOR_SMALL_GAIN
+
+        def is_enough(speedups: list[float], _: float) -> bool:
+            return len(speedups) >= wanted or (len(speedups) >= 3 and time.monotonic() > ends_s)
+
+        self._progress("confirming")
+        trial = self._trials.compare((), kept, is_enough, self._ends_s, careful=True)
+        if trial.speedup and trial.ci95 and trial.speedup >= MIN_SPEEDUP and trial.ci95[0] > 1:
+            self._say(f"confirmed: {trial.speedup:.2f}×")
+            return self._answer(kept, trial)
+        reason = trial.failure or TIME_IS_UP
+        if trial.ci95:
+            reason = (
+                f"{len(trial.speedups)} fresh pairs did not confirm it: {trial.ci95[0]:.2f}× to {trial.ci95[1]:.2f}×"
+            )
+        for candidate in (
+            each for each in kept if each.lowers_precision or not any(one.lowers_precision for one in kept)
+        ):
+            self._reject(candidate, reason)
+        self._say(f"not confirmed: {reason}")
+        return None
+
+    def _answer(self, kept: Combination, trial: Trial) -> Answer:
+        assert trial.speedup and trial.step_ms
+        compile_s = self._compile_s.get(_graph_of(kept)) or (trial.compile_s if _is_compiled(kept) else None)
+        groups, reference = {each.group for each in kept}, self._checker.reference
+        is_random = reference and (
+            ((reference.has_dropout or reference.model_is_random) and groups & {*_IN_GRAPH})
+            or (reference.data_is_random and "loader" in groups)
+        )
+        added = {kept[0].name: trial.speedup} if len(kept) == 1 else self._added
+        saved_ms = trial.step_ms[0] - trial.step_ms[1]
+        # Compiling is repaid only by what it adds to the other changes.
+        by_compiling = max((added[each.name] for each in kept if each.group == "compiler"), default=1.0)
+        repaying_ms = min(trial.step_ms[1] * (by_compiling - 1), saved_ms)
+        return Answer(
+            speedup=trial.speedup,
+            ci95=trial.ci95,
+            flags=flags_of(kept),
+            changes=[
+                Change(name=each.name, speedup=added[each.name], how=each.how, caution=each.caution) for each in kept
+            ],
+            pairs=len(trial.speedups),
+            step_ms=trial.step_ms,
+            peak_bytes=trial.peak_bytes,
+            compile_s=compile_s,
+            repaid_after_steps=ceil(1000 * compile_s / repaying_ms) if compile_s and repaying_ms > 0 else None,
+            other_random_numbers=bool(is_random),
+            checked=self._checker.check(kept, self._ends_s).checked,
+            gains=[gain for gain in trial.gains[:MAX_GAINS] if gain.ms > saved_ms / 20],
+        )
+
+    def _lower_precision(
+        self, lowering: Sequence[Candidate], others: Sequence[Candidate], first: Answer
+    ) -> Answer | None:
+        now = time.monotonic()
+        ends_s = now + (1 - CONFIRMING_SHARE * 1.5) * (self._ends_s - now)
+        kept = self._climb(self._in_torch, lowering, ends_s)
+        if not any(each.lowers_precision for each in kept):
+            return None
+        if not _is_compiled(kept):  # These may pay only once the products are faster.
+            groups = {each.group for each in kept}
+            again = (each for each in others if each.group in _IN_GRAPH and each.group not in groups)
+            kept = self._climb(
+                kept, [each for each in again if not (each.is_fallback or _is_exported((each,)))], ends_s
+            )
+        kept = self._prune(kept, ends_s, may_compile=False)
+        if not any(each.lowers_precision for each in kept):
+            return None
+        found = self._confirm(kept, self._ends_s)
+        if found and found.speedup < MIN_SPEEDUP * first.speedup:
+            self._reject(next(each for each in kept if each.lowers_precision), "it is no faster than the first answer")
+            return None
+        return found
+
+    def _keep_export(self, kept: Combination) -> Iterator[str]:
+        if not (folder := self._trials.spec.keep_export) or self._trials.spec.backend in EXPORTERS:
+            return
+        if not _is_exported(kept):
+            yield f"No exported model won, so {folder} was not made."
+            return
+        try:
+            self._trials.keep_export(kept, folder)
+        except (RunError, OSError) as error:
+            yield f"The exported model could not be kept: {error}"
+        else:
+            yield f"The exported model is in {folder}."
+
+    def run(self, candidates: Sequence[Candidate]) -> Tuning:
+        lowering = [each for each in candidates if each.lowers_precision]
+        others = [each for each in candidates if not each.lowers_precision]
+        started_s, first_s = self._trials.started_s, self._budget_s * (FIRST_SHARE if lowering else 1)
+        ends_s = started_s + (1 - CONFIRMING_SHARE) * first_s
+        kept = self._prune(self._climb((), others, ends_s), ends_s, may_compile=True)
+        first = self._confirm(kept, started_s + first_s) if kept else None
+        self._first = kept if first else ()
+        if not _is_exported(kept):
+            self._in_torch = kept if first else ()
+        lower = self._lower_precision(lowering, others, first or Answer()) if lowering else None
+        notes = list(self._keep_export(self._first))
+        if any(each.rejected == TIME_IS_UP for each in self._tried):
+            notes.append("The budget ended before every candidate was measured. A larger --budget may find more.")
+        seconds = time.monotonic() - started_s
+        return Tuning(**vars(first or Answer()), tried=self._tried, lower_precision=lower, seconds=seconds, notes=notes)
+
+
+def tune(
+    spec: RunSpec,
+    unchanged: Result,
+    context: RunContext,
+    pool: Pool,
+    journal: Path,
+    started_s: float,
+    budget_s: float,
+    progress: Callable[[str], None],
+) -> Tuning:
+    """`unchanged` is the result of `spec`. The budget began at `started_s`, and `journal` lets the search resume."""
+    if unchanged.profile is None:
+        note = "The unchanged run has no profile, from which the candidates are chosen. See its warnings."
+        return Tuning(
+            tried=[], lower_precision=None, seconds=time.monotonic() - started_s, notes=[note, *unchanged.warnings]
+        )
+    key = repr(
+        (unchanged.kept and unchanged.kept.model, hardware(unchanged), unchanged.machine and unchanged.machine.packages)
+    )
+    with Trials(spec, context, pool, journal, key, started_s) as trials:
+        return Search(trials, unchanged, budget_s, progress).run(
+            candidates_for(ProfiledRun(unchanged.profile, unchanged))
+        )
