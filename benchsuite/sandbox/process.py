@@ -105,6 +105,9 @@ def enter(sandbox: Sandbox, folder: str) -> None:
     if (place := sandbox.shared_folder or folder) == folder:
         Overlay.create(folder)
     writable = [temporary, *_caches(), *map(os.path.realpath, sandbox.own)]
+    with suppress(KeyError, OSError):  # Inductor's precompiled headers ignore its variable, and take seconds to make.
+        if (compiled := os.path.realpath(os.environ["TORCHINDUCTOR_CACHE_DIR"])) in writable:
+            os.symlink(compiled, f"{temporary}/torchinductor_{getpass.getuser()}")
     if has_landlock := bool(kernel.landlock_version()):
         kernel.allow_writes_only_under([*SYSTEM_FOLDERS, folder, place, *writable, *allowed])
     os.environ[VARIABLE] = json.dumps([folder, place, writable, allowed, has_landlock])

@@ -1,8 +1,9 @@
 """Adds candidates one by one, takes out those that no longer help, and confirms the rest in fresh pairs."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
+from hashlib import sha256
 from math import ceil, prod
 from pathlib import Path
 from statistics import geometric_mean
@@ -25,7 +26,7 @@ MAX_QUICK_PAIRS = 3
 # No further quick pair starts after this long.
 MAX_QUICK_S = 25.0
 # A small gain needs more pairs to confirm it.
-CONFIRMING_PAIRS, PAIRS_FOR_SMALL_GAIN, SMALL_GAIN = 5, 10, 1.15
+CONFIRMING_PAIRS, PAIRS_FOR_SMALL_GAIN, SMALL_GAIN = 5, 8, 1.15
 # The shares of the budget: for the first answer if a second may follow, and of each answer for confirming it.
 FIRST_SHARE, CONFIRMING_SHARE = 0.65, 0.25
 # The check runs the steps of about this time, but at least and at most so many.
@@ -34,6 +35,8 @@ MAX_GAINS = 4
 ADDS_NOTHING = "it adds nothing"
 # The candidates of these groups change the graph, so a compiled model must be compiled again.
 _IN_GRAPH = ("compiler", "channels-last", "precision")
+# A later change may do their work. Nothing takes over that of the optimizer or the loader.
+_REPLACEABLE = ("allocator", "channels-last", "threads", "cudnn.benchmark")
 
 
 def is_decided(speedups: list[float], seconds: float) -> bool:
@@ -124,9 +127,9 @@ class Search:
                 self._in_torch = self._in_torch if _is_exported(kept) else kept
         return kept
 
-    def _prune(self, kept: Combination, ends_s: float, *, may_compile: bool) -> Combination:
-        """Measure what each change adds to all the others. The last was measured so when it was added."""
-        for candidate in kept if len(kept) > 1 else ():
+    def _prune(self, kept: Combination, groups: Container[str], ends_s: float, *, may_compile: bool) -> Combination:
+        """Measure again what each change of these groups adds, now that the later ones are there too."""
+        for candidate in [each for each in kept[:-1] if each.group in groups]:
             rest = tuple(each for each in kept if each is not candidate)
             is_new = _graph_of(rest) not in self._compile_s
             needed_s = 2 * self._compile_s.get(_graph_of(kept), 0.0) if is_new else 0.0
@@ -212,7 +215,7 @@ class Search:
             kept = self._climb(
                 kept, [each for each in again if not (each.is_fallback or _is_exported((each,)))], ends_s
             )
-        kept = self._prune(kept, ends_s, may_compile=False)
+        kept = self._prune(kept, ["compiler"], ends_s, may_compile=False)
         if not any(each.lowers_precision for each in kept):
             return None
         found = self._confirm(kept, self._ends_s)
@@ -239,7 +242,7 @@ class Search:
         others = [each for each in candidates if not each.lowers_precision]
         started_s, first_s = self._trials.started_s, self._budget_s * (FIRST_SHARE if lowering else 1)
         ends_s = started_s + (1 - CONFIRMING_SHARE) * first_s
-        kept = self._prune(self._climb((), others, ends_s), ends_s, may_compile=True)
+        kept = self._prune(self._climb((), others, ends_s), _REPLACEABLE, ends_s, may_compile=True)
         first = self._confirm(kept, started_s + first_s) if kept else None
         self._first = kept if first else ()
         if not _is_exported(kept):
@@ -268,9 +271,9 @@ def tune(
         return Tuning(
             tried=[], lower_precision=None, seconds=time.monotonic() - started_s, notes=[note, *unchanged.warnings]
         )
-    key = repr(
-        (unchanged.kept and unchanged.kept.model, hardware(unchanged), unchanged.machine and unchanged.machine.packages)
-    )
+    file, root = context.setup.model_file, unchanged.profile.layers[0]
+    code = file and sha256(Path(file).read_bytes()).hexdigest(), unchanged.source, root.params, root.forward_flops
+    key = repr((code, hardware(unchanged), unchanged.machine and unchanged.machine.packages))
     with Trials(spec, context, pool, journal, key, started_s) as trials:
         return Search(trials, unchanged, budget_s, progress).run(
             candidates_for(ProfiledRun(unchanged.profile, unchanged))

@@ -27,7 +27,7 @@ from benchsuite.runner.messages import Recording, RunError, WorkloadCalls
 
 Combination = tuple[Candidate, ...]
 # The seconds of steps in a pair that only chooses, and in one that confirms.
-QUICK_S, CAREFUL_S = 1.0, 2.0
+QUICK_S, CAREFUL_S = 1.0, 1.5
 PAIRS_WITH_LAYERS = 2
 MAX_CAUSE = 240
 TIME_IS_UP = "the budget had too little time left for it"
@@ -170,6 +170,7 @@ class Trials:
             with interleaved((a, b), self._pool_of(b), self._pool_of(a)) as interleaver:
                 interleaver.deadline, pairs = deadline, interleaver.pairs
                 interleaver.profiling &= careful
+                interleaver.without_faults = False  # Fewer page faults are a real gain.
                 interleaver.measure(
                     lambda _, seconds: is_enough([exp(-log_ratio(each)) for each in pairs], seconds), after_each
                 )

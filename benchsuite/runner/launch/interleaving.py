@@ -74,6 +74,8 @@ class Interleaver:
         self.one_at_a_time = False
         # Whether the first pair also makes each side's profile, and reads the GPU's sensors.
         self.with_metrics = False
+        # Whether a pair with page faults also has rounds without them, which make its ratio steadier.
+        self.without_faults = True
         # The time.monotonic() at which a worker is stopped.
         self.deadline = math.inf
         self._servers, self._sides = servers, list(servers)
@@ -190,7 +192,7 @@ class Interleaver:
             return found
         for worker in workers:
             worker.ask(WorkerCalls.hold_heap)
-        if has_faults and not (self.one_at_a_time or any(side.script_steps or side.spec.ranks for side in self._sides)):
+        if has_faults and self.without_faults and not (self.one_at_a_time or any(side.script_steps or side.spec.ranks for side in self._sides)):
             _time_blocks(workers, 1)  # The heap grows once more.
             for worker, held_ms in _time_blocks(workers, rounds).items():
                 found[worker.side].held_ms.extend(held_ms)
@@ -199,7 +201,8 @@ class Interleaver:
     def _prepare(self, workers: Sequence[SideHandle]) -> tuple[int, int]:
         # With --allow-writes, two scripts that start at once could write the same files.
         is_script = any(side.spec.kind == "script" for side in self._sides)
-        for together in [[worker] for worker in workers] if is_script else [workers]:
+        is_apart = is_script and any(side.spec.allow_writes or side.spec.ranks for side in self._sides)
+        for together in [[worker] for worker in workers] if is_apart else [workers]:
             for worker in together:
                 worker.begin_building()
             for worker in together:
