@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Everything that needs a GPU, with no network. Each part ends within ten minutes, and writes its output to $OUT.
 #
-#   benchmarks/gpu.sh [PART ...]    the parts are speed, profiler, workers, commands, scripts, memory, ranks, sweep (all)
+#   benchmarks/gpu.sh [PART ...]    the parts are speed, profiler, workers, commands, scripts, memory, tune, ranks, sweep
 #   benchmarks/gpu.sh wheels        on a machine with a network: fills .wheels/ with the small packages that GPU images
 #                                   usually lack. The parts install what is there into a temporary folder
 # shellcheck disable=SC2317 # The parts are called by name.
@@ -33,7 +33,7 @@ part_speed() {
 }
 
 part_profiler() {
-    tests tests/gpu --ignore=tests/gpu/test_cuda_{commands,memory,own_code,processes,ranks,zoo}.py
+    tests tests/gpu --ignore=tests/gpu/test_cuda_{commands,memory,own_code,processes,ranks,tune,zoo}.py
     cp "$scratch/tests/cuda-trace.json" "$out/" || status=1
 }
 
@@ -56,6 +56,11 @@ part_memory() {
     step run.py resnet50 timm_vision_transformer hf_Bert hf_GPT2 word_lstm -d cuda -t eval,train --processes 1 --steps 3 \
         --weights random --data synthetic --results-dir "$results"
     step benchmarks/memory/zoo.py "$(find "$results" -maxdepth 1 -name '[0-9]*' | sort | tail -1)" 5
+}
+
+part_tune() {
+    tests tests/gpu/test_cuda_tune.py
+    step -m benchsuite tune resnet18 -d cuda -t train --budget 6m --results-dir "$scratch/tune" --json "$out/tune.json"
 }
 
 part_ranks() {
@@ -85,7 +90,7 @@ if [[ $* == wheels ]]; then
     exit
 fi
 
-(($#)) || set -- speed profiler workers commands scripts memory ranks sweep
+(($#)) || set -- speed profiler workers commands scripts memory tune ranks sweep
 for part; do
     declare -F "part_$part" >/dev/null || { echo "There is no part '$part'. See the top of $0." >&2; exit 2; }
 done

@@ -29,7 +29,7 @@ _FOR_SCRIPTS = ("device", "test", "bs", "models_dir", "script_args", "ranks", "n
 # A script gets these only if they are given for it, and not from benchsuite.toml or from the rest of a sweep file.
 _APPLIED_TO_SCRIPTS = (
     *EAGER,
-    *("inductor", "precision", "amp", "channels_last", "cudnn_benchmark"),
+    *("inductor", "torchdynamo", "precision", "amp", "channels_last", "cudnn_benchmark"),
     *("fused_optimizer", "loader_workers", "pin_memory"),
 )
 # Ranks on the CPU can share cores, which is enough to try a job out. The run then has a warning.
@@ -236,7 +236,8 @@ def for_scripts(models: Sequence[str], settings: Mapping[str, Any], given: Mappi
         raise UsageError(f"A script's model cannot be exported to {min(exporters)}. Give it as FILE.py:FUNCTION.")
     if casts := {*given.get("precision", ())} - {"fp32", "tf32", "amp", "amp_bf16", "amp_fp16"}:
         raise UsageError(f"--precision {min(casts)} is not for a script. Use amp_bf16, amp_fp16, tf32 or fp32.")
-    dropped = {*refused, *({"test", "bs", *_APPLIED_TO_SCRIPTS} - given.keys())}
+    implied = (name for setting in WORK if given.get(setting.name) for name in setting.implies)
+    dropped = {*refused, *({"test", "bs", *_APPLIED_TO_SCRIPTS} - {*given, *implied})}
     return {"test": [], "budget_s": SCRIPT_BUDGET_S} | {
         name: value for name, value in settings.items() if name not in dropped
     }

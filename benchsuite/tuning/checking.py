@@ -61,15 +61,15 @@ def errors(seen: Recording, reference: Recording, same_within: float) -> Iterato
             break
         for at, size in enumerate(_of_tensors(own_outputs, outputs)):
             yield Error("outputs", f"output {at} of call {number}", size)
-    if reference.losses:
-        yield Error(
-            "losses", f"the loss of the first {len(reference.losses)} steps", _relative(seen.losses, reference.losses)
-        )
     least_norm = SMALL_GRADIENT * median([hypot(*values) for _, values in reference.gradients] or [0])
     is_complete = len(seen.gradients) == len(reference.gradients)
     for at, (name, values) in enumerate(reference.gradients):
         size = _relative(seen.gradients[at][1], values, least_norm) if is_complete else inf
         yield Error("gradients", f"the gradient of {name}, parameter {at + 1}", size)
+    if reference.losses:
+        yield Error(
+            "losses", f"the loss of the first {len(reference.losses)} steps", _relative(seen.losses, reference.losses)
+        )
     if any(reference.update):
         yield Error("updates", "the change of the weights", _relative(seen.update, reference.update))
 

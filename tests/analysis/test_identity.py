@@ -170,7 +170,7 @@ def test_scripts_and_models_make_one_sweep_with_one_report_and_one_exit_status(s
         ("[[run]]\nmodel = 'gin'\nbaseline = 'latest'", "baseline is for the whole sweep"),
         ("[[run]]\nmodel = 'gin'\nlable = 'a'", "Did you mean label"),
         ("[[run]]\nmodel = 'a.py'\nargs = '--lr 1'", "args must be a list"),
-        ("[[run]]\nmodel = 'a.py'\ncompile = true", "--compile is not for a script"),
+        ("[[run]]\nmodel = 'a.py'\nseq-len = 8", "--seq-len is not for a script"),
         ("[[run]]\nmodel = 'a.py'\nlabel = 'x'\n[[run]]\nmodel = 'a.py'\nlabel = 'x'\nargs = ['1']", "Two runs have"),
         ("models = ['gin', 'resnet18']\nlabel = 'x'", "--label names one benchmark"),
     ],

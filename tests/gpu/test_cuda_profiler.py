@@ -271,15 +271,15 @@ def test_lines_have_their_kernels_times():
     (line,), (layer,) = (profile.query(view, within="product").rows for view in ("line", "tree"))
     assert line["total_ms"] == pytest.approx(layer["total_ms"], rel=0.2)
     assert (line["flops"], line["peak_bytes"] >= 64 * MB) == (2 * 4096**3, True)
-    assert {finding.kind for finding in profile.advise().findings} & {"host_synchronisation", "idle_accelerator"} == {
-        "host_synchronisation"
-    }
+    # The host waits for the product, but the device is busy meanwhile.
+    advice = profile.advise()
+    assert all(each.saves_ms < advice.step_ms / 4 for each in advice.findings if each.kind == "host_synchronisation")
 
 
 def test_tiny_layers_leave_the_device_idle():
     model = nn.Sequential(*(Fn(lambda _, x: (time.sleep(0.001), x + 1)[1]) for _ in range(20)))
     advice = benchsuite.profile(model, eval_step(model, x()), device="cuda").advise()
-    assert {"idle_accelerator", "python_overhead"} <= {finding.kind for finding in advice.findings}
+    assert advice.findings[0].kind == "idle_accelerator" and "reduce-overhead" in advice.findings[0].how
 
 
 def test_torchprof_s_cuda_columns():

@@ -1,5 +1,6 @@
 """Each finding, on a model that has the problem and on one that does not."""
 
+import mmap
 import shlex
 from dataclasses import replace
 
@@ -7,25 +8,25 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fake_clock import FakeClock, spend
-from layers import Fn, Sleeper, dawdle, eval_step, resnet18, train_step
+from layers import Fn, eval_step, resnet18, train_step
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import benchsuite
 from benchsuite.cli.flags.ab_sides import entries_of, read_flags
 from benchsuite.machine.cgroup import usable_cores
-from benchsuite.profiler.advice import AbCommands
+from benchsuite.profiler.advice import advise
+from benchsuite.profiler.advice.candidates import candidates_for
+from benchsuite.profiler.advice.findings import ProfiledRun
+from benchsuite.results.modes import TraceTotals
 from benchsuite.results.spec import RunSpec
+from benchsuite.results.store import new_result
 from benchsuite.versions.choosing import Versions
 
 
-def found(kind, model, *inputs, make_step=eval_step, operator_ms=None):
-    """The layers are timed on the fake clock. Operators have their real times, or else `operator_ms` each."""
+def found(kind, model, *inputs, make_step=eval_step):
+    """The layers are timed on the fake clock, and operators have their real times."""
     with FakeClock().installed():
         profile = benchsuite.profile(model, make_step(model, *inputs or [torch.ones(1)]), 1, stacks=True)
-    if operator_ms:
-        for site in profile._record.sites:
-            site.ms = operator_ms
     advice = profile.advise()
     assert advice.unchecked == {}
     assert all(0 <= finding.saves_ms <= advice.step_ms and finding.evidence for finding in advice.findings)
@@ -38,81 +39,59 @@ def taking(ms, layer):
     return layer
 
 
-class SlowOperators(TorchDispatchMode):
-    """Each matrix product and pooling takes 12 ms inside its operator."""
-
-    def __torch_dispatch__(self, operator, types, arguments, keywords=None):
-        if "addmm" in operator.name() or "pool" in operator.name():
-            spend(12)
-        return operator(*arguments, **keywords or {})
+def test_what_only_repeats_the_profile_is_no_finding():
+    model = taking(40, nn.Linear(1, 1))
+    with FakeClock().installed():
+        findings = benchsuite.profile(model, eval_step(model, torch.ones(1)), 1, stacks=True).advise().findings
+    assert {finding.kind for finding in findings} <= {"full_precision"}
 
 
-def product():
-    """At the fake machine's limit, it would take 10.7 ms."""
-    return nn.Linear(1024, 1024), torch.ones(512, 1024)
+def test_an_optimizer_that_is_not_fused():
+    def with_adam(**options):
+        def make_step(model, x):
+            optimizer, step = torch.optim.Adam(model.parameters(), **options), train_step(model, x)
+            optimizer.register_step_pre_hook(lambda *_: spend(5))
+            return lambda: (step(), optimizer.step())
+
+        return make_step
+
+    finding = found("costly_optimizer", taking(14, nn.Linear(1, 1)), make_step=with_adam())
+    assert finding.saves_ms == pytest.approx(5, abs=0.01) and finding.how == "torch.optim.Adam(..., fused=True)"
+    assert not found("costly_optimizer", taking(14, nn.Linear(1, 1)), make_step=with_adam(fused=True))
+    assert not found("costly_optimizer", taking(400, nn.Linear(1, 1)), make_step=with_adam())
 
 
-def test_costly_layers():
-    finding = found("costly_layers", nn.Sequential(Sleeper(1), Sleeper(40), Sleeper(1)))
-    assert [line.split()[0] for line in finding.evidence] == ["1"]
-    assert finding.saves_ms == pytest.approx(40, abs=0.01)
-    assert not found("costly_layers", nn.Sequential(*(Sleeper(2) for _ in range(30))))
+def test_convolutions_in_the_contiguous_format():
+    model, x = taking(10, nn.Conv2d(2, 2, 3)), torch.ones(1, 2, 4, 4)
+    assert "channels_last" in found("memory_format", model, x).how
+    assert not found("memory_format", model.to(memory_format=torch.channels_last), x)
 
 
-def _operator(number):
-    @torch.library.custom_op(f"tests::even{number}", mutates_args=())
-    def even(x: torch.Tensor) -> torch.Tensor:
-        spend(2)
-        return x.clone()
+def test_page_faults_are_counted_and_named_as_a_layer_s_bottleneck():
+    def touch(_, x):
+        with mmap.mmap(-1, 2**14 * mmap.PAGESIZE) as memory:
+            memory[:: mmap.PAGESIZE] = bytes(2**14)
+        return x + 1
 
-    return f"x = torch.ops.tests.even{number}(x)"
-
-
-EVEN = compile("\n".join(map(_operator, range(30))), "even.py", "exec")
-
-
-@pytest.mark.parametrize(("kind", "text"), [("costly_operators", "tests::dawdle"), ("costly_lines", "dawdle(x, 40")])
-def test_costly_operators_and_lines(kind, text):
-    finding = found(kind, taking(40, Fn(lambda _, x: dawdle(x, 40, 0))), operator_ms=40)
-    assert text in finding.evidence[0]
-    assert finding.saves_ms == pytest.approx(40, abs=0.01)
-    assert not found(kind, Fn(lambda _, x: exec(EVEN, {"torch": torch, "x": x})), operator_ms=2)
+    model = nn.Sequential(nn.Linear(1, 1), Fn(touch))
+    profile = benchsuite.profile(model, eval_step(model, torch.ones(1)), 3)
+    _, quiet, faulting = profile.to_dict()["layers"]
+    assert faulting["self_page_faults"] == pytest.approx(2**14, rel=0.05) and quiet["self_page_faults"] < 100
+    [finding] = (each for each in profile.advise().findings if each.kind == "page_faults")
+    assert "were in: 1 16," in finding.evidence[1] and "MALLOC_TRIM_THRESHOLD_" in finding.how
 
 
-def test_a_compiled_layer_s_lines_are_not_ranked():
-    model = nn.Sequential(nn.ReLU(), torch.compile(nn.Linear(8, 8), backend="eager"))
-    advice = benchsuite.profile(model, eval_step(model, torch.ones(8)), 1, stacks=True).advise()
-    assert "compiled" in advice.unchecked["costly_lines"]
-    assert not any(finding.command.endswith("--b=--compile") for finding in advice.findings)
+def test_a_compiled_model_is_told_of_its_break_and_not_to_compile():
+    def broken(layer, x):
+        x = layer.linear(x)
+        torch._dynamo.graph_break()
+        return x.relu()
 
-
-class SlowAdam(torch.optim.Adam):
-    def step(self):
-        spend(5)
-
-
-def test_a_costly_optimizer():
-    def with_adam(model, x):
-        optimizer, step = SlowAdam(model.parameters()), train_step(model, x)
-        return lambda: (step(), optimizer.step())
-
-    finding = found("costly_optimizer", taking(14, nn.Linear(1, 1)), make_step=with_adam)
-    assert finding.saves_ms == pytest.approx(5, abs=0.01)
-    assert not found("costly_optimizer", taking(16, nn.Linear(1, 1)), make_step=with_adam)
-
-
-def test_python_overhead():
-    finding = found("python_overhead", nn.Sequential(*(taking(0.01, nn.Linear(1, 1)) for _ in range(20))))
-    assert "Linear" in finding.evidence[1] and finding.command.endswith("--b=--compile")
-    with SlowOperators():
-        assert not found("python_overhead", *product())
-
-
-def test_far_from_the_limit():
-    with SlowOperators():
-        finding = found("far_from_limit", nn.MaxPool2d(5, stride=1), torch.randn(1, 4, 256, 256))
-        assert not found("far_from_limit", *product())
-    assert finding.evidence[0].startswith("1 × MaxPool2d") and finding.command.endswith("--b=--channels-last")
+    model = torch.compile(Fn(broken, linear=nn.Linear(8, 8)), backend="eager")
+    findings = {
+        each.kind: each for each in benchsuite.profile(model, eval_step(model, torch.ones(8)), 1).advise().findings
+    }
+    assert "test_advice.py" in findings["graph_breaks"].evidence[0] and "unfused_operators" not in findings
 
 
 @pytest.mark.parametrize(
@@ -190,7 +169,7 @@ def test_more_threads_than_cores(monkeypatch):
         assert not found("too_many_threads", nn.ReLU())
     finally:
         torch.set_num_threads(before)
-    assert finding.command.endswith(f"--threads={cores + 1} --b='--threads {cores}'")
+    assert finding.how == f"torch.set_num_threads({cores})"
 
 
 def test_an_idle_accelerator_is_judged_by_the_clean_step():
@@ -204,24 +183,55 @@ def test_an_idle_accelerator_is_judged_by_the_clean_step():
 def test_it_says_what_it_could_not_check():
     model = nn.Linear(2, 2)
     advice = benchsuite.profile(model, eval_step(model, torch.ones(2)), 1).advise()
-    assert "Not checked: costly_lines, layout_conversions, unfused_attention, host_synchronisation. " in str(advice)
+    assert "Not checked: layout_conversions, unfused_attention, host_synchronisation. " in str(advice)
     with benchsuite.Profiler(model) as profiler:
         pass
     assert profiler.profile.advise().unchecked.keys() > advice.unchecked.keys()
 
 
-@pytest.mark.parametrize("command_of", [AbCommands.compiled, AbCommands.graphed, AbCommands.other_layout])
+def advice_on(spec=None, result=None, **fields):
+    """On resnet18's profile with other fields. tests/gpu has real devices, and tests/profiler/imported real traces."""
+    result = replace(new_result(spec or RunSpec(model="t", kind="trace", device="cuda"), "ok"), **result or {})
+    return {each.kind: each for each in advise(replace(resnet18()[1]._record, **fields), result).findings}
+
+
+def test_an_idle_device_is_given_its_cause_even_without_a_clean_step():
+    causes = {"data": 0.0, "synchronization": 70.0, "host": 6.0, "device": 0.0}
+    fields = {"device": "cuda", "step_ms": 100.0, "clean_step_ms": None, "device_idle_ms": 76.0}
+    finding = advice_on(**fields, idle_ms_by_cause=causes)["idle_accelerator"]
+    assert (
+        "76% of the step" in finding.evidence[0] and "92% of that is after the host has waited" in finding.evidence[1]
+    )
+    assert "item()" in finding.remedy and finding.command is None
+
+
+def test_communication_comes_with_its_overlap():
+    totals = TraceTotals(file="t", device_activities=1, busy_ms=1, module_frames=0, unlaunched=0, communication_ms=80)
+    fields = {"device": "cuda", "step_ms": 100.0, "clean_step_ms": None, "device_idle_ms": 0.0}
+    findings = advice_on(result={"imported": totals}, **fields, communication_ms={"all_reduce": 60.0})
+    assert next(iter(findings)) == "exposed_communication"
+    assert findings["exposed_communication"].evidence == [
+        "all_reduce: 60% of the step",
+        "Of the collectives' 80.000 ms, 25% overlaps with computing",
+    ]
+
+
 @pytest.mark.parametrize(
     "settings",
     [
         {},
-        {"test": "train", "precision": "bf16", "channels_last": True, "threads": 3, "env": {"A": "it's $(b)"}},
-        {"compile": True, "dynamic_shapes": True, "seed": 4, "device": "cuda:1"},
+        {"test": "train", "precision": "bf16", "fused_optimizer": True, "threads": 3, "env": {"A": "it's $(b)"}},
+        {"compile": True, "dynamic_shapes": True, "seed": 4, "device": "cuda:1", "precision": "torch_default"},
     ],
 )
-def test_a_command_s_side_a_is_the_run_itself(command_of, settings, tmp_path, monkeypatch):
+def test_a_command_s_side_a_is_the_run_itself_and_side_b_the_candidate(settings, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     spec = RunSpec(model="resnet18", batch_size=1, weights="random", data="synthetic", **settings)
-    with Versions(pytest.fail) as versions:
-        [entry] = entries_of(read_flags(shlex.split(command_of(AbCommands(spec)))[2:]), 0.02, versions, pytest.fail)
-    assert entry.ab.a.spec == spec != entry.ab.b.spec
+    run = ProfiledRun(resnet18()[1]._record, new_result(spec, "ok"))
+    candidates = candidates_for(run)
+    assert candidates
+    for candidate in candidates:
+        with Versions(pytest.fail) as versions:
+            flags = read_flags(shlex.split(run.ab_command(candidate.flags))[2:])
+            [entry] = entries_of(flags, 0.02, versions, pytest.fail)
+        assert (entry.ab.a.spec, entry.ab.b.spec) == (spec, candidate.applied_to(spec))

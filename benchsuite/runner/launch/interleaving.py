@@ -192,7 +192,11 @@ class Interleaver:
             return found
         for worker in workers:
             worker.ask(WorkerCalls.hold_heap)
-        if has_faults and self.without_faults and not (self.one_at_a_time or any(side.script_steps or side.spec.ranks for side in self._sides)):
+        if (
+            has_faults
+            and self.without_faults
+            and not (self.one_at_a_time or any(side.script_steps or side.spec.ranks for side in self._sides))
+        ):
             _time_blocks(workers, 1)  # The heap grows once more.
             for worker, held_ms in _time_blocks(workers, rounds).items():
                 found[worker.side].held_ms.extend(held_ms)

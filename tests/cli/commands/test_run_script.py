@@ -30,8 +30,9 @@ def test_every_command_reads_a_script_s_result(shell):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("train.py --compile", "--compile is not for a script"),
-        ("train.py --precision bf16", "--precision is not for a script"),
+        ("train.py --backend openvino", "cannot be exported to openvino"),
+        ("train.py --seq-len 3", "--seq-len is not for a script"),
+        ("train.py --precision bf16", "--precision bf16 is not for a script"),
         ("train.py --bs auto", "--bs auto is not for a script"),
         ("train.py resnet18", "Run train.py and resnet18 apart"),
         ("train.py --lr 3", "does not take --lr"),

@@ -76,7 +76,7 @@ def test_a_batch_is_found_after_other_work_that_follows_the_model(before):
 def test_the_advice_is_about_the_data():
     model = nn.Linear(4, 4)
     first = benchsuite.profile(model, fetching_step(model, slow_batches()), 2).advise().findings[0]
-    assert (first.kind, "--compile" in first.command) == ("work_outside_model", False)
+    assert (first.kind, first.command) == ("work_outside_model", None)
 
 
 def test_a_block_with_several_iterations_and_no_steps():

@@ -99,7 +99,7 @@ def test_a_run_s_charts_show_its_values(opened, tmp_path):
     drawn = [trace["y"] for trace in traces(page.locator("[data-chart=samples]"))]
     assert drawn == [pytest.approx(steps) for steps in stored["timing"]["samples_ms"]]
     assert names(section(page, "Layers"))[:3] == ["(model)", "first", "first.own"]
-    assert "Not checked: costly_operators" in section(page, "Advice").inner_text()
+    assert "Not checked: layout_conversions" in section(page, "Advice").inner_text()
 
 
 @in_both_browsers

@@ -65,6 +65,15 @@ def test_with_no_flag_it_works_and_spreads_over_the_nodes(shell, slurm):
     assert slurm.jobs() == {}
 
 
+def test_tune_is_one_job_whose_answer_is_printed_and_written(shell, slurm):
+    (shell.folder / "train.py").write_text(training(ms=8, batches="DataLoader(Samples(2), 4)"))
+    flags = "--slurm", "--mem", "2G", "--threads", "1", "--budget", "100s", "--env", "TORCHDYNAMO_DISABLE=1"
+    printed = shell("tune", "train.py", *flags, "--json", "out.json").stdout
+    [result] = shell.results()
+    assert json.loads((shell.folder / "out.json").read_text()) == result["tuning"] and result["machine"]["slurm"]
+    assert "Tuned train.py" in printed and any(each["speedup"] for each in result["tuning"]["tried"])
+
+
 def test_the_baseline_is_compared_by_whoever_sees_the_sweep_end(shell, command, slurm):
     night = ("run", "toys.py:naps", *SLURM, "--baseline", "latest")
     assert "1 added" in command(*night).stdout

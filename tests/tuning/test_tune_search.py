@@ -1,0 +1,69 @@
+"""The search and its check, with real workers. Sleeps give the candidates known gains."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tunable import SCRIPT, WRONG, tuned, variable, with_trials
+
+from benchsuite.profiler.advice.candidates import Candidate
+from benchsuite.runner.worker.recording import sketch
+from benchsuite.tuning.checking import NOT_REPEATABLE, Checker
+
+WORKERS = Candidate(name="workers", flags=(), settings={"loader_workers": 2}, how="", group="loader")
+BF16 = Candidate(name="bf16", flags=(), settings={"precision": "amp_bf16"}, how="", group="", lowers_precision=True)
+FUSED = Candidate(name="fused", flags=(), settings={"fused_optimizer": True}, how="", group="optimizer")
+TRACED = Candidate(name="traced", flags=(), settings={"compile": True, "backend": "aot_eager"}, how="", group="")
+
+
+def failures(folder, candidates, script=SCRIPT):
+    def check(trials, _):
+        checker = Checker(trials, 8, "fp32", True)
+        return {each.name: checker.check((each,), math.inf).failure for each in candidates}
+
+    return with_trials(folder, check, script)
+
+
+@pytest.mark.slow
+def test_each_wrong_change_is_named_and_no_right_one(tmp_path):
+    found = failures(tmp_path, [*map(variable, WRONG), WORKERS, BF16, FUSED, TRACED])
+    assert [name for name, failure in found.items() if failure] == list(WRONG)
+    assert "output 0 of call 1" in found["OUTPUT"] and "gradient of first.weight" in found["GRADIENT"]
+    assert "batch 1 has other data" in found["ORDER"] and "loss of the first 8 steps" in found["LATER"]
+
+
+@pytest.mark.slow
+def test_a_script_that_cannot_be_repeated_accepts_no_change_of_its_arithmetic(tmp_path):
+    script = SCRIPT.replace("model = Net()", "torch.manual_seed(time.time_ns())\nmodel = Net()")
+    assert failures(tmp_path, [FUSED], script) == {"fused": NOT_REPEATABLE}
+
+
+@pytest.mark.slow
+def test_the_search_keeps_only_what_is_right_and_adds_something_and_a_second_one_repeats_no_trial(tmp_path):
+    candidates = [variable("OUTPUT"), variable("RIGHT"), variable("SAME_GAIN")]
+    found = tuned(tmp_path, candidates)
+    assert found.flags[:2] == ["--env", "RIGHT=1"] and "OUTPUT=1" not in found.flags
+    assert 1.3 < found.speedup < 2.1 and found.ci95[0] <= found.speedup <= found.ci95[1]
+    assert found.step_ms[0] / found.step_ms[1] == pytest.approx(found.speedup)
+    assert "computes something else" in found.tried[0].rejected and found.tried[2].speedup < 1.2
+    assert replace(tuned(tmp_path, candidates), seconds=0) == replace(found, seconds=0)
+
+
+@pytest.mark.slow
+def test_a_candidate_that_hangs_ends_with_the_budget(tmp_path):
+    script = SCRIPT.replace("model = Net()", "time.sleep(600 * has('HANGS'))\nmodel = Net()")
+    found = tuned(tmp_path, [variable("HANGS")], script, budget_s=12)
+    assert (found.speedup, found.flags, found.ci95) == (1, [], None) and found.seconds < 60
+    assert "too little time" in found.tried[0].rejected and "--budget" in found.notes[0]
+
+
+@given(st.lists(st.integers(1, 9), min_size=4, max_size=4), st.integers(0, 10**6))
+def test_a_sketch_sees_any_one_element_and_not_the_memory_format(shape, place):
+    tensor = torch.arange(math.prod(shape)).float().view(shape).sin()
+    assert torch.equal(sketch(tensor), sketch(tensor.contiguous(memory_format=torch.channels_last)))
+    changed = tensor.clone()
+    changed.view(-1)[place % tensor.numel()] += 2
+    assert float((sketch(changed) - sketch(tensor)).norm()) == pytest.approx(2, rel=1e-5)
