@@ -18,7 +18,8 @@ AUTOCAST = """
 def in_autocast(model, *args, **kwargs):
     with torch.autocast("cpu", torch.bfloat16):
         output = model(*args, **kwargs)
-    return torch.utils._pytree.tree_map_only(torch.Tensor, lambda each: each.float() if each.dtype == torch.bfloat16 else each, output)
+    widened = lambda each: each.float() if each.dtype == torch.bfloat16 else each
+    return torch.utils._pytree.tree_map_only(torch.Tensor, widened, output)
 """
 
 

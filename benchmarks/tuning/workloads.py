@@ -40,7 +40,8 @@ SCRIPTS = {
     + EVAL.format(batches=_FOREVER("torch.rand(8, 3, 160, 160)"), answer="model(x).argmax(1)"),
     "segmenter_train": """
 def double(a, b):
-    return nn.Sequential(nn.Conv2d(a, b, 3, padding=1), nn.GroupNorm(4, b), nn.SiLU(), nn.Conv2d(b, b, 3, padding=1), nn.SiLU())
+    first, second = nn.Conv2d(a, b, 3, padding=1), nn.Conv2d(b, b, 3, padding=1)
+    return nn.Sequential(first, nn.GroupNorm(4, b), nn.SiLU(), second, nn.SiLU())
 
 class Segmenter(nn.Module):
     def __init__(self):
@@ -88,7 +89,8 @@ model = Recommender()"""
     ),
     "augmented_train": """from torchvision.transforms import v2
 augment = v2.Compose([v2.RandomResizedCrop(32), v2.ColorJitter(0.4, 0.4, 0.4, 0.1), v2.GaussianBlur(5)])
-model = nn.Sequential(nn.Conv2d(3, 32, 3, 2), nn.ReLU(), nn.Conv2d(32, 64, 3, 2), nn.ReLU(), nn.Flatten(), nn.Linear(3136, 10))"""
+model = nn.Sequential(nn.Conv2d(3, 32, 3, 2), nn.ReLU(), nn.Conv2d(32, 64, 3, 2), nn.ReLU(),
+                      nn.Flatten(), nn.Linear(3136, 10))"""
     + TRAIN.format(
         optimizer="SGD(model.parameters(), 0.01)", batches="DataLoader(Images(128, 10, augment), 64)", loss=_CLASSIFY
     ),
@@ -96,7 +98,8 @@ model = nn.Sequential(nn.Conv2d(3, 32, 3, 2), nn.ReLU(), nn.Conv2d(32, 64, 3, 2)
 class Field(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layers = nn.Sequential(nn.Linear(48, 128), nn.Softplus(), nn.Linear(128, 128), nn.Softplus(), nn.Linear(128, 4))
+        self.layers = nn.Sequential(nn.Linear(48, 128), nn.Softplus(), nn.Linear(128, 128), nn.Softplus(),
+                                    nn.Linear(128, 4))
 
     def forward(self, points):
         angles = (points[..., None] * 2.0 ** torch.arange(8)).flatten(-2)

@@ -374,6 +374,8 @@ class ProfileRecord:
     fusable_optimizers: list[str] | None = None
     channels_last: bool | None = None
     has_bf16: bool | None = None
+    # Whether a DataLoader reads an IterableDataset.
+    streams_data: bool | None = None
 
     @property
     def outside_parts(self) -> dict[str, float]:

@@ -138,6 +138,8 @@ class Setup:
     main_calls: tuple[int, ...] = ()
     # The config.json of an hf: model that is not installed. That is enough for a prediction.
     config_file: str | None = None
+    # Whether the spec's threads hold against the user's own code.
+    keeps_threads: bool = False
 
 
 @dataclass

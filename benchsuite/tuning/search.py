@@ -32,6 +32,8 @@ FIRST_SHARE, CONFIRMING_SHARE = 0.65, 0.25
 # The check runs the steps of about this time, but at least and at most so many.
 CHECKED_MS, MIN_CHECKED_STEPS, MAX_CHECKED_STEPS = 2000, 3, 8
 MAX_GAINS = 4
+# If layers seem to save more than this times the step's saving, their work has only moved to other layers.
+MAX_GAINED = 1.25
 ADDS_NOTHING = "it adds nothing"
 # The candidates of these groups change the graph, so a compiled model must be compiled again.
 _IN_GRAPH = ("compiler", "channels-last", "precision")
@@ -122,7 +124,7 @@ class Search:
             self._note(candidate, kept, trial, rejected)
             if trial.speedup and not rejected:
                 for replaced in (each for each in kept if each not in combination):
-                    self._reject(replaced, f"{candidate.name} is faster")
+                    self._reject(replaced, f"{candidate.name} then took its place")
                 kept, self._added[candidate.name] = combination, trial.speedup
                 self._in_torch = self._in_torch if _is_exported(kept) else kept
         return kept
@@ -176,7 +178,8 @@ class Search:
         compile_s = self._compile_s.get(_graph_of(kept)) or (trial.compile_s if _is_compiled(kept) else None)
         groups, reference = {each.group for each in kept}, self._checker.reference
         is_random = reference and (
-            ((reference.has_dropout or reference.model_is_random) and groups & {*_IN_GRAPH})
+            (reference.has_dropout and groups & {*_IN_GRAPH})
+            or (reference.model_is_random and groups & {"compiler", "precision"})
             or (reference.data_is_random and "loader" in groups)
         )
         added = {kept[0].name: trial.speedup} if len(kept) == 1 else self._added
@@ -184,6 +187,7 @@ class Search:
         # Compiling is repaid only by what it adds to the other changes.
         by_compiling = max((added[each.name] for each in kept if each.group == "compiler"), default=1.0)
         repaying_ms = min(trial.step_ms[1] * (by_compiling - 1), saved_ms)
+        gains = [gain for gain in trial.gains[:MAX_GAINS] if gain.ms > saved_ms / 20]
         return Answer(
             speedup=trial.speedup,
             ci95=trial.ci95,
@@ -198,7 +202,7 @@ class Search:
             repaid_after_steps=ceil(1000 * compile_s / repaying_ms) if compile_s and repaying_ms > 0 else None,
             other_random_numbers=bool(is_random),
             checked=self._checker.check(kept, self._ends_s).checked,
-            gains=[gain for gain in trial.gains[:MAX_GAINS] if gain.ms > saved_ms / 20],
+            gains=gains if sum(gain.ms for gain in gains) <= MAX_GAINED * saved_ms else [],
         )
 
     def _lower_precision(
@@ -209,7 +213,8 @@ class Search:
         kept = self._climb(self._in_torch, lowering, ends_s)
         if not any(each.lowers_precision for each in kept):
             return None
-        if not _is_compiled(kept):  # These may pay only once the products are faster.
+        can_compile = ends_s - time.monotonic() > 3 * max(self._compile_s.values())
+        if can_compile and not _is_compiled(kept):  # These may pay only once the products are faster.
             groups = {each.group for each in kept}
             again = (each for each in others if each.group in _IN_GRAPH and each.group not in groups)
             kept = self._climb(
@@ -235,7 +240,7 @@ class Search:
         except (RunError, OSError) as error:
             yield f"The exported model could not be kept: {error}"
         else:
-            yield f"The exported model is in {folder}."
+            yield f"The exported model is in {folder}. It takes the tensors of the model's call, by position."
 
     def run(self, candidates: Sequence[Candidate]) -> Tuning:
         lowering = [each for each in candidates if each.lowers_precision]

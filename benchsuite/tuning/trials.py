@@ -78,11 +78,13 @@ def cause_of(error: RunError) -> str:
     ).rstrip(".")
 
 
-def _gains(pairs: Sequence[Pair]) -> list[Gain]:
+def _gains(pairs: Sequence[Pair], step_ms: tuple[float, float]) -> list[Gain]:
+    """From each layer's share of its side's step, because the layers were timed at another moment."""
     sampled, by_kind = [pair.layers for pair in pairs if pair.layers], dict[str, float]()
     for layers in sampled:
+        a_scale, b_scale = (ms / (sum(row) or 1) for ms, row in zip(step_ms, layers.self_ms, strict=True))
         for kind, a_ms, b_ms in zip(layers.kinds, *layers.self_ms, strict=True):
-            by_kind[kind] = by_kind.get(kind, 0.0) + (a_ms - b_ms) / len(sampled)
+            by_kind[kind] = by_kind.get(kind, 0.0) + (a_scale * a_ms - b_scale * b_ms) / len(sampled)
     return [Gain(kind=kind, ms=ms) for kind, ms in sorted(by_kind.items(), key=lambda item: -item[1]) if ms > 0]
 
 
@@ -99,7 +101,7 @@ def _summary(pairs: Sequence[Pair], a: Side, b: Side, seconds: float) -> Trial:
         step_ms=(a_ms, a_ms / speedup),
         peak_bytes=(peaks[0], peaks[1]) if all(peaks) else None,
         compile_s=export.seconds if export else b.costs[0].compile_s,
-        gains=_gains(pairs),
+        gains=_gains(pairs, (a_ms, a_ms / speedup)),
     )
 
 

@@ -26,6 +26,7 @@ from benchsuite.sweep.plan import SlurmOptions
 def test_each_field_of_a_run_has_a_flag():
     names = {field.name for record in (RunSpec, SlurmOptions) for field in fields(record)}
     assert names - SETTINGS.keys() == {
+        "applied_precision",
         "model",
         "batch_size",
         "auto_batch",

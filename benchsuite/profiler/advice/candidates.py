@@ -12,7 +12,7 @@ from typing import Any
 
 from benchsuite.profiler.advice.findings import MAX_EVIDENCE, Finding, ProfiledRun, Ranked, own_ms
 from benchsuite.profiler.render.nodes import name_of
-from benchsuite.results.profile import repeated_blocks
+from benchsuite.results.profile import Layer, repeated_blocks
 from benchsuite.results.spec import EXPORTERS, RunSpec, asks_for_cuda_graphs
 
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
@@ -26,11 +26,11 @@ _RECURRENT = ("LSTM", "GRU", "RNN")
 _CONVOLUTIONS = ("Conv1d", "Conv2d", "Conv3d", "ConvTranspose2d")
 _FULL_PRECISIONS = ("fp32", "tf32", "torch_default")
 _EXPORTS = {
-    "onnxruntime": 'torch.onnx.export(model, inputs, "model.onnx")\n'
+    "onnxruntime": 'torch.onnx.export(model, args, "model.onnx", kwargs=kwargs)\n'
     'session = onnxruntime.InferenceSession("model.onnx")',
-    "openvino": 'torch.onnx.export(model, inputs, "model.onnx")\n'
+    "openvino": 'torch.onnx.export(model, args, "model.onnx", kwargs=kwargs)\n'
     'compiled = openvino.compile_model("model.onnx", "CPU", {"INFERENCE_PRECISION_HINT": "f32"})',
-    "aoti": "package = torch._inductor.aoti_compile_and_package(torch.export.export(model, inputs))\n"
+    "aoti": "package = torch._inductor.aoti_compile_and_package(torch.export.export(model, args, kwargs))\n"
     "compiled = torch._inductor.aoti_load_package(package)",
 }
 
@@ -159,7 +159,7 @@ def waiting_for_data_ms(run: ProfiledRun) -> float:
 
 def slow_input(run: ProfiledRun) -> Iterator[Candidate]:
     workers, cores, ms = run.profile.loader_workers, int(run.profile.cores or MAX_WORKERS), waiting_for_data_ms(run)
-    if workers is None:
+    if workers is None or run.profile.streams_data:
         return
     if ms >= MIN_SHARE * run.step_ms and workers < cores:
         needed = ceil(max(workers, 1) * (ms / max(run.step_ms - ms, 0.01 * ms) + bool(workers)))
@@ -212,6 +212,12 @@ def cudnn_autotuning(run: ProfiledRun) -> Iterator[Candidate]:
         )
 
 
+def _has_products(layer: Layer) -> bool:
+    if layer.self_forward_flops is None:
+        return layer.type.endswith((*_PRODUCTS, *_RECURRENT, "Attention"))
+    return layer.self_forward_flops > 0
+
+
 def _overhead_ms(run: ProfiledRun) -> float:
     return run.clean_ms(run.profile.overhead_ms or 0.0)
 
@@ -245,11 +251,9 @@ def compiling(run: ProfiledRun) -> Iterator[Candidate]:
     if run.is_compiled:
         yield whole
         return
-    small_ms = run.clean_ms(
-        own_ms(each for each in profile.layers if not each.type.endswith((*_PRODUCTS, *_RECURRENT, "Attention")))
-    )
+    small_ms = run.clean_ms(own_ms(each for each in profile.layers if not _has_products(each)))
     if profile.outside_ms is not None and len(profile.layers) > 1:
-        evidence = [f"Layers other than products, convolutions and attention take {run.share(small_ms)}"]
+        evidence = [f"Layers that have no matrix product and no convolution take {run.share(small_ms)}"]
         worth_ms = (0.45 if spec.test == "eval" else 0.2) * small_ms * (not run.time_in(*_RECURRENT))
         remedy = "Compile the model, which fuses these operators. It can also be slower, so measure it."
         whole = whole.because(
@@ -275,7 +279,9 @@ def exporting(run: ProfiledRun) -> Iterator[Candidate]:
     for name in names:
         candidate = _compiling(name, _EXPORTS[name], "--backend", name, backend=name)
         yield replace(
-            candidate, replaces=("channels-last",), caution="An exported model takes only inputs of these shapes"
+            candidate,
+            replaces=("channels-last",),
+            caution="An export takes only these shapes of input. `args` and `kwargs` are those of the model's call",
         )
 
 
@@ -301,8 +307,8 @@ def full_precision(run: ProfiledRun) -> Iterator[Candidate]:
         how = "torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True"
         yield _precision(run, "TF32", "tf32", how)
     how = f'with torch.autocast("{spec.device_type}", torch.bfloat16):\n    output = model(x).float()'
-    ms = run.time_in(*_PRODUCTS)
-    evidence = [f"Matrix products and convolutions take {run.share(ms)}, and this device has bf16"]
+    ms = run.clean_ms(own_ms(filter(_has_products, run.profile.layers)))
+    evidence = [f"Layers with matrix products or convolutions take {run.share(ms)}, and this device has bf16"]
     remedy = "Use autocast, if your results allow a lower precision."
     yield _precision(run, "autocast to bf16", "amp_bf16", how).because(
         run, "full_precision", "The products run in fp32", evidence, remedy, ms, 0.3 * ms

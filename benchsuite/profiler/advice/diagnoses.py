@@ -114,8 +114,12 @@ def slow_steps(run: ProfiledRun) -> Ranked | None:
     return _code_change(run, "slow_steps", "A few slow steps take much time", evidence, "Do that work less often.", ms)
 
 
-def busy_workers(run: ProfiledRun) -> Ranked | None:
+def slow_data_set(run: ProfiledRun) -> Ranked | None:
     workers, ms = run.profile.loader_workers, waiting_for_data_ms(run)
+    if run.profile.streams_data:
+        evidence = [f"The wait for an IterableDataset takes {run.share(ms)}, with {workers or 'no'} worker(s)"]
+        remedy = "Divide its samples among the workers with get_worker_info(), and only then raise num_workers."
+        return _code_change(run, "slow_input", "The step waits for its data", evidence, remedy, ms)
     if not (workers and run.profile.cores and workers >= int(run.profile.cores)):
         return None
     evidence = [f"The wait for the DataLoader takes {run.share(ms)}, and its {workers} worker(s) use every core"]
@@ -130,9 +134,9 @@ def work_outside_model(run: ProfiledRun) -> Ranked | None:
         return None
     evidence = [f"The unattributed time is {run.share(ms := run.clean_ms(outside_ms))}"]
     for line in (profile.unattributed_lines or ())[:MAX_EVIDENCE]:
-        evidence.append(f"{line.where}: {run.share(run.clean_ms(line.ms))}, in {line.text}")
+        evidence.append(f"{line.where}: {run.share(run.clean_ms(line.ms))}{line.text and f', in {line.text}'}")
     title = "Much of the step is outside the model, its loss and its optimizer"
-    remedy = "Do that work less often, or move it into the workers of a DataLoader. --call-graph shows its functions."
+    remedy = "Do that work less often. If it prepares data, move it into a DataLoader's workers."
     return _code_change(run, "work_outside_model", title, evidence, remedy, ms)
 
 
@@ -217,7 +221,7 @@ CHECKS = (
     exposed_communication,
     graph_breaks,
     slow_steps,
-    busy_workers,
+    slow_data_set,
     work_outside_model,
     gradients_in_eval,
     layout_conversions,

@@ -90,6 +90,10 @@ class Clock:
             self._mark(scope_id or self.top_id)
             self.marks_in_step += 1
 
+    def set_mark(self, mark: Callable[[int], None] | None) -> None:
+        """Choose the function that each switch calls with the new scope."""
+        self._mark = mark
+
     def lap(self) -> int:
         """Give the time since the last switch or lap to the running scope, and return it."""
         elapsed_ns = perf_counter_ns() - self._since_ns

@@ -38,6 +38,7 @@ class Tracker(Clock):
         self.backward.after_graph = self.communication.after_backward
         # The most workers that a DataLoader had. None if no batch was fetched.
         self.loader_workers: int | None = None
+        self.streams_data = False
         self._attached_mark = mark
         self._follows_optimizer = table.RANGES.check() and table.OPTIMIZER.check()
         # The id() of each context manager that interrupted a scope, and has not ended.
@@ -88,6 +89,7 @@ class Tracker(Clock):
 
     def _see_loader(self, loader: object) -> None:
         self.loader_workers = max(self.loader_workers or 0, hooks.workers_of(loader))
+        self.streams_data |= hooks.streams_data(loader)
 
     def _before(self, see: Callable[[Any], None], run: Function) -> Function:
         @hidden_from_dynamo(callees=True)

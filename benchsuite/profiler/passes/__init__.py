@@ -34,7 +34,6 @@ PASSES = (
     Pass("counting", "FLOPs or shapes", fixed_steps=1, one_step=True),
     Pass("memory", "memory by layer", fixed_steps=2, one_step=True, traces=True),
     Pass("timing", "times by layer", rounds=2),
-    Pass("page_faults", "page faults", fixed_steps=1),
     Pass("roofline", "bottlenecks"),
     Pass(
         "stacks",

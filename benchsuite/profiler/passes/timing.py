@@ -2,7 +2,8 @@
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from math import inf
 from operator import sub
 from statistics import fmean, median
 from time import perf_counter
@@ -21,6 +22,7 @@ from benchsuite.profiler.capture.tree import Tree
 from benchsuite.profiler.passes import compiled
 from benchsuite.profiler.passes.before_backward import LossWatch
 from benchsuite.profiler.passes.context import Context
+from benchsuite.profiler.passes.page_faults import PageFaults
 from benchsuite.profiler.scopes import Columns, Scope
 from benchsuite.profiler.step_table import Part, Step, StepTable, mean_count
 from benchsuite.profiler.trace.events import Trace
@@ -246,7 +248,7 @@ class TimePass:
         if self.tracker.backward.ran_unfollowed and record.loss_ms:  # This is only the loss's forward.
             record.unattributed_ms, record.loss_ms = (record.unattributed_ms or 0) + record.loss_ms, None
         record.lost_kernels = self._tracer.lost_kernels if self._tracer else None
-        record.loader_workers = self.tracker.loader_workers
+        record.loader_workers, record.streams_data = self.tracker.loader_workers, self.tracker.streams_data
         if table.rows and table.model_ran:
             record.samples = table.samples()
         record.graph_breaks = compiled.graph_breaks(self._tree, columns["calls"])
@@ -311,6 +313,7 @@ class TimePass:
 def run(context: Context) -> None:
     """The profiled steps are consecutive, so work that happens every second step appears in half of them."""
     timing = TimePass(context.tree, context.device, keep_steps=True)
+    faults = PageFaults(timing.tracker)
     # Clean steps before and after cancel a steady drift. On CUDA, the memory pass has already run them all.
     context.settle()
     context.time_clean_steps(context.steps // 2)
@@ -318,7 +321,9 @@ def run(context: Context) -> None:
         are_mixed = False
         while timing.steps < context.steps:
             before = context.unusual_steps
-            step_ms = timing.run(context.step, ends=False)
+            is_counted = context.device.type == "cpu" and timing.steps == context.steps - 1
+            with faults.counting(timing.last_step_ms or inf) if is_counted else nullcontext():
+                step_ms = timing.run(context.step, ends=False)
             is_slow = step_ms - timing.tracker.spent_ns[IN_DATA] / NS_PER_MS > context.slow_step_ms
             if (context.unusual_steps == before and not is_slow) or timing.dropped >= context.steps:
                 timing.end()
@@ -327,6 +332,7 @@ def run(context: Context) -> None:
                 timing.drop()
     context.time_clean_steps(context.steps)
     context.record = record = timing.record()
+    faults.add_to(context)
     # The counting pass runs compiled code eagerly, and so sees every call.
     for layer, calls in enumerate(context.counts.calls if context.counts else ()):
         if layer in context.tree.compiled:

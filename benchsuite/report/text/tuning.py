@@ -30,10 +30,10 @@ def _costs(answer: Answer, printed: set[str]) -> list[str]:
     if answer.compile_s:
         repaid = f", which {answer.repaid_after_steps:,} steps repay" if answer.repaid_after_steps else ""
         costs.append(f"Compiling took {answer.compile_s:,.0f} s{repaid}")
-    if answer.peak_bytes:
+    if answer.peak_bytes and answer.peak_bytes[1] > 1.05 * answer.peak_bytes[0]:
         costs.append(f"The peak of memory goes from {' to '.join(scaled(each, 'B') for each in answer.peak_bytes)}")
     if answer.other_random_numbers:
-        costs.append("The same seed gives other random numbers")
+        costs.append("The same seed may give other random numbers")
     return [*costs, *(change.caution for change in answer.changes if change.caution and change.how not in printed)]
 
 
@@ -57,7 +57,7 @@ def tuning_blocks(tuning: Tuning) -> list[Block]:
     used = {change.name for answer in (tuning, lower) if answer for change in answer.changes}
     in_vain = {
         each.name: f"{each.name}{f' ({each.speedup:.2f}×)' if each.speedup else ''}: {each.rejected}"
-        for each in tuning.tried
+        for each in sorted(tuning.tried, key=lambda each: bool(each.speedup))  # A measured trial replaces any other.
         if each.rejected and each.name not in used
     }
     if in_vain:

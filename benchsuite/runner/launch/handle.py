@@ -79,9 +79,7 @@ class Run:
 
     def check_threads(self) -> None:
         if self.needs_threads and self.built and self.built.threads != self.spec.threads:
-            cause = (
-                f"--threads has no effect on {self.spec.model}: it calls torch.set_num_threads({self.built.threads})."
-            )
+            cause = f"--threads has no effect on {self.spec.model}: a library changes them to {self.built.threads}."
             raise RunError("failed", cause)
 
     def refused_write(self) -> str | None:
@@ -165,8 +163,8 @@ class Handle:
         return self.receive(call)
 
     def open(self, spec: RunSpec | None = None) -> None:
-        run = self.run
-        self._devices = self.ask_each_rank(WorkerCalls.open, spec or run.spec, run.device or run.spec.device, run.setup)
+        run, setup = self.run, replace(self.run.setup, keeps_threads=self.run.needs_threads)
+        self._devices = self.ask_each_rank(WorkerCalls.open, spec or run.spec, run.device or run.spec.device, setup)
         if not run.built:  # A script may have chosen another GPU since.
             run.update_machine(**vars(self._devices[0]))
 

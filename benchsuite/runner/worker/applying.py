@@ -1,5 +1,6 @@
-"""Applies the settings for optimizers and DataLoaders to code that knows nothing of them."""
+"""Applies the settings for threads, optimizers and DataLoaders to code that knows nothing of them."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import wraps
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, IterableDataset
 
 from benchsuite.profiler.capture.abilities import FUSABLE, can_fuse
+from benchsuite.profiler.capture.lines import is_users_file
 from benchsuite.profiler.capture.torch_private import hooks
 from benchsuite.profiler.capture.torch_private.hooks import Function, hidden_from_dynamo
 from benchsuite.results.spec import RunSpec
@@ -19,11 +21,23 @@ from benchsuite.results.spec import RunSpec
 PREFETCH_FACTOR = 2
 
 
+def keep_threads() -> None:
+    """From now on, the user's own code cannot change the number of threads."""
+    set_threads = torch.set_num_threads
+
+    def unless_from_user(count: int) -> None:
+        if not is_users_file(sys._getframe(1).f_code.co_filename):
+            set_threads(count)
+
+    torch.set_num_threads = unless_from_user  # type: ignore[assignment]
+
+
 class OptimizersAndLoaders:
     """Making one changes torch for the rest of this process's life, if the spec asks for any of these settings."""
 
     def __init__(self, spec: RunSpec) -> None:
         self._spec, self._attachments = spec, ExitStack()
+        # The optimizers that it has fused, once they have stepped.
         self._fused: WeakSet[Optimizer] = WeakSet()
         # For each setting of a loader: why it has had no effect so far. It is removed when it has one.
         self._unchanged: dict[str, str] = {}
@@ -42,7 +56,7 @@ class OptimizersAndLoaders:
         def initialise(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
             run(optimizer, *args, **kwargs | {"fused": True, "foreach": None})
             if not kwargs.get("fused"):
-                self._fused.add(optimizer)
+                optimizer.register_step_pre_hook(torch.compiler.disable(lambda each, *_: self._fused.add(each)))
 
         return initialise
 
@@ -81,7 +95,7 @@ class OptimizersAndLoaders:
     def without_effect(self, device: torch.device) -> Iterator[tuple[str, str]]:
         """Each flag that has changed nothing in the steps so far, with the reason."""
         if self._spec.fused_optimizer and not self._fused:
-            yield "--fused-optimizer", "it has no Adam, AdamW, SGD or Adagrad that is not fused already"
+            yield "--fused-optimizer", "it steps no Adam, AdamW, SGD or Adagrad that is not fused already"
         elif self._fused and all(map(can_fuse, self._fused)):
             yield "--fused-optimizer", "it loads an optimizer's state, which switches `fused` off again"
         if self._spec.pin_memory and device.type == "cpu":

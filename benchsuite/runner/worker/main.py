@@ -14,7 +14,7 @@ from benchsuite.results.masked import remember_secrets
 from benchsuite.results.spec import RunSpec
 from benchsuite.runner import messages
 from benchsuite.runner.messages import Call, Changes, Death, DeviceIdentity, Launch, Predicted, Setup
-from benchsuite.runner.worker import devices, heap, imports, resident
+from benchsuite.runner.worker import applying, devices, heap, imports, resident
 from benchsuite.runner.worker.errors import as_run_error
 from benchsuite.runner.worker.workloads import Workload
 from benchsuite.zoo.model import check_device
@@ -64,6 +64,8 @@ class Worker(messages.WorkerCalls):
             torch.accelerator.set_device_index(chosen)
         if spec.threads:
             torch.set_num_threads(spec.threads)
+        if setup.keeps_threads:
+            applying.keep_threads()
         module = import_module(f"benchsuite.runner.worker.workloads.{workload_of(spec)}")
         self.workload = module.WORKLOAD(spec, chosen, setup)
         return devices.identity(chosen)

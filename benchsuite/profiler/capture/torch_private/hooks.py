@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 from torch.utils import checkpoint
+from torch.utils.data import IterableDataset
 from torch.utils.hooks import RemovableHandle
 
 from benchsuite.profiler.capture.torch_private import table
@@ -29,6 +30,11 @@ AccumulateGrad: type | None = _C._functions.AccumulateGrad if _FOLLOWS_BACKWARD 
 ReentrantCheckpoint: type | None = checkpoint.CheckpointFunction._backward_cls if _FOLLOWS_BACKWARD else None
 call_of: Callable[[nn.Module], Function] = attrgetter("_call_impl")
 workers_of: Callable[[Any], int] = attrgetter("_num_workers")
+
+
+def streams_data(batches: Any) -> bool:
+    """Whether a DataLoader's iterator reads an IterableDataset."""
+    return isinstance(batches._dataset, IterableDataset)
 
 
 def hidden_from_dynamo(*, callees: bool) -> Callable[[_F], _F]:

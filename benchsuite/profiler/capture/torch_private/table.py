@@ -166,7 +166,7 @@ OPTIMIZER = Row(
 )
 LOADERS = Row(
     "data loading is unattributed, and a script is measured as if it had no DataLoader",
-    uses="utils/data/dataloader.py:{_num_workers,_index_sampler,_auto_collation,_prefetch_factor}",
+    uses="utils/data/dataloader.py:{_dataset,_num_workers,_index_sampler,_auto_collation,_prefetch_factor}",
     patches="torch.utils.data.DataLoader.__iter__ torch.utils.data.dataloader._BaseDataLoaderIter.__next__",
 )
 SCRIPTS = Row(

@@ -11,12 +11,15 @@ from torch import Tensor, nn
 
 from benchsuite.profiler.capture.abilities import is_channels_last
 from benchsuite.profiler.capture.torch_private.hooks import Function, hidden_from_dynamo
-from benchsuite.pytree import map_leaves
+from benchsuite.pytree import leaves, map_leaves
 from benchsuite.results.spec import RunSpec, SeenPrecision
 from benchsuite.runner.worker.script.observed import autocast_dtypes
 from benchsuite.zoo.backends import backend_of
 from benchsuite.zoo.backends.backend import TorchCompile, blocks_of
 from benchsuite.zoo.precision import autocast_dtype
+
+# Under autocast, their outputs have the lower precision.
+_LOWERED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def _wrap_forward(model: nn.Module, wrap: Function) -> None:
@@ -130,7 +133,26 @@ class ScriptSettings:
             return "fp16 needs a GradScaler in the script's own loop. Use amp_bf16"
         _wrap_forward(model, lambda forward: _in_autocast(forward, device.type, dtype))
         self.precision = wanted
-        return None
+        # Hooks would change compiled code, and they cannot see products in the model's own code.
+        has_layers = any(isinstance(each, _LOWERED) and each is not model for each in model.modules())
+        is_compiled = self._spec.compile or id(model) in self._in_compiled_functions
+        if is_compiled or any(map(_is_compiled, model.modules())) or not has_layers:
+            return None
+        self._watch_for(dtype, model)
+        return "no layer of its model computes in that precision"
+
+    def _watch_for(self, dtype: torch.dtype, model: nn.Module) -> None:
+        """A model may switch autocast off. The hooks end with its first call, or when they have seen the dtype."""
+
+        def see(module: nn.Module, _inputs: Any, output: Any) -> None:
+            if is_lowered := any(each.dtype == dtype for each in leaves(output, Tensor)):
+                self._unchanged.pop("--precision", None)
+            if is_lowered or module is model:
+                for handle in handles:
+                    handle.remove()
+
+        layers = [each for each in model.modules() if not isinstance(each, torch.jit.ScriptModule)]
+        handles = [each.register_forward_hook(see) for each in layers]
 
     @staticmethod
     def _set_tf32(device: torch.device, *, allowed: bool) -> str | None:

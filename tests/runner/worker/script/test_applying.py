@@ -6,6 +6,7 @@ from training_scripts import training
 
 IMAGES = """
 import copy, io, torch
+torch.set_num_threads(3)
 from torch import nn
 from torch.utils.data import DataLoader, get_worker_info
 
@@ -43,10 +44,11 @@ STREAM = "type('Stream', (torch.utils.data.IterableDataset,), {'__iter__': lambd
 def test_all_settings_take_effect_together(shell, how):
     (shell.folder / "train.py").write_text(IMAGES)
     flags = "--backend", "aot_eager", "--amp", "--channels-last", "--fused-optimizer", "--loader-workers", "2"
+    flags += "--threads", "1"
     shell("run", "train.py", *flags, *how, *QUICK)
     [result] = shell.results()
     assert result["spec"]["precision"] == "amp_bf16" and result["compilation"]["graphs"] >= 1
-    assert result["script"]["models"] == ["net"]
+    assert result["script"]["models"] == ["net"] and result["machine"]["threads"] == 1
 
 
 @pytest.mark.parametrize(
@@ -57,10 +59,10 @@ def test_all_settings_take_effect_together(shell, how):
         ("--freeze", training(), "torch.no_grad()"),
         ("--amp", training("torch.autocast('cpu').__enter__()"), "uses autocast itself"),
         ("--precision amp_fp16", training(), "GradScaler"),
-        ("--fused-optimizer", training().replace("SGD", "RMSprop"), "no Adam"),
         ("--loader-workers 1", training(), "no DataLoader"),
         ("--loader-workers 1", training(batches=f"DataLoader({STREAM}, 4)"), "IterableDataset"),
-        ("--threads 1", training("torch.set_num_threads(2)"), "set_num_threads(2)"),
+        ("--amp", training("model.forward = torch.autocast('cpu', enabled=False)(model.forward)"), "no layer"),
+        ("--fused-optimizer", training("unused = torch.optim.Adam([x])").replace("SGD", "RMSprop"), "steps no Adam"),
     ],
     ids=lambda value: value if value.startswith("--") else "",
 )
