@@ -1,8 +1,7 @@
 """Applies the settings for threads, optimizers and DataLoaders to code that knows nothing of them."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
 from functools import wraps
 from typing import Any
 from weakref import WeakSet
@@ -13,10 +12,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from benchsuite.profiler.capture.abilities import FUSABLE, can_fuse
 from benchsuite.profiler.capture.lines import is_users_file
-from benchsuite.profiler.capture.torch_private import hooks
-from benchsuite.profiler.capture.torch_private.hooks import Function, hidden_from_dynamo
 from benchsuite.results.spec import RunSpec
 
+Function = Callable[..., Any]
 # As in DataLoader.
 PREFETCH_FACTOR = 2
 
@@ -36,7 +34,7 @@ class OptimizersAndLoaders:
     """Making one changes torch for the rest of this process's life, if the spec asks for any of these settings."""
 
     def __init__(self, spec: RunSpec) -> None:
-        self._spec, self._attachments = spec, ExitStack()
+        self._spec = spec
         # The optimizers that it has fused, once they have stepped.
         self._fused: WeakSet[Optimizer] = WeakSet()
         # For each setting of a loader: why it has had no effect so far. It is removed when it has one.
@@ -49,7 +47,7 @@ class OptimizersAndLoaders:
         if spec.pin_memory:
             self._unchanged["--pin-memory"] = "its steps read no DataLoader"
         if self._unchanged:
-            self._attachments.enter_context(hooks.START_LOADER.wrapped(self._wrap_loader))
+            DataLoader.__iter__ = self._wrap_loader(DataLoader.__iter__)  # type: ignore[method-assign]
 
     def _wrap_optimizer(self, run: Function) -> Function:
         @wraps(run)
@@ -61,7 +59,6 @@ class OptimizersAndLoaders:
         return initialise
 
     def _wrap_loader(self, run: Function) -> Function:
-        @hidden_from_dynamo(callees=True)
         def start(loader: DataLoader[Any]) -> Any:
             if (workers := self._spec.loader_workers) is not None:
                 self._note("--loader-workers", self._set_workers(loader, workers))

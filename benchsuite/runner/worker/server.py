@@ -247,8 +247,10 @@ def _reap(pid: int) -> int:
     """Only a script handles the signal. Any other child ends at once."""
     ends_s = time.monotonic() + GRACE_S
     with suppress(ProcessLookupError, PermissionError):
+        # A stopped process may give a signal to any of its threads, and only the main one would handle it.
+        with suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGCONT)
         os.kill(pid, STOP)
-        os.killpg(pid, signal.SIGCONT)
         while time.monotonic() < ends_s and not os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             time.sleep(0.001)
         os.killpg(pid, signal.SIGKILL)
