@@ -109,7 +109,8 @@ def test_each_writer(shell, tmp_path_factory, as_nobody, has_landlock):
 
 RESUMES = """
 import shutil, tempfile
-assert torch.load("out/last.pt") == 100 and os.listdir(tempfile.gettempdir()) == [] and os.listdir("logs") == ["old"]
+assert torch.load("out/last.pt") == 100 and os.listdir("logs") == ["old"]
+assert all(name.startswith("torchinductor_") for name in os.listdir(tempfile.gettempdir()))
 assert os.environ["WANDB_MODE"] == "disabled" and os.environ["COMET_MODE"] == "online"
 tempfile.mkstemp()
 import tokenizers

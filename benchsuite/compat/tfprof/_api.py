@@ -25,7 +25,8 @@ from benchsuite.compat.tfprof._records import (
 )
 from benchsuite.errors import UsageError
 from benchsuite.masking import masked_source
-from benchsuite.profiler.advice.findings import MAX_EVIDENCE, measured
+from benchsuite.profiler.advice import diagnoses
+from benchsuite.profiler.advice.findings import MAX_EVIDENCE, ProfiledRun, measured
 from benchsuite.profiler.finished import Profile
 from benchsuite.profiler.query.options import View, choice
 from benchsuite.profiler.render.nodes import ROOT, name_of
@@ -36,7 +37,12 @@ from benchsuite.results.units import printable
 _Options = Mapping[str, Any]
 _RUN_META_HINT = "Pass benchsuite.profile(model, step, operators=True, stacks=True, flow=True) as run_meta."
 LOW_UTILIZATION = 0.5
-_OPERATION_FINDINGS = ("layout_conversions", "unfused_attention", "host_synchronisation", "gradients_in_eval")
+_OPERATION_CHECKS = (
+    diagnoses.layout_conversions,
+    diagnoses.unfused_attention,
+    diagnoses.host_synchronisation,
+    diagnoses.gradients_in_eval,
+)
 _EXPENSIVE: dict[str, tuple[View, str]] = {
     "operation type": ("operator", "total_ms"),
     "scope": ("tree", "self_ms"),
@@ -187,12 +193,15 @@ def _expensive(profile: Profile) -> Iterator[str]:
 
 
 def _operation_findings(profile: Profile) -> Iterator[str]:
-    advice = profile.advise()
-    for finding in advice.findings:
-        if finding.kind in _OPERATION_FINDINGS:
-            yield "\n".join([f"{finding.title}. {finding.remedy}", *finding.evidence])
-    for reason in dict.fromkeys(advice.unchecked[kind] for kind in _OPERATION_FINDINGS if kind in advice.unchecked):
-        yield f"Some checks were skipped. {reason}"
+    """Unlike `Profile.advise`, this also reports what costs little."""
+    run, skipped = ProfiledRun(profile._record), dict[str, None]()
+    for check in _OPERATION_CHECKS:
+        try:
+            if found := check(run):
+                yield "\n".join([f"{found.finding.title}. {found.finding.remedy}", *found.finding.evidence])
+        except UsageError as error:
+            skipped[f"Some checks were skipped. {error}"] = None
+    yield from skipped
 
 
 CHECKERS: dict[str, Callable[[Profile], Iterator[str]]] = {

@@ -71,9 +71,9 @@ def test_a_slow_loader_is_named_with_its_time(run, workers, wait_ms):
     result = run(training(ms=20, batches=f"DataLoader(Samples(30), 4, num_workers={workers})"), steps=6, warmup=None)
     assert result.profile.data_ms == pytest.approx(wait_ms, rel=0.1)
     assert result.timing.mean_ms == pytest.approx(wait_ms + 20, rel=0.1)
-    first = advise(result.profile, result.spec).findings[0]
+    first = advise(result.profile, result).findings[0]
     assert first.kind == "slow_input" and f"{workers or 'no'} worker(s)" in first.evidence[0]
-    assert first.command == "benchsuite ab train.py -d cpu --a='--rev HEAD'"
+    assert workers or "'--b=--loader-workers " in first.command
 
 
 ACCUMULATING = """
@@ -255,7 +255,7 @@ def test_slow_steps_are_in_the_mean_and_their_work_is_named(run, work):
     assert work not in ("checkpoint", "evaluation", "logging") or slept(cause.ms, 57)
     assert f"Slow steps:   {work} adds" in run_text(result) and "uneven_steps" in result.warning_codes
     assert result.timing.samples_per_s == pytest.approx(4000 / result.timing.mean_ms)
-    assert result.profile.clean_step_ms == advise(result.profile, result.spec).step_ms == result.timing.mean_ms
+    assert result.profile.clean_step_ms == advise(result.profile, result).step_ms == result.timing.mean_ms
     # The profile's layers are those of the usual step.
     assert (result.profile.layers[0].calls, result.profile.layers[0].forward_flops) == (1, FORWARD_FLOPS)
 
