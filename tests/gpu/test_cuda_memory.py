@@ -113,4 +113,4 @@ def test_a_leak_that_fills_the_gpu_keeps_its_times_and_has_its_line(shell):
     [result] = shell.results()
     assert result["status"] == "oom" and result["partial_timing"]["median_ms"] > 10 and result["stress"]["stretches"]
     growth = result["stress"]["growth"]
-    assert growth["bytes_per_step"] == 2**23 and growth["where"].endswith("net.py:25")
+    assert growth["bytes_per_step"] == 2**23 and growth["where"].endswith("net.py:40")

@@ -12,12 +12,13 @@ from torch import nn
 
 model = nn.Sequential(nn.Conv2d(8, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(8 * 6 * 6, 8)).cuda()
 optimizer = torch.optim.Adam(model.parameters())
-for x in torch.utils.data.DataLoader(torch.ones(1, 8, 8, 8).expand(10**6, -1, -1, -1), 4):
+loader = torch.utils.data.DataLoader(torch.ones(1, 8, 8, 8).expand(10**6, -1, -1, -1), 4)
+for x in loader:
     optimizer.zero_grad()
     model(x.cuda(non_blocking=True)).sum().backward()
     optimizer.step()
     if "ALL" in os.environ:
-        assert x.is_pinned() and torch.backends.cudnn.benchmark and torch.backends.cuda.matmul.allow_tf32
+        assert loader.pin_memory and torch.backends.cudnn.benchmark and torch.backends.cuda.matmul.allow_tf32
 """
 
 
@@ -34,7 +35,9 @@ def test_cuda_s_settings_reach_a_script(shell):
 
 
 def test_tune_measures_each_candidate_for_cuda(shell):
-    shell("tune", "train.py", "-d", "cuda", "--json", "out.json")
+    tuning = shell.start("tune", "train.py", "-d", "cuda", "--json", "out.json")
+    printed = tuning.communicate(timeout=720)  # Its budget is ten minutes.
+    assert tuning.returncode == 0, printed
     measured = {
         each["name"] for each in json.loads((shell.folder / "out.json").read_text())["tried"] if each["speedup"]
     }
