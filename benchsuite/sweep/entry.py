@@ -75,8 +75,15 @@ def run_entry(
             except BenchsuiteError as error:
                 return new_result(spec, "failed", f"its code has changed since the job was submitted. {error}")
         log, trace = folder.log_path(index), folder.trace_path(index)
-        context = RunContext(log=log, trace=trace, device=device, setup=setup, git_commit=commit, ends_by=ends_by)
-        context = replace(context, needs_threads=bool(entry.spec.threads))
+        context = RunContext(
+            log=log,
+            trace=trace,
+            device=device,
+            setup=setup,
+            git_commit=commit,
+            ends_by=ends_by,
+            needs_threads=bool(entry.spec.threads),
+        )
         wanted = bool(plan.baseline)
         kept, problems = keep_libraries(
             kept, spec, with_packages=wanted or not is_quick(spec), may_copy=wanted, sweep=plan.id

@@ -61,6 +61,10 @@ def _is_exported(combination: Combination) -> bool:
     return any(each.settings.get("backend") in EXPORTERS for each in combination)
 
 
+def _is_lowered(combination: Combination) -> bool:
+    return any(each.lowers_precision for each in combination)
+
+
 def _graph_of(combination: Combination) -> frozenset[str]:
     return frozenset(each.name for each in combination if each.group in _IN_GRAPH and _is_compiled(combination))
 
@@ -135,7 +139,7 @@ class Search:
             rest = tuple(each for each in kept if each is not candidate)
             is_new = _graph_of(rest) not in self._compile_s
             needed_s = 2 * self._compile_s.get(_graph_of(kept), 0.0) if is_new else 0.0
-            if not rest or (is_new and not may_compile) or time.monotonic() + needed_s > ends_s:
+            if (is_new and not may_compile) or time.monotonic() + needed_s > ends_s:
                 continue
             self._progress(f"trying without {candidate.name}")
             if (trial := self._compare(rest, kept, ends_s)).speedup is None:
@@ -166,9 +170,7 @@ class Search:
             reason = (
                 f"{len(trial.speedups)} fresh pairs did not confirm it: {trial.ci95[0]:.2f}× to {trial.ci95[1]:.2f}×"
             )
-        for candidate in (
-            each for each in kept if each.lowers_precision or not any(one.lowers_precision for one in kept)
-        ):
+        for candidate in (each for each in kept if each.lowers_precision or not _is_lowered(kept)):
             self._reject(candidate, reason)
         self._say(f"not confirmed: {reason}")
         return None
@@ -211,7 +213,7 @@ class Search:
         now = time.monotonic()
         ends_s = now + (1 - CONFIRMING_SHARE * 1.5) * (self._ends_s - now)
         kept = self._climb(self._in_torch, lowering, ends_s)
-        if not any(each.lowers_precision for each in kept):
+        if not _is_lowered(kept):
             return None
         can_compile = ends_s - time.monotonic() > 3 * max(self._compile_s.values())
         if can_compile and not _is_compiled(kept):  # These may pay only once the products are faster.
@@ -221,8 +223,6 @@ class Search:
                 kept, [each for each in again if not (each.is_fallback or _is_exported((each,)))], ends_s
             )
         kept = self._prune(kept, ["compiler"], ends_s, may_compile=False)
-        if not any(each.lowers_precision for each in kept):
-            return None
         found = self._confirm(kept, self._ends_s)
         if found and found.speedup < MIN_SPEEDUP * first.speedup:
             self._reject(next(each for each in kept if each.lowers_precision), "it is no faster than the first answer")
@@ -251,7 +251,7 @@ class Search:
         first = self._confirm(kept, started_s + first_s) if kept else None
         self._first = kept if first else ()
         if not _is_exported(kept):
-            self._in_torch = kept if first else ()
+            self._in_torch = self._first
         lower = self._lower_precision(lowering, others, first or Answer()) if lowering else None
         notes = list(self._keep_export(self._first))
         if any(each.rejected == TIME_IS_UP for each in self._tried):
