@@ -59,6 +59,10 @@ class LineLedger(Ledger):
         [(where, _)] = (self._last - self._first).most_common(1)
         return Growth(bytes_per_step=round((levels[-1] - levels[0]) / (len(levels) - 1)), where=where)
 
+    def is_freed_again(self, where: str | None) -> bool:
+        """Whether most of what that line had gained is gone by now, as at the end of an epoch."""
+        return 2 * self._by_line[where] < self._last[where] - self._first[where]
+
 
 def _line_of(frames: Iterable[Any]) -> str:
     innermost_first = list(frames)[::-1]
@@ -99,7 +103,12 @@ def find_growth(step: Callable[[], object], seconds: float) -> Growth | None:
     ledger = LineLedger()
     with ledger.attached():
         ledger.run_steps(step, seconds / 2)
-    growth = ledger.growth()
+    growth, ends_s = ledger.growth(), monotonic() + seconds
+    if not lockstep.on_all(growth is None):
+        while lockstep.on_all(monotonic() < ends_s):  # At full speed. The ledger still sees its blocks being freed.
+            step()
+    if growth and ledger.is_freed_again(growth.where):
+        growth = None
     if lockstep.on_all(growth is None or growth.bytes_per_step < MIN_LEAK_BYTES):
         return _python_growth(step, seconds / 2) or growth
     return growth

@@ -37,8 +37,6 @@ DRIFT_LIMIT = 0.10
 SPREAD_LIMIT = 0.15
 # Warn if the steps slow down by this share under stress, or if the memory grows by both of these.
 SLOWDOWN_LIMIT = 0.10
-# A leak must show in the process's memory with at least this share of its bytes.
-MIN_LEAK_SHARE = 0.4
 MIN_GROWTH_BYTES, MIN_GROWTH_SHARE = 16 * 2**20, 0.02
 
 
@@ -197,19 +195,9 @@ def _grown_bytes(stress: Stress, field: str) -> int | None:
     return growth if growth > max(MIN_GROWTH_BYTES, MIN_GROWTH_SHARE * max(sizes[:third])) else None
 
 
-def _is_contradicted(found: Growth, stress: Stress) -> bool:
-    """What grows for some steps may be freed later, as at an epoch's end. The stress test has seen more steps."""
-    first, *later = stress.stretches
-    least_bytes = MIN_LEAK_SHARE * found.bytes_per_step * sum(one.steps for one in later)
-    if least_bytes < MIN_GROWTH_BYTES or not first.resident_bytes:
-        return False
-    start, end = ((one.resident_bytes or 0) + (one.device_bytes or 0) for one in (first, later[-1]))
-    return end - start < least_bytes
-
-
 def leak(stress: Stress, found: Growth | None) -> Growth | None:
     """`found` is what the worker saw grow. If that is little or nothing, the resident memory gives the bytes."""
-    if found and found.bytes_per_step >= MIN_LEAK_BYTES and not _is_contradicted(found, stress):
+    if found and found.bytes_per_step >= MIN_LEAK_BYTES:
         return found
     if not _grown_bytes(stress, "resident_bytes"):
         return None
