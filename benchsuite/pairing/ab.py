@@ -47,7 +47,7 @@ def _side(name: str, planned: PlannedSide, log: Path, threads: int | None) -> Si
         None if "OMP_NUM_THREADS" in planned.spec.env or planned.spec.ranks else threads
     )
     spec = replace(planned.spec, threads=own_threads)
-    return Side(name=name, spec=spec, log=log, setup=planned.setup, needs_threads=bool(planned.spec.threads))
+    return Side(name=name, spec=spec, log=log, setup=replace(planned.setup, keeps_threads=bool(planned.spec.threads)))
 
 
 def _is_enough(plan: AbPlan, budget_s: float, pairs: list[Pair], seconds: float) -> bool:

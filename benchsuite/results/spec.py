@@ -51,6 +51,13 @@ EAGER: dict[str, Any] = {
 }
 
 
+def significant_bits(precision: SeenPrecision, device_type: str) -> int:
+    """The significand bits of the least precise dtype that it uses, up to those of fp32."""
+    if precision in ("fp64", "fp32") or (precision == "torch_default" and device_type != "cuda"):
+        return 24
+    return 8 if precision.endswith("bf16") or (precision, device_type) == ("amp", "cpu") else 11
+
+
 def default_precision(model: str, device: str) -> Precision:
     """Without --precision. torch's own defaults are fp32 on other devices, and in the collectives."""
     return "torch_default" if device.startswith("cuda") and model != COLLECTIVES else "fp32"

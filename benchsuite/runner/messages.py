@@ -138,7 +138,7 @@ class Setup:
     main_calls: tuple[int, ...] = ()
     # The config.json of an hf: model that is not installed. That is enough for a prediction.
     config_file: str | None = None
-    # Whether the spec's threads hold against the user's own code.
+    # Whether the spec's threads hold against the user's own code. Those that a Slurm job chooses do not.
     keeps_threads: bool = False
 
 

@@ -79,10 +79,9 @@ def run_entry(
             log=log,
             trace=trace,
             device=device,
-            setup=setup,
+            setup=replace(setup, keeps_threads=bool(entry.spec.threads)),
             git_commit=commit,
             ends_by=ends_by,
-            needs_threads=bool(entry.spec.threads),
         )
         wanted = bool(plan.baseline)
         kept, problems = keep_libraries(

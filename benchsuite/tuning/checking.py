@@ -10,6 +10,7 @@ from math import dist, hypot, inf, isfinite
 from statistics import median
 from typing import NamedTuple
 
+from benchsuite.results.spec import RunSpec, significant_bits
 from benchsuite.runner.messages import Recording, RunError
 from benchsuite.tuning.trials import TIME_IS_UP, Combination, Trials, cause_of
 
@@ -18,9 +19,6 @@ TOLERANCE_FACTOR = 5
 MAX_TOLERANCE = 0.5
 # A gradient that is this much smaller than the typical one is only rounding, as that of a bias before a batch norm.
 SMALL_GRADIENT = 0.01
-# The significant bits of each precision. On CUDA, torch's default has TF32 in cuDNN.
-_BITS = {"fp64": 24, "fp32": 24, "tf32": 11, "torch_default": 11, "fp16": 11, "amp_fp16": 11}
-LOWEST_BITS = 8
 # By kind: the least tolerance is 2 ** (-bits / this). Rounding flips some ReLUs, and Adam magnifies small gradients.
 _ROOTS = {"outputs": 2, "losses": 2, "gradients": 4, "updates": 6}
 NOT_REPEATABLE = "it cannot be checked, because two unchanged runs with the same seeds differ, or show no outputs"
@@ -98,13 +96,9 @@ def judge(seen: Recording, reference: Recording, nudged: Recording, bits: int) -
 
 
 class Checker:
-    """`precision` is that of the unchanged run, or None if it is not known."""
-
-    def __init__(self, trials: Trials, steps: int, precision: str | None, is_on_host: bool) -> None:
-        self._trials, self._steps = trials, steps
-        self._bits = (
-            24 if is_on_host and precision in (None, "torch_default") else _BITS.get(precision or "tf32", LOWEST_BITS)
-        )
+    def __init__(self, trials: Trials, steps: int, unchanged: RunSpec) -> None:
+        self._trials, self._steps, self._device_type = trials, steps, unchanged.device_type
+        self._bits = significant_bits(unchanged.precision or "torch_default", self._device_type)
         self.reference: Recording | None = None
         self._nudged: dict[int, Recording] = {}
         self._verdicts: dict[str, Verdict] = {}
@@ -129,8 +123,8 @@ class Checker:
             self.reference = record(())
             if self.reference.model_is_random:
                 self.reference = record(())
-        lowered = (_BITS.get(each.settings["precision"], LOWEST_BITS) for each in combination if each.lowers_precision)
-        bits = min([self._bits, *lowered])
+        lowered = [each.settings["precision"] for each in combination if each.lowers_precision]
+        bits = min([self._bits, *(significant_bits(each, self._device_type) for each in lowered)])
         if bits not in self._nudged:  # Two units of the last place, because a smaller change is rounded away.
             self._nudged[bits] = record((), 2.0 ** (2 - bits) if bits == self._bits else 2.0**-bits)
         return judge(record(combination), self.reference, self._nudged[bits], bits)

@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
 from hashlib import sha256
-from math import ceil, prod
+from math import ceil, prod, sqrt
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, stdev
 
 from benchsuite.analysis.environment import hardware
 from benchsuite.profiler.advice.candidates import Candidate, candidates_for
@@ -22,9 +22,11 @@ from benchsuite.tuning.trials import TIME_IS_UP, Combination, Trial, Trials, fla
 
 # A change must give this speed-up. One pair decides if it is beyond one of the other two.
 MIN_SPEEDUP, CLEAR_GAIN, CLEAR_LOSS = 1.02, 1.10, 0.97
-MAX_QUICK_PAIRS = 3
+MAX_QUICK_PAIRS = 5
+# Two pairs can agree by chance, so they are taken to differ at least this much.
+PAIR_NOISE = 0.02
 # No further quick pair starts after this long.
-MAX_QUICK_S = 25.0
+MAX_QUICK_S = 18.0
 # A small gain needs more pairs to confirm it.
 CONFIRMING_PAIRS, PAIRS_FOR_SMALL_GAIN, SMALL_GAIN = 5, 8, 1.15
 # The shares of the budget: for the first answer if a second may follow, and of each answer for confirming it.
@@ -38,14 +40,16 @@ ADDS_NOTHING = "it adds nothing"
 # The candidates of these groups change the graph, so a compiled model must be compiled again.
 _IN_GRAPH = ("compiler", "channels-last", "precision")
 # A later change may do their work. Nothing takes over that of the optimizer or the loader.
-_REPLACEABLE = ("allocator", "channels-last", "threads", "cudnn.benchmark")
+_REPLACEABLE = ("allocator", "huge pages", "channels-last", "threads", "cudnn.benchmark")
 
 
 def is_decided(speedups: list[float], seconds: float) -> bool:
     mean = geometric_mean(speedups)
     if len(speedups) >= MAX_QUICK_PAIRS or not CLEAR_LOSS < mean < CLEAR_GAIN:
         return True
-    return len(speedups) > 1 and (seconds > MAX_QUICK_S or max(speedups) < MIN_SPEEDUP or min(speedups) > 1.04)
+    if len(speedups) == 1:
+        return False
+    return seconds > MAX_QUICK_S or abs(mean - MIN_SPEEDUP) > max(stdev(speedups), PAIR_NOISE) / sqrt(len(speedups))
 
 
 def _with(kept: Combination, candidate: Candidate) -> Combination:
@@ -74,7 +78,7 @@ class Search:
         assert unchanged.timing is not None
         self._trials, self._budget_s, self._progress = trials, budget_s, progress
         steps = min(max(int(CHECKED_MS / unchanged.timing.step_ms), MIN_CHECKED_STEPS), MAX_CHECKED_STEPS)
-        self._checker = Checker(trials, steps, unchanged.spec.precision, unchanged.spec.device_type == "cpu")
+        self._checker = Checker(trials, steps, unchanged.spec)
         self._ends_s = trials.started_s + budget_s
         self._tried: list[Tried] = []
         # What each candidate added in its latest trial, and how long each graph first took to compile.

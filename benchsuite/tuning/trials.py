@@ -134,10 +134,8 @@ class Trials:
 
     def _side(self, name: str, combination: Combination, budget_s: float = QUICK_S) -> Side:
         context, spec = self._context, replace(self.spec_with(combination), budget_s=budget_s)
-        needs_threads = context.needs_threads or spec.threads != self.spec.threads
-        side = Side(
-            name=name, spec=spec, log=context.log, setup=self._setup, device=context.device, needs_threads=needs_threads
-        )
+        setup = replace(self._setup, keeps_threads=context.setup.keeps_threads or spec.threads != self.spec.threads)
+        side = Side(name=name, spec=spec, log=context.log, setup=setup, device=context.device)
         side.script_steps = self._script_steps
         return side
 

@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchsuite.pytree import leaves, map_leaves
 from benchsuite.results.modes import Accuracy, Deviation
-from benchsuite.results.spec import EXPORTERS, Options, Test
+from benchsuite.results.spec import EXPORTERS, Options, Test, significant_bits
 from benchsuite.zoo import precision
 from benchsuite.zoo.backends.exporting import Runtime
 from benchsuite.zoo.model import Model
@@ -61,7 +61,7 @@ class Sampled(NamedTuple):
 
 
 def check(model_class: type[Model], test: Test, device: str, batch_size: int, options: Options) -> Accuracy:
-    bits = precision.significant_bits(options.precision, torch.device(device))
+    bits = significant_bits(options.precision, torch.device(device).type)
     dtype = torch.float64 if bits == BITS[torch.float32] else torch.float32
     if dtype == torch.float64 and device == "mps":
         raise NotImplementedError("The reference for fp32 is fp64, which mps does not support.")

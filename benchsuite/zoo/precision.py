@@ -24,13 +24,6 @@ def autocast_dtype(precision: Precision, device: torch.device) -> torch.dtype | 
     return CAST_DTYPES[precision.removeprefix("amp_")] if precision.startswith("amp_") else None
 
 
-def significant_bits(precision: Precision, device: torch.device) -> int:
-    """The significand bits of the least precise dtype that this precision uses."""
-    dtype = CAST_DTYPES.get(precision) or autocast_dtype(precision, device)
-    exact = precision == "fp32" or (precision == "torch_default" and device.type != "cuda")
-    return 8 if dtype == torch.bfloat16 else 24 if exact else 11
-
-
 def set_switches(precision: Precision) -> None:
     """Set the process-wide switches that choose the kernels. Each precision but torch_default lets cuDNN autotune."""
     tf32 = precision == "tf32"

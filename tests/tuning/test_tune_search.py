@@ -20,8 +20,8 @@ TRACED = Candidate(name="traced", flags=(), settings={"compile": True, "backend"
 
 
 def failures(folder, candidates, script=SCRIPT):
-    def check(trials, _):
-        checker = Checker(trials, 8, "fp32", True)
+    def check(trials, unchanged):
+        checker = Checker(trials, 8, unchanged.spec)
         return {each.name: checker.check((each,), math.inf).failure for each in candidates}
 
     return with_trials(folder, check, script)

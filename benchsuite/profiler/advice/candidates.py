@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from math import ceil
 from typing import Any
 
+from benchsuite.machine import host
 from benchsuite.profiler.advice.findings import MAX_EVIDENCE, Finding, ProfiledRun, Ranked, own_ms
 from benchsuite.profiler.render.nodes import name_of
 from benchsuite.results.profile import Layer, repeated_blocks
@@ -80,21 +81,23 @@ def _switch(name: str, setting: str, how: str) -> Candidate:
     )
 
 
+def _for_glibc(name: str, group: str, variables: dict[str, str]) -> Candidate:
+    pairs = [f"{name}={value}" for name, value in variables.items()]
+    flags, how = tuple(word for pair in pairs for word in ("--env", pair)), f"export {' '.join(pairs)}"
+    return Candidate(name=name, flags=flags, settings={"env": variables}, how=how, group=group, is_exact=True)
+
+
+def _has_variable(run: ProfiledRun, *starts: str) -> bool:
+    machine = run.result and run.result.machine
+    return any(name.startswith(starts) for name in {**(machine.env if machine else {}), **run.spec.env})
+
+
 def page_faults(run: ProfiledRun) -> Iterator[Candidate]:
     """It is tried even without faults, which may come in another process, or with another setting."""
-    profile, machine, timing = run.profile, run.result and run.result.machine, run.result and run.result.timing
-    variables = {**(machine.env if machine else {}), **run.spec.env}
-    if not run.on_host or any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in variables):
+    profile, timing = run.profile, run.result and run.result.timing
+    if not run.on_host or _has_variable(run, "MALLOC_", "GLIBC_TUNABLES"):
         return
-    pairs = [f"{name}={value}" for name, value in KEEP_FREED_MEMORY.items()]
-    candidate = Candidate(
-        name="keep freed memory",
-        flags=tuple(word for pair in pairs for word in ("--env", pair)),
-        settings={"env": KEEP_FREED_MEMORY},
-        how=f"export {' '.join(pairs)}",
-        group="allocator",
-        is_exact=True,
-    )
+    candidate = _for_glibc("keep freed memory", "allocator", KEEP_FREED_MEMORY)
     count = timing.page_faults if timing and timing.page_faults is not None else profile.page_faults
     if not (count and profile.page_fault_ns):
         yield candidate
@@ -111,6 +114,11 @@ def page_faults(run: ProfiledRun) -> Iterator[Candidate]:
         evidence.append(f"In one profiled step, the most were in: {', '.join(counts)}")
     title, remedy = "Page faults slow the layers that get new memory", "Let glibc keep the memory that is freed."
     yield candidate.because(run, "page_faults", title, evidence, remedy, ms, ms)
+
+
+def small_pages(run: ProfiledRun) -> Iterator[Candidate]:
+    if run.on_host and host.has_huge_pages_on_request() and not _has_variable(run, "GLIBC_TUNABLES", "THP_MEM"):
+        yield _for_glibc("huge pages", "huge pages", {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"})
 
 
 def memory_format(run: ProfiledRun) -> Iterator[Candidate]:
@@ -318,6 +326,7 @@ def full_precision(run: ProfiledRun) -> Iterator[Candidate]:
 # In the order in which `tune` tries them: those that are quick to try come first.
 KINDS = (
     page_faults,
+    small_pages,
     memory_format,
     costly_optimizer,
     slow_input,

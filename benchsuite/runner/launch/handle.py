@@ -50,8 +50,6 @@ class Run:
     device: str | None = None
     trace: Path | None = None
     git_commit: str | None = None
-    # True if the user chose the spec's threads. Those that a Slurm job chooses may be replaced by a script.
-    needs_threads: bool = False
 
     def __post_init__(self) -> None:
         remember_secrets(self.spec)
@@ -78,7 +76,7 @@ class Run:
         self.setup = replace(self.setup, main_calls=(*self.setup.main_calls, number))
 
     def check_threads(self) -> None:
-        if self.needs_threads and self.built and self.built.threads != self.spec.threads:
+        if self.setup.keeps_threads and self.built and self.built.threads != self.spec.threads:
             cause = f"--threads has no effect on {self.spec.model}: a library changes them to {self.built.threads}."
             raise RunError("failed", cause)
 
@@ -163,8 +161,8 @@ class Handle:
         return self.receive(call)
 
     def open(self, spec: RunSpec | None = None) -> None:
-        run, setup = self.run, replace(self.run.setup, keeps_threads=self.run.needs_threads)
-        self._devices = self.ask_each_rank(WorkerCalls.open, spec or run.spec, run.device or run.spec.device, setup)
+        run = self.run
+        self._devices = self.ask_each_rank(WorkerCalls.open, spec or run.spec, run.device or run.spec.device, run.setup)
         if not run.built:  # A script may have chosen another GPU since.
             run.update_machine(**vars(self._devices[0]))
 

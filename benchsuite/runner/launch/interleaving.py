@@ -32,6 +32,8 @@ CLEAN_MS = 2000.0
 LAYERS_SHARE = 0.25
 # If page faults take this share of a side's time, the pair also has rounds without them.
 MIN_FAULT_SHARE = 0.01
+# If a script takes this long before it calls its model, two that start together save more than they lose.
+SLOW_START_MS = 4000
 # Takes the pairs so far, and the seconds that they took.
 IsEnough = Callable[[list[Pair], float], bool]
 
@@ -53,6 +55,12 @@ def _time_blocks(workers: Sequence[SideHandle], rounds: int) -> dict[SideHandle,
         for worker in workers[:: -1 if number % 2 else 1]:
             times_ms[worker].append(worker.time_block(extra))
     return times_ms
+
+
+def _starts_alone(side: Side) -> bool:
+    """Two scripts could write the same files. And on a CPU, their first steps would fight for the cores."""
+    starts_slowly = bool(side.builds_ms) and side.builds_ms[-1] > SLOW_START_MS
+    return bool(side.spec.allow_writes or side.spec.ranks) or (side.spec.device_type == "cpu" and not starts_slowly)
 
 
 class _Rounds(NamedTuple):
@@ -203,9 +211,8 @@ class Interleaver:
         return found
 
     def _prepare(self, workers: Sequence[SideHandle]) -> tuple[int, int]:
-        # With --allow-writes, two scripts that start at once could write the same files.
         is_script = any(side.spec.kind == "script" for side in self._sides)
-        is_apart = is_script and any(side.spec.allow_writes or side.spec.ranks for side in self._sides)
+        is_apart = is_script and any(map(_starts_alone, self._sides))
         for together in [[worker] for worker in workers] if is_apart else [workers]:
             for worker in together:
                 worker.begin_building()

@@ -71,7 +71,6 @@ class RunContext:
     ends_by: float = math.inf
     # Record `layer_samples`, but no profile.
     samples_only: bool = False
-    needs_threads: bool = False
 
 
 def measure(spec: RunSpec, context: RunContext, pool: Pool, progress: Callable[[str], None] = lambda _: None) -> Result:
@@ -83,7 +82,6 @@ def measure(spec: RunSpec, context: RunContext, pool: Pool, progress: Callable[[
         device=context.device,
         trace=context.trace if spec.profile == "operators" else None,
         git_commit=context.git_commit,
-        needs_threads=context.needs_threads,
     )
     measurement, started = _Measurement(run, context, progress), time.monotonic()
     try:

@@ -247,12 +247,12 @@ def _reap(pid: int) -> int:
     """Only a script handles the signal. Any other child ends at once."""
     ends_s = time.monotonic() + GRACE_S
     with suppress(ProcessLookupError, PermissionError):
-        # A stopped process may give a signal to any of its threads, and only the main one would handle it.
         with suppress(ProcessLookupError):
             os.killpg(pid, signal.SIGCONT)
-        os.kill(pid, STOP)
         while time.monotonic() < ends_s and not os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            time.sleep(0.001)
+            # Python misses a signal that comes just before it waits for a call, or that goes to another thread.
+            os.kill(pid, STOP)
+            time.sleep(0.002)
         os.killpg(pid, signal.SIGKILL)
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
