@@ -16,29 +16,20 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 
 import workloads
+from pasting import speedups
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from helpers.pairs import conclude, interleave, ratios, verdict
+from helpers.pairs import conclude, verdict
 
 from benchsuite import load_profile
 
-ROUNDS = 3
-
-
-def plain_ms(script, arguments, models, hows):
-    exports = (pair for how in hows if how.startswith("export ") for pair in how.split()[1:])
-    env = os.environ | dict(pair.split("=") for pair in exports)
-    command = [sys.executable, Path(__file__).with_name("pasting.py"), json.dumps([hows, models]), script, *arguments]
-    with tempfile.TemporaryFile("w+") as output:  # A DataLoader's workers would keep a pipe open.
-        subprocess.run(command, cwd=script.parent, env=env, stdout=output, check=True)
-        output.seek(0)
-        return float(output.read().split()[-1])
+# The processes for the first answer, whose interval is judged, and for the rest.
+ROUNDS, ROUNDS_OF_REST = 5, 2
 
 
 def measured(script, arguments, folder):
@@ -52,13 +43,20 @@ def measured(script, arguments, folder):
         tuning, models = result["tuning"], result["script"]["models"]
         answers = {"same": tuning, "lower": tuning["lower_precision"] or tuning}
         lines = {name: [change["how"] for change in answer["changes"]] for name, answer in answers.items()}
-        lines |= {"plain": [], "compile": [f"{name}.compile()" for name in models]}
-        variants = {json.dumps(hows): partial(plain_ms, script, arguments, models, hows) for hows in lines.values()}
-        times = interleave(variants, ROUNDS)
+        lines["compile"] = [f"{name}.compile()" for name in models]
+        repeated, steps_ms = {name: [] for name in lines}, []
+        for number in range(ROUNDS if lines["same"] else ROUNDS_OF_REST):
+            names = list(lines) if number < ROUNDS_OF_REST else ["same"]
+            step_ms, found = speedups(script, arguments, models, [lines[name] for name in names])
+            steps_ms.append(step_ms)
+            for name, speedup in zip(names, found, strict=True):
+                repeated[name].append(speedup)
     advice = load_profile(file).advise().findings
     return {
-        "repeated": {name: geometric_mean(ratios(times, "[]", json.dumps(hows))) for name, hows in lines.items()},
-        "step_ms": median(times["[]"]),
+        "repeated": {name: geometric_mean(each) for name, each in repeated.items()},
+        "step_ms": median(steps_ms),
+        "command": [str(script), *arguments],
+        "result": str(file),
         "tuning": tuning,
         "advice_is_kept": bool(advice) and advice[0].how in lines["same"] + lines["lower"],
     }

@@ -1,19 +1,26 @@
-"""Runs a script with the lines that `tune` printed pasted in, and with no benchsuite. Prints the mean step in ms.
+"""Runs a script with the lines that `tune` printed pasted in, and with no benchsuite.
 
-    pasting.py LINES.json SCRIPT.py ARGS
-
-A step ends after each step of the first optimizer. Without one, it is a round of the script's last loop.
+A step ends after each step of the first optimizer. Without one, it is a round of the script's last loop. The processes
+that are compared take turns, so that they share the machine's noise.
 """
 
 import ast
 import json
 import os
 import re
+import signal
+import subprocess
 import sys
+import tempfile
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from time import perf_counter
 
-WARMUP_STEPS, WARMUP_S, MEASURED_S = 4, 1.0, 3.0
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from helpers.pairs import interleave
+
+WARMUP_STEPS, WARMUP_S, TURNS, TURN_S = 4, 0.7, 4, 0.45
 AUTOCAST = """
 def in_autocast(model, *args, **kwargs):
     with torch.autocast("cpu", torch.bfloat16):
@@ -57,23 +64,66 @@ class Paste(ast.NodeTransformer):
         return node
 
 
+@contextmanager
+def _paused(script, arguments, models, hows):
+    """Gives a function that runs one turn, and returns the mean step of all turns so far."""
+    exports = (pair for how in hows if how.startswith("export ") for pair in how.split()[1:])
+    env = os.environ | dict(pair.split("=", 1) for pair in exports)
+
+    def wait():
+        assert os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1]), f"{script} ended with {hows}"
+
+    def turn():
+        os.killpg(process.pid, signal.SIGCONT)
+        wait()
+        numbers = list(map(float, Path(file.name).read_text().split()))
+        return 1000 * sum(numbers[::2]) / sum(numbers[1::2])
+
+    with tempfile.NamedTemporaryFile() as file:
+        command = [sys.executable, __file__, json.dumps([hows, models, file.name]), script, *arguments]
+        process = subprocess.Popen(command, cwd=script.parent, env=env, stdout=subprocess.DEVNULL, process_group=0)
+        try:
+            wait()
+            yield turn
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def speedups(script, arguments, models, variants):
+    """Each variant is a list of lines. Returns the unchanged step in ms, and how many times as fast each is."""
+    with ExitStack() as stack:
+        turns = {
+            hows: stack.enter_context(_paused(script, arguments, models, hows))
+            for hows in dict.fromkeys([(), *map(tuple, variants)])
+        }
+        step_ms = {hows: times[-1] for hows, times in interleave(turns, TURNS).items()}
+    return step_ms[()], [step_ms[()] / step_ms[tuple(hows)] for hows in variants]
+
+
 def main():
     import torch
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
-    (hows, models), sys.argv = json.loads(sys.argv[1]), sys.argv[2:]
-    ends, timed, first = [], [], []
+    (hows, models, file), sys.argv = json.loads(sys.argv[1]), sys.argv[2:]
+    ends, turn, first = [], [], []
 
     def end_step(optimizer=None, *_):
         first.append(optimizer)
         if optimizer is not first[0]:
             return
         ends.append(now := perf_counter())
-        if len(ends) > WARMUP_STEPS and now > ends[WARMUP_STEPS - 1] + WARMUP_S:
-            timed.append(now)
-        if len(timed) > 4 and now > timed[0] + MEASURED_S:
-            print(f"\n{1000 * (now - timed[0]) / (len(timed) - 1)}", flush=True)
-            os._exit(0)
+        if turn:
+            turn.append(now)
+            if len(turn) < 3 or now < turn[0] + TURN_S:
+                return
+            with Path(file).open("a") as output:
+                print(now - turn[0], len(turn) - 1, file=output)
+        elif len(ends) <= WARMUP_STEPS or now < ends[WARMUP_STEPS - 1] + WARMUP_S:
+            return
+        os.killpg(0, signal.SIGSTOP)  # With its DataLoader's workers.
+        turn[:] = [perf_counter()]
 
     source, paste = Path(sys.argv[0]).read_text(), Paste(hows, models)
     tree = paste.visit(ast.parse(source))
@@ -81,7 +131,7 @@ def main():
         tree.body[-1].body += ast.parse("end_step()").body
     register_optimizer_step_post_hook(end_step)
     names = {"__name__": "__main__", "__file__": sys.argv[0], "torch": torch, "end_step": end_step}
-    sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
+    sys.path[:3] = [str(Path(sys.argv[0]).resolve().parent)]
     for code in (ast.parse(AUTOCAST), ast.Module(paste.at_top, []), tree):
         exec(compile(ast.fix_missing_locations(code), sys.argv[0], "exec"), names)
 

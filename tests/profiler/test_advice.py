@@ -3,6 +3,7 @@
 import mmap
 import shlex
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -203,6 +204,15 @@ def test_an_idle_device_is_given_its_cause_even_without_a_clean_step():
         "76% of the step" in finding.evidence[0] and "92% of that is after the host has waited" in finding.evidence[1]
     )
     assert "item()" in finding.remedy and finding.command is None
+
+
+@pytest.mark.parametrize(("gap_ms", "wants_graphs"), [(0.1, True), (60.0, False)])
+def test_cuda_graphs_are_no_remedy_for_one_long_pause(gap_ms, wants_graphs):
+    causes = {"data": 0.0, "synchronization": 0.0, "host": 76.0, "device": 0.0}
+    fields = {"device": "cuda", "step_ms": 100.0, "clean_step_ms": None, "device_idle_ms": 76.0}
+    activity = [SimpleNamespace(owner="outside", idle_ms=76.0, longest_gap_ms=gap_ms)]
+    finding = advice_on(**fields, idle_ms_by_cause=causes, device_activity=activity)["idle_accelerator"]
+    assert (bool(finding.how), "One gap" in finding.remedy) == (wants_graphs, not wants_graphs)
 
 
 def test_communication_comes_with_its_overlap():

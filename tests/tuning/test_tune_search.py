@@ -12,6 +12,7 @@ from tunable import SCRIPT, WRONG, tuned, variable, with_trials
 from benchsuite.profiler.advice.candidates import Candidate
 from benchsuite.runner.worker.recording import sketch
 from benchsuite.tuning.checking import NOT_REPEATABLE, Checker
+from benchsuite.tuning.search import is_decided
 
 WORKERS = Candidate(name="workers", flags=(), settings={"loader_workers": 2}, how="", group="loader")
 BF16 = Candidate(name="bf16", flags=(), settings={"precision": "amp_bf16"}, how="", group="", lowers_precision=True)
@@ -67,3 +68,19 @@ def test_a_sketch_sees_any_one_element_and_not_the_memory_format(shape, place):
     changed = tensor.clone()
     changed.view(-1)[place % tensor.numel()] += 2
     assert float((sketch(changed) - sketch(tensor)).norm()) == pytest.approx(2, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("speedups", "seconds", "decided"),
+    [
+        ([1.3], 1, True),
+        ([0.9], 1, True),
+        ([1.05], 99, False),
+        ([1.06, 1.07], 1, True),
+        ([1.025, 1.025], 1, False),
+        ([1.09, 0.97, 1.04], 1, False),
+        ([1.09, 0.97, 1.04], 99, True),
+    ],
+)
+def test_a_close_candidate_gets_more_pairs(speedups, seconds, decided):
+    assert is_decided(speedups, seconds) == decided

@@ -20,6 +20,7 @@ _IDLE_REMEDIES: dict[IdleCause, str] = {
     "host": "The host is too slow. Launch the kernels as a CUDA graph, or give each more work with a larger batch.",
     "device": "Launched kernels wait for another stream or rank, or are very short. Look at the gaps in the trace.",
 }
+_ONE_PAUSE = "One gap is most of that time. Find what the host does in it. If that is start-up, record later steps."
 
 
 def _code_change(run: ProfiledRun, kind: str, title: str, evidence: list[str], remedy: str, ms: float) -> Ranked:
@@ -43,12 +44,13 @@ def idle_accelerator(run: ProfiledRun) -> Ranked | None:
         owner = name_of(profile.layers[worst.owner]) if isinstance(worst.owner, int) else worst.owner
         evidence.append(f"The most is in {owner}, whose longest gap is {worst.longest_gap_ms:,.3f} ms")
     cause = causes[0][0]
-    graphs = next(cuda_graphs(run), None) if cause == "host" else None
+    is_one_pause = cause == "host" and worst is not None and worst.longest_gap_ms > ms / 2
+    graphs = next(cuda_graphs(run), None) if cause == "host" and not is_one_pause else None
     finding = Finding(
         kind="idle_accelerator",
         title="The accelerator is idle for much of the step",
         evidence=evidence,
-        remedy=_IDLE_REMEDIES[cause],
+        remedy=_ONE_PAUSE if is_one_pause else _IDLE_REMEDIES[cause],
         saves_ms=ms,
         how=graphs.how if graphs else None,
         command=run.ab_command(graphs.flags if graphs else ()),

@@ -178,3 +178,17 @@ def test_a_rate_that_is_not_finite_does_no_harm(tmp_path):
     text = json.dumps({"traceEvents": copies}).replace('"device": 0', '"device": 0, "memory bandwidth (GB/s)": inf')
     (tmp_path / "trace.json").write_text(text)
     assert import_trace(tmp_path / "trace.json").totals.busy_ms == 3.0
+
+
+def test_a_trace_s_graph_break_is_in_the_advice(cli, tmp_path):
+    def broken(x):
+        x = x.sin()
+        torch._dynamo.graph_break()
+        return x.cos()
+
+    (step := torch.compile(broken, backend="eager"))(x := torch.ones(4))
+    with torch.profiler.profile(with_stack=True) as profiler:
+        step(x)
+    profiler.export_chrome_trace(str(tmp_path / "trace.json"))
+    cli("import", "trace.json")
+    assert "1 compiled function(s) that go on after a break" in cli("show", "latest", "--advise")

@@ -149,6 +149,7 @@ class ScriptProcess:
         if self._is_stopping:
             return
         self._is_stopping = True
+        signal.signal(STOP, signal.SIG_IGN)  # The server repeats it, which must not interrupt the script's last writes.
         if not self.steps and (advice := much_data()):  # It may have run out of time while it prepared its data.
             sys.stderr.write(f"{advice}\n")
         if self._current() is self._script:
