@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+TIME_IS_UP = "the budget had too little time left for it"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Change:

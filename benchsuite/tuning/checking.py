@@ -11,8 +11,9 @@ from statistics import median
 from typing import NamedTuple
 
 from benchsuite.results.spec import RunSpec, significant_bits
+from benchsuite.results.tuning import TIME_IS_UP
 from benchsuite.runner.messages import Recording, RunError
-from benchsuite.tuning.trials import TIME_IS_UP, Combination, Trials, cause_of
+from benchsuite.tuning.trials import Combination, Trials, cause_of
 
 TOLERANCE_FACTOR = 5
 # A value that would need a larger tolerance says nothing.

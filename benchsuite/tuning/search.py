@@ -13,12 +13,12 @@ from benchsuite.profiler.advice.candidates import Candidate, candidates_for
 from benchsuite.profiler.advice.findings import ProfiledRun
 from benchsuite.results.result import Result
 from benchsuite.results.spec import EXPORTERS, RunSpec
-from benchsuite.results.tuning import Answer, Change, Tried, Tuning
+from benchsuite.results.tuning import TIME_IS_UP, Answer, Change, Tried, Tuning
 from benchsuite.runner.launch.measure import RunContext
 from benchsuite.runner.launch.pool import Pool
 from benchsuite.runner.messages import RunError
 from benchsuite.tuning.checking import Checker
-from benchsuite.tuning.trials import TIME_IS_UP, Combination, Trial, Trials, flags_of
+from benchsuite.tuning.trials import Combination, Trial, Trials, flags_of
 
 # A change must give this speed-up. One pair decides if it is beyond one of the other two.
 MIN_SPEEDUP, CLEAR_GAIN, CLEAR_LOSS = 1.02, 1.10, 0.97
@@ -36,7 +36,7 @@ CHECKED_MS, MIN_CHECKED_STEPS, MAX_CHECKED_STEPS = 2000, 3, 8
 MAX_GAINS = 4
 # If layers seem to save more than this times the step's saving, their work has only moved to other layers.
 MAX_GAINED = 1.25
-ADDS_NOTHING = "it adds nothing"
+ADDS_NOTHING, UNCONFIRMED = "it adds nothing", "the budget ended before it was confirmed"
 # The candidates of these groups change the graph, so a compiled model must be compiled again.
 _IN_GRAPH = ("compiler", "channels-last", "precision")
 # A later change may do their work. Nothing takes over that of the optimizer or the loader.
@@ -156,25 +156,21 @@ class Search:
                 kept = rest
         return kept
 
-    def _confirm(self, kept: Combination, ends_s: float) -> Answer | None:
+    def _confirm(self, kept: Combination) -> Answer | None:
         """The best of many is partly luck, so only pairs that chose nothing count."""
         expected = prod(self._added[each.name] for each in kept)
         wanted = CONFIRMING_PAIRS if expected >= SMALL_GAIN else PAIRS_FOR_SMALL_GAIN
-
-        def is_enough(speedups: list[float], _: float) -> bool:
-            return len(speedups) >= wanted or (len(speedups) >= 3 and time.monotonic() > ends_s)
-
         self._progress("confirming")
-        trial = self._trials.compare((), kept, is_enough, self._ends_s, careful=True)
+        trial = self._trials.compare((), kept, lambda speedups, _: len(speedups) >= wanted, self._ends_s, careful=True)
         if trial.speedup and trial.ci95 and trial.speedup >= MIN_SPEEDUP and trial.ci95[0] > 1:
             self._say(f"confirmed: {trial.speedup:.2f}×")
             return self._answer(kept, trial)
-        reason = trial.failure or TIME_IS_UP
+        reason = UNCONFIRMED if trial.failure in (None, TIME_IS_UP) else trial.failure
         if trial.ci95:
             reason = (
                 f"{len(trial.speedups)} fresh pairs did not confirm it: {trial.ci95[0]:.2f}× to {trial.ci95[1]:.2f}×"
             )
-        for candidate in (each for each in kept if each.lowers_precision or not _is_lowered(kept)):
+        for candidate in (each for each in kept if each not in self._first):
             self._reject(candidate, reason)
         self._say(f"not confirmed: {reason}")
         return None
@@ -227,7 +223,7 @@ class Search:
                 kept, [each for each in again if not (each.is_fallback or _is_exported((each,)))], ends_s
             )
         kept = self._prune(kept, ["compiler"], ends_s, may_compile=False)
-        found = self._confirm(kept, self._ends_s)
+        found = self._confirm(kept)
         if found and found.speedup < MIN_SPEEDUP * first.speedup:
             self._reject(next(each for each in kept if each.lowers_precision), "it is no faster than the first answer")
             return None
@@ -252,13 +248,13 @@ class Search:
         started_s, first_s = self._trials.started_s, self._budget_s * (FIRST_SHARE if lowering else 1)
         ends_s = started_s + (1 - CONFIRMING_SHARE) * first_s
         kept = self._prune(self._climb((), others, ends_s), _REPLACEABLE, ends_s, may_compile=True)
-        first = self._confirm(kept, started_s + first_s) if kept else None
+        first = self._confirm(kept) if kept else None
         self._first = kept if first else ()
         if not _is_exported(kept):
             self._in_torch = self._first
         lower = self._lower_precision(lowering, others, first or Answer()) if lowering else None
         notes = list(self._keep_export(self._first))
-        if any(each.rejected == TIME_IS_UP for each in self._tried):
+        if any(each.rejected in (TIME_IS_UP, UNCONFIRMED) for each in self._tried):
             notes.append("The budget ended before every candidate was measured. A larger --budget may find more.")
         seconds = time.monotonic() - started_s
         return Tuning(**vars(first or Answer()), tried=self._tried, lower_precision=lower, seconds=seconds, notes=notes)

@@ -17,7 +17,7 @@ from benchsuite.profiler.advice.candidates import Candidate
 from benchsuite.results.atomic import write_atomically
 from benchsuite.results.result import Pair
 from benchsuite.results.spec import RunSpec
-from benchsuite.results.tuning import Gain
+from benchsuite.results.tuning import TIME_IS_UP, Gain
 from benchsuite.runner.launch.handle import Handle
 from benchsuite.runner.launch.interleaving import interleaved
 from benchsuite.runner.launch.measure import RunContext
@@ -30,7 +30,6 @@ Combination = tuple[Candidate, ...]
 QUICK_S, CAREFUL_S = 1.0, 1.5
 PAIRS_WITH_LAYERS = 2
 MAX_CAUSE = 240
-TIME_IS_UP = "the budget had too little time left for it"
 
 
 @dataclass(frozen=True, kw_only=True)

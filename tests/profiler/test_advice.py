@@ -57,7 +57,9 @@ def test_an_optimizer_that_is_not_fused():
         return make_step
 
     finding = found("costly_optimizer", taking(14, nn.Linear(1, 1)), make_step=with_adam())
-    assert finding.saves_ms == pytest.approx(5, abs=0.01) and finding.how == "torch.optim.Adam(..., fused=True)"
+    assert finding.saves_ms == pytest.approx(5, abs=0.01) and finding.how.startswith(
+        "torch.optim.Adam(..., fused=True)"
+    )
     assert not found("costly_optimizer", taking(14, nn.Linear(1, 1)), make_step=with_adam(fused=True))
     assert not found("costly_optimizer", taking(400, nn.Linear(1, 1)), make_step=with_adam())
 

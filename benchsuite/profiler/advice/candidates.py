@@ -7,7 +7,7 @@ typically saved of that time. They only order the advice.
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
-from math import ceil
+from math import ceil, inf
 from typing import Any
 
 from benchsuite.machine import host
@@ -104,7 +104,7 @@ def page_faults(run: ProfiledRun) -> Iterator[Candidate]:
         return
     ms = min(count * profile.page_fault_ns / 1e6, run.step_ms)
     evidence = [
-        f"A step has {count:,.0f} page faults. At {profile.page_fault_ns:,.0f} ns each, that is {run.share(ms)}"
+        f"A step has {count:,.0f} page faults. At {profile.page_fault_ns:,.0f} ns each, that is up to {run.share(ms)}"
     ]
     worst = sorted(
         (each for each in profile.layers if each.self_page_faults), key=lambda each: each.self_page_faults or 0
@@ -113,7 +113,10 @@ def page_faults(run: ProfiledRun) -> Iterator[Candidate]:
         counts = (f"{name_of(layer)} {layer.self_page_faults:,}" for layer in worst[::-1][:MAX_EVIDENCE])
         evidence.append(f"In one profiled step, the most were in: {', '.join(counts)}")
     title, remedy = "Page faults slow the layers that get new memory", "Let glibc keep the memory that is freed."
-    yield candidate.because(run, "page_faults", title, evidence, remedy, ms, ms)
+    # A fused optimizer would have none of those that are in the optimizer.
+    in_optimizer_ms = run.clean_ms(profile.optimizer_ms or 0.0) * bool(profile.fusable_optimizers)
+    worth_ms = ms * (1 - min(in_optimizer_ms / run.step_ms, 1.0))
+    yield candidate.because(run, "page_faults", title, evidence, remedy, ms, worth_ms)
 
 
 def small_pages(run: ProfiledRun) -> Iterator[Candidate]:
@@ -142,7 +145,7 @@ def costly_optimizer(run: ProfiledRun) -> Iterator[Candidate]:
     if not run.on_host and run.profile.device_activity:  # Its many launches leave the device idle.
         ms += (run.profile.clean_idle_ms_by_owner() or {}).get("optimizer", 0.0)
     if names and ms >= MIN_SHARE * run.step_ms:
-        how = "\n".join(f"torch.optim.{name}(..., fused=True)" for name in names)
+        how = "\n".join(f"torch.optim.{name}(..., fused=True)  # and no foreach=True" for name in names)
         evidence = [f"{' and '.join(names)} takes {run.share(ms)}, with several operators for each parameter"]
         yield _switch("fused optimizer", "fused_optimizer", how).because(
             run, "costly_optimizer", "The optimizer is not fused", evidence, "Use its fused kernel.", ms, 0.6 * ms
@@ -154,7 +157,7 @@ def _workers(count: int) -> Candidate:
         name=f"{count} loader worker(s)",
         flags=("--loader-workers", str(count)),
         settings={"loader_workers": count},
-        how=f"DataLoader(..., num_workers={count})",
+        how=f"DataLoader(..., num_workers={count}){'' if count else '  # and no other option for workers'}",
         group="loader",
     )
 
@@ -323,7 +326,6 @@ def full_precision(run: ProfiledRun) -> Iterator[Candidate]:
     )
 
 
-# In the order in which `tune` tries them: those that are quick to try come first.
 KINDS = (
     page_faults,
     small_pages,
@@ -340,4 +342,13 @@ KINDS = (
 
 
 def candidates_for(run: ProfiledRun) -> list[Candidate]:
-    return [candidate for kind in KINDS for candidate in kind(run)]
+    """In the order for `tune`: the most promising first. Compilers come last, since other changes alter the graph."""
+
+    def rank(candidate: Candidate) -> float:
+        return (
+            inf
+            if candidate.group in ("compiler", "precision")
+            else -(candidate.cause.worth_ms if candidate.cause else 0)
+        )
+
+    return sorted((candidate for kind in KINDS for candidate in kind(run)), key=rank)

@@ -5,7 +5,7 @@ import shlex
 from benchsuite.document.blocks import Block, Bullets, Facts, Notes, Paragraph, Preformatted, Section
 from benchsuite.document.text import as_text
 from benchsuite.results.result import Result
-from benchsuite.results.tuning import Answer, Tuning
+from benchsuite.results.tuning import TIME_IS_UP, Answer, Tuning
 from benchsuite.results.units import scaled
 
 
@@ -55,14 +55,20 @@ def tuning_blocks(tuning: Tuning) -> list[Block]:
     if lower := tuning.lower_precision:
         blocks.append(_answer("At a lower precision", lower, {change.how for change in tuning.changes}))
     used = {change.name for answer in (tuning, lower) if answer for change in answer.changes}
-    in_vain = {
-        each.name: f"{each.name}{f' ({each.speedup:.2f}×)' if each.speedup else ''}: {each.rejected}"
+    unused = {
+        each.name: each
         for each in sorted(tuning.tried, key=lambda each: bool(each.speedup))  # A measured trial replaces any other.
         if each.rejected and each.name not in used
     }
+    skipped = [name for name, each in unused.items() if each.rejected == TIME_IS_UP and not each.speedup]
+    in_vain = [
+        f"{name}{f' ({each.speedup:.2f}×)' if each.speedup else ''}: {each.rejected}"
+        for name, each in unused.items()
+        if name not in skipped
+    ]
     if in_vain:
-        blocks.append(Section("Tried in vain", [Bullets(list(in_vain.values()))], is_minor=True))
-    return [*blocks, Notes(tuning.notes)]
+        blocks.append(Section("Tried in vain", [Bullets(in_vain)], is_minor=True))
+    return [*blocks, Notes([f"Not measured: {', '.join(skipped)}."] * bool(skipped) + tuning.notes)]
 
 
 def tuning_text(result: Result) -> str:
