@@ -6,11 +6,13 @@ between plain processes, but would be the same in every fork of one server. A st
 """
 
 import ctypes
+import gc
 import math
 import os
 import random
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from typing import Any
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 NEVER = 2**31 - 1
@@ -56,6 +58,13 @@ def fill_holes() -> None:
         while (now := hole_bytes()) < before - LARGE_HOLE_BYTES / 2:
             library.malloc(LARGE_HOLE_BYTES)
             before = now
+
+
+def all_objects() -> Iterator[Any]:
+    """gc.get_objects(), newest first. If that large list were freed in one piece, glibc would raise its thresholds."""
+    objects = gc.get_objects()
+    while objects:
+        yield objects.pop()
 
 
 def hold() -> None:

@@ -16,6 +16,7 @@ from benchsuite.profiler.capture.lines import variables_of
 from benchsuite.profiler.capture.torch_private import suspending
 from benchsuite.pytree import leaves
 from benchsuite.results.spec import SeenPrecision
+from benchsuite.runner.worker import heap
 
 _CAST: dict[torch.dtype, SeenPrecision] = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float64: "fp64"}
 _AUTOCAST: dict[torch.dtype, SeenPrecision] = {torch.float16: "amp_fp16", torch.bfloat16: "amp_bf16"}
@@ -42,7 +43,8 @@ class Script(nn.Module):
 def outermost_modules(wanted: Container[int] = ()) -> list[nn.Module]:
     """Each module of this process that is no part of another. Of torch.compile's own graphs, only the `wanted` ids."""
     gc.collect()
-    modules = [item for item in gc.get_objects() if issubclass(type(item), nn.Module) and "_modules" in vars(item)]
+    modules = [item for item in heap.all_objects() if issubclass(type(item), nn.Module) and "_modules" in vars(item)]
+    modules.reverse()
     modules = [module for module in modules if id(module) in wanted or not isinstance(module, torch.fx.GraphModule)]
     children = {id(child) for module in modules for child in module.children()}
     return [module for module in modules if id(module) not in children]
