@@ -115,8 +115,9 @@ class Search:
         self._tried[at] = replace(self._tried[at], rejected=reason)
 
     def _climb(self, kept: Combination, candidates: Sequence[Candidate], ends_s: float) -> Combination:
+        usable_groups = set[str]()
         for candidate in candidates:
-            if candidate.is_fallback and any(each.group == candidate.group for each in kept):
+            if candidate.is_fallback and candidate.group in usable_groups:
                 continue
             self._progress(f"trying {candidate.name}")
             is_last, now = candidate is candidates[-1], time.monotonic()
@@ -130,6 +131,8 @@ class Search:
                 self._progress(f"checking {candidate.name}")
                 rejected = self._checker.check(combination, self._ends_s).failure
             self._note(candidate, kept, trial, rejected)
+            if trial.speedup and (trial.speedup < MIN_SPEEDUP or not rejected):
+                usable_groups.add(candidate.group)
             if trial.speedup and not rejected:
                 for replaced in (each for each in kept if each not in combination):
                     self._reject(replaced, f"{candidate.name} then took its place")

@@ -53,7 +53,7 @@ class Candidate:
     lowers_precision: bool = False
     # True if it cannot change any value, so that it needs no check.
     is_exact: bool = False
-    # It is tried only if no candidate of its group has won.
+    # It is tried only if the earlier candidates of its group failed, took too long, or gave wrong values.
     is_fallback: bool = False
     # What its user must know.
     caution: str | None = None
