@@ -1,80 +1,59 @@
-"""How long a user waits.
+"""How long a user waits, beside TorchBench.
 
-Targets: `run.py resnet50` within 15 s, and its first line within 1 s; the smoke suite within 60 s; --help and --list
-under 0.5 s, without torch. It also times shorter settings, and shows what they do to the interval.
+    latency.py TORCHBENCH
+
+TORCHBENCH is a checkout in which `python run.py resnet50` works. Targets: our first timing comes before its command
+has ended, and our command ends within twice its time; --help and --list take under 0.5 s, without torch.
 """
 
-import os
 import re
 import subprocess
 import sys
 import tempfile
 from functools import partial
-from itertools import accumulate
 from math import log
 from pathlib import Path
-from statistics import fmean, median
-from subprocess import PIPE, STDOUT
+from statistics import median
+from subprocess import DEVNULL, PIPE
 from time import perf_counter
 
-from helpers.pairs import ROOT, conclude, interleave, seconds, verdict
+from helpers.pairs import ROOT, conclude, interleave, ratios, seconds, verdict, with_interval
 
-from benchsuite.results.store import read_checked
-from benchsuite.runner.launch.summary import interval
-from benchsuite.runner.loop import LEAST_STEPS
+from benchsuite import load_results
 
-SHORTER = ("--budget 1", "--budget 0.5 --processes 4", "--budget 1 --processes 4 --no-profile")
-
-
-def run(*arguments):
-    return subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, check=True)
+ROUNDS = 7
+RUN = "run.py", "resnet50", "-d", "cpu", "-t", "eval", "--bs", "2"
 
 
-def report(what, times, limit_s):
-    print(f"{what}: median {median(times):.2f} s, slowest {max(times):.2f} s: {verdict(what, max(times) < limit_s)}")
-
-
-def first_line_s(*arguments):
-    started = perf_counter()
-    with subprocess.Popen([sys.executable, *arguments], cwd=ROOT, stdout=PIPE, stderr=STDOUT) as process:
-        process.stdout.readline()
-        waited_s = perf_counter() - started
-        process.stdout.read()
-    return waited_s
-
-
-def half_width(samples_ms, processes, budget_s):
-    """The mean over all neighbouring processes, if each had stopped at this budget."""
-    medians = []
-    for steps in samples_ms:
-        count = 1 + sum(total < 1000 * budget_s for total in accumulate(steps))
-        medians.append(median(steps[: max(count, LEAST_STEPS)]))
-    intervals = (interval(medians[at : at + processes]) for at in range(len(medians) - processes + 1))
-    return fmean(log(high / low) / 2 for low, high in intervals)
+def run(*arguments, folder=ROOT):
+    return subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, check=True)
 
 
 def main():
     for flag in ("--help", "--list"):
-        report(f"run.py {flag}", [seconds(partial(run, "run.py", flag)) for _ in range(10)], 0.5)
+        slowest_s = max(seconds(partial(run, "run.py", flag)) for _ in range(10))
         imported = re.search(rb"\|\s+torch$", run("-X", "importtime", "run.py", flag).stderr, re.MULTILINE)
-        print(f"run.py {flag} imports no torch: {verdict(flag, not imported)}")
+        print(f"run.py {flag}: at most {slowest_s:.2f} s: {verdict(flag, slowest_s < 0.5 and not imported)}")
     with tempfile.TemporaryDirectory() as folder:
-        # The first run also measures the machine's limits, as a new user's first run does.
-        os.environ["XDG_CACHE_HOME"] = folder
-        command = "run.py", "resnet50", "--results-dir", folder
-        sides = {flags: partial(seconds, partial(run, *command, *flags.split())) for flags in ("", *SHORTER)}
-        times = interleave(sides, 3)
-        report("run.py resnet50", times.pop(""), 15)
-        for flags, spent in times.items():
-            print(f"with {flags}: median {median(spent):.2f} s")
-        quick = "--steps", "1", "--processes", "1", "--no-profile"
-        report("its first line", [first_line_s(*command, *quick) for _ in range(8)], 1)
-        report("the smoke suite", [seconds(lambda: run("run.py", "--suite", "smoke", "--results-dir", folder))], 60)
-        run(*command, "--processes", "30", "--no-profile", "--json", file := Path(folder, "many.json"))
-        samples_ms = read_checked(file)[0].timing.samples_ms
-        print(f"its step: {median(map(median, samples_ms)):.0f} ms")
-        for processes, budget_s in ((3, 2.5), (3, 1), (4, 0.5), (4, 1)):
-            print(f"{processes} processes of {budget_s} s: ±{half_width(samples_ms, processes, budget_s):.1%}")
+        first_s = []
+
+        def ours():
+            started = perf_counter()
+            command = [sys.executable, *RUN, "--results-dir", folder]
+            with subprocess.Popen(command, cwd=ROOT, stdout=DEVNULL, stderr=PIPE) as process:
+                first_s.extend(perf_counter() - started for line in process.stderr if line.startswith(b"First timing"))
+            return perf_counter() - started
+
+        theirs = partial(seconds, partial(run, *RUN, folder=Path(sys.argv[1])))
+        times = interleave({"the whole run": ours, "TorchBench": theirs}, ROUNDS) | {"the first timing": first_s}
+        print(f"TorchBench: {median(times['TorchBench']):.1f} s")
+        for name, limit in (("the first timing", 1), ("the whole run", 2)):
+            ratio, low, high = with_interval(ratios(times, name, "TorchBench"))
+            met = verdict(name, ratio <= limit)
+            print(f"{name}: {median(times[name]):.1f} s, {ratio:.2f}× ({low:.2f}–{high:.2f}): {met}")
+        widths = [log(high / low) / 2 for low, high in (result.timing.ci95_ms for result in load_results(folder))]
+        print(f"the median interval: ±{median(widths):.1%}")
+        print(f"the smoke suite: {seconds(lambda: run('run.py', '--suite', 'smoke', '--results-dir', folder)):.0f} s")
     conclude()
 
 

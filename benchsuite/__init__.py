@@ -9,6 +9,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from benchsuite.api import ab, load_results, run
+    from benchsuite.errors import BenchsuiteError
     from benchsuite.profiler.api import profile
     from benchsuite.profiler.finished import Profile
     from benchsuite.profiler.own_loop import Profiler, region
@@ -17,17 +19,33 @@ if TYPE_CHECKING:
     from benchsuite.zoo.registry import load_model_by_name
 
 __version__ = "0.2.0"
-__all__ = ["Options", "Profile", "Profiler", "load_model_by_name", "load_profile", "profile", "region"]
+__all__ = [
+    "BenchsuiteError",
+    "Options",
+    "Profile",
+    "Profiler",
+    "ab",
+    "load_model_by_name",
+    "load_profile",
+    "load_results",
+    "profile",
+    "region",
+    "run",
+]
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
+    "BenchsuiteError": "errors",
     "Options": "results.spec",
     "Profile": "profiler.finished",
     "Profiler": "profiler.own_loop",
+    "ab": "api",
     "load_model_by_name": "zoo.registry",
     "load_profile": "report.stored",
+    "load_results": "api",
     "profile": "profiler.api",
     "region": "profiler.own_loop",
+    "run": "api",
 }
 
 

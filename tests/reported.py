@@ -5,14 +5,17 @@ from functools import cache
 
 import torch
 from layers import Fn, train_step
-from simulated import Network, failed, save
+from simulated import TEMPLATE, Network, failed, ranks_of, save
 from torch import nn
 
 import benchsuite
 from benchsuite.results import store
+from benchsuite.results.modes import Accuracy
+from benchsuite.results.result import Memory
 from benchsuite.results.spec import RunSpec
 from benchsuite.sweep.folder import SweepFolder
 from benchsuite.sweep.plan import Entry, Plan, entries_of, plan_of
+from benchsuite.sweep.saved_profiles import timing_of
 
 # Without a dot, which a module's name may not hold.
 HOSTILE = "=</script><img src=x onerror=alert(1)><a href='//a'>x</a> %{x} $x$ &lt; {{7*7}} `|` [a](b) \x1b[2J\u202e"
@@ -33,12 +36,27 @@ def with_spec(result, **spec):
     return replace(result, spec=replace(result.spec, **spec))
 
 
+def on_ranks(ranks, ms, profile=None, **spec):
+    result = replace(TEMPLATE, id=str(ranks), timing=replace(TEMPLATE.timing, median_ms=ms), profile=profile)
+    return with_spec(replace(result, distributed=ranks_of(ranks)), ranks=ranks, **spec)
+
+
+def served(ms, batch_size=1, *, megabytes=100, cosine=None, slowest=None, steps=100, **settings):
+    spec = RunSpec(model="m", batch_size=batch_size, max_latency_ms=20, **settings)
+    accuracy = cosine and Accuracy(
+        passed=True, reference="fp32", judged=1, unjudged=0, failed=0, worst=[], cosine=cosine
+    )
+    memory = Memory(cpu_peak_bytes=megabytes * 10**6, cpu_baseline_bytes=0, device_peak_bytes=None)
+    timing = timing_of([ms] * (steps - 2) + [slowest or ms] * 2, batch_size)
+    return replace(store.new_result(spec, "ok"), timing=timing, memory=memory, accuracy=accuracy)
+
+
 def save_sweep(results_dir, name, results, **plan):
     """A RunSpec among `results` is an entry that has none."""
     specs = [one if isinstance(one, RunSpec) else one.spec for one in results]
     entries = [Entry(spec=spec, cpus=1, memory_gb=1, minutes=1) for spec in specs]
     known = {"created_at": store.now(), "torch": None, "git_commit": None, "assets": "", "slurm": None}
-    folder = SweepFolder.create(results_dir, Plan(schema_version=1, id=name, entries=entries, **known, **plan))
+    folder = SweepFolder.create(results_dir, Plan(schema_version=1, id=name, entries=entries, **known | plan))
     for index, result in enumerate(results):
         if not isinstance(result, RunSpec):
             folder.store(index, result)

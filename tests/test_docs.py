@@ -1,3 +1,4 @@
+import csv
 import re
 import shlex
 import subprocess
@@ -30,8 +31,9 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 )
 @pytest.mark.slow
 def test_the_python_example_runs(page, tmp_path):
-    done = subprocess.run([sys.executable, "-c", block(page, "python")], cwd=tmp_path, capture_output=True, check=False)
-    assert (done.returncode, done.stderr) == (0, b"")
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
+        done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=False)
+        assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
 
 
 def test_the_example_of_a_user_s_module_runs(shell):
@@ -102,8 +104,14 @@ def test_commands_on_stored_results_run_and_the_others_parse(page, cli, tmp_path
 
 @pytest.mark.parametrize("name", registry.names())
 def test_the_table_of_models_has_the_batch_sizes(name):
-    sizes = [f"{kind.get('train', '–')}/{kind['eval']}" for kind in registry.metadata_of(name).batch_size.values()]
-    assert re.search(rf"\| `{name}` \|.*\| {sizes[0]} \| {sizes[1]} \|", (ROOT / "docs" / "models.md").read_text())
+    about = registry.metadata_of(name)
+    sizes = [f"{kind.get('train', '–')}/{kind['eval']}" for kind in about.batch_size.values()]
+    [row] = (row for row in csv.reader((ROOT / "docs/models/zoo.csv").read_text().splitlines()) if row[0] == name)
+    assert [row[1], *row[4:6]] == [about.domain, *sizes]
+
+
+def test_the_manual_is_short():
+    assert sum(len(page.read_text().split()) for page in (ROOT / "docs").rglob("*.md")) <= 30_000
 
 
 def test_torchbench_s_104_models_lead_to_models_of_the_zoo():

@@ -37,7 +37,8 @@ def measured(script, arguments, folder):
     # An empty cache, so that the time is that of a first search.
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
-        subprocess.run([*command, "--", *arguments], cwd=script.parent, check=True)
+        if not any((folder / script.stem).glob("*/0*.json")):
+            subprocess.run([*command, "--", *arguments], cwd=script.parent, check=True)
         file = max((folder / script.stem).glob("*/0*.json"))
         result = json.loads(file.read_text())
         tuning, models = result["tuning"], result["script"]["models"]

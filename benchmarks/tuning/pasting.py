@@ -1,7 +1,7 @@
 """Runs a script with the lines that `tune` printed pasted in, and with no benchsuite.
 
-A step ends after each step of the first optimizer. Without one, it is a round of the script's last loop. The processes
-that are compared take turns, so that they share the machine's noise.
+A step ends after each step of the first optimizer. Without one, it ends after backward, or else after a round of the
+script's last loop. The processes that are compared take turns, so that they share the machine's noise.
 """
 
 import ast
@@ -127,8 +127,13 @@ def main():
 
     source, paste = Path(sys.argv[0]).read_text(), Paste(hows, models)
     tree = paste.visit(ast.parse(source))
-    if not re.search(r"optim|\.step\(\)", source):
+    if ".backward(" not in source:
         tree.body[-1].body += ast.parse("end_step()").body
+    optimizers, make, backward = [], torch.optim.Optimizer.__init__, torch.Tensor.backward
+    torch.optim.Optimizer.__init__ = lambda *args: optimizers.append(make(*args))
+    torch.Tensor.backward = lambda *args, **kwargs: (
+        backward(*args, **kwargs) if optimizers else end_step(backward(*args, **kwargs))
+    )
     register_optimizer_step_post_hook(end_step)
     names = {"__name__": "__main__", "__file__": sys.argv[0], "torch": torch, "end_step": end_step}
     sys.path[:3] = [str(Path(sys.argv[0]).resolve().parent)]

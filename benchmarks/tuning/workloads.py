@@ -64,7 +64,8 @@ config = transformers.BertConfig(hidden_size=256, num_hidden_layers=4, num_atten
 model = transformers.BertForSequenceClassification(config)"""
     + EVAL.format(batches=_FOREVER("torch.randint(30000, (16, 128))"), answer="model(x).logits.argmax(1)"),
     "llama_train": """import transformers
-config = transformers.LlamaConfig(8000, 192, 512, 3, 6)
+config = transformers.LlamaConfig(vocab_size=8000, hidden_size=192, intermediate_size=512, num_hidden_layers=3,
+                                  num_attention_heads=6)
 model = transformers.LlamaForCausalLM(config)"""
     + TRAIN.format(
         optimizer="AdamW(model.parameters())",

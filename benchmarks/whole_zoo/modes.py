@@ -1,4 +1,4 @@
-"""Runs each model of the zoo in each mode, and writes the table in docs/models/modes.md.
+"""Runs each model of the zoo in each mode, and writes the table in docs/models/modes.csv.
 
 Target: each run is ok, or unsupported with a reason. It takes hours. Only the table's empty cells are run, so you can
 stop it and start it again. Named models are run again in any case. To use two cores, start it twice, with `--part 1/2`
@@ -6,6 +6,7 @@ and `--part 2/2`, each under `taskset`.
 """
 
 import argparse
+import csv
 import os
 import subprocess
 import sys
@@ -22,7 +23,7 @@ from benchsuite.results.store import read_checked
 from benchsuite.zoo import registry
 from benchsuite.zoo.datasets import IMAGENETTE
 
-PAGE = ROOT / "docs/models/modes.md"
+TABLE = ROOT / "docs/models/modes.csv"
 PHOTOGRAPH = Path(skimage.data.__file__).with_name("astronaut.png")
 ONE_STEP = "--weights random --data synthetic --threads 1 --processes 1 --warmup 1 --steps 1"
 MODES = {
@@ -30,23 +31,24 @@ MODES = {
     "bf16": "--precision bf16 --accuracy --bs 1 --warmup 0 --no-profile --timeout 9000",
     "auto": "--bs auto --no-profile --timeout 120",
 }
-HEADER = "| Model | `--compile` | bf16 with `--accuracy` | `--bs auto` |\n|---|---|---|---|\n"
+HEADER = ["model", "--compile", "bf16 with --accuracy", "--bs auto"]
 NOT_RUN = "not run"
 NOTABLE_WARNINGS = {"not_compiled", "recompiled", "incomplete_profile", "accuracy", "loss_not_finite"}
 
 
 def read_table():
-    rows = (line.strip("| ").split(" | ") for line in PAGE.read_text().partition(HEADER)[2].splitlines())
-    stored = {name.strip("`"): dict(zip(MODES, cells, strict=True)) for name, *cells in rows}
+    rows = csv.reader(TABLE.read_text().splitlines()[1:])
+    stored = {name: dict(zip(MODES, cells, strict=True)) for name, *cells in rows}
     return {name: stored.get(name, dict.fromkeys(MODES, NOT_RUN)) for name in registry.names()}
 
 
 def write_cell(name, mode, text):
     with FileLock(Path(gettempdir(), "benchsuite-modes.lock")):
         table = read_table()
-        table[name][mode] = text.replace("|", "/")
-        rows = "".join(f"| `{model}` | {' | '.join(cells.values())} |\n" for model, cells in table.items())
-        PAGE.write_text(PAGE.read_text().partition(HEADER)[0] + HEADER + rows)
+        table[name][mode] = text
+        with TABLE.open("w") as file:
+            rows = ([model, *cells.values()] for model, cells in table.items())
+            csv.writer(file, lineterminator="\n").writerows([HEADER, *rows])
 
 
 def cell(result):
@@ -59,7 +61,7 @@ def cell(result):
         facts.append(f"cosine {result.accuracy.cosine:.4f}")
     if result.batch_search:
         facts.append(f"{result.spec.batch_size:,} ({result.batch_search.limit})")
-    return ", ".join(facts + [f"warning `{code}`" for code in sorted(NOTABLE_WARNINGS & set(result.warning_codes))])
+    return ", ".join(facts + [f"warning {code}" for code in sorted(NOTABLE_WARNINGS & set(result.warning_codes))])
 
 
 def run(name, mode, folder):

@@ -19,6 +19,7 @@ _MATCH_BY: tuple[tuple[Callable[[Key], Hashable], bool], ...] = (
     (lambda key: key.benchmark, False),
     (lambda key: key.benchmark._replace(device=""), True),
     (lambda key: key.benchmark._replace(location=""), True),
+    (lambda key: (key.benchmark.model, key.benchmark.test, key.benchmark.batch_size), True),
     (lambda key: (key.benchmark.model, key.benchmark.test), True),
 )
 

@@ -158,7 +158,7 @@ def _cell(cell: Cell, scope: Literal["col", "row"] | None, is_numeric: bool, sta
         return f'<{tag} style="text-align:{"right" if is_numeric else "left"};white-space:pre">{content}</{tag}>'
     tag, attributes = ("th", f' scope="{scope}"') if scope else ("td", "")
     if is_numeric:
-        attributes += ' class="n"'
+        attributes += ' class="n span"' if " – " in cell.text else ' class="n"'
     if cell.key is not None:
         attributes += f' data-key="{cell.key:.10g}"'
     if cell.hint:

@@ -77,10 +77,12 @@ class Table:
     rows: list[list[Cell]]
     # In text, a column is two characters wider than its header, unless the table is compact.
     compact: bool = False
-    # On the page: its name for screen readers, whether it has a filter, and more words to find in each row.
+    # On the page: its name for screen readers, whether it has a filter, and more to find in each row, parted by "|".
     name: str = ""
     has_filter: bool = False
     keywords: Sequence[str] = ()
+    # If each row stands for a run: its id. The page links to it.
+    result_ids: Sequence[str] = ()
 
     @classmethod
     def of(

@@ -42,15 +42,6 @@ def cpu_name() -> str | None:
     return name
 
 
-def has_huge_pages_on_request() -> bool:
-    """Whether the kernel gives transparent huge pages only to those who ask, and glibc can ask."""
-    name, version = platform.libc_ver()
-    with suppress(OSError):
-        is_on_request = "[madvise]" in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
-        return is_on_request and name == "glibc" and tuple(map(int, version.split("."))) >= (2, 35)
-    return False
-
-
 def affinity() -> list[int] | None:
     return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
 

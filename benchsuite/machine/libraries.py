@@ -1,6 +1,6 @@
 """Checks that the installed libraries meet each other's version requirements, without importing them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from importlib import metadata
 
@@ -19,7 +19,9 @@ def version_of(name: str) -> str | None:
         return None
 
 
-def unmet(who: str, requirements: Iterable[str]) -> Iterator[Finding]:
+def unmet(
+    who: str, requirements: Iterable[str], version_of: Callable[[str], str | None] = version_of
+) -> Iterator[Finding]:
     """Ignores a package that is not installed. Importing it gives a clear error anyway."""
     for line in requirements:
         try:

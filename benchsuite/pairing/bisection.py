@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import exp, log, log2, sqrt
+from statistics import fmean
+from time import monotonic
 
 import numpy as np
 
@@ -20,6 +22,8 @@ ERROR = 0.03
 NEAR_SKIPPED = 0.6
 # From this probability on, the suspect is compared with its parent. That comparison decides.
 LIKELY = 0.75
+# The doubt that is left at that probability.
+RESIDUAL_BITS = 0.5
 # After this many suspects that were not confirmed, the change is taken to be gradual.
 MOST_CLEARED = 3
 # A version is good or bad once its ratio is this many standard errors from the middle between the two ends.
@@ -28,6 +32,8 @@ CLEAR_ERRORS, MOST_STEP_PAIRS, LEAST_PAIR_SD = 2.5, 8, 0.005
 MOST_PAIRS, MOST_S = 30, 150
 # The result has a note if its ratio is a smaller part of the change between the two ends.
 LEAST_EXPLAINED = 0.7
+# A trial that is quicker than this was read from the cache.
+RESUMED_S = 0.2
 
 
 class Search:
@@ -63,6 +69,13 @@ class Search:
             if name not in self.skipped:
                 alike &= row == row[best]
         return [self._names[at] for at in np.flatnonzero(alike)], float(self._chances[alike].sum())
+
+    def answers_left(self) -> int:
+        """How many more versions will probably be measured. Each answer halves the doubt."""
+        if self.suspects()[1] >= LIKELY:
+            return 0
+        chances = self._chances[self._chances > 0]
+        return max(round(float(-(chances * np.log2(chances)).sum()) - RESIDUAL_BITS), 1)
 
     def around(self, suspects: Sequence[str], good: str) -> tuple[str, str]:
         """The nearest versions before and from the suspects on that have not been skipped."""
@@ -112,6 +125,8 @@ class _Bisector:
     def __init__(self, subject: Subject, trials: Trials, note: Callable[[str], None]) -> None:
         self._subject, self._trials, self._note = subject, trials, note
         self._skipped: dict[str, str] = {}
+        # How long each version of the search took.
+        self._seconds: list[float] = []
 
     def _has_verdict(self, pairs: list[Pair], seconds: float) -> bool:
         threshold = self._subject.threshold
@@ -121,7 +136,9 @@ class _Bisector:
     def run(self, parents: Mapping[str, Sequence[str]]) -> Bisection:
         good, bad = self._subject.good, self._subject.bad
         self._note(f"Comparing the two ends, {short(good)} and {short(bad)}.")
+        started_s = monotonic()
         ends = self._trials.run(good, bad, is_enough=self._has_verdict)
+        self._ends_s = monotonic() - started_s
         if ends.failure and (
             failure := ends.failure if ends.failure.version == good else self._trials.run(good).failure
         ):
@@ -141,7 +158,11 @@ class _Bisector:
         while cleared < MOST_CLEARED and answers < 10 + 4 * log2(count):
             (suspects, chance), name = search.suspects(), search.next()
             if name and chance < LIKELY:
-                if (is_bad := self._is_bad(name, ends, search)) is not None:
+                self._note(self._progress(answers, search, name))
+                started_s = monotonic()
+                is_bad = self._is_bad(name, ends, search)
+                self._seconds.append(monotonic() - started_s)
+                if is_bad is not None:
                     search.observe(name, is_bad=is_bad)
                     answers += 1
                 continue
@@ -163,6 +184,16 @@ class _Bisector:
                 cleared += 1
         note = "No single version could be confirmed. The change may be gradual, or the machine too noisy."
         return replace(_described(ends), range=(good, self._subject.bad), notes=[note, *_described(ends).notes])
+
+    def _progress(self, answers: int, search: Search, name: str) -> str:
+        """The last check takes about as long as that of the ends. A trial from before an interruption takes no time."""
+        left, measured_s = search.answers_left(), [seconds for seconds in self._seconds if seconds > RESUMED_S]
+        text = f"[{answers + 1} of about {answers + left}] Measuring {short(name)}."
+        if not (measured_s or self._ends_s > RESUMED_S):
+            return text
+        each_s = fmean(measured_s or [self._ends_s])
+        minutes, seconds = divmod(round(left * each_s + max(self._ends_s, each_s)), 60)
+        return f"{text} About {minutes}:{seconds:02} left."
 
     def _skip(self, failure: Failure, search: Search) -> None:
         if failure.version in (self._subject.good, self._subject.bad):

@@ -46,8 +46,8 @@ class Subject:
 
     def version(self, name: str) -> Version:
         if self.package:
-            return Version(pins=(f"{self.package}=={name}",))
-        return Version(repository=self.repository, commit=name, build=self.build)
+            return Version(pins=(f"{self.package}=={name}",), python=self.spec.interpreter)
+        return Version(repository=self.repository, commit=name, build=self.build, python=self.spec.interpreter)
 
 
 @dataclass(frozen=True)

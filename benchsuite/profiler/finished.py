@@ -48,7 +48,7 @@ class Profile:
 
         `type` and `within` choose the layers to include. `name`, `hide`, `depth`, `min_ms`, `min_bytes`,
         `min_flops`, `min_params` and `top` choose the rows. The other options are `order_by`, `columns`, `step` and
-        `fold`. docs/profiling/queries.md describes each.
+        `fold`. `benchsuite show --help` describes each.
         """
         for option in options:
             choice("query option", option, (field.name for field in fields(Query)))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from benchsuite.analysis.environment import Benchmark, hardware, hardware_name, settings, telling_apart, workload
 from benchsuite.analysis.trends import Trend
 from benchsuite.report import findings
+from benchsuite.report.suite import Suite
 from benchsuite.results.comparison import FAIL_ON, Change, Comparison, Regression
 from benchsuite.results.result import Result
 from benchsuite.results.spec import RunSpec
@@ -16,7 +17,7 @@ from benchsuite.results.spec import RunSpec
 class Row:
     """One benchmark. A planned run without a result has only `spec`, and a stored comparison only `comparison`.
 
-    `tag` distinguishes rows that would have the same label. A `stale` run is too old to get a verdict.
+    `tag` distinguishes rows that would have the same label. Of a `stale` run, only a regression counts.
     """
 
     spec: RunSpec | None = None
@@ -53,6 +54,18 @@ class Row:
         return findings.label_of(self.benchmark, self.remarks, auto_batch=self.batch_is_unknown)
 
     @property
+    def description(self) -> list[str]:
+        """Its machine and its work, which tell it from another row with the same label."""
+        if isinstance(self.comparison, Change):
+            return [self.comparison.hardware]
+        if self.result is None:
+            return []
+        facts = workload(self.result)
+        if location := self.result.spec.location:
+            facts["in"] = location
+        return [hardware_name(hardware(self.result)), *(f"{name} {value}" for name, value in facts.items())]
+
+    @property
     def status(self) -> str | None:
         return self.result.status if self.result else "no result" if self.spec else None
 
@@ -72,6 +85,10 @@ class ReportData:
     notes: list[str] = field(default_factory=list)
     every_result: Callable[[], Iterator[Result]] | None = None
     fail_on: tuple[Regression, ...] = FAIL_ON
+    # The rows against their baselines.
+    suite: Suite | None = None
+    # Of a results folder: the runs that were made together with the rows' runs, by sweep, the newest first.
+    sweeps: list[list[Result]] | None = None
 
     @property
     def results(self) -> list[Result]:
@@ -82,25 +99,15 @@ class ReportData:
         return [row.comparison for row in self.rows if row.comparison]
 
 
-def _description(row: Row) -> list[str]:
-    if isinstance(row.comparison, Change):
-        return [row.comparison.hardware]
-    if row.result is None:
-        return []
-    facts = workload(row.result)
-    if location := row.result.spec.location:
-        facts["in"] = location
-    return [hardware_name(hardware(row.result)), *(f"{name} {value}" for name, value in facts.items())]
-
-
 def with_tags(rows: Sequence[Row]) -> list[Row]:
     """Adds tags. A change gets its date, and rows with the same label get their differences in machine or work."""
     by_label = defaultdict(list)
     for at, row in enumerate(rows):
-        by_label[row.label].append(at)
+        if row.result or row.comparison:
+            by_label[row.label].append(at)
     tagged = list(rows)
     for places in by_label.values():
-        for at, tag in zip(places, telling_apart([_description(rows[at]) for at in places]), strict=True):
+        for at, tag in zip(places, telling_apart([rows[at].description for at in places]), strict=True):
             change = rows[at].comparison
             day = f"from {change.date[:10]}" if isinstance(change, Change) else ""
             tagged[at] = replace(rows[at], tag=", ".join(filter(None, [day, tag])))

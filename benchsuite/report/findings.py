@@ -1,9 +1,8 @@
 """What a comparison found, as sentences and tables for every format."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from statistics import geometric_mean
 from typing import Protocol
 
 from benchsuite.analysis.environment import Benchmark
@@ -13,12 +12,12 @@ from benchsuite.results.comparison import Comparison, Difference, KindChange, La
 from benchsuite.results.metrics import IDLE_TIME, METRICS, Metric
 from benchsuite.results.spec import place_and_size
 from benchsuite.results.units import counted, number, scaled, span
-from benchsuite.zoo import registry
 
 MAX_LAYERS = 8
 # With a verdict of slower or faster, a metric is mentioned if it changed by this share.
 NOTABLE = 0.05
 OWN_CODE = "the model's own code"
+OTHER_MACHINE = "other machine"
 # A note may name a layer. One that has only these characters means nothing special in Markdown.
 _PLAIN_NOTE = re.compile(r"[A-Z]([A-Za-z0-9 ,'%+-]|[.:](?= |$|[0-9]))*")
 _URGENCY = ("broken", "slower", "missing", "faster", "fixed", "added", "incomparable", "inconclusive", "same")
@@ -67,8 +66,17 @@ def size(comparison: Comparison) -> float | None:
     return comparison.layer_ratio if comparison.by_layers else comparison.ratio
 
 
-def by_urgency(comparisons: Sequence[Comparison]) -> list[Comparison]:
-    return sorted(comparisons, key=lambda one: (_URGENCY.index(one.verdict), -(one.layer_ratio or one.ratio or 0)))
+def notable_and_quiet(
+    comparisons: Sequence[Comparison], *, with_machines: bool
+) -> tuple[list[Comparison], list[Comparison]]:
+    """Those in which something was found, the most urgent first, and the others."""
+    notable: list[Comparison] = []
+    quiet: list[Comparison] = []
+    for one in sorted(comparisons, key=lambda one: (_URGENCY.index(one.verdict), -(one.layer_ratio or one.ratio or 0))):
+        if with_machines or not is_of_two_machines(one):
+            is_quiet = one.verdict in ("same", "inconclusive") and not (one.memory_growth or one.counters)
+            (quiet if is_quiet else notable).append(one)
+    return notable, quiet
 
 
 def ratio_line(comparison: Comparison) -> str | None:
@@ -76,11 +84,27 @@ def ratio_line(comparison: Comparison) -> str | None:
         return None
     interval = f"95% interval {span(comparison.ci95)}" if comparison.ci95 else "no interval"
     ratio = f"{_RATIOS.get('pairs' if comparison.pairs else comparison.method, 'ratio')} {comparison.ratio:.3f}"
-    line = f"{number(comparison.old_ms, 3)} → {number(comparison.new_ms, 3)} ms, {ratio} ({interval})"
+    where = " in pairs" if comparison.method == "pairs" and not comparison.pairs else ""
+    line = f"{number(comparison.old_ms, 3)} → {number(comparison.new_ms, 3)} ms{where}, {ratio} ({interval})"
     return Prose(f"{line}; by layers {comparison.layer_ratio:.3f}" if comparison.layer_ratio else line)
 
 
+def is_of_two_machines(comparison: Comparison) -> bool:
+    """Its stored verdict is `incomparable`, because it can be no regression. But it is a comparison."""
+    is_measured = comparison.old_ms and comparison.new_ms and not comparison.failed_check
+    return bool(is_measured) and any(fact.name in ("device", "cpu", "cores") for fact in comparison.differences)
+
+
+def verdict_word(comparison: Comparison) -> str:
+    """The verdict as a reader sees it."""
+    if comparison.verdict == "incomparable" and is_of_two_machines(comparison):
+        return OTHER_MACHINE
+    return "accepted" if comparison.accepted and comparison.verdict == "slower" else comparison.verdict
+
+
 def _verdict(comparison: Comparison) -> str:
+    if (word := verdict_word(comparison)) == OTHER_MACHINE:
+        return word
     remarks = []
     if comparison.by_layers:
         remarks.append("by layers")
@@ -111,7 +135,8 @@ def layer_lines(comparison: WithLayers, max_layers: int | None = MAX_LAYERS) -> 
         yield Prose(start, Quoted(kind.kind), " layers together (total of this type)")
     for layer in comparison.layers[:max_layers]:
         of_kind = "" if layer.kind == layer.path else Prose(" (", Quoted(layer.kind), ")")
-        yield Prose(f"{layer.delta_ms:+,.3f} ms in ", Quoted(layer.path) or OWN_CODE, of_kind)
+        noun = "layer " if layer.path[:1].isdigit() else ""
+        yield Prose(f"{layer.delta_ms:+,.3f} ms in {noun}", Quoted(layer.path) or OWN_CODE, of_kind)
     if max_layers and (rest := comparison.layers[max_layers:]):
         rest_ms = sum(layer.delta_ms for layer in rest)
         yield Prose(f"{rest_ms:+,.3f} ms in {len(rest)} more layer(s), which --json lists")
@@ -167,10 +192,10 @@ def since_lines(comparison: Comparison) -> Iterator[str]:
     """Say since when a regression is open."""
     if since := comparison.since:
         commit = Prose(", commit ", Quoted(since.commit[:12])) if since.commit else ""
-        runs = "this is its first run" if since.runs == 1 else f"{since.runs} runs"
+        runs = "it is new in this run" if since.runs == 1 else f"it has lasted for {since.runs} runs"
         yield Prose(f"Since {since.date[:10]}", commit, f": {runs}")
     if comparison.accepted:
-        yield Prose("This run was accepted as the new baseline")
+        yield Prose("It was accepted, so later runs are compared with the new level")
 
 
 def bisect_lines(comparison: Comparison) -> list[str]:
@@ -198,7 +223,7 @@ def details(comparison: Comparison, shared: Sequence[Difference]) -> list[str]:
 def detail_sections(comparisons: Sequence[Comparison], shared: Sequence[Difference]) -> Iterator[Section]:
     for comparison in comparisons:
         if lines := details(comparison, shared):
-            title = Prose(Quoted(label(comparison)), ": ", Strong(comparison.verdict))
+            title = Prose(Quoted(label(comparison)), ": ", Strong(verdict_word(comparison)))
             yield Section(title, [Bullets(lines)], is_minor=True)
 
 
@@ -226,28 +251,14 @@ def what_differs(lines: Sequence[str]) -> Section | None:
     return Section(Prose(Strong("What differs")), [Bullets(lines)], is_minor=True) if lines else None
 
 
-def suites_table(comparisons: Sequence[Comparison]) -> Table | None:
-    """Give each suite's geometric mean of the ratios. Ratios between machines are not mixed with the others."""
-    ratios: dict[str, list[float]] = defaultdict(list)
-    for comparison in comparisons:
-        if comparison.ratio is not None:
-            about = registry.metadata_of(comparison.model) if comparison.model in registry.names() else None
-            for suite in ("all", *([about.domain, *about.suites] if about else [])):
-                across = ", across machines" if comparison.verdict == "incomparable" else ""
-                ratios[suite + across].append(comparison.ratio)
-    if sum(len(values) for suite, values in ratios.items() if suite.startswith("all")) < 2:
-        return None
-    rows = (
-        map(Prose, [suite, str(len(values)), number(geometric_mean(values), 3)]) for suite, values in ratios.items()
-    )
-    return Table.of_rows(("Suite", "Runs", "Geometric mean"), rows)
-
-
 def tally(comparisons: Sequence[Comparison], threshold: float | None) -> str:
-    counts = Counter[str](comparison.verdict for comparison in comparisons)
-    parts = [f"{counts[verdict]} {verdict}" for verdict in _URGENCY if counts[verdict]]
+    counts = Counter(map(verdict_word, comparisons))
+    phrases = {"accepted": "slower but accepted", OTHER_MACHINE: "compared with another machine"}
+    parts = [f"{counts[word]} {phrases.get(word, word)}" for word in (*_URGENCY, *phrases) if counts[word]]
     if grown := sum(bool(comparison.memory_growth) for comparison in comparisons):
         parts.append(f"{grown} with more memory")
-    if recounted := sum(bool(comparison.counters) for comparison in comparisons):
-        parts.append(f"{recounted} with other counts")
+    if recounted := [comparison.counters for comparison in comparisons if comparison.counters]:
+        names = dict.fromkeys(_COUNTERS[counter.name] for counters in recounted for counter in counters)
+        what = " or ".join(name if name == "FLOPs" else name.lower() for name in names)
+        parts.append(f"{len(recounted)} with a change in {what}")
     return ", ".join(parts) + ("" if threshold is None else f", at a threshold of {100 * threshold:g}%")

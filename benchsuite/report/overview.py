@@ -1,15 +1,18 @@
 """A report's summary and its tables of runs and machines."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from benchsuite.analysis.verdict import LATEST
-from benchsuite.document.blocks import Paragraph, Prose, Quoted, Section
+from benchsuite.document.blocks import Block, Only, Paragraph, Prose, Quoted, Section
 from benchsuite.document.table import EMPTY, Cell, Table, byte_size, count, decimal, interval, numeric, words
 from benchsuite.report import findings
 from benchsuite.report.data import ReportData, Row
+from benchsuite.report.suite import suite_in
 from benchsuite.report.text.run import metric_cell, peak_bytes, throughput_cell
+from benchsuite.report.text.sweep import sweep_sections
 from benchsuite.results.comparison import Comparison
 from benchsuite.results.result import Result
 from benchsuite.results.store import started
@@ -39,7 +42,7 @@ def tone(word: str | None) -> str:
 
 def problem_of(row: Row) -> str | None:
     comparison, result = row.comparison, row.result
-    if row.stale:
+    if row.stale and not comparison:
         return None
     if comparison and comparison.alarming:
         return "broken" if comparison.failed_check and comparison.verdict != "slower" else comparison.verdict
@@ -70,7 +73,9 @@ def headline(report: ReportData) -> str:
     is_checked = bool(verdicts.keys() & {"same", "inconclusive", "faster", "slower"})
     reasons = {
         "had no baseline": verdicts["added"],
-        "could not be compared": sum(one.verdict == "incomparable" and bool(one.new_ms) for one in report.comparisons),
+        "could not be compared": sum(
+            findings.verdict_word(one) == "incomparable" and bool(one.new_ms) for one in report.comparisons
+        ),
         "could not run": sum(result.status == "unsupported" and not result.failed for result in report.results),
     }
     unchecked = " and ".join(f"{number:,} {reason}" for reason, number in reasons.items() if number)
@@ -82,6 +87,10 @@ def headline(report: ReportData) -> str:
         text = "No regression is open" if report.every_result else "No regression was found"
         if unchecked:
             text += f", but {unchecked}"
+    elif suite := report.suite or suite_in(report.results):
+        text = suite.headline()
+    elif ratios := [one.ratio for one in report.comparisons if one.ratio and findings.is_of_two_machines(one)]:
+        text = f"The new machine is {1 / ratios[0]:.2f}× as fast"
     elif any(result.timing for result in report.results):
         text = "No run failed, but nothing was compared"
     else:
@@ -107,9 +116,28 @@ def summary(report: ReportData) -> list[Paragraph]:
         lines.append(Prose(opening, f": {findings.tally(comparisons, report.threshold)}."))
     else:
         lines.append("There is no comparison with earlier results.")
-    if stale := sum(row.stale for row in report.rows):
+    if stale := sum(row.stale and not row.comparison for row in report.rows):
         lines.append(f"{stale:,} more last ran over a week earlier. They are listed without a verdict.")
     return [Paragraph(Prose(line), "muted") for line in lines]
+
+
+def side_by_side(report: ReportData) -> Iterator[Section]:
+    """Yield the table against the baseline, and that of the report's own machines and modes."""
+    if report.suite:
+        is_of_machines = any(map(findings.is_of_two_machines, report.comparisons))
+        yield replace(report.suite.section(each_run=is_of_machines), title=Prose("Against the baseline"))
+    if suite := suite_in(report.results):
+        yield suite.section(each_run=True)
+
+
+def sections(report: ReportData) -> list[Block]:
+    """List the sections that compare the runs of one sweep. Of a results folder, each comes from its newest sweep."""
+    by_title: dict[str, Block] = {}
+    for results in [report.results] if report.sweeps is None else report.sweeps:
+        for at, block in enumerate(sweep_sections(results)):
+            section = block.block if isinstance(block, Only) else block
+            by_title.setdefault(section.title if isinstance(section, Section) else str(at), block)
+    return list(by_title.values())
 
 
 def run_day(result: Result) -> str:
@@ -132,7 +160,7 @@ def _measured(result: Result) -> dict[str, Cell]:
 
 def _judged(comparison: Comparison, *, alone: bool) -> dict[str, Cell]:
     return {
-        "Verdict": Cell(comparison.verdict, own=True, tone=tone(comparison.verdict)),
+        "Verdict": Cell(word := findings.verdict_word(comparison), own=True, tone=tone(word)),
         "Old ms": decimal(comparison.old_ms) if alone else EMPTY,
         "New ms": decimal(comparison.new_ms) if alone else EMPTY,
         "Ratio": decimal(comparison.ratio),

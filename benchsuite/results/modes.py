@@ -141,7 +141,8 @@ class Cause:
     @property
     def description(self) -> str:
         line = f", at {self.where}: {self.text}" if self.where else ""
-        return f"{self.work} adds {self.ms:,.1f} ms to {self.share:.1%} of the steps{line}"
+        work = "other work" if self.work == "other" else self.work
+        return f"{work} adds {self.ms:,.1f} ms to {self.share:.1%} of the steps{line}"
 
 
 @dataclass(frozen=True, kw_only=True)

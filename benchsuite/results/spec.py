@@ -135,6 +135,8 @@ class RunSpec(Options):
     applied_precision: Precision | None = None
     # The folder that gets a copy of the exported model.
     keep_export: str | None = None
+    # The workers' Python, from --python.
+    interpreter: str | None = None
 
     @property
     def ranks_per_node(self) -> int:

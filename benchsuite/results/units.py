@@ -1,6 +1,7 @@
 """Formats numbers and users' text for printing."""
 
 from collections.abc import Sequence
+from math import ceil, floor, inf, log10
 
 MISSING = "-"
 NS_PER_MS = 1_000_000
@@ -8,6 +9,17 @@ NS_PER_MS = 1_000_000
 
 def number(value: float | None, decimals: int = 2) -> str:
     return MISSING if value is None else f"{value:,.{decimals}f}"
+
+
+def decimals_for(uncertainty: float) -> int:
+    """The decimals that show a value with this uncertainty. It is negative if even the units are not known."""
+    return ceil(-log10(uncertainty / 2)) if 0 < uncertainty < inf else 0
+
+
+def rounded(value: float, uncertainty: float | None = None) -> str:
+    """With no more digits than were measured, but with three. The uncertainty is 1% if it is not known."""
+    decimals = max(decimals_for(uncertainty or value / 100), 2 - floor(log10(value)) if 0 < value < inf else 0)
+    return number(round(value, decimals), max(decimals, 0))
 
 
 def span(ends: tuple[float, float] | None) -> str:

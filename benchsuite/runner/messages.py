@@ -422,8 +422,8 @@ class WorkloadCalls(Protocol):
     def run_steps(self, steps: int) -> list[float]:
         """Time this many clean steps."""
 
-    def time(self) -> Timed:
-        """Warm up, and then measure."""
+    def time(self, warmup_ms: list[float]) -> Timed:
+        """Measure, right after `warm_up` has returned these times."""
 
     def probe(self, steps: int) -> tuple[float, dict[str, float]]:
         """Time the probes between more steps. Returns the median of the step, and of each probe."""

@@ -156,6 +156,8 @@ WORKERS = (
     Setting("--timeout", "time limit of each run in seconds (default: {default})", "S", seconds, dest="timeout_s"),
     Setting("--env", "set an environment variable for the workers", "NAME=VALUE", values.variable, action="append",
             pairs=True, role="speed"),
+    Setting("--python", "measure with this Python or virtual environment, which needs torch but not benchsuite", "PATH",
+            values.line, dest="interpreter", role="speed", path_unless=()),
     Setting("--allow-writes", "keep what your code writes under this path; you can repeat this flag", "PATH",
             values.line, action="append", path_unless=()),
 )

@@ -58,7 +58,7 @@ def run_entry(
         return known
     # A job runs the snapshot. A local run uses the current code, which may be newer after `resume`.
     commit = plan.git_commit if plan.slurm else host.git_commit(PACKAGE)
-    if plan.torch and (found := libraries.version_of("torch")) != plan.torch:
+    if plan.torch and not spec.interpreter and (found := libraries.version_of("torch")) != plan.torch:
         cause = f"the sweep was planned with torch {plan.torch}, but this run found {found or 'none'}"
         return replace(new_result(spec, "failed", cause), machine=host.describe(spec.env, commit))
     if shortfall := _shortfall(entry):

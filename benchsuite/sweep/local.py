@@ -78,8 +78,8 @@ class LocalExecutor(Executor):
         for index in devices:
             folder.start_note_path(index).unlink(missing_ok=True)
         with Pool(stop, Path(folder.plan.assets)) as pool:
-            uses_cuda = any(spec.device_type == "cuda" for spec in specs.values())
-            gpus = pool.list_gpus(folder.plan.entries[0].spec.env) if uses_cuda else []
+            on_cuda = next((spec for spec in specs.values() if spec.device_type == "cuda"), None)
+            gpus = pool.list_gpus(on_cuda.env, on_cuda.interpreter) if on_cuda else []
             for queues in stages(devices, gpus, cpu_key=cpu_key()):
                 _run_stage(folder, queues, pool, observer)
 

@@ -1,9 +1,11 @@
 """Turns settings into a plan, and refuses those that cannot work, before anything starts."""
 
 import os
+import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import chdir
 from dataclasses import fields, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from benchsuite.analysis import environment
 from benchsuite.analysis.environment import Benchmark
 from benchsuite.errors import UsageError
 from benchsuite.machine import cgroup, nvidia
+from benchsuite.machine.commands import answer_of
 from benchsuite.machine.libraries import version_of
 from benchsuite.masking import masked_variables
 from benchsuite.profiler.passes import PASSES
@@ -156,6 +159,18 @@ def axes_of(models: Sequence[str], settings: Mapping[str, Any], default_tests: S
     )
 
 
+@cache
+def _interpreter(name: str, folder: Path) -> str:
+    """Symbolic links are not resolved, because a virtual environment's Python is a link."""
+    path = Path(name).expanduser()
+    found = shutil.which(path / "bin" / "python" if path.is_dir() else path if "/" not in name else folder / path)
+    if found is None:
+        raise UsageError(f"--python: there is no interpreter {name}.")
+    if answer_of(str(found), "-c", "import sys; print(sys.version_info >= (3, 11))") != "True":
+        raise UsageError(f"--python: {found} is not Python 3.11 or newer.")
+    return str(Path(found).absolute())
+
+
 def template_of(settings: Mapping[str, Any]) -> RunSpec:
     """The settings that all runs of a sweep share."""
     shared = {key: value for key, value in settings.items() if key not in ("test", "device", "precision", *_OTHER_AXES)}
@@ -163,6 +178,10 @@ def template_of(settings: Mapping[str, Any]) -> RunSpec:
     shared["passes"] = optional = [each.name for each in PASSES if each.optional and settings.get(each.name)]
     shared["allow_writes"] = [str(Path(path).expanduser().absolute()) for path in settings.get("allow_writes", ())]
     shared["keep_export"] = settings.get("keep_export") and str(Path(settings["keep_export"]).expanduser().absolute())
+    if shared.get("interpreter"):
+        if "build" in settings and ("rev" in settings or "good" in settings):
+            raise UsageError("--build makes an environment of its own, so it cannot go with --python.")
+        shared["interpreter"] = _interpreter(shared["interpreter"], Path.cwd())
     template = RunSpec(**fields_of(RunSpec, shared | {"model": ""}))
     backends = settings.get("backend", ["inductor"])
     if "inductor" not in backends and template.compile_mode != "default":

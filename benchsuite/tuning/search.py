@@ -14,7 +14,7 @@ from benchsuite.profiler.advice.findings import ProfiledRun
 from benchsuite.results.result import Result
 from benchsuite.results.spec import EXPORTERS, RunSpec
 from benchsuite.results.tuning import TIME_IS_UP, Answer, Change, Tried, Tuning
-from benchsuite.runner.launch.measure import RunContext
+from benchsuite.runner.launch.measure import News, RunContext
 from benchsuite.runner.launch.pool import Pool
 from benchsuite.runner.messages import RunError
 from benchsuite.tuning.checking import Checker
@@ -50,6 +50,12 @@ def is_decided(speedups: list[float], seconds: float) -> bool:
     if len(speedups) == 1:
         return False
     return seconds > MAX_QUICK_S or abs(mean - MIN_SPEEDUP) > max(stdev(speedups), PAIR_NOISE) / sqrt(len(speedups))
+
+
+def adds_nothing(speedups: list[float]) -> bool:
+    """Pairs that disagree prove nothing, and are no reason to give up a change that had won."""
+    error = stdev(speedups) / sqrt(len(speedups)) if len(speedups) > 1 else 0.0
+    return geometric_mean(speedups) < MIN_SPEEDUP - max(error - PAIR_NOISE, 0.0)
 
 
 def _with(kept: Combination, candidate: Candidate) -> Combination:
@@ -91,7 +97,7 @@ class Search:
 
     def _say(self, text: str) -> None:
         minutes, seconds = divmod(round(time.monotonic() - self._trials.started_s), 60)
-        self._progress(f"[{minutes}:{seconds:02}] {text}")
+        self._progress(News(f"[{minutes}:{seconds:02}] {text}"))
 
     def _compare(self, old: Combination, new: Combination, deadline: float) -> Trial:
         trial = self._trials.compare(old, new, is_decided, deadline)
@@ -151,8 +157,9 @@ class Search:
             self._progress(f"trying without {candidate.name}")
             if (trial := self._compare(rest, kept, ends_s)).speedup is None:
                 continue
-            self._added[candidate.name] = trial.speedup
-            if trial.speedup < MIN_SPEEDUP and not self._checker.check(rest, self._ends_s).failure:
+            if trial.speedup >= MIN_SPEEDUP:
+                self._added[candidate.name] = trial.speedup
+            elif adds_nothing(trial.speedups) and not self._checker.check(rest, self._ends_s).failure:
                 if candidate not in self._first:
                     self._tried.pop(self._last_trial_of(candidate))
                 self._note(candidate, rest, trial, f"{ADDS_NOTHING} to the other changes")

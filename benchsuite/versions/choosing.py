@@ -79,7 +79,9 @@ class Versions(ExitStack):
         if holds_model := bool(file and file.resolve().is_relative_to(top)):
             assert file is not None
             setup = replace(setup, model_file=moved_file(file, top, checkout, version.commit))
-        is_imported = any(Path(source).is_relative_to(top) for source in packages.import_path(spec.env).sources)
+        is_imported = any(
+            Path(source).is_relative_to(top) for source in packages.import_path(spec.env, spec.interpreter).sources
+        )
         if not (holds_model or is_imported or version.build):  # A clone of a library that is installed from a wheel.
             added.append(str(checkout / "src" if (checkout / "src").is_dir() else checkout))
         libraries = Imports(added=added) if added or not holds_model or version.python else None

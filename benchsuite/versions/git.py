@@ -99,6 +99,11 @@ def subject_of(top: Path, commit: str) -> str:
     return git(top, "log", "-1", "--no-show-signature", "--format=%s (%an, %cs)", commit)
 
 
+def files_of(top: Path, commit: str) -> list[str]:
+    """The files that a commit changed. For a merge, that is against its first parent."""
+    return paths(top, "diff-tree", "-r", "--name-only", f"{commit}^", commit)
+
+
 def _shallow_file(top: Path) -> Path:
     return top / git(top, "rev-parse", "--git-path", "shallow")
 

@@ -29,7 +29,7 @@ def keep_libraries(
     kept: Kept, spec: RunSpec, *, with_packages: bool, may_copy: bool, sweep: str = ""
 ) -> tuple[Kept, list[str]]:
     """Also returns why the packages could not be kept. Without `may_copy`, they are only linked."""
-    path, libraries = packages.import_path(spec.env), {}
+    path, libraries = packages.import_path(spec.env, spec.interpreter), {}
     for folder in map(Path, path.sources):
         if not (kept.model and folder.is_relative_to(kept.model.folder)):
             with suppress(OSError, git.GitError):
@@ -77,7 +77,7 @@ def with_moves(setup: Setup, spec: RunSpec, moved: dict[str, str]) -> Setup:
     for live, target in moved.items():
         differing = code.other_versions(Path(live), Path(target), is_whole=Path(target, ".git").exists())
         setup = replace(setup, other_versions=setup.other_versions | differing)
-    sources = packages.import_path(spec.env).sources
+    sources = packages.import_path(spec.env, spec.interpreter).sources
     if setup.libraries or any(Path(source).is_relative_to(folder) for source in sources for folder in moved):
         libraries = setup.libraries or Imports()
         return replace(setup, libraries=replace(libraries, moved=libraries.moved | moved))
@@ -90,7 +90,7 @@ def _old_packages(old: Result, new: Result, stack: ExitStack) -> Imports:
         raise NotKept("The baseline's packages were not kept, because it was a quick run.")
     if (old.machine.python or "").split(".")[:2] != (new.machine.python or "").split(".")[:2]:
         raise NotKept(f"The baseline's packages are for Python {old.machine.python}.")
-    live = packages.import_path(new.spec.env).packages
+    live = packages.import_path(new.spec.env, new.spec.interpreter).packages
     unchanged = {name: folder for folder, name in (new.kept.packages or {}).items()}
     places = {}
     for folder, name in old.kept.packages.items():

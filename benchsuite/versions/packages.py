@@ -6,7 +6,6 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache as remembered
@@ -27,20 +26,22 @@ class ImportPath(NamedTuple):
     sources: list[str]
 
 
-def import_path(env: Mapping[str, str]) -> ImportPath:
-    """For a worker with these extra environment variables."""
+def import_path(env: Mapping[str, str], python: str | None = None) -> ImportPath:
+    """For a worker with these extra environment variables, and perhaps another Python."""
     variables = {name: value for name, value in {**os.environ, **env}.items() if name.startswith("PYTHON")}
-    return _import_path(tuple(variables.items()))
+    return _import_path(tuple(variables.items()), python or sys.executable)
 
 
 @remembered
-def _import_path(variables: tuple[tuple[str, str], ...]) -> ImportPath:
-    command = [sys.executable, "-P", "-c", "import json, sys; print(); print(json.dumps(sys.path))"]
+def _import_path(variables: tuple[tuple[str, str], ...], python: str) -> ImportPath:
+    code = "import json, sys, sysconfig; print(); print(json.dumps([sysconfig.get_path('stdlib'), *sys.path]))"
+    command = [python, "-P", "-c", code]
     done = subprocess.run(command, env={**os.environ, **dict(variables)}, capture_output=True, check=True)
-    entries = dict.fromkeys(Path(entry).resolve() for entry in json.loads(done.stdout.splitlines()[-1]))
+    stdlib, *path = (Path(entry).resolve() for entry in json.loads(done.stdout.splitlines()[-1]))
+    entries = dict.fromkeys(path)
     packages = [entry for entry in entries if any(entry.glob("*.dist-info"))]
     editable = [folder for entry in packages for folder in _editable_folders(entry)]
-    elsewhere = [Path(sysconfig.get_path("stdlib")).resolve(), *packages]
+    elsewhere = [stdlib, *packages]
     sources = (
         entry
         for entry in dict.fromkeys([*entries, *editable])

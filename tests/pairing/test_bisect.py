@@ -1,6 +1,7 @@
 """`bisect`, with real workers, git and pip."""
 
 import json
+import re
 import signal
 
 import pytest
@@ -24,6 +25,7 @@ def test_it_names_the_commit_and_the_layer_after_a_skip_and_an_interruption(shel
     finish(process, 130)
     done, found = shell(*command), answer(shell)
     assert "Resuming after" in done.stderr and f"First bad: {commits[5]} A change" in done.stdout
+    assert "It changed 1 file: speed.py" in done.stdout and re.search(r"\[\d of about \d\] Measuring", done.stderr)
     assert (found["first_bad"], found["range"], list(found["skipped"])) == (commits[5], commits[4:6], [commits[3]])
     assert (found["ratio"], found["layers"][0]["path"]) == (pytest.approx(1.6, abs=0.001), "2")
     assert (repository.state(), leftovers(cache_folder)) == (before, [])

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from fake_clock import FakeClock, spend
 from layers import Fn, eval_step, resnet18, train_step
+from reported import real_profile
 from torch import nn
 
 import benchsuite
@@ -62,6 +63,24 @@ def test_an_optimizer_that_is_not_fused():
     )
     assert not found("costly_optimizer", taking(14, nn.Linear(1, 1)), make_step=with_adam(fused=True))
     assert not found("costly_optimizer", taking(400, nn.Linear(1, 1)), make_step=with_adam())
+
+
+@pytest.mark.parametrize(("optimizer_share", "first"), [(0.8, "costly_optimizer"), (0.1, "page_faults")])
+def test_page_faults_in_the_optimizer_count_for_fusing_it(optimizer_share, first):
+    record = real_profile()
+    faults = {"page_faults": 1000, "page_fault_ns": 600 * record.step_ms, "slowdown": 1.0, "has_bf16": False}
+    fusable = {"fusable_optimizers": ["Adam"], "optimizer_ms": optimizer_share * record.step_ms}
+    assert advise(replace(record, clean_step_ms=record.step_ms, **faults, **fusable), None).findings[0].kind == first
+
+
+@pytest.mark.parametrize(
+    ("is_on_request", "env", "is_offered"),
+    [(True, {}, True), (False, {}, False), (True, {"GLIBC_TUNABLES": "x"}, False)],
+)
+def test_huge_pages_are_tried_only_where_they_must_be_asked_for(is_on_request, env, is_offered, monkeypatch):
+    monkeypatch.setattr("benchsuite.profiler.advice.candidates.has_huge_pages_on_request", lambda: is_on_request)
+    run = ProfiledRun(real_profile(), new_result(RunSpec(model="resnet18", env=env), "ok"))
+    assert ("huge pages" in [candidate.name for candidate in candidates_for(run)]) == is_offered
 
 
 def test_convolutions_in_the_contiguous_format():

@@ -45,6 +45,6 @@ def test_the_serving_table_aligns_its_numbers_and_quotes_the_model_s_unit(cli, t
 
     sweep = save_sweep(tmp_path / "results", "a", [served(5), served(500, quantize="int8-dynamic")])
     text, markdown, page = (each.partition("Serving")[2] for each in in_each_format(cli, tmp_path, "status", sweep))
-    header, _, fast, slow = text.splitlines()[1:5]
+    header, _, fast, slow = text.splitlines()[2:6]
     assert header.index("p50 ms") + 6 == fast.index("5.000") + 5 == slow.index("500.000") + 7
-    assert "| `200.00 <b>/s` |" in markdown and ">200.00 &lt;b&gt;/s<" in page
+    assert "| `200 <b>/s` |" in markdown and ">200 &lt;b&gt;/s<" in page

@@ -1,20 +1,16 @@
 """The serving table, from real runs and from made-up ones."""
 
 import json
-from dataclasses import replace
 
 import pytest
 from commands import QUICK
 from hypothesis import given
 from hypothesis import strategies as st
 from readers import browser_page
+from reported import served
 
 from benchsuite.report.text.serving import servings
-from benchsuite.results.modes import Accuracy
-from benchsuite.results.result import Memory, percentiles
-from benchsuite.results.spec import RunSpec
-from benchsuite.results.store import new_result
-from benchsuite.sweep.saved_profiles import timing_of
+from benchsuite.results.result import percentiles
 
 
 @given(st.lists(st.floats(0.1, 100), min_size=1, max_size=250))
@@ -25,34 +21,30 @@ def test_a_percentile_is_the_least_step_that_enough_steps_do_not_exceed(times):
         assert found == (min(enough) if len(times) >= least else None)
 
 
-def run(ms, batch_size=1, *, megabytes=100, cosine=None, slowest=None, steps=100, **settings):
-    spec = RunSpec(model="m", batch_size=batch_size, max_latency_ms=20, **settings)
-    accuracy = cosine and Accuracy(
-        passed=True, reference="fp32", judged=1, unjudged=0, failed=0, worst=[], cosine=cosine
-    )
-    memory = Memory(cpu_peak_bytes=megabytes * 10**6, cpu_baseline_bytes=0, device_peak_bytes=None)
-    timing = timing_of([ms] * (steps - 2) + [slowest or ms] * 2, batch_size)
-    return replace(new_result(spec, "ok"), timing=timing, memory=memory, accuracy=accuracy)
-
-
 def best(*results):
     [serving] = servings(results)
     return [serving.is_best(choice) for choice in serving.choices]
 
 
 def test_only_runs_that_no_other_beats_are_marked():
-    assert best(run(10), run(15, 4), run(30, 4), run(30, 4, megabytes=50), run(10.1)) == [True, True, False, True, True]
+    assert best(served(10), served(15, 4), served(30, 4), served(30, 4, megabytes=50), served(10.1)) == [
+        True,
+        True,
+        False,
+        True,
+        True,
+    ]
     quick = {"quantize": "int8-dynamic"}
-    assert best(run(10), run(5, **quick), run(20, **quick)) == [True, True, False]
-    assert best(run(10, cosine=1), run(5, cosine=0.99, **quick)) == [True, True]
-    assert best(run(10, cosine=1), run(5, cosine=0.9999, **quick)) == [False, True]
+    assert best(served(10), served(5, **quick), served(20, **quick)) == [True, True, False]
+    assert best(served(10, cosine=1), served(5, cosine=0.99, **quick)) == [True, True]
+    assert best(served(10, cosine=1), served(5, cosine=0.9999, **quick)) == [False, True]
 
 
 def test_the_limit_is_on_p99_and_never_guessed():
-    [serving] = servings([run(5), run(10, 4), run(15, 16, slowest=21), run(18, 64, steps=99)])
-    assert serving.chosen.result.spec.batch_size == 4 and "1 run(s) may be within it too" in serving.notes()[-1]
-    assert servings([run(25)])[0].notes()[-1] == "No run has a p99 within 20 ms."
-    assert len(servings([run(5, seq_len=8), run(9, seq_len=16)])) == 2
+    [serving] = servings([served(5), served(10, 4), served(15, 16, slowest=21), served(18, 64, steps=99)])
+    assert serving.chosen.result.spec.batch_size == 4 and "1 run(s) may be within it too" in serving.answer()[-1]
+    assert servings([served(25)])[0].answer()[-1] == "No run has a p99 within 20 ms."
+    assert len(servings([served(5, seq_len=8), served(9, seq_len=16)])) == 2
 
 
 def test_every_list_is_an_axis(cli):

@@ -12,7 +12,7 @@ from tunable import SCRIPT, WRONG, tuned, variable, with_trials
 from benchsuite.profiler.advice.candidates import Candidate
 from benchsuite.runner.worker.recording import sketch
 from benchsuite.tuning.checking import NOT_REPEATABLE, Checker
-from benchsuite.tuning.search import is_decided
+from benchsuite.tuning.search import adds_nothing, is_decided
 
 WORKERS = Candidate(name="workers", flags=(), settings={"loader_workers": 2}, how="", group="loader")
 BF16 = Candidate(name="bf16", flags=(), settings={"precision": "amp_bf16"}, how="", group="", lowers_precision=True)
@@ -84,3 +84,10 @@ def test_a_sketch_sees_any_one_element_and_not_the_memory_format(shape, place):
 )
 def test_a_close_candidate_gets_more_pairs(speedups, seconds, decided):
     assert is_decided(speedups, seconds) == decided
+
+
+@pytest.mark.parametrize(
+    ("speedups", "is_dropped"), [([0.96], True), ([1.0, 1.01], True), ([0.85, 1.15], False), ([1.03, 1.04], False)]
+)
+def test_a_change_that_had_won_is_dropped_only_if_its_pairs_agree(speedups, is_dropped):
+    assert adds_nothing(speedups) == is_dropped

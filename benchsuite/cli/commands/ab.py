@@ -21,24 +21,33 @@ JOBS_FOLDER = ".ab"
 
 
 def main(arguments: Sequence[str]) -> int:
+    comparisons, outputs = measure(arguments)
+
+    from benchsuite.report.suite import suite_of
+    from benchsuite.report.text.comparison import ab_text, comparison_text
+
+    suite = suite_of(comparisons)
+    if len(comparisons) > 1:
+        print(comparison_text(comparisons, outputs.threshold, suite))
+    elif comparisons[0].pairs:
+        print(ab_text(comparisons[0], outputs.threshold))
+    status = outputs.write(comparisons, suite)
+    if len(comparisons) == 1 and not comparisons[0].pairs:
+        raise BenchsuiteError(comparisons[0].warnings[0])
+    return status or int(not all(comparison.pairs for comparison in comparisons))
+
+
+def measure(arguments: Sequence[str]) -> tuple[list[Comparison], Outputs]:
+    """Returns a comparison for each model, and the files that are still to be written."""
     flags = read_flags(arguments)
     settings = merged(site_defaults(), flags)
     outputs, slurm, where = Outputs(flags, settings), slurm_of(settings, flags), results_dir(settings).absolute()
 
-    from benchsuite.report.text.comparison import ab_text, comparison_text
     from benchsuite.versions.choosing import Versions
 
     with Versions(warn) as versions:
         entries = entries_of(flags, outputs.threshold, versions, warn)
-        comparisons = _on_slurm(entries, slurm, where / JOBS_FOLDER) if slurm else _here(entries, where)
-    if len(comparisons) > 1:
-        print(comparison_text(comparisons, outputs.threshold))
-    elif comparisons[0].pairs:
-        print(ab_text(comparisons[0], outputs.threshold))
-    status = outputs.write(comparisons)
-    if len(comparisons) == 1 and not comparisons[0].pairs:
-        raise BenchsuiteError(comparisons[0].warnings[0])
-    return status or int(not all(comparison.pairs for comparison in comparisons))
+        return _on_slurm(entries, slurm, where / JOBS_FOLDER) if slurm else _here(entries, where), outputs
 
 
 def _here(entries: "Sequence[Entry]", where: Path) -> list[Comparison]:

@@ -93,7 +93,8 @@ def main(arguments: Sequence[str]) -> int:
     except KeyboardInterrupt:
         warn("The same command resumes the search.")
         raise
-    print(bisection_text(found, lambda name: git.subject_of(top, name) if top else f"of {subject.package}"))
+    files = git.files_of(top, found.first_bad) if top and found.first_bad else []
+    print(bisection_text(found, lambda name: git.subject_of(top, name) if top else f"of {subject.package}", files))
     if json_file:
         store.export_one(json_file, found)
     return 0 if found.range else 1

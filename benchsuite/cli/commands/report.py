@@ -26,8 +26,16 @@ from benchsuite.settings.table import SETTINGS, Setting
 if TYPE_CHECKING:
     from benchsuite.report.data import ReportData
 
-FORMATS = ("html", "md", "csv", "torchbench", "junit")
-_SUFFIXES = {".html": "html", ".htm": "html", ".md": "md", ".markdown": "md", ".csv": "csv", ".xml": "junit"}
+FORMATS = ("html", "md", "csv", "junit", "prometheus", "torchbench")
+_SUFFIXES = {
+    ".html": "html",
+    ".htm": "html",
+    ".md": "md",
+    ".markdown": "md",
+    ".csv": "csv",
+    ".xml": "junit",
+    ".prom": "prometheus",
+}
 EXAMPLES = """
     report latest
     report results -o history.html
@@ -35,10 +43,10 @@ EXAMPLES = """
 """
 FLAGS = common(
     Setting("path", "a result file, a sweep, `latest`, a results folder, or the --json file of a comparison", "PATH"),
-    Setting("-o --output", "a .html, .md, .csv or JUnit .xml file (default: report.html)", "FILE"),
+    Setting("-o --output", "a .html, .md, .csv, JUnit .xml or Prometheus .prom file (default: report.html)", "FILE"),
     Setting(
         "--format",
-        "html, md, csv, junit or torchbench; without -o, only html goes to a file",
+        f"{', '.join(FORMATS)}; without -o, only html goes to a file",
         "F",
         values.one_of(FORMATS),
     ),
@@ -53,7 +61,7 @@ FLAGS = common(
 def _format_of(output: Path | None) -> str:
     if output and output.suffix.lower() not in _SUFFIXES:
         raise UsageError(
-            f"{output.name} has no known suffix. Use .html, .md, .csv or .xml, or give --format torchbench."
+            f"{output.name} has no known suffix. Use .html, .md, .csv, .xml or .prom, or give --format torchbench."
         )
     return _SUFFIXES[output.suffix.lower()] if output else "html"
 
@@ -61,12 +69,13 @@ def _format_of(output: Path | None) -> str:
 def _rendered(report: "ReportData", form: str) -> str:
     from benchsuite.report.export.junit import report_junit
     from benchsuite.report.export.markdown import report_markdown
+    from benchsuite.report.export.prometheus import report_prometheus
     from benchsuite.report.export.spreadsheet import report_csv
     from benchsuite.report.export.torchbench import report_torchbench
     from benchsuite.report.page.render import report_html
 
     renderers = {"html": report_html, "md": report_markdown, "csv": report_csv, "torchbench": report_torchbench}
-    return (renderers | {"junit": report_junit})[form](report)
+    return (renderers | {"junit": report_junit, "prometheus": report_prometheus})[form](report)
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from benchsuite.cli.flags.aliases import spelled_out, with_module, with_script_args
 from benchsuite.cli.flags.files import merged, read_settings, results_dir, with_site
@@ -14,6 +15,9 @@ from benchsuite.results.atomic import write_output
 from benchsuite.results.store import read_checked, result_files
 from benchsuite.settings.table import GROUPS, Settings
 
+if TYPE_CHECKING:
+    from benchsuite.sweep.listener import Outcome
+
 EXAMPLES = """
     run resnet50 -d cuda -t eval
     run train.py -- --epochs 3
@@ -23,6 +27,11 @@ EXAMPLES = """
 
 
 def main(arguments: Sequence[str]) -> int:
+    return execute(arguments, prints_results=True)[0]
+
+
+def execute(arguments: Sequence[str], *, prints_results: bool) -> "tuple[int, Outcome | None]":
+    """Returns the exit status too. A list and a dry run have no outcome."""
     parser = Parser("run", "[MODEL ... | --all | --suite NAME] [flags] [-- ARGS]", EXAMPLES, GROUPS)
     flags = with_module(parser.read(list(spelled_out(with_script_args(arguments)))))
     if sum(word.partition("=")[0] == "--sweep" for word in takewhile(lambda word: word != "--", arguments)) > 1:
@@ -37,11 +46,8 @@ def main(arguments: Sequence[str]) -> int:
 
         chosen = given | {"models_dir": settings.get("models_dir")} | ({} if selectors_in(given) else {"all": True})
         list_models(models_of(chosen), models_dir_of(settings), json_file)
-        return 0
-    return _run(settings, given, json_file, junit_file)
+        return 0, None
 
-
-def _run(settings: Settings, given: Settings, json_file: Path | None, junit_file: Path | None) -> int:
     # --help and --list do not wait for these imports.
     from benchsuite import pipeline
     from benchsuite.cli.output.old_sweeps import shrink_old_sweeps
@@ -57,14 +63,14 @@ def _run(settings: Settings, given: Settings, json_file: Path | None, junit_file
     traces = Path(settings["profile_folder"]).expanduser() if settings.get("profile_folder") else None
     if not waits(settings):
         _refuse_outputs_without_waiting(json_file, junit_file, traces)
-    printer = RunPrinter(settings, views)
+    printer = RunPrinter(settings, views, prints_results=prints_results)
     for_run = settings | passes_for_views(settings) | {"baseline": _baseline(settings)}
     if traces and not settings.get("dry_run"):
         traces.mkdir(parents=True, exist_ok=True)
 
     outcome = pipeline.run(for_run, given, results_dir(settings), printer)
     if outcome is None:
-        return 0
+        return 0, None
 
     folder, status = outcome.folder, printer.conclude(outcome, json_file)
     if junit_file:
@@ -78,7 +84,7 @@ def _run(settings: Settings, given: Settings, json_file: Path | None, junit_file
     if views and waits(settings):
         status = max(status, views.write_after_run(folder))
     shrink_old_sweeps(folder, settings)
-    return status
+    return status, outcome
 
 
 def _refuse_outputs_without_waiting(json_file: Path | None, junit_file: Path | None, traces: Path | None) -> None:

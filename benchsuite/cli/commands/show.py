@@ -8,10 +8,13 @@ from benchsuite.cli.flags.parser import Parser, common
 from benchsuite.cli.flags.paths import WHERE_SWEEPS_ARE, find_sweep
 from benchsuite.cli.output.comparisons import skipped
 from benchsuite.cli.output.views import Views
+from benchsuite.document.text import as_text
 from benchsuite.errors import UsageError
 from benchsuite.profiler.render.summary import SCREEN_ROWS
 from benchsuite.report.stored import check_sound
+from benchsuite.report.suite import suite_in
 from benchsuite.report.text.run import run_text
+from benchsuite.report.text.sweep import sweep_sections
 from benchsuite.results import store
 from benchsuite.results.result import Result
 from benchsuite.results.store import PLAN
@@ -49,7 +52,9 @@ def main(arguments: Sequence[str]) -> int:
         views.write(results, several=len(results) > 1)
     else:
         texts = [run_text(one, None if "all" in flags else SCREEN_ROWS) for one in _sound(results)]
-        print("\n\n".join(texts))
+        suite = suite_in(results)
+        together = as_text(suite.section(each_run=True) if suite else None, *sweep_sections(results))
+        print("\n\n".join(filter(None, [together, *texts])))
     return 0
 
 

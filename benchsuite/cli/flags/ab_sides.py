@@ -1,11 +1,9 @@
 """The flags of `ab`, and the two sides that they describe."""
 
 import shlex
-import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import ceil
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from benchsuite.cli.flags import aliases
@@ -32,7 +30,7 @@ EXAMPLES = """
 _ONLY_FOR_RUN = {"slurm", "wait", "each_node", "nodelist"}
 REPO = Setting("--repo", "the git repository (default: the one that holds the model's file)", "DIR")
 BUILD = Setting("--build", "a shell command that builds or installs each commit, in its checkout", "COMMAND")
-_FOR_BOTH = (
+FOR_BOTH = (
     *common(
         SETTINGS["models"],
         SETTINGS["suite"].but("smoke, core, large, or a domain"),
@@ -53,7 +51,7 @@ _FOR_BOTH = (
     SETTINGS["slurm"].but("measure each model in a Slurm job"),
     *(setting for setting in SLURM if setting.name not in _ONLY_FOR_RUN),
 )
-_FOR_A_SIDE = (
+FOR_A_SIDE = (
     Setting("--rev", "run this git commit, branch or tag (default: your files as they are)", "REV", common=True),
     Setting(
         "--with",
@@ -65,7 +63,6 @@ _FOR_A_SIDE = (
         common=True,
     ),
     Setting("--model", "use another model", "MODEL", common=True),
-    Setting("--python", "use another Python, which needs torch but not benchsuite", "PATH"),
     REPO,
     BUILD,
     *WORK,
@@ -78,39 +75,26 @@ def read_flags(arguments: Sequence[str]) -> Settings:
     """argparse would read the value in `--b --compile` as a separate flag."""
     words = iter(with_script_args(arguments))
     joined = [f"{word}={next(words, '')}" if word in ("--a", "--b") else word for word in words]
-    groups = {"the comparison": _FOR_BOTH, "for both sides, or for one side inside --a or --b": _FOR_A_SIDE}
+    groups = {"the comparison": FOR_BOTH, "for both sides, or for one side inside --a or --b": FOR_A_SIDE}
     parser = Parser("ab", 'MODEL ... [flags] --a="FLAGS" --b="FLAGS" [-- ARGS]', EXAMPLES, groups)
     return with_module(parser.read(list(aliases.spelled_out(joined))))
 
 
 def _own_flags(name: str, text: str) -> Settings:
-    for_both = {"-h", "--help", "--help-all", *(setting.flag for setting in _FOR_BOTH if setting.long_flags)}
+    for_both = {"-h", "--help", "--help-all", *(setting.flag for setting in FOR_BOTH if setting.long_flags)}
     try:
         words = list(aliases.spelled_out(with_script_args(shlex.split(text), always=True)))
         for flag in (word.partition("=")[0] for word in words):
             if flag in for_both:
                 raise UsageError(f"{flag} is for the whole comparison, so it goes outside --{name}.")
-        return Parser("ab", "", "", {"": _FOR_A_SIDE}).read(words)
+        return Parser("ab", "", "", {"": FOR_A_SIDE}).read(words)
     except ValueError as error:
         raise UsageError(f"--{name}: {error}") from None
 
 
-def _interpreter(name: str) -> str:
-    """Symbolic links are not resolved, because a virtual environment's Python is a link."""
-    from benchsuite.machine.commands import answer_of
-
-    path = Path(name).expanduser()
-    found = shutil.which(path / "bin" / "python" if path.is_dir() else path if "/" not in name else path.absolute())
-    if found is None:
-        raise UsageError(f"--python: there is no interpreter {name}.")
-    if answer_of(str(found), "-c", "import sys; print(sys.version_info >= (3, 11))") != "True":
-        raise UsageError(f"--python: {found} is not Python 3.11 or newer.")
-    return str(Path(found).absolute())
-
-
 def site_defaults() -> Settings:
     """benchsuite.toml is written for `run`, where settings such as `steps` mean something else."""
-    wanted = {"results_dir", "threshold", "fail_on", *(setting.name for setting in (*_FOR_A_SIDE, *SLURM))}
+    wanted = {"results_dir", "threshold", "fail_on", *(setting.name for setting in (*FOR_A_SIDE, *SLURM))}
     return {name: value for name, value in site_settings().items() if name in wanted - _ONLY_FOR_RUN}
 
 
@@ -130,11 +114,9 @@ class _Choice:
         words = shlex.split(flags.get(name, ""))
         self._flags = flags.get(name, "") if masked_arguments(words) == words else shlex.join(masked_arguments(words))
         pins = {pin.partition("==")[0].lower(): pin for pin in (*flags.get("pins", ()), *own.get("pins", ()))}
-        python = _interpreter(settings["python"]) if "python" in settings else None
+        python = self.entry.spec.interpreter
         self.version: Version = Version(pins=tuple(pins.values()), python=python)
         if "rev" in settings:
-            if python and "build" in settings:
-                raise UsageError("--build makes an environment of its own, so it cannot go with --python.")
             top = repository_for(model, self.entry.model_file, settings.get("repo"))
             commit = git.resolve(top, settings["rev"])
             self.version = replace(self.version, repository=top, commit=commit, build=settings.get("build"))

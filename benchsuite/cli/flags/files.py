@@ -21,7 +21,7 @@ _KEYS = {
     for flag in setting.long_flags or [setting.name]
     if setting.in_files
 }
-_PLURALS = {"devices": "device", "tests": "test", "batch_sizes": "bs", "precisions": "precision", "model": "models"}
+PLURALS = {"devices": "device", "tests": "test", "batch_sizes": "bs", "precisions": "precision", "model": "models"}
 
 
 def site_settings() -> Settings:
@@ -101,7 +101,7 @@ def _run_of(table: dict[str, Any], path: Path, number: int) -> Settings:
 
 def _setting_of(key: str, where: str) -> Setting:
     name = key.replace("-", "_")
-    if (setting := _KEYS.get(_PLURALS.get(name, name))) is None:
+    if (setting := _KEYS.get(PLURALS.get(name, name))) is None:
         raise UsageError(f"{where}: unknown key {key!r}.{did_you_mean(name, _KEYS)}")
     return setting
 

@@ -27,8 +27,8 @@ FILTERS = (
 BY = Setting("--by", "put the runs in order by date (default) or by commit", "ORDER", one_of(("date", "commit")))
 _OUTPUTS = {"json": "--json", "output": "--output", "markdown": "--markdown", "junit": "--junit"}
 _INPUTS = (
-    "result", "old", "new", "path", "trace", "folder", "sweep", "baseline", "weights", "data", "model", "models",
-    "script_args", "a", "b",
+    "result", "old", "new", "more", "path", "trace", "folder", "sweep", "baseline", "weights", "data", "model",
+    "models", "script_args", "a", "b",
 )  # fmt: skip
 # How the start of a result, a plan or a trace looks.
 _STORED = re.compile(rb'"(schema_version|schemaVersion|traceEvents)"|^\x1f\x8b')

@@ -5,12 +5,15 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from benchsuite.cli.flags.paths import destination
 from benchsuite.results.atomic import write_output
 from benchsuite.results.comparison import FAIL_ON, THRESHOLD, Comparison, Regression
 from benchsuite.results.units import printable
+
+if TYPE_CHECKING:
+    from benchsuite.report.suite import Suite
 
 REGRESSION = 3
 MAX_SUMMARY_BYTES = 2**20 - 2**10
@@ -62,19 +65,21 @@ class Outputs:
             destination(flags.get(name), f"--{name}") for name in ("json", "markdown", "junit")
         )
 
-    def write(self, comparisons: Sequence[Comparison]) -> int:
+    def write(self, comparisons: Sequence[Comparison], suite: "Suite | None") -> int:
         """Returns the exit status."""
         from benchsuite.report.data import Row
         from benchsuite.report.export.junit import junit_xml
         from benchsuite.report.export.markdown import comparison_markdown
 
         export(self._json, [replace(one, fail_on=tuple(self._fail_on)) for one in comparisons])
-        markdown = comparison_markdown(comparisons, self.threshold)
-        add_to_step_summary(markdown)
-        if self._markdown:
-            write_output(self._markdown, markdown.encode(errors="backslashreplace"))
+        self.write_markdown(comparison_markdown(comparisons, self.threshold, suite))
         if self._junit:
             write_output(self._junit, junit_xml([Row(comparison=one) for one in comparisons], self._fail_on).encode())
         if causes := {name for one in comparisons for name in one.regressions(self._fail_on)} - {*FAIL_ON}:
             warn(f"The exit status is {REGRESSION}, because of --fail-on {','.join(sorted(causes))}.")
         return status_of(comparisons, self._fail_on)
+
+    def write_markdown(self, markdown: str) -> None:
+        add_to_step_summary(markdown)
+        if self._markdown:
+            write_output(self._markdown, markdown.encode(errors="backslashreplace"))

@@ -13,6 +13,7 @@ from benchsuite.report.text.sweep import result_line
 from benchsuite.report.text.tuning import tuning_text
 from benchsuite.results.result import Result
 from benchsuite.results.units import printable
+from benchsuite.runner.launch.measure import News
 from benchsuite.sweep.folder import SweepFolder
 
 
@@ -35,6 +36,7 @@ class Display:
         self._live = sys.stderr.isatty()
         self._task = self._bar.add_task("", total=len(folder.plan.entries))
         self._pending: set[int] = set()
+        self._told: set[str] = set()
 
     def started(self, indices: list[int]) -> None:
         with self._lock:
@@ -64,14 +66,12 @@ class Display:
             self._draw()
 
     def activity(self, index: int, text: str) -> None:
-        line = printable(f"{self._folder.plan.entries[index].spec.label}: {text}")
-        if text.startswith("["):  # What `tune` has found, after the time that it has used.
+        entries = self._folder.plan.entries
+        if isinstance(text, News) and len(entries) == 1:
             self._print(printable(text), to_stderr=True)
         elif self._live:
             with self._lock:
-                self._draw(line)
-        elif not self._brief and text.startswith(("importing", "timing", "profiling")):
-            self._print(line, to_stderr=True)
+                self._draw(printable(f"{entries[index].spec.label}: {text}"))
 
     def finished(self, index: int, result: Result) -> None:
         self._pending.discard(index)
@@ -86,9 +86,9 @@ class Display:
         if result.tuning:
             self._print(f"\n{tuning_text(result)}\n")
         elif self._brief:
-            self._print(f"[{self._count()}/{len(self._folder.plan.entries)}] {result_line(result)}")
+            self._print(f"[{self._count()}/{len(self._folder.plan.entries)}] {result_line(result, self._told)}")
         elif result.timing or result.accuracy:
-            self._print(run_text(result, layers=self._layers) + "\n")
+            self._print(run_text(result, layers=self._layers, brief=True) + "\n")
         else:
             self._print(run_text(result), to_stderr=True)
 

@@ -13,6 +13,7 @@ from benchsuite.cli.output.progress import Display
 from benchsuite.cli.output.views import Views
 from benchsuite.machine import nvidia
 from benchsuite.masking import masked
+from benchsuite.report.suite import Suite
 from benchsuite.report.text.serving import servings
 from benchsuite.report.text.sweep import plan_text, serving_text, sweep_text
 from benchsuite.results import store
@@ -125,7 +126,8 @@ class Printer(Listener):
             warn(verdicts.error)
             return
         name = LATEST if verdicts.baseline == "latest" else verdicts.baseline
-        print(f"\nCompared with {printable(name)}:\n{comparison_text(comparisons, plan.threshold)}")
+        suite = Suite.of_comparisons(("the baseline", "this sweep"), verdicts.compared)
+        print(f"\nCompared with {printable(name)}:\n{comparison_text(comparisons, plan.threshold, suite)}")
         if added := sum(one.verdict == "added" for one in comparisons):
             print(f"{added} of {len(verdicts.results)} benchmark(s) had no baseline, so they were not checked.")
         if verdicts.absent and "missing" not in plan.fail_on:
@@ -133,7 +135,7 @@ class Printer(Listener):
             print(f"{count} benchmark(s) of the baseline are missing from this sweep. `benchsuite compare` lists them.")
         if verdicts.baseline == "latest" and any(one.regressions(["slower"]) for one in comparisons):
             print("A slowdown is reported until it is fixed. If it is intended, run `benchsuite accept`.")
-        markdown = comparison_markdown(comparisons, plan.threshold)
+        markdown = comparison_markdown(comparisons, plan.threshold, suite)
         add_to_step_summary(markdown)
         with suppress(OSError):  # Another user's sweep can be read, but not written.
             write_atomically(folder.comparison, markdown.encode(errors="backslashreplace"))
@@ -153,8 +155,8 @@ class Printer(Listener):
         folder, verdicts = outcome.folder, outcome.verdicts
         if json_file:
             store.export(json_file, verdicts.results if verdicts else outcome.results.values())
-        if folder.plan.is_single_run and outcome.succeeded:
-            warn(f"{command_for('report', folder)} writes an HTML report.")
+        if folder.plan.is_single_run and outcome.succeeded and not self.brief:
+            warn(f"{command_for('show', folder)} prints more, and `report` writes an HTML page.")
         status = 0 if outcome.succeeded else 1
         if verdicts:
             return max(status, 1 if verdicts.error else status_of(verdicts.comparisons, folder.plan.fail_on))
@@ -162,19 +164,23 @@ class Printer(Listener):
 
 
 class RunPrinter(Printer):
-    """For `run`, which also prints the plan."""
+    """For `run`, which also prints the plan. A caller in Python gets the results, so for it they are not printed."""
 
-    def __init__(self, settings: Settings, views: Views | None) -> None:
+    def __init__(self, settings: Settings, views: Views | None, *, prints_results: bool) -> None:
         super().__init__(layers=not (views and views.query and not views.output))
-        self._settings, self._views = settings, views
+        self._settings, self._views, self._prints_results = settings, views, prints_results
 
     def planned(self, plan: Plan, nodes: Sequence[Node]) -> None:
         settings = self._settings
         if self._views:
             self._views.check_count(len(plan.entries))
-        # Print a full report for each model that is named, but only one line for each run of a larger sweep.
-        self.brief = len(plan.entries) > 1 and any(map(settings.get, ("all", "suite", "sweep", "slurm")))
+        # --metrics asks for TorchBench's lines.
+        self.brief = not self._prints_results or (len(plan.entries) > 1 and not settings.get("metrics"))
         print_plan(plan, nodes, dry_run=settings.get("dry_run", False), has_default_device="device" not in settings)
+
+    def executed(self, outcome: Outcome) -> None:
+        if self._prints_results:
+            super().executed(outcome)
 
 
 def waits(settings: Settings) -> bool:

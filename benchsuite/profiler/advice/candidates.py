@@ -4,13 +4,14 @@ Each function gives the candidates of one kind that suit a run. The shares in th
 typically saved of that time. They only order the advice.
 """
 
+import platform
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from importlib.util import find_spec
 from math import ceil, inf
+from pathlib import Path
 from typing import Any
 
-from benchsuite.machine import host
 from benchsuite.profiler.advice.findings import MAX_EVIDENCE, Finding, ProfiledRun, Ranked, own_ms
 from benchsuite.profiler.render.nodes import name_of
 from benchsuite.results.profile import Layer, repeated_blocks
@@ -119,8 +120,17 @@ def page_faults(run: ProfiledRun) -> Iterator[Candidate]:
     yield candidate.because(run, "page_faults", title, evidence, remedy, ms, worth_ms)
 
 
+def has_huge_pages_on_request() -> bool:
+    """Whether the kernel gives transparent huge pages only to those who ask, and glibc can ask."""
+    name, version = platform.libc_ver()
+    with suppress(OSError):
+        is_on_request = "[madvise]" in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
+        return is_on_request and name == "glibc" and tuple(map(int, version.split("."))) >= (2, 35)
+    return False
+
+
 def small_pages(run: ProfiledRun) -> Iterator[Candidate]:
-    if run.on_host and host.has_huge_pages_on_request() and not _has_variable(run, "GLIBC_TUNABLES", "THP_MEM"):
+    if run.on_host and has_huge_pages_on_request() and not _has_variable(run, "GLIBC_TUNABLES", "THP_MEM"):
         yield _for_glibc("huge pages", "huge pages", {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"})
 
 
@@ -253,7 +263,7 @@ def compiling(run: ProfiledRun) -> Iterator[Candidate]:
     ):
         return
     how = run.for_each_model("{model}.compile()")
-    whole = _compiling("compile", how, "--compile")
+    whole = plain = _compiling("compile", how, "--compile")
     if spec.test == "eval" and profile.layers[0].saved_bytes is None:
         whole = _compiling(
             "compile with freezing", f"torch._inductor.config.freezing = True\n{how}", "--freeze", freeze=True
@@ -271,6 +281,9 @@ def compiling(run: ProfiledRun) -> Iterator[Candidate]:
             run, "unfused_operators", "Small operators run one by one", evidence, remedy, small_ms, worth_ms
         )
     yield whole
+    # Freezing folds a normalisation into its convolution, but its packed Linear layers can be slower.
+    if whole.name != plain.name and run.time_in(*_CONVOLUTIONS) < LARGE_SHARE * run.step_ms:
+        yield plain
     types = {layer.path: layer.type for layer in profile.layers}
     if blocks := sorted({types[path] for path in repeated_blocks(types)}):
         lines = (
@@ -284,7 +297,9 @@ def exporting(run: ProfiledRun) -> Iterator[Candidate]:
     spec = run.spec
     if spec.kind != "model" or spec.test != "eval" or spec.compile:
         return
-    names = [name for name in ("onnxruntime", "openvino") if run.on_host and find_spec(name) and find_spec("onnx")]
+    machine = run.result and run.result.machine
+    packages = (machine.packages if machine else None) or {}
+    names: list[str] = [name for name in ("onnxruntime", "openvino") if run.on_host and name in packages]
     if not run.on_host or _overhead_ms(run) >= 2 * LARGE_SHARE * run.step_ms:
         names.append("aoti")
     for name in names:

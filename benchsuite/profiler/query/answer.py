@@ -192,6 +192,22 @@ def _folded(siblings: list[Node]) -> list[Node]:
     return rows
 
 
+def folded_layers(profile: ProfileRecord) -> list[Layer]:
+    """The layers, with one in place of each run of repeated blocks. Its type says how many it stands for."""
+
+    def layers_in(node: Node, repeats_above: int) -> Iterator[Layer]:
+        repeats = node.values["repeats"] or 1
+        values = {field.name: node.values.get(field.name) for field in fields(Layer)}
+        times = f" ×{repeats // repeats_above}" if repeats > repeats_above else ""
+        known: dict[str, Any] = values | {"path": "" if node is root else node.name, "type": f"{values['type']}{times}"}
+        yield Layer(**known)
+        for child in node.children:
+            yield from layers_in(child, repeats)
+
+    [root] = _folded(layer_views.by_tree(profile, range(len(profile.layers))))
+    return list(layers_in(root, 1))
+
+
 def answer(profile: ProfileRecord, query: Query) -> Table:
     notes = list(_caveats(profile, query))
     which = f"step {query.step} of {profile.steps}" if query.step else f"mean of {profile.steps} step(s)"

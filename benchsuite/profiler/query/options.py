@@ -62,7 +62,7 @@ def pattern(what: str, regex: str, names: Iterable[str] = ()) -> re.Pattern[str]
 
 @dataclass(frozen=True, kw_only=True)
 class Query:
-    """docs/profiling/queries.md describes each option."""
+    """`VIEWS` in settings/table.py describes each option."""
 
     view: View = "tree"
     depth: int | None = None

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import isclose
 
 from benchsuite.document.blocks import Block, Bullets, Notes, Only, Paragraph, Section, explanation
@@ -13,9 +13,9 @@ from benchsuite.profiler.render.columns import TEXT_HEADERS, layer_cells, share_
 from benchsuite.profiler.render.nodes import branches, fold, full_name, owner_name, total
 from benchsuite.results.profile import Layer, Limits, Operator, ProfileRecord
 from benchsuite.results.soundness import TOLERANCE
-from benchsuite.results.units import first_few, printable, scaled
+from benchsuite.results.units import decimals_for, first_few, number, printable, scaled
 
-SCREEN_ROWS = 24
+SCREEN_ROWS, BRIEF_ROWS = 24, 16
 TOP_LAYERS = 5
 TOP_OPERATORS = 10
 NAME_WIDTH, LINE_WIDTH = 48, 80
@@ -65,32 +65,57 @@ def profile_table(profile: ProfileRecord, *, rows: int | None = SCREEN_ROWS, bat
     )
 
 
+def brief_profile(profile: ProfileRecord, layers: list[Layer], batch_size: int | None) -> list[Block]:
+    """What a run prints of its profile. `layers` stand in for the profile's own."""
+    table = _Tree(replace(profile, layers=layers), batch_size).table(BRIEF_ROWS)
+    decimals = min(max(decimals_for(profile.step_ms / 500), 0), 3)
+    rows = [
+        [
+            _with_decimals(cell, decimals) if "ms" in header else cell
+            for header, cell in zip(table.headers, row, strict=True)
+        ]
+        for row in table.rows
+    ]
+    uncounted = [f"FLOPs not counted: {', '.join(profile.uncounted)}"] if profile.uncounted else []
+    return [
+        Section(heading(profile, decimals), [replace(table, rows=rows)]),
+        *(section(profile) for section in (_regions, _lines, _top_operators)),
+        Notes([*_idle_causes(profile), *uncounted, *profile.notes]),
+    ]
+
+
+def _with_decimals(cell: Cell, decimals: int) -> Cell:
+    return (
+        cell if cell.key is None else cell._replace(text="≥" * cell.text.startswith("≥") + number(cell.key, decimals))
+    )
+
+
 def profile_sections(profile: ProfileRecord, room: Room) -> list[Block]:
     """List what follows the layers, in every format."""
     return [
         _fused(profile, room),
         _graph_breaks(profile, room),
-        Only(["text"], _regions(profile)),
-        Only(["text"], _lines(profile)),
+        _regions(profile),
+        _lines(profile),
         _device_activity(profile, room),
         Only(["text"], _largest_savings(profile)),
         Only(["text"], _top_operators(profile)),
     ]
 
 
-def heading(profile: ProfileRecord) -> str:
-    spread = "" if profile.step_sd_ms is None else f" ± {profile.step_sd_ms:,.3f}"
+def heading(profile: ProfileRecord, decimals: int = 3) -> str:
+    spread = "" if profile.step_sd_ms is None else f" ± {profile.step_sd_ms:,.{decimals}f}"
     steps = "1 step" if profile.steps == 1 else f"mean of {profile.steps} steps"
-    text = f"Profiled step on {profile.device}: {profile.usual_step_ms:,.3f}{spread} ms ({steps})"
+    text = f"Profiled step on {profile.device}: {profile.usual_step_ms:,.{decimals}f}{spread} ms ({steps})"
     if profile.slow_steps_ms:
-        text += f"; with the slow steps {profile.step_ms:,.3f} ms"
+        text += f"; with the slow steps {profile.step_ms:,.{decimals}f} ms"
     elif profile.clean_step_ms is not None:
         # A stored profile may have the ratio of two medians.
         is_median = not isclose(profile.slowdown or 0, profile.step_ms / profile.clean_step_ms, rel_tol=TOLERANCE)
-        text += f"; without the profiler {profile.clean_step_ms:,.3f} ms{' (median)' * is_median}"
+        text += f"; without the profiler {profile.clean_step_ms:,.{decimals}f} ms{' (median)' * is_median}"
         text += f"; slowdown {'of the median ' * is_median}{profile.slowdown:.2f}×"
     if profile.device_busy_ms is not None:
-        text += f"; kernels ran for {profile.device_busy_ms:,.3f} ms"
+        text += f"; kernels ran for {profile.device_busy_ms:,.{decimals}f} ms"
     return text
 
 
@@ -181,13 +206,13 @@ def _fused(profile: ProfileRecord, room: Room) -> Section | None:
     rows = []
     for group in profile.fused[: room.rows]:
         owner = profile.layers[group.owner]
+        prefix = f"{owner.path}." if room.shortens_names else ""
         names = [
-            "its own code" if at == group.owner else profile.layers[at].path.removeprefix(f"{owner.path}.")
-            for at in group.layers
+            "its own code" if at == group.owner else profile.layers[at].path.removeprefix(prefix) for at in group.layers
         ]
         rows.append(
             {
-                "Counted in": words(_shortened(full_name(owner))),
+                "Counted in": words(_shortened(full_name(owner)) if room.shortens_names else full_name(owner)),
                 "Phase": words(group.phase),
                 "Calls": numeric(group.calls),
                 "ms": decimal(group.ms),
@@ -224,7 +249,8 @@ def _regions(profile: ProfileRecord) -> Section | None:
         }
         for region in sorted(profile.regions, key=lambda region: -(region.ms or region.host_ms or 0.0))[:SCREEN_ROWS]
     ]
-    return Section("Regions, with all the work in them:", [_table(rows)]) if rows else None
+    table = _table(rows).named("Regions")
+    return Section("Regions, with all the work in them:", [table], page_title="Regions") if rows else None
 
 
 def _lines(profile: ProfileRecord) -> Section | None:
@@ -232,7 +258,8 @@ def _lines(profile: ProfileRecord) -> Section | None:
         {"Line": Cell(_shortened(line.where)), "Host ms": decimal(line.ms), "Code": Cell(line.text[:LINE_WIDTH])}
         for line in profile.unattributed_lines or ()
     ]
-    return Section("The longest lines of the loss and of the unattributed time:", [_table(rows)]) if rows else None
+    title = "The longest lines of the loss and of the unattributed time"
+    return Section(f"{title}:", [_table(rows).named(title)], page_title=title) if rows else None
 
 
 def _device_activity(profile: ProfileRecord, room: Room) -> Section | None:

@@ -19,28 +19,23 @@ from benchsuite.document.markdown import as_markdown
 from benchsuite.profiler.advice import advise
 from benchsuite.report import findings, overview
 from benchsuite.report.data import ReportData
+from benchsuite.report.suite import Suite
 from benchsuite.report.text import nodes
 from benchsuite.report.text.comparison import history_text
 from benchsuite.report.text.run import run_text
-from benchsuite.report.text.sweep import sweep_sections
 from benchsuite.results.comparison import Comparison
 
 
-def _is_quiet(comparison: Comparison) -> bool:
-    return comparison.verdict in ("same", "inconclusive") and not (comparison.memory_growth or comparison.counters)
-
-
-def comparison_markdown(comparisons: Sequence[Comparison], threshold: float) -> str:
+def comparison_markdown(comparisons: Sequence[Comparison], threshold: float, suite: Suite | None = None) -> str:
     """Runs in which nothing was found are folded away."""
-    ordered = findings.by_urgency(comparisons)
-    quiet, notable = list(filter(_is_quiet, ordered)), [one for one in ordered if not _is_quiet(one)]
+    notable, quiet = findings.notable_and_quiet(comparisons, with_machines=not suite)
     return as_markdown(
         Prose(f"Benchmarks: {findings.tally(comparisons, threshold)}"),
         Notes(findings.side_lines(comparisons[0])) if len(comparisons) == 1 else None,
         findings.verdicts_table(notable) if notable else None,
         *findings.detail_sections(notable, findings.everywhere(comparisons)),
         findings.what_differs(findings.environment_lines(comparisons)),
-        findings.suites_table(comparisons),
+        suite.section(each_run=len(notable) + len(quiet) < len(comparisons)) if suite else None,
         Folded(f"{len(quiet)} with no change found", [findings.verdicts_table(quiet)]) if quiet else None,
         level=3,
     )
@@ -87,10 +82,11 @@ def report_markdown(report: ReportData) -> str:
         *(Notes(findings.side_lines(comparison)) for comparison in report.comparisons),
         Notes(report.notes),
         *_problems_and_gains(report),
+        *overview.side_by_side(report),
         findings.what_differs(findings.environment_lines(report.comparisons)),
         _changes_over_time(report),
         Section(Prose("Benchmarks"), [overview.runs_table(report)]),
-        *sweep_sections(results),
+        *overview.sections(report),
         Notes(list(nodes.conclusions(nodes.rankings_of(results), results))),
         *_single_run(report),
         overview.machines_section(results),

@@ -18,20 +18,24 @@ _FIRST_COLUMNS = (
     *("layer_ratio", "layer", "layer_delta_ms", "weights", "data", "hostname", "cpu", "device_name", "threads"),
     *("torch", "started_at", "id", "error", "warnings", "sides", "gpu_throttled_by", "gpu_no_power"),
 )
-COLUMNS = tuple(dict.fromkeys([*_FIRST_COLUMNS, *(metric.column for metric in METRICS.values()), "statistic"]))
+_LAST_COLUMNS = ("statistic", "commit", "dirty", "branch", "tags")
+COLUMNS = tuple(dict.fromkeys([*_FIRST_COLUMNS, *(metric.column for metric in METRICS.values()), *_LAST_COLUMNS]))
 
 
 def _taken(record: object, *names: str) -> dict[str, Any]:
     return {name: getattr(record, name) for name in names} if record else {}
 
 
-def _values(row: Row) -> list[Any]:
+def values_of(row: Row) -> list[Any]:
+    """One for each of `COLUMNS`."""
     values = row.benchmark._asdict() | {"settings": row.settings, "status": row.status}
     if result := row.result:
         values |= _taken(result, "weights", "data", "started_at", "id", "error", "warnings")
         values |= {metric.column: metric.of(result) for metric in METRICS.values()}
         values |= {f"gpu_{name}": value for name, value in _taken(result.gpu, "throttled_by", "no_power").items()}
         values |= _taken(result.machine, "hostname", "cpu", "device_name", "threads")
+        values |= _taken(result.source, "commit", "dirty", "branch")
+        values["tags"] = [f"{key}={value}" for key, value in result.tags.items()]
         values["torch"] = result.machine and (result.machine.packages or {}).get("torch")
         if timing := result.timing:
             values |= _taken(timing, "samples_per_s", "statistic")
@@ -54,4 +58,4 @@ def report_csv(report: ReportData) -> str:
     if report.every_result:
         last = {row.result.id: row for row in report.rows if row.result}
         rows = (last.get(result.id) or Row(spec=result.spec, result=result) for result in report.every_result())
-    return as_csv(COLUMNS, map(_values, rows))
+    return as_csv(COLUMNS, map(values_of, rows))

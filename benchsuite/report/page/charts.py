@@ -121,8 +121,8 @@ def _change_point(history: Trend, change: Change) -> dict[str, str]:
     return {
         "date": _place(history, next(run for run in history.lines[0].runs if run.id == change.new_id)),
         "text": f"{(findings.size(change) or 1) - 1:+.1%}",
-        "colour": tone(change.verdict),
-        "detail": "; ".join([change.verdict, *what]),
+        "colour": tone(findings.verdict_word(change)) or "muted",
+        "detail": "; ".join([findings.verdict_word(change), *what]),
     }
 
 

@@ -1,6 +1,5 @@
 """The first view of a page with several runs: what needs attention, and the table of all runs."""
 
-import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,13 +8,13 @@ from benchsuite.analysis.changes import grouped
 from benchsuite.analysis.verdict import RUNS_AGAIN
 from benchsuite.document.blocks import Block, Bullets, Folded, Notes, Paragraph, Section
 from benchsuite.document.html import Content, bullets, element, folded, joined
-from benchsuite.document.table import Html
+from benchsuite.document.table import Html, Table
 from benchsuite.report import findings, overview
+from benchsuite.report.causes import cause_key, cause_of
 from benchsuite.report.data import ReportData, Row
 from benchsuite.report.overview import Problem, tone
 from benchsuite.report.page.pieces import RatioScale, badge, explained, log_end, muted, since, sparkline
 from benchsuite.report.text.comparison import cause_line
-from benchsuite.report.text.sweep import sweep_sections
 from benchsuite.results.comparison import Change, Comparison, Difference
 
 # Further cards of one kind are folded away, and so is a card's list if it has more runs.
@@ -40,10 +39,11 @@ class Front:
             *overview.summary(report),
             Notes(report.notes, "notice"),
             self._needs_attention(),
+            *overview.side_by_side(report),
             self._improved(),
             Section("What differs from the baseline", [Bullets(differences)]) if differences else None,
             self._changes_over_time(),
-            *sweep_sections(report.results),
+            *map(self._with_links, overview.sections(report)),
             self._benchmarks(),
             overview.machines_section(report.results),
         ]
@@ -51,6 +51,16 @@ class Front:
     def _linked(self, text: str, row: Row | None) -> Content:
         link = self.links.get(id(row))
         return element("a", text, href=f"#{link}") if link else text
+
+    def _with_links(self, block: Block) -> Block:
+        """Link the first cell of each row that stands for a run."""
+        if isinstance(block, Section):
+            return replace(block, blocks=list(map(self._with_links, block.blocks)))
+        if not (isinstance(block, Table) and block.result_ids):
+            return block
+        rows = {row.result.id: row for row in self.report.rows if row.result}
+        named = zip(block.rows, block.result_ids, strict=True)
+        return block.with_row_names(joined(self._linked(cells[0].text, rows.get(id))) for cells, id in named)
 
     def _needs_attention(self) -> Section | None:
         common, blocks = findings.everywhere(self.report.comparisons), []
@@ -61,7 +71,10 @@ class Front:
 
     def _shared_card(self, group: Sequence[Problem]) -> Html:
         word, first = group[0]
-        cause, runs = _cause_of(first), []
+        cause, runs = cause_of(first.result) if first.result else None, []
+        comparisons = [row.comparison for _, row in group if row.comparison]
+        shared = (fact for one in comparisons[:1] for fact in one.differences)
+        changes = [fact for fact in shared if all(fact in one.differences for one in comparisons)]
         for _, row in group:
             start = row.comparison.since if row.comparison else None
             runs.append([self._linked(row.label, row), _aside(f"since {start.date[:10]}") if start else None])
@@ -70,6 +83,8 @@ class Front:
             element("h3", badge(word), f" {len(group)} runs with one cause" if cause else f" {len(group)} runs"),
             Paragraph(cause, "error") if cause else None,
             log_end(first),
+            Bullets(list(map(findings.difference, changes))),
+            since(comparisons[0]) if comparisons else None,
             Folded("The runs", [bullets(runs)], is_open=len(group) <= MAX_OPEN_RUNS),
             class_=f"card {tone(word)}",
         )
@@ -122,8 +137,9 @@ class Front:
             ]
             for change in group
         )
-        style = f"card cause {tone(group[0].verdict)}"
-        return element("li", element("h3", cause_line(group)), bullets(items), class_=style)
+        word = "accepted" if all(change.accepted for change in group) else group[0].verdict
+        heading = cause_line(group), (" ", badge(word)) if word == "accepted" else None
+        return element("li", element("h3", heading), bullets(items), class_=f"card cause {tone(word)}")
 
     def _row_name(self, row: Row) -> Html:
         model, problem = row.benchmark.model, overview.problem_of(row)
@@ -146,7 +162,7 @@ class Front:
         if any(row.trend for row in rows):
             lines = (sparkline(row.trend) if row.trend else None for row in rows)
             table = table.with_pictures("Model", joined("Trend"), lines)
-        notes = [explained([*(one.verdict for one in comparisons), *(row.status for row in rows)])]
+        notes = [explained([*map(findings.verdict_word, comparisons), *(row.status for row in rows)])]
         if scale := RatioScale.of(comparisons):
             table = table.with_pictures("Ratio", scale.ticks(), (scale.bar(row.comparison) for row in rows))
             legend = "The ratio is the new time divided by the old time. The bar is its 95% interval."
@@ -161,21 +177,13 @@ class Front:
         return Section("Benchmarks", [table, *notes], remark=f"all {', '.join(alike.values())}" if alike else "")
 
 
-def _cause_of(row: Row) -> str | None:
-    """Return a run's error, without the path of its log."""
-    result = row.result
-    return f"{result.status}: {re.sub(r' [(]log: .*[)]$', '', result.error)}" if result and result.error else None
-
-
 def _by_kind_and_cause(problems: Sequence[Problem]) -> list[list[list[Problem]]]:
     """Group runs with one cause to share a card. The kinds stay apart, so that one kind cannot hide another."""
     by_kind: dict[str, dict[Hashable, list[Problem]]] = defaultdict(lambda: defaultdict(list))
     for problem in problems:
-        # Sizes, addresses, job ids and the model's own name differ between runs that have the same cause.
-        cause = (_cause_of(problem.row) or "").replace(problem.row.benchmark.model, "")
-        key = re.sub(r"0x[0-9a-f]+|[0-9][0-9,.]*", "", cause) or (
-            "" if problem.word == "no result" else id(problem.row)
-        )
+        key: Hashable = "" if problem.word == "no result" else id(problem.row)
+        if (result := problem.row.result) and result.error:
+            key = cause_key(result)
         by_kind[problem.word][key].append(problem)
     return [sorted(same.values(), key=len, reverse=True) for same in by_kind.values()]
 
@@ -210,4 +218,4 @@ def _evidence(comparison: Comparison, common: Sequence[Difference]) -> Iterator[
 def _keywords(row: Row) -> str:
     """List what the filter finds in a row besides its cells: its names here and in a terminal, and its problem."""
     names = [row.label, row.spec.label if row.spec else None]
-    return " ".join(filter(None, [*names, overview.problem_of(row), "out of memory" if row.status == "oom" else None]))
+    return "|".join(filter(None, [*names, overview.problem_of(row), "out of memory" if row.status == "oom" else None]))

@@ -26,7 +26,9 @@ MEANINGS = {
     "same": "Any change is smaller than the threshold.",
     "inconclusive": "The noise is too large to tell whether the step changed by the threshold. More --processes or"
     " `benchsuite ab` can tell.",
-    "incomparable": "The two runs did different work, or ran on different kinds of machine.",
+    "incomparable": "The two runs did different work.",
+    findings.OTHER_MACHINE: "The two runs are from different kinds of machine, so a longer step is no regression.",
+    "accepted": "It is slower, and `benchsuite accept` has made that the new baseline.",
     "broken": "It ran in the baseline, and does not run now.",
     "fixed": "It did not run before, and runs now.",
     "added": "It has no baseline yet.",
@@ -75,7 +77,7 @@ def sparkline(trend: Trend) -> Html | None:
     xs = {run.id: round(100 * at / (len(runs) - 1), 1) for at, run in enumerate(runs)}
     points = " ".join(f"{xs[run.id]},{10 - 18 * (y - middle) / span:.1f}" for run, y in zip(runs, logs, strict=True))
     marks = [
-        element("path", class_=tone(change.verdict), d=f"M{xs[change.new_id]} 0v20")
+        element("path", class_=tone(findings.verdict_word(change)), d=f"M{xs[change.new_id]} 0v20")
         for change in trend.changes
         if change.new_id in xs
     ]
@@ -127,5 +129,5 @@ class RatioScale:
             shapes.append(element("circle", cx=self._place(ratio), cy="50%", r=3.5))
         else:
             shapes.append(element("text", "▶" if ratio > 1 else "◀", x=self._place(ratio), y="50%"))
-        style = f"ratio {tone(comparison.verdict) or 'muted'}"
+        style = f"ratio {tone(findings.verdict_word(comparison)) or 'muted'}"
         return element("svg", shapes, class_=style, role="img", aria_label=findings.ratio_line(comparison))

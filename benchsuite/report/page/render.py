@@ -3,6 +3,7 @@
 import gzip
 from base64 import b64encode
 from collections import Counter
+from dataclasses import replace
 from functools import cache
 from hashlib import sha256
 from importlib.resources import files
@@ -57,10 +58,11 @@ def _with_views(report: ReportData) -> list[Row]:
 
 
 def _links(report: ReportData, with_views: list[Row]) -> dict[int, str]:
-    """By the id() of each row. A link names its benchmark, so it still leads there when the page has other rows."""
+    """By the id() of each row. A link names its benchmark and its machine, so it does not depend on the other rows."""
     chosen, links, seen = set(map(id, with_views)), {}, Counter[str]()
     for row in report.rows:
-        seen[name := quote(row.label.replace(" ", "/"), safe="/=:,", errors="backslashreplace")] += 1
+        name = quote(replace(row, tag="").label.replace(" ", "/"), safe="/=:,", errors="backslashreplace")
+        seen[name := f"{name}~{sha256(ascii(row.description).encode()).hexdigest()[:6]}"] += 1
         if id(row) in chosen:
             links[id(row)] = name if seen[name] == 1 else f"{name}/{seen[name]}"
     return links

@@ -8,10 +8,12 @@ from benchsuite.analysis.trends import Trend
 from benchsuite.analysis.verdict import LATEST
 from benchsuite.document.blocks import Block, Bullets, Chart, Facts, Folded, Notes, Paragraph, Preformatted, Section
 from benchsuite.document.html import Content, element, folded, joined
-from benchsuite.document.table import Cell, Html, Table, decimal, words
+from benchsuite.document.table import EMPTY, Cell, Html, Table, decimal, words
 from benchsuite.profiler.advice import Advice, advise
-from benchsuite.profiler.render.columns import PAGE_HEADERS, layer_cells, share_cell
-from benchsuite.profiler.render.nodes import name_of
+from benchsuite.profiler.query.answer import answer
+from benchsuite.profiler.query.options import DEFAULT_COLUMNS, Query, View
+from benchsuite.profiler.render.columns import LAYER_COLUMNS, PAGE_HEADERS, layer_cells, share_cell
+from benchsuite.profiler.render.nodes import formatted, name_of
 from benchsuite.profiler.render.summary import ON_THE_PAGE, heading, profile_sections
 from benchsuite.report import findings, overview
 from benchsuite.report.data import ReportData, Row
@@ -23,7 +25,10 @@ from benchsuite.results.profile import ProfileRecord
 from benchsuite.results.result import Result, Timing
 from benchsuite.results.units import number, scaled, span
 
-MAX_LAYERS = 5000
+MAX_LAYERS, MAX_OPERATORS = 5000, 200
+_HEADERS = {column.name: column.header for column in LAYER_COLUMNS} | {
+    name: name.title() for name in ("layers", "share", "code", "kernels")
+}
 _FACTS_IN_TILES = ("95% interval", "Throughput", "GPU busy")
 
 
@@ -31,7 +36,10 @@ def run_view(report: ReportData, row: Row, *, alone: bool) -> Iterator[Block]:
     """Yield the view's blocks. A run that is `alone` on its page also shows the report's notes."""
     result, comparison = row.result, row.comparison
     yield Paragraph(f"{report.title} · {overview.run_day(result)} UTC" if result else report.title, "eyebrow")
-    states = [result.status if result and not result.timing else None, comparison.verdict if comparison else None]
+    states = [
+        result.status if result and not result.timing else None,
+        findings.verdict_word(comparison) if comparison else None,
+    ]
     badges = [(" ", badge(word)) for word in states if word]
     yield element("h1", row.label, badges, tabindex=-1, data_title=row.label)
     if alone:
@@ -82,19 +90,24 @@ def _verdict(report: ReportData, row: Row, comparison: Comparison) -> Section:
     if report.against:
         title = "Against its baseline" if report.against == LATEST else f"Against {report.against}"
     blocks: list[Block] = []
+    word = findings.verdict_word(comparison)
     if isinstance(comparison, Change):
         blocks.append(Paragraph(f"From {comparison.date}, on {comparison.hardware}."))
     blocks.append(Bullets(findings.side_lines(comparison)))
     if scale := RatioScale.of([comparison]):
-        blocks.append(element("p", badge(comparison.verdict), " ", findings.ratio_line(comparison)))
+        blocks.append(element("p", badge(word), " ", findings.ratio_line(comparison)))
+        if row.result and comparison.method == "pairs":
+            blocks.append(
+                muted("These two times are from pairs that ran after the steps above, so they differ a little.")
+            )
         blocks.append(element("div", scale.bar(comparison), scale.ticks(), class_="wide"))
     else:
         old = f" The old step took {number(comparison.old_ms, 3)} ms." if comparison.old_ms else ""
-        blocks.append(element("p", badge(comparison.verdict), f" There is no ratio.{old}"))
+        blocks.append(element("p", badge(word), f" There is no ratio.{old}"))
     warnings = comparison.warnings
     if row.result:  # Its own warnings are already above.
         warnings = [text for text, code in zip(warnings, comparison.warning_codes, strict=False) if code[:4] == "old:"]
-    return Section(title, [*blocks, explained([comparison.verdict]), *_change(comparison), Notes(warnings, "notice")])
+    return Section(title, [*blocks, explained([word]), *_change(comparison), Notes(warnings, "notice")])
 
 
 def _change(comparison: Comparison) -> Iterator[Block]:
@@ -136,7 +149,8 @@ def _changed_layers(comparison: Comparison) -> Table:
 def _trend(trend: Trend) -> Section:
     blocks: list[Block] = [charts.trend(trend)]
     for change in reversed(trend.changes):
-        summary = change.date[:16].replace("T", " "), " ", badge(change.verdict), " ", findings.ratio_line(change)
+        day, word = change.date[:16].replace("T", " "), findings.verdict_word(change)
+        summary = day, " ", badge(word), " ", findings.ratio_line(change)
         blocks.append(folded(summary, _change(change), is_open=change is trend.changes[-1]))
     return Section("Trend", blocks)
 
@@ -148,6 +162,7 @@ def _measurements(result: Result) -> Iterator[Block]:
         yield _where_the_time_goes(result, profile, step)
         yield _layers(profile, set(step["paths"]), roofline)
         yield from profile_sections(profile, ON_THE_PAGE)
+        yield from _operators_and_lines(profile)
         no_roofline = muted("No layer has both a time and counted FLOPs, or the machine's limits were not measured.")
         panels = [
             Section("Roofline", [roofline or no_roofline]),
@@ -210,6 +225,28 @@ def _layers(profile: ProfileRecord, in_flame: Container[str], roofline: Chart | 
         usage.append(", and marks its dot in the roofline")
     limit = f" Only the {MAX_LAYERS} slowest layers are listed." if len(profile.layers) > MAX_LAYERS else ""
     return Section("Layers", [table, explained(table.headers), muted(usage, ".", limit)])
+
+
+def _operators_and_lines(profile: ProfileRecord) -> Iterator[Section]:
+    views: list[tuple[str, View, bool]] = [
+        ("Operators", "operator", profile.outside_operators is not None or profile.sites is not None),
+        ("Lines", "line", profile.sites is not None),
+    ]
+    for title, view, is_recorded in views:
+        columns = [*DEFAULT_COLUMNS[view], *(["kernels"] if view == "operator" else [])]
+        if is_recorded and (rows := answer(profile, Query(view=view, top=MAX_OPERATORS, columns=columns)).rows):
+            table = Table.of(
+                {title[:-1]: words(row["name"]), **{_HEADERS[name]: _cell(name, row[name]) for name in columns}}
+                for row in rows
+            )
+            limit = muted(f"Only the {MAX_OPERATORS} longest are listed.") if len(rows) == MAX_OPERATORS else None
+            yield Section(title, [table.named(title, has_filter=True), limit])
+
+
+def _cell(column: str, value: object) -> Cell:
+    if value is None or value == []:
+        return EMPTY
+    return Cell(formatted(column, value), value if isinstance(value, int | float) else None)
 
 
 def _advice(advice: Advice) -> Section:

@@ -12,22 +12,27 @@ from benchsuite.document.table import Table
 from benchsuite.document.text import as_text
 from benchsuite.pairing.bisection import Bisection, short
 from benchsuite.report import findings
+from benchsuite.report.suite import Suite
 from benchsuite.results.comparison import Change, Comparison
-from benchsuite.results.units import counted, number, printable, span
+from benchsuite.results.units import counted, first_few, number, printable, span
 
 HISTORY_LAYERS = 3
-MAX_CANDIDATES = 20
+MAX_CANDIDATES, MAX_FILES = 20, 12
 
 
-def comparison_text(comparisons: Sequence[Comparison], threshold: float) -> str:
-    ordered = findings.by_urgency(comparisons)
+def comparison_text(comparisons: Sequence[Comparison], threshold: float, suite: Suite | None = None) -> str:
+    """With a `suite`, the runs of two machines are listed by their speed-ups, and not among the verdicts."""
+    notable, quiet = findings.notable_and_quiet(comparisons, with_machines=not suite)
+    common = findings.everywhere(comparisons)
     return as_text(
-        findings.verdicts_table(ordered),
-        *findings.detail_sections(ordered, findings.everywhere(comparisons)),
+        Paragraph(findings.tally(comparisons, threshold)),
+        findings.verdicts_table(notable) if notable else None,
+        *findings.detail_sections(notable, common),
+        suite.section(each_run=len(notable) + len(quiet) < len(comparisons)) if suite else None,
+        findings.verdicts_table(quiet) if quiet else None,
+        *findings.detail_sections(quiet, common),
         findings.metrics_section(comparisons[0]) if len(comparisons) == 1 else None,
         findings.what_differs(findings.environment_lines(comparisons)),
-        findings.suites_table(comparisons),
-        Paragraph(findings.tally(comparisons, threshold)),
     )
 
 
@@ -119,10 +124,12 @@ def commits_text(index: Index, series: dict[int, list[Run]], since: str) -> str:
     return as_text(*sections)
 
 
-def bisection_text(found: Bisection, about: Callable[[str], str]) -> str:
-    """`about` describes a commit or a version."""
+def bisection_text(found: Bisection, about: Callable[[str], str], files: Sequence[str] = ()) -> str:
+    """`about` describes a commit or a version. `files` are those that the first bad commit changed."""
     if found.first_bad:
         lines = [f"First bad: {found.first_bad} {about(found.first_bad)}"]
+        if files:
+            lines.append(f"It changed {counted(len(files), 'file')}: {first_few(files, MAX_FILES)}")
     elif found.range:
         lines = [f"The cause is after {short(found.range[0])}, and at or before {short(found.range[1])}."]
         if found.candidates:

@@ -1,14 +1,15 @@
 """One result as text. The first lines match TorchBench's exactly, because scripts parse them."""
 
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
 from benchsuite.document.blocks import Block, Facts, Notes, Paragraph, Preformatted, Section
 from benchsuite.document.table import EMPTY, Cell
 from benchsuite.document.text import as_text
-from benchsuite.profiler.render.summary import SCREEN_ROWS, if_disturbed, profile_table
+from benchsuite.profiler.query.answer import folded_layers
+from benchsuite.profiler.render.summary import SCREEN_ROWS, brief_profile, if_disturbed, profile_table
 from benchsuite.report.text.memory import leak_line, memory_section
 from benchsuite.report.text.ranks import collectives_section, ranks_line, ranks_section, straggler_line
 from benchsuite.report.text.tuning import tuning_blocks
@@ -17,11 +18,13 @@ from benchsuite.results.modes import BatchSearch, Compilation, Stress, TraceTota
 from benchsuite.results.profile import ProfileRecord
 from benchsuite.results.result import Result, Timing
 from benchsuite.results.spec import COLLECTIVES, EXPORTERS, RunSpec, compiler_settings
-from benchsuite.results.units import printable, scaled
+from benchsuite.results.units import MISSING, printable, rounded, scaled
 
 SCREEN_RANKS = 16
 MAX_BREAK_REASONS = 3
 GB = 1e9
+# Processes can agree by chance, but no time repeats more exactly than this share.
+MIN_UNCERTAINTY = 0.002
 DEFAULT_METRICS = ("cpu_peak_mem", "gpu_peak_mem", "ttfb")
 _OPENINGS = {"script": "Running", "trace": "The trace", "profile": "The profile of"}
 FP16_HINT = "TorchBench evaluates on CUDA in fp16 by default. To compare, add --precision fp16."
@@ -31,7 +34,8 @@ def failure_line(result: Result) -> str:
     return printable(f"{result.spec.label}: {result.status}: {result.error}")
 
 
-def run_text(result: Result, rows: int | None = SCREEN_ROWS, *, layers: bool = True) -> str:
+def run_text(result: Result, rows: int | None = SCREEN_ROWS, *, layers: bool = True, brief: bool = False) -> str:
+    """With `brief`, it fits a screen: repeated blocks are folded, and most further tables are left out."""
     warnings = Notes([f"Warning: {warning}" for warning in result.warnings])
     if result.timing is None:
         verdict = [_heading(result.spec), _aligned("Accuracy:", "fail_accuracy")] if result.accuracy else []
@@ -39,15 +43,25 @@ def run_text(result: Result, rows: int | None = SCREEN_ROWS, *, layers: bool = T
         return as_text(Notes([*verdict, failure_line(result)]), *explained)
     blocks: list[Block] = [
         Notes([_heading(result.spec), *(_aligned(*line) for line in _torchbench_lines(result, result.timing))]),
-        Section("", [Facts(run_facts(result, result.timing)), warnings]),
-        *run_sections(result, None if rows is None else SCREEN_RANKS),
+        Section("", [Facts(run_facts(result, result.timing) | (_peak_fact(result) if brief else {})), warnings]),
+        *run_sections(replace(result, peak=None) if brief else result, None if rows is None else SCREEN_RANKS),
     ]
     if result.profile and layers:
         if result.distributed and not result.collectives:
             blocks.append(Paragraph(f"The layers of rank {result.distributed.ranks[0].rank}:"))
         profile = replace(result.profile, notes=further_notes(result))
-        blocks.append(Preformatted(profile_table(profile, rows=rows, batch_size=result.spec.batch_size)))
+        if brief:
+            blocks += brief_profile(profile, folded_layers(profile), result.spec.batch_size)
+        else:
+            blocks.append(Preformatted(profile_table(profile, rows=rows, batch_size=result.spec.batch_size)))
     return as_text(*blocks)
+
+
+def _peak_fact(result: Result) -> dict[str, str | list[str]]:
+    if not result.peak:
+        return {}
+    kinds = ", ".join(f"{kind} {scaled(size, 'B')}" for kind, size in Counter(result.peak.by_kind()).most_common(3))
+    return {"At the peak": f"{scaled(result.peak.bytes, 'B')} are alive, most of it {kinds}"}
 
 
 def run_sections(result: Result, max_ranks: int | None = None) -> Iterator[Block]:
@@ -84,8 +98,18 @@ def rate_unit(timing: Timing) -> str:
     return timing.throughput_unit or ("samples" if timing.samples_per_s else "steps")
 
 
+def as_measured(timing: Timing, value: float) -> str:
+    """Write a value that follows from the step's time, with the digits that its interval allows."""
+    share = (timing.ci95_ms[1] - timing.ci95_ms[0]) / 2 / timing.step_ms if timing.ci95_ms else None
+    return rounded(value, None if share is None else value * max(share, MIN_UNCERTAINTY))
+
+
+def interval_text(timing: Timing, between: str = " – ") -> str:
+    return between.join(as_measured(timing, end) for end in timing.ci95_ms) if timing.ci95_ms else MISSING
+
+
 def throughput(timing: Timing) -> str:
-    return f"{rate(timing):,.{2 if rate(timing) >= 1 else 4}f} {rate_unit(timing)}/s"
+    return f"{as_measured(timing, rate(timing))} {rate_unit(timing)}/s"
 
 
 def throughput_cell(timing: Timing) -> Cell:
@@ -157,9 +181,7 @@ def run_facts(result: Result, timing: Timing) -> dict[str, str | list[str]]:
     steps = f"{sum(map(len, timing.samples_ms))} steps"
     interval = f"none ({steps} in one process; an interval needs at least two processes)"
     if timing.ci95_ms:
-        interval = (
-            f"{timing.ci95_ms[0]:.3f} to {timing.ci95_ms[1]:.3f} ms ({steps} in {len(timing.samples_ms)} processes)"
-        )
+        interval = f"{interval_text(timing, ' to ')} ms ({steps} in {len(timing.samples_ms)} processes)"
     facts: dict[str, str | list[str]] = {"95% interval": interval}
     if (result.spec.kind != "model" or timing.statistic == "mean") and timing.mean_ms:
         facts["Mean"] = _mean(timing)
@@ -182,7 +204,9 @@ def run_facts(result: Result, timing: Timing) -> dict[str, str | list[str]]:
 
 def _mean(timing: Timing) -> str:
     slow, steps = (sum(map(len, each)) for each in (map(slow_steps, timing.samples_ms), timing.samples_ms))
-    text = f"{timing.mean_ms:,.3f} ms, and the median is {timing.median_ms:,.3f} ms"
+    text = (
+        f"{as_measured(timing, timing.mean_ms or 0)} ms, and the median is {as_measured(timing, timing.median_ms)} ms"
+    )
     return f"{text}; {slow:,} of {steps:,} steps were slow" if slow else text
 
 
@@ -191,7 +215,7 @@ def _throughput_fact(result: Result, timing: Timing) -> str:
     if result.spec.model == COLLECTIVES:
         text += ", the bus bandwidth of the step's all-reduce"
     if timing.samples_per_s and timing.throughput not in (None, timing.samples_per_s):
-        text += f" ({timing.samples_per_s:,.2f} samples/s)"
+        text += f" ({as_measured(timing, timing.samples_per_s)} samples/s)"
     if result.script and not timing.samples_per_s:
         text += ". The samples in a step could not be counted, and --bs N states them"
     if result.distributed and timing.samples_per_s:

@@ -67,7 +67,7 @@ class Scaling:
                     "Waiting ms": decimal(fmean(rank.waiting_ms or 0 for rank in ranks) if is_split else None),
                 }
             )
-        return Table.of(rows)
+        return replace(Table.of(rows), result_ids=[result.id for result, _ in self.runs])
 
     def _notes(self) -> list[str]:
         notes = [

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from benchsuite.analysis.environment import hardware
 from benchsuite.document.blocks import Chart, Paragraph, Section
@@ -36,6 +36,11 @@ class Choice:
     @property
     def latency_ms(self) -> float:
         return self.timing.p50_ms or self.timing.median_ms
+
+    @property
+    def tail_ms(self) -> float:
+        """The p99. Of under 100 steps, that is the slowest one."""
+        return self.timing.p99_ms or max(map(max, self.timing.samples_ms))
 
     @property
     def agreement(self) -> float | None:
@@ -87,12 +92,13 @@ class Serving:
         return max(within, key=lambda each: rate(each.timing), default=None)
 
     def section(self) -> Section:
-        notes = (Paragraph(note, "muted") for note in self.notes())
-        return Section(self.title, [self._table().named(self.title), *notes, self._chart()])
+        legend = "* No other run is better in one of latency, throughput, memory and accuracy, and worse in none."
+        table = self._table().named(self.title)
+        return Section(self.title, [*map(Paragraph, self.answer()), table, Paragraph(legend, "muted"), self._chart()])
 
     def _table(self) -> Table:
-        rows = []
-        for choice in sorted(self.choices, key=lambda each: -rate(each.timing)):
+        rows, choices = [], sorted(self.choices, key=lambda each: -rate(each.timing))
+        for choice in choices:
             result, timing, accuracy = choice.result, choice.timing, choice.result.accuracy
             top1, cosine = (accuracy.top1, accuracy.cosine) if accuracy else (None, None)
             rows.append(
@@ -108,7 +114,7 @@ class Serving:
                     "Best": words("chosen" if choice is self.chosen else "*" if self.is_best(choice) else None),
                 }
             )
-        return Table.of(rows)
+        return replace(Table.of(rows), result_ids=[choice.result.id for choice in choices])
 
     def _chart(self) -> Chart:
         points = []
@@ -121,22 +127,27 @@ class Serving:
             if accuracy and accuracy.agreement:
                 facts.append(accuracy.agreement)
             backend, detail = choice.name.partition(",")[0], ", ".join(facts)
-            points.append([choice.latency_ms, rate(timing), backend, self.is_best(choice), choice.name, detail])
-        return Chart(
-            {"kind": "serving", "points": points, "limit_ms": self.limit_ms, "unit": rate_unit(self.choices[0].timing)},
-            "Latency and throughput of each run",
+            latency_ms = choice.tail_ms if self.limit_ms else choice.latency_ms
+            points.append([latency_ms, rate(timing), backend, self.is_best(choice), choice.name, detail])
+        chosen = next((at for at, choice in enumerate(self.choices) if choice is self.chosen), None)
+        unit, caption = (
+            rate_unit(self.choices[0].timing),
             "Up and to the left is better. A filled point is one of the best trade-offs.",
         )
+        if self.limit_ms:
+            caption += " The dashed line is the limit. A run with under 100 steps is drawn at its slowest step."
+        data = {"kind": "serving", "points": points, "limit_ms": self.limit_ms, "chosen": chosen, "unit": unit}
+        return Chart(data, "Latency and throughput of each run", caption)
 
-    def notes(self) -> list[str]:
-        notes = ["* No other run is better in one of latency, throughput, memory and accuracy, and worse in none."]
+    def answer(self) -> list[str]:
+        """Name the run with the highest throughput, within the limit if there is one."""
         if self.limit_ms is None:
-            return notes
+            best = max(self.choices, key=lambda each: rate(each.timing))
+            return [f"The highest throughput: {best.name}, at {throughput(best.timing)}."]
         within = f"a p99 within {self.limit_ms:,g} ms"
+        notes = [f"No run has {within}."]
         if chosen := self.chosen:
-            notes.append(f"The highest throughput with {within}: {chosen.name}, at {throughput(chosen.timing)}.")
-        else:
-            notes.append(f"No run has {within}.")
+            notes = [f"The highest throughput with {within}: {chosen.name}, at {throughput(chosen.timing)}."]
         if few := sum(each.timing.p99_ms is None and each.latency_ms <= self.limit_ms for each in self.choices):
             notes.append(f"{few} run(s) may be within it too, but have under 100 steps. Raise --steps.")
         return notes

@@ -1,36 +1,42 @@
 """Plans and sweeps as text, and the sections that compare the runs of a sweep with each other."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from benchsuite.analysis.environment import telling_apart
 from benchsuite.document.blocks import Block, Notes, Only, Section
 from benchsuite.document.table import Table
 from benchsuite.document.text import as_text
+from benchsuite.report.causes import cause_key
+from benchsuite.report.suite import suite_in
 from benchsuite.report.text import nodes
 from benchsuite.report.text.ranks import straggler_line
-from benchsuite.report.text.run import failure_line, metric_cell, peak_bytes, throughput
+from benchsuite.report.text.run import as_measured, failure_line, interval_text, metric_cell, peak_bytes, throughput
 from benchsuite.report.text.scaling import batch_sections, batch_text, scalings
 from benchsuite.report.text.serving import Serving, servings
 from benchsuite.results.result import Result
 from benchsuite.results.spec import RunSpec
-from benchsuite.results.units import MISSING, number, printable, scaled, span
+from benchsuite.results.units import MISSING, first_few, printable, scaled
 from benchsuite.sweep.plan import Plan
 from benchsuite.zoo.registry import user_file
 
+MAX_NAMES = 8
 _RUN_HEADERS = ("Model", "Test", "Device", "Batch", "Precision")
 _RESULT_HEADERS = ("Step ms", "95% interval", "Throughput", "Peak", "Weights, data")
 _RIGHT = ("Batch", "Step ms", "Throughput", "Peak")
 
 
 def sweep_sections(results: Sequence[Result]) -> list[Block]:
-    """List the sections about several runs together. The terminal, Markdown and the page all show this list."""
+    """List the sections about several runs together. `show`, Markdown and the page all have this list."""
     served = servings(results)
+    return [*(serving.section() for serving in served), *_scaling_sections(results, served)]
+
+
+def _scaling_sections(results: Sequence[Result], served: Sequence[Serving]) -> list[Block]:
     in_serving = {id(choice.result) for serving in served for choice in serving.choices}
     others = (result for result in results if id(result) not in in_serving)
     return [
         *(Only(["text"], section) for section in batch_sections(others)),
-        *(serving.section() for serving in served),
         *(scaling.section() for scaling in scalings(results)),
         *nodes.node_sections(results),
     ]
@@ -78,11 +84,15 @@ def plan_text(plan: Plan, most_rows: int | None = None) -> str:
     return as_text(Section(heading, [_entries_table(plan, ["Weights", "Data"], rows), more]))
 
 
-def result_line(result: Result) -> str:
+def result_line(result: Result, told: set[str]) -> str:
+    """`told` has the causes of failures that were printed before, and gets this one."""
     if result.timing is None:
+        if (key := cause_key(result)) in told:
+            return printable(f"{result.spec.label}: {result.status}, with a cause from above")
+        told.add(key)
         return failure_line(result)
     found = f" at a batch of {result.spec.batch_size:,}" if result.batch_search else ""
-    return printable(f"{result.spec.label}: ok: {result.timing.step_ms:,.3f} ms{found}")
+    return printable(f"{result.spec.label}: ok: {as_measured(result.timing, result.timing.step_ms)} ms{found}")
 
 
 def _result_cells(result: Result | None) -> list[str]:
@@ -90,8 +100,8 @@ def _result_cells(result: Result | None) -> list[str]:
         return [MISSING] * len(_RESULT_HEADERS)
     used = f"{result.weights}, {result.data}" if result.weights else MISSING
     return [
-        number(timing.step_ms, 3),
-        span(timing.ci95_ms),
+        as_measured(timing, timing.step_ms),
+        interval_text(timing),
         throughput(timing),
         scaled(peak_bytes(result), "B"),
         used,
@@ -102,6 +112,19 @@ def serving_text(serving: Serving) -> str:
     return as_text(serving.section()) + "\n"
 
 
+def failure_lines(results: Iterable[Result]) -> Iterator[str]:
+    """Tell each cause once, with the first run that had it."""
+    by_cause = defaultdict(list)
+    for result in results:
+        if result.status != "ok":
+            by_cause[cause_key(result)].append(result)
+    for first, *others in by_cause.values():
+        yield failure_line(first)
+        if others:
+            names = list(dict.fromkeys(result.spec.name for result in others))
+            yield printable(f"  {len(others):,} more run(s) have this cause: {first_few(names, MAX_NAMES)}")
+
+
 def _closing_lines(results: Sequence[Result]) -> list[str]:
     lines = [
         f"{result.spec.label}: {straggler_line(result.distributed)}"
@@ -109,9 +132,9 @@ def _closing_lines(results: Sequence[Result]) -> list[str]:
         if result.distributed and result.distributed.straggler is not None
     ]
     lines += nodes.conclusions(nodes.rankings_of(results), results)
-    lines += (failure_line(result) for result in results if result.status != "ok")
+    lines += failure_lines(results)
     if warned := sum(bool(result.warnings) for result in results):
-        lines.append(f"{warned} run(s) have warnings. To see them, run `benchsuite show FILE`.")
+        lines.append(f"{warned} run(s) have warnings. `benchsuite show` prints each run in full.")
     return lines
 
 
@@ -128,6 +151,14 @@ def sweep_text(plan: Plan, results: Mapping[int, Result], states: Mapping[int, s
             rows[-1].append(metric_cell("busy_share", result).text if result else MISSING)
     headers = ["Status", *_RESULT_HEADERS, "GPU busy"] if on_gpu else ["Status", *_RESULT_HEADERS]
     tally = ", ".join(f"{count} {state}" for state, count in counts.most_common())
+    served, closing = servings(finished), Notes([*_closing_lines(finished), tally])
+    if len(served) == 1 and len(served[0].choices) == counts["ok"] and len(finished) == len(rows):
+        return as_text(served[0].section(), closing)
+    suite = suite_in(finished)
     return as_text(
-        _entries_table(plan, headers, rows), *sweep_sections(finished), Notes([*_closing_lines(finished), tally])
+        suite.section() if suite else None,
+        Notes([f"{each.title}. {each.answer()[0]}" for each in served if each.limit_ms or not suite]),
+        _entries_table(plan, headers, rows),
+        *_scaling_sections(finished, served),
+        closing,
     )

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Concatenate
 
-from benchsuite.machine import host, nvidia, sensors
+from benchsuite.machine import host, libraries, nvidia, sensors
 from benchsuite.machine.finding import warnings_in
 from benchsuite.results.masked import remember_secrets
 from benchsuite.results.result import Machine
@@ -32,7 +32,7 @@ from benchsuite.runner.messages import (
     call_of,
 )
 from benchsuite.sandbox import Sandbox
-from benchsuite.zoo.registry import kind_of
+from benchsuite.zoo.registry import kind_of, metadata_of
 
 _BUILD = Call(WorkloadCalls.build, of_each_rank=True)
 
@@ -61,8 +61,8 @@ class Run:
     @property
     def runs_own_code(self) -> bool:
         """Of the user, or from a checkout. Released packages are no such code, in any version."""
-        setup, libraries = self.setup, self.setup.libraries or messages.Imports()
-        checkouts = {*libraries.moved.values()} - {*(libraries.added if libraries.dropped else ())}
+        setup, imports = self.setup, self.setup.libraries or messages.Imports()
+        checkouts = {*imports.moved.values()} - {*(imports.added if imports.dropped else ())}
         return bool(self.spec.kind == "script" or setup.model_file or setup.code.moved or checkouts)
 
     @property
@@ -89,7 +89,8 @@ class Run:
         return machine
 
     def first_server(self, pool: Pool) -> FirstServer:
-        return pool.server(self.spec.env, self.setup.python, for_script=self.spec.kind == "script")
+        python = self.setup.python or self.spec.interpreter
+        return pool.server(self.spec.env, python, for_script=self.spec.kind == "script")
 
     def preload(self, server: FirstServer, meanwhile: Callable[[], object] | None = None) -> None:
         """Import torch. Unless there is other work to do meanwhile, describe the host."""
@@ -97,8 +98,16 @@ class Run:
         software = server.preload(self.log, meanwhile or self.update_machine, self.setup.libraries, optional)
         self.update_machine(**vars(software))
 
+    def _check_libraries(self) -> None:
+        if kind_of(self.spec.model) or not self.result.machine:
+            return
+        needs = metadata_of(self.spec.model, Path(self.spec.models_dir) if self.spec.models_dir else None).needs
+        if unmet := next(libraries.unmet(self.spec.model, needs, (self.result.machine.packages or {}).get), None):
+            raise RunError("unsupported", unmet.text)
+
     def model_server(self, first: FirstServer) -> Server:
         """No server imports a user's code."""
+        self._check_libraries()
         if self.runs_own_code or kind_of(self.spec.model):
             return first
         return first.for_model(self.spec.model, self.log, only_library=bool(self.setup.config_file))
@@ -199,16 +208,20 @@ class Handle:
     def run_steps(self, steps: int) -> list[float]:
         return summary.steps_ms(self.ask_each_rank(WorkloadCalls.run_steps, steps))
 
-    def time(self) -> Timed:
-        replies, hosts = self.ask_each_rank(WorkloadCalls.time), self.processes.hosts
+    def time(self, on_warm: Callable[[list[float]], None] = lambda _: None) -> Timed:
+        """Warm up, and then measure. `on_warm` gets the times of the warm-up."""
+        on_warm(warmup_ms := self.warm_up())
+        replies, hosts = self.ask_each_rank(WorkloadCalls.time, warmup_ms), self.processes.hosts
         timed = summary.timed(replies, hosts, self._devices) if hosts else replies[0]
         self.run.result = summary.with_labels(self.run.result, timed.labels)
         return timed
 
-    def time_with_sensors(self, gpu: str) -> tuple[Timed, sensors.Readings]:
+    def time_with_sensors(
+        self, gpu: str, on_warm: Callable[[list[float]], None] = lambda _: None
+    ) -> tuple[Timed, sensors.Readings]:
         """Also returns the readings of the GPU's sensors during the measured steps."""
         with sensors.sampling(gpu) as readings:
-            timed = self.time()
+            timed = self.time(on_warm)
         return timed, readings.between(*timed.measured_between_s)
 
     def profile(self, steps: int, step_ms: float | None, slow_ms: float | None = None) -> None:

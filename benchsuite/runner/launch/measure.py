@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 from benchsuite.errors import one_line
@@ -19,6 +19,7 @@ from benchsuite.results.modes import Stress
 from benchsuite.results.result import LayerSamples, Probes, Result, Timing
 from benchsuite.results.soundness import checked
 from benchsuite.results.spec import EXPORTERS, RunSpec, hides_layers
+from benchsuite.results.units import rounded
 from benchsuite.results.warnings import as_fields
 from benchsuite.runner import messages
 from benchsuite.runner.launch import batch_search, logs, out_of_memory, script_steps, summary
@@ -56,6 +57,10 @@ MEASUREMENTS = (
     "collectives",
     "peak",
 )
+
+
+class News(str):
+    """Progress that stays on the screen. Any other text only says what is happening now."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -233,13 +238,22 @@ class _Measurement:
     def _time(self, worker: Handle) -> float:
         """Returns the median milliseconds of this process's steps."""
         self._watch.start()
-        timed, readings = worker.time_with_sensors(gpu) if (gpu := worker.gpu) else (worker.time(), None)
+        gpu, tell = worker.gpu, self._tell_first_timing
+        timed, readings = worker.time_with_sensors(gpu, tell) if gpu else (worker.time(tell), None)
         self._watch.stop(timed.cpu_s)
         self._processes.append(timed)
         if gpu and readings is not None:
             self._readings.append(readings)
             self._run.warnings += warnings_in(nvidia.at_work(gpu))
         return median(timed.measured_ms)
+
+    def _tell_first_timing(self, warmup_ms: list[float]) -> None:
+        """The first half of the warm-up may have compiled, or filled caches."""
+        if not self._processes and (later_ms := warmup_ms[(len(warmup_ms) + 1) // 2 :]):
+            step_ms = (fmean if self._run.script else median)(later_ms)
+            self._progress(
+                News(f"First timing: about {rounded(step_ms, step_ms)} ms for a step, at the end of the warm-up.")
+            )
 
     def _time_ranks(self, worker: Handle, step_ms: float) -> None:
         self._begin("timing each rank")
@@ -284,8 +298,7 @@ class _Measurement:
         run.warnings += warnings_in([*self._watch.findings(), processor.governor(), threads])
         if self._readings:
             run.add_gpu_use(processes, self._readings)
-        # With --env PYTHONPATH the workers may have other libraries than this process sees.
-        if "PYTHONPATH" not in run.spec.env:
+        if not (run.spec.interpreter or "PYTHONPATH" in run.spec.env):  # Else the workers have other libraries.
             run.warnings += warnings_in(libraries.conflicts())
         if self._is_uneven():
             run.warnings.append(script_steps.uneven_warning(timing))

@@ -368,10 +368,10 @@ class Pool:
             self._started_with = env, python, for_script
         return self._server
 
-    def list_gpus(self, env: Mapping[str, str]) -> list[DeviceIdentity]:
+    def list_gpus(self, env: Mapping[str, str], python: str | None = None) -> list[DeviceIdentity]:
         """The GPUs that a worker sees. If that fails, each run will get the same error and report it."""
         with suppress(RunError, OSError):
-            server = self.server(env)
+            server = self.server(env, python)
             server.preload(Path(os.devnull), lambda: None)
             with server.worker(Path(os.devnull), time.monotonic() + IMPORT_TIMEOUT_S) as worker:
                 worker.send(call := call_of(WorkerCalls.list_gpus))

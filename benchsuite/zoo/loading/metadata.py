@@ -33,6 +33,8 @@ class Metadata:
     minutes: int = 10
     # The MiB of one sample's inputs and target. The host holds a whole batch, even for a GPU.
     sample_mb: float = 1.0
+    # Requirements such as "transformers>=5.3". With another version, the model is `unsupported`.
+    needs: list[str] = field(default_factory=list)
 
     @property
     def tests(self) -> list[Test]:
@@ -87,6 +89,10 @@ def _is_text(value: Any) -> bool:
     return isinstance(value, str) and bool(value)
 
 
+def _is_texts(value: Any) -> bool:
+    return isinstance(value, list) and all(map(_is_text, value))
+
+
 def _is_per_test(value: Any, is_valid: Callable[[Any], bool] = _is_count) -> bool:
     tests = isinstance(value, dict) and bool(value) and value.keys() <= set(get_args(Test))
     return tests and all(map(is_valid, value.values()))
@@ -103,7 +109,8 @@ _EXPECTED = {
     **dict.fromkeys(["description", "domain", "library"], (_is_text, "text")),
     **dict.fromkeys(["workload_version", "parameters", "cpus"], (_is_count, "a whole number above 0")),
     **dict.fromkeys(["minutes", "sample_mb"], (_is_amount, _AMOUNT)),
-    "suites": (lambda value: isinstance(value, list) and all(map(_is_text, value)), "a list of names"),
+    "suites": (_is_texts, "a list of names"),
+    "needs": (_is_texts, 'a list such as ["transformers>=5.3"]'),
     "memory_gb": (
         lambda value: _is_amount(value) or _is_per_test(value, _is_amount),
         _AMOUNT + ", or like { train = 8, eval = 0.5 }",

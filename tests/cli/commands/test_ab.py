@@ -13,7 +13,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from commands import WRITES, block, finish
+from commands import QUICK, WRITES, block, finish
 from repositories import NET, leftovers, wheels
 
 SHORT = ("--warmup", "1", "--steps", "6")
@@ -77,6 +77,13 @@ def test_another_interpreter_needs_only_torch(shell):
     text = shell("ab", "toys.py:naps", *SHORT, side, "--processes", "2", "--json", "out", PYTHONPATH="").stdout
     assert answer(shell)["ratio"] < 0.5
     assert re.search(r"transformers: \S+ → none", text)
+
+    flags = "toys.py:lacks_benchsuite", "--python", "other env"
+    shell("run", *flags, *QUICK, PYTHONPATH="")
+    [result] = shell.results()
+    assert result["spec"]["interpreter"] == str(other / "bin/python") and "timm" not in result["machine"]["packages"]
+    assert "needs" in shell("memory", *flags, "-d", "cuda", PYTHONPATH="").stdout
+    assert "Tuned" in shell("tune", *flags, "--budget", "30s", PYTHONPATH="").stdout
 
 
 @pytest.mark.parametrize(

@@ -50,9 +50,9 @@ def test_every_verdict_in_one_sweep(compare, tmp_path):
     assert text.count("torch: 2.14.1 → 2.15.0") == 1
     assert "New: oom: it needed more" in text
     vision = (found["resnet18"]["ratio"] * found["resnet50"]["ratio"]) ** 0.5
-    assert ["vision", "2", f"{vision:.3f}"] in [line.split() for line in text.splitlines()]
+    assert f"vision B 2 of 2 (100%) 2 {1 / vision:.2f}×" in " ".join(text.split())
     page = (tmp_path / "out.md").read_text()
-    assert f"| vision | 2 | {vision:.3f} |" in page
+    assert f"| vision | B | 2 of 2 (100%) | 2 | {1 / vision:.2f}× |" in page
     assert page.index("`block4.0`") < page.index("<details>") < page.index("hf_Bert")
 
 
@@ -79,7 +79,7 @@ def test_other_hardware_is_incomparable_but_has_a_ratio(compare):
     text, found = compare(old, new)
     assert (found["a"]["verdict"], found["a"]["ratio"]) == ("incomparable", pytest.approx(2))
     assert "device: none → H100" in text
-    assert "all, across machines" in text
+    assert "B is 0.50× as fast as A in 2 runs" in text and "incomparable" not in text
 
 
 def test_the_environment_is_listed_and_is_no_obstacle(compare):

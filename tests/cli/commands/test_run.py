@@ -7,7 +7,7 @@ import sys
 import jsonschema
 import pytest
 import torch
-from commands import QUICK, ROOT
+from commands import QUICK, ROOT, private_zoo
 
 SCHEMA = json.loads((ROOT / "docs" / "result.schema.json").read_text())
 
@@ -140,3 +140,11 @@ def test_a_run_with_several_threads_probes_their_exchange(shell):
     shell("run", "toys.py:fine", "--threads", "2", *QUICK[:-1])
     [result] = shell.results()
     assert set(result["probes"]["probe_ms"]) == {"copy", "matmul", "python", "exchange"}
+
+
+def test_a_model_that_needs_a_newer_library_is_unsupported_and_says_which(shell):
+    with (private_zoo(shell.folder) / "metadata.toml").open("a") as file:
+        file.write('needs = ["torch>=2", "timm>=99"]\n')
+    shell("run", "mlp", "--models-dir", "mine", *QUICK, expect=1)
+    [result] = shell.results()
+    assert result["status"] == "unsupported" and result["error"].startswith("mlp needs timm>=99, but 1.")

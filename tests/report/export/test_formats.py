@@ -218,7 +218,7 @@ def test_wrong_usage_writes_nothing_and_spares_results(cli, tmp_path):
         (sweep, "--format", "torchbench", "-o", result): "which this command reads",
         (sweep, "--format", "torchbench", "-o", "c.json"): "must not be replaced",
         (sweep, "--format", "md", "-o", sweep / "plan.sweep"): "Give it another name",
-        (sweep, "-o", "report.pdf"): "Use .html, .md, .csv or .xml",
+        (sweep, "-o", "report.pdf"): "Use .html, .md, .csv, .xml or .prom",
         (sweep, "-o", "no/report.html"): "a folder that exists",
         (sweep, "--baseline", sweep): "no other result",
     }.items():

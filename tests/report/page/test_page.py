@@ -38,7 +38,13 @@ def test_a_sweep_has_what_broke_or_regressed_then_the_table_then_the_machines(op
     page = opened(two_nights(tmp_path / "results"))
     assert page.locator("h1").inner_text() == "1 broken, 1 slower"
     titles = [title.split(" all ")[0] for title in page.locator("h2").all_inner_texts()]
-    assert titles == ["Needs attention", "What differs from the baseline", "Benchmarks", "Machines"]
+    assert titles == [
+        "Needs attention",
+        "Against the baseline",
+        "What differs from the baseline",
+        "Benchmarks",
+        "Machines",
+    ]
     broken, slower = page.locator(".card").all_inner_texts()
     assert "oom train" in broken and "it ran out of memory" in broken
     assert re.search(r"\+[23]\.\d+ ms in block2\.1 \(BatchNorm2d\)", slower) and "torch: 2.14.1 → 2.15.0" in slower

@@ -5,6 +5,7 @@ const hueOf = number => `c${number % 7}`;
 const rule = (place, line) => ({ type: "line", ...place, line: { color: colour("muted"), width: 1, ...line } });
 const level = y => ({ xref: "paper", x0: 0, x1: 1, y0: y, y1: y });
 const upright = x => ({ yref: "paper", y0: 0, y1: 1, x0: x, x1: x });
+const callout = () => ({ arrowcolor: colour("text"), bgcolor: colour("page"), bordercolor: colour("muted") });
 
 const charts = {
   roofline(plot, { groups, flops_per_s, bytes_per_s, marked }) {
@@ -22,8 +23,7 @@ const charts = {
     }));
     // On a logarithmic axis, an annotation's place is the logarithm.
     const annotations = groups.flatMap(([, , points]) => points).filter(point => point[5] === marked).map(point => ({
-      x: Math.log10(point[0]), y: Math.log10(point[1]), text: literal(shortened(point[5], 40)),
-      arrowcolor: colour("text"), bgcolor: colour("page"), bordercolor: colour("muted"),
+      x: Math.log10(point[0]), y: Math.log10(point[1]), text: literal(shortened(point[5], 40)), ...callout(),
     }));
     return draw(plot, [roof, ...traces], {
       annotations,
@@ -45,8 +45,7 @@ const charts = {
       hoverinfo: "text", hovertext: points.map(point => tooltip(point[3], point[2])),
     };
     const annotations = [peak].filter(Boolean).map(([at, bytes, name, size]) => ({
-      x: at, y: bytes, text: `peak: ${literal(size)}`, hovertext: literal(name), ax: at > 0.5 ? -50 : 50, ay: -18,
-      arrowcolor: colour("text"), bgcolor: colour("page"), bordercolor: colour("muted"),
+      x: at, y: bytes, text: `peak: ${literal(size)}`, hovertext: literal(name), ax: at > 0.5 ? -50 : 50, ay: -18, ...callout(),
     }));
     return draw(plot, [...bands, curve], {
       showlegend: true, annotations,
@@ -55,7 +54,7 @@ const charts = {
     });
   },
 
-  serving(plot, { points, limit_ms, unit }) {
+  serving(plot, { points, limit_ms, chosen, unit }) {
     const traces = [...new Set(column(points, 2))].map((name, number) => {
       const own = points.filter(point => point[2] === name);
       return {
@@ -64,9 +63,10 @@ const charts = {
         marker: { color: ink(hueOf(number)), size: 11, symbol: own.map(point => (point[3] ? "circle" : "circle-open")) },
       };
     });
+    const annotations = [points[chosen]].filter(Boolean).map(([ms, rate]) => ({ x: Math.log10(ms), y: rate, text: "chosen", ay: 30, ...callout() }));
     return draw(plot, traces, {
-      showlegend: true, shapes: limit_ms ? [rule(upright(limit_ms), { dash: "dash" })] : [],
-      xaxis: axis("Latency (p50), ms", { type: "log", dtick: "D2", tickformat: "~r" }),
+      showlegend: true, annotations, shapes: limit_ms ? [rule(upright(limit_ms), { dash: "dash" })] : [],
+      xaxis: axis(`Latency (${limit_ms ? "p99" : "p50"}), ms`, { type: "log", dtick: "D2", tickformat: "~r" }),
       yaxis: axis(`${literal(unit)}/s`, { rangemode: "tozero" }),
     });
   },
@@ -127,7 +127,7 @@ const charts = {
     const traces = lines.map((line, number) => ({
       x: line.dates, y: line.ms, name: literal(line.name) + (number ? "" : " (this one)"), showlegend: lines.length > 1, mode: "lines+markers",
       line: { color: ink(hueOf(number), 0.35), width: 1 }, marker: { color: ink(hueOf(number)), size: line.ms.length > 60 ? 4 : 7 },
-      hovertext: line.details.map(literal), hovertemplate: `%{x${commits ? "" : "|%Y-%m-%d %H:%M"}}: %{y:,.3f} ms<br>%{hovertext}<extra></extra>`,
+      hovertext: line.details.map(detail => tooltip(detail)), hovertemplate: `%{x${commits ? "" : "|%Y-%m-%d %H:%M"}}: %{y:,.3f} ms<br>%{hovertext}<extra></extra>`,
     }));
     const crosses = {
       x: column(lapses, 0), y: lapses.map(() => 0.04), yaxis: "y2", mode: "markers", showlegend: false,
@@ -138,7 +138,6 @@ const charts = {
     const medians = levels.map(([first, last, y]) => rule({ x0: at(first), x1: at(last), y0: y, y1: y }, { color: colour("text"), width: 2 }));
     return draw(plot, [...traces, crosses], {
       margin: { l: 10, r: 24, t: 26, b: 10 },
-      legend: { orientation: "h", x: 0, y: 0, yref: "container", yanchor: "bottom" },
       shapes: [...medians, ...changes.map(change => rule(upright(at(change.date)), { color: colour(change.colour), dash: "dash" }))],
       annotations: changes.map(change => ({
         x: at(change.date), y: 1, yref: "paper", yanchor: "bottom", showarrow: false, font: { color: colour(change.colour) },

@@ -29,9 +29,26 @@ async function drawAll() {
   if (mine === latestDraw) document.body.ariaBusy = "false";
 }
 
+// A mail or chat program may have encoded more of a link, or less.
+function decoded(text) {
+  try {
+    return decodeURIComponent(text);
+  } catch {
+    return text;
+  }
+}
+
+// After "~", a link tells its run from others of the same name. If only one run has that name, it needs no such part.
+function viewNamed(link) {
+  const views = [...document.querySelectorAll('[id^="packed-"]')].map(each => [decoded(each.id.slice("packed-".length)), each]);
+  const stem = name => name.replace(/~[0-9a-f]+(\/\d+)?$/, "");
+  const alike = views.filter(([name]) => stem(name) === stem(decoded(link)));
+  return (alike.find(([name]) => name === decoded(link)) ?? (alike.length === 1 ? alike[0] : []))[1];
+}
+
 async function route() {
   const hash = location.hash;
-  const packed = document.getElementById(`packed-${hash.slice(1)}`);
+  const packed = viewNamed(hash.slice(1));
   latestDraw++;
   document.body.ariaBusy = "true";
   const markup = packed ? await unpacked(packed).text() : "";
@@ -58,19 +75,19 @@ function recolour() {
 // A browser may refuse storage, as it does in a sandboxed frame.
 function withStorage(use) {
   try {
-    return use(localStorage);
+    return use();
   } catch {
     return null;
   }
 }
 
 const THEME = "benchsuite theme", style = document.documentElement.style;
-style.colorScheme = withStorage(storage => storage.getItem(THEME)) ?? "";
+style.colorScheme = withStorage(() => localStorage.getItem(THEME)) ?? "";
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 prefersDark.addEventListener("change", recolour);
 document.getElementById("theme").addEventListener("click", () => {
   style.colorScheme = (style.colorScheme ? style.colorScheme === "dark" : prefersDark.matches) ? "light" : "dark";
-  withStorage(storage => storage.setItem(THEME, style.colorScheme));
+  withStorage(() => localStorage.setItem(THEME, style.colorScheme));
   recolour();
 });
 
@@ -88,6 +105,7 @@ async function copy(button) {
   getSelection().selectAllChildren(code);
   const isCopied = await navigator.clipboard?.writeText(code.textContent).then(() => true, () => false);
   button.textContent = isCopied ? "Copied" : "Selected";
+  setTimeout(() => (button.textContent = "Copy"), 2000);
 }
 
 document.addEventListener("click", async ({ target }) => {

@@ -30,7 +30,9 @@ const ink = (name, opacity) => colour(/^c\d$/.test(name) ? `${name}-ink` : name,
 
 // Plotly reads tags and links in any text, and %{...} and $...$ in some.
 const literal = text => text.replace(/[&<>%$]/g, character => `&#${character.charCodeAt(0)};`);
-const tooltip = (...lines) => lines.map(literal).join("<br>");
+// Plotly does not wrap a tooltip, and cuts what is wider than its chart.
+const wrapped = line => line.match(/\S.{0,33}(?=\s|$)|\S{1,34}/gu) ?? [];
+const tooltip = (...lines) => lines.flatMap(line => (innerWidth < 700 || line.length > 70 ? wrapped(line) : line)).map(literal).join("<br>");
 const shortened = (text, most) => (text.length <= most ? text : `${text.slice(0, Math.max(most - 1, 0))}…`);
 
 function axis(title, settings = {}) {
@@ -44,14 +46,15 @@ function draw(plot, traces, layout, config = {}) {
     font,
     width: plot.clientWidth,
     height: 340,
-    margin: { l: 10, r: 10, t: 10, b: 10 },
+    margin: { l: 10, r: 10, t: 26, b: 10 },
     paper_bgcolor: colour("panel"),
     plot_bgcolor: colour("panel"),
     hovermode: "closest",
     // A finger that drags over a chart must scroll the page.
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
     hoverlabel: { font, bgcolor: colour("page"), bordercolor: colour("muted"), align: "left" },
-    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
+    // The toolbar is above the chart.
+    legend: { orientation: "h", x: 0, y: 0, yref: "container", yanchor: "bottom" },
     modebar: { bgcolor: colour("panel"), color: colour("muted"), activecolor: colour("link") },
   };
   plot.style.height = `${layout.height ?? usual.height}px`;

@@ -139,6 +139,7 @@ class Workload(messages.WorkloadCalls):
             )
 
     def warm_up(self) -> list[float]:
+        self._started_cpu_s = _cpu_seconds()
         if times_ms := loop.warm_up(self.stopwatch, self.spec):
             self.check_settings()
         return times_ms
@@ -158,10 +159,9 @@ class Workload(messages.WorkloadCalls):
     def run_steps(self, steps: int) -> list[float]:
         return [self.stopwatch() for _ in range(steps)]
 
-    def time(self) -> Timed:
-        started_cpu_s = _cpu_seconds()
-        timed = self.measure(self.warm_up())
-        return replace(timed, cpu_s=_cpu_seconds() - started_cpu_s, warnings=self._take_warnings())
+    def time(self, warmup_ms: list[float]) -> Timed:
+        timed = self.measure(warmup_ms)
+        return replace(timed, cpu_s=_cpu_seconds() - self._started_cpu_s, warnings=self._take_warnings())
 
     def measured_steps(self, steps: int | None) -> list[float]:
         """Run the steps that count. For None, run as many as give a steady time."""
