@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from benchsuite.analysis.environment import Benchmark, hardware, hardware_name, settings, telling_apart, workload
 from benchsuite.analysis.trends import Trend
 from benchsuite.report import findings
-from benchsuite.report.suite import Suite
+from benchsuite.report.text.suite import Suite
 from benchsuite.results.comparison import FAIL_ON, Change, Comparison, Regression
 from benchsuite.results.result import Result
 from benchsuite.results.spec import RunSpec

@@ -21,7 +21,7 @@ from benchsuite.errors import UsageError
 from benchsuite.masking import masked_output
 from benchsuite.report.data import ReportData, Row, with_tags
 from benchsuite.report.stored import check_sound
-from benchsuite.report.suite import Suite, named_sides, suite_of
+from benchsuite.report.text.suite import Suite, named_sides, suite_of
 from benchsuite.results.comparison import FAIL_ON, THRESHOLD, Change
 from benchsuite.results.result import Result
 from benchsuite.results.spec import RunSpec

@@ -10,8 +10,8 @@ from benchsuite.document.blocks import Block, Only, Paragraph, Prose, Quoted, Se
 from benchsuite.document.table import EMPTY, Cell, Table, byte_size, count, decimal, interval, numeric, words
 from benchsuite.report import findings
 from benchsuite.report.data import ReportData, Row
-from benchsuite.report.suite import suite_in
 from benchsuite.report.text.run import metric_cell, peak_bytes, throughput_cell
+from benchsuite.report.text.suite import suite_in
 from benchsuite.report.text.sweep import sweep_sections
 from benchsuite.results.comparison import Comparison
 from benchsuite.results.result import Result

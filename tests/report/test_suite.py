@@ -7,7 +7,7 @@ import pytest
 from reported import save_sweep, with_spec
 from simulated import NOISY, Network, failed
 
-from benchsuite.report.suite import Suite, mean_speedup, suite_in
+from benchsuite.report.text.suite import Suite, mean_speedup, suite_in
 from benchsuite.results.modes import Compilation
 
 MODELS = ("resnet18", "resnet50", "hf_Bert", "hf_GPT2")

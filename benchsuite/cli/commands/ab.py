@@ -23,8 +23,8 @@ JOBS_FOLDER = ".ab"
 def main(arguments: Sequence[str]) -> int:
     comparisons, outputs = measure(arguments)
 
-    from benchsuite.report.suite import suite_of
     from benchsuite.report.text.comparison import ab_text, comparison_text
+    from benchsuite.report.text.suite import suite_of
 
     suite = suite_of(comparisons)
     if len(comparisons) > 1:

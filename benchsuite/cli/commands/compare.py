@@ -40,8 +40,8 @@ def main(arguments: Sequence[str]) -> int:
     from benchsuite.analysis.verdict import compare
     from benchsuite.document.markdown import as_markdown
     from benchsuite.document.text import as_text
-    from benchsuite.report.suite import Suite, mean_speedup, named_sides
     from benchsuite.report.text.comparison import comparison_text
+    from benchsuite.report.text.suite import Suite, mean_speedup, named_sides
 
     sides = [latest_in(stored_path(path, flags), skipped) for path in paths]
     names = named_sides([(path, side.values()) for path, side in zip(paths, sides, strict=True)])

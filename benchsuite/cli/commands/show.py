@@ -12,8 +12,8 @@ from benchsuite.document.text import as_text
 from benchsuite.errors import UsageError
 from benchsuite.profiler.render.summary import SCREEN_ROWS
 from benchsuite.report.stored import check_sound
-from benchsuite.report.suite import suite_in
 from benchsuite.report.text.run import run_text
+from benchsuite.report.text.suite import suite_in
 from benchsuite.report.text.sweep import sweep_sections
 from benchsuite.results import store
 from benchsuite.results.result import Result

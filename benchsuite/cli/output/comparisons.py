@@ -13,7 +13,7 @@ from benchsuite.results.comparison import FAIL_ON, THRESHOLD, Comparison, Regres
 from benchsuite.results.units import printable
 
 if TYPE_CHECKING:
-    from benchsuite.report.suite import Suite
+    from benchsuite.report.text.suite import Suite
 
 REGRESSION = 3
 MAX_SUMMARY_BYTES = 2**20 - 2**10

@@ -13,8 +13,8 @@ from benchsuite.cli.output.progress import Display
 from benchsuite.cli.output.views import Views
 from benchsuite.machine import nvidia
 from benchsuite.masking import masked
-from benchsuite.report.suite import Suite
 from benchsuite.report.text.serving import servings
+from benchsuite.report.text.suite import Suite
 from benchsuite.report.text.sweep import plan_text, serving_text, sweep_text
 from benchsuite.results import store
 from benchsuite.results.atomic import write_atomically

@@ -19,10 +19,10 @@ from benchsuite.document.markdown import as_markdown
 from benchsuite.profiler.advice import advise
 from benchsuite.report import findings, overview
 from benchsuite.report.data import ReportData
-from benchsuite.report.suite import Suite
 from benchsuite.report.text import nodes
 from benchsuite.report.text.comparison import history_text
 from benchsuite.report.text.run import run_text
+from benchsuite.report.text.suite import Suite
 from benchsuite.results.comparison import Comparison
 
 

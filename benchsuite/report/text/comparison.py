@@ -12,7 +12,7 @@ from benchsuite.document.table import Table
 from benchsuite.document.text import as_text
 from benchsuite.pairing.bisection import Bisection, short
 from benchsuite.report import findings
-from benchsuite.report.suite import Suite
+from benchsuite.report.text.suite import Suite
 from benchsuite.results.comparison import Change, Comparison
 from benchsuite.results.units import counted, first_few, number, printable, span
 

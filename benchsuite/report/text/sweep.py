@@ -8,12 +8,12 @@ from benchsuite.document.blocks import Block, Notes, Only, Section
 from benchsuite.document.table import Table
 from benchsuite.document.text import as_text
 from benchsuite.report.causes import cause_key
-from benchsuite.report.suite import suite_in
 from benchsuite.report.text import nodes
 from benchsuite.report.text.ranks import straggler_line
 from benchsuite.report.text.run import as_measured, failure_line, interval_text, metric_cell, peak_bytes, throughput
 from benchsuite.report.text.scaling import batch_sections, batch_text, scalings
 from benchsuite.report.text.serving import Serving, servings
+from benchsuite.report.text.suite import suite_in
 from benchsuite.results.result import Result
 from benchsuite.results.spec import RunSpec
 from benchsuite.results.units import MISSING, first_few, printable, scaled
