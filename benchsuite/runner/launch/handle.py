@@ -101,8 +101,9 @@ class Run:
     def _check_libraries(self) -> None:
         if kind_of(self.spec.model) or not self.result.machine:
             return
-        needs = metadata_of(self.spec.model, Path(self.spec.models_dir) if self.spec.models_dir else None).needs
-        if unmet := next(libraries.unmet(self.spec.model, needs, (self.result.machine.packages or {}).get), None):
+        about = metadata_of(self.spec.model, Path(self.spec.models_dir) if self.spec.models_dir else None)
+        versions = self.result.machine.packages or {}
+        if unmet := next(libraries.unmet(self.spec.model, about.requirements, versions.get), None):
             raise RunError("unsupported", unmet.text)
 
     def model_server(self, first: FirstServer) -> Server:

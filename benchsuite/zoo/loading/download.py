@@ -18,6 +18,7 @@ from urllib.parse import unquote, urljoin, urlsplit
 from urllib.request import url2pathname
 
 from benchsuite.errors import BenchsuiteError, UsageError, one_line
+from benchsuite.machine import libraries
 from benchsuite.zoo.assets import HUB, Asset, File
 
 # Compared by name, because requests and each release of huggingface_hub have their own classes.
@@ -30,6 +31,8 @@ PAUSE_S, MAX_PAUSE_S = 1, 600
 CHUNK_BYTES = 2**16
 # A download of this many times the declared size, and one more MiB, must be the wrong file.
 OVERSIZE_FACTOR = 2
+# Release 1.33 sends the token to another host when it resumes a download, and 1.3 cannot resume.
+HUB_NEEDS = "huggingface_hub>=2.4"
 _HUB_URL = re.compile(rf"{re.escape(HUB)}/(?:(dataset|space)s/)?(.+?)/resolve/([^/]+)/([^?]+)")
 _NO_ACCESS = (
     "The repository does not exist, or needs a token that may read it. Check HF_TOKEN, or run `hf auth login`."
@@ -244,6 +247,8 @@ def _head_request(source: HubFile | str) -> Callable[[str], object]:
 
     if constants.HF_HUB_OFFLINE:
         raise UnreachableError(f"HF_HUB_OFFLINE is set, and {constants.HF_HUB_CACHE} has no intact {source.name}")
+    if too_old := next(libraries.unmet("A download from the hub", [HUB_NEEDS]), None):
+        raise UnreachableError(too_old.text.removesuffix("."))
     for handler in logging.getLogger("huggingface_hub").handlers:
         handler.addFilter(_hide_passwords)
     timeout = (CONNECT_TIMEOUT_S, constants.HF_HUB_ETAG_TIMEOUT, None, None)

@@ -15,6 +15,8 @@ MAX_FILE_BYTES = 2**20
 MAX_AMOUNT = 10**6
 # The memory of a Slurm job for a model that does not set memory_gb.
 UNDECLARED_MEMORY_GB = 6
+# What every model of a library needs, where that is more than requirements.txt asks for.
+LIBRARY_NEEDS = {"transformers": ["transformers>=5.5"]}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +37,10 @@ class Metadata:
     sample_mb: float = 1.0
     # Requirements such as "transformers>=5.3". With another version, the model is `unsupported`.
     needs: list[str] = field(default_factory=list)
+
+    @property
+    def requirements(self) -> list[str]:
+        return [*self.needs, *LIBRARY_NEEDS.get(self.library, ())]
 
     @property
     def tests(self) -> list[Test]:

@@ -7,6 +7,7 @@ import sys
 from importlib import import_module
 
 from benchsuite.errors import BenchsuiteError, one_line
+from benchsuite.machine import libraries
 from benchsuite.zoo.assets import PACKAGE
 from benchsuite.zoo.loading import pins
 from benchsuite.zoo.loading.hooks import Needs
@@ -14,6 +15,8 @@ from benchsuite.zoo.loading.hooks import Needs
 
 def look_up(name: str) -> Needs:
     pins.split(name, may_be_local=False)
+    if too_old := next(libraries.unmet(name, pins.metadata_of(name).requirements), None):
+        raise BenchsuiteError(too_old.text)
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(PACKAGE.parent)]))
     done = subprocess.run(
         [sys.executable, "-P", "-m", __name__, name],

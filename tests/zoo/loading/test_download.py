@@ -114,6 +114,13 @@ def test_a_damaged_file_in_the_hub_s_cache_is_neither_used_nor_changed(hub):
     assert (install(asset).state, cached.read_bytes()) == ("installed", b"damaged")
 
 
+def test_an_old_huggingface_hub_is_named_and_sends_nothing(hub, monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "1.33.0")
+    _, cause = install(on_the_hub(hub)[0])
+    assert "needs huggingface_hub>=2.4, but 1.33.0 is installed" in cause and hub.requests == []
+    assert install(at_a_url(hub)[0]).state == "installed"
+
+
 def test_offline_mode_is_named_and_applies_only_to_the_hub(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     state, cause = install(on_the_hub(hub)[0])
