@@ -71,7 +71,7 @@ def test_a_regression_stays_open_with_its_first_night_until_it_is_fixed(night, c
     assert [one.verdict == "slower" for one in found] == [False] * 3 + [True] * 3
     assert (found[5].since.date[:10], found[5].since.commit, found[5].since.runs) == ("2026-01-04", "03" * 20, 3)
     page = cli("report", "results", "--format", "md")
-    assert page.startswith("# 1 slower") and "Since 2026-01-04, commit `030303030303`: 3 runs" in page
+    assert page.startswith("# 1 slower") and "Since 2026-01-04, commit `030303030303`: it has lasted for 3 runs" in page
     assert f"--good {'00' * 6} --bad {'05' * 6}`" in page
     assert (night().since, night(1.3).since.runs) == (None, 1)
 

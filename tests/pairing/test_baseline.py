@@ -47,7 +47,7 @@ def test_a_slowdown_of_all_layers_is_paired_stays_open_and_can_be_accepted(shell
     assert f"{change['ratio']:.3f}" in text and (change["old_commit"], change["new_commit"]) == (good, bad)
 
     repository.commit({"README": ""})
-    assert f"commit {bad[:12]}: 2 runs" in shell(*night, expect=3).stdout
+    assert f"commit {bad[:12]}: it has lasted for 2 runs" in shell(*night, expect=3).stdout
     assert "Accepted 1 run(s)" in cli("accept")
     shell(*night)
     assert (last(shell)["baseline"]["pairs"], leftovers(cache_folder)) == ([], [])

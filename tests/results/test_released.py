@@ -92,7 +92,7 @@ def test_a_plan_keeps_every_stored_value(sweeps, kind):
     ("kind", "texts"),
     [
         ("script", ["train.py --lr 0.01", "each step of SGD", "train.py:17: time.sleep(0.03)", "(data)"]),
-        ("ranks", ["2 on 1 host(s) (ddp, gloo)", "9,281.59 samples/s", "(communication all_reduce)"]),
+        ("ranks", ["2 on 1 host(s) (ddp, gloo)", "9,280 samples/s", "(communication all_reduce)"]),
         ("trace", ["The trace trace.json", "Linear_1 (Linear)", "ran under torch.profiler"]),
         ("export", ["by onnxruntime 1.32.0", "agree with eager fp64", "FusedGemm"]),
         ("packed", ["net.py:make", "1 (ReLU)", "ValueError: no such layer"]),

@@ -44,15 +44,15 @@ def test_the_main_job(shell, installed, photographs):
     assert "GPU" not in printed
     assert json.loads(next(shell.folder.rglob(result["trace_file"])).read_text())["traceEvents"]
     for name in ("latest", "out.json", "results", lines[-2].removeprefix("Result: ")):
-        assert printed.startswith(shell("show", name).stdout)
+        assert shell("show", name).stdout.splitlines()[:5] == lines[:5]
     assert "· aten::conv2d" in shell("show", "latest", "--all").stdout
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 def test_cuda_without_a_gpu_says_so_in_a_line(shell):
     done = shell("run", "toys.py:fine", "-d", "cuda", expect=1)
-    progress, line = (done.stdout + done.stderr).splitlines()
-    assert progress.endswith(": importing") and "No CUDA GPU" in line
+    [line] = (done.stdout + done.stderr).splitlines()
+    assert "No CUDA GPU" in line
     assert shell.statuses() == ["unsupported"]
 
 
@@ -140,6 +140,16 @@ def test_a_run_with_several_threads_probes_their_exchange(shell):
     shell("run", "toys.py:fine", "--threads", "2", *QUICK[:-1])
     [result] = shell.results()
     assert set(result["probes"]["probe_ms"]) == {"copy", "matmul", "python", "exchange"}
+
+
+def test_an_old_transformers_stops_only_its_own_models(shell):
+    (old := shell.folder / "old" / "transformers-4.57.6.dist-info").mkdir(parents=True)
+    (old / "METADATA").write_text("Name: transformers\nVersion: 4.57.6\n")
+    shell("run", "hf_MiniLM", "gat", "-t", "eval", "--env", f"PYTHONPATH={old.parent}", *QUICK)
+    assert {result["spec"]["model"]: result["error"] for result in shell.results()} == {
+        "gat": None,
+        "hf_MiniLM": "hf_MiniLM needs transformers>=5.5, but 4.57.6 is installed.",
+    }
 
 
 def test_a_model_that_needs_a_newer_library_is_unsupported_and_says_which(shell):

@@ -42,7 +42,7 @@ def night(tmp_path_factory):
 
 
 def test_a_run_adds_the_passes_that_it_needs_and_answers(night):
-    for text in ("CPU Wall Time:", "by the Python line", "Advice on a step", "under cProfile"):
+    for text in (": ok: ", "by the Python line", "Advice on a step", "under cProfile"):
         assert night.printed.count(text) == 2
     assert "Not checked" not in night.printed
     for path in re.findall("cProfile: (/.*)", night.printed):

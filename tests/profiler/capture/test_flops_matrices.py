@@ -297,7 +297,8 @@ def test_counting_keeps_autocast_inside_an_operator(function):
 
 
 def test_frozen_convolutions_are_named_as_not_counted():
-    frozen = torch.jit.optimize_for_inference(torch.jit.script(nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU()).eval()))
+    scripted = torch.jit._script.script(nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU()).eval())
+    frozen = torch.jit._freeze.optimize_for_inference(scripted)
     assert uncounted(frozen, torch.randn(1, 3, 8, 8)) == {"prim::mkldnn_convolution"}
 
 

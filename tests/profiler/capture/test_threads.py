@@ -192,8 +192,8 @@ class Forking(nn.Module):
         self.a, self.b = nn.Linear(16, 16), nn.Linear(16, 16)
 
     def forward(self, x):
-        future = torch.jit.fork(self.b, x)
-        return self.a(x) + torch.jit.wait(future)
+        future = torch.jit._async.fork(self.b, x)
+        return self.a(x) + torch.jit._async.wait(future)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

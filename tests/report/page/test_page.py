@@ -185,10 +185,10 @@ def test_names_and_errors_stay_text(opened, tmp_path, whole):
     for figure in page.locator("#view [data-chart=flame], #view [data-chart=roofline]").all():
         figure.locator(".plot").evaluate("""plot => {
             const curveNumber = plot.data.findIndex(trace => trace.hovertext);
-            const pointNumber = plot.data[curveNumber].hovertext.findIndex(text => text.includes("onerror"));
+            const pointNumber = plot.data[curveNumber].hovertext.findIndex(text => text.replaceAll("<br>", "").includes("onerror"));
             Plotly.Fx.hover(plot, [{curveNumber, pointNumber}]);
         }""")
-        assert SHOWN in figure.locator(".hovertext").text_content()
+        assert SHOWN.replace(" ", "") in figure.locator(".hovertext").text_content().replace(" ", "")
     assert page.locator("img, svg a, a:not([href^='#'])").count() == 0
 
 
@@ -278,7 +278,8 @@ def test_a_trend_by_commit_and_an_open_regression_with_its_command(opened, tmp_p
     figure.locator(".xtick").first.wait_for()
     assert figure.locator(".xtick").all_text_contents() == [commit[:9] for commit in commits]
     text = section(page, "Against its baseline").inner_text()
-    assert "Since 2026-01-04, commit 111111111111: 3 runs" in text and "benchsuite bisect net -d cpu" in text
+    assert "Since 2026-01-04, commit 111111111111: it has lasted for 3 runs" in text
+    assert "benchsuite bisect net -d cpu" in text
     assert "Change ms, at the old run's machine speed" in text
 
 

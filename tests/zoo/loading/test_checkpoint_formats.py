@@ -60,11 +60,11 @@ def test_a_whole_pickled_module(write):
         assert_has(load(write(content)), net.state_dict())
 
 
-@pytest.mark.parametrize("convert", [torch.jit.script, lambda net: torch.jit.trace(net, torch.ones(2, 3))])
+@pytest.mark.parametrize("convert", [torch.jit._script.script, lambda net: torch.jit._trace.trace(net, torch.ones(2, 3))])
 def test_a_torchscript_archive(convert, tmp_path, monkeypatch):
     net = Net().eval()
     convert(net).save(tmp_path / "net.pt")
-    monkeypatch.delattr(torch.jit, "load")  # It would run the archive's __setstate__.
+    monkeypatch.delattr(torch._C, "import_ir_module")  # It would run the archive's __setstate__.
     assert_has(load(tmp_path / "net.pt"), net.state_dict())
 
 

@@ -31,8 +31,8 @@ const ink = (name, opacity) => colour(/^c\d$/.test(name) ? `${name}-ink` : name,
 // Plotly reads tags and links in any text, and %{...} and $...$ in some.
 const literal = text => text.replace(/[&<>%$]/g, character => `&#${character.charCodeAt(0)};`);
 // Plotly does not wrap a tooltip, and cuts what is wider than its chart.
-const wrapped = line => line.match(/\S.{0,33}(?=\s|$)|\S{1,34}/gu) ?? [];
-const tooltip = (...lines) => lines.flatMap(line => (innerWidth < 700 || line.length > 70 ? wrapped(line) : line)).map(literal).join("<br>");
+const wrapped = (line, width) => line.match(new RegExp(`\\S.{0,${width - 1}}(?=\\s|$)|\\S{1,${width}}`, "gu")) ?? [];
+const tooltip = (...lines) => lines.flatMap(line => wrapped(line, innerWidth < 700 ? 34 : 70)).map(literal).join("<br>");
 const shortened = (text, most) => (text.length <= most ? text : `${text.slice(0, Math.max(most - 1, 0))}…`);
 
 function axis(title, settings = {}) {
