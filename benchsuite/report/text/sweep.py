@@ -92,7 +92,8 @@ def result_line(result: Result, told: set[str]) -> str:
         told.add(key)
         return failure_line(result)
     found = f" at a batch of {result.spec.batch_size:,}" if result.batch_search else ""
-    return printable(f"{result.spec.label}: ok: {as_measured(result.timing, result.timing.step_ms)} ms{found}")
+    checked = ", and it passes the accuracy check" if result.accuracy else ""
+    return printable(f"{result.spec.label}: ok: {as_measured(result.timing, result.timing.step_ms)} ms{found}{checked}")
 
 
 def _result_cells(result: Result | None) -> list[str]:

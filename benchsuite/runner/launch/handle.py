@@ -32,6 +32,7 @@ from benchsuite.runner.messages import (
     call_of,
 )
 from benchsuite.sandbox import Sandbox
+from benchsuite.zoo.loading.metadata import read_metadata
 from benchsuite.zoo.registry import kind_of, metadata_of
 
 _BUILD = Call(WorkloadCalls.build, of_each_rank=True)
@@ -101,9 +102,12 @@ class Run:
     def _check_libraries(self) -> None:
         if kind_of(self.spec.model) or not self.result.machine:
             return
-        about = metadata_of(self.spec.model, Path(self.spec.models_dir) if self.spec.models_dir else None)
-        versions = self.result.machine.packages or {}
-        if unmet := next(libraries.unmet(self.spec.model, about.requirements, versions.get), None):
+        if own_file := self.setup.model_copy or self.setup.model_file:
+            folder = Path(own_file).parent
+            needs = read_metadata(folder).needs if (folder / "metadata.toml").exists() else []
+        else:
+            needs = metadata_of(self.spec.model).requirements
+        if unmet := next(libraries.unmet(self.spec.model, needs, (self.result.machine.packages or {}).get), None):
             raise RunError("unsupported", unmet.text)
 
     def model_server(self, first: FirstServer) -> Server:

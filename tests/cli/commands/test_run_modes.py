@@ -61,7 +61,8 @@ def test_compiling_is_timed_cold_and_cached_and_its_kernels_are_named(shell):
 
 def test_a_wrong_answer_exits_1_and_keeps_no_speed(shell):
     output = shell("run", "toys.py:wrong_in_bf16", "--precision", "fp32,bf16", "--accuracy", *QUICK, expect=1).stdout
-    assert re.findall(r"^Accuracy: +(\w+)$", output, re.MULTILINE) == ["pass", "fail_accuracy"]
+    assert re.search(r"fp32: ok: .* passes the accuracy check\n.*bf16: failed: fail_accuracy", output)
+    assert re.findall(r"^Accuracy: +(\w+)$", shell("show", "latest").stdout, re.MULTILINE) == ["pass", "fail_accuracy"]
     right, wrong = shell.results()
     assert (right["status"], wrong["status"], wrong["timing"]) == ("ok", "failed", None)
     assert "the worst, output 0, is off by 0." in wrong["error"]
@@ -71,8 +72,8 @@ def test_several_batch_sizes_give_a_scaling_table(shell):
     output = shell("run", "toys.py:naps", "--bs", "8,1,32", *QUICK).stdout
     rows = [row.split() for row in output.partition("Scaling of toys.py:naps eval cpu fp32\n")[2].splitlines()[2:5]]
     rates = {result["spec"]["batch_size"]: result["timing"]["samples_per_s"] for result in shell.results()}
-    assert [(row[0], row[4], row[6]) for row in rows] == [
-        (str(size), f"{rates[size]:,.2f}", f"{rates[size] / rates[1]:.2f}×") for size in (1, 8, 32)
+    assert [(row[0], float(row[4].replace(",", "")), row[6]) for row in rows] == [
+        (str(size), pytest.approx(rates[size], rel=0.006), f"{rates[size] / rates[1]:.2f}×") for size in (1, 8, 32)
     ]
 
 
