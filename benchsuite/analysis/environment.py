@@ -246,7 +246,7 @@ def is_quick(spec: RunSpec) -> bool:
 
 
 def effort(spec: RunSpec) -> str:
-    return f"{spec.processes} {spec.steps or spec.budget_s} {spec.warmup} {spec.profile == 'none'}"
+    return f"{spec.least_processes} {spec.steps or spec.longest_s} {spec.warmup} {spec.profile == 'none'}"
 
 
 def _may_change_speed(variable: str, spec: RunSpec) -> bool:

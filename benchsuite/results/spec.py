@@ -19,6 +19,8 @@ Parallel = Literal["ddp", "fsdp"]
 # The name of the benchmark of torch.distributed's collectives.
 COLLECTIVES = "collectives"
 TorchBenchLine = Literal["cpu_peak_mem", "gpu_peak_mem", "ttfb", "flops", "model_flops", "none"]
+# Without --processes, and without --budget.
+LEAST_PROCESSES, LONGEST_S = 3, 2.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +82,7 @@ def asks_for_cuda_graphs(options: Options) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class RunSpec(Options):
-    """What the user asked for. If `warmup`, `steps` or `threads` is null, the run chooses the number.
+    """What the user asked for. If `processes`, `warmup`, `steps`, `budget_s` or `threads` is null, the run chooses it.
 
     Unless `kind` is "model", the test, device, batch size and precision are those that were seen, or null.
     """
@@ -90,10 +92,10 @@ class RunSpec(Options):
     device: str = "cpu"
     batch_size: int | None = 1
     precision: SeenPrecision | None = "fp32"  # type: ignore[assignment]
-    processes: int = 3
+    processes: int | None = None
     warmup: int | None = None
     steps: int | None = None
-    budget_s: float = 2.5
+    budget_s: float | None = None
     threads: int | None = None
     timeout_s: float = 1800.0
     env: dict[str, str] = field(default_factory=dict)
@@ -137,6 +139,15 @@ class RunSpec(Options):
     keep_export: str | None = None
     # The workers' Python, from --python.
     interpreter: str | None = None
+
+    @property
+    def least_processes(self) -> int:
+        return self.processes or LEAST_PROCESSES
+
+    @property
+    def longest_s(self) -> float:
+        """The limit for a process's warm-up, and for its measured steps."""
+        return self.budget_s or LONGEST_S
 
     @property
     def ranks_per_node(self) -> int:

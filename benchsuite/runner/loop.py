@@ -13,7 +13,7 @@ from benchsuite.results.spec import RunSpec
 SETTLED_WITHIN = 0.02
 LEAST_WARMUP_STEPS = 2
 LEAST_WARMUP_MS = 300.0
-# Measuring ends when the 95% interval of this process's median is within this share of it.
+# With --budget, measuring ends when the 95% interval of this process's median is within this share of it.
 INTERVAL_WITHIN = 0.01
 LEAST_STEPS = 3
 LEAST_STEPS_FOR_INTERVAL = 10
@@ -26,9 +26,7 @@ MAX_KEPT_TIMES = 1000
 
 def measure(timed_step: Callable[[], float], spec: RunSpec) -> list[float]:
     """`timed_step` does one step and returns its milliseconds."""
-    return _repeat(
-        timed_step, spec.steps, lambda times: _is_enough(times, 1000 * spec.budget_s) and _has_p99(times, spec)
-    )
+    return _repeat(timed_step, spec.steps, lambda times: _is_enough(times, spec) and _has_p99(times, spec))
 
 
 def steps_for_ranks(warmup_ms: Sequence[float], spec: RunSpec, least: int = LEAST_STEPS) -> int | None:
@@ -36,17 +34,17 @@ def steps_for_ranks(warmup_ms: Sequence[float], spec: RunSpec, least: int = LEAS
     if not spec.ranks:
         return spec.steps
     step_us = lockstep.mean(round(1000 * median(warmup_ms[len(warmup_ms) // 2 :] or [0])))
-    return spec.steps or min(max(round(1e6 * spec.budget_s / step_us) if step_us else 0, least), MOST_STEPS)
+    return spec.steps or min(max(round(1e6 * spec.longest_s / step_us) if step_us else 0, least), MOST_STEPS)
 
 
 def _has_p99(times: list[float], spec: RunSpec) -> bool:
     """With --max-latency, a run that could be within it needs enough steps for its p99."""
     limit_ms = spec.max_latency_ms
-    return limit_ms is None or len(times) * spec.processes >= STEPS_FOR_P99 or median(times) > limit_ms
+    return limit_ms is None or len(times) * spec.least_processes >= STEPS_FOR_P99 or median(times) > limit_ms
 
 
 def warm_up(timed_step: Callable[[], float], spec: RunSpec) -> list[float]:
-    return _repeat(timed_step, spec.warmup, lambda times: lockstep.on_all(_is_warm(times, 1000 * spec.budget_s)))
+    return _repeat(timed_step, spec.warmup, lambda times: lockstep.on_all(_is_warm(times, 1000 * spec.longest_s)))
 
 
 def _repeat(timed_step: Callable[[], float], count: int | None, done: Callable[[list[float]], bool]) -> list[float]:
@@ -72,13 +70,17 @@ def _is_warm(times: list[float], budget_ms: float) -> bool:
     return median(later[-third:]) >= (1 - SETTLED_WITHIN) * median(later[-2 * third : -third])
 
 
-def _is_enough(times: list[float], budget_ms: float) -> bool:
+def _is_enough(times: list[float], spec: RunSpec) -> bool:
     if len(times) < LEAST_STEPS:
         return False
-    if sum(times) >= budget_ms or len(times) >= MOST_STEPS:
+    if sum(times) >= 1000 * spec.longest_s or len(times) >= MOST_STEPS:
         return True
-    if len(times) < LEAST_STEPS_FOR_INTERVAL or sum(times) < LEAST_MEASURED_MS:
+    # The steps of the zoo's models are all alike. The user's own code may have a slow one now and then.
+    is_few = len(times) < LEAST_STEPS_FOR_INTERVAL and bool(spec.budget_s or spec.location)
+    if is_few or sum(times) < LEAST_MEASURED_MS:
         return False
+    if not spec.budget_s:  # Processes differ by more than steps do, so a longer one would add little.
+        return True
     # These order statistics give a 95% interval of the median, for any distribution.
     ordered = sorted(times)
     rank = max(floor(len(times) / 2 - 0.98 * sqrt(len(times))), 1) - 1

@@ -162,10 +162,11 @@ WORKERS = (
             values.line, action="append", path_unless=()),
 )
 MEASURING = (
-    Setting("--processes", "how many processes measure, one after another (default: {default})", "N", whole(1, 1000)),
-    Setting("--steps", "steps per process (default: until the confidence interval is narrow, or --budget is used up)",
-            "N", whole(1, 10**6)),
-    Setting("--budget", "seconds to measure in each process (default: {default})", "S", seconds, dest="budget_s"),
+    Setting("--processes", "how many processes measure, one after another (default: 3, or 4 if they are short)", "N",
+            whole(1, 1000)),
+    Setting("--steps", "steps per process (default: as many as the time allows)", "N", whole(1, 10**6)),
+    Setting("--budget", "measure for up to this many seconds in each process (default: about 0.5; 5 for a script)", "S",
+            seconds, dest="budget_s"),
     Setting("--profile", "layers are timed by default; --profile adds operators and a trace; --no-profile times only"
             " the whole step", action=ON_OFF, common=True),
     *(Setting(f"--{each.name.replace('_', '-')}", each.help, action=SWITCH) for each in PASSES if each.help),

@@ -15,7 +15,7 @@ from benchsuite.pairing.ab_plan import AbPlan
 from benchsuite.results.comparison import FAIL_ON, THRESHOLD, Regression
 from benchsuite.results.masked import masked_spec
 from benchsuite.results.result import Kept, Result, Source
-from benchsuite.results.spec import COLLECTIVES, EAGER, Precision, RunSpec, Test, default_precision
+from benchsuite.results.spec import COLLECTIVES, EAGER, LEAST_PROCESSES, Precision, RunSpec, Test, default_precision
 from benchsuite.results.store import new_id, new_result, now
 from benchsuite.sweep import memory
 from benchsuite.versions.code import location_of
@@ -300,8 +300,8 @@ def _minutes(spec: RunSpec, usual: int, *, has_timeout: bool) -> int:
     """The job's time limit. If the user set --timeout, it is a better estimate than the metadata."""
     if has_timeout or spec.auto_batch:
         return max(usual, ceil(spec.timeout_s / 60) + IMPORT_MINUTES)
-    repeated = usual * (ceil(spec.processes / RunSpec.processes) + spec.accuracy)
-    return repeated + int(2 * spec.processes * spec.budget_s / 60) + (COMPILE_MINUTES if spec.compile else 0)
+    repeated = usual * (ceil(spec.least_processes / LEAST_PROCESSES) + spec.accuracy)
+    return repeated + int(2 * spec.least_processes * spec.longest_s / 60) + (COMPILE_MINUTES if spec.compile else 0)
 
 
 def masked_plan(plan: Plan) -> Plan:

@@ -66,6 +66,12 @@ def test_a_quick_run_by_day_is_no_baseline_and_does_not_close_a_regression(night
     assert cli("report", "results", "--format", "md").startswith("# 1 slower")
 
 
+def test_nights_with_the_released_defaults_go_on_with_todays(night):
+    released, chosen = {"processes": 3, "budget_s": 2.5}, {"processes": None, "budget_s": None}
+    found = [night(spec=spec) for spec in (released, released, chosen, chosen)]
+    assert {one.old_id for one in found[1:]} == {night.results[0].id}
+
+
 def test_a_regression_stays_open_with_its_first_night_until_it_is_fixed(night, cli):
     found = [night(factor) for factor in (1, 1, 1, 1.3, 1.3, 1.3)]
     assert [one.verdict == "slower" for one in found] == [False] * 3 + [True] * 3

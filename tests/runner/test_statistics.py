@@ -53,8 +53,15 @@ def test_a_slow_first_step_does_not_use_up_the_warm_up():
 
 
 def test_steady_steps_stop_early_and_noisy_ones_spend_the_budget():
-    assert sum(run(noisy(10, 0.005)).measured_ms) < 700
-    assert 2500 <= sum(run(noisy(10, 0.3)).measured_ms) < 3000
+    assert sum(run(noisy(10, 0.005), budget_s=2.5).measured_ms) < 700
+    assert 2500 <= sum(run(noisy(10, 0.3), budget_s=2.5).measured_ms) < 3000
+
+
+def test_without_a_budget_a_process_is_short_but_sees_ten_steps_of_own_code():
+    assert 500 <= sum(run(noisy(10, 0.3)).measured_ms) < 700
+    assert len(run(repeat(200)).measured_ms) == 3
+    assert len(run(repeat(200), location="/net.py").measured_ms) == 10
+    assert len(run(repeat(1000), location="/net.py").measured_ms) == 3
 
 
 def test_very_slow_and_very_fast_steps_are_bounded():

@@ -277,7 +277,7 @@ def _environment(result: Result) -> Facts:
         facts["measured steps"] = ", ".join(str(len(steps)) for steps in timing.samples_ms)
         if timing.warmup_steps:
             facts["warm-up steps"] = ", ".join(map(str, timing.warmup_steps))
-    if result.spec.kind in ("model", "script"):
+    if result.spec.kind in ("model", "script") and result.spec.budget_s:
         facts["budget"] = f"{result.spec.budget_s:g} s"
     facts.update(all_facts(result))
     if result.source and result.source.branch:

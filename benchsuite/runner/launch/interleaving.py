@@ -221,7 +221,7 @@ class Interleaver:
         specs = [side.spec for side in self._sides]
         round_ms = sum(worker.choose_block() for worker in workers) * 2 / len(workers)
         if self._rounds is None:
-            affordable = min(math.inf if is_script else CLEAN_MS, 1000 * specs[0].budget_s) / round_ms
+            affordable = min(math.inf if is_script else CLEAN_MS, 1000 * specs[0].longest_s) / round_ms
             rounds = _even(max(spec.steps or 0 for spec in specs) or affordable)
             self._rounds = rounds, min(_even(LAYERS_SHARE * min(affordable, CLEAN_MS / round_ms)), rounds)
             if (most := min(worker.max_blocks for worker in workers)) < sum(self._rounds):

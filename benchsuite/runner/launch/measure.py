@@ -30,6 +30,10 @@ from benchsuite.runner.messages import ModelCalls, RunError, ScriptCalls, Setup,
 from benchsuite.runner.worker import heap
 
 MIN_PROFILE_STEPS, MAX_PROFILE_STEPS = 2, 50
+# Without --budget, the shares below are of this many seconds.
+USUAL_BUDGET_S = 1.0
+# Without --processes and --budget, a run has one more process if the first was built and timed in this many seconds.
+SHORT_PROCESS_S = 2.5
 # Each profiled step is paired with a clean step. Together they take about one budget.
 PROFILING_SHARE = 0.5
 # The share of its budget that each process spends on timing the layers.
@@ -190,26 +194,29 @@ class _Measurement:
 
     def _measure(self) -> None:
         spec, wants_profile = self._run.spec, not self._context.samples_only
-        for number in range(1, spec.processes + 1):
+        count, may_add = spec.least_processes, not (spec.processes or spec.budget_s or spec.steps)
+        while (number := len(self._processes) + 1) <= count:
+            started_s, which = time.monotonic(), "1" if number == 1 and may_add else f"{number} of {count}"
             with self._worker() as worker:
-                self._begin(f"building in process {number} of {spec.processes}")
+                self._begin(f"building in process {which}")
                 worker.build()
-                self._begin(f"timing in process {number} of {spec.processes}")
+                self._begin(f"timing in process {which}")
                 step_ms = self._time(worker)
+                count += number == 1 and may_add and time.monotonic() - started_s < SHORT_PROCESS_S
                 if spec.ranks:
                     self._time_ranks(worker, step_ms)
-                if number == spec.processes:
+                if number == count:
                     self._summarise()
                     self._stress(worker)
                 else:  # If timing the layers hangs, the later processes must still have time.
-                    worker.processes.deadline -= (self._deadline - time.monotonic()) * (1 - 0.5 / spec.processes)
-                if self._profiling and number == spec.processes and wants_profile:
+                    worker.processes.deadline -= (self._deadline - time.monotonic()) * (1 - 0.5 / count)
+                if self._profiling and number == count and wants_profile:
                     with self._optional("There is no profile"):
                         self._profile(worker, step_ms)
                 if self._profiling:
                     with self._optional(f"Profiling ended in process {number}"):
                         self._sample(worker)
-                if number == spec.processes:
+                if number == count:
                     self._find_leak(worker)
         if self._profiling and wants_profile:
             self._explain_script()
@@ -363,7 +370,7 @@ class _Measurement:
 
     def _profiled_steps(self, step_ms: float, share_of_budget: float) -> int:
         spec, script = self._run.spec, self._run.script
-        affordable = int(1000 * share_of_budget * spec.budget_s / step_ms)
+        affordable = int(1000 * share_of_budget * (spec.budget_s or USUAL_BUDGET_S) / step_ms)
         most = min(MAX_PROFILE_STEPS, spec.steps or MAX_PROFILE_STEPS)
         workers = min((script and script.loader_workers) or 1, most)  # The waits for their batches repeat.
         return min(workers * math.ceil(max(affordable, MIN_PROFILE_STEPS) / workers), most - most % workers)
@@ -427,7 +434,7 @@ class _Measurement:
             else:
                 worker.warm_up()
             if profile and wants_lines:
-                seconds = math.inf if run.spec.ranks else run.spec.budget_s / 2  # Ranks must stop together.
+                seconds = math.inf if run.spec.ranks else run.spec.longest_s / 2  # Ranks must stop together.
                 lines = worker.ask(ScriptCalls.find_lines, 2 * profile.steps, seconds)
                 self._store(profile=replace(profile, unattributed_lines=lines))
 
@@ -467,7 +474,7 @@ class _Measurement:
         def longest_step_ms() -> float:
             """The run itself should take at most half of the time that is left."""
             each = (spec.warmup or LEAST_WARMUP_STEPS) + (spec.steps or LEAST_STEPS) + MIN_PROFILE_STEPS
-            steps = spec.processes * each + 2 * MIN_PROFILE_STEPS + 4
+            steps = spec.least_processes * each + 2 * MIN_PROFILE_STEPS + 4
             return 1000 * (self._deadline - (spec.stress_s or 0) - time.monotonic()) / 2 / steps
 
         def predicted() -> int | None:

@@ -56,6 +56,15 @@ def test_cuda_without_a_gpu_says_so_in_a_line(shell):
     assert shell.statuses() == ["unsupported"]
 
 
+def test_slow_processes_are_three_and_a_given_number_is_exact(shell):
+    (shell.folder / "slow.py").write_text(
+        "import time, toys\ndef make(batch_size):\n    time.sleep(2.5)\n    return toys.naps(batch_size)\n"
+    )
+    shell("run", "slow.py:make", "toys.py:naps", "--no-profile")
+    shell("run", "toys.py:naps", "--no-profile", "--processes", "3")
+    assert [len(result["timing"]["samples_ms"]) for result in shell.results()] == [3, 4, 3]
+
+
 def test_compile_runs_and_has_layer_rows(shell):
     printed = shell("run", "toys.py:plain", *QUICK[:-1], "--compile").stdout
     assert "in dynamo inductor mode" in printed

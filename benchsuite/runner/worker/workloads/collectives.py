@@ -89,7 +89,7 @@ class Collectives(Workload):
     def time_rank(self, steps: int) -> RankSteps:
         """Time each collective at each size, within one budget."""
         sizes, times = SIZES[self.device.type], []
-        each_ms = 1000 * self.spec.budget_s / len(sizes) / len(BUS_FACTORS)
+        each_ms = 1000 * self.spec.longest_s / len(sizes) / len(BUS_FACTORS)
         for name in BUS_FACTORS:
             for size_bytes in sizes:
                 call = _call_of(name, whole := self._zeros(size_bytes))

@@ -95,7 +95,7 @@ class ScriptWorkload(Workload, ScriptCalls):
         if len(gpus) > 1:  # So that their first events are at the same time.
             synchronizer(self.device)()
         events = [list(map(recorded, gpus))]
-        left_ms, workers = 1000 * self.spec.budget_s, self.script.loader_workers or 1
+        left_ms, workers = 1000 * self.spec.longest_s, self.script.loader_workers or 1
 
         def is_enough() -> bool:
             if steps is not None:
