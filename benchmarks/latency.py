@@ -50,7 +50,9 @@ def beside_torchbench(checkout, folder):
     print(f"TorchBench: {median(times['TorchBench']):.1f} s; long processes: {median(times['long']):.1f} s")
     for name, limit in (("the first timing", 1), ("the whole run", 2)):
         ratio, low, high = with_interval(ratios(times, name, "TorchBench"))
-        print(f"{name}: {median(times[name]):.1f} s, {ratio:.2f}× ({low:.2f}–{high:.2f}): {verdict(name, ratio <= limit)}")
+        print(
+            f"{name}: {median(times[name]):.1f} s, {ratio:.2f}× ({low:.2f}–{high:.2f}): {verdict(name, ratio <= limit)}"
+        )
 
 
 def beside_long(folder):

@@ -185,7 +185,8 @@ def test_names_and_errors_stay_text(opened, tmp_path, whole):
     for figure in page.locator("#view [data-chart=flame], #view [data-chart=roofline]").all():
         figure.locator(".plot").evaluate("""plot => {
             const curveNumber = plot.data.findIndex(trace => trace.hovertext);
-            const pointNumber = plot.data[curveNumber].hovertext.findIndex(text => text.replaceAll("<br>", "").includes("onerror"));
+            const texts = plot.data[curveNumber].hovertext.map(text => text.replaceAll("<br>", ""));
+            const pointNumber = texts.findIndex(text => text.includes("onerror"));
             Plotly.Fx.hover(plot, [{curveNumber, pointNumber}]);
         }""")
         assert SHOWN.replace(" ", "") in figure.locator(".hovertext").text_content().replace(" ", "")

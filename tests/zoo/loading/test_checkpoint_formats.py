@@ -60,7 +60,9 @@ def test_a_whole_pickled_module(write):
         assert_has(load(write(content)), net.state_dict())
 
 
-@pytest.mark.parametrize("convert", [torch.jit._script.script, lambda net: torch.jit._trace.trace(net, torch.ones(2, 3))])
+@pytest.mark.parametrize(
+    "convert", [torch.jit._script.script, lambda net: torch.jit._trace.trace(net, torch.ones(2, 3))]
+)
 def test_a_torchscript_archive(convert, tmp_path, monkeypatch):
     net = Net().eval()
     convert(net).save(tmp_path / "net.pt")
