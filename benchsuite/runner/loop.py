@@ -17,7 +17,7 @@ LEAST_WARMUP_MS = 300.0
 INTERVAL_WITHIN = 0.01
 LEAST_STEPS = 3
 LEAST_STEPS_FOR_INTERVAL = 10
-LEAST_MEASURED_MS = 500.0
+LEAST_MEASURED_MS = 400.0
 MOST_STEPS = 2000
 STEPS_FOR_P99 = 100
 # Under stress, keeping every step's time would itself look like a leak.

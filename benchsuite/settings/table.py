@@ -165,7 +165,7 @@ MEASURING = (
     Setting("--processes", "how many processes measure, one after another (default: 3, or 4 if they are short)", "N",
             whole(1, 1000)),
     Setting("--steps", "steps per process (default: as many as the time allows)", "N", whole(1, 10**6)),
-    Setting("--budget", "measure for up to this many seconds in each process (default: about 0.5; 5 for a script)", "S",
+    Setting("--budget", "measure for up to this many seconds in each process (default: about 0.4; 5 for a script)", "S",
             seconds, dest="budget_s"),
     Setting("--profile", "layers are timed by default; --profile adds operators and a trace; --no-profile times only"
             " the whole step", action=ON_OFF, common=True),

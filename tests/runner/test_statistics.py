@@ -58,7 +58,7 @@ def test_steady_steps_stop_early_and_noisy_ones_spend_the_budget():
 
 
 def test_without_a_budget_a_process_is_short_but_sees_ten_steps_of_own_code():
-    assert 500 <= sum(run(noisy(10, 0.3)).measured_ms) < 700
+    assert 400 <= sum(run(noisy(10, 0.3)).measured_ms) < 500
     assert len(run(repeat(200)).measured_ms) == 3
     assert len(run(repeat(200), location="/net.py").measured_ms) == 10
     assert len(run(repeat(1000), location="/net.py").measured_ms) == 3
