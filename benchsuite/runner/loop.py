@@ -11,6 +11,8 @@ from benchsuite.results.spec import RunSpec
 
 # Warm-up ends when the last third of its steps is less than this much faster than the third before it.
 SETTLED_WITHIN = 0.02
+# It also ends when they are at most this much slower than the steps of an earlier process.
+NEAR_WARM = 0.05
 LEAST_WARMUP_STEPS = 2
 LEAST_WARMUP_MS = 300.0
 # With --budget, measuring ends when the 95% interval of this process's median is within this share of it.
@@ -43,8 +45,10 @@ def _has_p99(times: list[float], spec: RunSpec) -> bool:
     return limit_ms is None or len(times) * spec.least_processes >= STEPS_FOR_P99 or median(times) > limit_ms
 
 
-def warm_up(timed_step: Callable[[], float], spec: RunSpec) -> list[float]:
-    return _repeat(timed_step, spec.warmup, lambda times: lockstep.on_all(_is_warm(times, 1000 * spec.longest_s)))
+def warm_up(timed_step: Callable[[], float], spec: RunSpec, warm_ms: float | None = None) -> list[float]:
+    """`warm_ms` is the step of a process that was warm."""
+    budget_ms = 1000 * spec.longest_s
+    return _repeat(timed_step, spec.warmup, lambda times: lockstep.on_all(_is_warm(times, budget_ms, warm_ms)))
 
 
 def _repeat(timed_step: Callable[[], float], count: int | None, done: Callable[[list[float]], bool]) -> list[float]:
@@ -58,13 +62,15 @@ def _repeat(timed_step: Callable[[], float], count: int | None, done: Callable[[
     return times
 
 
-def _is_warm(times: list[float], budget_ms: float) -> bool:
+def _is_warm(times: list[float], budget_ms: float, warm_ms: float | None) -> bool:
     if len(times) < LEAST_WARMUP_STEPS:
         return False
     later = times[1:]  # The first step, which may compile for minutes, does not use up the budget.
     if sum(later) >= budget_ms:
         return True
     third = len(later) // 3
+    if warm_ms and sum(times) >= LEAST_WARMUP_MS and median(later[-max(third, 1) :]) <= (1 + NEAR_WARM) * warm_ms:
+        return True
     if third == 0 or (sum(later) < LEAST_WARMUP_MS and len(times) < MOST_STEPS):
         return False
     return median(later[-third:]) >= (1 - SETTLED_WITHIN) * median(later[-2 * third : -third])

@@ -416,8 +416,8 @@ class WorkloadCalls(Protocol):
     def build(self) -> Built:
         """Build the model and its batch, or run a script's first steps."""
 
-    def warm_up(self) -> list[float]:
-        """Run steps until their times have settled."""
+    def warm_up(self, warm_ms: float | None = None) -> list[float]:
+        """Run steps until their times have settled, or have come down to `warm_ms`."""
 
     def run_steps(self, steps: int) -> list[float]:
         """Time this many clean steps."""

@@ -64,6 +64,13 @@ def test_without_a_budget_a_process_is_short_but_sees_ten_steps_of_own_code():
     assert len(run(repeat(1000), location="/net.py").measured_ms) == 3
 
 
+def test_a_later_process_is_warm_once_it_is_as_fast_as_an_earlier_one():
+    def steps(times, warm_ms):
+        return len(loop.warm_up(chain(times, repeat(200)).__next__, RunSpec(model="m"), warm_ms))
+
+    assert (steps([900], None), steps([900], 200), steps([900, 400, 300], 200), steps([900], 100)) == (4, 2, 4, 4)
+
+
 def test_very_slow_and_very_fast_steps_are_bounded():
     assert list(map(len, run(repeat(60_000)))) == [2, 3]
     assert all(len(phase) < 1.2 * loop.MOST_STEPS for phase in run(repeat(0.001)))

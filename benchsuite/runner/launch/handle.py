@@ -58,6 +58,8 @@ class Run:
         self.warnings: list[RunWarning] = []
         # Of the latest worker.
         self.built: messages.Built | None = None
+        # If it is set, a worker whose steps are this fast is warm.
+        self.warm_ms: float | None = None
 
     @property
     def runs_own_code(self) -> bool:
@@ -208,7 +210,7 @@ class Handle:
         shutil.copytree(self.ask(ModelCalls.find_export), folder, ignore=shutil.ignore_patterns("*.json"))
 
     def warm_up(self) -> list[float]:
-        return summary.steps_ms(self.ask_each_rank(WorkloadCalls.warm_up))
+        return summary.steps_ms(self.ask_each_rank(WorkloadCalls.warm_up, self.run.warm_ms))
 
     def run_steps(self, steps: int) -> list[float]:
         return summary.steps_ms(self.ask_each_rank(WorkloadCalls.run_steps, steps))

@@ -245,7 +245,9 @@ class _Measurement:
     def _time(self, worker: Handle) -> float:
         """Returns the median milliseconds of this process's steps."""
         self._watch.start()
-        gpu, tell = worker.gpu, self._tell_first_timing
+        gpu, tell, spec = worker.gpu, self._tell_first_timing, self._run.spec
+        if self._processes and not (spec.budget_s or spec.ranks or self._run.runs_own_code):
+            self._run.warm_ms = min(median(process.measured_ms) for process in self._processes)
         timed, readings = worker.time_with_sensors(gpu, tell) if gpu else (worker.time(tell), None)
         self._watch.stop(timed.cpu_s)
         self._processes.append(timed)
@@ -368,12 +370,12 @@ class _Measurement:
             self._run.warn("incomplete_profile", f"{consequence}: {cause} (log: {self._run.log})")
             self._profiling = False
 
-    def _profiled_steps(self, step_ms: float, share_of_budget: float) -> int:
+    def _profiled_steps(self, step_ms: float, share_of_budget: float, least: int = MIN_PROFILE_STEPS) -> int:
         spec, script = self._run.spec, self._run.script
         affordable = int(1000 * share_of_budget * (spec.budget_s or USUAL_BUDGET_S) / step_ms)
         most = min(MAX_PROFILE_STEPS, spec.steps or MAX_PROFILE_STEPS)
         workers = min((script and script.loader_workers) or 1, most)  # The waits for their batches repeat.
-        return min(workers * math.ceil(max(affordable, MIN_PROFILE_STEPS) / workers), most - most % workers)
+        return min(workers * math.ceil(max(affordable, least) / workers), most - most % workers)
 
     def _profile(self, worker: Handle, step_ms: float) -> None:
         self._begin("profiling")
@@ -405,7 +407,7 @@ class _Measurement:
         if hides_layers(spec) or (spec.profile == "operators" and spec.backend not in EXPORTERS):
             self._store(operator_samples=sampled("operators"))
         if step_ms <= LONGEST_PROBED_STEP_MS and not self._context.samples_only:
-            self._probe(worker, self._profiled_steps(step_ms, PROBING_SHARE))
+            self._probe(worker, self._profiled_steps(step_ms, PROBING_SHARE, least=1))
 
     def _probe(self, worker: Handle, steps: int) -> None:
         self._probes.append(worker.ask(WorkloadCalls.probe, steps))

@@ -138,9 +138,9 @@ class Workload(messages.WorkloadCalls):
                 device_id=None if self.device.type == "cpu" else self.device,
             )
 
-    def warm_up(self) -> list[float]:
+    def warm_up(self, warm_ms: float | None = None) -> list[float]:
         self._started_cpu_s = _cpu_seconds()
-        if times_ms := loop.warm_up(self.stopwatch, self.spec):
+        if times_ms := loop.warm_up(self.stopwatch, self.spec, warm_ms):
             self.check_settings()
         return times_ms
 

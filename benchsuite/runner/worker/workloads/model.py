@@ -110,9 +110,9 @@ class ModelWorkload(Workload, ModelCalls):
                 fields |= {name: source.kind, f"{name}_source": source.name}
         return fields
 
-    def warm_up(self) -> list[float]:
+    def warm_up(self, warm_ms: float | None = None) -> list[float]:
         """With loss scaling, continue until a step does not overflow. A step that overflows skips the optimizer."""
-        times_ms = super().warm_up()
+        times_ms = super().warm_up(warm_ms)
         if self.model.loss_scale:
             for _ in range(MAX_SCALING_STEPS):
                 before = self.model.loss_scale or 0

@@ -75,8 +75,8 @@ class ScriptWorkload(Workload, ScriptCalls):
         yield from self.script.settings.without_effect()
         yield from super().without_effect()
 
-    def warm_up(self) -> list[float]:
-        times_ms = super().warm_up()
+    def warm_up(self, warm_ms: float | None = None) -> list[float]:
+        times_ms = super().warm_up(warm_ms)
         if self.spec.warmup is None:
             times_ms += [self.stopwatch() for _ in range(self.script.early_batches - len(times_ms))]
         return [self.script.first_step_ms, *times_ms]
