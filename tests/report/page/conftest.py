@@ -57,7 +57,8 @@ def opened(browser, cli, tmp_path):
 def shared_page(tmp_path_factory):
     """Each browser's page of one sweep, and its problems. Loading plotly.js takes most of the time of a new page."""
     folder = tmp_path_factory.mktemp("shared")
-    profiles = {"net": real_profile(), "peak": backward_peak_profile(), "host": host_times_profile()}
+    with_advice = replace(real_profile(), has_bf16=True)
+    profiles = {"net": with_advice, "peak": backward_peak_profile(), "host": host_times_profile()}
     more = (replace(Network(name).result(night=1), profile=profile) for name, profile in profiles.items())
     file = folder / "report.html"
     assert report.main([str(two_nights(folder / "results", *more)), "-o", str(file)]) == 0

@@ -253,7 +253,8 @@ def test_slow_steps_are_in_the_mean_and_their_work_is_named(run, work):
     assert (cause.work, cause.text) == (work, "" if work == "garbage collection" else SLOW[work])
     assert cause.share == (1 / 24 if "== 20" in SLOW[work] else 1 / 8)
     assert work not in ("checkpoint", "evaluation", "logging") or slept(cause.ms, 57)
-    assert f"Slow steps:   {work} adds" in run_text(result) and "uneven_steps" in result.warning_codes
+    name = work.replace("other", "other work")
+    assert f"Slow steps:   {name} adds" in run_text(result) and "uneven_steps" in result.warning_codes
     assert result.timing.samples_per_s == pytest.approx(4000 / result.timing.mean_ms)
     assert result.profile.clean_step_ms == advise(result.profile, result).step_ms == result.timing.mean_ms
     # The profile's layers are those of the usual step.
