@@ -69,4 +69,6 @@ def ab(
 
 def load_results(path: Name = "latest") -> Results:
     """Read every result in a file, a sweep or a results folder, oldest first. `path` may be a sweep's id."""
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"benchsuite.load_results reads one path, and not a {type(path).__name__}.")
     return Results(sorted(each_result(stored_path(os.fspath(path), {}), skipped), key=started))

@@ -37,6 +37,7 @@ def test_run_returns_what_it_stores_with_the_failures(capsys):
         ("failed", 1),
         ("failed", 4),
     ]
+    assert len((results[:2] + results[3:]).to_dataframe()) == 3
     assert results == benchsuite.load_results("latest") and results[0].tags == {"who": "me"}
     frame = results.to_dataframe()
     assert frame.step_ms[1] == results[1].timing.step_ms and frame.step_ms.isna().tolist() == [False, False, True, True]
@@ -78,6 +79,7 @@ def test_keywords_become_the_command_s_words():
         (lambda: benchsuite.ab("resnet18", b="--compile"), "must be a dict"),
         (lambda: benchsuite.ab(["resnet18", "resnet50"]), "one model"),
         (lambda: benchsuite.load_results("nowhere"), "no file, folder or sweep"),
+        (lambda: benchsuite.load_results(["a", "b"]), "one path"),
     ],
 )
 def test_wrong_usage(call, message):

@@ -122,7 +122,8 @@ class Contrast:
         if self._weights[np.abs(moved) < log(UNCHANGED_WITHIN)].sum() >= FEW or not is_large(bulk, MAX_DRIFT - 1):
             return None
         ratios = np.exp(moved[self._weights >= self._weights.mean() / 2])
-        return (float(ratios.min()), float(ratios.max())) if loaded or scatter > LOAD_SCATTER else None
+        is_hidden = len(ratios) > 1 and (loaded or scatter > LOAD_SCATTER)
+        return (float(ratios.min()), float(ratios.max())) if is_hidden else None
 
     def paired(self, alpha: float, min_share: float) -> Blame:
         """For old and new rows that were measured together, so that absolute times can be compared."""

@@ -30,6 +30,8 @@ def remedy_for(message: str, torch_cuda: str | None) -> str | None:
         return f"{NEEDS_COMPILER} {INSTALL_COMPILER}"
     if is_device_taken(message):
         return "The GPU may be in exclusive-process mode, and another process has it. `nvidia-smi` shows both."
+    if message == "No module named 'torch'":
+        return f"Install torch for {sys.executable}, or choose another --python."
     if _NO_RANK.search(message):
         return "This code expects torchrun. Add --ranks N."
     if _OTHER_CUDA.search(message) and (library := _LIBRARY.search(message)):

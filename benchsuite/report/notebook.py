@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from benchsuite.document.blocks import Paragraph
 from benchsuite.document.html import Content, as_html, element, standalone_table
@@ -47,6 +47,13 @@ class Results(list[Result]):
 
     def __init__(self, results: Iterable[result.Result]) -> None:
         super().__init__(Result(**vars(each)) for each in results)
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return Results(found) if isinstance(index, slice) else found
+
+    def __add__(self, other: Any) -> "Results":  # type: ignore[override]
+        return Results([*self, *other])
 
     def to_dataframe(self) -> "pandas.DataFrame":
         """A row for each run, with the columns of `report -o FILE.csv`."""

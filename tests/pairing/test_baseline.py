@@ -65,7 +65,9 @@ def test_an_upgraded_package_is_paired_with_its_kept_files_until_they_are_gone(s
         ).stdout
 
     night("MS = 3", 0)
-    assert re.search(r"slower \(paired\).*\+\d+\.\d+ ms in 2 \(Sleeper", night("MS = 3; THIRD_MS = 60", 3), re.DOTALL)
+    assert re.search(
+        r"slower \(paired\).*\+\d+\.\d+ ms in layer 2 \(Sleeper", night("MS = 3; THIRD_MS = 60", 3), re.DOTALL
+    )
     shutil.rmtree(cache_folder / "packages")
     assert "not measured in pairs" in night("MS = 3; THIRD_MS = 120", 3)
     assert "no copy of the baseline's packages" in last(shell)["baseline"]["not_paired"]

@@ -109,6 +109,7 @@ def test_a_compiled_model_is_told_of_its_break_and_not_to_compile():
         torch._dynamo.graph_break()
         return x.relu()
 
+    torch._dynamo.utils.graph_break_reasons.clear()  # Other tests have breaks in the same class.
     model = torch.compile(Fn(broken, linear=nn.Linear(8, 8)), backend="eager")
     findings = {
         each.kind: each for each in benchsuite.profile(model, eval_step(model, torch.ones(8)), 1).advise().findings

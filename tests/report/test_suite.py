@@ -9,6 +9,7 @@ from simulated import NOISY, Network, failed
 
 from benchsuite.report.text.suite import Suite, mean_speedup, suite_in
 from benchsuite.results.modes import Compilation
+from benchsuite.results.result import Probes
 
 MODELS = ("resnet18", "resnet50", "hf_Bert", "hf_GPT2")
 
@@ -66,6 +67,16 @@ def test_three_sides_with_a_failure_compile_time_and_memory(cli, tmp_path):
     together = save_sweep(tmp_path / "all", "1", [result for side in sides for result in side])
     for command in ("status", "show"):
         assert "B is 2.00× as fast as A in 3 runs" in cli(command, together, expect=int(command == "status"))
+
+
+def test_a_third_side_changes_no_interval_and_its_missing_run_is_told(cli, tmp_path):
+    def side(ms, probe_ms, names=MODELS):
+        probes = Probes(step_ms=[ms] * 3, probe_ms={"copy": [0.99 * probe_ms, probe_ms, 1.01 * probe_ms]})
+        return save_sweep(tmp_path / str(ms), "1", [replace(run(name, ms), probes=probes) for name in names])
+
+    paths = side(100, 1.0), side(50, 0.8), side(80, 1.0, MODELS[1:])
+    [two], [three] = (re.findall(r"B is 2.00× as fast.*", cli("compare", *paths[:count])) for count in (2, 3))
+    assert two == three and "C lacks 1 run of A" in cli("compare", *paths)
 
 
 def test_each_batch_size_is_compared_with_its_own():

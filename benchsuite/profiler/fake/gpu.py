@@ -39,6 +39,7 @@ class _Queue:
     """Stands in for a stream and for an event. Nothing is ever waited for."""
 
     device, cuda_stream, priority = CUDA, 0, 0
+    stream_id, device_index, device_type = 0, 0, 1  # 1 is the number of CUDA.
 
     def __init__(self, *_: Any, **__: Any) -> None:
         pass

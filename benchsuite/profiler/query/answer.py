@@ -4,6 +4,8 @@ import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import fields, replace
 from itertools import groupby
+from math import inf
+from statistics import median
 from typing import Any, TypeVar
 
 from benchsuite.errors import UsageError
@@ -32,6 +34,8 @@ _HEADINGS = {
     "line": "Operators by the Python line that called them",
     "stack": "Operators by Python stack",
 }
+# In a run's own table, a block that is slower than the others by this share of the step is not folded.
+STANDS_OUT = 0.05
 _ALIKE = ("type", "params", "opaque", "input_shapes", "output_shapes")
 _O = TypeVar("_O", bound=Operator)
 _OF_MEANS = [field.name for field in fields(Layer) if field.name.endswith(("_sd_ms", "_per_s", "headroom_ms", "bound"))]
@@ -181,14 +185,22 @@ def _merged(name: str, nodes: Sequence[Node]) -> Node:
     return merged
 
 
-def _folded(siblings: list[Node]) -> list[Node]:
+def _split_at_slow(blocks: list[Node], min_extra_ms: float) -> Iterator[list[Node]]:
+    """A block stands alone if it takes over twice as long as the typical one, and at least `min_extra_ms` more."""
+    typical_ms = median(block.values["total_ms"] or 0 for block in blocks)
+    limit_ms = typical_ms + max(typical_ms, min_extra_ms)
+    for _, run in groupby(blocks, key=lambda block: (block.values["total_ms"] or 0) > limit_ms and block.name):
+        yield list(run)
+
+
+def _folded(siblings: list[Node], min_extra_ms: float = inf) -> list[Node]:
     """Merge consecutive numbered blocks with the same structure into one row with their sums."""
     rows = []
     for _, members in groupby(siblings, key=lambda node: (re.sub(r"\d+", "0", _last(node)), _structure(node))):
-        run = list(members)
-        row = run[0] if len(run) == 1 else _merged(f"{run[0].name}–{_last(run[-1])}", run)
-        row.children = _folded(row.children)
-        rows.append(row)
+        for run in _split_at_slow(list(members), min_extra_ms):
+            row = run[0] if len(run) == 1 else _merged(f"{run[0].name}–{_last(run[-1])}", run)
+            row.children = _folded(row.children, min_extra_ms)
+            rows.append(row)
     return rows
 
 
@@ -204,7 +216,7 @@ def folded_layers(profile: ProfileRecord) -> list[Layer]:
         for child in node.children:
             yield from layers_in(child, repeats)
 
-    [root] = _folded(layer_views.by_tree(profile, range(len(profile.layers))))
+    [root] = _folded(layer_views.by_tree(profile, range(len(profile.layers))), STANDS_OUT * profile.step_ms)
     return list(layers_in(root, 1))
 
 

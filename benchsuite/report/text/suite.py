@@ -24,7 +24,7 @@ from benchsuite.document.blocks import Block, Folded, Notes, Paragraph, Prose, Q
 from benchsuite.document.table import EMPTY, Cell, Table, count, numeric, words
 from benchsuite.report import findings
 from benchsuite.report.text.run import peak_bytes, rate, rate_unit
-from benchsuite.results.comparison import Comparison
+from benchsuite.results.comparison import THRESHOLD, Comparison
 from benchsuite.results.result import Result
 from benchsuite.results.units import counted
 from benchsuite.zoo import registry
@@ -140,14 +140,21 @@ class Suite:
 
     names: Sequence[str]
     sides: Sequence[Sequence[SideRun]]
+    # For each later side, how many runs of the first it has no match for. Empty if verdicts say so.
+    lacking: Sequence[int] = ()
 
     @classmethod
     def of_results(cls, names: Sequence[str], sides: Sequence[Sequence[Result]]) -> Self:
         from benchsuite.analysis.matching import latest_of, matched
+        from benchsuite.analysis.verdict import compare
 
         first, *others = map(latest_of, sides)
-        later = [[SideRun.of(new, old) for old, new in matched(first, side) if new] for side in others]
-        return cls(names, [list(map(SideRun.of, first.values())), *later])
+        later, lacking = [], []
+        for matches in (matched(first, side) for side in others):
+            compared = zip(matches, compare(matches, THRESHOLD), strict=True)
+            later.append([SideRun.of(new, old).judged_by(found) for (old, new), found in compared if new])
+            lacking.append(len(matches) - len(later[-1]))
+        return cls(names, [list(map(SideRun.of, first.values())), *later], lacking)
 
     @classmethod
     def of_comparisons(
@@ -184,7 +191,10 @@ class Suite:
             (mean, ci95), compared = found, counted(sum(bool(run.speedup) for run in runs), "run")
             interval = f"95% interval {ci95[0]:.2f} to {ci95[1]:.2f}" if ci95 else "no interval"
             lines.append(f"{letter} is {_times(mean)} as fast as {self._letters[0]} in {compared} ({interval})")
-        return lines
+        lacking = zip(self._letters[1:], self.lacking, strict=False)
+        return lines + [
+            f"{letter} lacks {counted(runs, 'run')} of {self._letters[0]}" for letter, runs in lacking if runs
+        ]
 
     def section(self, *, each_run: bool = False) -> Section:
         names = (Prose(f"{letter}: ", Quoted(name)) for letter, name in zip(self._letters, self.names, strict=True))

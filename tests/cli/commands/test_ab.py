@@ -142,7 +142,7 @@ def test_three_nights_against_a_baseline(shell):
     assert layers["3"] == pytest.approx([4] * 3, abs=0.01)
 
     (shell.folder / "NAP_MS").write_text("10")
-    assert re.search(r"\+(9|10)\.\d+ ms in 3 \(Sleeper\)", shell(*night, "latest", expect=3).stdout)
+    assert re.search(r"\+(9|10)\.\d+ ms in layer 3 \(Sleeper\)", shell(*night, "latest", expect=3).stdout)
     assert "1 slower" in shell("status", "latest", expect=3).stdout
     assert "1 faster" in shell("compare", "latest", first.name).stdout
     assert "**slower**" in (max((shell.folder / "results").iterdir()) / "comparison.md").read_text()

@@ -136,7 +136,7 @@ def test_bad_flags_are_named(cli, flags):
 def test_the_prediction_for_a_cpu_is_what_a_run_finds(memory, shell):
     flags = "net.py:blocks", "-t", "train", "--bs", "512"
     predicted, _ = memory(*flags)
-    assert "Alive at the peak" in shell("run", *flags, *QUICK[:-1]).stdout
+    assert "At the peak:" in shell("run", *flags, *QUICK[:-1]).stdout
     [result] = shell.results()
     assert result["peak"]["bytes"] == pytest.approx(predicted["allocated_bytes"], rel=0.01)
     assert of_kind(result["peak"], "other") < 0.01 * result["peak"]["bytes"]

@@ -46,6 +46,9 @@ def test_folded_blocks_add_up_and_nested_ones_have_their_own_count():
 
     model = torch.nn.Sequential(*(block() for _ in range(3)))
     profile = benchsuite.profile(model, lambda: model(torch.ones(1, 8)), steps=2)._record
+    profile.step_ms = 6.0
+    for layer in profile.layers:
+        layer.forward_ms = {"Linear": 1.0, "Sequential": 2.0 if layer.path else 6.0}[layer.type]
     root, blocks, inner = folded_layers(profile)
     assert (blocks.path, blocks.type, inner.type, inner.calls) == ("0–2", "Sequential ×3", "Linear ×2", 6)
     assert inner.forward_flops == root.forward_flops == 6 * 2 * 8 * 8
@@ -53,6 +56,9 @@ def test_folded_blocks_add_up_and_nested_ones_have_their_own_count():
         sum(layer.forward_ms for layer in profile.layers if layer.type == "Linear")
     )
     assert "0–1 (Linear ×2)" in run_text(replace(Network().result(), profile=profile), brief=True)
+
+    next(layer for layer in profile.layers if layer.path == "2").forward_ms = 5.0
+    assert [layer.path for layer in folded_layers(profile) if layer.type != "Linear ×2"] == ["", "0–1", "2"]
 
 
 @pytest.mark.parametrize(

@@ -232,7 +232,7 @@ def test_a_sweep_leaves_its_report_and_the_second_night_s_names_the_layer(shell,
     (shell.folder / "NAP_MS").write_text("10")
     printed = shell(*night).stdout
     report = max(shell.folder.glob("results/*/report.html"))
-    assert f"Report: {report}" in printed and " ms in 3 (Sleeper)" in report.read_text()
+    assert f"Report: {report}" in printed and " ms in layer 3 (Sleeper)" in report.read_text()
     written = report.stat().st_mtime_ns
     assert f"Report: {report}" in cli("status", "latest") and report.stat().st_mtime_ns == written
     report.unlink()
