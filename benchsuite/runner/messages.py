@@ -285,6 +285,8 @@ class Recording:
     gradients: list[tuple[str, list[float]]] = field(default_factory=list)
     # How all weights had changed by the last.
     update: list[float] = field(default_factory=list)
+    # Of each parameter of the first model, before its first call.
+    weights: list[list[float]] = field(default_factory=list)
     has_dropout: bool = False
     # Whether the model draws other random numbers, and whether its data set does.
     model_is_random: bool = False

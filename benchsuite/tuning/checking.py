@@ -18,6 +18,8 @@ from benchsuite.tuning.trials import Combination, Trials, cause_of
 TOLERANCE_FACTOR = 5
 # A value that would need a larger tolerance says nothing.
 MAX_TOLERANCE = 0.5
+# Two runs whose first weights or inputs differ by more did not get them from the same seed.
+SAME_START = 0.1
 # A gradient that is this much smaller than the typical one is only rounding, as that of a bias before a batch norm.
 SMALL_GRADIENT = 0.01
 # By kind: the least tolerance is 2 ** (-bits / this). Rounding flips some ReLUs, and Adam magnifies small gradients.
@@ -73,7 +75,17 @@ def errors(seen: Recording, reference: Recording, same_within: float) -> Iterato
         yield Error("updates", "the change of the weights", _relative(seen.update, reference.update))
 
 
+def _start_alike(one: Recording, other: Recording) -> bool:
+    """Otherwise their losses can still be close by chance, which would check nothing."""
+    sizes = [_relative(*pair) for pair in zip(one.weights, other.weights, strict=False)]
+    if one.calls and other.calls:
+        sizes += _of_tensors(one.calls[0][0], other.calls[0][0])
+    return max(filter(isfinite, sizes), default=0) <= SAME_START
+
+
 def judge(seen: Recording, reference: Recording, nudged: Recording, bits: int) -> Verdict:
+    if not _start_alike(nudged, reference):
+        return Verdict(failure=NOT_REPEATABLE)
     same_within = 2 ** (-bits / 2)
     for number, (own, batch, again) in enumerate(zip(seen.batches, reference.batches, nudged.batches, strict=False), 1):
         if _relative(again, batch) == 0 and _relative(own, batch) > 1e-6:

@@ -1,5 +1,6 @@
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -95,7 +96,7 @@ def test_a_full_disk_shows_the_times_and_can_be_resumed(shell, small_disk):
     (shell.folder / "go").touch()
     done = finish(sweep, 1)
     assert "No space left" in done.stderr
-    assert "Running eval method from toys.py:waits" in done.stdout
+    assert re.search(r"toys.py:waits .* ok: [\d.]+ ms", done.stdout)
     assert len(list(disk.glob("*/*.json"))) == 1
     (disk / "ballast").unlink()
     assert "3 ok" in shell("resume", "latest", "--results-dir", disk).stdout

@@ -37,8 +37,9 @@ def test_each_wrong_change_is_named_and_no_right_one(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_script_that_cannot_be_repeated_accepts_no_change_of_its_arithmetic(tmp_path):
-    script = SCRIPT.replace("model = Net()", "torch.manual_seed(time.time_ns())\nmodel = Net()")
+@pytest.mark.parametrize("line", ["model = Net()", "for number, (x, y)"])
+def test_a_script_that_cannot_be_repeated_accepts_no_change_of_its_arithmetic(tmp_path, line):
+    script = SCRIPT.replace(line, f"torch.manual_seed(time.time_ns())\n{line}")
     assert failures(tmp_path, [FUSED], script) == {"fused": NOT_REPEATABLE}
 
 

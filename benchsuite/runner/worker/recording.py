@@ -163,6 +163,8 @@ class Recorder:
             self._models[id(module)] = module
             self.recording.has_dropout |= switch_dropout_off(module) and module.training
             self._add_parameters(module.named_parameters(), nudge=self._nudge)
+            if len(self._models) == 1:
+                self.recording.weights = [each.tolist() for *_, each in self._parameters.values()]
         is_wanted = self._calls < MAX_CALLS and not self._losses
         return self._sketches(_plain_tensors(inputs)) if is_wanted else [], _random_state()
 

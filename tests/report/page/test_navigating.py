@@ -82,7 +82,7 @@ def test_operators_and_lines_have_tables(opened, tmp_path):
     model = torch.nn.Linear(64, 64)
     profile = benchsuite.profile(model, train_step(model, torch.randn(8, 64)), steps=1, stacks=True)._record
     page = opened(next(save(tmp_path / "run", replace(Network().result(), profile=profile)).iterdir()))
-    assert "aten::addmm" in names(section(page, "Operators")) and "layers.py" in section(page, "Lines").inner_text()
+    assert "aten::linear" in names(section(page, "Operators")) and "layers.py" in section(page, "Lines").inner_text()
 
 
 @pytest.mark.parametrize("width", [390, 1280])
