@@ -108,7 +108,7 @@ def test_ab_says_which_layers_gained_from_compiling(shell):
 
 def test_generation_has_its_lengths_and_the_time_of_each_later_token(shell):
     flags = ("--weights", "random", "--data", "synthetic", "--seq-len", "8,9000", "--new-tokens", "3")
-    text = shell("run", "hf_SmolLM2_generate", *flags, *QUICK).stdout
+    text = shell("run", "hf_SmolLM2_generate", *flags, *QUICK).stdout + shell("show", "latest").stdout
     timing = shell.results()[0]["timing"]
     assert "8 in the prompt, 3 new" in text and "takes at most 8,192 tokens, not 9,003" in text
     assert timing["first_token_ms"] + 2 * timing["later_token_ms"] == pytest.approx(timing["median_ms"])

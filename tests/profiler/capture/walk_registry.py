@@ -36,7 +36,8 @@ def import_what_defines_operators():
     root = Path(torch.__file__).parent
     for path in root.rglob("*.py"):
         parts = path.relative_to(root.parent).with_suffix("").parts
-        if "testing" not in parts and DEFINES_OPERATORS.search(path.read_text()):
+        # The packages in _vendor need libraries that torch does not install.
+        if {"testing", "_vendor"}.isdisjoint(parts) and DEFINES_OPERATORS.search(path.read_text()):
             import_module(".".join(parts).removesuffix(".__init__"))
     for module in pkgutil.iter_modules(torch._higher_order_ops.__path__):
         import_module(f"torch._higher_order_ops.{module.name}")

@@ -108,9 +108,11 @@ def test_a_function_may_return_its_own_step_and_import_from_the_working_folder(s
     }.items():
         (shell.folder / name).parent.mkdir()
         (shell.folder / name).write_text(text)
-    text = shell("run", "bench/net.py:stepping", "bench/net.py:plain", "-t", "train", *QUICK[:-1], "--profile").stdout
+    shell("run", "bench/net.py:stepping", "bench/net.py:plain", "-t", "train", *QUICK[:-1], "--profile")
+    text = shell("show", "latest").stdout
     own, plain = shell.results()
     assert own["supplied"] is None and "aten::abs" in {op["name"] for op in own["profile"]["outside_operators"]["loss"]}
     assert "Adam" in plain["supplied"] and "mean square" in plain["supplied"] and plain["supplied"] in text
     text = shell("run", "bench/net.py:stepping", "--precision", "fp32,bf16", *QUICK).stdout
+    text += shell("show", "latest").stdout
     assert "Running train method" in text and "Its step runs backward" in text and "Use amp_bf16" in text
