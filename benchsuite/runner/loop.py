@@ -19,7 +19,8 @@ LEAST_WARMUP_MS = 300.0
 INTERVAL_WITHIN = 0.01
 LEAST_STEPS = 3
 LEAST_STEPS_FOR_INTERVAL = 10
-LEAST_MEASURED_MS = 400.0
+# On an accelerator, the energy counter needs several updates.
+LEAST_CPU_MS, LEAST_ACCELERATOR_MS = 400.0, 500.0
 MOST_STEPS = 2000
 STEPS_FOR_P99 = 100
 # Under stress, keeping every step's time would itself look like a leak.
@@ -83,7 +84,7 @@ def _is_enough(times: list[float], spec: RunSpec) -> bool:
         return True
     # The steps of the zoo's models are all alike. The user's own code may have a slow one now and then.
     is_few = len(times) < LEAST_STEPS_FOR_INTERVAL and bool(spec.budget_s or spec.location)
-    if is_few or sum(times) < LEAST_MEASURED_MS:
+    if is_few or sum(times) < (LEAST_CPU_MS if spec.device == "cpu" else LEAST_ACCELERATOR_MS):
         return False
     if not spec.budget_s:  # Processes differ by more than steps do, so a longer one would add little.
         return True
