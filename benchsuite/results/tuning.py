@@ -13,6 +13,8 @@ class Change:
     speedup: float
     how: str
     caution: str | None = None
+    # The other changes that were not there when `speedup` was measured.
+    measured_without: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)

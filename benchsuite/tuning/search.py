@@ -1,5 +1,6 @@
 """Adds candidates one by one, takes out those that no longer help, and confirms the rest in fresh pairs."""
 
+import shlex
 import time
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
@@ -31,6 +32,8 @@ MAX_QUICK_S = 18.0
 CONFIRMING_PAIRS, PAIRS_FOR_SMALL_GAIN, SMALL_GAIN = 5, 8, 1.15
 # The shares of the budget: for the first answer if a second may follow, and of each answer for confirming it.
 FIRST_SHARE, CONFIRMING_SHARE = 0.65, 0.25
+# Once a change has won, the search leaves the time of so many quick pairs for confirming, or half of the budget.
+RESERVED_PAIRS = 4
 # The check runs the steps of about this time, but at least and at most so many.
 CHECKED_MS, MIN_CHECKED_STEPS, MAX_CHECKED_STEPS = 2000, 3, 8
 MAX_GAINS = 4
@@ -87,13 +90,16 @@ class Search:
         self._checker = Checker(trials, steps, unchanged.spec)
         self._ends_s = trials.started_s + budget_s
         self._tried: list[Tried] = []
-        # What each candidate added in its latest trial, and how long each graph first took to compile.
+        # What each candidate added in its latest trial, in which combination, and how long each graph first took to compile.
         self._added: dict[str, float] = {}
+        self._added_in: dict[str, Combination] = {}
         self._compile_s: dict[frozenset[str], float] = {frozenset(): 0.0}
         # The best combination that runs in torch, from which a lower precision starts.
         self._in_torch: Combination = ()
         # The first answer, whose changes stay kept whatever the second one drops.
         self._first: Combination = ()
+        self._reserved_s = 0.0
+        self._notes: list[str] = []
 
     def _say(self, text: str) -> None:
         minutes, seconds = divmod(round(time.monotonic() - self._trials.started_s), 60)
@@ -127,7 +133,7 @@ class Search:
                 continue
             self._progress(f"trying {candidate.name}")
             is_last, now = candidate is candidates[-1], time.monotonic()
-            combination = _with(kept, candidate)
+            combination, ends_s = _with(kept, candidate), min(ends_s, self._ends_s - self._reserved_s)
             trial = self._compare(kept, combination, ends_s if is_last else now + 0.8 * (ends_s - now))
             if trial.speedup is None:
                 rejected = trial.failure
@@ -140,14 +146,19 @@ class Search:
             if trial.speedup and (trial.speedup < MIN_SPEEDUP or not rejected):
                 usable_groups.add(candidate.group)
             if trial.speedup and not rejected:
-                for replaced in (each for each in kept if each not in combination):
-                    self._reject(replaced, f"{candidate.name} then took its place")
-                kept, self._added[candidate.name] = combination, trial.speedup
+                replaced = [each for each in kept if each not in combination]
+                for each in replaced:
+                    self._reject(each, f"{candidate.name} then took its place")
+                self._added[candidate.name] = trial.speedup * prod(self._added[each.name] for each in replaced)
+                kept = self._added_in[candidate.name] = combination
+                pair_s = (trial.seconds - (trial.compile_s or 0)) / len(trial.speedups)
+                self._reserved_s = min(RESERVED_PAIRS * pair_s, self._budget_s / 2)
                 self._in_torch = self._in_torch if _is_exported(kept) else kept
         return kept
 
     def _prune(self, kept: Combination, groups: Container[str], ends_s: float, *, may_compile: bool) -> Combination:
         """Measure again what each change of these groups adds, now that the later ones are there too."""
+        ends_s = min(ends_s, self._ends_s - self._reserved_s)
         for candidate in [each for each in kept[:-1] if each.group in groups]:
             rest = tuple(each for each in kept if each is not candidate)
             is_new = _graph_of(rest) not in self._compile_s
@@ -158,7 +169,7 @@ class Search:
             if (trial := self._compare(rest, kept, ends_s)).speedup is None:
                 continue
             if trial.speedup >= MIN_SPEEDUP:
-                self._added[candidate.name] = trial.speedup
+                self._added[candidate.name], self._added_in[candidate.name] = trial.speedup, kept
             elif adds_nothing(trial.speedups) and not self._checker.check(rest, self._ends_s).failure:
                 if candidate not in self._first:
                     self._tried.pop(self._last_trial_of(candidate))
@@ -182,6 +193,8 @@ class Search:
             )
         for candidate in (each for each in kept if each not in self._first):
             self._reject(candidate, reason)
+        if reason == UNCONFIRMED or (trial.ci95 and len(trial.speedups) < wanted):
+            self._notes.append(f"These flags seemed faster, and `ab` can measure them: {shlex.join(flags_of(kept))}")
         self._say(f"not confirmed: {reason}")
         return None
 
@@ -205,7 +218,14 @@ class Search:
             ci95=trial.ci95,
             flags=flags_of(kept),
             changes=[
-                Change(name=each.name, speedup=added[each.name], how=each.how, caution=each.caution) for each in kept
+                Change(
+                    name=each.name,
+                    speedup=added[each.name],
+                    how=each.how,
+                    caution=each.caution,
+                    measured_without=[other.name for other in kept if other not in self._added_in[each.name]],
+                )
+                for each in kept
             ],
             pairs=len(trial.speedups),
             step_ms=trial.step_ms,
@@ -262,8 +282,11 @@ class Search:
         self._first = kept if first else ()
         if not _is_exported(kept):
             self._in_torch = self._first
+        elif self._in_torch:
+            flags = shlex.join(flags_of(self._in_torch))
+            self._notes.append(f"Without an export, these flags seemed best, and `ab` can measure them: {flags}")
         lower = self._lower_precision(lowering, others, first or Answer()) if lowering else None
-        notes = list(self._keep_export(self._first))
+        notes = [*self._keep_export(self._first), *self._notes]
         if any(each.rejected in (TIME_IS_UP, UNCONFIRMED) for each in self._tried):
             notes.append("The budget ended before every candidate was measured. A larger --budget may find more.")
         seconds = time.monotonic() - started_s

@@ -2,22 +2,28 @@
 
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from simulated import Network
 from tunable import SCRIPT, WRONG, tuned, variable, with_trials
 
 from benchsuite.profiler.advice.candidates import Candidate
+from benchsuite.results.spec import RunSpec
+from benchsuite.results.tuning import TIME_IS_UP
 from benchsuite.runner.worker.recording import sketch
 from benchsuite.tuning.checking import NOT_REPEATABLE, Checker
-from benchsuite.tuning.search import adds_nothing, is_decided
+from benchsuite.tuning.search import Search, adds_nothing, is_decided
+from benchsuite.tuning.trials import Trial
 
 WORKERS = Candidate(name="workers", flags=(), settings={"loader_workers": 2}, how="", group="loader")
 BF16 = Candidate(name="bf16", flags=(), settings={"precision": "amp_bf16"}, how="", group="", lowers_precision=True)
 FUSED = Candidate(name="fused", flags=(), settings={"fused_optimizer": True}, how="", group="optimizer")
 TRACED = Candidate(name="traced", flags=(), settings={"compile": True, "backend": "aot_eager"}, how="", group="")
+GAINS = {"A": 1.5, "B": 3, "C": 4} | dict.fromkeys("DEFG", 0.9)
 
 
 def failures(folder, candidates, script=SCRIPT):
@@ -52,6 +58,44 @@ def test_the_search_keeps_only_what_is_right_and_adds_something_and_a_second_one
     assert found.step_ms[0] / found.step_ms[1] == pytest.approx(found.speedup)
     assert "computes something else" in found.tried[0].rejected and found.tried[2].speedup < 1.2
     assert replace(tuned(tmp_path, candidates), seconds=0) == replace(found, seconds=0)
+
+
+class KnownTrials:
+    """Each pair takes five seconds on its own clock, and a combination's speed-up is the product of `GAINS`."""
+
+    spec, started_s, now_s = RunSpec(model="m"), 0.0, 0.0
+
+    def compare(self, old, new, is_enough, deadline, careful=False):
+        speedup, speedups = (
+            math.prod(GAINS[each.name] for each in new) / math.prod(GAINS[each.name] for each in old),
+            [],
+        )
+        while not (speedups and is_enough(speedups, 0)) and self.now_s + 5 <= deadline:
+            self.now_s += 5
+            speedups.append(speedup)
+        if not speedups:
+            return Trial(failure=TIME_IS_UP)
+        ci95 = (0.99 * speedup, 1.01 * speedup) if len(speedups) > 1 else None
+        return Trial(speedups=speedups, speedup=speedup, ci95=ci95, seconds=5.0 * len(speedups), step_ms=(speedup, 1))
+
+
+def searched(monkeypatch, candidates, budget_s):
+    trials = KnownTrials()
+    monkeypatch.setattr("benchsuite.tuning.search.time", SimpleNamespace(monotonic=lambda: trials.now_s))
+    exact = [replace(each, is_exact=True) for each in candidates]
+    return Search(trials, Network().result(), budget_s, lambda _: None).run(exact)
+
+
+def test_a_change_gets_the_gain_of_those_that_it_replaces_and_an_earlier_figure_says_so(monkeypatch):
+    found = searched(monkeypatch, [variable("A"), variable("B"), replace(variable("C"), replaces=("B",))], 600)
+    figures = [(each.name, each.speedup, each.measured_without) for each in found.changes]
+    assert figures == [("A", 1.5, ["C"]), ("C", pytest.approx(4), [])]
+
+
+def test_a_short_budget_leaves_time_to_confirm_a_winner(monkeypatch):
+    found = searched(monkeypatch, list(map(variable, "ADEFG")), 35)
+    assert found.flags == ["--env", "A=1"] and found.pairs >= 3
+    assert "`ab` can measure them: --env A=1" in searched(monkeypatch, [variable("A")], 10).notes[0]
 
 
 @pytest.mark.slow

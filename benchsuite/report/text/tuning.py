@@ -20,7 +20,8 @@ def _changes(answer: Answer, printed: set[str]) -> Preformatted:
     lines = []
     for change in sorted(answer.changes, key=lambda change: -change.speedup):
         is_new = change.how not in printed
-        lines.append(f"  {change.speedup:.2f}×  {change.name}{'' if is_new else ', as above'}")
+        without = f", measured without {' and '.join(change.measured_without)}" * bool(change.measured_without)
+        lines.append(f"  {change.speedup:.2f}×  {change.name}{without if is_new else ', as above'}")
         lines += (f"           {line}" for line in change.how.splitlines() if is_new)
     return Preformatted("\n".join(lines))
 
