@@ -70,7 +70,8 @@ def assert_adds_up(profile):
 
 
 def test_resnet50_has_its_layers_times_in_eval_and_train(shell):
-    printed = shell("run", "resnet50", "-t", "eval,train", *ON_GPU).stdout
+    shell("run", "resnet50", "-t", "eval,train", *ON_GPU)
+    printed = shell("show", "latest").stdout
     for line in (
         "GPU Time per batch:",
         r"GPU \d Peak Memory:",
@@ -179,7 +180,8 @@ def test_running_out_of_device_memory(shell):
 
 @pytest.mark.null_gpu
 def test_two_devices_work_side_by_side_and_each_run_names_its_own(shell):
-    printed = shell("run", "net.py:steady", "--bs", "1,2", *HALF_A_SECOND, NULLGPU_COUNT="2").stdout
+    shell("run", "net.py:steady", "--bs", "1,2", *HALF_A_SECOND, NULLGPU_COUNT="2")
+    printed = shell("show", "latest").stdout
     by_index = {result["machine"]["device_index"]: result for result in shell.results()}
     assert sorted(re.findall(r"GPU (\d) Peak Memory", printed)) == ["0", "1"]
     for index, result in by_index.items():
@@ -293,8 +295,8 @@ def test_with_no_c_compiler_the_doctor_and_the_error_say_what_to_do(shell, monke
     monkeypatch.delenv("CC", raising=False)
     env = {"PATH": "", "TRITON_CACHE_DIR": str(shell.folder / "triton")}
     assert "There is no C compiler (gcc or clang)" in shell("doctor", "--quick", **env).stdout
-    # Older releases of torch have no Triton kernels in eager mode.
-    eager = Path(torch.__path__[0], "_native/ops/bmm_outer_product").exists()
+    # Only some releases of torch need Triton for this in eager mode.
+    eager = Path(torch.__path__[0], "_native/ops/bmm_outer_product").exists() and torch.__version__ < "2.16"
     model = ["net.py:outer_product"] if eager else ["net.py:wide", "--compile"]
     env["TORCHINDUCTOR_CACHE_DIR"] = str(shell.folder / "inductor")
     printed = shell("run", *model, "-d", "cuda", *QUICK, expect=1, **env).stderr

@@ -23,7 +23,7 @@ TORCH = [PACKAGES / "torch/lib" / f"lib{name}.so" for name in ("torch_cuda", "c1
 REPLACED = re.compile(r"__cuda|nccl|cu(da|blas|dnn|fft|sparse|pti)")
 # These need no device, so the real libraries answer them.
 LEFT_REAL = re.compile(
-    r"Get(Cudart)?Version$|GetProperty|Error(String|Name)|ResultString|CallbackName"
+    r"Get(Cudart)?Version$|GetProperty|Error(String|Name)"
     r"|cudnn(Create|Destroy|Set|Get)(Tensor|Filter)"
 )
 # Each of these takes its library's handle first.
@@ -44,11 +44,24 @@ def why_not():
     return None if all(map(Path.exists, HEADERS + TORCH)) else "the null GPU needs a torch that is built for CUDA 13"
 
 
+def names_by_number(function, header, prefix):
+    """C++ for a function that gives the name of each constant in one of CUPTI's headers, without `prefix`."""
+    text = next(folder / header for folder in HEADERS if (folder / header).exists()).read_text()
+    names = {number: name for name, number in re.findall(rf"^\s+{prefix}(\w+)\s*=\s*(\d+),", text, re.MULTILINE)}
+    cases = "".join(f'case {number}: return "{name}"; ' for number, name in names.items())
+    return f"const char* {function}(unsigned number) {{ switch (number) {{ {cases}}} return nullptr; }}"
+
+
 def stubs():
     """C++ for each function that torch calls. They are weak, so a function in the sources replaces its stub."""
     undefined = subprocess.run(["nm", "-D", "-u", *TORCH], capture_output=True, text=True, check=True).stdout
     names = {name for name in re.findall(r" U (\w+)", undefined) if REPLACED.match(name) and not LEFT_REAL.search(name)}
     lines = ["int null_gpu_compute(const char*, void*);"]
+    lines += [
+        names_by_number("null_gpu_runtime_call", "cupti_runtime_cbid.h", "CUPTI_RUNTIME_TRACE_CBID_"),
+        names_by_number("null_gpu_driver_call", "cupti_driver_cbid.h", "CUPTI_DRIVER_TRACE_CBID_"),
+        names_by_number("null_gpu_result", "cupti_result.h", ""),
+    ]
     for name in sorted(names.union(DRIVER.split())):
         value = "null_gpu_compute(__func__, handle)" if COMPUTING.match(name) else "0"
         lines.append(f"__attribute__((weak)) int {name}([[maybe_unused]] void* handle) {{ return {value}; }}")

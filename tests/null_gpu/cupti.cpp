@@ -127,6 +127,21 @@ CUptiResult cuptiGetVersion(uint32_t* version) {
     return CUPTI_SUCCESS;
 }
 
+// build.py writes these three from the headers. The real library cannot give a name without a real driver.
+const char* null_gpu_runtime_call(unsigned);
+const char* null_gpu_driver_call(unsigned);
+const char* null_gpu_result(unsigned);
+
+CUptiResult cuptiGetCallbackName(CUpti_CallbackDomain domain, uint32_t id, const char** name) {
+    *name = domain == CUPTI_CB_DOMAIN_DRIVER_API ? null_gpu_driver_call(id) : null_gpu_runtime_call(id);
+    return *name ? CUPTI_SUCCESS : CUPTI_ERROR_INVALID_PARAMETER;
+}
+
+CUptiResult cuptiGetResultString(CUptiResult result, const char** text) {
+    *text = null_gpu_result(result);
+    return *text ? CUPTI_SUCCESS : CUPTI_ERROR_INVALID_PARAMETER;
+}
+
 CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc request,
                                            CUpti_BuffersCallbackCompleteFunc complete) {
     request_buffer = request, complete_buffer = complete;

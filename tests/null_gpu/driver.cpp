@@ -69,6 +69,10 @@ CUresult cuCtxGetCurrent(CUcontext* current) {
 
 CUresult cuCtxGetDevice(CUdevice* device) { return cuDeviceGet(device, current_device); }
 
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+    return CUresult(cudaStreamIsCapturing(stream, reinterpret_cast<cudaStreamCaptureStatus*>(status)));
+}
+
 CUresult cuModuleLoadData(CUmodule* loaded, const void*) {
     *loaded = reinterpret_cast<CUmodule>(&module);
     return CUDA_SUCCESS;

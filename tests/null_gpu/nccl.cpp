@@ -12,6 +12,8 @@
 
 #include "null_gpu.h"
 
+#pragma GCC diagnostic ignored "-Wattribute-alias"
+
 using namespace null_gpu;
 
 namespace {
@@ -112,6 +114,11 @@ int ncclCommCount(Communicator* group, int* ranks) {
     return 0;
 }
 
+int ncclCommUserRank(Communicator* group, int* rank) {
+    *rank = group->rank;
+    return 0;
+}
+
 int ncclAllReduce(void* own, void* all, size_t count, int type, int reduction, Communicator* group, void* stream) {
     if (meet(*group, "ncclDevKernel_AllReduce_Sum_f32_RING_LL", own, count * ITEM_BYTES[type], stream))
         reduce(*group, all, 0, count, type, reduction);
@@ -131,10 +138,15 @@ int ncclAllGather(const char* own, char* all, size_t count, int type, Communicat
     return 0;
 }
 
-int ncclBcast(void* data, size_t count, int type, int root, Communicator* group, void* stream) {
+int ncclBroadcast(void* sent, void* received, size_t count, int type, int root, Communicator* group, void* stream) {
     const size_t bytes = count * ITEM_BYTES[type];
-    if (meet(*group, "ncclDevKernel_Broadcast_RING_LL", data, bytes, stream)) memcpy(data, group->data_of(root), bytes);
+    if (meet(*group, "ncclDevKernel_Broadcast_RING_LL", group->rank == root ? sent : received, bytes, stream))
+        memcpy(received, group->data_of(root), bytes);
     return 0;
+}
+
+int ncclBcast(void* data, size_t count, int type, int root, Communicator* group, void* stream) {
+    return ncclBroadcast(data, data, count, type, root, group, stream);
 }
 
 int ncclAlltoAll(void* sent, char* received, size_t count, int type, Communicator* group, void* stream) {
@@ -144,5 +156,12 @@ int ncclAlltoAll(void* sent, char* received, size_t count, int type, Communicato
             memcpy(received + rank * bytes, group->data_of(rank) + group->rank * bytes, bytes);
     return 0;
 }
+
+// Each of these has one more argument at its end, which is not read.
+int ncclAllReduceConfig() __attribute__((alias("ncclAllReduce")));
+int ncclReduceScatterConfig() __attribute__((alias("ncclReduceScatter")));
+int ncclAllGatherConfig() __attribute__((alias("ncclAllGather")));
+int ncclBroadcastConfig() __attribute__((alias("ncclBroadcast")));
+int ncclAlltoAllConfig() __attribute__((alias("ncclAlltoAll")));
 
 }  // extern "C"

@@ -1,5 +1,6 @@
 """What CUDA's kernels allocate, where that differs from the meta device and from the general code of torch."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from math import ceil, gcd
@@ -172,6 +173,12 @@ META_KERNELS: dict[str, Callable[..., Any]] = {
     "aten::_use_miopen_ctc_loss": lambda *_: False,
     "aten::_has_compatible_shallow_copy_type": lambda *_: True,
 }
+
+
+def keeps_cublas_workspace() -> bool:
+    """A torch that has this variable frees the workspace after each product, unless the variable is set."""
+    variable, function = "TORCH_CUBLAS_WORKSPACE_CACHE", getattr(torch.backends.cuda, "blas_workspace_size", None)
+    return variable not in str(function.__doc__) or os.environ.get(variable) == "1"
 
 
 def uses_cublas(name: str) -> bool:

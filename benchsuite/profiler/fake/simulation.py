@@ -173,10 +173,14 @@ class Simulation(Ledger):
 
     def _add_scratch(self, name: str, inputs: list[Tensor], output: Any) -> None:
         visit = self.visits.now()
-        blocks = [Block(size, visit, visit) for size in kernels.scratch_bytes(name, inputs, output) if size]
+        sizes = kernels.scratch_bytes(name, inputs, output)
+        if kernels.uses_cublas(name) and not kernels.keeps_cublas_workspace():
+            sizes.append(holders.CUBLAS_BYTES)
+        blocks = [Block(size, visit, visit) for size in sizes if size]
         for block in blocks:
             self.allocated(block)
-        if kernels.uses_cublas(name) and (thread := self.visits.in_backward) not in self._workspaces:
+        is_kept = kernels.uses_cublas(name) and kernels.keeps_cublas_workspace()
+        if is_kept and (thread := self.visits.in_backward) not in self._workspaces:
             self._workspaces.add(thread)  # Backward has a thread of its own.
             self.allocated(Block(holders.CUBLAS_BYTES, visit, claim=Claim("temporary")))
         self._events += (Event(block, -1) for block in blocks)

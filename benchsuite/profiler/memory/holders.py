@@ -18,7 +18,7 @@ from benchsuite.profiler.memory.blocks import Block, Claim
 from benchsuite.pytree import leaves
 
 MIB = 2**20
-# cuBLAS keeps a workspace for each thread and stream. Its size depends on the GPU, and cuBLASLt's is the last.
+# cuBLAS may keep a workspace for each thread and stream. Its size depends on the GPU, and cuBLASLt's is the last.
 CUBLAS_BYTES = 8 * MIB + MIB // 8
 _WORKSPACE_BYTES = (CUBLAS_BYTES, 32 * MIB, MIB)
 _PLAIN = (Tensor, nn.Parameter)
