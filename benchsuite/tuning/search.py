@@ -90,7 +90,7 @@ class Search:
         self._checker = Checker(trials, steps, unchanged.spec)
         self._ends_s = trials.started_s + budget_s
         self._tried: list[Tried] = []
-        # What each candidate added in its latest trial, in which combination, and how long each graph first took to compile.
+        # What each candidate added in its latest trial, and where; and how long each graph first took to compile.
         self._added: dict[str, float] = {}
         self._added_in: dict[str, Combination] = {}
         self._compile_s: dict[frozenset[str], float] = {frozenset(): 0.0}

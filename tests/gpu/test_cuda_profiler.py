@@ -230,7 +230,8 @@ inputs, large = torch.ones(2, 4, device="cuda:1"), torch.ones(1024, 1024, device
 model.register_forward_hook(lambda *_: (other(large), torch.cuda._sleep(CYCLES), None)[2])
 profile = profiled(model, eval_step(model, inputs))
 assert (profile["device"], profile["notes"], profile["lost_kernels"]) == ("cuda:1", [], 0), profile["notes"]
-assert 0 < profile[""]["forward_ms"] < 1 and profile["peak_bytes"] == 512, profile[""]
+# Newer releases of torch allocate cuBLASLt's workspace for each product.
+assert 0 < profile[""]["forward_ms"] < 1 and profile["peak_bytes"] in (512, 512 + 2**20), profile[""]
 
 spread = nn.Sequential(other, Fn(lambda _, t: t[:2, :4].to("cuda:1")), model)
 [note, *_] = benchsuite.profile(spread, eval_step(spread, large)).to_dict()["notes"]

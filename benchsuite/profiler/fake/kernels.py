@@ -222,7 +222,8 @@ def scratch_bytes(name: str, inputs: list[Tensor], output: Any) -> list[int]:
         groups = query.size(1) // key.size(1)  # Those of shared heads are first computed for each head.
         _, heads, _, width = gradient.shape
         copy = [] if heads == 1 or gradient.stride()[1:] == (width, heads * width, 1) else [gradient.nbytes]
-        return [*copy, *(groups * each.nbytes for each in (key, value) if groups > 1), 4 * query.numel()]
+        locks = 16 * ceil(query.numel() / 64**2) if "efficient" in name else 0  # One for each tile.
+        return [*copy, *(groups * each.nbytes for each in (key, value) if groups > 1), 4 * query.numel() + locks]
     copied: list[Tensor] = []
     if name in _PRODUCTS:
         copied = [each for each in inputs[-2:] if each.dim() > 1 and not _suits_cublas(each)]

@@ -175,7 +175,8 @@ class Simulation(Ledger):
         visit = self.visits.now()
         sizes = kernels.scratch_bytes(name, inputs, output)
         if kernels.uses_cublas(name) and not kernels.keeps_cublas_workspace():
-            sizes.append(holders.CUBLAS_BYTES)
+            has_bias = name == "aten::addmm" and inputs[0].dim() == 1  # Then cuBLASLt does it.
+            sizes.append(holders.CUBLASLT_BYTES if has_bias else holders.CUBLAS_BYTES)
         blocks = [Block(size, visit, visit) for size in sizes if size]
         for block in blocks:
             self.allocated(block)

@@ -19,8 +19,8 @@ from benchsuite.pytree import leaves
 
 MIB = 2**20
 # cuBLAS may keep a workspace for each thread and stream. Its size depends on the GPU, and cuBLASLt's is the last.
-CUBLAS_BYTES = 8 * MIB + MIB // 8
-_WORKSPACE_BYTES = (CUBLAS_BYTES, 32 * MIB, MIB)
+CUBLAS_BYTES, CUBLASLT_BYTES = 8 * MIB + MIB // 8, MIB
+_WORKSPACE_BYTES = (CUBLAS_BYTES, 32 * MIB, CUBLASLT_BYTES)
 _PLAIN = (Tensor, nn.Parameter)
 MAX_DATA_TENSORS = 10_000
 Claimed = tuple[Tensor, Claim]
