@@ -209,6 +209,10 @@ def _sum_buffer_bytes(rows: Tensor, sums: Tensor) -> int:
     return max(rows.element_size(), 4) * outputs * parts * width * at_once if parts > 1 else 0
 
 
+class Brief(int):
+    """The size of a buffer that is freed before the next one is made."""
+
+
 def scratch_bytes(name: str, inputs: list[Tensor], output: Any) -> list[int]:
     """The buffers that a kernel makes and frees again. cuDNN's workspaces are not known."""
     if name == "aten::sum" and inputs[0].dtype not in (output.dtype, *_HALVES):  # Such as a count of bools.
@@ -222,8 +226,12 @@ def scratch_bytes(name: str, inputs: list[Tensor], output: Any) -> list[int]:
         groups = query.size(1) // key.size(1)  # Those of shared heads are first computed for each head.
         _, heads, _, width = gradient.shape
         copy = [] if heads == 1 or gradient.stride()[1:] == (width, heads * width, 1) else [gradient.nbytes]
-        locks = 16 * ceil(query.numel() / 64**2) if "efficient" in name else 0  # One for each tile.
-        return [*copy, *(groups * each.nbytes for each in (key, value) if groups > 1), 4 * query.numel() + locks]
+        shared = [groups * each.nbytes for each in (key, value) if groups > 1]
+        if "efficient" not in name:
+            return [*copy, *shared, 4 * query.numel()]
+        # In fp32, the output is first multiplied by its gradient. Each tile of the sum has a lock.
+        product = Brief(gradient.nbytes if gradient.dtype == torch.float32 else 0)
+        return [*copy, *shared, product, 4 * query.numel() + 16 * ceil(query.numel() / 64**2)]
     copied: list[Tensor] = []
     if name in _PRODUCTS:
         copied = [each for each in inputs[-2:] if each.dim() > 1 and not _suits_cublas(each)]

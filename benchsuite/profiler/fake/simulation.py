@@ -177,9 +177,13 @@ class Simulation(Ledger):
         if kernels.uses_cublas(name) and not kernels.keeps_cublas_workspace():
             has_bias = name == "aten::addmm" and inputs[0].dim() == 1  # Then cuBLASLt does it.
             sizes.append(holders.CUBLASLT_BYTES if has_bias else holders.CUBLAS_BYTES)
-        blocks = [Block(size, visit, visit) for size in sizes if size]
-        for block in blocks:
-            self.allocated(block)
+        blocks = []
+        for size in filter(None, sizes):
+            self.allocated(block := Block(int(size), visit, visit))
+            if isinstance(size, kernels.Brief):
+                self._events.append(Event(block, -1))
+            else:
+                blocks.append(block)
         is_kept = kernels.uses_cublas(name) and kernels.keeps_cublas_workspace()
         if is_kept and (thread := self.visits.in_backward) not in self._workspaces:
             self._workspaces.add(thread)  # Backward has a thread of its own.
