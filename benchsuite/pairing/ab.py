@@ -116,6 +116,8 @@ def measure(
         differences.insert(0, Difference(name="commit", old=old, new=new))
     if interleaver.one_at_a_time:
         notes.append(ONE_AT_A_TIME)
+    if a.spec.threads != b.spec.threads and a.built and b.built and a.built.threads == b.built.threads:
+        notes.append(f"--threads changed nothing, because both sides use {a.built.threads} thread(s).")
     refusals = [RunWarning("writes", text) for side in (a, b) if (text := side.refused_write())]
     found = replace(
         found,

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchsuite.results.profile import ProfileRecord
 from benchsuite.results.spec import RunSpec
 from benchsuite.runner import loop
 from benchsuite.runner.launch import summary
@@ -69,6 +70,13 @@ def test_a_later_process_is_warm_once_it_is_as_fast_as_an_earlier_one():
         return len(loop.warm_up(chain(times, repeat(200)).__next__, RunSpec(model="m"), warm_ms))
 
     assert (steps([900], None), steps([900], 200), steps([900, 400, 300], 200), steps([900], 100)) == (4, 2, 4, 4)
+
+
+def test_slow_steps_get_only_the_time_that_they_added():
+    timing = summary.timing([process([40] * 19 + [140])], "mean", is_script=True)
+    profile = ProfileRecord(device="cpu", steps=2, step_ms=20, step_sd_ms=None, layers=[], outside_ms=0)
+    found = summary.with_step_of(timing, profile, has_slow_steps=True)
+    assert (found.slow_steps_ms, found.step_ms, found.clean_step_ms) == (5, 25, 45)
 
 
 def test_very_slow_and_very_fast_steps_are_bounded():

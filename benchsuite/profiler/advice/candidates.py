@@ -113,7 +113,7 @@ def page_faults(run: ProfiledRun) -> Iterator[Candidate]:
     if worst:
         counts = (f"{name_of(layer)} {layer.self_page_faults:,}" for layer in worst[::-1][:MAX_EVIDENCE])
         evidence.append(f"In one profiled step, the most were in: {', '.join(counts)}")
-    title, remedy = "Page faults slow the layers that get new memory", "Let glibc keep the memory that is freed."
+    title, remedy = "Page faults slow the work that gets new memory", "Let glibc keep the memory that is freed."
     # A fused optimizer would have none of those that are in the optimizer.
     in_optimizer_ms = run.clean_ms(profile.optimizer_ms or 0.0) * bool(profile.fusable_optimizers)
     worth_ms = ms * (1 - min(in_optimizer_ms / run.step_ms, 1.0))

@@ -109,7 +109,7 @@ def slow_steps(run: ProfiledRun) -> Ranked | None:
     steps, count = sum(len(times) for times, _ in processes), sum(len(slow) for _, slow in processes)
     ms = sum(times[at] - median(times) for times, slow in processes for at in slow) / steps
     causes = result.script.slow_steps if result.script else None
-    if causes == []:  # They did not come again.
+    if causes is not None and sum(cause.share * cause.ms for cause in causes) < ms / 3:  # They did not come again.
         return None
     evidence = [f"{count:,} of {steps:,} steps were slow, which adds {run.share(ms)}"]
     evidence += (cause.description for cause in (causes or ())[:MAX_EVIDENCE])

@@ -131,6 +131,11 @@ def test_wrong_usage(cli, arguments, message):
     assert message in cli("ab", *arguments, expect=2)
 
 
+def test_threads_that_both_sides_have_are_named(shell):
+    printed = shell("ab", "toys.py:naps", "--b=--threads 1", "--processes", "2", *SHORT, OMP_NUM_THREADS="1").stdout
+    assert "--threads changed nothing" in printed
+
+
 def test_three_nights_against_a_baseline(shell):
     night = ("run", "toys.py:naps", *SHORT, "--threshold", "10%", "--baseline")
     assert "1 added" in shell(*night, "latest").stdout

@@ -114,6 +114,8 @@ class StackSampler:
         frame = next((frame for frame in own[depth::-1] if is_users_file(frame.f_code.co_filename)), own[depth])
         file, number = frame.f_code.co_filename, frame.f_lineno or 0
         text = masked_source(linecache.getline(file, number).strip())
+        if next(module for module in [*modules, ""] if module != "logging").startswith("torch."):
+            modules = [module for module in modules if module != "logging"]  # torch only asks for the level of its log.
         return Place(self._work(set(modules), text), f"{Path(file).name}:{number}", text)
 
     def _work(self, modules: set[str], text: str) -> Work:

@@ -1,5 +1,7 @@
 """Real scripts in real workers."""
 
+from dataclasses import replace
+
 import pytest
 from layers import slept
 from repositories import SIMULATED_TIME
@@ -257,6 +259,9 @@ def test_slow_steps_are_in_the_mean_and_their_work_is_named(run, work):
     assert f"Slow steps:   {name} adds" in run_text(result) and "uneven_steps" in result.warning_codes
     assert result.timing.samples_per_s == pytest.approx(4000 / result.timing.mean_ms)
     assert result.profile.clean_step_ms == advise(result.profile, result).step_ms == result.timing.mean_ms
+    unexplained = replace(result, script=replace(result.script, slow_steps=[replace(cause, ms=0.1)]))
+    kinds = [[each.kind for each in advise(result.profile, one).findings] for one in (result, unexplained)]
+    assert ("slow_steps" in kinds[0], "slow_steps" in kinds[1]) == (True, False)
     # The profile's layers are those of the usual step.
     assert (result.profile.layers[0].calls, result.profile.layers[0].forward_flops) == (1, FORWARD_FLOPS)
 
