@@ -226,6 +226,12 @@ def slow_steps(times_ms: Sequence[float]) -> list[int]:
     return [at for at, ms in enumerate(times_ms) if ms > max(SLOW_FACTOR * usual_ms, usual_ms + SLOW_BY_MS)]
 
 
+def added_by_slow_steps(times_ms: Sequence[float]) -> float:
+    """The milliseconds by which they exceed the median, in all."""
+    usual_ms = median(times_ms)
+    return sum(times_ms[at] - usual_ms for at in slow_steps(times_ms))
+
+
 @dataclass(frozen=True, kw_only=True)
 class GpuUse:
     """Per clean step. The fields up to `copies_to_host` come from the profile, and the rest from NVML."""

@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from statistics import median
 
 from benchsuite.profiler.advice.candidates import LARGE_SHARE, cuda_graphs, waiting_for_data_ms
 from benchsuite.profiler.advice.findings import MAX_EVIDENCE, Finding, ProfiledRun, Ranked, measured, own_ms
 from benchsuite.profiler.query.operator_views import calling_frame, frame_name, sites_of
 from benchsuite.profiler.render.nodes import name_of
 from benchsuite.profiler.render.summary import IDLE_PHRASES
+from benchsuite.results.modes import added_by_slow_steps
 from benchsuite.results.modes import slow_steps as slow_among
 from benchsuite.results.profile import IdleCause, Site
 from benchsuite.results.units import scaled
@@ -107,7 +107,7 @@ def slow_steps(run: ProfiledRun) -> Ranked | None:
     if not all(slow for _, slow in processes):
         return None
     steps, count = sum(len(times) for times, _ in processes), sum(len(slow) for _, slow in processes)
-    ms = sum(times[at] - median(times) for times, slow in processes for at in slow) / steps
+    ms = sum(map(added_by_slow_steps, result.timing.samples_ms)) / steps
     causes = result.script.slow_steps if result.script else None
     if causes is not None and sum(cause.share * cause.ms for cause in causes) < ms / 3:  # They did not come again.
         return None

@@ -174,7 +174,9 @@ class Simulation(Ledger):
     def _add_scratch(self, name: str, inputs: list[Tensor], output: Any) -> None:
         visit = self.visits.now()
         sizes = kernels.scratch_bytes(name, inputs, output)
-        if kernels.uses_cublas(name) and not kernels.keeps_cublas_workspace():
+        uses_cublas = kernels.uses_cublas(name)
+        keeps_workspace = uses_cublas and kernels.keeps_cublas_workspace()
+        if uses_cublas and not keeps_workspace:
             has_bias = name == "aten::addmm" and inputs[0].dim() == 1  # Then cuBLASLt does it.
             sizes.append(holders.CUBLASLT_BYTES if has_bias else holders.CUBLAS_BYTES)
         blocks = []
@@ -184,8 +186,7 @@ class Simulation(Ledger):
                 self._events.append(Event(block, -1))
             else:
                 blocks.append(block)
-        is_kept = kernels.uses_cublas(name) and kernels.keeps_cublas_workspace()
-        if is_kept and (thread := self.visits.in_backward) not in self._workspaces:
+        if keeps_workspace and (thread := self.visits.in_backward) not in self._workspaces:
             self._workspaces.add(thread)  # Backward has a thread of its own.
             self.allocated(Block(holders.CUBLAS_BYTES, visit, claim=Claim("temporary")))
         self._events += (Event(block, -1) for block in blocks)

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import median
 
 from benchsuite.profiler.passes import steps_needed
-from benchsuite.results.modes import SLOW_BY_MS, SLOW_FACTOR, slow_steps
+from benchsuite.results.modes import SLOW_BY_MS, SLOW_FACTOR, added_by_slow_steps
 from benchsuite.results.result import Timing
 from benchsuite.results.spec import RunSpec
 from benchsuite.results.warnings import RunWarning
@@ -44,12 +43,7 @@ def fitted(spec: RunSpec, available: int, early: int, max_profiled: int) -> RunS
 
 def has_slow_steps(processes: Sequence[Timed]) -> bool:
     """In every process. A busy machine rarely slows them all."""
-
-    def added_share(times_ms: list[float]) -> float:
-        usual_ms = median(times_ms)
-        return sum(times_ms[at] - usual_ms for at in slow_steps(times_ms)) / sum(times_ms)
-
-    return min(added_share(process.measured_ms) for process in processes) >= SLOW_SHARE
+    return min(added_by_slow_steps(each.measured_ms) / sum(each.measured_ms) for each in processes) >= SLOW_SHARE
 
 
 def slow_step_ms(timing: Timing) -> float:

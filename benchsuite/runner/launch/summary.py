@@ -19,7 +19,7 @@ from benchsuite.results.modes import (
     Rank,
     ScriptSteps,
     Stress,
-    slow_steps,
+    added_by_slow_steps,
 )
 from benchsuite.results.profile import FUSED, Layer, ProfileRecord
 from benchsuite.results.result import STATISTICS, LayerSamples, Memory, Result, Statistic, Timing, percentiles
@@ -222,8 +222,8 @@ def stress_warnings(stress: Stress) -> Iterator[RunWarning]:
 def with_step_of(timing: Timing, profile: ProfileRecord, *, has_slow_steps: bool) -> ProfileRecord:
     """A few steps give a poor mean. So the profile takes the run's, and what slow steps add is a part of its own."""
     step_ms, added_ms = timing.step_ms, timing.step_ms - profile.step_ms
-    excess = (sum(times[at] - median(times) for at in slow_steps(times)) / len(times) for times in timing.samples_ms)
-    if added_ms > 2 * (excess_ms := fmean(excess)):  # The profiled steps were faster for another reason.
+    excess_ms = fmean(added_by_slow_steps(times) / len(times) for times in timing.samples_ms)
+    if added_ms > 2 * excess_ms:  # The profiled steps were faster for another reason.
         added_ms = excess_ms
     if has_slow_steps and profile.outside_ms is not None and added_ms >= MIN_SLOW_SHARE * step_ms:
         outside_ms = profile.outside_ms + added_ms

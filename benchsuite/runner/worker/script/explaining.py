@@ -20,7 +20,7 @@ from benchsuite.profiler.capture.lines import is_users_file
 from benchsuite.profiler.capture.torch_private.hooks import hidden_from_dynamo
 from benchsuite.profiler.capture.tracker import Tracker
 from benchsuite.profiler.scopes import LOSS, UNATTRIBUTED
-from benchsuite.results.modes import Cause, Work, slow_steps
+from benchsuite.results.modes import Cause, Work, added_by_slow_steps, slow_steps
 from benchsuite.results.profile import Line
 from benchsuite.runner.worker.script.model import ScriptModel
 from benchsuite.runner.worker.script.process import frames_above
@@ -151,7 +151,7 @@ def causes_of_slow_steps(model: ScriptModel, first: int, count: int) -> list[Cau
             key = work, "" if place.work in _USUAL_WORK else place.where
             added[key][at] = added[key].get(at, 0.0) + ms - usual[place]
             texts[key] = place.text if key[1] else ""
-    total_ms, causes = sum(times_ms[at] - median(times_ms) for at in slow), []
+    total_ms, causes = added_by_slow_steps(times_ms), []
     for (work, where), by_step in added.items():
         large = [ms for at, ms in by_step.items() if ms >= LEAST_SHARE * (times_ms[at] - median(times_ms))]
         if sum(large) >= LEAST_SHARE * total_ms:
